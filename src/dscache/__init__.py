@@ -1,0 +1,1 @@
+"""Row-level caching for Hugging Face datasets."""

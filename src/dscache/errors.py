@@ -1,0 +1,29 @@
+"""The errors of dscache. Each message names the cause and the fix."""
+
+
+class DscacheError(Exception):
+    """The base of every error that dscache raises."""
+
+    def _render_traceback_(self) -> list[str]:
+        """IPython shows this in place of a traceback, whose frames would all be internal."""
+        return [f"\x1b[31m{type(self).__name__}\x1b[0m: {self}"]
+
+
+class BadType(DscacheError, TypeError):
+    """An argument or a returned value of the wrong type. `except TypeError` catches it, as with `datasets`."""
+
+
+class BadValue(DscacheError, ValueError):
+    """An argument or a returned value that cannot be used. `except ValueError` catches it, as with `datasets`."""
+
+
+class StorageError(DscacheError, OSError):
+    """A folder or file that cannot be read or written."""
+
+
+class UnhashableError(DscacheError):
+    """Something that the function reaches cannot be part of a key. The message gives the path to it."""
+
+
+class CacheMiss(DscacheError):
+    """A result had to come from the cache, and is not there. The message gives the reasons."""
