@@ -1,0 +1,31 @@
+"""Keys: what decides the result of a function, what it reads while it runs, and how to send it to a worker."""
+
+from dscache.keys.capture import Capture, describe, fingerprint
+from dscache.keys.origin import is_user_code
+from dscache.keys.privacy import redact
+from dscache.keys.reads import Read, holds, path_of, read_change, read_file, read_place
+from dscache.keys.recipe import Part, Recipe, compare
+from dscache.keys.shipping import pack, unpack
+from dscache.keys.values import register_hasher
+from dscache.keys.watch import observe
+
+__all__ = [
+    "Capture",
+    "Part",
+    "Read",
+    "Recipe",
+    "compare",
+    "describe",
+    "fingerprint",
+    "holds",
+    "is_user_code",
+    "observe",
+    "pack",
+    "path_of",
+    "read_change",
+    "read_file",
+    "read_place",
+    "redact",
+    "register_hasher",
+    "unpack",
+]

@@ -1,0 +1,223 @@
+"""From a function and its options to a recipe."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import os
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path, PurePath
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+from dscache.errors import BadValue
+from dscache.files import digest_json
+from dscache.keys import modules, origin, reads, source, state
+from dscache.keys.outline import outline
+from dscache.keys.pieces import Piece
+from dscache.keys.reads import Read
+from dscache.keys.recipe import Part, Recipe
+from dscache.keys.slots import Absent, forget_replaced_fills
+from dscache.keys.values import HashFuncs, check_hashers
+from dscache.keys.walk import Walk, qualified
+
+Root = tuple[str, str, str, Any]  # Kind, name, label, value.
+_outlines: dict[tuple[str, str, str], dict[str, str]] = {}
+
+
+class Capture:
+    """A recipe, together with the live objects that it was made from.
+
+    `notes` are sentences for the verdict. `unmatched` has the `ignore=` names that match nothing, with the closest
+    ones. `reads` were made when a lazy value was loaded, and the function relies on them without repeating them.
+    """
+
+    def __init__(self, walk: Walk, ignore: Sequence[str], memo: Path | None) -> None:
+        self._walk, self._memo = walk, memo
+        self._watcher = state.Watcher(walk, ignore)
+        reached = tuple(sorted(name for name in walk.modules if name and qualified(name, "")))
+        self.recipe = Recipe(walk.key(), tuple(_parts(walk)), reached)
+        self.notes = tuple(dict.fromkeys(_notes(walk, reached)))
+        self.unmatched = walk.ignored.unmatched(walk.strings, bool(walk.names & {"environ", "getenv"}))
+        self.reads = tuple(dict.fromkeys(read for fill in walk.fills.values() if fill.stands for read in fill.reads))
+
+    def clear_caches(self) -> None:
+        """Empty the user's `functools` caches: they are not in the key, and may have been filled under old settings."""
+        for cache in self._walk.noted["cache"]:
+            if _is_users(cache):
+                cache.cache_clear()
+        for slot in self._walk.noted["property"]:
+            slot.set(Absent)
+
+    def changed(self, reads: Sequence[Read] = ()) -> list[str]:
+        """The names of captured state that has changed. `reads` are those that a lazy value may have come from."""
+        with _hashing(self._memo):
+            return self._watcher.changed(reads)
+
+
+def describe(
+    function: Any,
+    options: Mapping[str, object],
+    *,
+    ignore: Iterable[str] = (),
+    depends_on: Iterable[object] = (),
+    hash_funcs: HashFuncs | None = None,
+    new_fingerprint: str | None = None,
+    memo: Path | None = None,
+) -> Capture:
+    """The recipe of calling `function` with `options`. Raises `UnhashableError`."""
+    check_hashers(hash_funcs or {})
+    ignore = [ignore] if isinstance(ignore, str) else list(ignore)
+    reads.module_digests.clear()
+    with _hashing(memo):
+        if new_fingerprint is None:
+            roots: list[Root] = [("value", _name_of(function), "the function", function)]
+        else:
+            roots = [("option", "new_fingerprint", "the function", new_fingerprint)]
+            options = {name: value for name, value in options.items() if name not in ("fn_kwargs", "gen_kwargs")}
+        roots += [("option", name, f"option {name}", options[name]) for name in sorted(options)]
+        roots += [_dependency(index, value) for index, value in enumerate(depends_on)]
+        capture = Capture(_walk(roots, ignore, hash_funcs, origin.project_root()), ignore, memo)
+    if new_fingerprint is not None:
+        capture.unmatched = {}
+    return capture
+
+
+def fingerprint(obj: object) -> str:
+    """The deep hash of any object: its content, and the code and values that it reaches. Equal across processes.
+
+    >>> dscache.fingerprint({"b", "a"}) == dscache.fingerprint({"a", "b"})
+    True
+    """
+    with _hashing(None):
+        return _walk([("value", _name_of(obj), "the object", obj)], (), None, None).key()
+
+
+def digest_module(name: str) -> str:
+    """All of a module that a function imports while it runs."""
+    try:
+        module = importlib.import_module(name)
+    except Exception:
+        return reads.MISSING
+    return _walk([("value", name, "the module", module)], (), None, origin.project_root()).key()
+
+
+@contextmanager
+def _hashing(memo: Path | None) -> Iterator[None]:
+    token = reads.memo_folder.set(memo)
+    try:
+        with reads.unobserved():
+            yield
+    finally:
+        reads.memo_folder.reset(token)
+
+
+def _walk(roots: list[Root], ignore: Sequence[str], hash_funcs: HashFuncs | None, root: str | None) -> Walk:
+    forget_replaced_fills()
+    refused: set[tuple[int, Any]] = set()
+    while True:
+        walk = Walk(ignore, hash_funcs, root)
+        walk.refused, walk.step_name = refused, roots[0][1]
+        for kind, name, label, value in roots:
+            if not (name.endswith("_kwargs") and walk.ignored.matches(name)):
+                walk.add_value(kind, name, label, "", value)
+        walk.finish()
+        if (outdated := state.outdated_fills(walk, ignore)) <= refused:
+            return walk
+        refused = refused | outdated
+
+
+def _name_of(value: Any) -> str:
+    while isinstance(value, functools.partial):
+        value = value.func
+    if type(value) is FunctionType:
+        return qualified(value.__module__, value.__qualname__)
+    return type(value.__self__ if type(value) is MethodType else value).__name__
+
+
+def _dependency(index: int, value: object) -> Root:
+    if not isinstance(value, PurePath):
+        return "option", f"depends_on[{index}]", f"dependency {index}", value
+    if (digest := reads.content(os.fspath(value))) == reads.MISSING:
+        raise BadValue(
+            f"depends_on names {value}, which does not exist. A Path stands for a file's or folder's content."
+        )
+    return (
+        "file",
+        reads.shown(reads.name_of(os.fspath(value))),
+        f"dependency {index}",
+        bytes.fromhex(digest_json(digest)),
+    )
+
+
+def _is_users(cache: Any) -> bool:
+    module = sys.modules.get(cache.__module__)
+    return module is None or origin.is_user_module(module)
+
+
+def _parts(walk: Walk) -> Iterator[Part]:
+    groups: dict[str, list[Piece]] = {}
+    for piece in walk.pieces.values():
+        if not _is_mere_name(piece):
+            groups.setdefault(piece.label.removesuffix(" defaults"), []).append(piece)
+    yield from (_part(label, pieces, walk) for label, pieces in groups.items())
+    for name, piece in walk.libraries.items():
+        if version := piece.digest:
+            yield Part("library", name, version, piece.route, version, "", 0, piece.label, {"": version}, {"": version})
+
+
+def _is_mere_name(piece: Piece) -> bool:
+    """A variable that only names one of the user's functions, classes or modules says nothing of its own."""
+    if piece.kind != "value" or not isinstance(piece.subject, FunctionType | type | ModuleType):
+        return False
+    is_same = piece.slot is None or piece.slot.key == piece.subject.__name__.rpartition(".")[2]
+    return piece.subject is Absent or (is_same and (bool(piece.uses) or isinstance(piece.subject, ModuleType)))
+
+
+def _part(label: str, pieces: list[Piece], walk: Walk) -> Part:
+    first, entries = pieces[0], dict[str, str]()
+    for piece in pieces:
+        entries |= _outline(piece, walk) if piece.node and piece.kind != "file" else {}
+    text, where = entries.get("", "").partition("\0")[0], ""
+    if first.kind == "function":
+        code = first.subject.__code__
+        found = source.source_of(code)
+        text = found.text.replace(walk.root, origin.PROJECT) if walk.root else found.text
+        is_file = found.line and code.co_filename == first.subject.__globals__.get("__file__")
+        where = f"{os.path.basename(code.co_filename)}:{found.line}" if is_file else ""
+    digests = {piece.id.removeprefix(label): piece.digest for piece in pieces}
+    seconds = sum(piece.seconds for piece in pieces)
+    digest = digest_json(sorted(digests.items()))
+    return Part(first.kind, first.name, digest, first.route, text, where, seconds, label, digests, entries)
+
+
+def _outline(piece: Piece, walk: Walk) -> dict[str, str]:
+    key = piece.name, piece.at, piece.digest
+    if key not in _outlines:
+        if len(_outlines) > 2000:
+            _outlines.clear()
+        _outlines[key] = outline(piece.name, piece.at, piece.subject, walk.hasher, walk.root)
+    return _outlines[key]
+
+
+def _notes(walk: Walk, reached: Sequence[str]) -> Iterator[str]:
+    for module in filter(None, map(sys.modules.get, reached)):
+        if (found := modules.state_of(module)) and found.state == "edited":
+            fix = f"Fix the {found.detail}, then run" if found.detail else "Run"
+            yield (
+                f"{os.path.basename(found.path)} is newer than the loaded code, so the old code ran."
+                f" {fix} %dscache reload, or restart."
+            )
+    for piece in walk.code_pieces:
+        if piece.kind == "function" and modules.is_superseded(piece.subject.__code__):
+            yield (
+                f"{piece.name} is from before its module was reloaded, so its old code ran."
+                " Import it again, or run the cell that made the object that holds it."
+            )
+    if walk.noted["random"]:
+        yield (
+            "The function uses a global random generator, so a hit keeps the earlier draws."
+            ' For new ones, use --refresh (mode="refresh").'
+        )

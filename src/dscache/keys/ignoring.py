@@ -1,0 +1,68 @@
+"""Which names `ignore=` leaves out, and which of them match nothing."""
+
+from __future__ import annotations
+
+import difflib
+import os
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+_KEYWORDS = re.compile(r"(^fn_kwargs|^gen_kwargs|\.keywords)\.\w+$")
+_FILE = re.compile(
+    r"[/\\*?]|\.(csv|tsv|txt|jsonl?|ya?ml|toml|ini|cfg|log|db|sqlite3?|parquet|arrow|pkl|np[yz]|pt|bin)$"
+)
+
+
+def _dotted(path: str) -> str:
+    return re.sub(r"""\[["']([^"']*)["']\]""", r".\1", path) if "[" in path else path
+
+
+class Ignored:
+    """A name matches a path that it is the end of: `STOP` matches `cleaning.STOP`."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self._names = {_dotted(name): name for name in names}
+        self._ends = {name.rpartition(".")[2] for name in self._names}
+        self._matched: set[str] = set()
+        self._offered: set[str] = set()
+
+    def __bool__(self) -> bool:
+        return bool(self._names)
+
+    def matches(self, *paths: str) -> bool:
+        if not self._names:
+            return False
+        self._offered.update(paths[:1])
+        dotted = [f".{_dotted(path)}" for path in paths]
+        found = {name for name in self._names if any(path.endswith(f".{name}") for path in dotted)}
+        self._matched |= found
+        return bool(found)
+
+    def matches_child(self, owner: Any, label: str, path: Callable[[], str], root: str) -> bool:
+        """An attribute also goes by its class or `self`. A dict's entry needs the dict's name, or it could be any."""
+        end = _dotted(label).rpartition(".")[2]
+        if end not in self._ends:
+            self._offered.update([path()] if len(self._offered) < 2000 and label[0] == "." else [])
+            return False
+        full = _dotted(path())
+        if label[0] != "." and not _KEYWORDS.search(full):
+            return any(self.matches(name) for name in self._names if "." in name and f".{full}".endswith(f".{name}"))
+        # The step's own object has no variable that dscache knows of, so any name stands for it.
+        inside = full.removeprefix(root) if full.startswith(f"{root}.") else None
+        aliases = [name for name in self._names if inside and f".{name.partition('.')[2]}" == inside]
+        return self.matches(full, f"{type(owner).__name__}.{end}", f"self.{end}", *aliases)
+
+    def unmatched(self, strings: set[str], reads_environment: bool) -> dict[str, list[str]]:
+        """Each with the closest names. Files and variables show only at run time, so what may be one passes."""
+        found = {}
+        for dotted, name in self._names.items():
+            is_variable = name in os.environ or (reads_environment and name.isupper())
+            is_file = _FILE.search(name) or os.path.lexists(name)
+            if not (dotted in self._matched or is_variable or is_file or name in strings):
+                found[name] = self._closest(name)
+        return found
+
+    def _closest(self, name: str) -> list[str]:
+        by_end = {".".join(path.split(".")[-name.count(".") - 1 :]): path for path in sorted(self._offered)}
+        return [by_end[end] for end in difflib.get_close_matches(name, by_end, n=3, cutoff=0.5)]

@@ -1,0 +1,143 @@
+"""Rules about what code can reach: which members of a class or module, and when docstrings count."""
+
+from __future__ import annotations
+
+import argparse
+import builtins
+import inspect
+import re
+from contextlib import suppress
+from enum import Enum
+from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, SimpleNamespace
+from typing import Any
+
+from dscache.keys import origin
+from dscache.keys.references import Step
+from dscache.keys.shapes import ATOMS
+from dscache.keys.slots import Absent, Slot
+
+
+def _words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+DATA = ATOMS | {list, tuple, dict, set, frozenset}
+# Code that uses one of these may take any attribute of an object.
+CHOOSES_NAMES = _words("getattr vars dir eval exec __dict__ __getattribute__ attrgetter methodcaller format format_map")
+READS_DOCS = _words(
+    """__doc__ __annotations__ __code__ getdoc getsource getsourcelines signature get_type_hints get_annotations fields
+    getfullargspec __dataclass_fields__ schema schema_json model_json_schema"""
+)
+# These libraries call no method of an object that is passed to them, except those in PROTOCOLS.
+TAME = _words(
+    """__future__ _collections _functools _hashlib _operator _random _thread abc argparse base64 bisect builtins
+    collections contextlib copy copyreg csv dataclasses datasets datetime decimal dscache enum fractions functools
+    hashlib heapq html io itertools json logging math numpy operator os pathlib posixpath pyarrow random re regex
+    statistics string sys textwrap threading time tokenizers transformers types typing unicodedata"""
+)
+PROTOCOLS = _words(
+    """_field_defaults _fields _member_map_ _missing_ acquire close dtype end flush items keys mean put read readline
+    release seek send shape sum tell throw values write"""
+)
+IGNORES_DOCS = _words("PIL dask datasets dscache numpy pandas pyarrow regex scipy sklearn tokenizers torch xarray")
+_DECLARATIONS = _words(
+    "__attrs_attrs__ __dataclass_fields__ __private_attributes__ __pydantic_decorators__ __pydantic_fields__"
+)
+_GENERATED = _words("_abc_impl _asdict _is_protocol _is_runtime_protocol _make _replace")
+_SHELL = re.compile(r"_+|_i+|_i?\d+|_[iod]h|_exit_code|In|Out|exit|quit|get_ipython|__\w+__|@.*")
+
+
+def is_dunder(name: str) -> bool:
+    return name.startswith("__") and name.endswith("__")
+
+
+def is_users(value: Any) -> bool:
+    """Whether this is the user's function, class or instance."""
+    if type(value) is FunctionType:
+        return origin.is_user_function(value) or is_users(vars(value).get("__wrapped__"))
+    return origin.is_user_class(value if issubclass(type(value), type) else type(value))
+
+
+def is_added_builtin(name: str) -> bool:
+    value = vars(builtins).get(name)
+    return not is_dunder(name) and value is not None and (is_users(value) or type(value) in DATA)
+
+
+def class_members(cls: type) -> list[str]:
+    """The names in a class, without those that Python and class decorators derive from the rest."""
+    return sorted(name for name, member in vars(cls).items() if not _is_derived(cls, name, member))
+
+
+def _is_derived(cls: type, name: str, member: Any) -> bool:
+    function = member.__func__ if type(member) in (staticmethod, classmethod) else member
+    if type(member) in (GetSetDescriptorType, MemberDescriptorType) or type(member).__name__ == "_tuplegetter":
+        return True
+    if type(function) is FunctionType and origin.is_user_function(function) and not _is_generated(cls, function):
+        return False
+    if issubclass(cls, Enum):
+        return name != "_member_map_" and (name[0] == name[-1] == "_" or name in cls._member_map_)
+    if not is_dunder(name):
+        return name in _GENERATED
+    if type(member) in ATOMS:
+        return name in ("__doc__", "__module__", "__firstlineno__", "__slots__") or name.startswith("__pydantic")
+    if type(function) is FunctionType:
+        is_compared = name in ("__eq__", "__lt__")
+        return name.startswith("__annotate") or (_has_generated_methods(cls) and not is_compared)
+    return name not in _DECLARATIONS and not hasattr(type(member), "__get__")
+
+
+def _has_generated_methods(cls: type) -> bool:
+    return any(name in vars(cls) for name in ("__dataclass_fields__", "__attrs_attrs__", "_fields"))
+
+
+def _is_generated(cls: type, function: FunctionType) -> bool:
+    is_made = function.__code__.co_filename.startswith(("<string>", "<attrs")) and is_dunder(function.__name__)
+    return function.__name__ == "__annotate__" or (
+        is_made and function.__name__ != "__call__" and _has_generated_methods(cls)
+    )
+
+
+def stand_in(cls: type, name: str) -> Any:
+    """A generated method counts by its presence: its code differs between Pythons."""
+    member = vars(cls).get(name, Absent)
+    return "generated" if type(member) is FunctionType and _is_generated(cls, member) else member
+
+
+def is_driven_by_library(cls: type) -> bool:
+    """Whether a library's base class or metaclass may use any member, as `nn.Module` calls `forward`."""
+    plain = ("builtins", "abc", "typing", "enum")
+    return any(not origin.is_user_class(base) and base.__module__ not in plain for base in (*cls.__mro__, type(cls)))
+
+
+def module_members(namespace: dict[str, Any], strings: set[str]) -> list[str]:
+    """What a name chosen at run time could mean. A notebook's history and results would make every key new."""
+    names = sorted(name for name in namespace if not _SHELL.fullmatch(name))
+    results = {name for name in names if type(namespace[name]).__name__ in ("Dataset", "DatasetDict", "Report")}
+    return [name for name in names if name not in results or any(name in string for string in strings)]
+
+
+def docs_of(value: Any) -> tuple[Any, Any]:
+    with suppress(Exception):
+        return inspect.cleandoc(value.__doc__ or ""), inspect.get_annotations(value)
+    return value.__doc__, None
+
+
+def narrow(value: Any, step: Step) -> Slot | None:
+    """The one slot that `value.name` or `value["key"]` reads, if taking it runs no code."""
+    cls = type(value)
+    if step.is_item:
+        return Slot(value, step.key) if cls is dict and step.key in value else None
+    if issubclass(cls, type):
+        owner = next((base for base in value.__mro__ if step.key in vars(base)), None)
+        is_data = owner and origin.is_user_class(owner) and type(vars(owner)[step.key]) in DATA
+        return Slot(owner, step.key) if is_data and cls is type and not is_dunder(step.key) else None
+    if cls not in (SimpleNamespace, argparse.Namespace) and not origin.is_user_class(cls):
+        return None
+    members = [vars(base) for base in cls.__mro__[:-1]]
+    if any(type(inside.get("__getattribute__")) is FunctionType for inside in members):
+        return None
+    if any(hasattr(type(inside.get(step.key)), "__get__") for inside in members) or issubclass(cls, Enum):
+        return None
+    with suppress(AttributeError):
+        return Slot(value, step.key) if step.key in object.__getattribute__(value, "__dict__") else None
+    return None

@@ -1,0 +1,175 @@
+"""Where things come from: the user's code or a library, which version, and which paths belong to the project."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+import sysconfig
+from contextlib import suppress
+from functools import lru_cache
+from importlib.machinery import PathFinder
+from types import FrameType, FunctionType, ModuleType
+from typing import Any
+
+OWN = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
+PROJECT = "<project>"
+_STANDARD = tuple({os.path.dirname(os.__file__) + os.sep, sysconfig.get_path("stdlib") + os.sep})
+_SITE = re.compile(r".*[\\/](?:site|dist)-packages(?=[\\/])")
+_adopted_root: list[str] = []
+
+
+def is_user_code(frame: FrameType) -> bool:
+    """Whether a frame runs the user's code: a cell, a script, or a module that is not installed."""
+    return _is_user(frame.f_code.co_filename, frame.f_globals)
+
+
+def is_user_function(function: FunctionType) -> bool:
+    return _is_user(function.__code__.co_filename, function.__globals__)
+
+
+def _is_user(filename: str, namespace: dict[str, Any]) -> bool:
+    if filename.startswith("<") and not filename.startswith("<frozen "):
+        filename = namespace.get("__file__") or filename  # Generated code belongs to the module that it runs in.
+    return is_user_file(filename)
+
+
+def is_user_class(cls: type) -> bool:
+    name = str(getattr(cls, "__module__", ""))
+    if not cls.__flags__ & (1 << 9) or cls.__flags__ & (1 << 8):  # Static or immutable, so written in C.
+        return False
+    module = sys.modules.get(name) or sys.modules.get(name.partition(".")[0])
+    if module is not None and is_user_module(module):
+        return True
+    if module is not None and vars(module).get(cls.__name__) is cls:
+        return False
+    # `type(...)` and `make_dataclass` give a class the name of whichever module made it.
+    methods = [member for member in vars(cls).values() if type(member) is FunctionType]
+    if module is None:
+        return not methods or any(map(is_user_function, methods))
+    return name in ("builtins", "types", "abc") and bool(methods) and any(map(is_user_function, methods))
+
+
+def is_user_module(module: ModuleType) -> bool:
+    namespace = vars(module)
+    name = str(namespace.get("__name__"))
+    if name in ("__main__", "__mp_main__"):
+        return True
+    if isinstance(file := namespace.get("__file__"), str):
+        return is_user_file(file)
+    if folders := list(namespace.get("__path__") or ()):
+        return any(is_user_file(os.path.join(folder, "")) for folder in folders)
+    top = name.partition(".")[0]
+    if top != name and top in sys.modules:
+        return is_user_module(sys.modules[top])
+    return top not in sys.stdlib_module_names and top not in sys.builtin_module_names
+
+
+@lru_cache(maxsize=1 << 14)
+def is_user_file(filename: str) -> bool:
+    if filename.startswith("<"):
+        return not filename.startswith("<frozen ")
+    return not is_installed(os.path.abspath(filename))
+
+
+def is_installed(path: str) -> bool:
+    """Whether an absolute path lies in Python, dscache or an installed distribution."""
+    if path.startswith((OWN, *_STANDARD)) or ("-packages" in path and _SITE.match(path)):
+        return True
+    folders = (entry for entry in sys.path if entry and path.startswith(entry + os.sep))
+    return any(_owner(folder, _top_name(path[len(folder) + 1 :])) for folder in folders)
+
+
+def _top_name(relative: str) -> str:
+    return re.split(r"[\\/.]", relative)[0]
+
+
+def is_standard(module_name: str) -> bool:
+    return module_name.partition(".")[0] in sys.stdlib_module_names
+
+
+def locate(top: str) -> str | None:
+    """The file or folder of a top-level module, without importing it."""
+    if module := sys.modules.get(top):
+        namespace = vars(module)
+        return namespace.get("__file__") or next(iter(namespace.get("__path__") or ()), None)
+    for finder in (PathFinder, *sys.meta_path):
+        with suppress(Exception):
+            if spec := finder.find_spec(top, None):
+                return spec.origin or next(iter(spec.submodule_search_locations or ()), None)
+    return None
+
+
+def library_of(module_name: str) -> str:
+    """The name under which a module's version counts: its top package, or the one below a shared namespace."""
+    top, *rest = module_name.split(".")
+    place = locate(top) if rest else None
+    return f"{top}.{rest[0]}" if place and os.path.isdir(place) else top
+
+
+def installed_version(library: str) -> str:
+    place = locate(library.partition(".")[0])
+    if place is None:
+        return "not installed"
+    folder = os.path.dirname(place)
+    if os.path.basename(place).startswith("__init__."):
+        folder = os.path.dirname(folder)
+    return _owner(folder, library.replace(".", "/")).partition("-")[2].removesuffix(".dist-info")
+
+
+def loaded_version(library: str) -> str:
+    version = getattr(sys.modules.get(library), "__dict__", {}).get("__version__")
+    return str(version) if isinstance(version, str) else ""
+
+
+def _owner(folder: str, package: str) -> str:
+    """The `.dist-info` entry of `folder` that installed `package`, or ""."""
+    try:
+        return _search(folder, package, os.stat(folder).st_mtime_ns)
+    except OSError:
+        return ""
+
+
+@lru_cache(maxsize=4096)
+def _search(folder: str, package: str, _changed: int) -> str:
+    entries = sorted(entry for entry in os.listdir(folder) if entry.endswith(".dist-info"))
+    wanted = package.lower().replace("/", "_")
+    if named := [entry for entry in entries if entry.lower().startswith(wanted + "-") and _SITE.match(folder + os.sep)]:
+        return named[-1]
+    listed = re.compile(rf"^{re.escape(package)}[/.]".encode(), re.MULTILINE)
+    # Reading every RECORD is slow, so the likely ones go first: pillow for PIL, scikit_learn for sklearn.
+    for entry in sorted(entries, key=lambda entry: (wanted[-4:] not in entry.lower(), entry[0] != wanted[:1])):
+        with suppress(OSError), open(os.path.join(folder, entry, "RECORD"), "rb") as record:
+            if listed.search(record.read()):
+                return entry
+    return ""
+
+
+def project_root() -> str:
+    """The repository around the running script or the working folder, or else that folder itself."""
+    if _adopted_root:
+        return _adopted_root[0]
+    script = getattr(sys.modules.get("__main__"), "__file__", None)
+    return _root_of(os.path.dirname(os.path.abspath(script)) if script and is_user_file(script) else os.getcwd())
+
+
+def adopt_root(root: str) -> None:
+    """Make a worker name paths as the process that sent it work does."""
+    _adopted_root[:] = [root]
+
+
+@lru_cache(maxsize=64)
+def _root_of(start: str) -> str:
+    folder, home = start, os.path.expanduser("~")
+    while folder not in (home, os.path.dirname(folder)):
+        if any(os.path.lexists(os.path.join(folder, mark)) for mark in (".git", "pyproject.toml")):
+            return folder
+        folder = os.path.dirname(folder)
+    return start if start != os.path.dirname(start) else PROJECT
+
+
+def portable(path: str, root: str) -> str:
+    """`path` with the project's place left out, if it lies in the project."""
+    if path.startswith(root) and path[len(root) : len(root) + 1] in ("", os.sep):
+        return PROJECT + path[len(root) :].replace(os.sep, "/")
+    return path

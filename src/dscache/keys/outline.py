@@ -1,0 +1,92 @@
+"""A short description of a value, entry by entry, so that a later miss can say what differs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import PurePath
+from typing import Any
+
+from dscache.files import digest_json
+from dscache.keys import origin, shapes
+from dscache.keys.privacy import HIDDEN, is_secret_name, redact
+from dscache.keys.shapes import ATOMS, Shape
+from dscache.keys.values import Hasher
+from dscache.report import plural
+
+MEMBER = "member"  # The text of an item in a set, which is all in its path.
+_MOST = 2000
+_SHORT = (ATOMS - {str, bytes}) | {range, slice}
+
+
+def outline(name: str, at: str, value: Any, hasher: Hasher, root: str | None) -> dict[str, str]:
+    """Path -> text. What follows a NUL in a text tells values apart, and is not shown."""
+    entries = list(islice(_entries(at, value, is_secret_name(name.rpartition(".")[2] + at), hasher, 3), _MOST))
+    joined = "\n".join(f"{path}\n{text.partition(chr(0))[0]}" for path, text in entries)
+    if redact(joined) != joined:
+        entries = [(_hidden(path), _hidden(text)) for path, text in entries]
+    return {_short(path, root): _short(text, root) for path, text in entries}
+
+
+def _hidden(text: str) -> str:
+    safe = redact(text)
+    return text if safe == text else f"{safe.partition(chr(0))[0]}\0{digest_json(text)[:8]}"
+
+
+def _short(text: str, root: str | None) -> str:
+    text = text.replace(root, origin.PROJECT) if root else text
+    return text if len(text) <= 100 or "\0" in text[:100] else f"{text[:80]}...\0{digest_json(text)[:8]}"
+
+
+def _entries(path: str, value: Any, secret: bool, hasher: Hasher, depth: int) -> Iterator[tuple[str, str]]:
+    children = list(islice(_children(value, hasher), _MOST)) if depth and not secret else []
+    if not children or len(children) == _MOST:
+        node = hasher.known(value)
+        text = _summary(value, secret)
+        yield path, text + (f"\0{node.digest.hex()[:8]}" if node and "\0" not in text else "")
+    elif type(value) in (set, frozenset):
+        yield from sorted((f"{path}{{{label}}}", MEMBER) for label, _ in children)
+    else:
+        yield from [(path, f"a {type(value).__name__}")] if type(value) is not Shape else []
+        for label, child in children:
+            yield from _entries(path + label, child, is_secret_name(label), hasher, depth - 1)
+
+
+def _children(value: Any, hasher: Hasher) -> Iterator[tuple[str, Any]]:
+    node = hasher.known(value)
+    if type(value) is Shape:
+        yield from value.children
+    elif hasher.is_custom(value):
+        return
+    elif issubclass(type(value), dict):
+        yield from ((f"[{_summary(key, False)}]", item) for key, item in dict.items(value))
+    elif type(value) in (list, tuple):
+        yield from ((f"[{index}]", item) for index, item in enumerate(value))
+    elif type(value) in (set, frozenset):
+        yield from ((_summary(item, False), item) for item in value)
+    elif node and node.children:
+        yield from ((f".{name}", it) for name, it in shapes.attributes(value).items() if f".{name}" in node.children)
+
+
+def _summary(value: Any, secret: bool) -> str:
+    """Never the object's own `repr`, which may be slow, or show anything."""
+    cls = type(value)
+    if cls in (str, bytes):
+        return f"{HIDDEN}\0{digest_json(repr(value[:2000]))[:8]}" if secret else repr(value[:2000])
+    if cls in _SHORT and (cls is not int or value.bit_length() < 1000):
+        return repr(value)
+    if issubclass(cls, PurePath) or cls.__module__ in ("re", "datetime", "decimal"):
+        return HIDDEN if secret else repr(value)
+    if issubclass(cls, type) or cls.__name__ in ("function", "builtin_function_or_method", "module"):
+        return str(value.__name__)
+    if cls.__module__.partition(".")[0] in ("numpy", "torch", "pandas", "pyarrow", "xarray") and hasattr(cls, "shape"):
+        dtype = f", {value.dtype}" if hasattr(cls, "dtype") else ""
+        return (
+            str(value)
+            if hasattr(cls, "item") and not value.shape
+            else f"{cls.__name__} of shape {tuple(value.shape)}{dtype}"
+        )
+    if cls in (list, tuple, dict, set, frozenset):
+        return f"a {cls.__name__} of {plural(len(value), 'item')}"
+    member = shapes.attributes(value).get("_name_")
+    return f"{cls.__name__}.{member}" if isinstance(member, str) else f"a {cls.__name__}"

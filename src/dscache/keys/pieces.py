@@ -1,0 +1,201 @@
+"""The graph that a key is made of: named pieces, each with a digest and links to others."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections import Counter, deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from types import FunctionType, ModuleType
+from typing import Any
+
+from dscache.errors import UnhashableError
+from dscache.files import digest_json
+from dscache.keys import origin, taps
+from dscache.keys.ignoring import Ignored
+from dscache.keys.privacy import redact
+from dscache.keys.shapes import Kind, Shape
+from dscache.keys.slots import FILLS, Absent, Fill, Slot
+from dscache.keys.values import REGISTERED, Hasher, HashFuncs, Node, Opaque
+
+
+@dataclass(eq=False)
+class Piece:
+    """Code or a value. `name` is for people; `label` is for the key, so it is unique and names no module."""
+
+    kind: str
+    name: str
+    label: str
+    route: tuple[str, ...]
+    at: str = ""  # The attribute or entry, where only that is reached.
+    digest: str = ""
+    links: dict[str, str] = field(default_factory=dict)
+    uses: list[Piece] = field(default_factory=list)
+    subject: Any = None  # The function, class or value.
+    slot: Slot | None = None
+    node: Node | None = None
+    seconds: float = 0.0
+
+    @property
+    def id(self) -> str:
+        return self.label + self.at
+
+
+class Graph:
+    """Collects pieces, and tells the hasher what to do with code, ignored names and filled slots."""
+
+    def __init__(self, ignore: Any = (), hash_funcs: HashFuncs | None = None, root: str | None = None) -> None:
+        self.ignored, self.root = Ignored(ignore), root
+        self.hash_funcs: HashFuncs = {**REGISTERED, **(hash_funcs or {})}
+        self.filled_owners = {owner for owner, _ in FILLS}
+        self.pieces: dict[str, Piece] = {}
+        self.libraries: dict[str, Piece] = {}
+        self.fills: dict[tuple[int, Any], Fill] = {}
+        self.refused: set[tuple[int, Any]] = set()
+        self.noted: dict[str, list[Any]] = {"cache": [], "property": [], "random": [], "place": []}
+        self.hasher = Hasher(self)
+        self.current = Piece("", "", "", ())
+        self.step_name = ""
+        self.pending: deque[tuple[Piece, Callable[[], None]]] = deque()
+        self._labels: dict[Any, tuple[str, Any]] = {}
+        self._taken: Counter[str] = Counter()
+        self._library_classes: dict[type, str | Shape] = {}
+
+    def label(self, identity: Any, base: str, keep: Any) -> str:
+        if identity not in self._labels:
+            self._taken[base] += 1
+            self._labels[identity] = base + f"#{self._taken[base]}" * (self._taken[base] > 1), keep
+        return self._labels[identity][0]
+
+    def add(self, kind: str, name: str, label: str, at: str, fill_in: Callable[[Piece], None]) -> Piece:
+        """The piece with this label. A new one is filled in later, so that a long chain of calls does not recurse."""
+        if (piece := self.pieces.get(label + at)) is None:
+            route = self.current.route + (name,) * (self.current.route[-1:] != (name,))
+            new = piece = self.pieces[label + at] = Piece(kind, name, label, route[:1] + route[1:][-12:], at)
+            self.pending.append((new, lambda: fill_in(new)))
+        self.current.uses.append(piece)
+        return piece
+
+    def add_value(self, kind: str, name: str, label: str, at: str, source: Any, lenient: bool = False) -> Piece:
+        """`source` is the value, or the slot that holds it."""
+
+        def fill_in(piece: Piece) -> None:
+            piece.slot = source if type(source) is Slot else None
+            piece.subject = self.seen_as(piece.slot, piece.slot.get()) if piece.slot else source
+            try:
+                piece.node = self.hasher.node(name + at, piece.subject, lenient)
+            except Opaque as opaque:
+                raise _unhashable(piece, *opaque.args) from None
+            piece.digest = piece.node.digest.hex()
+
+        return self.add(kind, name, label, at, fill_in)
+
+    def drain(self) -> None:
+        while self.pending:
+            self.current, fill_in = self.pending.popleft()
+            start = time.perf_counter()
+            fill_in()
+            self.current.seconds += time.perf_counter() - start
+
+    def key(self) -> str:
+        pieces = [*self.pieces.values(), *(piece for piece in self.libraries.values() if piece.digest)]
+        kept = (piece for piece in pieces if piece.subject is not Absent)
+        return digest_json(sorted([piece.id, piece.digest, sorted(piece.links.items())] for piece in kept))
+
+    def library(self, module_name: str, is_loaded: bool = True) -> None:
+        """A library that the function imports itself counts the same before and after that import."""
+        name = origin.library_of(module_name)
+        piece = self.libraries.setdefault(name, Piece("library", name, f"library {name}", (*self.current.route, name)))
+        if origin.is_standard(name) or name == "dscache" or self.ignored.matches(name):
+            return
+        versions = piece.subject = piece.subject or {origin.installed_version(name)}
+        versions.add(origin.loaded_version(name) if is_loaded else "")
+        piece.digest = ", ".join(sorted(filter(None, versions))) or "unknown"
+
+    def skips(self, owner: Any, label: str, path: Callable[[], str]) -> bool:
+        return bool(self.ignored) and self.ignored.matches_child(owner, label, path, self.step_name)
+
+    def seen_as(self, slot: Slot, value: Any) -> Any:
+        """What a slot's value stands for: emptiness, if a step filled it under the settings that hold now."""
+        fill = FILLS.get(slot.identity)
+        if fill is None or fill.value is not value:
+            return value
+        self.fills[slot.identity] = fill
+        if slot.identity not in self.refused:
+            return fill.empty
+        history = digest_json([sorted(fill.settings.items()), [read[:3] for read in fill.reads]])
+        return Shape(f"loaded under {history}", [("", value)], lenient=True)
+
+    def note(self, what: str, value: Any) -> None:
+        self.library(value.__module__) if what == "library" else self.noted[what].append(value)
+
+    def code(self, value: Any, held: bool) -> str | Shape:
+        value = taps.original(value)
+        if isinstance(value, ModuleType):
+            is_users = origin.is_user_module(value)
+        else:
+            is_users = origin.is_user_class(value) if isinstance(value, type) else _is_users_function(value)
+        if is_users:
+            return self.user_code(value, held)
+        if isinstance(value, type):
+            if value not in self._library_classes:
+                self._library_classes[value] = self._library_class(value)
+            return self._library_classes[value]
+        if isinstance(value, FunctionType):
+            return self._library_function(value)
+        module = value if isinstance(value, ModuleType) else sys.modules[value.__module__]
+        self.library(module.__name__)
+        return str(value.__name__)
+
+    def user_code(self, value: Any, held: bool) -> str:
+        """By identity. This is enough to see a change within a process; `Walk` follows the code instead."""
+        return f"code {id(value)}"
+
+    def _library_class(self, cls: type) -> str | Shape:
+        module = str(cls.__module__)
+        self.library(module)
+        name = f"{module.partition('.')[0] if origin.is_standard(module) else module}.{cls.__qualname__}"
+        members = [(name, member) for base in cls.__mro__[:-1] for name, member in vars(base).items()]
+        patches = [(f".{name}", it) for name, it in members if type(it) is FunctionType and _is_users_function(it)]
+        return Shape(name, patches)
+
+    def _library_function(self, function: FunctionType) -> str | Shape:
+        module = str(function.__globals__.get("__name__"))
+        self.library(module)
+        if module == "functools" and "registry" in vars(function):
+            return Shape("singledispatch", [("", dict(vars(function)["registry"]))])
+        if is_importable(function):
+            self.library(function.__module__)
+            return f"{function.__module__}.{function.__qualname__}"
+        inside = [Slot(cell, "").get() for cell in function.__closure__ or ()]
+        inside += [function.__defaults__, function.__kwdefaults__, vars(function)]
+        return Shape(f"{module}.{function.__code__.co_name}", [("", part) for part in inside], Kind.LIBRARY, True)
+
+
+def _is_users_function(function: Any) -> bool:
+    return type(function) is FunctionType and origin.is_user_function(function)
+
+
+def is_importable(value: Any) -> bool:
+    """Whether a library's module has this very object under its name."""
+    found = sys.modules.get(getattr(value, "__module__", None) or "")
+    if found is None or origin.is_user_module(found):
+        return False
+    for name in value.__qualname__.split("."):
+        found = getattr(found, name, None)
+    return getattr(found, "__func__", found) is value
+
+
+def _unhashable(piece: Piece, path: str, value: Any, reason: Exception) -> UnhashableError:
+    cls = type(value)
+    kind = f"{cls.__module__}.{cls.__qualname__}".removeprefix("builtins.")
+    path = path if len(path) < 200 else f"{path[:100]}...{path[-60:]}"
+    return UnhashableError(
+        redact(
+            f"Cannot hash {' -> '.join([*piece.route[:-1], path])}, a {kind} ({reason}).\n"
+            f"If it does not affect the result, pass ignore=[{path!r}] (--ignore {path}), and use depends_on= for what"
+            f" it stands for. Or say how to key it, with hash_funcs={{{cls.__name__}: ...}} or register_hasher."
+            " Or name the function's version yourself with new_fingerprint=."
+        )
+    )

@@ -1,0 +1,178 @@
+"""What a function read while it ran, and whether that is still so."""
+
+from __future__ import annotations
+
+import os
+import stat
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from dscache import files
+from dscache.keys import origin
+from dscache.report import Change
+
+MISSING = "missing"
+ALL_VARIABLES = "*"
+observer: ContextVar[Any] = ContextVar("dscache observer", default=None)
+memo_folder: ContextVar[Path | None] = ContextVar("dscache memo", default=None)
+module_digests: dict[str, str] = {}  # Emptied for each step, so that a module is hashed once and not for every row.
+
+
+class Read(NamedTuple):
+    """`kind` is a key of `_PROBES`, or "written". While `stamp` is the file's, its content need not be hashed."""
+
+    kind: str
+    name: str
+    digest: str
+    stamp: str = ""
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    token = observer.set(False)
+    try:
+        yield
+    finally:
+        observer.reset(token)
+
+
+def name_of(path: str) -> str:
+    """A relative path stays relative, as the function will open it that way again."""
+    if os.path.isabs(path):
+        return origin.portable(os.path.normpath(path) if ".." not in path else path, origin.project_root())
+    return (os.path.normpath(path) if ".." not in path else path).replace(os.sep, "/")
+
+
+def path_of(read: Read) -> str | None:
+    """The absolute path on this machine, or None if the read is not of a path."""
+    if read.kind in ("env", "module"):
+        return None
+    if read.name.startswith(origin.PROJECT):
+        return origin.project_root() + read.name[len(origin.PROJECT) :].replace("/", os.sep)
+    return read.name if os.path.isabs(read.name) else os.path.join(os.getcwd(), read.name.replace("/", os.sep))
+
+
+def read_file(path: str | os.PathLike[str], memo: Path | None = None) -> Read:
+    """The read of a file as it is now."""
+    with unobserved():
+        return probe("file", os.fspath(path), memo)
+
+
+def read_place() -> Read:
+    """The project's own place. It belongs to a call that returns a path in the project."""
+    return probe("place", origin.project_root())
+
+
+def probe(kind: str, target: str, memo: Path | None = None) -> Read:
+    if kind in ("env", "module"):
+        return Read(kind, target, _PROBES[kind](target, None, memo))
+    status = _status(target)
+    if status is None:
+        return Read(kind, name_of(target), MISSING)
+    stamp = files.stamp(status) if kind == "file" and stat.S_ISREG(status.st_mode) and files.settled(status) else ""
+    return Read(kind, name_of(target), _digest(kind, target, status, memo), stamp)
+
+
+def holds(read: Read, memo: Path | None = None) -> bool:
+    """Whether reading it again would give the same."""
+    token = observer.set(False)
+    try:
+        if read.kind not in _PROBES:
+            return read.kind == "written"
+        if (path := path_of(read)) is None:
+            return _PROBES[read.kind](read.name, None, memo) == read.digest
+        if (status := _status(path)) is None:
+            return read.digest == MISSING
+        return read.stamp == files.stamp(status) or _digest(read.kind, path, status, memo) == read.digest
+    finally:
+        observer.reset(token)
+
+
+def read_change(read: Read) -> Change:
+    """The reason to give when a read no longer holds."""
+    name, path = shown(read.name), path_of(read)
+    if read.kind == "place":
+        return Change("file", "the project", "the function returns paths inside it", verb="moved")
+    if read.kind == "module":
+        return Change("function", name, "the function imports this module while it runs")
+    with unobserved():
+        is_gone = read.name not in (*os.environ, ALL_VARIABLES) if path is None else _status(path) is None
+    if path is None:
+        verb = "was set" if read.digest == MISSING else "was unset" if is_gone else "changed"
+        return Change("env", "the environment" if name == ALL_VARIABLES else name, "", verb=verb)
+    verb = "appeared" if read.digest == MISSING else "is gone" if is_gone else "changed"
+    return Change(
+        "file", name, "it lists other names" if (read.kind, verb) == ("listing", "changed") else "", verb=verb
+    )
+
+
+def shown(name: str) -> str:
+    return name.removeprefix(origin.PROJECT).lstrip("/") or "." if name.startswith(origin.PROJECT) else name
+
+
+def content(path: str) -> str:
+    """The digest of a file, or of all that a folder holds."""
+    status = _status(path)
+    return _digest("file", path, status, memo_folder.get()) if status else MISSING
+
+
+def _status(path: str) -> os.stat_result | None:
+    try:
+        return os.stat(path)
+    except (OSError, ValueError):
+        return None
+
+
+def _digest(kind: str, path: str, status: os.stat_result, memo: Path | None) -> str:
+    try:
+        return _PROBES[kind](path, status, memo)
+    except OSError:
+        return "unreadable"
+
+
+def _file(path: str, status: Any, memo: Path | None) -> str:
+    if not stat.S_ISDIR(status.st_mode):
+        return files.digest_file(path, memo) if stat.S_ISREG(status.st_mode) else "special"
+    found, visited = [], set()
+    for folder, folders, names in os.walk(path, followlinks=True):
+        is_new = os.path.realpath(folder) not in visited
+        visited.add(os.path.realpath(folder))
+        folders[:] = _visible(folders) if is_new else []
+        for file in (os.path.join(folder, name) for name in _visible(names)):
+            found.append([os.path.relpath(file, path).replace(os.sep, "/"), probe("file", file, memo).digest])
+    return files.digest_json(found)
+
+
+def _visible(names: list[str]) -> list[str]:
+    """Python and Jupyter leave these behind on their own."""
+    return sorted(set(names) - {"__pycache__", ".ipynb_checkpoints", ".DS_Store"})
+
+
+def _variable(name: str, *_: Any) -> str:
+    if name == ALL_VARIABLES:
+        return files.digest_json(sorted(os.environ))
+    value = os.environ.get(name)
+    return MISSING if value is None else files.digest_json([name, value])
+
+
+def _module(name: str, *_: Any) -> str:
+    from dscache.keys.capture import digest_module
+
+    if name not in module_digests:
+        module_digests[name] = digest_module(name)
+    return module_digests[name]
+
+
+_PROBES: dict[str, Callable[[str, Any, Path | None], str]] = {
+    "file": _file,
+    "listing": lambda path, *_: files.digest_json(_visible(os.listdir(path))),
+    "exists": lambda _, status, memo: "folder" if stat.S_ISDIR(status.st_mode) else "file",
+    "size": lambda _, status, memo: str(status.st_size),
+    "time": lambda _, status, memo: f"{status.st_size}:{status.st_mtime_ns}",
+    "place": lambda path, *_: files.digest_json(path),
+    "env": _variable,
+    "module": _module,
+}

@@ -1,0 +1,168 @@
+"""What a code object refers to, read from its bytecode so that it also works without source."""
+
+from __future__ import annotations
+
+import dis
+import importlib
+import importlib.util
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import lru_cache
+from types import CodeType, ModuleType
+from typing import Any, NamedTuple
+
+from dscache.keys import origin
+from dscache.keys.source import nested
+
+SHIPPED = "__dscache_modules__"  # In a worker, the key in a function's builtins of the modules that came with it.
+Op = tuple[str, Any]
+
+
+class Step(NamedTuple):
+    """`.key`, or `[key]` for a constant subscript."""
+
+    key: Any
+    is_item: bool = False
+
+    def __str__(self) -> str:
+        return f"[{self.key!r}]" if self.is_item else f".{self.key}"
+
+
+class Chain(NamedTuple):
+    """A name and what is taken from it at once, such as `config.limits["train"]`."""
+
+    scope: str  # "global", "closure" or "import"
+    root: str  # For an import, the module, with its leading dots.
+    steps: tuple[Step, ...] = ()
+
+    def __str__(self) -> str:
+        return self.root + "".join(map(str, self.steps))
+
+
+@dataclass
+class References:
+    chains: list[Chain] = field(default_factory=list)
+    imports: set[str] = field(default_factory=set)
+    names: set[str] = field(default_factory=set)  # Every global and attribute name.
+    stored: set[str] = field(default_factory=set)  # Those assigned to.
+    strings: set[str] = field(default_factory=set)
+
+
+@lru_cache(maxsize=4096)
+def references(code: CodeType) -> References:
+    found, aliases = References(), dict[str, set[Chain]]()
+    scopes = list(_scopes(code, frozenset(code.co_freevars)))
+    for ops, _ in scopes:
+        _find_imports(ops, aliases, found.imports)
+        found.stored |= {name for op, name in ops if op in ("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF")}
+    chains = {chain for ops, free in scopes for chain in _chains(ops, free, aliases)}
+    used = {chain.root for chain in chains if chain.scope == "closure"}
+    chains |= {Chain("closure", name) for name in code.co_freevars if name not in used}
+    found.chains = sorted(chains, key=lambda chain: (chain.scope, str(chain)))
+    for inner in nested(code):
+        found.names.update(inner.co_names)
+    found.strings = {text for ops, _ in scopes for op, value in ops if op == "CONST" for text in _strings(value)}
+    return found
+
+
+def _strings(value: Any) -> list[str]:
+    if isinstance(value, tuple | frozenset):
+        return [text for item in value for text in _strings(item)]
+    return [value] if isinstance(value, str) else []
+
+
+def _scopes(code: CodeType, free: frozenset[str]) -> Iterator[tuple[list[Op], frozenset[str]]]:
+    """The instructions of each nested scope, with the names that there mean the outermost closure's cells."""
+    yield [op for instruction in dis.get_instructions(code) for op in _plain(instruction)], free
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _scopes(constant, free & set(constant.co_freevars))
+
+
+def _plain(instruction: dis.Instruction) -> list[Op]:
+    """An instruction in terms that do not depend on the Python version."""
+    name, value = instruction.opname, instruction.argval
+    if name in ("EXTENDED_ARG", "NOP"):
+        return []
+    if "FAST" in name and isinstance(value, tuple):
+        return [(name.split("_")[0] + "_FAST", value[0]), ("LOAD_FAST" if "_LOAD" in name else "STORE_FAST", value[1])]
+    if name.startswith("LOAD_FAST"):
+        return [("LOAD_FAST", value)]
+    if name in ("LOAD_CONST", "RETURN_CONST", "LOAD_SMALL_INT"):
+        return [("CONST", value)]
+    if name == "BINARY_OP" and instruction.argrepr == "[]":
+        return [("BINARY_SUBSCR", None)]
+    return [({"LOAD_METHOD": "LOAD_ATTR", "LOAD_CLASSDEREF": "LOAD_DEREF"}.get(name, name), value)]
+
+
+def _find_imports(ops: list[Op], aliases: dict[str, set[Chain]], imports: set[str]) -> None:
+    module, listed, last = "", None, Chain("import", "")
+    for index, (op, value) in enumerate(ops):
+        if op == "IMPORT_NAME":
+            listed = ops[index - 1][1]
+            module = "." * (ops[index - 2][1] or 0) + value
+            imports.add(module)
+            last = Chain("import", module if listed else module.partition(".")[0])
+        elif op == "IMPORT_FROM":
+            last = Chain("import", module, (Step(value),) if listed else ())
+            imports.update([module + "." * (not module.endswith(".")) + value] if listed else [])
+        elif op.startswith("STORE_") and last.root:
+            aliases.setdefault(value, set()).add(last)
+            last = Chain("import", "")
+
+
+def _chains(ops: list[Op], free: frozenset[str], aliases: dict[str, set[Chain]]) -> Iterator[Chain]:
+    for index, (op, name) in enumerate(ops):
+        is_load = op.startswith("LOAD_")
+        if op.endswith(("_GLOBAL", "_GLOBALS")) or op == "LOAD_NAME":
+            starts = [Chain("global", name)] if name not in aliases or op == "LOAD_GLOBAL" else []
+        elif op.endswith("_DEREF") and name in free:
+            starts = [Chain("closure", name)]
+        elif op in ("LOAD_FAST", "LOAD_DEREF"):
+            starts = []
+        else:
+            continue
+        for start in [*starts, *(aliases.get(name, ()) if is_load else ())]:
+            yield start._replace(steps=start.steps + (_steps(ops, index + 1) if is_load else ()))
+
+
+def _steps(ops: list[Op], index: int) -> tuple[Step, ...]:
+    op, value = ops[index]
+    if op == "LOAD_ATTR":
+        return Step(value), *_steps(ops, index + 1)
+    if op == "CONST" and isinstance(value, str) and ops[index + 1 : index + 2] == [("BINARY_SUBSCR", None)]:
+        return Step(value, is_item=True), *_steps(ops, index + 2)
+    return ()
+
+
+def absolute(name: str, namespace: dict[str, Any]) -> str:
+    try:
+        return importlib.util.resolve_name(name, namespace.get("__package__"))
+    except (ImportError, ValueError):
+        return name
+
+
+def loaded_module(name: str, namespace: dict[str, Any]) -> ModuleType | None:
+    builtins = namespace.get("__builtins__")
+    shipped: dict[str, ModuleType] = builtins.get(SHIPPED, {}) if isinstance(builtins, dict) else {}
+    return shipped.get(name) or sys.modules.get(name)
+
+
+def user_module(name: str, namespace: dict[str, Any]) -> ModuleType | None:
+    """The user's module that `import name` would give there, imported if need be. Libraries are not imported."""
+    if isinstance(module := loaded_module(name, namespace), ModuleType):
+        return module if origin.is_user_module(module) else None
+    parent = name.rpartition(".")[0]
+    if parent and not hasattr(user_module(parent, namespace), "__path__"):
+        return None
+    if not parent and not ((place := origin.locate(name)) and _is_users(place)):
+        return None
+    try:
+        return importlib.import_module(name)
+    except Exception:  # The function meets the same error if it gets that far, and may handle it.
+        return None
+
+
+def _is_users(place: str) -> bool:
+    return place not in ("built-in", "frozen") and origin.is_user_file(place)

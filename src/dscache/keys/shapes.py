@@ -1,0 +1,143 @@
+"""How one object comes apart for hashing: a head, and labelled children that are hashed in turn."""
+
+from __future__ import annotations
+
+import copyreg
+import gc
+import marshal
+import operator
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from enum import Enum
+from functools import cached_property
+from itertools import islice
+from types import MemberDescriptorType
+from typing import Any, NamedTuple
+
+import xxhash
+
+ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
+_PLAIN = ATOMS | {list, tuple, dict}
+_SLICE = 4096
+_BYTES = 1 << 22
+
+
+class Kind(Enum):
+    """What a change inside an object means while a step runs."""
+
+    EMPTY = "a value may be filled in once"
+    PLAIN = "state, unless a library object holds it"
+    FIRM = "state wherever it is"
+    USER = "state, but for attributes that are filled in once"
+    LIBRARY = "its own bookkeeping"
+
+
+class Shape(NamedTuple):
+    head: str | bytes
+    children: Iterable[tuple[str, Any]] = ()  # Labelled ".name", "['key']", or "" where no name would help.
+    kind: Kind = Kind.FIRM
+    lenient: bool = False  # Whether a child that cannot be hashed counts by its type alone.
+    unordered: bool = False
+
+
+def streamed(head: str, blocks: Iterable[Any], kind: Kind = Kind.FIRM) -> Shape:
+    hasher = xxhash.xxh3_128()
+    for block in blocks:
+        hasher.update(block)
+    return Shape(f"{head}:{hasher.hexdigest()}", kind=kind)
+
+
+def opaque(value: Any) -> Shape:
+    return Shape(f"opaque {type(value).__qualname__}", kind=Kind.PLAIN)
+
+
+def atom(value: Any) -> bytes:
+    if isinstance(value, str | bytes) and len(value) > _BYTES:
+        blocks = (marshal.dumps(value[start : start + _BYTES], 2) for start in range(0, len(value), _BYTES))
+        return str(streamed("long", blocks).head).encode()
+    return marshal.dumps(value, 2)  # Later formats record which equal values are one object.
+
+
+def container(value: Any, root: bytes | None) -> Shape:
+    """A list, tuple, dict or set. `root` is the project's folder: strings that hold it are looked at one by one."""
+    head = f"{type(value).__name__}:{len(value)}"
+    if isinstance(value, set | frozenset):
+        if set(map(type, value)) in ({str}, {int}, {bytes}):
+            return Shape(head, _slices(sorted(value), root))
+        return Shape(head, (("", item) for item in sorted(value, key=_rough)), unordered=True)
+    if not isinstance(value, dict):
+        return Shape(head, _slices(value, root, indexed=True), Kind.PLAIN)
+    if len(value) <= 64 and all(type(key) is str for key in value):
+        return Shape(head, [(f"[{key!a}]", item) for key, item in value.items()], Kind.PLAIN)
+    halves = Shape("keys", _slices(value, root), Kind.PLAIN), Shape("values", _slices(value.values(), root), Kind.PLAIN)
+    return Shape(head, [("", half) for half in halves], Kind.PLAIN)
+
+
+def _slices(items: Iterable[Any], root: bytes | None, indexed: bool = False) -> Iterator[tuple[str, Any]]:
+    remaining, start = iter(items), 0
+    while part := list(islice(remaining, _SLICE)):
+        if _is_plain(part) and not (root and root in (data := marshal.dumps(part, 2))):
+            yield "", streamed("plain", [data if root else marshal.dumps(part, 2)], Kind.PLAIN)
+        else:
+            yield from ((f"[{index}]" if indexed else "", item) for index, item in enumerate(part, start))
+        start += len(part)
+
+
+def _is_plain(level: list[Any]) -> bool:
+    """Whether these are atoms in a few levels of small containers, found with no loop in Python over the items."""
+    room = _BYTES
+    for _ in range(8):
+        types = set(map(type, level))
+        if not types <= _PLAIN:
+            return False
+        if not types <= {int, float} and (room := room - sum(map(operator.length_hint, level))) < 0:
+            return False
+        if types <= ATOMS:
+            return True
+        level = gc.get_referents(*level)
+    return False
+
+
+def _rough(item: Any) -> str:
+    """An order for a set's items that does not follow their addresses, so that they are met in the same order."""
+    if code := getattr(item, "__code__", None):
+        return f"{code.co_name}:{code.co_firstlineno:09}:{code.co_code.hex()}"
+    state = item if type(item) is tuple else (item, *getattr(item, "__dict__", {}).values())
+    return ascii([type(item).__name__, *(value for value in state if type(value) in ATOMS)])
+
+
+def attributes(value: Any) -> dict[str, Any]:
+    """What an instance holds in its `__dict__` and `__slots__`."""
+    found: dict[str, Any] = {}
+    with suppress(AttributeError):
+        found.update(object.__getattribute__(value, "__dict__"))
+    for cls in type(value).__mro__:
+        for name, member in vars(cls).items() if "__slots__" in vars(cls) else ():
+            if type(member) is MemberDescriptorType:
+                with suppress(AttributeError):
+                    found[name] = member.__get__(value)
+    return found
+
+
+def cached_properties(cls: type) -> frozenset[str]:
+    members = {name: member for base in reversed(cls.__mro__) for name, member in vars(base).items()}
+    return frozenset(name for name, member in members.items() if cached_property in type(member).__mro__)
+
+
+def reduced(value: Any) -> tuple[dict[str, Any], list[Any]]:
+    """An object as pickle sees it: its named attributes, and whatever else it is made from."""
+    reducer = copyreg.dispatch_table.get(type(value))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        recipe: Any = reducer(value) if reducer else type(value).__reduce_ex__(value, 4)
+    if isinstance(recipe, str):
+        return {}, [recipe, getattr(value, "__dict__", {}).get("__wrapped__")]
+    maker, arguments, state, items, entries = (*recipe, None, None, None)[:5]
+    if type(state) is tuple and len(state) == 2 and type(state[1]) is dict and type(state[0]) in (dict, type(None)):
+        state = {**(state[0] or {}), **state[1]}
+    named = type(state) is dict and all(type(name) is str for name in state)
+    is_default = getattr(maker, "__name__", "") == "__newobj__" and len(arguments) == 1
+    rest = [None if is_default else (maker, arguments), None if named else state]
+    rest += [list(items or ()) or None, list(entries or ()) or None]
+    return dict(state) if named else {}, rest if any(part is not None for part in rest) else []

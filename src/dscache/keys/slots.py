@@ -1,0 +1,75 @@
+"""Places where a value lives, and what this process remembers about changes to them that are not state."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import dataclass, field
+from types import CellType
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from dscache.keys.reads import Read
+    from dscache.keys.values import Node
+
+
+class Absent:
+    """Stands for the value of a name that has none."""
+
+
+class Slot(NamedTuple):
+    """An entry of a dict, the content of a cell, or an attribute."""
+
+    owner: Any
+    key: Any
+
+    @property
+    def identity(self) -> tuple[int, Any]:
+        return id(self.owner), self.key
+
+    def get(self) -> Any:
+        if type(self.owner) is dict:
+            return self.owner.get(self.key, Absent)
+        if isinstance(self.owner, type):
+            return vars(self.owner).get(self.key, Absent)
+        try:
+            return object.__getattribute__(self.owner, self._attribute)
+        except (AttributeError, ValueError):
+            return Absent
+
+    def set(self, value: Any) -> None:
+        base: Any = type if isinstance(self.owner, type) else object
+        with suppress(KeyError, AttributeError):
+            if type(self.owner) is dict:
+                self.owner.pop(self.key) if value is Absent else self.owner.update({self.key: value})
+            elif value is Absent:
+                base.__delattr__(self.owner, self._attribute)
+            else:
+                base.__setattr__(self.owner, self._attribute, value)
+
+    @property
+    def _attribute(self) -> str:
+        return "cell_contents" if type(self.owner) is CellType else str(self.key)
+
+
+@dataclass
+class Fill:
+    """A value that a step put where there was none, such as a lazily loaded model. It stands for that emptiness."""
+
+    slot: Slot
+    empty: Any  # None or Absent
+    value: Any
+    node: Node  # The value when last seen.
+    settings: dict[str, str]  # Digests of what the code that loaded it reached.
+    required: set[str]  # That code itself.
+    reads: list[Read] = field(default_factory=list)
+    stands: bool = True  # Whether the settings were still the same when last checked.
+
+
+FILLS: dict[tuple[int, Any], Fill] = {}
+DRIFT: dict[bytes, bytes] = {}  # A library object's digest after use -> its digest before.
+
+
+def forget_replaced_fills() -> None:
+    for identity, fill in list(FILLS.items()):
+        if fill.slot.get() is not fill.value:
+            FILLS.pop(identity, None)

@@ -1,0 +1,244 @@
+"""The source of the code that runs, in a form that is the same on every Python.
+
+A text is accepted only if it compiles to the live code object: the file on disk and `inspect` both lie after an edit.
+"""
+
+from __future__ import annotations
+import __future__
+
+import ast
+import linecache
+import textwrap
+import tokenize
+import warnings
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import lru_cache
+from types import CodeType
+from typing import Any
+
+from dscache.files import digest_json
+from dscache.keys.privacy import redact_forms
+
+Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+_LAZY_ANNOTATIONS = __future__.annotations.compiler_flag
+_CALLING_FLAGS = 0x3AC  # *args, **kwargs, and the kinds of generator and coroutine.
+_NOISE = {"ctx", "kind", "type_comment"}
+_texts: dict[str, list[str]] = {}
+_sources: dict[int, tuple[CodeType, Source]] = {}
+
+
+@dataclass(frozen=True)
+class Source:
+    digest: str  # Without docstrings and annotations.
+    documented: str  # With those of nested functions.
+    written: str = ""  # Of the text as it stands.
+    text: str = ""  # Empty if no text compiles to the code.
+    line: int = 0
+    passed: frozenset[str] | None = None  # Names used other than by calling them or taking an attribute; None: any.
+
+
+def remember_text(filename: str, text: str) -> None:
+    known = _texts.setdefault(filename, [])
+    known[:] = [text, *(other for other in known if other != text)][:20]
+
+
+def read_text(filename: str) -> str | None:
+    try:
+        with tokenize.open(filename) as file:
+            return file.read()
+    except (OSError, SyntaxError, ValueError):
+        return None
+
+
+def source_of(code: CodeType) -> Source:
+    if id(code) not in _sources:
+        found = (source for text in _candidates(code.co_filename) if (source := find_in(text, code)))
+        digest = digest_json(_signature(code))
+        remember_source(code, next(found, Source(digest, digest, digest)))
+    return _sources[id(code)][1]
+
+
+def remember_source(code: CodeType, source: Source) -> None:
+    _sources[id(code)] = code, source  # Holding the code keeps its id from being used again.
+
+
+def _candidates(filename: str) -> Iterator[str]:
+    yield from _texts.get(filename, ())
+    if cell := _cached_text(filename):
+        yield cell
+    if text := read_text(filename):
+        remember_text(filename, text)
+        yield text
+    if filename.startswith(("<timed", "<magic")):
+        yield from _magic_bodies()
+
+
+def _cached_text(filename: str) -> str:
+    entry: Any = linecache.cache.get(filename, ())
+    return "".join(entry[2]) if len(entry) == 4 else ""
+
+
+def _magic_bodies() -> Iterator[str]:
+    """Code under `%%time` has no file. It is a string in the call that IPython made of its cell."""
+    for filename in reversed(list(linecache.cache)):
+        if (cell := _cached_text(filename)).startswith("get_ipython().run_") and (tree := parse(cell)):
+            strings = (node.value for node in ast.walk(tree) if isinstance(node, ast.Constant))
+            yield from (string for string in strings if isinstance(string, str))
+
+
+def find_in(text: str, code: CodeType) -> Source | None:
+    wanted = _signature(code)
+    definitions = _definitions(text).get(code.co_name, [])
+    for node, top, in_class in sorted(definitions, key=lambda found: abs(_first_line(found[0]) - code.co_firstlineno)):
+        for compiled in _compilations(text, node, top, in_class, code.co_flags & _LAZY_ANNOTATIONS):
+            if compiled.co_name == code.co_name and _signature(compiled) == wanted:
+                return _source(text, node)
+    return None
+
+
+def digests_in(text: str, name: str) -> set[str]:
+    return {_source(text, node).digest for node, _, _ in _definitions(text).get(name, [])}
+
+
+@lru_cache(maxsize=64)
+def parse(text: str) -> ast.Module | None:
+    with suppress(SyntaxError, ValueError, RecursionError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return ast.parse(text)
+    return None
+
+
+@lru_cache(maxsize=64)
+def _definitions(text: str) -> dict[str, list[tuple[Definition, ast.AST, ast.AST | None]]]:
+    """By name: each function, its top-level statement, and the method that it is or lies in."""
+    found: dict[str, list[tuple[Definition, ast.AST, ast.AST | None]]] = {}
+    tree = parse(text)
+    pending: list[tuple[ast.AST, ast.AST, ast.AST | None]] = [(top, top, None) for top in (tree.body if tree else ())]
+    for node, top, method in pending:
+        if isinstance(node, Definition):
+            found.setdefault(getattr(node, "name", "<lambda>"), []).append((node, top, method))
+        for child in ast.iter_child_nodes(node):
+            is_method = isinstance(node, ast.ClassDef) and isinstance(child, Definition)
+            pending.append((child, top, method or (child if is_method else None)))
+    return found
+
+
+def _first_line(node: Definition) -> int:
+    return min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))
+
+
+def _compilations(text: str, node: Definition, top: Any, method: Any, flags: int) -> Iterator[CodeType]:
+    """What `node` compiles to: in its module, alone as in a cell, and unparsed as autoreload does it."""
+    for tree in (parse(text), _alone(top)):
+        yield from _compiled_at(tree, node, flags)
+    outer = method or next((inner for inner in ast.walk(top) if isinstance(inner, Definition)), top)
+    unparsed = ast.unparse(outer)
+    patch = parse(f"class __autoreload_class__:\n{textwrap.indent(unparsed, '    ')}" if method else unparsed)
+    for twin in ast.walk(patch) if patch else ():
+        if isinstance(twin, Definition) and ast.dump(twin) == ast.dump(node):
+            yield from _compiled_at(patch, twin, flags)
+
+
+@lru_cache(maxsize=64)
+def _alone(statement: ast.stmt) -> ast.Module:
+    return ast.Module([statement], [])
+
+
+def _compiled_at(tree: ast.Module | None, node: Definition, flags: int) -> list[CodeType]:
+    name = getattr(node, "name", "<lambda>")
+    found = [code for code in _compile(tree, flags) if (code.co_name, code.co_firstlineno) == (name, _first_line(node))]
+    if len(found) < 2 or not isinstance(node, ast.Lambda):
+        return found
+    # Lambdas that share a line are told apart by moving this one to a line of its own.
+    lines = node.lineno, node.end_lineno
+    node.lineno, node.end_lineno = 1_000_000, 1_000_001
+    try:
+        return [code for code in _compile.__wrapped__(tree, flags) if code.co_firstlineno == node.lineno]
+    finally:
+        node.lineno, node.end_lineno = lines
+
+
+@lru_cache(maxsize=64)
+def _compile(tree: Any, flags: int) -> list[CodeType]:
+    with suppress(SyntaxError, ValueError, TypeError, RecursionError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return list(nested(compile(tree, "<source>", "exec", flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, True)))
+    return []
+
+
+def nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from nested(constant)
+
+
+def _signature(value: Any) -> Any:
+    """A code object without its positions and file name."""
+    if isinstance(value, CodeType):
+        counts = value.co_argcount, value.co_posonlyargcount, value.co_kwonlyargcount, value.co_flags & _CALLING_FLAGS
+        names = value.co_name, value.co_names, value.co_varnames, value.co_freevars, value.co_cellvars
+        handlers = getattr(value, "co_exceptiontable", b"")
+        return [value.co_code.hex(), handlers.hex(), counts, names, _signature(value.co_consts)]
+    if isinstance(value, frozenset):
+        return {"set": sorted(map(ascii, value))}
+    return [_signature(item) for item in value] if isinstance(value, tuple) else ascii(value)
+
+
+def _source(text: str, node: Definition) -> Source:
+    if isinstance(node, ast.Lambda):
+        shown = ast.get_source_segment(text, node) or ""
+    else:
+        shown = textwrap.dedent("\n".join(text.split("\n")[node.lineno - 1 : node.end_lineno]))
+    # Decorators and defaults have run already: they count through the live objects that they made.
+    parameters = {name: value for name, value in ast.iter_fields(node.args) if "defaults" not in name}
+    shape = [type(node).__name__, _form([*map(list, parameters.items())], False)]
+    body = [node.body] if isinstance(node.body, ast.expr) else _without_docstring(node.body)
+    bare, documented = (digest_json([shape, _form(body, docs)]) for docs in (False, True))
+    return Source(bare, documented, digest_json(shown), redact_forms(shown, bare=False), node.lineno, _passed(body))
+
+
+def _without_docstring(body: list[ast.stmt]) -> list[ast.stmt]:
+    """Also without other statements that do nothing."""
+    idle = (ast.Pass, ast.Constant)
+    return [node for node in body if not isinstance(node.value if isinstance(node, ast.Expr) else node, idle)]
+
+
+def _form(node: Any, docs: bool) -> Any:
+    """A syntax tree as nested lists. Empty fields are left out, since newer Pythons add some."""
+    if isinstance(node, list):
+        return [_form(item, docs) for item in node]
+    if isinstance(node, ast.Constant):
+        return ascii(node.value)
+    if isinstance(node, ast.JoinedStr):
+        return ["JoinedStr", _pieces(node, docs)]
+    if not isinstance(node, ast.AST):
+        return node
+    docs = docs or isinstance(node, ast.ClassDef) or bool(getattr(node, "decorator_list", None))
+    fields = {name: value for name, value in ast.iter_fields(node) if name not in _NOISE}
+    if not docs:
+        fields.update(annotation=None, returns=None)
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+            fields["body"] = _without_docstring(node.body)
+    kind = type(node).__name__
+    if isinstance(node, ast.AnnAssign) and not docs:
+        kind, fields = "Assign", {"targets": [node.target], "value": node.value}
+    return [kind, *([name, _form(value, docs)] for name, value in sorted(fields.items()) if value not in (None, []))]
+
+
+def _pieces(node: ast.JoinedStr, docs: bool) -> list[Any]:
+    """Pythons differ in how they split the literal text of an f-string, so it goes character by character."""
+    pieces: list[Any] = []
+    for value in node.values:
+        pieces += str(value.value) if isinstance(value, ast.Constant) else [_form(value, docs)]
+    return pieces
+
+
+def _passed(body: list[Any]) -> frozenset[str]:
+    nodes = [node for statement in body for node in ast.walk(statement)]
+    kept = {id(node.func) for node in nodes if isinstance(node, ast.Call)}
+    kept |= {id(node.value) for node in nodes if isinstance(node, ast.Attribute)}
+    names = (node for node in nodes if isinstance(node, ast.Name | ast.Attribute) and id(node) not in kept)
+    return frozenset(node.id if isinstance(node, ast.Name) else node.attr for node in names)

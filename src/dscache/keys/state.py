@@ -1,0 +1,159 @@
+"""Finds what a running function has changed among the things that it captured, and which of that is state."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from dscache.keys import members, reads
+from dscache.keys.pieces import Graph, Piece
+from dscache.keys.reads import Read
+from dscache.keys.references import references
+from dscache.keys.shapes import Kind
+from dscache.keys.slots import DRIFT, FILLS, Absent, Fill, Slot
+from dscache.keys.values import EMPTY, Hasher, Node
+from dscache.keys.walk import Walk
+
+_OWNER = "the object that holds it"
+
+
+class Watcher:
+    """Hashes a walk's values again and compares them with what they were."""
+
+    def __init__(self, walk: Walk, ignore: Sequence[str]) -> None:
+        self._walk, self._ignore = walk, ignore
+        self._first = walk.hasher
+        self._members = [(piece, set(vars(piece.subject))) for piece in walk.code_pieces]
+        self._filled: dict[tuple[int, Any], Fill] = {}
+        self._names: dict[tuple[int, Any], str] = {}
+        self._state: list[str] = []
+
+    def changed(self, seen: Sequence[Read]) -> list[str]:
+        known = len(self._filled)
+        self._compare_all()
+        if len(self._filled) > known and not self._state:  # What holds a new fill has another digest now.
+            self._compare_all()
+        for identity, fill in self._filled.items():
+            fill.reads[:] = dict.fromkeys([*fill.reads, *(read for read in seen if read.kind != "written")])
+            if self._state:  # What a stateful run left behind depends on the rows that it saw.
+                FILLS.pop(identity, None)
+        return list(dict.fromkeys(self._state))
+
+    def _compare_all(self) -> None:
+        walk = self._walk
+        walk.filled_owners = {owner for owner, _ in FILLS}
+        for identity, fill in {**walk.fills, **self._filled}.items():
+            if identity not in walk.refused:
+                name = self._names.get(identity) or _name_of(fill.slot, walk)
+                now = value_node(fill.slot.get(), walk, self._ignore)
+                self._state += self._differences(fill.node, now, name, name, None, False)
+                fill.value = fill.value if self._state else fill.slot.get()
+        hasher = Hasher(walk)
+        for name, slot, subject, old in list(self._watched()):
+            new = hasher.node(name, walk.seen_as(slot, slot.get()) if slot else subject, lenient=True)
+            self._state += self._differences(old, new, name, name, slot, False)
+
+    def _watched(self) -> Iterator[tuple[str, Slot | None, Any, Node]]:
+        for piece in self._walk.pieces.values():
+            if piece.node:
+                yield piece.name + piece.at, piece.slot, piece.subject, piece.node
+        for piece, known in self._members:
+            for name in vars(piece.subject).keys() - known:
+                if not members.is_dunder(name) and not self._walk.ignored.matches(f"{piece.name}.{name}"):
+                    yield f"{piece.name}.{name}", Slot(piece.subject, name), None, EMPTY[Absent]
+
+    def _differences(self, old: Node, new: Node, path: str, name: str, slot: Slot | None, soft: bool) -> list[str]:
+        """The names of the state that differs. `soft` is set inside a library object."""
+        if old.digest == new.digest:
+            return []
+        if old.kind is Kind.EMPTY and slot and not soft and new is not EMPTY[Absent]:
+            return self._fill(slot, None if old is EMPTY[None] else Absent, name)
+        is_loose = soft and (old.kind in (Kind.EMPTY, Kind.PLAIN) or new.kind is Kind.EMPTY)
+        if old.children is None or new.children is None or (old.head != new.head and not is_loose):
+            return [] if is_loose else [name]
+        inside = old.kind is Kind.LIBRARY or is_loose
+        if not inside and old.kind is not Kind.USER and list(old.children) != list(new.children):
+            return [name]
+        found: list[str] = []
+        for label in old.children | new.children:
+            inner = path if label.isdigit() else path + label
+            is_named = old.kind is Kind.USER or old.head == "defaults" or path.endswith(("_kwargs", ".keywords"))
+            before, after = (node.get(label, EMPTY[Absent]) for node in (old.children, new.children))
+            is_soft = inside and label[1:] not in self._walk.stored and label != ".training"
+            is_new_name = is_named and inner != path
+            found += self._differences(before, after, inner, inner if is_new_name else name, old.slot(label), is_soft)
+        if old.kind is Kind.LIBRARY and not found and not soft:
+            DRIFT[new.digest] = old.digest
+        return found
+
+    def _fill(self, slot: Slot, empty: Any, name: str) -> list[str]:
+        if slot.identity in self._filled:
+            return [] if self._filled[slot.identity].value is slot.get() else [name]
+        value = slot.get()
+        node = value_node(value, self._walk, self._ignore)
+        required, settings = _settings(slot, self._walk, self._first)
+        FILLS[slot.identity] = self._filled[slot.identity] = Fill(slot, empty, value, node, settings, required)
+        self._names[slot.identity] = name
+        return []
+
+
+def value_node(value: Any, walk: Walk, ignore: Sequence[str]) -> Node:
+    return Hasher(Graph(ignore, walk.hash_funcs, walk.root)).node("", value, lenient=True)
+
+
+def _name_of(slot: Slot, walk: Walk) -> str:
+    pieces = (piece for piece in walk.pieces.values() if piece.slot and piece.slot.identity == slot.identity)
+    return next((piece.name + piece.at for piece in pieces), str(slot.key))
+
+
+def _settings(slot: Slot, walk: Walk, hasher: Hasher) -> tuple[set[str], dict[str, str]]:
+    """The code that filled a slot, and the digests of what it reaches. Given arguments, it may depend on anything."""
+    functions = [piece for piece in walk.code_pieces if piece.kind == "function"]
+    loaders = [piece for piece in functions if _assigns(piece, slot)]
+    if not loaders or any(map(_takes_arguments, loaders)):
+        loaders = [piece for piece in walk.pieces.values() if piece.kind != "option" or piece.name.endswith("_kwargs")]
+    reached, names = dict.fromkeys(loaders), set[str]()
+    pending = list(loaders)
+    for piece in pending:
+        names |= references(piece.subject.__code__).names if piece in functions else set()
+        methods = [other for other in walk.pieces.values() if other.kind == "class" and other.at[1:] in names]
+        pending += [other for other in (*piece.uses, *methods) if other not in reached and _counts(other, names)]
+        reached |= dict.fromkeys(pending)
+    settings = {piece.id: piece.digest for piece in reached}
+    return {piece.id for piece in loaders}, settings | _owner_digest(slot, hasher)
+
+
+def _counts(piece: Piece, names: set[str]) -> bool:
+    """A loader does not depend on the methods of its own class that it never names."""
+    return piece.kind != "class" or not piece.at or piece.at[1:] in names or piece.at in (".__bases__", ".__init__")
+
+
+def _owner_digest(slot: Slot, hasher: Hasher) -> dict[str, str]:
+    node = hasher.known(slot.owner)
+    return {_OWNER: node.digest.hex()} if node else {}
+
+
+def _assigns(piece: Piece, slot: Slot) -> bool:
+    found = references(piece.subject.__code__)
+    return piece.subject.__name__ not in ("__init__", "__post_init__") and slot.key in found.stored | found.strings
+
+
+def _takes_arguments(piece: Piece) -> bool:
+    code = piece.subject.__code__
+    count = code.co_argcount + code.co_kwonlyargcount + bool(code.co_flags & 0xC)
+    return bool(set(code.co_varnames[:count]) - {"self", "cls"})
+
+
+def outdated_fills(walk: Walk, ignore: Sequence[str]) -> set[tuple[int, Any]]:
+    """The filled slots that loading afresh would not fill the same."""
+    now = {piece.id: piece.digest for piece in walk.pieces.values()}
+    for identity, fill in walk.fills.items():
+        current = now | _owner_digest(fill.slot, walk.hasher)
+        fill.stands = (
+            identity not in walk.refused
+            and fill.required <= now.keys()
+            and all(current.get(name, digest) == digest for name, digest in fill.settings.items())
+            and all(reads.holds(read, reads.memo_folder.get()) for read in fill.reads)
+            and value_node(fill.value, walk, ignore).digest == fill.node.digest
+        )
+    return {identity for identity, fill in walk.fills.items() if not fill.stands}

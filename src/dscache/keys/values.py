@@ -1,0 +1,293 @@
+"""The deep hash of a value. It loops instead of recursing, so depth is no limit."""
+
+from __future__ import annotations
+
+import ast
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+from types import FunctionType, ModuleType
+from typing import Any, NamedTuple, Protocol
+
+import xxhash
+
+from dscache.errors import BadType
+from dscache.keys import adapters, origin, shapes
+from dscache.keys.shapes import ATOMS, Kind, Shape
+from dscache.keys.slots import DRIFT, Absent, Slot
+
+HashFuncs = Mapping[type | str, Callable[[Any], Any]]
+REGISTERED: dict[type | str, Callable[[Any], Any]] = {}
+_KEPT_DEPTH, _KEPT_WIDTH = 48, 512  # How much of a value's structure is kept, to say later where it changed.
+_OPEN = sys.maxsize
+
+
+def register_hasher(cls: type | str, fn: Callable[[Any], Any]) -> None:
+    """Key every instance of `cls` by `fn(instance)`, from now on. `cls` may be a dotted name, which imports nothing.
+
+    >>> dscache.register_hasher("sqlalchemy.engine.base.Engine", lambda engine: str(engine.url))
+    """
+    check_hashers({cls: fn})
+    REGISTERED[cls] = fn
+
+
+def check_hashers(hashers: HashFuncs) -> None:
+    if not isinstance(hashers, Mapping):
+        raise BadType(f"hash_funcs must be a dict such as {{Client: lambda client: client.url}}, not {hashers!r}.")
+    for cls, fn in hashers.items():
+        if not isinstance(cls, type | str) or not callable(fn):
+            raise BadType(f"A hasher needs a class or its dotted name, and a function. Got {cls!r} and {fn!r}.")
+
+
+class Node(NamedTuple):
+    digest: bytes
+    kind: Kind
+    head: str | bytes = ""
+    children: dict[str, Node] | None = None
+    value: Any = None  # Only where it has slots that may be filled.
+
+    def slot(self, label: str) -> Slot | None:
+        return None if self.value is None else _slot(self.value, label)
+
+
+def _slot(owner: Any, label: str) -> Slot | None:
+    if type(owner) is dict:
+        return Slot(owner, ast.literal_eval(label[1:-1])) if label.startswith("['") else None
+    return Slot(owner, label[1:]) if label.startswith(".") else None
+
+
+EMPTY = {None: Node(b"None", Kind.EMPTY), Absent: Node(b"Absent", Kind.EMPTY)}
+
+
+class Opaque(Exception):
+    """Something cannot be hashed. The arguments are its path, the object and the reason."""
+
+
+class Context(Protocol):
+    """What the hash of a value needs from the walk over code."""
+
+    root: str | None
+    hash_funcs: HashFuncs
+    filled_owners: set[int]
+
+    def code(self, value: Any, held: bool) -> str | Shape: ...
+    def skips(self, owner: Any, label: str, path: Callable[[], str]) -> bool: ...
+    def seen_as(self, slot: Slot, value: Any) -> Any: ...
+    def note(self, what: str, value: Any) -> None: ...
+
+
+@dataclass(slots=True)
+class _Frame:
+    label: str
+    value: Any
+    shape: Shape
+    order: int
+    lenient: bool
+    pending: Iterator[tuple[str, Any]]
+    hasher: Any
+    children: dict[str, Node] | None
+    digests: list[bytes] = field(default_factory=list)
+    reaches: int = _OPEN  # The earliest object of an unfinished cycle that this one refers to.
+
+
+class Hasher:
+    """Hashes values. Equal values get equal digests, however they share their parts."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._root = context.root.encode(errors="replace") if context.root else None
+        self._done: dict[int, tuple[Any, Node]] = {}  # Holding each object keeps its id from being used again.
+        self._cyclic: dict[int, tuple[Any, int]] = {}
+        self._stack: list[_Frame] = []
+        self._plans: dict[type, Callable[[Any], Shape]] = {}
+        self._count = 0
+
+    def known(self, value: Any) -> Node | None:
+        return self._done.get(id(value), (None, None))[1]
+
+    def is_custom(self, value: Any) -> bool:
+        return _custom(type(value), self._context.hash_funcs) is not None
+
+    def node(self, name: str, value: Any, lenient: bool = False) -> Node:
+        stack = self._stack = []
+        self._cyclic = {}
+        label, node = name, self._enter(name, value, lenient)
+        while stack:
+            frame = stack[-1]
+            if node is not None:
+                self._add(frame, label, node)
+            if child := next(frame.pending, None):
+                label, node = child[0], self._child(frame, *child)
+            else:
+                label, node = frame.label, self._leave()
+        assert node is not None
+        return node
+
+    def _child(self, frame: _Frame, label: str, value: Any) -> Node | None:
+        if label and self._context.skips(frame.value, label, lambda: self._path(label)):
+            return None
+        if id(frame.value) in self._context.filled_owners and (slot := _slot(frame.value, label)):
+            value = self._context.seen_as(slot, value)
+        return None if value is Absent else self._enter(label, value, frame.lenient)
+
+    def _path(self, label: str) -> str:
+        return "".join(frame.label for frame in self._stack) + label
+
+    def _enter(self, label: str, value: Any, lenient: bool) -> Node | None:
+        """The node of `value`, or None if it has children and now waits on the stack."""
+        if value is None or value is Absent:
+            return EMPTY[value]
+        if type(value) in ATOMS and type(value) not in self._context.hash_funcs:
+            return Node(xxhash.xxh3_128_digest(shapes.atom(self._portable(value))), Kind.PLAIN)
+        if done := self._done.get(id(value)):
+            return done[1]
+        if cyclic := self._cyclic.get(id(value)):
+            self._stack[-1].reaches = min(self._stack[-1].reaches, cyclic[1])
+            return Node(b"back %d" % (self._stack[-1].order - cyclic[1]), Kind.PLAIN)
+        shape = self._shape(label, value, lenient)
+        hasher = xxhash.xxh3_128(ascii(shape.head).encode())
+        if not shape.children:
+            node = Node(hasher.digest(), shape.kind)
+            if type(value) is not Shape:
+                self._done[id(value)] = value, node
+            return node
+        self._count += 1
+        self._cyclic[id(value)] = value, self._count
+        children: dict[str, Node] | None = {} if len(self._stack) < _KEPT_DEPTH and not shape.unordered else None
+        lenient = lenient or shape.lenient
+        self._stack.append(_Frame(label, value, shape, self._count, lenient, iter(shape.children), hasher, children))
+        return None
+
+    def _add(self, frame: _Frame, label: str, node: Node) -> None:
+        if frame.shape.unordered:
+            frame.digests.append(node.digest)
+        else:
+            frame.hasher.update(b"%b\0%b\0" % (label.encode(), node.digest))
+        if frame.children is not None:
+            frame.children[label or str(len(frame.children))] = node
+            if len(frame.children) > _KEPT_WIDTH:
+                frame.children = None
+
+    def _leave(self) -> Node:
+        frame = self._stack.pop()
+        frame.hasher.update(b"\0".join(sorted(frame.digests)))
+        digest, kind = frame.hasher.digest(), frame.shape.kind
+        owner = frame.value if kind is Kind.USER or type(frame.value) is dict else None
+        node = Node(DRIFT.get(digest, digest), kind, frame.shape.head, frame.children, owner)
+        if frame.reaches < frame.order:  # Its digest means something only inside that cycle.
+            self._stack[-1].reaches = min(self._stack[-1].reaches, frame.reaches)
+        else:
+            self._done[id(frame.value)] = frame.value, node
+        return node
+
+    def _portable(self, value: Any) -> Any:
+        if type(value) is str and self._context.root and value.startswith(self._context.root):
+            self._context.note("place", value)
+            return origin.portable(value, self._context.root)
+        return value
+
+    def _shape(self, label: str, value: Any, lenient: bool) -> Shape:
+        cls = type(value)
+        if cls is Shape:
+            return value  # type: ignore[no-any-return]
+        try:
+            if cls not in self._plans:
+                self._plans[cls] = self._plan(cls)
+            return self._plans[cls](value)
+        except Exception as error:
+            if lenient:
+                return shapes.opaque(value)
+            raise Opaque(self._path(label), value, error) from error
+
+    def _plan(self, cls: type) -> Callable[[Any], Shape]:
+        """How to take instances of `cls` apart."""
+        if custom := _custom(cls, self._context.hash_funcs):
+            return lambda value: _replaced(value, custom(value))
+        if cls in (list, tuple, dict, set, frozenset):
+            return lambda value: shapes.container(value, self._root)
+        if cls is FunctionType or issubclass(cls, type | ModuleType):
+            return self._code
+        is_users = origin.is_user_class(cls)
+        if adapter := adapters.find(cls):
+            return lambda value: self._adapted(value, adapter, is_users)
+        cached = shapes.cached_properties(cls)
+        kind = Kind.USER if is_users else _library_kind(cls)
+        return lambda value: self._instance(value, kind, cached)
+
+    def _code(self, value: Any) -> Shape:
+        held = any(frame.shape.kind is Kind.LIBRARY for frame in self._stack[-_KEPT_DEPTH:])
+        found = self._context.code(value, held)
+        return Shape(found) if isinstance(found, str) else found
+
+    def _adapted(self, value: Any, adapter: adapters.Adapter, is_users: bool) -> Shape:
+        shape = adapter(value)
+        if shape.head in ("cache", "random"):
+            self._context.note(str(shape.head), value)
+        if shape is adapters.INERT:
+            return shape
+        if not is_users:
+            self._context.note("library", type(value))
+            return shape
+        own = {} if isinstance(value, Enum) or shape.kind is Kind.LIBRARY else shapes.attributes(value)
+        return Shape("subclass", [("", type(value)), ("", shape), *_labelled(own)], Kind.USER)
+
+    def _instance(self, value: Any, kind: Kind, cached: frozenset[str]) -> Shape:
+        hides = kind is Kind.USER and _hides_state(type(value))
+        if hides:  # What the user keeps out of pickles may still decide the result, so it counts where it can.
+            state, rest = shapes.attributes(value), _native_content(value)
+        else:
+            state, rest = shapes.reduced(value)
+        if kind is Kind.USER:
+            state = {**state.pop("__dict__", {}), **state}
+            for name in cached:
+                self._context.note("property", Slot(value, name))
+        else:
+            state = {name: state[name] for name in sorted(state) if not _is_library_cache(name, state[name])}
+        named = _labelled({name: item for name, item in state.items() if name not in cached})
+        return Shape("instance", [("", type(value)), *(("", part) for part in rest), *named], kind, hides)
+
+
+def _labelled(state: dict[str, Any]) -> list[tuple[str, Any]]:
+    return [(f".{name}", value) for name, value in state.items()]
+
+
+def _custom(cls: type, hash_funcs: HashFuncs) -> Callable[[Any], Any] | None:
+    for base in cls.__mro__ if hash_funcs else ():
+        dotted = f"{base.__module__}.{base.__qualname__}"
+        for key, function in hash_funcs.items():
+            if key is base or key == dotted or (isinstance(key, str) and _exported(key) is base):
+                return function
+    return None
+
+
+def _exported(dotted: str) -> Any:
+    module, _, name = dotted.rpartition(".")
+    return getattr(sys.modules.get(module), "__dict__", {}).get(name)
+
+
+def _replaced(value: Any, stand_in: Any) -> Shape:
+    if type(stand_in) is type(value):
+        if type(value) not in ATOMS:
+            raise TypeError("its hasher returned another object of the same type")
+        return Shape(shapes.atom(stand_in))
+    return Shape("custom", [("", type(value)), ("", stand_in)])
+
+
+def _library_kind(cls: type) -> Kind:
+    """Containers, iterators and the standard library's objects change only when the user's code changes them."""
+    is_firm = origin.is_standard(cls.__module__) or hasattr(cls, "__contains__") or hasattr(cls, "__next__")
+    return Kind.FIRM if is_firm else Kind.LIBRARY
+
+
+def _is_library_cache(name: str, value: Any) -> bool:
+    return name.rpartition("_")[2] == "cache" and isinstance(value, dict)
+
+
+def _hides_state(cls: type) -> bool:
+    methods = (getattr(cls, name, None) for name in ("__getstate__", "__reduce__", "__reduce_ex__"))
+    return any(type(method) is FunctionType and origin.is_user_function(method) for method in methods)
+
+
+def _native_content(value: Any) -> list[Any]:
+    return [base(value) for base in (dict, list, tuple, set, frozenset, str, int, float) if isinstance(value, base)]

@@ -1,0 +1,239 @@
+"""Follows references from the step's function through live objects. Only what is reached becomes a piece."""
+
+from __future__ import annotations
+
+import builtins
+import re
+import sys
+from types import FunctionType, ModuleType
+from typing import Any
+
+from dscache.keys import members, modules, origin, taps
+from dscache.keys.pieces import Graph, Piece
+from dscache.keys.references import Chain, Step, absolute, references, user_module
+from dscache.keys.shapes import Shape
+from dscache.keys.slots import Slot
+from dscache.keys.source import source_of
+
+IGNORED = "ignored"
+_GLOBAL_RANDOM = re.compile(
+    r"(random|numpy\.random)\.(?!default_rng|seed)[a-z]|torch\.(rand|normal$|bernoulli$|multinomial$)"
+)
+
+
+def qualified(module: Any, name: str) -> str:
+    name = name.replace("<locals>.", "")
+    return name if module in (None, "__main__", "__mp_main__") else f"{module}.{name}"
+
+
+class Walk(Graph):
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.names: set[str] = set()  # Every name that the reached code mentions.
+        self.stored: set[str] = set()
+        self.strings: set[str] = set()
+        self.modules: set[str] = set()
+        self.code_pieces: list[Piece] = []
+        self.is_finished = False
+        self._passed_names: set[str] = set()
+        self._variables: dict[int, set[str]] = {}  # The names under which a function or class is known.
+        self._passed: set[int] = set()
+        self._held: set[int] = set()
+
+    def finish(self) -> None:
+        """Whether a member or a docstring counts depends on all the code reached, and it may reach more."""
+        while self.pending:
+            self.drain()
+            mentioned = self.names | members.PROTOCOLS | {text for text in self.strings if text.isidentifier()}
+            for piece in self.code_pieces:
+                self.current = piece
+                if piece.kind == "class":
+                    self._members(piece, mentioned)
+                self._introspected(piece)
+        self.is_finished = True
+
+    def user_code(self, value: Any, held: bool) -> str:
+        if isinstance(value, ModuleType):
+            kind, name, base = "value", value.__name__, "module"
+        else:
+            is_renamed = type(value) is FunctionType and value.__name__ != value.__code__.co_name
+            base = value.__code__.co_name if is_renamed else value.__qualname__
+            kind, name = "class" if isinstance(value, type) else "function", qualified(_module_of(value), base)
+        if self.ignored.matches(name, _module_of(value) or ""):
+            return IGNORED
+        label = self.label(id(value), f"{kind} {base}", value)
+        if not self.is_finished:
+            self._note_use(value, held)
+            self.add(kind, name, label, "", lambda piece: self._follow(piece, value))
+        return label
+
+    def _note_use(self, value: Any, held: bool) -> None:
+        self._held.update(map(id, getattr(value, "__mro__", [value])) if held else ())
+        if self.current.subject is value and self.current.slot:
+            self._variables.setdefault(id(value), set()).add(self.current.slot.key)
+        elif held or type(self.current.subject) in members.DATA:
+            self._passed.add(id(value))
+
+    def _follow(self, piece: Piece, value: Any) -> None:
+        piece.subject = value
+        self.modules.add(_module_of(value) or "")
+        if isinstance(value, ModuleType):
+            self._whole(vars(value))
+            return
+        self.code_pieces.append(piece)
+        if isinstance(value, type):
+            self._part_of(piece, ".__bases__", (*value.__bases__, type(value)))
+        else:
+            self._function(piece, value)
+
+    def _part_of(self, piece: Piece, at: str, source: Any, lenient: bool = False) -> None:
+        if piece.label + at not in self.pieces and not self.ignored.matches(piece.name + at):
+            self.add_value(piece.kind, piece.name, piece.label, at, source, lenient)
+
+    def _function(self, piece: Piece, function: FunctionType) -> None:
+        source, found = source_of(function.__code__), references(function.__code__)
+        piece.digest = source.digest
+        self.names |= found.names
+        self.stored |= found.stored
+        self.strings |= found.strings
+        self._passed_names |= found.names if source.passed is None else source.passed
+        if defaults := _defaults(function):
+            self.add_value("function", piece.name, piece.label + " defaults", "", Shape("defaults", defaults))
+        for name in sorted(vars(function)):
+            self._part_of(piece, f".{name}", Slot(function, name))
+        for name in sorted(found.imports):
+            self._import(absolute(name, function.__globals__), function.__globals__)
+        for chain in found.chains:
+            if link := self._chain(chain, function):
+                piece.links[f"{chain.scope} {chain}"] = link
+        if self.root and any(self.root in text for text in found.strings):
+            piece.links["spells out"] = "the project's place"  # A copy of the project reads the original's files.
+
+    def _import(self, name: str, namespace: dict[str, Any]) -> None:
+        top = name.partition(".")[0]
+        if top and user_module(top, namespace) is None:
+            self.library(name if origin.library_of(name).count(".") == name.count(".") else top, is_loaded=False)
+            taps.wanted.update({name} & taps.NATIVE.keys())
+        user_module(name, namespace)
+
+    def _chain(self, chain: Chain, function: FunctionType) -> str:
+        namespace = function.__globals__
+        if chain.scope == "closure":
+            cell = (function.__closure__ or ())[function.__code__.co_freevars.index(chain.root)]
+            return self._variable(Slot(cell, chain.root), chain.root, chain.steps, namespace)
+        if chain.scope == "import":
+            name = absolute(chain.root, namespace)
+            if module := user_module(name, namespace):
+                return self._in_module(module, chain.steps, namespace)
+            self._library_use(name, chain.steps, namespace, is_loaded=False)
+            return ""
+        if chain.root in namespace or chain.root not in vars(builtins):
+            name = qualified(namespace.get("__name__"), chain.root)
+            return self._variable(Slot(namespace, chain.root), name, chain.steps, namespace)
+        if chain.root in ("globals", "eval", "exec"):
+            self._whole(namespace)
+        taps.wanted.update({"__import__"} if chain.root in ("__import__", "eval", "exec") else ())
+        is_added = members.is_added_builtin(chain.root)
+        return self._variable(Slot(vars(builtins), chain.root), chain.root, (), namespace) if is_added else ""
+
+    def _variable(
+        self, slot: Slot, name: str, steps: tuple[Step, ...], namespace: dict[str, Any], lenient: bool = False
+    ) -> str:
+        if self.ignored.matches(name):
+            return IGNORED
+        value, at, inner = self.seen_as(slot, slot.get()), "", slot
+        for index, step in enumerate((*steps, None)):
+            if issubclass(type(value), ModuleType):
+                if origin.is_user_module(value):
+                    return self._in_module(value, steps[index:], namespace, lenient)
+                self._library_use(value.__name__, steps[index:], namespace, is_loaded=True)
+            if step is None or self.hasher.is_custom(value) or not (narrower := members.narrow(value, step)):
+                break
+            if self.ignored and self.skips(value, str(step), lambda: f"{name}{at}{step}"):  # noqa: B023
+                return IGNORED
+            inner, at = narrower, f"{at}{step}"
+            value = self.seen_as(inner, inner.get())
+        label = self.label(slot.identity, slot.key, slot.owner)
+        return self.add_value("value", name, label, at, inner, lenient).id
+
+    def _in_module(
+        self, module: ModuleType, steps: tuple[Step, ...], namespace: dict[str, Any], lenient: bool = False
+    ) -> str:
+        if self.ignored.matches(module.__name__):
+            return IGNORED
+        self.modules.add(module.__name__)
+        inside, key = vars(module), steps[0].key if steps and not steps[0].is_item else "__dict__"
+        if key == "__dict__" or (key not in inside and "__getattr__" in inside):
+            if "__getattr__" in inside:
+                self._variable(Slot(inside, "__getattr__"), qualified(module.__name__, "__getattr__"), (), inside)
+            if key == "__dict__":
+                return self.user_code(module, False)
+            return ""
+        return self._variable(Slot(inside, key), qualified(module.__name__, key), steps[1:], namespace, lenient)
+
+    def _whole(self, namespace: dict[str, Any]) -> None:
+        module = namespace.get("__name__")
+        for name in members.module_members(namespace, self.strings):
+            link = self._variable(Slot(namespace, name), qualified(module, name), (), namespace, lenient=True)
+            self.current.links[f"any {name}"] = link
+
+    def _library_use(self, name: str, steps: tuple[Step, ...], namespace: dict[str, Any], is_loaded: bool) -> None:
+        """A library counts by its version, apart from settings and code that the user has put into it."""
+        dotted = name + "".join(map(str, steps))
+        if _GLOBAL_RANDOM.match(dotted):
+            self.noted["random"].append(dotted)
+        if dotted.startswith("sys.modules"):
+            for inside in [namespace] if "__name__" in self.names else modules.user_namespaces():
+                self._whole(inside)
+            return
+        value: Any = sys.modules.get(name)
+        for index, step in enumerate(steps):
+            if not isinstance(value, ModuleType) or members.is_dunder(step.key):
+                return
+            slot = Slot(vars(value), step.key)
+            value = slot.get()
+            is_setting = is_loaded and type(value) in members.DATA and not dotted.startswith("sys.path")
+            if is_setting or members.is_users(value):
+                place = name + "".join(map(str, steps[: index + 1]))
+                self.current.links[place] = self._variable(slot, place, (), namespace, lenient=True)
+
+    def _members(self, piece: Piece, mentioned: set[str]) -> None:
+        cls = piece.subject
+        may_be_any = self.names & members.CHOOSES_NAMES or self.libraries.keys() - members.TAME or id(cls) in self._held
+        is_whole = may_be_any or members.is_driven_by_library(cls)
+        for name in members.class_members(cls):
+            if is_whole or name in mentioned or members.is_dunder(name):
+                is_real = members.stand_in(cls, name) is vars(cls)[name]
+                source = Slot(cls, name) if is_real else members.stand_in(cls, name)
+                self._part_of(piece, f".{name}", source, lenient=name not in mentioned)
+        for name in filter(members.is_dunder, sorted(self.names & vars(cls).keys() - _NAMES - members.READS_DOCS)):
+            if type(vars(cls)[name]) in members.DATA:
+                self._part_of(piece, f".{name}", Slot(cls, name), lenient=True)
+        if "__subclasses__" in self.names:
+            self._part_of(piece, ".__subclasses__", type.__subclasses__(cls))
+
+    def _introspected(self, piece: Piece) -> None:
+        value = piece.subject
+        for name in sorted(self.names & _NAMES):
+            self._part_of(piece, f".{name}", getattr(value, name, None))
+        is_passed = id(value) in self._passed or self._variables.get(id(value), set()) & self._passed_names
+        readers = [name for name in self.libraries if name not in members.IGNORES_DOCS and not origin.is_standard(name)]
+        if self.names & members.READS_DOCS or (is_passed and readers):
+            source = source_of(value.__code__) if piece.kind == "function" else None
+            text = source and (source.written if self.names & {"getsource", "getsourcelines"} else source.documented)
+            self._part_of(piece, ".__doc__", (*members.docs_of(value), text), lenient=True)
+
+
+_NAMES = {"__name__", "__qualname__", "__module__"}
+
+
+def _module_of(value: Any) -> str | None:
+    if isinstance(value, ModuleType):
+        return value.__name__
+    return value.__globals__.get("__name__") if type(value) is FunctionType else value.__module__  # type: ignore[no-any-return]
+
+
+def _defaults(function: FunctionType) -> list[tuple[str, Any]]:
+    code = function.__code__
+    named = dict(zip(code.co_varnames[: code.co_argcount][::-1], (function.__defaults__ or ())[::-1]))
+    return [(f".{name}", value) for name, value in (named | (function.__kwdefaults__ or {})).items()]

@@ -1,0 +1,234 @@
+"""Sees what a running function reads. An audit hook reports opens and listings; `taps` covers what it misses."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import sys
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+from dscache.keys import origin, reads, taps
+from dscache.keys.reads import Read, observer
+
+_SYSTEM = ("/proc/", "/sys/", "/dev/", "/etc/ssl/", "/usr/share/zoneinfo/")
+# Modules that only pass on the question of whoever called them.
+_RELAYS = {"os", "genericpath", "posixpath", "ntpath", "pathlib", "glob", "collections", "_collections_abc", "string"}
+# Modules that read source files to show them, or probe the system, whoever called them.
+_BYSTANDERS = {"linecache", "logging", "warnings", "traceback", "tempfile", "mimetypes", "platform", "coverage"}
+_TESTS = {"exists", "lexists", "isfile", "isdir", "is_file", "is_dir", "glob", "iglob", "rglob", "access"}
+_active: list[Observer] = []
+_hooked: list[bool] = []
+
+
+class Observer:
+    """A context in which reads are appended to a list."""
+
+    def __init__(self, ignore: Iterable[str], memo: Path | None) -> None:
+        self.reads: list[Read] = []
+        self._ignore, self._memo = tuple(ignore), memo
+        self._made: set[str] = set()
+
+    def __enter__(self) -> list[Read]:
+        if not _hooked:
+            _hooked.append(True)
+            sys.addaudithook(_audit)
+        taps.install(_tapped)
+        self._folder = os.getcwd()
+        self._token = observer.set(self)
+        _active.append(self)
+        return self.reads
+
+    def __exit__(self, *_: object) -> None:
+        _active.remove(self)
+        observer.reset(self._token)
+
+    def read(self, kind: str, target: str) -> None:
+        if kind not in ("env", "module"):
+            path = os.path.abspath(target)
+            if not self._counts(path) or self._is_scratch(path):
+                return
+            target = target if os.getcwd() == self._folder else path
+        elif target in self._ignore:
+            return
+        self.reads.append(reads.probe(kind, target, self._memo))
+
+    def made(self, target: str, *, is_file: bool = True) -> None:
+        """The function creates `target`, so neither its content nor its absence until now is an input."""
+        path = os.path.abspath(target)
+        if not self._counts(path):
+            return
+        self._made.add(path)
+        absent = [read for read in self.reads[-64:] if read.digest == reads.MISSING or read.kind == "exists"]
+        for read in absent:
+            if os.path.abspath(reads.path_of(read) or "") == path:
+                self.reads.remove(read)
+        if is_file:
+            self.reads.append(Read("written", reads.name_of(target), ""))
+
+    def _is_scratch(self, path: str) -> bool:
+        while self._made and path not in self._made and path != os.path.dirname(path):
+            path = os.path.dirname(path)
+        return path in self._made
+
+    def _counts(self, path: str) -> bool:
+        if (path.startswith(_SYSTEM) and not path.startswith("/dev/shm/")) or origin.is_installed(path):
+            return False
+        return not any(_names(name, path) for name in self._ignore)
+
+
+def observe(ignore: Iterable[str] = (), memo: Path | None = None) -> Observer:
+    """While active, append what this task or thread reads to the list that `with` gives."""
+    return Observer(ignore, memo)
+
+
+def _names(name: str, path: str) -> bool:
+    """Whether an `ignore=` name means this file: by the end of its path, as a pattern, or as a folder above it."""
+    name = os.path.normpath(name)
+    return fnmatchcase(path, "*" + os.sep + name) or (path + os.sep).startswith(os.path.abspath(name) + os.sep)
+
+
+def _listeners() -> list[Observer]:
+    current = observer.get()
+    if current is None:  # A thread: it counts if a watched function started it, or if it serves a thread pool.
+        thread = threading.current_thread()
+        current = getattr(thread, taps.STARTER, None)
+        if getattr(getattr(thread, "_target", None), "__module__", "") == "multiprocessing.pool":
+            return list(_active)
+    if not current:
+        return []
+    return [current] if current in _active else _active[-1:]
+
+
+def _audit(event: str, arguments: tuple[Any, ...]) -> None:
+    if _active and event in _EVENTS:
+        _report(_EVENTS[event], arguments, sys._getframe(1))
+
+
+def _tapped(what: str, target: Any) -> None:
+    if _active:
+        _report(_TAPS[what], (target,), sys._getframe(2))
+
+
+def _report(handler: Any, arguments: tuple[Any, ...], frame: FrameType) -> None:
+    if not (listeners := _listeners()):
+        return
+    token = observer.set(False)
+    try:
+        callers = list(_callers(frame))
+        if not any(caller.f_code.co_name == "_find_and_load" for caller in callers):  # An import counts as a module.
+            for listener in listeners:
+                with suppress(OSError, ValueError, TypeError):  # A bad argument is for the real call to refuse.
+                    handler(listener, callers, *arguments)
+    finally:
+        observer.reset(token)
+
+
+def _callers(frame: FrameType | None) -> Iterator[FrameType]:
+    """The stack, from the inside out, up to where dscache called the function."""
+    while frame is not None:
+        if frame.f_globals is not vars(taps):
+            if frame.f_code.co_filename.startswith(origin.OWN):
+                return
+            yield frame
+        frame = frame.f_back
+
+
+def _package(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
+def _asker(callers: list[FrameType]) -> tuple[FrameType | None, str]:
+    """The code that wants to know, and the standard function through which it asked."""
+    through = ""
+    for frame in callers:
+        if _package(frame) not in _RELAYS or origin.is_user_code(frame):
+            return frame, through
+        through = frame.f_code.co_name
+    return None, through
+
+
+def _is_bystander(callers: list[FrameType]) -> bool:
+    for frame in callers:
+        if origin.is_user_code(frame):
+            return False
+        if _package(frame) in _BYSTANDERS or frame.f_code.co_name in ("rmtree", "find_spec", "distributions"):
+            return True
+    return False
+
+
+def _open(listener: Observer, callers: list[FrameType], target: Any, _mode: Any, flags: int) -> None:
+    if isinstance(target, int) or flags & getattr(os, "O_DIRECTORY", 0):
+        return
+    path = os.fsdecode(target)
+    if os.path.isdir(path) or ("__pycache__" in path and flags & os.O_WRONLY):
+        return
+    if flags & (os.O_TRUNC | os.O_EXCL):
+        listener.made(path)
+    elif flags & os.O_WRONLY:
+        listener.reads.append(Read("written", reads.name_of(path), ""))
+    elif not _is_bystander(callers) and not path.endswith(".lock"):
+        listener.read("file", importlib.util.source_from_cache(path) if "__pycache__" in path else path)
+
+
+def _list(listener: Observer, callers: list[FrameType], target: Any) -> None:
+    if not isinstance(target, int) and not _is_bystander(callers) and callers and _package(callers[0]) != "importlib":
+        listener.read("listing", os.fsdecode(target or "."))
+
+
+def _stat(listener: Observer, callers: list[FrameType], target: Any) -> None:
+    asker, through = _asker(callers)
+    if asker is None or _is_bystander(callers):
+        return
+    path = os.fsdecode(target)
+    if not origin.is_user_code(asker):
+        # A library that looks for a file often goes on to read it in native code, where no hook sees it.
+        if through in _TESTS and not origin.is_standard(_package(asker)) and os.path.isfile(path):
+            listener.read("file", path)
+    elif through in ("getmtime", "getctime") or any("mtime" in name for name in asker.f_code.co_names):
+        listener.read("time", path)
+    elif through in ("", "stat", "lstat", "getsize"):
+        listener.read("size" if os.path.isfile(path) else "exists", path)
+    elif through not in ("makedirs", "mkdir", "resolve", "realpath", "touch"):
+        listener.read("exists", path)
+
+
+def _variable(listener: Observer, callers: list[FrameType], name: Any) -> None:
+    asker, through = _asker(callers)
+    if asker and origin.is_user_code(asker) and through not in ("expanduser", "home"):
+        listener.read("env", os.fsdecode(name))
+
+
+def _native(listener: Observer, _: list[FrameType], target: Any) -> None:
+    for item in target if isinstance(target, list | tuple) else [target]:
+        if isinstance(item, str | os.PathLike) and "://" not in (path := os.fspath(item)) and path != ":memory:":
+            path = path.removeprefix("file:").partition("?")[0] if path.startswith("file:") else path
+            for file in (path, *filter(os.path.exists, [path + "-wal"])):
+                listener.read("file", file)
+
+
+def _module(listener: Observer, callers: list[FrameType], name: str) -> None:
+    module = sys.modules.get(name)
+    if origin.is_user_module(module) if module else any(map(origin.is_user_code, callers[:2])):
+        listener.read("module", name)
+
+
+def _mkdir(listener: Observer, callers: list[FrameType], target: Any, *_: Any) -> None:
+    if any(_package(frame) == "tempfile" for frame in callers[:2]):
+        listener.made(os.fsdecode(target), is_file=False)
+
+
+def _rename(listener: Observer, _: list[FrameType], old: Any, new: Any, *__: Any) -> None:
+    listener.read("file", os.fsdecode(old))
+    listener.made(os.fsdecode(new))
+
+
+_EVENTS = {"open": _open, "os.listdir": _list, "os.scandir": _list, "os.mkdir": _mkdir, "os.rename": _rename}
+_EVENTS["sqlite3.connect"] = _native
+_TAPS = {"stat": _stat, "env": _variable, "read": _native, "module": _module}
+_TAPS["write"] = lambda listener, _, target: listener.made(os.fsdecode(target))
