@@ -1,1 +1,61 @@
-"""Row-level caching for Hugging Face datasets."""
+"""Row-level caching for Hugging Face datasets: never stale, never computed twice, never out of memory.
+
+In a notebook, run `%load_ext dscache` and put `%%cached_map` on top of a cell. In Python, start at `cached_map`.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from dscache import keys as _keys  # noqa: F401  (It remembers the text of modules from here on.)
+from dscache.errors import CacheMiss, DscacheError, UnhashableError
+from dscache.report import Report
+
+if TYPE_CHECKING:
+    from dscache.engine.api import cached_filter, cached_map, explain
+    from dscache.engine.events import history
+    from dscache.keys import fingerprint, register_hasher
+    from dscache.notebook.panel import panel
+    from dscache.reroute import disable, enable
+    from dscache.stream.generator import from_generator
+    from dscache.stream.save import save_to_disk
+
+__all__ = [
+    "CacheMiss",
+    "DscacheError",
+    "Report",
+    "UnhashableError",
+    "cached_filter",
+    "cached_map",
+    "disable",
+    "enable",
+    "explain",
+    "fingerprint",
+    "from_generator",
+    "history",
+    "panel",
+    "register_hasher",
+    "save_to_disk",
+]
+
+# Importing `datasets` takes a second, which `%load_ext` and the command line should not wait for.
+_HOMES = {
+    "engine.api": ("cached_filter", "cached_map", "explain"),
+    "engine.events": ("history",),
+    "keys": ("fingerprint", "register_hasher"),
+    "notebook.extension": ("load_ipython_extension", "unload_ipython_extension"),
+    "notebook.panel": ("panel",),
+    "reroute": ("disable", "enable"),
+    "stream.generator": ("from_generator",),
+    "stream.save": ("save_to_disk",),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"dscache.{home}"), name)
+    raise AttributeError(f"module 'dscache' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

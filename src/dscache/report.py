@@ -63,6 +63,8 @@ class Report:
     changes: tuple[Change, ...] = ()
     notes: tuple[str, ...] = ()
     action: str = "computed"  # Or "written", "would be computed", or "computed before it stopped".
+    rows_left: int = 0  # Not reached, because the step stopped.
+    reason: str = ""  # Why there was work although nothing changed, such as "first run".
 
     @property
     def summary(self) -> str:
@@ -70,13 +72,13 @@ class Report:
         if self.status == "hit":
             saved = f", saved {duration(self.seconds_saved)}" if self.seconds_saved >= 0.001 else ""
             return f"{plural(self.rows_reused, 'row')} reused{saved}"
-        total = self.rows_reused + self.rows_computed + len(self.failures)
+        total = self.rows_reused + self.rows_computed + len(self.failures) + self.rows_left
         share = f"{self.rows_computed:,} of " if self.rows_computed != total else ""
         took = f" in {duration(self.seconds)}" if self.action in ("computed", "written") else ""
         failed = f", {len(self.failures):,} failed" if self.failures else ""
         more = f" and {len(self.changes) - 1} more" if len(self.changes) > 1 else ""
-        why = f": {self.changes[0].headline}{more}" if self.changes else ""
-        return f"{share}{plural(total, 'row')} {self.action}{took}{failed}{why}"
+        why = "; ".join(filter(None, [self.changes[0].headline + more if self.changes else "", self.reason]))
+        return f"{share}{plural(total, 'row')} {self.action}{took}{failed}{': ' * bool(why)}{why}"
 
     def __str__(self) -> str:
         lines: list[str] = []

@@ -1,0 +1,1 @@
+"""Running a step: plan what is missing, call, commit, assemble."""

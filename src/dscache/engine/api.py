@@ -1,0 +1,122 @@
+"""`cached_map`, `cached_filter` and `explain`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from datasets import Dataset, DatasetDict
+
+from dscache.engine import options as opts
+from dscache.engine import run, scope
+from dscache.engine.step import Step
+from dscache.errors import BadType, BadValue
+from dscache.report import Report
+from dscache.tables.source import Source
+
+Data = TypeVar("Data", Dataset, DatasetDict)
+
+
+def cached_map(dataset: Data, function: Callable[..., Any] | None = None, **options: Any) -> Data:
+    """`dataset.map(function, ...)`, computing only the calls that the cache does not have.
+
+    >>> lengths = cached_map(dataset, lambda row: {"length": len(row["text"])})
+
+    It takes a `Dataset` or a `DatasetDict`, every argument of their `map`, and:
+
+    name             the step's label in verdicts
+    ignore           names to leave out of the key
+    depends_on       values to add to the key; a Path stands for its content
+    hash_funcs       {Type: fn}, to key objects of a type by fn(obj)
+    mode             "refresh", "verify" or "cached-only"
+    reuse_previous   keep the rows that a crashed run of earlier code had done
+    on_error         "skip" drops and reports rows whose call raises
+    retries          further tries for a failing call
+    max_concurrency  calls in flight for an `async def` (16)
+    executor         a concurrent.futures.Executor or a Dask Client
+    cache_dir        the cache folder
+    """
+    return _run(dataset, function, options, is_filter=False)  # type: ignore[no-any-return, unused-ignore]
+
+
+def cached_filter(dataset: Data, function: Callable[..., Any] | None = None, **options: Any) -> Data:
+    """`dataset.filter(function, ...)`, cached call by call. It takes the options of `cached_map` too.
+
+    >>> long = cached_filter(dataset, lambda row: len(row["text"]) > 80)
+    """
+    return _run(dataset, function, options, is_filter=True)  # type: ignore[no-any-return, unused-ignore]
+
+
+def explain(dataset: Dataset | DatasetDict, function: Callable[..., Any] | None = None, **options: Any) -> Report:
+    """What `cached_map` would compute, and why. It computes nothing and writes nothing.
+
+    >>> print(explain(dataset, tokenize, batched=True))
+    """
+    return run.explain(_step(dataset, function, scope.with_cell(options), "explain", is_filter=False))
+
+
+def _run(dataset: Any, function: Any, options: dict[str, Any], *, is_filter: bool) -> Any:
+    method = "filter" if is_filter else "map"
+    if opts.disabled():
+        return getattr(dataset, method)(function, **{k: v for k, v in options.items() if k not in opts.CONTROLS})
+    results = run.run(_step(dataset, function, scope.with_cell(options), f"cached_{method}", is_filter=is_filter))
+    return DatasetDict(zip(dataset, results)) if isinstance(dataset, DatasetDict) else results[0]
+
+
+def _step(dataset: Any, function: Any, given: dict[str, Any], caller: str, *, is_filter: bool) -> Step:
+    sources = _sources(dataset, caller)
+    options = opts.parse(given, opts.FILTER if is_filter else opts.MAP, caller)
+    if function is None and options.new_fingerprint:
+        options = replace(options, mode="cached-only")
+    elif function is None:
+        function = keep_all if is_filter and not options.batched else keep_batch if is_filter else identity
+    elif not callable(function):
+        raise BadType(
+            f"{caller} needs a function as its second argument, not {type(function).__name__}. "
+            "Pass the function itself, without calling it."
+        )
+    if options.with_split and not isinstance(dataset, DatasetDict):
+        raise BadValue("with_split=True needs a DatasetDict. Leave it out for a single Dataset.")
+    for source in sources:
+        _check_columns(source, options)
+    return Step(sources, function, options, is_filter)
+
+
+def _sources(dataset: Any, caller: str) -> list[Source]:
+    splits = dataset.items() if isinstance(dataset, DatasetDict) else [(None, dataset)]
+    for _, split in splits:
+        if not isinstance(split, Dataset):
+            streams = "Iterable" in type(split).__name__
+            fix = (
+                "Write it out with dscache.save_to_disk first."
+                if streams
+                else "Build one with Dataset.from_list or from_dict."
+            )
+            raise BadType(
+                f"{caller} takes a Dataset or a DatasetDict as its first argument, not {type(split).__name__}. {fix}"
+            )
+    return [Source(split, None if name is None else str(name)) for name, split in splits]
+
+
+def _check_columns(source: Source, options: opts.Options) -> None:
+    for argument in ("input_columns", "remove_columns"):
+        for name in getattr(options, argument) or ():
+            if name not in source.features:
+                owner = f"the split {source.split!r}" if source.split else "the dataset"
+                raise BadValue(
+                    f"{argument} names {name!r}, but {owner} has the columns {list(source.features)}."
+                    + opts.suggest(name, source.features)
+                )
+
+
+def identity(row: Any, *_: object) -> Any:
+    return row
+
+
+def keep_all(*_: object) -> bool:
+    return True
+
+
+def keep_batch(batch: Any, *_: object) -> list[bool]:
+    return [True] * len(batch[next(iter(batch))])

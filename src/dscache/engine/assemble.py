@@ -1,0 +1,230 @@
+"""Joining outputs to the input's other columns, without a copy wherever the order of rows allows."""
+
+from __future__ import annotations
+
+import atexit
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from dscache.engine import shapes
+from dscache.engine.gather import Gathered, Outputs
+from dscache.engine.layout import Layout, Piece, Table
+from dscache.engine.options import Options
+from dscache.engine.outputs import KEEP
+from dscache.engine.plan import Done
+from dscache.engine.shapes import KEPT
+from dscache.errors import BadValue
+from dscache.files import digest_json
+from dscache.store.chunks import Chunk
+from dscache.store.folder import Version, writing
+from dscache.store.streams import StreamFile
+from dscache.tables import arrays, digests, encode, hf, media, widen
+from dscache.tables.source import Source
+
+SHARE_BYTES, SHARE_ROW_BYTES = 16 << 20, 512  # Columns beyond both are worth an indices mapping, which reads slowly.
+MOST_PIECES, PIECE_BYTES = 256, 1 << 20  # More pieces than this must be at least that large on average.
+NO_RESULT = "The function returned None, so the result is the input. A hit does not repeat its side effects."
+
+
+class Assembler:
+    """Lays out one split."""
+
+    def __init__(self, layout: Layout, version: Version, options: Options, source: Source | None) -> None:
+        self._layout, self._version, self._options, self._source = layout, version, options, source
+        self._inputs = source.features if source else {}
+        self._features: dict[str, hf.Feature] = {}
+        self._columns: dict[str, list[Piece]] = {}
+
+    def mapped(self, chunks: list[Chunk], done: Done, offset: int = 0) -> Table | None:
+        outputs, options = Outputs(chunks, done), self._options
+        modes = {shape.mode for shape in outputs.shapes}
+        shapes.refuse_some_none(modes)
+        if modes == {"none"}:
+            self._layout.notes[:] = [NO_RESULT]
+            return None
+        if not len(outputs):
+            return self._empty(options.features or self._inputs)
+        variants = outputs.variants(self._inputs, options.remove_columns)
+        shapes.refuse_other_columns(variants, options.features)
+        rows = self._input_rows(outputs, done, offset) if any(KEPT in found for found in variants.values()) else None
+        passed = [name for name, found in variants.items() if set(found) == {KEPT} and self._keeps_feature(name)]
+        frame, indices = self._frame(passed, rows, by_index=False)
+        self._pass(passed, rows, frame, indices)
+        early = int(done["outputs"][done["outputs"] > 0][0]) if options.batched else options.writer_batch_size
+        for name in [name for name in options.features or variants if name not in passed]:
+            kept = self._input(name, rows) if KEPT in variants.get(name, ()) else None
+            column = outputs.gather(variants.get(name, [None] * len(outputs.shapes)), kept)
+            self._produce(name, column, self._candidates(name, column, early, "table" in modes), frame)
+        return self._table(list(options.features or variants), indices, frame)
+
+    def filtered(self, chunks: list[Chunk], done: Done, offset: int) -> Table:
+        assert self._source is not None
+        outputs, rows = Outputs(chunks, done), np.zeros(0, np.int64)
+        if len(outputs):
+            column = outputs.gather(outputs.variants((), ())[KEEP], None)
+            mask = np.concatenate([piece.to_numpy(zero_copy_only=False) for piece in column.origins[0].column.chunks])
+            rows = self._input_rows(outputs, done, offset)[mask[column.positions]]
+        if not len(rows):
+            return self._empty(self._inputs)
+        frame, indices = self._frame(list(self._inputs), rows, by_index=True)
+        self._pass(list(self._inputs), rows, frame, indices)
+        return self._table(list(self._inputs), indices, frame)
+
+    def _input_rows(self, outputs: Outputs, done: Done, offset: int) -> np.ndarray:
+        """The row of the underlying table for each output row."""
+        assert self._source is not None
+        counts, lengths = done["outputs"].astype(np.int64), done["stop"] - done["start"]
+        firsts = arrays.running(counts)
+        for call in np.flatnonzero((counts != lengths) & (counts > 0)):
+            columns = outputs.shapes[outputs.codes[firsts[call]]].columns(self._inputs, self._options.remove_columns)
+            shapes.refuse_uneven(columns, lengths[call], counts[call])
+        return self._source.underlying(np.minimum(arrays.ranges(done["start"] - offset, counts), self._source.rows - 1))
+
+    def _input(self, name: str, rows: np.ndarray | None) -> Gathered:
+        assert self._source is not None and rows is not None
+        return Gathered.of_input(self._source, name, rows)
+
+    def _keeps_feature(self, name: str) -> bool:
+        wanted = (self._options.features or self._inputs)[name]
+        same_storage = media.is_media(wanted) and hf.arrow_type(wanted) == hf.arrow_type(self._inputs[name])
+        return bool(wanted == self._inputs[name] or same_storage)
+
+    def _frame(
+        self, passed: list[str], rows: np.ndarray | None, *, by_index: bool
+    ) -> tuple[np.ndarray | None, np.ndarray | None]:
+        """To share the input's files under a shuffle or a filter, new columns must follow the order of those files.
+
+        Returns the result's row for each row of that table (or -1), and the mapping back. A row that is used several
+        times needs as many copies of the table, which cost nothing.
+        """
+        shared = [name for name in passed if self._source and name in self._source.segments]
+        if self._source is None or rows is None or not shared or self._is_whole(rows):
+            return None, None
+        total = self._source.dataset.data.num_rows
+        if by_index and len(shared) == len(passed):
+            return None, rows
+        weight = sum(int(self._input(name, rows).sizes().sum()) for name in shared)
+        if not by_index and (weight < SHARE_BYTES or weight < SHARE_ROW_BYTES * len(rows)):
+            return None, None
+        copy = digests.occurrences(rows)
+        if weight < 16 * total * (copy.max() + 1):
+            return None, None
+        indices, frame = copy * total + rows, np.full(total * (copy.max() + 1), -1)
+        frame[indices] = np.arange(len(rows))
+        return frame, indices
+
+    def _is_whole(self, rows: np.ndarray) -> bool:
+        return self._source is not None and len(rows) == self._source.dataset.data.num_rows and arrays.is_run(rows)
+
+    def _pass(
+        self, names: list[str], rows: np.ndarray | None, frame: np.ndarray | None, indices: np.ndarray | None
+    ) -> None:
+        if self._source is None or rows is None:
+            return
+        shared = self._source.segments if indices is not None or self._is_whole(rows) else {}
+        self._features.update({name: (self._options.features or self._inputs)[name] for name in names})
+        self._columns.update({name: [] for name in names if name in shared})
+        if loose := {name: self._input(name, rows) for name in names if name not in shared}:
+            self._write(loose if frame is None else {name: column.reordered(frame) for name, column in loose.items()})
+
+    def _candidates(self, name: str, column: Gathered, early: int, from_table: bool) -> Iterator[hf.Feature]:
+        """An overwritten column keeps its feature if the values fit."""
+        options = self._options
+        if options.features:
+            yield options.features[name]
+            return
+        if name in self._inputs:
+            same_type = all(origin.column.type == hf.arrow_type(self._inputs[name]) for origin in column.origins)
+            if same_type or (not from_table and (options.try_original_type or not options.batched)):
+                yield self._inputs[name]
+        yield column.widest(early, use_json=options.use_json)
+        if options.use_json:
+            yield hf.Json()
+
+    def _produce(self, name: str, column: Gathered, candidates: Iterator[hf.Feature], frame: np.ndarray | None) -> None:
+        column, problem = column if frame is None else column.reordered(frame), None
+        try:
+            for self._features[name] in candidates:
+                try:
+                    if not self._point_at(name, column):
+                        self._write({name: column})
+                    return
+                except widen.Misfit as error:
+                    problem = problem or error
+        except encode.ERRORS as error:
+            problem = error
+        raise BadValue(
+            f"The column {name!r} has no one type: {problem}. Return values of one type, or pass features= that fit."
+        )
+
+    def _point_at(self, name: str, column: Gathered) -> bool:
+        """Use the chunks as they are, if they hold the column in few enough pieces."""
+        origin = column.origins[0] if len(column.origins) == 1 else None
+        if not origin or not origin.chunks or origin.feature != self._features[name] or column.which.min() < 0:
+            return False
+        starts, positions = arrays.running([chunk.rows for chunk in origin.chunks]), column.positions
+        holders = np.searchsorted(starts, positions, side="right") - 1
+        edges = np.r_[0, np.flatnonzero((np.diff(positions) != 1) | (np.diff(holders) != 0)) + 1, len(positions)]
+        if len(edges) > MOST_PIECES and sum(chunk.size for chunk in origin.chunks) < PIECE_BYTES * len(edges):
+            return False
+        self._columns[name] = []
+        for first, stop in zip(edges.tolist(), edges[1:].tolist()):
+            chunk, offset = origin.chunks[holders[first]], int(positions[first] - starts[holders[first]])
+            number = self._layout.add(chunk.path, chunk.size, chunk.checksum)
+            self._columns[name].append((number, origin.variant, offset, stop - first))
+        return True
+
+    def _write(self, columns: dict[str, Gathered]) -> None:
+        weights = sum(column.sizes() for column in columns.values())
+        assert isinstance(weights, np.ndarray)
+        features, forced = {name: self._features[name] for name in columns}, bool(self._options.features)
+        schema = pa.schema({name: hf.arrow_type(feature) for name, feature in features.items()})
+        taken = (
+            [columns[name].take(cut, features[name], forced=forced) for name in columns] for cut in arrays.cuts(weights)
+        )
+        number = self._file(schema, (pa.record_batch(arrays_, schema=schema) for arrays_ in taken))
+        self._columns.update({name: [(number, name, 0, len(weights))] for name in columns})
+
+    def _empty(self, features: dict[str, hf.Feature]) -> Table:
+        self._features = dict(features)
+        schema = pa.schema({name: hf.arrow_type(feature) for name, feature in features.items()})
+        number = self._file(schema, [pa.record_batch([pa.nulls(0, field.type) for field in schema], schema=schema)])
+        self._columns = {name: [(number, name, 0, 0)] for name in features}
+        return self._table(list(features), None, None)
+
+    def _file(self, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> int:
+        try:
+            folder, memo = self._version.results, self._version.store.memo
+            opened = StreamFile(folder)
+        except OSError:  # A read-only cache still serves its calls.
+            folder, memo = _scratch(), _scratch()
+            opened = StreamFile(folder)
+        with writing(self._version.store.root), opened as file:
+            file.append(schema, batches)
+            file.publish(path := folder / f"{file.checksum}.arrow", memo)
+        return self._layout.add(path, file.size, file.checksum)
+
+    def _table(self, names: list[str], indices: np.ndarray | None, frame: np.ndarray | None) -> Table:
+        source, mapping = self._source, None
+        if indices is not None:
+            batch = pa.record_batch({"indices": indices.astype(np.uint64)})
+            mapping = self._file(batch.schema, [batch])
+        features = {name: hf.dump_feature(self._features[name]) for name in names}
+        columns = {name: self._columns[name] for name in names}
+        checksums = [file[2] for file in self._layout.files]
+        held = [self._version.key, source and [source.identity, source.format["_format_columns"]], features, columns]
+        copies = len(frame) // source.dataset.data.num_rows if source and frame is not None else 1
+        return Table(features, columns, digest_json([held, checksums, mapping])[:24], mapping, copies)
+
+
+@cache
+def _scratch() -> Path:
+    folder = tempfile.mkdtemp(prefix="dscache-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return Path(folder)

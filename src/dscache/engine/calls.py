@@ -1,0 +1,121 @@
+"""Calling the user's function. Calls run in bursts of some milliseconds, and all else is done once per burst."""
+
+from __future__ import annotations
+
+import inspect
+import random
+import time
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from dscache import keys
+from dscache.engine.job import Desk
+from dscache.engine.options import Options
+from dscache.engine.rows import BY_COLUMN, DictRow, Row, Slab, Tracked
+from dscache.keys import Read
+
+BURST_SECONDS = 0.02  # Outputs take time to make, so this also bounds the bytes that wait as Python objects.
+_jitter = random.Random()
+
+
+@dataclass
+class Burst:
+    """Finished calls of one slab."""
+
+    slab: Slab
+    rows: list[Any] = field(default_factory=list)
+    outputs: list[Any] = field(default_factory=list)
+    errors: dict[int, BaseException] = field(default_factory=dict)
+    reads: dict[int, list[Read]] = field(default_factory=dict)
+    seconds: float = 0.0
+
+
+def is_async(function: Any) -> bool:
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+
+
+def row_type(slab: Slab) -> Callable[[Slab, int], Tracked]:
+    return DictRow if slab.format or (slab.for_filter and not slab.batched) else Row
+
+
+def bind(function: Any, options: Options, slab: Slab, rank: int | None) -> Callable[[Tracked], Any]:
+    """The call for a row: `function(row or *input_columns, indices, rank, split, **fn_kwargs)`."""
+    names, kwargs, by_column = options.input_columns, options.fn_kwargs, slab.format in BY_COLUMN
+    last = [rank] * options.with_rank + [slab.source.split] * options.with_split
+    if by_column and names is None and not (options.with_indices or last or kwargs):
+        return function  # type: ignore[no-any-return]
+    starts, stops = slab.starts.tolist(), (slab.starts + slab.lengths).tolist()
+
+    def call(row: Tracked) -> Any:
+        given = row if by_column else slab.whole(names, row.call)
+        arguments = [given] if names is None else [given[name] for name in names]
+        if options.with_indices:
+            arguments.append(list(range(starts[row.call], stops[row.call])) if slab.batched else starts[row.call])
+        return function(*arguments, *last, **kwargs)
+
+    return call
+
+
+def back_off(attempt: int) -> float:
+    return float(min(0.1 * 2**attempt, 30) * _jitter.uniform(0.75, 1.25))
+
+
+def bursts(function: Any, options: Options, slabs: Iterable[Slab], desk: Desk) -> Iterator[Burst]:
+    """A burst ends at the first error, an interrupt included, so that the calls before it are kept."""
+    seconds = 0.0  # The first call stands alone: a wrong return type and changed state show at once.
+    for slab in slabs:
+        call, start = bind(function, options, slab, desk.rank), 0
+        if options.retries:
+            call = _retrying(call, options.retries)
+        while start < len(slab.spans):
+            burst = _burst(call, slab, start, seconds, options, desk)
+            start, seconds = start + len(burst.rows) + len(burst.errors), BURST_SECONDS
+            yield burst
+
+
+def _burst(
+    call: Callable[[Tracked], Any], slab: Slab, start: int, seconds: float, options: Options, desk: Desk
+) -> Burst:
+    burst, make, clock = Burst(slab), row_type(slab), time.perf_counter
+    rows, outputs, started = burst.rows, burst.outputs, clock()
+    deadline = started + seconds
+    with keys.observe(options.ignore, desk.job.version.store.memo) as reads:
+        try:
+            with desk.interrupts.allowed():
+                for index in range(start, len(slab.spans)):
+                    row = make(slab, index)
+                    output = call(row)
+                    outputs.append(output.copy() if type(output) is dict else output)  # It may reuse one dict.
+                    rows.append(row)
+                    if reads:
+                        burst.reads[index] = reads.copy()
+                        reads.clear()
+                    if clock() > deadline:
+                        break
+        except BaseException as error:
+            del outputs[len(rows) :]
+            index = min(start + len(rows), len(slab.spans) - 1)
+            burst.errors[index] = error
+            burst.reads.setdefault(index, []).extend(reads)
+    burst.seconds = clock() - started
+    return burst
+
+
+def _retrying(call: Callable[[Tracked], Any], retries: int) -> Callable[[Tracked], Any]:
+    def patient(row: Tracked) -> Any:
+        for attempt in range(retries):
+            try:
+                return call(row)
+            except Exception:
+                reset(row)
+                time.sleep(back_off(attempt))
+        return call(row)
+
+    return patient
+
+
+def reset(row: Tracked) -> None:
+    """Undo what a failed try did to its row."""
+    row.edits = None  # type: ignore[misc]
+    row.slab.release([row.call])

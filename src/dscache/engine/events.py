@@ -1,0 +1,152 @@
+"""Progress and finished runs, for whoever shows them. By default that is standard error."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Protocol
+
+from dscache.report import Report, duration, size
+
+if TYPE_CHECKING:
+    from dscache.keys import Recipe
+    from dscache.store.folder import Store
+    from dscache.store.history import StepName
+
+QUIET_SECONDS = 0.2  # Between updates, and before the first.
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    """A report, with where to find more about it."""
+
+    report: Report
+    recipe: Recipe | None = None
+    store: Store | None = None
+    step: StepName | None = None
+    size: int = 0
+
+
+class Display(Protocol):
+    def update(self, progress: Progress) -> None: ...
+    def finish(self, report: Report | None) -> None: ...
+
+
+@dataclass(eq=False)
+class Progress:
+    """A running step. As a context manager, it makes sure that its bar goes away."""
+
+    name: str
+    total: int | None = None
+    reused: int = 0
+    done: int = 0
+    failed: int = 0
+    written: int = 0
+    total_bytes: int | None = None
+    notes: list[str] = field(default_factory=list)
+    started: float = field(default_factory=time.perf_counter)
+
+    def __enter__(self) -> Progress:
+        self._display, self._shown = new_display(), self.started
+        running.append(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.finish(None)
+
+    @property
+    def seconds(self) -> float:
+        return time.perf_counter() - self.started
+
+    @property
+    def summary(self) -> str:
+        seen, seconds = self.reused + self.done + self.failed, self.seconds
+        parts = [f"{seen:,} of {self.total:,} rows" if self.total is not None else f"{seen:,} rows"]
+        parts += [f"{self.failed:,} failed"] * bool(self.failed)
+        if self.written:
+            parts += [size(self.written), f"{size(self.written / seconds)}/s"]
+        elif self.done:
+            parts.append(f"{self.done / seconds:,.{0 if self.done > 10 * seconds else 2}f} rows/s")
+        if self.total_bytes and self.written:
+            parts.append(f"{duration(seconds * max(self.total_bytes / self.written - 1, 0))} left")
+        elif self.total and self.done:
+            parts.append(f"{duration(seconds * (self.total - seen) / (self.done + self.failed))} left")
+        return ", ".join(parts)
+
+    def advance(self, done: int = 0, failed: int = 0, written: int = 0) -> None:
+        self.done, self.failed, self.written = self.done + done, self.failed + failed, self.written + written
+        if time.perf_counter() - self._shown > QUIET_SECONDS:
+            self._show()
+
+    def note(self, text: str, *, urgent: bool = False) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+            if urgent:
+                self._show()
+
+    def _show(self) -> None:
+        self._shown = time.perf_counter()
+        self._display.update(self)
+        notify()
+
+    def finish(self, run: Run | None, *, keep: bool = True) -> None:
+        if self in running:
+            running.remove(self)
+            runs.extend([run] if run and keep else [])
+            self._display.finish(run.report if run else None)
+            notify()
+
+
+def bars_enabled() -> bool:
+    from datasets.utils import are_progress_bars_disabled
+
+    return not are_progress_bars_disabled()
+
+
+class TextDisplay:
+    """A bar on standard error, then the verdict."""
+
+    def __init__(self, write: Callable[[str], object] | None = None) -> None:
+        self._write = write or (lambda text: print(text, file=sys.stderr, flush=True))
+        self._bar: Any = None
+        self._noted = 0
+
+    def update(self, progress: Progress) -> None:
+        from tqdm import tqdm
+
+        for note in progress.notes[self._noted :]:
+            tqdm.write(f"{progress.name}: {note}", file=sys.stderr)
+        self._noted = len(progress.notes)
+        if self._bar is None and bars_enabled():
+            self._bar = tqdm(desc=progress.name, leave=False, bar_format="{desc} {bar:20}{postfix}", total=1)
+        if self._bar is not None:
+            self._bar.n = (progress.reused + progress.done + progress.failed) / progress.total if progress.total else 0
+            self._bar.set_postfix_str(progress.summary)
+
+    def finish(self, report: Report | None) -> None:
+        if self._bar is not None:
+            self._bar.close()
+        if report:
+            self._write(str(report))
+
+
+new_display: Callable[[], Display] = TextDisplay
+runs: list[Run] = []
+running: list[Progress] = []
+watchers: list[Callable[[], None]] = []
+
+
+def notify() -> None:
+    for watcher in list(watchers):
+        watcher()
+
+
+def history() -> list[Report]:
+    """The reports of this process's steps, oldest first.
+
+    >>> dscache.history()[-1].status
+    'hit'
+    """
+    return [run.report for run in runs]

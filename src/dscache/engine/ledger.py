@@ -1,0 +1,165 @@
+"""Who depends on a file that was read: the rows that name it, or every later call."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from dscache import keys
+from dscache.keys import Read
+
+IN_DOUBT = "changed while it was in use"  # As a digest, it never holds.
+_WORDS = re.compile(r"[^\W_]+")
+_PENDING = 64
+Value = tuple[str, str]  # A column, and one of its values as text.
+
+
+class Claim(NamedTuple):
+    """A value that appears in a path. `pattern` is the rest of the path, or empty if the value names the file."""
+
+    value: Value
+    pattern: str
+
+
+class Ledger:
+    """A file that is read once may be kept in memory, so a call also depends on the reads before it.
+
+    Those of a file that a value names go only to the calls with that value. An id that merely appears in a path may
+    be chance, until a second id appears in a path of the same pattern.
+    """
+
+    def __init__(self, inherited: Iterable[Read], memo: Path | None, *, shares: bool, by_folder: bool = False) -> None:
+        """Without `shares`, a fingerprint stands for the function, and so for the files that no row names."""
+        self.shares = shares
+        self._shared = {read[:3]: read for read in inherited}
+        self._named: defaultdict[Value, dict[tuple[str, ...], Read]] = defaultdict(dict)
+        self._patterns: dict[tuple[str, str], set[str]] = {}
+        self._pending: dict[Read, list[Claim]] = {}
+        self._memo, self._by_folder, self._lock = memo, by_folder, threading.Lock()
+        self._since = time.time_ns() - 2_000_000_000
+
+    @property
+    def has_named(self) -> bool:
+        return bool(self._named)
+
+    def shared(self) -> list[Read]:
+        with self._lock:
+            return [*self._shared.values(), *self._pending] if self.shares else []
+
+    def is_news(self, reads: Iterable[Read]) -> bool:
+        return any(read[:3] not in self._shared for read in reads)
+
+    def credit(self, reads: Iterable[Read], values: Sequence[Value]) -> list[Read]:
+        """Note the reads of a call with these values, and return the ones that are its own."""
+        with self._lock:
+            fresh = [read for read in reads if read.kind != "written" and read[:3] not in self._shared]
+            index = _index(values) if fresh else {}
+            for read in fresh:
+                self._assign(read, list(self._claims(read, index)))
+            return [read for value in values if value in self._named for read in self._named[value].values()]
+
+    def _assign(self, read: Read, claims: list[Claim]) -> None:
+        for value, pattern in claims:
+            if pattern and len(seen := self._patterns.setdefault((value[0], pattern), set())) < 8:
+                seen.add(value[1])
+            self._named[value][read[:3]] = read
+        self._pending[read] = claims
+        for waiting, its_claims in list(self._pending.items()):
+            best = max(its_claims, key=self._support, default=None)
+            confirmed = best is not None and self._support(best) > 1
+            if confirmed or best is None or len(self._pending) > _PENDING:
+                del self._pending[waiting]
+                for value in {claim.value for claim in its_claims} - ({best.value} if best and confirmed else set()):
+                    self._named[value].pop(waiting[:3], None)
+                if not confirmed:
+                    self._shared[waiting[:3]] = waiting
+
+    def _support(self, claim: Claim) -> int:
+        return len(self._patterns[claim.value[0], claim.pattern]) if claim.pattern else 9
+
+    def _claims(self, read: Read, index: Mapping[str, list[Value]]) -> Iterator[Claim]:
+        path = keys.path_of(read)
+        if path is None:
+            return
+        name = os.path.basename(path)
+        if exact := [value for value in index.get(name, ()) if "." in name or os.path.abspath(value[1]) == path]:
+            yield from (Claim(value, "") for value in exact if _ends_with(path, value[1]) or len(exact) == 1)
+            return
+        words = list(_WORDS.finditer(path))[-12:]
+        for first, left in enumerate(words):
+            for right in words[first:]:
+                text = path[left.start() : right.end()]
+                for value in index.get(_plain(text), ()) or index.get(_plain(text.lstrip(_LETTERS)), ()):
+                    is_folder = self._by_folder and path.startswith(os.path.abspath(value[1]) + os.sep)
+                    yield Claim(value, "" if is_folder else path.replace(text, "\0"))
+
+    def returned(self, texts: Iterable[str], reads: Iterable[Read]) -> list[Read]:
+        """The files that a call made and named in its output, which must still be there for a hit."""
+        written = [path for read in reads if read.kind == "written" and (path := keys.path_of(read))]
+        paths = []
+        for text in texts:
+            folder = os.path.abspath(text) + os.sep
+            paths += [path for path in written if _ends_with(path, text) or path.startswith(folder)]
+            paths += [text] * self.is_new_file(text)
+        return list(dict.fromkeys(keys.read_file(path, self._memo) for path in paths))
+
+    def is_new_file(self, text: str) -> bool:
+        """Native writers such as `torch.save` open files unseen."""
+        try:
+            return "." in text[-12:] and os.path.isfile(text) and os.stat(text).st_mtime_ns > self._since
+        except (OSError, ValueError):
+            return False
+
+    def confirmed(self, reads: Iterable[Read]) -> list[Read]:
+        return [read if keys.holds(read, self._memo) else read._replace(digest=IN_DOUBT, stamp="") for read in reads]
+
+
+_LETTERS = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ"
+
+
+def _plain(text: str) -> str:
+    return (text.lstrip("0") or "0") if text.isdigit() else text
+
+
+def _ends_with(path: str, text: str) -> bool:
+    return path == os.path.abspath(text) or path.endswith(os.sep + os.path.normpath(text).lstrip(os.sep))
+
+
+def _index(values: Sequence[Value]) -> dict[str, list[Value]]:
+    index = defaultdict(list)
+    for value in values:
+        name = os.path.basename(os.path.normpath(value[1]))
+        for text in {name, _plain(os.path.splitext(name)[0])}:
+            index[text].append(value)
+    return index
+
+
+def texts_in(value: Any, *, numbers: bool = True) -> Iterator[str]:
+    """The short strings, paths and ids in a value."""
+    if isinstance(value, str | os.PathLike):
+        text = os.fsdecode(value)
+        yield from [text] * (0 < len(text) < 1024 and "\0" not in text and "\n" not in text)
+    elif isinstance(value, int):
+        yield from [str(value)] * numbers
+    elif isinstance(value, Mapping):
+        for item in value.values():
+            yield from texts_in(item, numbers=numbers)
+    elif isinstance(value, list | tuple) and value and not isinstance(value[0], float if numbers else int | float):
+        for item in value:
+            yield from texts_in(item, numbers=numbers)
+
+
+def dump_reads(reads: Iterable[Read]) -> str | None:
+    unique = list(dict.fromkeys(reads))
+    return json.dumps(unique) if unique else None
+
+
+def load_reads(text: str) -> list[Read]:
+    return [Read(*read) for read in json.loads(text)]

@@ -1,0 +1,82 @@
+"""Why a step had to compute, from what it did the last time."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from dscache import keys
+from dscache.engine.job import Work
+from dscache.engine.plan import Plan
+from dscache.report import Change, plural
+from dscache.store import history
+from dscache.store.folder import Version
+from dscache.store.history import Record, StepName
+
+MOST_READS = 20
+
+
+@dataclass(frozen=True)
+class Past:
+    work: Work
+    recipe: keys.Recipe
+    version: Version
+    step: StepName
+
+    @cached_property
+    def records(self) -> list[Record]:
+        return history.records(self.version.store, self.step)
+
+    def _recipe(self, record: Record) -> keys.Recipe | None:
+        stored = self.version.store.version(record.key).recipe()
+        return keys.Recipe.from_json(stored) if stored else None
+
+    def unfinished(self) -> list[Version]:
+        """This step's crashed runs with the same options, back to the last one that finished under another recipe."""
+        options = {(part.name, part.digest) for part in self.recipe.parts if part.kind == "option"}
+        versions = []
+        for record in (record for record in self.records if record.key != self.recipe.key):
+            if record.finished:
+                break
+            recipe, version = self._recipe(record), self.version.store.version(record.key)
+            same = recipe and options == {(part.name, part.digest) for part in recipe.parts if part.kind == "option"}
+            versions += [version] * bool(same and not version.state())
+        return versions
+
+    def explain(self, plan: Plan) -> tuple[tuple[Change, ...], str]:
+        """What changed, and any other reason."""
+        last = self.records[0] if self.records else None
+        own = next((record for record in self.records if record.key == self.recipe.key), None)
+        changes = [keys.read_change(read) for read in plan.broken[:MOST_READS]]
+        if len(plan.broken) > MOST_READS:
+            changes.append(Change("file", plural(len(plan.broken) - MOST_READS, "more file"), ""))
+        if last and last is not own and not len(plan.done) and (before := self._recipe(last)):
+            changes = keys.compare(before, self.recipe) + changes
+        if reason := self._reason(plan, own):
+            return tuple(changes), reason
+        if not changes and (plan.chunks or len(plan.done)):
+            changes.append(Change("input", "input", self._new_input(plan, own)))
+        return tuple(changes), "" if changes else "its results were removed" if last else "first run"
+
+    def _reason(self, plan: Plan, own: Record | None) -> str:
+        mode = self.work.options.mode
+        if mode in ("refresh", "verify"):
+            return f"{mode} was asked for"
+        if self.version.state():
+            return "the function changes what it captured"
+        if own and not own.finished:
+            return "the last run stopped early"
+        if own and own.report.failures and own.rows == self.work.rows and not plan.broken:
+            return "trying the failed rows again"
+        return ""
+
+    def _new_input(self, plan: Plan, own: Record | None) -> str:
+        count, total = int((plan.missing[:, 1] - plan.missing[:, 0]).sum()), self.work.rows
+        if total is None:
+            return f"input has {plural(count, 'new part')}"
+        grown = total - (own.rows if own else total - count)
+        if grown == count or (self.work.options.batched and grown > 0 and len(plan.done)):
+            return f"input has {plural(grown, 'new row')}"
+        if self.work.options.batched:
+            return f"input has {plural(count, 'row')} in new or changed batches"
+        return f"input has {plural(count, 'new or changed row')}"

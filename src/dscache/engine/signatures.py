@@ -1,0 +1,89 @@
+"""What a call looked at, and the digest of that."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from dscache.engine.rows import LISTED, Slab
+from dscache.files import digest_json
+from dscache.tables import arrays, digests
+from dscache.tables.source import Source
+
+
+def short_id(value: object) -> int:
+    return int(digest_json(value)[:15], 16)
+
+
+@dataclass(frozen=True)
+class Signature:
+    """The columns that a call read, the other names that it tested, and whether it listed all names."""
+
+    read: tuple[str, ...]
+    tested: tuple[str, ...]
+    listed: bool
+
+    def to_json(self) -> list[Any]:
+        return [list(self.read), list(self.tested), self.listed]
+
+    @classmethod
+    def from_json(cls, data: list[Any]) -> Signature:
+        return cls(tuple(data[0]), tuple(data[1]), data[2])
+
+    def fits(self, source: Source) -> bool:
+        return all(name in source.features for name in self.read)
+
+
+def observed(slab: Slab, calls: np.ndarray) -> Iterator[tuple[Signature, np.ndarray]]:
+    """Each signature among some finished calls, with their places in `calls`."""
+    readers = {name: np.frombuffer(seen, np.uint8)[calls] for name, (_, seen) in sorted(slab.items())}
+    labels = np.zeros(len(calls), np.int64)
+    if slab.asked:
+        kinds: dict[frozenset[str | None], int] = {}
+        asked = (frozenset(slab.asked.get(call, ())) for call in calls.tolist())
+        labels = np.array([kinds.setdefault(names, len(kinds)) for names in asked], np.int64)
+    for flags in readers.values():
+        if flags.any() and not flags.all():
+            labels = np.unique(labels * 2 + flags, return_inverse=True)[1]
+    for _, places in arrays.groups(labels):
+        read = tuple(name for name, flags in readers.items() if flags[places[0]])
+        names = slab.asked.get(int(calls[places[0]]), set())
+        if not read:  # It may draw a random number or ask a server, so the whole row tells it from other calls.
+            yield Signature(tuple(sorted(slab.source.features)), (), True), places
+        elif LISTED in names:
+            yield Signature(read, (), True), places
+        else:
+            yield (
+                Signature(read, tuple(sorted(name for name in names if name is not None and name not in read)), False),
+                places,
+            )
+
+
+def call_digests(
+    slab: Slab, signature: Signature, calls: np.ndarray, *, with_indices: bool, split: str | None
+) -> digests.Digests:
+    source = slab.source
+    header = [
+        [[name, source.feature_texts[name]] for name in signature.read],
+        [[name, name in source.features] for name in signature.tested],
+        list(source.features) if signature.listed else None,
+        split,
+    ]
+    low, high = int(calls.min()), int(calls.max()) + 1
+    state = digests.seeded(digest_json(header), high - low)
+    first, last = slab.bounds[low], slab.bounds[high]
+    for name in signature.read:
+        pieces = slab.pieces(name)
+        if len(pieces) > 1:
+            digests.absorb_pieces(state, pieces)
+        else:
+            bounds = slab.bounds[low : high + 1] - first if slab.batched else None
+            digests.absorb_array(state, pieces[0][first:last], bounds)
+    if slab.batched:
+        digests.absorb(state, slab.lengths[low:high])
+    if with_indices:
+        digests.absorb(state, slab.starts[low:high])
+    return state if arrays.is_run(calls) else state[:, calls - low]

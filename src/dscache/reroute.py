@@ -1,0 +1,98 @@
+"""Sends the user's calls of `Dataset` methods through dscache. Calls that libraries make stay as they are."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from datasets import Dataset, DatasetDict
+
+from dscache import keys
+from dscache.engine import scope
+from dscache.engine.api import cached_filter, cached_map
+from dscache.engine.options import disabled
+from dscache.stream.generator import from_generator
+from dscache.stream.save import save_to_disk
+from dscache.tables import hf
+
+_STOCK: Any = object()  # From a route: this call is not for us.
+_reasons: set[object] = set()
+_originals: dict[tuple[type, str], Any] = {}
+
+
+def _step(cached: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda self, function=None, **options: cached(self, function, **options)
+
+
+def _save(self: Any, storage_options: object = None, **options: Any) -> Any:
+    path = options.pop("dataset_path", None) or options.pop("dataset_dict_path", None)
+    if storage_options or not isinstance(path, str | os.PathLike) or hf.is_remote_url(os.fspath(path)):
+        return _STOCK
+    save_to_disk(self, path, **options)
+    return None
+
+
+_ROUTES: dict[tuple[type, str], Callable[..., Any]] = {(Dataset, "from_generator"): from_generator}
+for _owner in (Dataset, DatasetDict):
+    _ROUTES |= {(_owner, "map"): _step(cached_map), (_owner, "filter"): _step(cached_filter)}
+    _ROUTES[_owner, "save_to_disk"] = _save
+
+
+def _rerouted(stock: Callable[..., Any], route: Callable[..., Any]) -> Callable[..., Any]:
+    signature = inspect.signature(stock)
+    names = [name for name, parameter in signature.parameters.items() if parameter.kind is not parameter.VAR_KEYWORD]
+    differing = {"on_mixed_types": signature.parameters["on_mixed_types"].default} if "on_mixed_types" in names else {}
+
+    @functools.wraps(stock)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        ours = _reasons and not disabled() and not scope.inside_step.get() and keys.is_user_code(sys._getframe(1))
+        if ours and len(args) <= len(names) and not kwargs.keys() & names[: len(args)]:
+            result = route(**{**differing, **dict(zip(names, args)), **kwargs})
+            if result is not _STOCK:
+                return result
+        return stock(*args, **kwargs)
+
+    return method
+
+
+def _switch(reason: object, on: bool) -> None:
+    (_reasons.add if on else _reasons.discard)(reason)
+    for (owner, name), route in _ROUTES.items():
+        if _reasons and (owner, name) not in _originals:
+            original = _originals[owner, name] = vars(owner)[name]
+            method = _rerouted(getattr(owner, name), route)
+            setattr(owner, name, staticmethod(method) if isinstance(original, staticmethod) else method)
+        elif not _reasons and (owner, name) in _originals:
+            setattr(owner, name, _originals.pop((owner, name)))
+
+
+def enable() -> None:
+    """Send every `map`, `filter`, `from_generator` and local `save_to_disk` in your own code through dscache.
+
+    >>> dscache.enable()
+    >>> tokenized = dataset.map(tokenize, batched=True)
+    """
+    _switch("enabled", True)
+
+
+def disable() -> None:
+    """Undo `enable`. A `%%cached_map` cell is still cached.
+
+    >>> dscache.disable()
+    """
+    _switch("enabled", False)
+
+
+@contextmanager
+def rerouting() -> Iterator[None]:
+    reason = object()
+    _switch(reason, True)
+    try:
+        yield
+    finally:
+        _switch(reason, False)

@@ -1,0 +1,1 @@
+"""The cache folder: chunks, manifests, locks, history and clean-up. `docs/format.md` describes it."""

@@ -1,0 +1,170 @@
+"""The only code that removes results. It leaves alone what a live process uses, and what is not ours."""
+
+from __future__ import annotations
+
+import gc
+import os
+import shutil
+import sys
+import time
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from dscache.errors import DscacheError
+from dscache.store import inventory, locks
+from dscache.store.chunks import read_chunk
+from dscache.store.folder import KEY, Store, listed
+from dscache.store.inventory import Entry
+from dscache.store.streams import is_intact
+from dscache.units import parse_size
+
+STALE_SECONDS = 3600  # A temporary file outside any version has no owner to ask.
+
+
+@dataclass
+class Sweep:
+    """What a clean-up removes, or would remove."""
+
+    removed: list[Entry] = field(default_factory=list)
+    in_use: list[Entry] = field(default_factory=list)
+    debris: list[Path] = field(default_factory=list)
+    freed: int = 0
+    left: int = 0
+
+
+def configured_cap() -> int | None:
+    text = os.environ.get("DSCACHE_MAX_SIZE", "").strip()
+    return parse_size(text, "DSCACHE_MAX_SIZE") if text else None
+
+
+def apply_cap(store: Store, cap: int) -> None:
+    if sum(inventory.size_of(path) for version in store.versions() for path in inventory.own_files(version)) > cap:
+        collect(store, max_size=cap)
+
+
+def collect(
+    store: Store,
+    *,
+    max_size: int | None = None,
+    older_than: float | None = None,
+    keep: int | None = None,
+    dry_run: bool = False,
+) -> Sweep:
+    """Remove debris, then versions by age, by count for each step, and least recently used first down to a size."""
+    entries, busy, sweep = inventory.entries(store), _busy(store), Sweep()
+    debris = {entry.version: inventory.debris(entry.version) for entry in entries if entry.version.key not in busy}
+    loose = {version: sum(map(inventory.size_of, paths)) for version, paths in debris.items()}
+    total, surplus = sum(entry.size for entry in entries) - sum(loose.values()), _surplus(entries, keep)
+    for entry in reversed(entries):
+        is_old = older_than is not None and time.time() - entry.used > older_than
+        if is_old or entry.version.key in surplus or (max_size is not None and total > max_size):
+            if entry.version.key in busy:
+                sweep.in_use.append(entry)
+                continue
+            sweep.removed.append(entry)
+            total -= entry.size - loose[entry.version]
+            del debris[entry.version]
+    sweep.debris = [path for paths in debris.values() for path in paths]
+    sweep.freed, sweep.left = sum(entry.size for entry in entries) - total, total
+    if not dry_run and entries:
+        _carry_out(store, sweep)
+    return sweep
+
+
+def _surplus(entries: list[Entry], keep: int | None) -> set[str]:
+    """The versions that are not among the newest of any step."""
+    if keep is None:
+        return set()
+    seen: Counter[str] = Counter()
+    wanted = set()
+    for record in sorted((record for entry in entries for record in entry.records), key=lambda record: -record.time):
+        seen[record.step.id] += 1
+        wanted |= {record.key} if seen[record.step.id] <= keep else set()
+    return {entry.version.key for entry in entries if entry.records or not keep} - wanted
+
+
+def _carry_out(store: Store, sweep: Sweep) -> None:
+    with locks.exclusive(locks.store_lock(store)):
+        busy = locks.leased_by_others(store, tidy=True) | locks.running(store)
+        for entry in [entry for entry in sweep.removed if entry.version.key in busy]:  # Taken up since we looked.
+            sweep.removed.remove(entry)
+            sweep.in_use.append(entry)
+        for entry in sweep.removed:
+            _delete_version(entry, keep_data=False)
+        for path in sweep.debris:
+            if _key_of(store, path) not in busy and not _has_manifest(path):
+                _delete(path)
+        _tidy(store, busy)
+
+
+def _has_manifest(path: Path) -> bool:
+    """A chunk that was finished by a process that has come and gone since we looked."""
+    chunk = read_chunk(path.with_suffix(".json")) if path.parent.name == "chunks" else None
+    stateful = (path.parent.parent / "state.json").exists()
+    return bool(chunk and not stateful and is_intact(chunk.path, chunk.size, chunk.checksum, None))
+
+
+def remove(store: Store, entries: list[Entry], *, dry_run: bool = False) -> Sweep:
+    """Forget versions, so that their steps compute again. Files that are in use wait for a later clean-up."""
+    with locks.exclusive(locks.store_lock(store)):
+        if running := [entry for entry in entries if entry.version.key in locks.running(store)]:
+            raise DscacheError(f"{running[0].label} is being computed right now. Remove it when that has ended.")
+        busy = _busy(store)
+        sweep = Sweep(list(entries), [entry for entry in entries if entry.version.key in busy])
+        sweep.freed = sum(entry.size for entry in entries if entry.version.key not in busy)
+        for entry in [] if dry_run else entries:
+            _delete_version(entry, keep_data=entry.version.key in busy)
+    return sweep
+
+
+def _delete_version(entry: Entry, *, keep_data: bool) -> None:
+    version = entry.version
+    for path in sorted(
+        inventory.own_files(version), key=lambda path: (path.name == "state.json", path.suffix != ".json")
+    ):
+        if path.suffix == ".json" or not keep_data:  # Manifests first, so that a crash here leaves only debris.
+            _delete(path)
+    records = [record.path(version.store) for record in entry.records]
+    for path in records:
+        _delete(path)
+    for folder in (version.chunks, version.results, version.folder, *(path.parent for path in records)):
+        with suppress(OSError):
+            folder.rmdir()
+
+
+def _tidy(store: Store, busy: set[str]) -> None:
+    """Locks that nobody holds, and temporary files of long ago."""
+    for path in listed(store.root / "locks"):
+        ours = all(map(KEY.fullmatch, path.stem.split("-"))) and path.suffix in (".lock", ".json")
+        if ours and path.name[:32] not in busy and not locks.is_held(path.with_suffix(".lock")):
+            _delete(path)
+    for folder in (store.root, store.memo, store.root / "locks", store.root / "live", *listed(store.root / "steps")):
+        for path in filter(inventory.is_temporary, listed(folder)):
+            with suppress(OSError):
+                if time.time() - path.stat().st_mtime > STALE_SECONDS:
+                    _delete(path)
+
+
+def _delete(path: Path) -> None:
+    if inventory.is_temporary(path) and path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    with suppress(OSError):
+        path.unlink()
+
+
+def _key_of(store: Store, path: Path) -> str | None:
+    recipes = store.root / "recipes"
+    return path.relative_to(recipes).parts[0] if path.is_relative_to(recipes) else None
+
+
+def _busy(store: Store) -> set[str]:
+    """The keys that live processes use. For this one, that is what its datasets still have mapped."""
+    busy = locks.leased_by_others(store) | locks.running(store)
+    if tables := sys.modules.get("datasets.table"):
+        gc.collect()
+        mapped = {found.path for found in gc.get_objects() if type(found) is tables.MemoryMappedTable and vars(found)}
+        real = Store(store.root.resolve())
+        busy.update(filter(None, (_key_of(real, Path(path).resolve()) for path in mapped)))
+    return busy

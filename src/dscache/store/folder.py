@@ -1,0 +1,133 @@
+"""Where things lie in a cache folder."""
+
+from __future__ import annotations
+
+import errno
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+
+from dscache.errors import BadType, DscacheError, StorageError
+from dscache.files import digest_json, read_json, removed_after, temporary_in, write_json
+
+FORMAT = 1
+KEY = re.compile(r"[0-9a-f]{32}")
+MARKER = "dscache.json"
+
+
+@dataclass(frozen=True)
+class Store:
+    root: Path
+
+    @classmethod
+    def open(cls, cache_dir: str | os.PathLike[str] | None = None) -> Store:
+        """Find the folder and check its format. Nothing is written."""
+        folder = cache_dir or os.environ.get("DSCACHE_DIR") or platformdirs.user_cache_dir("dscache", appauthor=False)
+        if not isinstance(folder, str | os.PathLike):
+            raise BadType(f"cache_dir must be a path, not {type(folder).__name__}.")
+        store = cls(Path(os.path.abspath(os.path.expanduser(folder))))
+        refuse_newer((read_json(store.root / MARKER) or {}).get("format"), store.root, "set DSCACHE_DIR")
+        return store
+
+    @property
+    def memo(self) -> Path:
+        return self.root / "digests"
+
+    def version(self, key: str) -> Version:
+        return Version(self, key)
+
+    def versions(self) -> list[Version]:
+        return [self.version(path.name) for path in listed(self.root / "recipes") if KEY.fullmatch(path.name)]
+
+    def create(self) -> None:
+        if not read_json(self.root / MARKER):
+            write_json(self.root / MARKER, {"format": FORMAT})
+
+
+@dataclass(frozen=True)
+class Version:
+    """All that is stored under one recipe."""
+
+    store: Store
+    key: str
+
+    @property
+    def folder(self) -> Path:
+        return self.store.root / "recipes" / self.key
+
+    @property
+    def chunks(self) -> Path:
+        return self.folder / "chunks"
+
+    @property
+    def results(self) -> Path:
+        return self.folder / "results"
+
+    def recipe(self) -> dict[str, Any] | None:
+        return read_sealed(self.folder / "recipe.json")
+
+    def create(self, recipe: dict[str, Any]) -> None:
+        """Raises before any work is done if the folder cannot be written."""
+        with writing(self.store.root):
+            self.store.create()
+            with removed_after(temporary_in(self.chunks)) as probe:
+                probe.write_bytes(b"0")
+            if self.recipe() is None:
+                write_sealed(self.folder / "recipe.json", recipe, sync=False)
+
+    def state(self) -> list[str]:
+        """What the function was once seen to change. Chunks of such a recipe are never reused."""
+        path = self.folder / "state.json"
+        return list((read_json(path) or {}).get("names") or ["what it captured"]) if path.exists() else []
+
+    def mark_stateful(self, names: list[str]) -> None:
+        with writing(self.store.root):
+            write_json(self.folder / "state.json", {"names": names})
+
+
+def refuse_newer(found: object, folder: Path, otherwise: str) -> None:
+    if isinstance(found, int) and found > FORMAT:
+        raise StorageError(
+            f"{folder} has format {found}, and this dscache knows formats up to {FORMAT}. "
+            f"Upgrade dscache, or {otherwise} to use another folder."
+        )
+
+
+def listed(folder: Path) -> list[Path]:
+    try:
+        return [folder / name for name in sorted(os.listdir(folder))]
+    except OSError:
+        return []
+
+
+def write_sealed(path: Path, body: dict[str, Any], *, sync: bool = True) -> None:
+    write_json(path, {"seal": digest_json(body), **body}, sync=sync)
+
+
+def read_sealed(path: Path) -> dict[str, Any] | None:
+    """None if the file is missing or has been changed in any way."""
+    body = read_json(path)
+    return body if body and body.pop("seal", None) == digest_json(body) else None
+
+
+@contextmanager
+def writing(folder: Path, elsewhere: str = "set DSCACHE_DIR or cache_dir= to another folder") -> Iterator[None]:
+    try:
+        yield
+    except DscacheError:
+        raise
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            fix = f"The disk is full. Free some space (see `dscache gc`) or {elsewhere}"
+        else:
+            fix = f"Check the path and its permissions, or {elsewhere}"
+        message = f"Cannot write to {folder}: {error.strerror or error}. {fix}. Finished work is kept."
+        failure = StorageError(message)
+        failure.errno = error.errno
+        raise failure from error

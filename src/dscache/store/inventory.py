@@ -1,0 +1,129 @@
+"""What a cache folder holds: versions with their steps and sizes, debris, and damage."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import xxhash
+
+from dscache.files import TEMPORARY
+from dscache.store import chunks, history
+from dscache.store.folder import KEY, Store, Version, listed, read_sealed
+from dscache.store.history import Record
+from dscache.store.streams import is_intact
+
+KEPT_RESULTS = 8  # Older layouts of a version go with the debris. They can be assembled again without a call.
+_STOCK = re.compile(r"cache-[\w.-]+\.arrow|tmp[a-z0-9_]{8}")
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A version, with the latest run of each step that used it, newest first."""
+
+    version: Version
+    records: list[Record]
+    size: int
+    used: float
+
+    @property
+    def label(self) -> str:
+        return self.records[0].step.label if self.records else "(unnamed)"
+
+
+def entries(store: Store) -> list[Entry]:
+    """Most recently used first."""
+    records = defaultdict(list)
+    for record in history.records(store):
+        records[record.key].append(record)
+    found = []
+    for version in store.versions():
+        with suppress(OSError):
+            if files := own_files(version):
+                own = records[version.key]
+                used = own[0].time if own else version.folder.stat().st_mtime
+                found.append(Entry(version, own, sum(map(size_of, files)), used))
+    return sorted(found, key=lambda entry: -entry.used)
+
+
+def size_of(path: Path) -> int:
+    try:
+        return sum(map(size_of, listed(path))) if path.is_dir() and not path.is_symlink() else path.lstat().st_size
+    except OSError:
+        return 0
+
+
+def is_temporary(path: Path) -> bool:
+    return path.suffix == TEMPORARY and bool(KEY.fullmatch(path.stem))
+
+
+def _is_stock(path: Path) -> bool:
+    """Written by `datasets` for a step that followed one of ours."""
+    return bool(_STOCK.fullmatch(path.name))
+
+
+def own_files(version: Version) -> list[Path]:
+    """Only files with the names that we give. Nothing else is ever counted or removed."""
+    if any(folder.is_symlink() for folder in (version.folder, version.chunks, version.results)):
+        return []
+    files = [
+        path for path in listed(version.folder) if path.name in ("recipe.json", "state.json") or is_temporary(path)
+    ]
+    for folder, name in ((version.chunks, chunks.NAME), (version.results, KEY)):
+        for path in listed(folder):
+            ours = path.suffix in (".arrow", ".json") and name.fullmatch(path.stem)
+            if ours or is_temporary(path) or _is_stock(path):
+                files.append(path)
+    return files
+
+
+def debris(version: Version) -> list[Path]:
+    """What no hit needs: the remains of crashes, damaged chunks, old layouts, and the files of stock steps."""
+    needed = {version.folder / "recipe.json", version.folder / "state.json"}
+    if not version.state():
+        for chunk in chunks.load_chunks(version, version.store.memo)[0]:
+            needed |= {chunk.path, chunk.manifest}
+        results = [path for path in listed(version.results) if path.suffix == ".json"]
+        for path in sorted(results, key=_modified)[-KEPT_RESULTS:]:
+            files = [(version.folder / name, *rest) for name, *rest in (read_sealed(path) or {}).get("files", [])]
+            if read_sealed(path) and all(is_intact(*file, version.store.memo) for file in files):  # type: ignore[call-arg, arg-type, unused-ignore]
+                needed |= {path, *(file[0] for file in files)}
+    return [path for path in own_files(version) if path not in needed]
+
+
+def _modified(path: Path) -> float:
+    try:
+        return path.stat().st_mtime
+    except OSError:
+        return 0.0
+
+
+def damage(version: Version) -> Iterator[tuple[Path, str]]:
+    """Reads every file, trusting no remembered digest."""
+    for path in own_files(version):
+        if path.suffix == ".json" and path.name != "state.json" and read_sealed(path) is None and path.exists():
+            yield path, "does not match its seal"
+        elif path.suffix == ".json" and path.parent == version.chunks and not path.with_suffix(".arrow").exists():
+            yield path.with_suffix(".arrow"), "is missing"
+        elif path.suffix == ".arrow" and not _is_stock(path) and _checksum(path) not in (path.stem[-32:], None):
+            with suppress(OSError):
+                os.utime(path)  # Damage from the disk itself leaves the stamp as it was, and the stamp is trusted.
+            yield path, "does not match its checksum"
+
+
+def _checksum(path: Path) -> str | None:
+    hasher = xxhash.xxh3_128()
+    try:
+        with open(path, "rb") as file:
+            while block := file.read(1 << 20):
+                hasher.update(block)
+    except FileNotFoundError:
+        return None
+    except OSError:
+        return "unreadable"
+    return hasher.hexdigest()

@@ -1,0 +1,75 @@
+"""Arrow stream files that appear whole, with a checksum, or not at all."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+import pyarrow as pa
+import xxhash
+
+from dscache.files import digest_file, flush, remember, temporary_in
+
+
+class StreamFile:
+    """A file under a temporary name until `publish`. Leaving the `with` block before that removes it."""
+
+    closed = False
+
+    def __init__(self, folder: Path) -> None:
+        self._path = temporary_in(folder)
+        self._file = open(self._path, "wb", buffering=1 << 18)  # noqa: SIM115
+        self._hasher = xxhash.xxh3_128()
+        self.size = 0
+
+    def __enter__(self) -> StreamFile:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for step in (self._file.close, self._path.unlink):
+            with suppress(OSError):
+                step()
+
+    @property
+    def checksum(self) -> str:
+        return self._hasher.hexdigest()
+
+    def write(self, data: bytes) -> None:
+        self._hasher.update(data)
+        self.size += self._file.write(data)
+
+    def append(self, schema: pa.Schema, batches: Iterable[pa.RecordBatch], *, compress: bool = False) -> None:
+        """Write one whole stream."""
+        options = pa.ipc.IpcWriteOptions(compression="zstd" if compress else None, use_threads=False)
+        writer = pa.ipc.new_stream(self, schema, options=options)
+        for batch in batches:
+            writer.write_batch(batch)
+        writer.close()
+
+    def publish(self, path: Path, memo: Path | None = None) -> None:
+        if is_intact(path, self.size, self.checksum, memo):
+            return  # Someone may have it mapped, and it is the same.
+        flush(self._file)
+        self._file.close()
+        os.replace(self._path, path)
+        remember(path, os.stat(path), self.checksum, memo)
+
+
+def is_intact(path: Path, size: int, checksum: str, memo: Path | None) -> bool:
+    try:
+        return os.path.getsize(path) == size and digest_file(path, memo) == checksum
+    except OSError:
+        return False
+
+
+def read_stream(path: Path, offset: int = 0) -> pa.Table:
+    with pa.memory_map(str(path)) as file:
+        file.seek(offset)
+        return pa.ipc.open_stream(file).read_all()
+
+
+def read_batches(path: Path) -> list[pa.RecordBatch]:
+    with pa.memory_map(str(path)) as file:
+        return list(pa.ipc.open_stream(file))

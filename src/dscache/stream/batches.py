@@ -1,0 +1,216 @@
+"""Slabs cut by their real bytes, and read only when a shard needs them."""
+
+from __future__ import annotations
+
+import io
+import os
+import stat
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from datasets import Audio, Image
+
+from dscache.engine.settle import error_text
+from dscache.errors import BadValue, DscacheError, StorageError
+from dscache.files import digest_json, settled, stamp
+from dscache.report import size
+from dscache.stream.feeds import Feed, Slab
+from dscache.tables import arrays, hf, media
+from dscache.tables.digests import digest_chunks
+
+BATCH_BYTES = 16 << 20
+
+
+@dataclass(frozen=True)
+class Settings:
+    shard_bytes: int
+    num_shards: int | None
+    readers: int
+    skip: bool
+    check_media: bool
+
+
+class Problems(dict[int, str]):
+    """Bad rows, by their number in the split. Unless they may be skipped, the first one is an error."""
+
+    def __init__(self, settings: Settings, split: str | None) -> None:
+        super().__init__()
+        self._skip, self._split = settings.skip, split
+
+    def add(self, row: int, text: str, kind: type[DscacheError] = StorageError) -> None:
+        if not self._skip:
+            where = f"row {row}" + (f" of {self._split}" if self._split else "")
+            raise kind(
+                f'Cannot save {where}: {text}. Mend or remove it, or pass on_error="skip" to leave such rows out.'
+            )
+        self.setdefault(row, text)
+
+
+@dataclass(frozen=True)
+class Batch:
+    slab: Slab
+    rows: np.ndarray  # In the slab.
+    paths: list[tuple[int, str]]
+    problems: Problems
+    bytes: int
+    shard: int | None  # Set under `num_shards`.
+    digest: str
+
+    def load(self, settings: Settings) -> pa.RecordBatch:
+        """With the files embedded, and without the rows that turn out to be bad."""
+        features, first = self.slab.features, self.slab.first
+        contents = self._read(settings.readers)
+        rows = (
+            np.array([row for row in self.rows.tolist() if first + row not in self.problems], np.int64)
+            if self.problems
+            else self.rows
+        )
+        columns = self.slab.take(rows)
+        if settings.check_media:
+            for name, array in columns.items():
+                self._check(array, features[name], rows, contents)
+            if any(first + row in self.problems for row in rows.tolist()):
+                columns = self.slab.take(
+                    np.array([row for row in rows.tolist() if first + row not in self.problems], np.int64)
+                )
+        embedded = [media.embed(array, features[name], contents) for name, array in columns.items()]
+        return pa.record_batch(embedded, schema=pa.schema({name: hf.arrow_type(features[name]) for name in columns}))
+
+    def _read(self, readers: int) -> dict[str, bytes]:
+        wanted = [(row, path) for row, path in self.paths if self.slab.first + row not in self.problems]
+        paths = list(dict.fromkeys(path for _, path in wanted))
+        with ThreadPoolExecutor(max(readers, 1)) as pool:
+            found = dict(zip(paths, pool.map(_read, paths) if readers > 1 else map(_read, paths)))
+        for row, path in wanted:
+            if isinstance(error := found[path], Exception):
+                self.problems.add(self.slab.first + row, _unreadable(path, error))
+        return {path: content for path, content in found.items() if isinstance(content, bytes)}
+
+    def _check(self, array: pa.Array, feature: hf.Feature, rows: np.ndarray, contents: dict[str, bytes]) -> None:
+        for kind, storage, owners in media.find(array, feature, rows):
+            for row, value in zip(owners.tolist(), storage.to_pylist()):
+                try:
+                    if value and (value["bytes"] is not None or value["path"] is not None):
+                        _decode(
+                            kind, contents[value["path"]] if value["bytes"] is None else value["bytes"], value["path"]
+                        )
+                except (DscacheError, ImportError):
+                    raise
+                except Exception as error:
+                    text = (
+                        f"{value['path'] or 'its ' + type(kind).__name__.lower()} does not decode ({error_text(error)})"
+                    )
+                    self.problems.add(self.slab.first + row, text, BadValue)
+
+
+def _read(path: str) -> bytes | Exception:
+    try:
+        with hf.xopen(path, "rb") if hf.is_remote_url(path) else open(media.resolved(path), "rb", buffering=0) as file:
+            return file.read()  # type: ignore[no-any-return, unused-ignore]
+    except Exception as error:
+        return error
+
+
+def _unreadable(path: str, error: Exception) -> str:
+    return f"{path} cannot be read ({getattr(error, 'strerror', None) or error_text(error)})"
+
+
+class _Named(io.BytesIO):
+    def __repr__(self) -> str:
+        return "of this row"
+
+
+def _decode(feature: Any, content: bytes, path: str | None) -> None:
+    if isinstance(feature, Image):
+        import PIL.Image
+
+        return PIL.Image.open(_Named(content)).load() and None  # type: ignore[no-any-return, unused-ignore]
+    if isinstance(feature, Audio) and not (path or "").lower().endswith((".m4a", ".aac", ".mp4", ".webm", ".wma")):
+        with media.soundfile().SoundFile(_Named(content)) as sound:
+            while len(sound.read(1 << 16, "int16")):
+                pass
+        return None
+    replace(feature, decode=True).decode_example({"bytes": content, "path": path})
+    return None
+
+
+def measure(slab: Slab, problems: Problems) -> tuple[np.ndarray, dict[int, list[str]]]:
+    """The real bytes of each row, and the stamps of its files."""
+    sizes, stamps = slab.sizes.copy(), defaultdict(list)
+    for row, path in sorted(slab.paths):
+        try:
+            length, mark = _size_and_stamp(path)
+        except Exception as error:
+            problems.add(slab.first + row, _unreadable(path, error))
+        else:
+            sizes[row] += length
+            stamps[row].append(mark)
+    for row in np.flatnonzero(sizes > arrays.ROW_BYTES).tolist():
+        files = ", ".join([path for owner, path in slab.paths if owner == row][:3])
+        text = f"it takes {size(sizes[row])}{f' with {files}' * bool(files)}, and one Arrow row holds at most 2 GiB"
+        problems.add(slab.first + row, text, BadValue)
+    sizes[[row - slab.first for row in problems]] = 0
+    return sizes, stamps
+
+
+def _size_and_stamp(path: str) -> tuple[int, str]:
+    if hf.is_remote_url(path):
+        length = int(hf.xgetsize(path) or BATCH_BYTES)
+        return length, str(length)
+    status = os.stat(media.resolved(path))
+    if not stat.S_ISREG(status.st_mode):
+        raise OSError(0, "not a file")
+    while not settled(status) and status.st_size < arrays.ROW_BYTES:  # Or a write right now could go unseen.
+        time.sleep(0.01)
+    return status.st_size, stamp(status)
+
+
+def batches(feed: Feed, settings: Settings) -> Iterator[Batch]:
+    limit = BATCH_BYTES if settings.num_shards else max(min(BATCH_BYTES, settings.shard_bytes // 8), 1)
+    edges = _shard_edges(feed.length, settings.num_shards)
+    options = [settings.shard_bytes, edges and [settings.num_shards, feed.length], settings.skip, settings.check_media]
+    for slab in feed.slabs():
+        found = Problems(settings, feed.split)
+        sizes, stamps = measure(slab, found)
+        paths, header = (
+            defaultdict(list),
+            digest_json([options, {n: hf.dump_feature(f) for n, f in slab.features.items()}]),
+        )
+        for row, path in slab.paths:
+            paths[row].append(path)
+        shards = np.searchsorted(edges, slab.first + np.arange(len(sizes)), side="right")
+        for shard, members in arrays.groups(shards):
+            for rows in (members[cut] for cut in arrays.cuts(sizes[members], limit)):
+                problems, numbers = Problems(settings, feed.split), rows.tolist() if stamps or found else []
+                problems.update(
+                    {slab.first + row: found[slab.first + row] for row in numbers if slab.first + row in found}
+                )
+                content = slab.identity or [
+                    digest_chunks([array]) for array in slab.take(rows[sizes[rows] > 0]).values()
+                ]
+                facts = [
+                    header,
+                    slab.first + int(rows[0]),
+                    len(rows),
+                    content,
+                    [stamps.get(row) for row in numbers],
+                    problems,
+                ]
+                own = [(row, path) for row in numbers for path in paths.get(row, ())]
+                yield Batch(
+                    slab, rows, own, problems, int(sizes[rows].sum()), shard if edges else None, digest_json(facts)
+                )
+
+
+def _shard_edges(length: int | None, count: int | None) -> list[int]:
+    """As `Dataset.shard` cuts."""
+    if not count or not length:
+        return []
+    each, extra = divmod(length, count)
+    return [each * (index + 1) + min(index + 1, extra) for index in range(count)]

@@ -1,0 +1,1 @@
+"""Arrow only: digests of rows, cutting by bytes, widening types, embedding media."""

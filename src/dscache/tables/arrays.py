@@ -1,0 +1,211 @@
+"""Measuring, cutting and gathering Arrow arrays, without ever joining more than fits."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+SLAB_BYTES = 8 << 20
+SLAB_ROWS = 1 << 15
+JOIN_BYTES = 64 << 20  # More than this stays in pieces, well clear of Arrow's 2 GiB.
+ROW_BYTES = 2**31 - 2  # What one Arrow value can hold.
+
+
+def plain(array: pa.Array) -> pa.Array:
+    """The same values as a primitive, binary, list or struct array."""
+    kind = array.type
+    if isinstance(array, pa.ExtensionArray):
+        return plain(array.storage)
+    if pa.types.is_dictionary(kind):
+        return plain(array.dictionary_decode())
+    if pa.types.is_map(kind):
+        entry = pa.struct([kind.key_field, kind.item_field])
+        return array.view(pa.list_(pa.field("entries", entry, nullable=False)))
+    if pa.types.is_string_view(kind) or pa.types.is_binary_view(kind):
+        return array.cast(pa.large_binary())
+    return array
+
+
+def is_list(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
+
+
+def is_text(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_string(kind) or pa.types.is_large_string(kind))
+
+
+def is_bytes(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_binary(kind) or pa.types.is_large_binary(kind))
+
+
+def null_mask(array: pa.Array) -> np.ndarray:
+    if not array.null_count:
+        return np.zeros(len(array), bool)
+    return np.asarray(array.is_null().to_numpy(zero_copy_only=False))
+
+
+def offsets_of(array: pa.Array) -> np.ndarray:
+    """Where each value of a list, string or binary array starts in the values under it."""
+    kind, start, count = array.type, array.offset, len(array) + 1
+    if pa.types.is_fixed_size_list(kind):
+        return np.arange(start, start + count) * int(kind.list_size)
+    if count == 1:
+        return np.zeros(1, np.int64)
+    large = pa.types.is_large_list(kind) or pa.types.is_large_string(kind) or pa.types.is_large_binary(kind)
+    return np.frombuffer(array.buffers()[1], np.int64 if large else np.int32, start + count)[start:].astype(np.int64)
+
+
+def running(lengths: Any) -> np.ndarray:
+    """Offsets from lengths."""
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=offsets[1:])
+    return offsets
+
+
+def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """All the numbers in the given ranges, one range after another."""
+    if (lengths == 1).all():
+        return starts
+    offsets = running(lengths)
+    return np.asarray(np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], lengths))
+
+
+def unnest(array: pa.Array) -> tuple[pa.Array, np.ndarray]:
+    """The items of a list array, and where each list starts in them. A null list has none."""
+    lengths = np.diff(offsets_of(array))
+    lengths[null_mask(array)] = 0
+    return array.flatten(), running(lengths)
+
+
+def nest(items: pa.Array, offsets: np.ndarray, nulls: np.ndarray | None = None) -> pa.Array:
+    mask = pa.array(nulls) if nulls is not None and nulls.any() else None
+    return pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), items, mask=mask)
+
+
+def struct(fields: dict[str, pa.Array], nulls: np.ndarray) -> pa.Array:
+    if not fields:
+        return pa.array([None if null else {} for null in nulls], pa.struct([]))
+    mask = pa.array(nulls) if nulls.any() else None
+    return pa.StructArray.from_arrays(list(fields.values()), list(fields), mask=mask)
+
+
+def width(kind: pa.DataType) -> int:
+    """The bytes of one value, or 0 if values differ in size."""
+    if isinstance(kind, pa.BaseExtensionType):
+        return width(kind.storage_type)
+    if pa.types.is_fixed_size_list(kind):
+        return int(width(kind.value_type) * kind.list_size)
+    fixed = pa.types.is_primitive(kind) or pa.types.is_decimal(kind) or pa.types.is_fixed_size_binary(kind)
+    return 1 if pa.types.is_null(kind) else max(1, int(kind.bit_width) // 8) if fixed else 0
+
+
+def sizes(array: pa.Array) -> np.ndarray:
+    """The bytes of each row, from offsets alone."""
+    array = plain(array)
+    if fixed := width(array.type):
+        return np.full(len(array), fixed, np.int64)
+    if pa.types.is_struct(array.type):
+        return sum((sizes(array.field(i)) for i in range(array.type.num_fields)), np.zeros(len(array), np.int64))
+    offsets = offsets_of(array)
+    if not is_list(array.type):
+        return np.diff(offsets) + 4
+    if fixed := width(array.type.value_type):
+        return np.diff(offsets) * fixed + 4
+    inner = running(sizes(array.values[offsets[0] : offsets[-1]]))
+    return np.diff(inner[offsets - offsets[0]]) + 4
+
+
+def cuts(weights: np.ndarray, limit: int | None = None, most: int | None = None) -> Iterator[slice]:
+    """Consecutive runs that weigh at most `limit` and hold at most `most` items. A heavier item stands alone."""
+    total, start = running(weights), 0
+    while start < len(weights):
+        fits = int(np.searchsorted(total, total[start] + (limit or SLAB_BYTES), side="right")) - 1
+        stop = min(max(fits, start + 1), start + (most or SLAB_ROWS))
+        yield slice(start, stop)
+        start = stop
+
+
+def groups(labels: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    """Each label with the places where it occurs."""
+    if not len(labels):
+        return
+    low, high = labels.min(), labels.max()
+    if low == high:
+        yield int(low), np.arange(len(labels))
+        return
+    small = low >= 0 and high < 1 << 16  # numpy sorts these by radix.
+    order = np.argsort(labels.astype(np.uint16) if small else labels, kind="stable")
+    ordered = labels[order]
+    for places in np.split(order, np.flatnonzero(ordered[1:] != ordered[:-1]) + 1):
+        yield int(labels[places[0]]), places
+
+
+def is_run(positions: np.ndarray) -> bool:
+    return not len(positions) or bool(
+        positions[-1] - positions[0] == len(positions) - 1 and (np.diff(positions) == 1).all()
+    )
+
+
+def join(pieces: list[pa.Array]) -> pa.Array:
+    return pieces[0] if len(pieces) == 1 else pa.concat_arrays(pieces)
+
+
+def interleave(pieces: Iterable[tuple[np.ndarray, pa.Array]], length: int, kind: pa.DataType) -> pa.Array:
+    """An array with each piece at its places, and nulls elsewhere."""
+    pieces = list(pieces)
+    if not pieces:
+        return pa.nulls(length, kind)
+    places, values = np.concatenate([where for where, _ in pieces]), join([piece for _, piece in pieces])
+    if len(places) == length and is_run(places):
+        return values
+    order = np.full(length, -1)
+    order[places] = np.arange(len(places))
+    return values.take(pa.array(order, mask=order < 0))
+
+
+def rebatch(batches: list[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    """Join small neighbours, since every record batch costs time whenever its file is opened."""
+    for cut in cuts(np.array([batch.nbytes for batch in batches], np.int64)):
+        run = batches[cut]
+        yield from run if len(run) == 1 else pa.Table.from_batches(run).combine_chunks().to_batches()
+
+
+class Column:
+    """Rows of a chunked array by position. Arrow's own `take` first joins all chunks, and fails past 2 GiB."""
+
+    def __init__(self, chunks: list[pa.Array], kind: pa.DataType) -> None:
+        self.chunks = [chunk for chunk in chunks if len(chunk)]
+        self.type = kind
+        self.starts = running([len(chunk) for chunk in self.chunks])
+
+    def _locate(self, positions: np.ndarray) -> Iterator[tuple[Any, pa.Array, Any]]:
+        """For each chunk in use: the places that it fills, the chunk, and its rows. Runs come as slices."""
+        if len(positions) and is_run(positions):
+            first, stop = int(positions[0]), int(positions[-1]) + 1
+            low, high = np.searchsorted(self.starts, [first, stop - 1], side="right") - 1
+            edges = self.starts[low : high + 2].tolist()
+            for chunk, start, end in zip(self.chunks[low : high + 1], edges, edges[1:]):
+                left, right = max(first, start), min(stop, end)
+                yield slice(left - first, right - first), chunk, slice(left - start, right - start)
+            return
+        for index, places in groups(np.searchsorted(self.starts, positions, side="right") - 1):
+            yield places, self.chunks[index], positions[places] - self.starts[index]
+
+    def measure(self, positions: np.ndarray, measure: Callable[[pa.Array], np.ndarray] = sizes) -> np.ndarray:
+        if measure is sizes and (fixed := width(self.type)):
+            return np.full(len(positions), fixed, np.int64)
+        result = np.zeros(len(positions), np.int64)
+        for places, chunk, rows in self._locate(positions):
+            result[places] = measure(chunk[rows]) if isinstance(rows, slice) else measure(chunk)[rows]
+        return result
+
+    def take(self, positions: np.ndarray) -> pa.Array:
+        """The rows as one array, so ask only for what `cuts` allows."""
+        found = list(self._locate(positions))
+        if found and isinstance(found[0][0], slice):
+            return join([chunk[rows] for _, chunk, rows in found])
+        pieces = ((places, chunk.take(pa.array(rows))) for places, chunk, rows in found)
+        return interleave(pieces, len(positions), self.type)

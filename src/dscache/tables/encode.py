@@ -1,0 +1,257 @@
+"""Python values to Arrow, a whole column at a time, and without changing a value to suit its neighbours."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Hashable, Mapping
+from datetime import datetime
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from datasets import ClassLabel, Image, LargeList, List, Value
+
+from dscache.tables import arrays, hf, media
+
+NoneType = type(None)
+Values = Any  # A list, or an array whose first axis counts the values.
+ERRORS = (TypeError, ValueError, OverflowError, KeyError, AttributeError, pa.ArrowException)
+_SCALARS = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_(), bytes: pa.binary()}
+_LISTS = {list, tuple, set, frozenset}
+
+
+class Mixed(ValueError):
+    """The values do not have one type."""
+
+
+class Encoded(NamedTuple):
+    array: pa.Array
+    feature: hf.Feature
+
+
+class Inference:
+    """Builds arrays of the type that the values have.
+
+    A strict one refuses values of different types. Otherwise ints join floats, and what still differs becomes JSON
+    or, without `use_json`, a struct with all the keys.
+    """
+
+    def __init__(self, *, strict: bool, use_json: bool = False) -> None:
+        self.strict, self.use_json = strict, use_json
+        self.typed = False  # The values had a dtype, which holds even where they are empty.
+        self.mixed = False  # `use_json` made a difference.
+
+    def build(self, values: Values, depth: int = 0) -> Encoded:
+        """`depth` is below 2 only where `datasets` recognises images: at the top, and in one list."""
+        if isinstance(values, np.ndarray):
+            return self._from_array(values) if _is_numeric(values) else self.build(_items(values), depth)
+        kinds = set(map(type, values))
+        nulls = _nulls(values) if NoneType in kinds else None
+        kinds.discard(NoneType)
+        if not kinds:
+            return Encoded(pa.nulls(len(values)), Value("null"))
+        if len(kinds) == 1 and (kind := next(iter(kinds))) in _SCALARS:
+            return _scalars(values, kind)
+        if kinds <= _LISTS:
+            return self._from_lists(values, nulls, depth)
+        if kinds == {dict}:
+            return self._from_dicts(values, nulls)
+        present = [value for value in values if value is not None]
+        if depth < 2 and all(map(media.is_image, present)):
+            return Encoded(pa.array([media.encode(value, Image()) for value in values], media.STORAGE), Image())
+        if kinds == {np.ndarray} and all(map(_is_numeric, present)) and len(set(map(kind_of, present))) == 1:
+            return self._from_arrays(present, nulls)
+        simpler = [simplified(value) for value in values]
+        if any(new is not old for new, old in zip(simpler, values)):
+            return self.build(simpler, depth)
+        return self._from_others(values, present, depth)
+
+    def _from_array(self, values: np.ndarray) -> Encoded:
+        self.typed = True
+        array = pa.array(values.astype(values.dtype.newbyteorder("="), copy=False).reshape(-1))
+        for axis in range(values.ndim - 1, 0, -1):
+            array = arrays.nest(array, np.arange(np.prod(values.shape[:axis]) + 1) * values.shape[axis])
+        return Encoded(array, hf.feature_of(array.type))
+
+    def _from_arrays(self, present: list[np.ndarray], nulls: np.ndarray | None) -> Encoded:
+        flat = present[0].reshape(-1) if len(present) == 1 else np.concatenate(present, axis=None)
+        array, shapes = self._from_array(flat).array, np.array([value.shape for value in present], np.int64)
+        for axis in range(shapes.shape[1] - 1, 0, -1):
+            array = arrays.nest(array, arrays.running(np.repeat(shapes[:, axis], shapes[:, :axis].prod(axis=1))))
+        lengths = np.zeros(len(present) if nulls is None else len(nulls), np.int64)
+        lengths[slice(None) if nulls is None else ~nulls] = shapes[:, 0]
+        array = arrays.nest(array, arrays.running(lengths), nulls)
+        return Encoded(array, hf.feature_of(array.type))
+
+    def _from_lists(self, values: list[Any], nulls: np.ndarray | None, depth: int) -> Encoded:
+        items, offsets = _flatten(values if nulls is None else [value or () for value in values])
+        inner = self.build(items, depth + 1)
+        return Encoded(arrays.nest(inner.array, offsets, nulls), List(inner.feature))
+
+    def _from_dicts(self, values: list[Any], nulls: np.ndarray | None) -> Encoded:
+        present = values if nulls is None else [value for value in values if value is not None]
+        names = dict.fromkeys(chain.from_iterable(present))
+        if wrong := [name for name in names if not isinstance(name, str)]:
+            raise TypeError(f"a dict has the key {wrong[0]!r}, and only strings can be keys")
+        if set(map(len, present)) != {len(names)} and (text := self._mix(values)):
+            return text
+        fields = {name: self.build([value.get(name) if value else None for value in values], 2) for name in names}
+        array = arrays.struct(
+            {name: field.array for name, field in fields.items()},
+            np.zeros(len(values), bool) if nulls is None else nulls,
+        )
+        return Encoded(array, {name: field.feature for name, field in fields.items()})
+
+    def _from_others(self, values: list[Any], present: list[Any], depth: int) -> Encoded:
+        kinds = set(map(kind_of, present))
+        self.typed |= isinstance(present[0], np.generic)
+        if len(kinds) > 1 and self.strict:
+            raise Mixed
+        if len(kinds) > 1 and any(isinstance(value, np.ndarray | np.generic) for value in present):
+            return self.build([value.tolist() if hasattr(value, "tolist") else value for value in values], depth)
+        if len(kinds) == 1 or kinds == {int, float}:
+            array = pa.array(values)
+            return Encoded(array, hf.feature_of(array.type))
+        if text := self._mix(values):
+            return text
+        raise Mixed(f"it mixes {' and '.join(sorted({type(value).__name__ for value in present}))}")
+
+    def _mix(self, values: list[Any]) -> Encoded | None:
+        if self.strict:
+            raise Mixed
+        self.mixed = True
+        try:
+            return Encoded(to_json(values), hf.Json()) if self.use_json else None
+        except (TypeError, ValueError):
+            return None
+
+
+def _scalars(values: list[Any], kind: type) -> Encoded:
+    try:
+        array = pa.array(values, _SCALARS[kind])
+    except OverflowError:
+        array = pa.array(values, pa.uint64())
+    return Encoded(array, Value(str(array.type).replace("double", "float64")))
+
+
+def _nulls(values: list[Any]) -> np.ndarray:
+    return np.array([value is None for value in values], bool)
+
+
+def _flatten(lists: list[Any]) -> tuple[list[Any], np.ndarray]:
+    items: list[Any] = []
+    for value in lists:
+        items.extend(value)
+    return items, arrays.running(np.fromiter(map(len, lists), np.int64, len(lists)))
+
+
+def _is_numeric(array: np.ndarray) -> bool:
+    return array.ndim > 0 and array.dtype.kind in "biufmM" and not isinstance(array, np.ma.MaskedArray)
+
+
+def _items(array: np.ndarray) -> list[Any]:
+    return list(array.tolist())
+
+
+def simplified(value: Any) -> Any:
+    """A tensor as an array, any mapping as a dict, a subclass of a plain type as that type."""
+    if value is None or type(value) in _SCALARS or type(value) in _LISTS or type(value) is dict:
+        return value
+    if isinstance(value, np.ndarray):
+        return value[()] if not value.ndim else np.asarray(value) if _is_numeric(value) else _items(value)
+    if media.is_image(value):
+        return media.encode(value, Image())
+    if isinstance(value, pa.Scalar):
+        return value.as_py()
+    for base, convert in _BASES:
+        if isinstance(value, base):
+            return convert(value)
+    return value if isinstance(value, np.generic) else hf.to_python(value)
+
+
+_BASES: list[tuple[Any, Any]] = [
+    (str, str.__str__),
+    (bytes | bytearray | memoryview, bytes),
+    (int, int),
+    (float, float),
+    (Mapping, dict),
+    (list | tuple | range, list),
+]
+
+
+def kind_of(value: Any) -> Hashable:
+    """Values of one kind can share an array and come back as they were."""
+    if isinstance(value, list | tuple):
+        kinds = set(map(type, value))
+        return list, frozenset(kinds if kinds <= _SCALARS.keys() else map(kind_of, value))
+    if isinstance(value, Mapping):
+        return dict, frozenset((name, kind_of(item)) for name, item in value.items())
+    if hasattr(value, "dtype") and hasattr(value, "ndim"):
+        return str(value.dtype), value.ndim
+    return (datetime, str(value.tzinfo)) if isinstance(value, datetime) else type(value)
+
+
+def to_json(values: list[Any]) -> pa.Array:
+    texts = [None if value is None else json.dumps(value, default=_listed, separators=(",", ":")) for value in values]
+    return pa.ExtensionArray.from_storage(pa.json_(), pa.array(texts, pa.string()))
+
+
+def _listed(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    raise TypeError(f"a {type(value).__name__} cannot be written as JSON")
+
+
+def encode_as(values: Values, feature: hf.Feature) -> pa.Array:
+    """The values as the feature that the user asked for, converted as `datasets` would."""
+    if media.is_media(feature):
+        return pa.array([media.encode(value, feature) for value in values], hf.arrow_type(feature))
+    if isinstance(feature, dict):
+        if extra := [name for value in values if value is not None for name in value if name not in feature]:
+            raise ValueError(f"the key {extra[0]!r} is not in its feature")
+        children = {name: [None if value is None else value.get(name) for value in values] for name in feature}
+        return arrays.struct({name: encode_as(children[name], feature[name]) for name in feature}, _nulls(values))
+    if isinstance(feature, List | LargeList) and media.holds(feature, _encodes_itself):
+        items, offsets = _flatten([() if value is None else value for value in values])
+        return arrays.nest(encode_as(items, feature.feature), offsets, _nulls(values)).cast(hf.arrow_type(feature))
+    if _encodes_itself(feature):
+        return pa.array([None if value is None else feature.encode_example(value) for value in values], feature())
+    try:
+        natural = Inference(strict=False).build(values).array
+    except Mixed:
+        if not isinstance(feature, Value | ClassLabel):
+            raise
+        natural = pa.array([None if value is None else feature.encode_example(value) for value in values])
+    return hf.cast_array_to_feature(natural, feature)
+
+
+def _encodes_itself(feature: hf.Feature) -> bool:
+    plain = isinstance(feature, Value | ClassLabel) or hasattr(feature, "shape")
+    return not plain and hasattr(feature, "encode_example")
+
+
+def weights(values: Values) -> np.ndarray:
+    """About how many bytes each value takes in Arrow, known before it is converted."""
+    if isinstance(values, np.ndarray) and _is_numeric(values):
+        return np.full(len(values), values[:1].nbytes, np.int64)
+    kinds = set(map(type, values))
+    if kinds <= {int, float, bool, NoneType}:
+        return np.full(len(values), 8, np.int64)
+    if kinds <= {str, bytes}:
+        return np.fromiter(map(len, values), np.int64, len(values))
+    return np.fromiter(map(weight, values), np.int64, len(values))
+
+
+def weight(value: Any) -> int:
+    if isinstance(value, str | bytes | bytearray):
+        return len(value)
+    if isinstance(value, list | tuple):
+        return 8 * len(value) if value and isinstance(value[0], int | float) else sum(map(weight, value))
+    if value is None or isinstance(value, int | float):
+        return 8
+    if isinstance(value, Mapping):
+        return sum(map(weight, value.values()))
+    if media.is_image(value):
+        return int(value.width * value.height * len(value.getbands()))
+    return int(getattr(value, "nbytes", 8))

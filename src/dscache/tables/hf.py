@@ -1,0 +1,130 @@
+"""Every use of a private or undocumented name of `datasets`."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import groupby
+from typing import Any
+
+import datasets
+import numpy as np
+import pyarrow as pa
+from datasets import Dataset, Features
+from datasets.features import features as _features
+from datasets.formatting import get_formatter
+from datasets.table import ConcatenationTable, InMemoryTable, MemoryMappedTable, cast_array_to_feature
+from datasets.utils.file_utils import is_remote_url, xgetsize, xopen
+from datasets.utils.py_utils import asdict, convert_file_size_to_int
+
+__all__ = ["asdict", "cast_array_to_feature", "convert_file_size_to_int", "is_remote_url", "xgetsize", "xopen"]
+
+Feature = Any
+Json: Any = getattr(datasets, "Json", None)  # Not in older releases.
+arrow_type = _features.get_nested_type
+feature_of = _features.generate_from_arrow_type
+to_python = _features.cast_to_python_objects
+needs_decoding = _features.require_decoding
+
+
+def dump_feature(feature: Feature) -> str:
+    return json.dumps(Features({"": feature}).to_dict()[""])
+
+
+@lru_cache(maxsize=1024)
+def load_feature(text: str) -> Feature:
+    return Features.from_dict({"": json.loads(text)})[""]
+
+
+def decode(feature: Feature, value: Any) -> Any:
+    return _features.decode_nested_example(feature, value)
+
+
+def fingerprint_of(dataset: Dataset) -> str:
+    return str(dataset._fingerprint)
+
+
+def indices_of(dataset: Dataset) -> np.ndarray | None:
+    indices = dataset._indices
+    return None if indices is None else np.asarray(indices.column(0).to_numpy()).astype(np.int64)
+
+
+def format_of(dataset: Dataset) -> dict[str, Any]:
+    """The format, under the names that `state.json` gives it."""
+    names = ("_format_type", "_format_kwargs", "_format_columns", "_output_all_columns")
+    return {name: getattr(dataset, name) for name in names}
+
+
+def formatter(kind: str | None, options: dict[str, Any], features: Features) -> Any:
+    return get_formatter(kind, features=features, **options)
+
+
+def carry_over(source: Dataset, result: Dataset) -> Dataset:
+    """Give a result its input's format, which gains the new columns. Unlike `set_format`, this hashes nothing."""
+    vars(result).update(format_of(source), _format_kwargs=dict(source._format_kwargs))
+    if source._format_columns is not None:
+        unformatted = set(source.column_names) - set(source._format_columns)
+        result._format_columns = sorted(set(result.column_names) - unformatted)
+    return result
+
+
+def blocks_of(dataset: Dataset) -> list[list[Any]]:
+    """The tables that a dataset is made of, as bands of rows with tables side by side."""
+    data = dataset.data
+    return [band for band in (data.blocks if isinstance(data, ConcatenationTable) else [[data]]) if band]
+
+
+@dataclass(frozen=True)
+class Segment:
+    """Consecutive rows of one column of a memory-mapped table."""
+
+    block: MemoryMappedTable
+    column: str
+    offset: int
+    length: int
+
+
+def build_dataset(
+    columns: dict[str, list[Segment]], info: Any, split: Any, indices: MemoryMappedTable | None, fingerprint: str
+) -> Dataset:
+    """Join columns without a copy, in linear time, and so that pickling keeps their order."""
+    ends = {name: np.cumsum([segment.length for segment in segments]) for name, segments in columns.items()}
+    edges = sorted({0, *(int(end) for column in ends.values() for end in column)})
+    bands = []
+    for start, stop in list(zip(edges, edges[1:])) or [(0, 0)]:
+        cut = []
+        for name, segments in columns.items():
+            index = min(int(np.searchsorted(ends[name], start, side="right")), len(segments) - 1)
+            segment = segments[index]
+            offset = segment.offset + start - int(ends[name][index]) + segment.length
+            cut.append((name, Segment(segment.block, segment.column, offset, stop - start)))
+        bands.append([_block(list(run)) for _, run in groupby(cut, lambda item: (id(item[1].block), item[1].offset))])
+    table = ConcatenationTable(_joined(bands, info.features), bands) if columns else InMemoryTable(pa.table({}))
+    return Dataset(table, info=info, split=split, indices_table=indices, fingerprint=fingerprint)
+
+
+def _block(run: Sequence[tuple[str, Segment]]) -> MemoryMappedTable:
+    first = run[0][1]
+    replays: list[tuple[str, tuple[Any, ...], dict[str, Any]]] = [
+        ("select", ([segment.column for _, segment in run],), {}),
+        ("slice", (first.offset, first.length), {}),
+        ("rename_columns", ([name for name, _ in run],), {}),
+        ("replace_schema_metadata", (None,), {}),
+    ]
+    table = first.block.table
+    for method, arguments, _ in replays:
+        table = getattr(table, method)(*arguments)
+    return MemoryMappedTable(table, first.block.path, [*first.block.replays, *replays])
+
+
+def _joined(bands: list[list[MemoryMappedTable]], features: Features) -> pa.Table:
+    schema = features.arrow_schema
+    sides = ([column for block in band for column in block.table.columns] for band in bands)
+    return pa.concat_tables(pa.Table.from_arrays(columns, schema=schema) for columns in sides)
+
+
+def schema_of(features: dict[str, Feature]) -> pa.Schema:
+    """With the features in its metadata, so that a file can be opened on its own."""
+    return Features(features).arrow_schema

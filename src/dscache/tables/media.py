@@ -1,0 +1,171 @@
+"""Features that may be backed by files: finding their paths, encoding values for them, and embedding the files."""
+
+from __future__ import annotations
+
+import io
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from datasets import Audio, Image, LargeList, List
+
+from dscache.errors import BadValue, DscacheError
+from dscache.tables import arrays, hf
+
+STORAGE = pa.struct({"bytes": pa.binary(), "path": pa.string()})
+
+
+def is_media(feature: hf.Feature) -> bool:
+    return hasattr(feature, "embed_storage")
+
+
+def holds(feature: hf.Feature, test: Callable[[hf.Feature], bool] = is_media) -> bool:
+    if isinstance(feature, dict):
+        return any(holds(child, test) for child in feature.values())
+    return holds(feature.feature, test) if isinstance(feature, List | LargeList) else test(feature)
+
+
+def is_image(value: object) -> bool:
+    module = sys.modules.get("PIL.Image")
+    return module is not None and isinstance(value, module.Image)
+
+
+def encode(value: Any, feature: hf.Feature) -> dict[str, Any] | None:
+    """The stored form of one value. Files stay as they are, and audio needs no torch."""
+    if value is None:
+        return None
+    if isinstance(value, str | os.PathLike):
+        return {"bytes": None, "path": value if isinstance(value, str) else os.path.abspath(value)}
+    if isinstance(value, bytes | bytearray | memoryview):
+        return {"bytes": value, "path": None}
+    if is_image(value):
+        return _encode_image(value)
+    if isinstance(value, Mapping) and isinstance(feature, Audio) and value.get("array") is not None:
+        return {"bytes": _wav(value), "path": None}
+    if isinstance(value, Mapping) and (value.get("bytes") is not None or value.get("path") is not None):
+        return {"bytes": value.get("bytes"), "path": None if value.get("path") is None else os.fspath(value["path"])}
+    if hasattr(value, "detach"):
+        value = hf.to_python(value)
+        if isinstance(feature, Image) and value.ndim == 3 and value.shape[0] in (1, 3, 4) and value.shape[2] > 4:
+            value = value[0] if len(value) == 1 else np.moveaxis(value, 0, -1)  # torch puts channels first.
+    return dict(feature.encode_example(value))
+
+
+def _encode_image(image: Any) -> dict[str, Any]:
+    """An image keeps the name of its file after a change in place, and `datasets` would store just that name."""
+    if getattr(image, "filename", "") and not _is_its_file(image):
+        kind, image = image.format, image.copy()
+        image.format = kind
+    encoded = Image().encode_example(image)
+    return {"bytes": encoded["bytes"], "path": encoded["path"] and os.fspath(encoded["path"])}
+
+
+def _is_its_file(image: Any) -> bool:
+    try:
+        with sys.modules["PIL.Image"].open(image.filename) as saved:
+            alike = (saved.size, saved.mode, saved.tell()) == (image.size, image.mode, image.tell())
+            return alike and (bool(getattr(image, "tile", None)) or saved.tobytes() == image.tobytes())
+    except OSError:
+        return False
+
+
+def _wav(value: Mapping[str, Any]) -> bytes:
+    if not value.get("sampling_rate"):
+        raise BadValue('Audio given as an "array" needs a "sampling_rate" beside it.')
+    samples, buffer = np.asarray(hf.to_python(value["array"])), io.BytesIO()
+    if samples.ndim == 2 and samples.shape[0] < samples.shape[1]:
+        samples = samples.T  # `datasets` puts channels first, soundfile last.
+    subtype = {"int16": "PCM_16", "int32": "PCM_32"}.get(samples.dtype.name)
+    samples = samples if subtype else samples.astype(np.float32, copy=False)
+    soundfile().write(buffer, samples, int(value["sampling_rate"]), subtype or "FLOAT", format="WAV")
+    return _without_timestamp(buffer)
+
+
+def _without_timestamp(buffer: io.BytesIO) -> bytes:
+    """libsndfile dates the PEAK header of a float file, so equal audio would not give equal bytes."""
+    with buffer.getbuffer() as view:
+        if (place := bytes(view[:128]).find(b"PEAK", 12, bytes(view[:128]).find(b"data"))) > 0:
+            view[place + 12 : place + 16] = bytes(4)
+    return buffer.getvalue()
+
+
+def soundfile() -> Any:
+    try:
+        import soundfile
+    except ImportError as error:
+        raise DscacheError("Encoding or checking audio needs soundfile. Run `pip install soundfile`.") from error
+    return soundfile
+
+
+def find(array: pa.Array, feature: hf.Feature, rows: np.ndarray) -> Iterator[tuple[hf.Feature, pa.Array, np.ndarray]]:
+    """Each array of media inside a column, with the row that each of its values belongs to."""
+    if is_media(feature):
+        yield feature, array, rows
+    elif isinstance(feature, dict) and holds(feature):
+        for field, child in zip(array.type, array.flatten()):
+            yield from find(child, feature[field.name], rows)
+    elif holds(feature):
+        items, offsets = arrays.unnest(array)
+        yield from find(items, feature.feature, np.repeat(rows, np.diff(offsets)))
+
+
+def _backed(storage: pa.Array) -> np.ndarray:
+    """The places of the values that are only a path."""
+    if storage.type != STORAGE:
+        return np.zeros(0, np.int64)
+    content, path = storage.flatten()
+    return np.flatnonzero(arrays.null_mask(content) & ~arrays.null_mask(path))
+
+
+def _backing(storage: pa.Array) -> tuple[np.ndarray, list[str]]:
+    places = _backed(storage)
+    return places, storage.field("path").take(places).to_pylist() if len(places) else []
+
+
+def count_paths(array: pa.Array, feature: hf.Feature) -> np.ndarray:
+    found = (rows[_backed(storage)] for _, storage, rows in find(array, feature, np.arange(len(array))))
+    return sum((np.bincount(rows, minlength=len(array)) for rows in found), np.zeros(len(array), np.int64))
+
+
+def paths(array: pa.Array, feature: hf.Feature) -> Iterator[tuple[int, str]]:
+    """The row and path of every file that a column names and does not hold."""
+    for _, storage, rows in find(array, feature, np.arange(len(array))):
+        places, names = _backing(storage)
+        yield from zip(rows[places].tolist(), names)
+
+
+def embed(array: pa.Array, feature: hf.Feature, contents: Mapping[str, bytes]) -> pa.Array:
+    """The column with the content of each file in place of its path, of which only the last part stays."""
+    if not holds(feature):
+        return array
+    nulls = arrays.null_mask(array)
+    if isinstance(feature, dict):
+        fields = zip(array.type, array.flatten())
+        return arrays.struct(
+            {field.name: embed(child, feature[field.name], contents) for field, child in fields}, nulls
+        )
+    if not is_media(feature):
+        items, offsets = arrays.unnest(array)
+        return arrays.nest(embed(items, feature.feature, contents), offsets, nulls).cast(array.type)
+    places, names = _backing(array)
+    if not names:
+        return array
+    content, path = array.field("bytes").to_pylist(), array.field("path").to_pylist()
+    for place, name in zip(places.tolist(), names):
+        content[place], path[place] = contents[name], os.path.basename(name)
+    return arrays.struct({"bytes": _binary(content), "path": pa.array(path, pa.string())}, nulls)
+
+
+def _binary(values: list[bytes | None]) -> pa.Array:
+    """Joining allocates once, and not at all for a single value, where Arrow's builder would grow by doubling."""
+    offsets = arrays.running([len(value or b"") for value in values]).astype(np.int32)
+    valid = pa.array([value is not None for value in values]).buffers()[1]
+    data = pa.py_buffer(b"".join(filter(None, values)))
+    return pa.Array.from_buffers(pa.binary(), len(values), [valid, pa.py_buffer(offsets), data])
+
+
+def resolved(path: str) -> str:
+    return os.path.abspath(path.removeprefix("file://"))

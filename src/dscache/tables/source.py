@@ -1,0 +1,86 @@
+"""A dataset as dscache reads it: columns by position, in the order that the user sees."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+from datasets import Dataset
+
+from dscache.files import digest_json
+from dscache.tables import arrays, hf
+from dscache.tables.digests import digest_chunks
+from dscache.tables.mapped import Maps
+
+
+class Source:
+    def __init__(self, dataset: Dataset, split: str | None = None) -> None:
+        self.dataset, self.split = dataset, split
+        self.features: dict[str, hf.Feature] = {name: dataset.features[name] for name in dataset.column_names}
+        self.format = hf.format_of(dataset)
+        self.rows = len(dataset)
+        self._columns: dict[str, arrays.Column] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A table pickles as its path. Where that no longer holds what we see, send the rows themselves."""
+        if len(self.segments) == len(self.features):
+            return Source, (self.dataset, self.split)
+        copy = Dataset(self.dataset.data.table, info=self.dataset.info, fingerprint="copy")
+        copy = copy if self.indices is None else copy.select(self.indices, new_fingerprint="copy")
+        return Source, (hf.carry_over(self.dataset, copy), self.split)
+
+    @cached_property
+    def indices(self) -> np.ndarray | None:
+        return hf.indices_of(self.dataset)
+
+    @cached_property
+    def feature_texts(self) -> dict[str, str]:
+        return {name: hf.dump_feature(feature) for name, feature in self.features.items()}
+
+    def underlying(self, rows: np.ndarray) -> np.ndarray:
+        """Where rows lie in the table behind a shuffle or a filter."""
+        return rows if self.indices is None else self.indices[rows]
+
+    def column(self, name: str) -> arrays.Column:
+        if name not in self._columns:
+            column = self.dataset.data.column(name)
+            self._columns[name] = arrays.Column(column.chunks, column.type)
+        return self._columns[name]
+
+    def take(self, name: str, rows: np.ndarray) -> pa.Array:
+        return self.column(name).take(self.underlying(rows))
+
+    def sizes(self, names: Iterable[str], rows: np.ndarray) -> np.ndarray:
+        positions, total = self.underlying(rows), np.zeros(len(rows), np.int64)
+        for name in names:
+            total += self.column(name).measure(positions)
+        return total
+
+    @cached_property
+    def _blocks(self) -> list[list[tuple[Any, str | None]]]:
+        maps = Maps()
+        return [[(block, maps.identify(block)) for block in band] for band in hf.blocks_of(self.dataset)]
+
+    @cached_property
+    def segments(self) -> dict[str, list[hf.Segment]]:
+        """The columns that lie whole in files, which a result can share without a copy."""
+        schema = self.dataset.data.schema
+        found: dict[str, list[hf.Segment]] = {name: [] for name in self.features}
+        for band in self._blocks:
+            for block, identity in band:
+                for field in block.schema if identity else ():
+                    if field.name in found and field.type == schema.field(field.name).type:
+                        found[field.name].append(hf.Segment(block, field.name, 0, block.num_rows))
+        return {name: parts for name, parts in found.items() if parts and len(parts) == len(self._blocks)}
+
+    @cached_property
+    def identity(self) -> str:
+        """Equal identities mean equal rows. Equal rows may have different identities, so this is only a shortcut."""
+        files = [[identity for _, identity in band] for band in self._blocks]
+        loose = {name: digest_chunks(self.column(name).chunks) for name in self.features if name not in self.segments}
+        order = None if self.indices is None else xxhash.xxh3_128_hexdigest(self.indices.data)
+        return digest_json([self.split, self.rows, self.feature_texts, files if self.segments else None, loose, order])

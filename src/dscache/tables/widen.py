@@ -1,0 +1,180 @@
+"""Finding one feature for values of several, and converting to it without changing a value."""
+
+from __future__ import annotations
+
+import json
+
+import numpy as np
+import pyarrow as pa
+from datasets import Audio, ClassLabel, Image, LargeList, List, Value
+
+from dscache.tables import arrays, hf, media
+from dscache.tables.encode import ERRORS, Inference, to_json
+
+NULL = Value("null")
+
+
+class Misfit(ValueError):
+    """Values cannot take a feature and stay what they are."""
+
+
+def is_json(feature: hf.Feature) -> bool:
+    return hf.Json is not None and isinstance(feature, hf.Json)
+
+
+def widen(one: hf.Feature, other: hf.Feature, *, use_json: bool, join_keys: bool = True) -> hf.Feature:
+    """The feature that holds the values of both. Without `join_keys`, dicts with different keys count as a mix."""
+    if NULL in (one, other):
+        return one if other == NULL else other
+    if isinstance(one, dict) and isinstance(other, dict):
+        if join_keys or not use_json or (one and one.keys() == other.keys()):
+            pairs = {name: (one.get(name, NULL), other.get(name, NULL)) for name in {**one, **other}}
+            return {name: widen(*pair, use_json=use_json, join_keys=join_keys) for name, pair in pairs.items()}
+    elif isinstance(one, List | LargeList) and isinstance(other, List | LargeList):
+        inner = widen(one.feature, other.feature, use_json=use_json, join_keys=join_keys)
+        return one if one == other and inner == one.feature else List(inner)
+    elif one == other:
+        return one
+    elif (common := _common_value(_as_value(one), _as_value(other))) is not None:
+        return common
+    elif hasattr(one, "shape") or hasattr(other, "shape"):
+        return widen(_as_value(one), _as_value(other), use_json=use_json)
+    if use_json and not media.holds(one) and not media.holds(other):
+        return hf.Json()
+    raise Misfit(f"it holds both {one} and {other}")
+
+
+def _as_value(feature: hf.Feature) -> hf.Feature:
+    if hasattr(feature, "shape"):
+        return hf.feature_of(feature().storage_type)
+    return Value("int64") if isinstance(feature, ClassLabel) else feature
+
+
+def _common_value(one: hf.Feature, other: hf.Feature) -> hf.Feature | None:
+    if not (isinstance(one, Value) and isinstance(other, Value)) or _family(one()) != _family(other()):
+        return None
+    if "bool" in (one.dtype, other.dtype):
+        return None
+    if pa.types.is_floating(one()) != pa.types.is_floating(other()):
+        return Value("float64")
+    try:
+        schemas = [pa.schema({"": one()}), pa.schema({"": other()})]
+        return hf.feature_of(pa.unify_schemas(schemas, promote_options="permissive")[0].type)
+    except ERRORS:
+        return None
+
+
+def _family(kind: pa.DataType) -> str:
+    if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind):
+        return "number"
+    if pa.types.is_timestamp(kind):
+        return "timestamp" if kind.tz is None else "instant"
+    return str(kind).removeprefix("large_").split("[")[0].split("(")[0].rstrip("0123456789").removesuffix("_view")
+
+
+def narrow(array: pa.Array, feature: hf.Feature) -> hf.Feature:
+    """The feature that these rows alone would have been given: null wherever they have no value."""
+    if array.null_count == len(array):
+        return NULL
+    if isinstance(feature, dict):
+        return {field.name: narrow(child, feature[field.name]) for field, child in zip(array.type, array.flatten())}
+    return List(narrow(array.flatten(), feature.feature)) if isinstance(feature, List) else feature
+
+
+def convert(array: pa.Array, source: hf.Feature, target: hf.Feature) -> pa.Array:
+    """The same values under another feature, or `Misfit`."""
+    try:
+        return _convert(array, source, target)
+    except ERRORS as error:
+        raise Misfit(str(error)) from error
+
+
+def _convert(array: pa.Array, source: hf.Feature, target: hf.Feature) -> pa.Array:
+    kind = hf.arrow_type(target)
+    if array.type == kind and (source == target or media.is_media(target)):
+        return array
+    if array.null_count == len(array):
+        return pa.nulls(len(array), kind)
+    if is_json(target):
+        return to_json([_decoded(value, source) for value in array.to_pylist()])
+    if media.is_media(target):
+        return _to_media(array, target)
+    if is_json(source):
+        parsed = Inference(strict=False).build([_decoded(value, source) for value in array.to_pylist()])
+        return _convert(parsed.array, parsed.feature, target)
+    array, source, nulls = arrays.plain(array), _as_value(source), arrays.null_mask(array)
+    if isinstance(target, dict) and isinstance(source, dict):
+        fields = {field.name: child for field, child in zip(array.type, array.flatten())}
+        if any(name not in target and child.null_count < len(child) for name, child in fields.items()):
+            raise Misfit(f"{source} has keys that {target} lacks")
+        absent = pa.nulls(len(array))
+        children = {name: _convert(fields.get(name, absent), source.get(name), target[name]) for name in target}
+        return arrays.struct(children, nulls)
+    if isinstance(source, List | LargeList) and isinstance(listed := _as_value(target), List | LargeList):
+        items, offsets = arrays.unnest(array)
+        lists = arrays.nest(_convert(items, source.feature, listed.feature), offsets, nulls)
+        _check_shape(lists, getattr(target, "shape", ()))
+        return lists if lists.type == kind else hf.cast_array_to_feature(lists, target)
+    if isinstance(source, Value) and isinstance(target, Value | ClassLabel):
+        return _to_value(array, target)
+    if isinstance(source, dict) and hasattr(target, "languages"):
+        return hf.cast_array_to_feature(array, hf.feature_of(kind))
+    raise Misfit(f"{source} does not fit {target}")
+
+
+def _decoded(value: object, feature: hf.Feature) -> object:
+    """Parse the JSON inside a value exactly, which the decoder of `datasets` does not do for floats."""
+    if isinstance(value, dict) and isinstance(feature, dict):
+        return {name: _decoded(item, feature[name]) for name, item in value.items()}
+    if isinstance(value, list) and hasattr(feature, "feature"):
+        return [_decoded(item, feature.feature) for item in value]
+    return json.loads(value) if isinstance(value, str) and is_json(feature) else value
+
+
+def _check_shape(lists: pa.Array, shape: tuple[int | None, ...]) -> None:
+    for length in shape:
+        items, offsets = arrays.unnest(lists)
+        if length is not None and (np.diff(offsets)[~arrays.null_mask(lists)] != length).any():
+            raise Misfit(f"an array does not have the shape {shape}")
+        lists = items
+
+
+def _to_value(array: pa.Array, target: Value | ClassLabel) -> pa.Array:
+    if isinstance(target, ClassLabel):
+        return target.cast_storage(array if arrays.is_text(array.type) else _to_value(array, Value("int64")))
+    if _family(array.type) != _family(target()):
+        raise Misfit(f"{array.type} does not fit {target}")
+    result = array.cast(target())
+    if _family(array.type) == "number":
+        before, after = (side.drop_null().to_numpy(zero_copy_only=False) for side in (array, result.cast(array.type)))
+        if not np.array_equal(before, after, equal_nan=before.dtype.kind == "f"):
+            raise Misfit(f"a number would change as {target}")
+    return result
+
+
+def _to_media(array: pa.Array, target: hf.Feature) -> pa.Array:
+    kind = array.type
+    if pa.types.is_struct(kind):
+        names = {field.name for field in kind}
+        fits = names <= {"bytes", "path", *(("array", "sampling_rate") if isinstance(target, Audio) else ())}
+    else:
+        fits = arrays.is_text(kind) or arrays.is_bytes(kind) or (arrays.is_list(kind) and isinstance(target, Image))
+    if not fits:
+        raise Misfit(f"{kind} does not fit {target}")
+    values = [_pixels(row) for row in array] if arrays.is_list(kind) else array.to_pylist()
+    return pa.array([media.encode(value, target) for value in values], hf.arrow_type(target))
+
+
+def _pixels(row: pa.Scalar) -> np.ndarray | None:
+    if not row.is_valid:
+        return None
+    items, shape = row.values, [len(row)]
+    while arrays.is_list(items.type):
+        shape.append(len(items[0]) if len(items) else 0)
+        items = items.flatten()
+    pixels = np.asarray(items.to_numpy(zero_copy_only=False)).reshape(shape)
+    if pixels.ndim == 3 and pixels.shape[0] in (1, 3, 4) and pixels.shape[2] > 4:
+        pixels = np.moveaxis(pixels, 0, -1).squeeze()  # torch puts channels first.
+    if pixels.ndim not in (2, 3) or (pixels.ndim == 3 and (pixels.dtype.kind == "f" or (pixels >> 8).any())):
+        raise Misfit("the numbers are not pixels")
+    return pixels.astype(np.uint8) if pixels.ndim == 3 else pixels

@@ -1,0 +1,234 @@
+"""cached_map and cached_filter against the methods that they stand in for."""
+
+import json
+import pickle
+import tempfile
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from datasets import Array2D, ClassLabel, Dataset, DatasetDict, Features, List, Value, concatenate_datasets
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import last, on_disk
+
+from dscache import cached_filter, cached_map
+from dscache.engine import assemble
+
+FEATURES = Features(
+    {
+        "text": Value("string"),
+        "n": Value("int32"),
+        "x": Value("float64"),
+        "tags": List(Value("int64")),
+        "meta": {"a": Value("int64"), "b": Value("string")},
+        "label": ClassLabel(names=["no", "yes"]),
+        "maybe": Value("string"),
+    }
+)
+ROW = st.fixed_dictionaries(
+    {
+        "text": st.text("ab é", max_size=3),
+        "n": st.integers(0, 4),
+        "x": st.sampled_from([0.5, 2.0, -1.25]),
+        "tags": st.lists(st.integers(0, 2), max_size=2),
+        "meta": st.fixed_dictionaries({"a": st.integers(0, 1), "b": st.sampled_from(["p", "q"])}),
+        "label": st.integers(0, 1),
+        "maybe": st.sampled_from([None, "", "m"]),
+    }
+)
+
+
+def assign(row):
+    row["size"] = len(row["text"])
+    return row
+
+
+def edit_in_place(row):
+    if row["n"] % 2:
+        row["meta"]["a"] = 7
+    return {"y": 1}
+
+
+def delete(row):
+    del row["x"]
+    return {"moved": row.pop("text")}
+
+
+ROW_MAPS = [
+    lambda row: {"upper": row["text"].upper()},
+    lambda row: {"text": row["text"] + "!", "n": row["n"] + 1},
+    lambda row: {"text": "even"} if row["n"] % 2 == 0 else {},
+    lambda row: {"pick": str(row["text"]) if row["n"] > 1 else str(row["meta"]["b"])},
+    lambda row: {"got": int(row.get("absent", 3)) + int(row.get("n"))},
+    lambda row: {"has": "extra" in row, "count": len(row)},
+    lambda row: {**row, "twice": row["x"] * 2},
+    lambda row: row | {"label": 1 - row["label"]},
+    lambda row: {"some": row["text"] if row["n"] > 2 else None},
+    lambda row: {"kept": [int(tag) for tag in row["tags"] if tag]},
+    lambda row: {"mix": int(row["n"]) if row["n"] % 2 else float(row["n"]) / 4},
+    lambda row: {"n": float(row["n"]), "input_ids": [int(row["n"]), 5]},
+    lambda row: {"nested": {"k": [{"v": int(row["n"])}]}, "grid": np.full((2, 2), row["n"], np.float32)},
+    lambda row: {"constant": 1},
+    lambda row: None,
+    assign,
+    edit_in_place,
+    delete,
+    None,
+]
+BATCH_MAPS = [
+    lambda batch: {"size": [len(text) for text in batch["text"]]},
+    lambda batch: {"n": [n + 1 for n in batch["n"]], "rows": [len(batch["n"])] * len(batch["n"])},
+    lambda batch: {"total": np.cumsum(batch["x"]), "attention_mask": [[1, 0]] * len(batch["x"])},
+    lambda batch: {**batch, "first": [str(batch["text"][0])] * len(batch["text"])},
+    lambda batch: {name: list(batch[name]) * 2 for name in batch},
+    lambda batch: {name: [v for v, n in zip(batch[name], batch["n"]) if n > 1] for name in batch},
+    lambda batch: pa.table({"only": [int(n) for n in batch["n"]][:2]}),
+]
+ROW_FILTERS = [
+    lambda row: row["n"] > 1,
+    lambda row: row.get("maybe"),
+    lambda row: row["n"] and "a" in row["text"],
+    None,
+]
+BATCH_FILTERS = [lambda batch: [n == max(batch["n"]) for n in batch["n"]]]
+SPECIAL = [
+    (False, lambda n, text: {"both": f"{n}{text}"}, {"input_columns": ["n", "text"]}),
+    (False, lambda row, i: {"at": i + int(row["n"])}, {"with_indices": True}),
+    (False, lambda row, rank: {"rank": rank}, {"with_rank": True}),
+    (False, lambda row, k: {"scaled": int(row["n"]) * k}, {"fn_kwargs": {"k": 3}}),
+    (False, lambda batch, at: {"at": at}, {"with_indices": True, "batched": True, "batch_size": 2}),
+    (True, lambda n, i: (n + i) % 2, {"input_columns": "n", "with_indices": True}),
+]
+BATCHED = {"batched": st.just(True), "batch_size": st.sampled_from([1, 2, 3, None])}
+REMOVE = {"remove_columns": st.sampled_from(["text", ["n", "tags"], list(FEATURES)])}
+BATCH_EXTRAS = {**REMOVE, "drop_last_batch": st.booleans(), "try_original_type": st.just(True)}
+STEP = st.one_of(
+    st.tuples(st.just(False), st.sampled_from(ROW_MAPS), st.fixed_dictionaries({}, optional=REMOVE)),
+    st.tuples(st.just(False), st.sampled_from(ROW_MAPS), st.just({})),
+    st.tuples(st.just(False), st.sampled_from(BATCH_MAPS), st.fixed_dictionaries(BATCHED, optional=BATCH_EXTRAS)),
+    st.tuples(st.just(True), st.sampled_from(ROW_FILTERS), st.just({})),
+    st.tuples(st.just(True), st.sampled_from(BATCH_FILTERS), st.fixed_dictionaries(BATCHED)),
+    st.sampled_from(SPECIAL),
+)
+EDITS = {
+    "append": lambda data, more: (
+        concatenate_datasets([data, more.cast(data.features)]) if "extra" not in data.features else data
+    ),
+    "shuffle": lambda data, _: data.shuffle(seed=1),
+    "filter": lambda data, _: data.filter(lambda n: n != 1, input_columns="n"),
+    "slice": lambda data, _: data.select(range(len(data) // 2, len(data))) if len(data) else data,
+    "repeat": lambda data, _: data.select([0, len(data) - 1, 0]) if len(data) else data,
+    "change": lambda data, _: data.map(lambda n: {"n": 4 - n}, input_columns="n"),
+    "add": lambda data, _: (
+        data.add_column("extra", [1] * len(data)) if len(data) and "extra" not in data.features else data
+    ),
+}
+FORMATS = [{}, {}, {"type": "numpy"}, {"type": "numpy", "columns": ["n", "x"], "output_all_columns": True}]
+
+
+def assert_same(ours, stock):
+    assert ours.column_names == stock.column_names
+    assert ours.features == stock.features
+    assert ours.format == stock.format
+    assert ours.with_format(None).to_list() == stock.with_format(None).to_list()
+
+
+@settings(max_examples=max(settings.default.max_examples, 150))
+@given(
+    rows=st.lists(ROW, min_size=1, max_size=7),
+    more=st.lists(ROW, min_size=1, max_size=2),
+    step=STEP,
+    edits=st.lists(st.sampled_from(sorted(EDITS)), max_size=3),
+    form=st.sampled_from(FORMATS),
+    stored=st.booleans(),
+    share=st.booleans(),
+)
+def test_results_equal_stock_cold_warm_and_pickled(rows, more, step, edits, form, stored, share):
+    is_filter, function, options = step
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        if share:
+            patch.setattr(assemble, "SHARE_BYTES", 0)
+            patch.setattr(assemble, "SHARE_ROW_BYTES", 0)
+        data = Dataset.from_list(rows, features=FEATURES)
+        data = on_disk(data, folder) if stored else data
+        for edit in [None, *edits]:
+            data = EDITS[edit](data, Dataset.from_list(more, features=FEATURES)) if edit else data
+            given_ = data.with_format(**form)
+            try:
+                stock = (given_.filter if is_filter else given_.map)(function, **options, load_from_cache_file=False)
+            except Exception:
+                continue  # Where only dscache succeeds, test_differences.py says what it gives.
+            for warm in (False, True):
+                ours = (cached_filter if is_filter else cached_map)(
+                    given_, function, **options, cache_dir=folder + "/c"
+                )
+                assert not warm or last().status == "hit"
+                assert_same(ours, stock)
+                assert_same(pickle.loads(pickle.dumps(ours)), stock)
+
+
+DATA = Dataset.from_dict({"n": [1, 2, 3], "text": ["a", "b", "c"]})
+
+
+@pytest.mark.parametrize(
+    ("form", "function", "options"),
+    [
+        ("pandas", lambda frame: frame.assign(m=frame.n * 2), {"batched": True}),
+        ("pandas", lambda frame: frame[frame.n != 2], {"batched": True}),
+        ("pandas", lambda frame: frame.assign(m=frame.n * 2), {}),
+        ("pandas", lambda frame: {"m": frame.n * 2}, {"batched": True}),
+        ("arrow", lambda table: table.append_column("m", table["n"]), {"batched": True, "batch_size": 2}),
+        ("arrow", lambda table: table.select(["text"]), {}),
+        ("arrow", lambda table: {"m": table["n"]}, {}),
+        ("torch", lambda row: {"m": row["n"] * 0.5}, {}),
+        ("torch", lambda batch: {"m": batch["n"][:, None].repeat(1, 2).bfloat16()}, {"batched": True}),
+        ("polars", lambda frame: frame.head(1), {"batched": True}),
+        (None, lambda batch: {"n": [float(n) for n in batch["n"]]}, {"batched": True, "try_original_type": False}),
+        (None, lambda row: {"d": {"a": 1} if row["n"] > 1 else {"b": "x"}}, {}),
+        (None, lambda row: {"d": [{"a": 1}, {"b": "x"}]}, {}),
+        (None, lambda row: {"input_ids": [2**40]}, {}),
+        (None, lambda row: {"empty": np.zeros(0, np.float32), "scalar": np.int16(3), "pair": (1, 2)}, {}),
+        (
+            None,
+            lambda row: {"text": "yes"},
+            {"features": Features(text=ClassLabel(names=["no", "yes"]), n=Value("int8"))},
+        ),
+        (
+            None,
+            lambda row: {"g": np.ones((2, 2))},
+            {"features": Features(g=Array2D((2, 2), "float32")), "remove_columns": ["n", "text"]},
+        ),
+        (None, lambda row: {}, {"remove_columns": ["n", "text"]}),
+        (
+            None,
+            lambda row: {"m": 1},
+            {"keep_in_memory": True, "desc": "d", "writer_batch_size": 2, "disable_nullable": False},
+        ),
+    ],
+)
+def test_formats_and_options_match_stock(form, function, options):
+    if form in ("torch", "polars"):
+        pytest.importorskip(form)
+    data = DATA.with_format(form)
+    for _ in range(2):
+        assert_same(cached_map(data, function, **options), data.map(function, **options))
+
+
+def test_a_transform_is_applied_and_carried_over():
+    data = DATA.with_transform(lambda batch: {"loud": [text.upper() for text in batch["text"]]})
+    assert_same(cached_map(data, lambda row: {"m": row["loud"]}), data.map(lambda row: {"m": row["loud"]}))
+    assert cached_filter(data, lambda row: row["loud"] == "B")[:] == {"loud": ["B"]}
+
+
+def test_a_filter_gets_a_dict():
+    kept = cached_filter(DATA, lambda row: isinstance(row, dict) and '"b"' in json.dumps(row))
+    assert kept["n"][:] == [2]
+
+
+def test_a_dataset_dict_is_one_step_and_can_pass_its_split():
+    splits = DatasetDict(train=DATA, test=DATA.select([0]), empty=DATA.select([]))
+    ours = cached_map(splits, lambda row, split: {"from": split}, with_split=True)
+    assert (type(ours), last().rows_computed) == (DatasetDict, 4)
+    for name, stock in splits.map(lambda row, split: {"from": split}, with_split=True).items():
+        assert_same(ours[name], stock)

@@ -1,0 +1,97 @@
+"""Helpers that several test modules share."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import textwrap
+import time
+from pathlib import Path
+
+import numpy as np
+from datasets import Dataset, load_from_disk
+
+import dscache
+
+
+def called(tag=""):
+    """Count a call, in any process. A file that is only appended to is no part of a key."""
+    with open(os.environ["DSCACHE_DIR"] + ".calls", "a") as file:
+        file.write(f"{tag}\n")
+
+
+def tags():
+    """The tags of the calls since the last look."""
+    log = Path(os.environ["DSCACHE_DIR"] + ".calls")
+    found = log.read_text().splitlines() if log.exists() else []
+    log.unlink(missing_ok=True)
+    return found
+
+
+def calls():
+    return len(tags())
+
+
+def calls_so_far():
+    log = Path(os.environ["DSCACHE_DIR"] + ".calls")
+    return len(log.read_text().splitlines()) if log.exists() else 0
+
+
+def switched(name):
+    """Whether a switch is on, asked in a way that dscache cannot see, as with a server that is down."""
+    return getattr(sys, "_test_switch_" + name, False)
+
+
+def last():
+    return dscache.history()[-1]
+
+
+def numbers(count, start=0):
+    rows = range(start, start + count)
+    return Dataset.from_dict({"n": list(rows), "text": [f"row {n}" for n in rows]})
+
+
+def on_disk(dataset, folder):
+    path = tempfile.mkdtemp(dir=folder)
+    dataset.save_to_disk(path)
+    return load_from_disk(path)
+
+
+def bytes_in(folder):
+    return sum(path.stat().st_size for path in Path(folder).rglob("*") if path.is_file())
+
+
+def picture(path, seed=0, side=16):
+    from PIL import Image
+
+    Image.fromarray(np.random.default_rng(seed).integers(0, 256, (side, side, 3), np.uint8)).save(path)
+    return str(path)
+
+
+def start(folder, code, *arguments, name="script.py", **options):
+    """Start a script that can import this module."""
+    script, text = Path(folder) / name, textwrap.dedent(code)
+    if not script.exists() or script.read_text() != text:
+        script.write_text(text)
+    env = {**os.environ, "PYTHONPATH": str(Path(__file__).parent), **options.pop("env", {})}
+    command = [sys.executable, str(script), *map(str, arguments)]
+    return subprocess.Popen(
+        command, cwd=folder, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options
+    )
+
+
+def finish(process):
+    out, err = process.communicate(timeout=240)
+    assert process.returncode == 0, err
+    return out, err
+
+
+def run(folder, code, *arguments, **options):
+    return finish(start(folder, code, *arguments, **options))
+
+
+def wait_for(condition, seconds=90):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.01)
