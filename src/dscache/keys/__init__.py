@@ -2,10 +2,11 @@
 
 from dscache.keys.capture import Capture, describe, fingerprint
 from dscache.keys.origin import is_user_code
+from dscache.keys.packing import pack
 from dscache.keys.privacy import redact
 from dscache.keys.reads import Read, holds, path_of, read_change, read_file, read_place
 from dscache.keys.recipe import Part, Recipe, compare
-from dscache.keys.shipping import pack, unpack
+from dscache.keys.unpacking import unpack
 from dscache.keys.values import register_hasher
 from dscache.keys.watch import observe
 

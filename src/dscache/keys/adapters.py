@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import gc
+import json
 import sys
+from array import array as packed
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,6 +13,7 @@ from dscache.keys.shapes import Kind, Shape, attributes, streamed
 
 Adapter = Callable[[Any], Shape]
 INERT = Shape("inert")
+BOOKKEEPING = {"_stop_words_id"}  # scikit-learn keeps an address here.
 _BLOCK = 1 << 22
 _adapters: dict[str, Adapter] = {}
 # These do not decide what a function returns.
@@ -91,7 +95,6 @@ _adapters |= {
     "pandas.Series": lambda series: _of("series", series.name, series.index, _pandas_values(series), series.attrs),
     "polars.DataFrame": lambda frame: _of("polars", frame.to_arrow()),
     "polars.Series": lambda series: _of("polars", series.name, series.to_arrow()),
-    "xarray.Variable": lambda value: _of("variable", value.dims, _xarray_values(value._data), value.attrs),
     "xarray.DataArray": lambda array: _of("array", array.name, array.variable, dict(array.coords.variables)),
     "xarray.Dataset": lambda data: _of("dataset", dict(data.variables), set(data.coords), data.attrs),
     "xarray.CachingFileManager": lambda files: _of("file", _content(files._args[0]), files._kwargs),
@@ -154,6 +157,11 @@ def _blocks(array: Any, contiguous: Callable[[Any], Any]) -> Iterator[Any]:
     else:
         for index in range(len(array)):
             yield from _blocks(array[index, ...], contiguous)
+
+
+@_adapts("numpy.ufunc")
+def _ufunc(ufunc: Any) -> Shape:
+    return _of("ufunc", ufunc.__name__, *filter(callable, gc.get_referents(ufunc)))
 
 
 @_adapts("torch.Tensor")
@@ -237,9 +245,15 @@ def _image(image: Any) -> Shape:
     return _of("image", pixels, image.getpalette(), image.info)
 
 
-def _xarray_values(data: Any) -> Any:
-    """A lazy array counts by its file. The wrappers around it change once it has been read."""
-    return data.array if type(data).__name__ in ("MemoryCachedArray", "PandasIndexingAdapter") else data
+@_adapts("xarray.Variable")
+def _variable(variable: Any) -> Shape:
+    """One that is still on disk counts by its file. Reading it into memory is no change."""
+    data, kind = variable._data, Kind.FIRM
+    if type(data).__name__ == "MemoryCachedArray":
+        data, kind = Shape("cached", [("", data.array)], Kind.PLAIN, unordered=True), Kind.LIBRARY
+    elif type(data).__name__ == "PandasIndexingAdapter":
+        data = data.array
+    return _of("variable", variable.dims, data, variable.attrs, kind=kind)
 
 
 @_adapts("dask.Array", "dask.Bag", "dask.Delayed", "dask.FrameBase")
@@ -257,6 +271,10 @@ def _tokenizer(tokenizer: Any) -> Shape:
 def _vocabulary(tokenizer: Any) -> Shape:
     names = ("model", "normalizer", "pre_tokenizer", "post_processor", "decoder")
     stages = {name: stage.__getstate__() for name in names if (stage := getattr(tokenizer, name)) is not None}
+    if type(tokenizer.model).__name__ == "Unigram":  # Its scores lose their last digit on the way to a worker.
+        model = json.loads(stages["model"])
+        pieces, scores = zip(*model.pop("vocab"))
+        stages["model"] = model, pieces, packed("f", scores)
     added = {index: token.__getstate__() for index, token in sorted(tokenizer.get_added_tokens_decoder().items())}
     return _of("vocabulary", added, tokenizer.encode_special_tokens, **stages)
 
@@ -265,5 +283,10 @@ def _vocabulary(tokenizer: Any) -> Shape:
 def _wrapped_tokenizer(tokenizer: Any) -> Shape:
     """Each call sets the backend's truncation and padding afresh, so what the last call left there does not count."""
     backend = attributes(tokenizer).get("_tokenizer")
-    replaced = {"_tokenizer": _vocabulary(backend)} if hasattr(backend, "get_added_tokens_decoder") else {}
-    return _without(tokenizer, "deprecation_warnings", "cache", "tokens_trie", "init_kwargs", **replaced)
+    volatile = ["deprecation_warnings", "cache", "tokens_trie", "init_kwargs", "files_loaded"]
+    if not hasattr(backend, "get_added_tokens_decoder"):
+        return _without(tokenizer, *volatile)
+    sources = [
+        name for name in attributes(tokenizer) if name.endswith("_file") or name.startswith(("_vocab", "_merges"))
+    ]
+    return _without(tokenizer, *volatile, *sources, _tokenizer=_vocabulary(backend))

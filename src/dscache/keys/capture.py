@@ -40,7 +40,7 @@ class Capture:
         reached = tuple(sorted(name for name in walk.modules if name and qualified(name, "")))
         self.recipe = Recipe(walk.key(), tuple(_parts(walk)), reached)
         self.notes = tuple(dict.fromkeys(_notes(walk, reached)))
-        self.unmatched = walk.ignored.unmatched(walk.strings, bool(walk.names & {"environ", "getenv"}))
+        self.unmatched = walk.ignored.unmatched(walk.strings, walk.stored, bool(walk.names & {"environ", "getenv"}))
         self.reads = tuple(dict.fromkeys(read for fill in walk.fills.values() if fill.stands for read in fill.reads))
 
     def clear_caches(self) -> None:

@@ -53,13 +53,14 @@ class Ignored:
         aliases = [name for name in self._names if inside and f".{name.partition('.')[2]}" == inside]
         return self.matches(full, f"{type(owner).__name__}.{end}", f"self.{end}", *aliases)
 
-    def unmatched(self, strings: set[str], reads_environment: bool) -> dict[str, list[str]]:
+    def unmatched(self, strings: set[str], stored: set[str], reads_environment: bool) -> dict[str, list[str]]:
         """Each with the closest names. Files and variables show only at run time, so what may be one passes."""
         found = {}
         for dotted, name in self._names.items():
             is_variable = name in os.environ or (reads_environment and name.isupper())
             is_file = _FILE.search(name) or os.path.lexists(name)
-            if not (dotted in self._matched or is_variable or is_file or name in strings):
+            is_unset = dotted.rpartition(".")[2] in stored  # An attribute that the function has yet to create.
+            if not (dotted in self._matched or is_variable or is_file or is_unset or name in strings):
                 found[name] = self._closest(name)
         return found
 

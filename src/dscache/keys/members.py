@@ -24,6 +24,7 @@ def _words(text: str) -> frozenset[str]:
 DATA = ATOMS | {list, tuple, dict, set, frozenset}
 # Code that uses one of these may take any attribute of an object.
 CHOOSES_NAMES = _words("getattr vars dir eval exec __dict__ __getattribute__ attrgetter methodcaller format format_map")
+TAKES_GLOBALS = _words("globals eval exec")
 READS_DOCS = _words(
     """__doc__ __annotations__ __code__ getdoc getsource getsourcelines signature get_type_hints get_annotations fields
     getfullargspec __dataclass_fields__ schema schema_json model_json_schema"""
@@ -41,7 +42,8 @@ PROTOCOLS = _words(
 )
 IGNORES_DOCS = _words("PIL dask datasets dscache numpy pandas pyarrow regex scipy sklearn tokenizers torch xarray")
 _DECLARATIONS = _words(
-    "__attrs_attrs__ __dataclass_fields__ __private_attributes__ __pydantic_decorators__ __pydantic_fields__"
+    """__attrs_attrs__ __dataclass_fields__ __match_args__ __private_attributes__ __pydantic_decorators__
+    __pydantic_fields__"""
 )
 _GENERATED = _words("_abc_impl _asdict _is_protocol _is_runtime_protocol _make _replace")
 _SHELL = re.compile(r"_+|_i+|_i?\d+|_[iod]h|_exit_code|In|Out|exit|quit|get_ipython|__\w+__|@.*")
@@ -56,6 +58,13 @@ def is_users(value: Any) -> bool:
     if type(value) is FunctionType:
         return origin.is_user_function(value) or is_users(vars(value).get("__wrapped__"))
     return origin.is_user_class(value if issubclass(type(value), type) else type(value))
+
+
+def patches(cls: Any) -> list[tuple[type, str, FunctionType]]:
+    """The user's functions that have been put into a library's class."""
+    bases = cls.__mro__[:-1] if issubclass(type(cls), type) else ()
+    functions = [(base, name, it) for base in bases for name, it in vars(base).items() if type(it) is FunctionType]
+    return [found for found in functions if origin.is_user_function(found[2])]
 
 
 def is_added_builtin(name: str) -> bool:
@@ -109,11 +118,10 @@ def is_driven_by_library(cls: type) -> bool:
     return any(not origin.is_user_class(base) and base.__module__ not in plain for base in (*cls.__mro__, type(cls)))
 
 
-def module_members(namespace: dict[str, Any], strings: set[str]) -> list[str]:
+def module_members(namespace: dict[str, Any]) -> list[str]:
     """What a name chosen at run time could mean. A notebook's history and results would make every key new."""
-    names = sorted(name for name in namespace if not _SHELL.fullmatch(name))
-    results = {name for name in names if type(namespace[name]).__name__ in ("Dataset", "DatasetDict", "Report")}
-    return [name for name in names if name not in results or any(name in string for string in strings)]
+    names = sorted(name for name in namespace if name == "__getattr__" or not _SHELL.fullmatch(name))
+    return [name for name in names if type(namespace[name]).__name__ not in ("Dataset", "DatasetDict", "Report")]
 
 
 def docs_of(value: Any) -> tuple[Any, Any]:

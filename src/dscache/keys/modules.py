@@ -12,6 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, Literal
+from weakref import WeakSet
 
 from dscache import files
 from dscache.errors import DscacheError
@@ -39,6 +40,7 @@ class _Loaded:
 
 
 _loaded: dict[str, _Loaded] = {}
+copies: WeakSet[ModuleType] = WeakSet()  # Those that `unpack` built.
 _users: dict[str, ModuleType] = {}
 _names: set[str] = set()
 

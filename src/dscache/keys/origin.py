@@ -13,6 +13,7 @@ from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
 OWN = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
+HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 PROJECT = "<project>"
 _STANDARD = tuple({os.path.dirname(os.__file__) + os.sep, sysconfig.get_path("stdlib") + os.sep})
 _SITE = re.compile(r".*[\\/](?:site|dist)-packages(?=[\\/])")
@@ -36,7 +37,7 @@ def _is_user(filename: str, namespace: dict[str, Any]) -> bool:
 
 def is_user_class(cls: type) -> bool:
     name = str(getattr(cls, "__module__", ""))
-    if not cls.__flags__ & (1 << 9) or cls.__flags__ & (1 << 8):  # Static or immutable, so written in C.
+    if not cls.__flags__ & HEAP_TYPE or cls.__flags__ & _IMMUTABLE_TYPE:  # Written in C.
         return False
     module = sys.modules.get(name) or sys.modules.get(name.partition(".")[0])
     if module is not None and is_user_module(module):
@@ -69,15 +70,14 @@ def is_user_module(module: ModuleType) -> bool:
 def is_user_file(filename: str) -> bool:
     if filename.startswith("<"):
         return not filename.startswith("<frozen ")
-    return not is_installed(os.path.abspath(filename))
+    path = os.path.abspath(filename)
+    folders = (entry for entry in sys.path if entry and path.startswith(entry + os.sep))
+    return not is_installed(path) and not any(_owner(folder, _top_name(path[len(folder) + 1 :])) for folder in folders)
 
 
 def is_installed(path: str) -> bool:
-    """Whether an absolute path lies in Python, dscache or an installed distribution."""
-    if path.startswith((OWN, *_STANDARD)) or ("-packages" in path and _SITE.match(path)):
-        return True
-    folders = (entry for entry in sys.path if entry and path.startswith(entry + os.sep))
-    return any(_owner(folder, _top_name(path[len(folder) + 1 :])) for folder in folders)
+    """Whether an absolute path lies in Python, dscache or a folder of installed packages."""
+    return path.startswith((OWN, *_STANDARD)) or ("-packages" in path and bool(_SITE.match(path)))
 
 
 def _top_name(relative: str) -> str:

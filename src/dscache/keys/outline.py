@@ -48,8 +48,10 @@ def _entries(path: str, value: Any, secret: bool, hasher: Hasher, depth: int) ->
         yield from sorted((f"{path}{{{label}}}", MEMBER) for label, _ in children)
     else:
         yield from [(path, f"a {type(value).__name__}")] if type(value) is not Shape else []
+        is_pair = len(children) == 2 and children[0][0] == "[0]" and type(children[0][1]) in (str, bytes)
         for label, child in children:
-            yield from _entries(path + label, child, is_secret_name(label), hasher, depth - 1)
+            name = repr(children[0][1][:60]) if is_pair and label == "[1]" else label
+            yield from _entries(path + label, child, is_secret_name(name), hasher, depth - 1)
 
 
 def _children(value: Any, hasher: Hasher) -> Iterator[tuple[str, Any]]:

@@ -12,7 +12,7 @@ from typing import Any
 
 from dscache.errors import UnhashableError
 from dscache.files import digest_json
-from dscache.keys import origin, taps
+from dscache.keys import members, origin
 from dscache.keys.ignoring import Ignored
 from dscache.keys.privacy import redact
 from dscache.keys.shapes import Kind, Shape
@@ -51,6 +51,7 @@ class Graph:
         self.filled_owners = {owner for owner, _ in FILLS}
         self.pieces: dict[str, Piece] = {}
         self.libraries: dict[str, Piece] = {}
+        self.names: set[str] = set()  # Every name that the reached code mentions.
         self.fills: dict[tuple[int, Any], Fill] = {}
         self.refused: set[tuple[int, Any]] = set()
         self.noted: dict[str, list[Any]] = {"cache": [], "property": [], "random": [], "place": []}
@@ -128,24 +129,29 @@ class Graph:
         return Shape(f"loaded under {history}", [("", value)], lenient=True)
 
     def note(self, what: str, value: Any) -> None:
-        self.library(value.__module__) if what == "library" else self.noted[what].append(value)
+        if what == "library":
+            self.library(value.__module__)
+        elif what == "name":
+            self.names.add(value)
+        else:
+            self.noted[what].append(value)
 
     def code(self, value: Any, held: bool) -> str | Shape:
-        value = taps.original(value)
         if isinstance(value, ModuleType):
             is_users = origin.is_user_module(value)
         else:
             is_users = origin.is_user_class(value) if isinstance(value, type) else _is_users_function(value)
         if is_users:
             return self.user_code(value, held)
+        if value.__name__ in members.CHOOSES_NAMES | members.READS_DOCS:  # It may go by another name in the code.
+            self.names.add(value.__name__)
         if isinstance(value, type):
             if value not in self._library_classes:
                 self._library_classes[value] = self._library_class(value)
             return self._library_classes[value]
         if isinstance(value, FunctionType):
             return self._library_function(value)
-        module = value if isinstance(value, ModuleType) else sys.modules[value.__module__]
-        self.library(module.__name__)
+        self.library(value.__name__)
         return str(value.__name__)
 
     def user_code(self, value: Any, held: bool) -> str:
@@ -156,9 +162,7 @@ class Graph:
         module = str(cls.__module__)
         self.library(module)
         name = f"{module.partition('.')[0] if origin.is_standard(module) else module}.{cls.__qualname__}"
-        members = [(name, member) for base in cls.__mro__[:-1] for name, member in vars(base).items()]
-        patches = [(f".{name}", it) for name, it in members if type(it) is FunctionType and _is_users_function(it)]
-        return Shape(name, patches)
+        return Shape(name, [(f".{name}", function) for _, name, function in members.patches(cls)])
 
     def _library_function(self, function: FunctionType) -> str | Shape:
         module = str(function.__globals__.get("__name__"))

@@ -8,8 +8,9 @@ from functools import lru_cache
 
 HIDDEN = "<hidden>"
 _WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
-_SECRET = {"apikey", "auth", "authorization", "bearer", "cookie", "credential", "credentials", "creds", "dsn", "key"}
-_SECRET |= {"keys", "pass", "passphrase", "passwd", "password", "pwd", "secret", "secrets", "signature", "token"}
+_SECRET = {"apikey", "auth", "authorization", "bearer", "cookie", "cookies", "credential", "credentials", "creds"}
+_SECRET |= {"dsn", "key", "keys", "pass", "passphrase", "passwd", "password", "passwords", "pwd", "secret", "secrets"}
+_SECRET |= {"signature", "token"}
 # A word that makes "token" or "key" a matter of text processing: pad_token, text_key.
 _HARMLESS = {"bos", "cls", "column", "eos", "label", "mask", "pad", "sep", "sort", "special", "text", "unk"}
 _FORMS = re.compile(
@@ -21,7 +22,7 @@ _FORMS = re.compile(
     re.VERBOSE,
 )
 _IN_URL = re.compile(r"(://[^\s/:@]*:)[^\s/]+(?=@)")
-_QUOTED = re.compile(r"""\b(\w[\w-]{0,60})(["']?\]?\s*(?::\s*\w+\s*=|==?|:|(?<=["']),)\s*[(\[]?[bfr]?)("+|'+)(.+?)\3""")
+_QUOTED = re.compile(r"""\b(\w[\w-]{0,60})(["']?\]?\s*(?::[\w |.\[\]]+=|==?|:|(?<=["']),)\s*[(\[]?[bfr]?)("+|'+)(.+?)\3""")
 _BARE = re.compile(r"(?<=[?&;\s\"'])(\w{1,60})=(?!<)([^\s&;,\"'()\[\]{}]+)(?![\w(\[])")
 
 

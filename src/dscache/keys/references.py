@@ -5,6 +5,7 @@ from __future__ import annotations
 import dis
 import importlib
 import importlib.util
+import re
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -59,10 +60,12 @@ def references(code: CodeType) -> References:
     chains = {chain for ops, free in scopes for chain in _chains(ops, free, aliases)}
     used = {chain.root for chain in chains if chain.scope == "closure"}
     chains |= {Chain("closure", name) for name in code.co_freevars if name not in used}
-    found.chains = sorted(chains, key=lambda chain: (chain.scope, str(chain)))
-    for inner in nested(code):
-        found.names.update(inner.co_names)
+    found.names = {name for inner in nested(code) for name in inner.co_names}
     found.strings = {text for ops, _ in scopes for op, value in ops if op == "CONST" for text in _strings(value)}
+    if found.names & {"eval", "query"}:  # Names in an expression. In one for pandas, they follow an @.
+        pattern = r"[A-Za-z_]\w*" if Chain("global", "eval") in chains else r"@(\w+)"
+        chains |= {Chain("global", name) for text in found.strings for name in re.findall(pattern, text)}
+    found.chains = sorted(chains, key=lambda chain: (chain.scope, str(chain)))
     return found
 
 

@@ -8,7 +8,7 @@ import marshal
 import operator
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from enum import Enum
 from functools import cached_property
 from itertools import islice
@@ -128,8 +128,8 @@ def cached_properties(cls: type) -> frozenset[str]:
 def reduced(value: Any) -> tuple[dict[str, Any], list[Any]]:
     """An object as pickle sees it: its named attributes, and whatever else it is made from."""
     reducer = copyreg.dispatch_table.get(type(value))
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    is_deprecated = type(value).__module__ == "itertools"
+    with warnings.catch_warnings(record=True) if is_deprecated else nullcontext():
         recipe: Any = reducer(value) if reducer else type(value).__reduce_ex__(value, 4)
     if isinstance(recipe, str):
         return {}, [recipe, getattr(value, "__dict__", {}).get("__wrapped__")]

@@ -148,24 +148,26 @@ def _alone(statement: ast.stmt) -> ast.Module:
 
 def _compiled_at(tree: ast.Module | None, node: Definition, flags: int) -> list[CodeType]:
     name = getattr(node, "name", "<lambda>")
-    found = [code for code in _compile(tree, flags) if (code.co_name, code.co_firstlineno) == (name, _first_line(node))]
+    found = _compile(tree, flags).get((name, _first_line(node)), [])
     if len(found) < 2 or not isinstance(node, ast.Lambda):
         return found
     # Lambdas that share a line are told apart by moving this one to a line of its own.
     lines = node.lineno, node.end_lineno
     node.lineno, node.end_lineno = 1_000_000, 1_000_001
     try:
-        return [code for code in _compile.__wrapped__(tree, flags) if code.co_firstlineno == node.lineno]
+        return _compile.__wrapped__(tree, flags).get((name, node.lineno), [])
     finally:
         node.lineno, node.end_lineno = lines
 
 
 @lru_cache(maxsize=64)
-def _compile(tree: Any, flags: int) -> list[CodeType]:
+def _compile(tree: Any, flags: int) -> dict[tuple[str, int], list[CodeType]]:
+    found: dict[tuple[str, int], list[CodeType]] = {}
     with suppress(SyntaxError, ValueError, TypeError, RecursionError), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return list(nested(compile(tree, "<source>", "exec", flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, True)))
-    return []
+        for code in nested(compile(tree, "<source>", "exec", flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, True)):
+            found.setdefault((code.co_name, code.co_firstlineno), []).append(code)
+    return found
 
 
 def nested(code: CodeType) -> Iterator[CodeType]:
@@ -187,6 +189,7 @@ def _signature(value: Any) -> Any:
     return [_signature(item) for item in value] if isinstance(value, tuple) else ascii(value)
 
 
+@lru_cache(maxsize=4096)
 def _source(text: str, node: Definition) -> Source:
     if isinstance(node, ast.Lambda):
         shown = ast.get_source_segment(text, node) or ""

@@ -126,7 +126,7 @@ def _replace(owner: Any, name: str, tap: Any) -> Any:
     setattr(owner, name, tap)
     if type(tap) is type(install) and isinstance(owner, type(sys)):
         tap.__module__, tap.__qualname__ = owner.__name__, name  # Where pickle will look for it.
-    for namespace in modules.user_namespaces():
+    for namespace in (*modules.user_namespaces(), *map(vars, modules.copies)):
         namespace.update({alias: tap for alias, value in list(namespace.items()) if value is plain})
     return tap
 

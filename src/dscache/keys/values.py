@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Protocol
 import xxhash
 
 from dscache.errors import BadType
-from dscache.keys import adapters, origin, shapes
+from dscache.keys import adapters, origin, shapes, taps
 from dscache.keys.shapes import ATOMS, Kind, Shape
 from dscache.keys.slots import DRIFT, Absent, Slot
 
@@ -188,6 +188,7 @@ class Hasher:
         return value
 
     def _shape(self, label: str, value: Any, lenient: bool) -> Shape:
+        value = taps.original(value)
         cls = type(value)
         if cls is Shape:
             return value  # type: ignore[no-any-return]
@@ -224,12 +225,16 @@ class Hasher:
         shape = adapter(value)
         if shape.head in ("cache", "random"):
             self._context.note(str(shape.head), value)
+        if shape.head in ("method", "builtin"):
+            self._context.note("name", getattr(value, "__name__", ""))
         if shape is adapters.INERT:
             return shape
         if not is_users:
             self._context.note("library", type(value))
             return shape
-        own = {} if isinstance(value, Enum) or shape.kind is Kind.LIBRARY else shapes.attributes(value)
+        if shape.kind is Kind.LIBRARY:
+            return shape._replace(kind=Kind.USER)
+        own = {} if isinstance(value, Enum) else shapes.attributes(value)
         return Shape("subclass", [("", type(value)), ("", shape), *_labelled(own)], Kind.USER)
 
     def _instance(self, value: Any, kind: Kind, cached: frozenset[str]) -> Shape:
@@ -275,13 +280,14 @@ def _replaced(value: Any, stand_in: Any) -> Shape:
 
 
 def _library_kind(cls: type) -> Kind:
-    """Containers, iterators and the standard library's objects change only when the user's code changes them."""
-    is_firm = origin.is_standard(cls.__module__) or hasattr(cls, "__contains__") or hasattr(cls, "__next__")
+    """Containers, iterators, generators and standard objects change only when the user's code changes them."""
+    is_basic = origin.is_standard(cls.__module__) or cls.__module__.startswith("numpy.random")
+    is_firm = is_basic or hasattr(cls, "__contains__") or hasattr(cls, "__next__")
     return Kind.FIRM if is_firm else Kind.LIBRARY
 
 
 def _is_library_cache(name: str, value: Any) -> bool:
-    return name.rpartition("_")[2] == "cache" and isinstance(value, dict)
+    return name in adapters.BOOKKEEPING or (name.rpartition("_")[2] == "cache" and isinstance(value, dict))
 
 
 def _hides_state(cls: type) -> bool:

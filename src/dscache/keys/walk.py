@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import re
 import sys
+from functools import WRAPPER_ASSIGNMENTS
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -29,7 +30,6 @@ def qualified(module: Any, name: str) -> str:
 class Walk(Graph):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self.names: set[str] = set()  # Every name that the reached code mentions.
         self.stored: set[str] = set()
         self.strings: set[str] = set()
         self.modules: set[str] = set()
@@ -99,7 +99,7 @@ class Walk(Graph):
         self._passed_names |= found.names if source.passed is None else source.passed
         if defaults := _defaults(function):
             self.add_value("function", piece.name, piece.label + " defaults", "", Shape("defaults", defaults))
-        for name in sorted(vars(function)):
+        for name in sorted(vars(function).keys() - {*WRAPPER_ASSIGNMENTS}):
             self._part_of(piece, f".{name}", Slot(function, name))
         for name in sorted(found.imports):
             self._import(absolute(name, function.__globals__), function.__globals__)
@@ -130,7 +130,7 @@ class Walk(Graph):
         if chain.root in namespace or chain.root not in vars(builtins):
             name = qualified(namespace.get("__name__"), chain.root)
             return self._variable(Slot(namespace, chain.root), name, chain.steps, namespace)
-        if chain.root in ("globals", "eval", "exec"):
+        if chain.root in members.TAKES_GLOBALS:
             self._whole(namespace)
         taps.wanted.update({"__import__"} if chain.root in ("__import__", "eval", "exec") else ())
         is_added = members.is_added_builtin(chain.root)
@@ -173,7 +173,7 @@ class Walk(Graph):
 
     def _whole(self, namespace: dict[str, Any]) -> None:
         module = namespace.get("__name__")
-        for name in members.module_members(namespace, self.strings):
+        for name in members.module_members(namespace):
             link = self._variable(Slot(namespace, name), qualified(module, name), (), namespace, lenient=True)
             self.current.links[f"any {name}"] = link
 
@@ -193,7 +193,7 @@ class Walk(Graph):
             slot = Slot(vars(value), step.key)
             value = slot.get()
             is_setting = is_loaded and type(value) in members.DATA and not dotted.startswith("sys.path")
-            if is_setting or members.is_users(value):
+            if is_setting or members.is_users(value) or members.patches(value):
                 place = name + "".join(map(str, steps[: index + 1]))
                 self.current.links[place] = self._variable(slot, place, (), namespace, lenient=True)
 
@@ -201,6 +201,7 @@ class Walk(Graph):
         cls = piece.subject
         may_be_any = self.names & members.CHOOSES_NAMES or self.libraries.keys() - members.TAME or id(cls) in self._held
         is_whole = may_be_any or members.is_driven_by_library(cls)
+        mentioned = mentioned | set(getattr(cls, "__match_args__", ()))
         for name in members.class_members(cls):
             if is_whole or name in mentioned or members.is_dunder(name):
                 is_real = members.stand_in(cls, name) is vars(cls)[name]

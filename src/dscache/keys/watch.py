@@ -20,7 +20,9 @@ _SYSTEM = ("/proc/", "/sys/", "/dev/", "/etc/ssl/", "/usr/share/zoneinfo/")
 # Modules that only pass on the question of whoever called them.
 _RELAYS = {"os", "genericpath", "posixpath", "ntpath", "pathlib", "glob", "collections", "_collections_abc", "string"}
 # Modules that read source files to show them, or probe the system, whoever called them.
-_BYSTANDERS = {"linecache", "logging", "warnings", "traceback", "tempfile", "mimetypes", "platform", "coverage"}
+_BYSTANDERS = {"inspect", "logging", "warnings", "traceback", "tempfile", "mimetypes", "platform", "coverage"}
+# Modules that call whatever function the user hands them.
+_RUNNERS = {"threading", "concurrent.futures.thread", "multiprocessing.pool"}
 _TESTS = {"exists", "lexists", "isfile", "isdir", "is_file", "is_dir", "glob", "iglob", "rglob", "access"}
 _active: list[Observer] = []
 _hooked: list[bool] = []
@@ -32,7 +34,7 @@ class Observer:
     def __init__(self, ignore: Iterable[str], memo: Path | None) -> None:
         self.reads: list[Read] = []
         self._ignore, self._memo = tuple(ignore), memo
-        self._made: set[str] = set()
+        self.scratch: set[str] = set()
 
     def __enter__(self) -> list[Read]:
         if not _hooked:
@@ -58,23 +60,24 @@ class Observer:
             return
         self.reads.append(reads.probe(kind, target, self._memo))
 
-    def made(self, target: str, *, is_file: bool = True) -> None:
-        """The function creates `target`, so neither its content nor its absence until now is an input."""
-        path = os.path.abspath(target)
-        if not self._counts(path):
-            return
-        self._made.add(path)
-        absent = [read for read in self.reads[-64:] if read.digest == reads.MISSING or read.kind == "exists"]
-        for read in absent:
-            if os.path.abspath(reads.path_of(read) or "") == path:
-                self.reads.remove(read)
-        if is_file:
+    def made(self, target: str) -> None:
+        """A file that is written and read back is scratch. One that was looked for first is a cache, and will count."""
+        if self._counts(path := os.path.abspath(target)):
+            self.scratch.update([] if self.forget(target) else [path])
             self.reads.append(Read("written", reads.name_of(target), ""))
 
+    def forget(self, target: str) -> bool:
+        """The function creates `target`, so its absence until now is no input."""
+        name = reads.name_of(target)
+        absent = [read for read in self.reads[-64:] if (read.name, read.digest) == (name, reads.MISSING)]
+        for read in absent:
+            self.reads.remove(read)
+        return bool(absent)
+
     def _is_scratch(self, path: str) -> bool:
-        while self._made and path not in self._made and path != os.path.dirname(path):
+        while self.scratch and path not in self.scratch and path != os.path.dirname(path):
             path = os.path.dirname(path)
-        return path in self._made
+        return path in self.scratch
 
     def _counts(self, path: str) -> bool:
         if (path.startswith(_SYSTEM) and not path.startswith("/dev/shm/")) or origin.is_installed(path):
@@ -143,14 +146,14 @@ def _package(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
-def _asker(callers: list[FrameType]) -> tuple[FrameType | None, str]:
-    """The code that wants to know, and the standard function through which it asked."""
+def _asker(callers: list[FrameType]) -> tuple[FrameType | None, str, bool]:
+    """The code that wants to know, the standard function through which it asked, and whether it is the user's."""
     through = ""
     for frame in callers:
         if _package(frame) not in _RELAYS or origin.is_user_code(frame):
-            return frame, through
+            return frame, through, origin.is_user_code(frame) or frame.f_globals.get("__name__") in _RUNNERS
         through = frame.f_code.co_name
-    return None, through
+    return None, through, False
 
 
 def _is_bystander(callers: list[FrameType]) -> bool:
@@ -182,11 +185,11 @@ def _list(listener: Observer, callers: list[FrameType], target: Any) -> None:
 
 
 def _stat(listener: Observer, callers: list[FrameType], target: Any) -> None:
-    asker, through = _asker(callers)
+    asker, through, is_users = _asker(callers)
     if asker is None or _is_bystander(callers):
         return
     path = os.fsdecode(target)
-    if not origin.is_user_code(asker):
+    if not is_users:
         # A library that looks for a file often goes on to read it in native code, where no hook sees it.
         if through in _TESTS and not origin.is_standard(_package(asker)) and os.path.isfile(path):
             listener.read("file", path)
@@ -199,8 +202,8 @@ def _stat(listener: Observer, callers: list[FrameType], target: Any) -> None:
 
 
 def _variable(listener: Observer, callers: list[FrameType], name: Any) -> None:
-    asker, through = _asker(callers)
-    if asker and origin.is_user_code(asker) and through not in ("expanduser", "home"):
+    _, through, is_users = _asker(callers)
+    if is_users and through not in ("expanduser", "home"):
         listener.read("env", os.fsdecode(name))
 
 
@@ -219,8 +222,16 @@ def _module(listener: Observer, callers: list[FrameType], name: str) -> None:
 
 
 def _mkdir(listener: Observer, callers: list[FrameType], target: Any, *_: Any) -> None:
+    listener.forget(os.fsdecode(target))
     if any(_package(frame) == "tempfile" for frame in callers[:2]):
-        listener.made(os.fsdecode(target), is_file=False)
+        listener.scratch.add(os.path.abspath(os.fsdecode(target)))
+
+
+def _remove(listener: Observer, _: list[FrameType], target: Any, *__: Any) -> None:
+    """A file that the function writes and then removes was scratch after all."""
+    name = reads.name_of(os.fsdecode(target))
+    if Read("written", name, "") in listener.reads[-64:]:
+        listener.reads[:] = [read for read in listener.reads if read.name != name]
 
 
 def _rename(listener: Observer, _: list[FrameType], old: Any, new: Any, *__: Any) -> None:
@@ -229,6 +240,6 @@ def _rename(listener: Observer, _: list[FrameType], old: Any, new: Any, *__: Any
 
 
 _EVENTS = {"open": _open, "os.listdir": _list, "os.scandir": _list, "os.mkdir": _mkdir, "os.rename": _rename}
-_EVENTS["sqlite3.connect"] = _native
+_EVENTS |= {"os.remove": _remove, "sqlite3.connect": _native}
 _TAPS = {"stat": _stat, "env": _variable, "read": _native, "module": _module}
 _TAPS["write"] = lambda listener, _, target: listener.made(os.fsdecode(target))

@@ -1,0 +1,257 @@
+"""Sends the user's code to a worker by value, so that the worker runs what was hashed whatever its own files say."""
+
+from __future__ import annotations
+
+import abc
+import builtins
+import functools
+import gc
+import io
+import marshal
+import os
+import pkgutil
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import Enum
+from types import CellType, FunctionType, GetSetDescriptorType, MemberDescriptorType, ModuleType
+from typing import Any
+
+import cloudpickle
+
+from dscache.errors import DscacheError
+from dscache.keys import adapters, members, modules, origin, reads, shapes, source, taps, unpacking
+from dscache.keys.pieces import is_importable
+from dscache.keys.references import absolute, loaded_module, references, user_module
+from dscache.keys.slots import DRIFT, FILLS, Absent, Slot
+from dscache.keys.values import REGISTERED
+
+Bindings = Iterator[tuple[Any, str | None, Any]]  # Module, name, value.
+_MODULE_BASICS = ("__name__", "__package__", "__file__", "__doc__")
+_FUNCTION_FIELDS = ("__defaults__", "__kwdefaults__", "__name__", "__qualname__", "__module__", "__doc__")
+_LOCKS = {"lock": threading.Lock, "RLock": threading.RLock, "_local": threading.local}
+_packing = threading.RLock()
+
+
+def pack(obj: object) -> bytes:
+    """`obj` with all of the user's code and values that it reaches."""
+    file = io.BytesIO()
+    with _packing, reads.unobserved(), _unfilled():
+        packer = _Packer(file)
+        try:
+            packer.dump((unpacking.process(), origin.project_root(), list(sys.path), DRIFT))
+            packer.dump((obj, REGISTERED))
+            packer.dump(packer.subclasses())
+        except Exception as error:
+            raise DscacheError(
+                f"Cannot send {packer.culprit()} to a worker ({error}). Create it inside the function, on first use,"
+                " or run without num_proc and executor."
+            ) from None
+    return file.getvalue()
+
+
+@contextmanager
+def _unfilled() -> Iterator[None]:
+    """A lazily loaded model travels as the None that it stands for, and each worker loads its own."""
+    fills = [fill for fill in FILLS.values() if fill.stands and fill.slot.get() is fill.value]
+    try:
+        for fill in fills:
+            fill.slot.set(fill.empty)
+        yield
+    finally:
+        for fill in fills:
+            fill.slot.set(fill.value)
+
+
+class _Namespace:
+    """Stands for a module that gets only the names that code takes from it. Pickle would copy its dict whole."""
+
+    def __init__(self, inside: dict[str, Any]) -> None:
+        self.inside = inside
+
+    def __reduce__(self) -> Any:
+        basics = {name: self.inside[name] for name in _MODULE_BASICS if name in self.inside}
+        basics |= {"__path__": list(self.inside["__path__"])} if "__path__" in self.inside else {}
+        is_current = getattr(loaded_module(basics.get("__name__", ""), self.inside), "__dict__", None) is self.inside
+        return unpacking.make_module, (basics, is_current)
+
+
+class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: Any, is_trial: bool = False) -> None:
+        super().__init__(file, protocol=5)
+        self._is_trial = is_trial
+        self._namespaces: dict[int, _Namespace] = {}
+        self._sent: dict[tuple[int, str], Any] = {}
+        self._classes: list[type] = []
+        self._names: set[str] = set()
+        self._last: Any = None
+
+    def culprit(self) -> str:
+        kind = f"a {type(self._last).__module__}.{type(self._last).__qualname__}".replace("builtins.", "")
+        for (_, name), value in self._sent.items():
+            for at, inner in [("", value), *((f".{key}", it) for key, it in shapes.attributes(value).items())]:
+                if inner is self._last:
+                    return f"{name}{at}, {kind},"
+        return kind
+
+    def subclasses(self) -> list[type]:
+        found = list(self._classes) if "__subclasses__" in self._names else []
+        for cls in found:
+            found += type.__subclasses__(cls)
+        return found
+
+    def reducer_override(self, obj: Any) -> Any:
+        self._last, cls = obj, type(obj)
+        if cls is FunctionType and taps.original(obj) is obj and not is_importable(obj):
+            return self._function(obj)
+        if _is_user_module(obj):
+            return unpacking.same, (self._namespace(vars(obj)),), [*self._whole(vars(obj))], None, None, unpacking.bind
+        if issubclass(cls, type) and origin.is_user_class(obj):
+            self._classes.append(obj)
+            return _class(obj)
+        if issubclass(cls, type) and (patches := members.patches(obj)) and is_importable(obj):
+            return _named(obj, patches)
+        if issubclass(cls, Enum) and origin.is_user_class(cls):
+            return unpacking.make_member, (cls, obj._name_, obj._value_), vars(obj), None, None, unpacking.set_all
+        if _pickles_badly(cls) and (self._is_trial or _can_send(shapes.attributes(obj))):
+            return object.__new__, (cls,), shapes.attributes(obj), None, None, unpacking.set_all
+        return _awkward(obj) or super().reducer_override(obj)
+
+    def _namespace(self, inside: dict[str, Any]) -> _Namespace:
+        return self._namespaces.setdefault(id(inside), _Namespace(inside))
+
+    def _function(self, function: FunctionType) -> Any:
+        if function.__globals__ is vars(functools) and "registry" in vars(function):
+            registry = dict(vars(function)["registry"])
+            return functools.singledispatch, (unpacking.same,), registry, None, None, unpacking.set_dispatcher
+        code, is_users = function.__code__, origin.is_user_function(function)
+        home = sys.modules.get(str(function.__globals__.get("__name__")))
+        is_library = not is_users and getattr(home, "__dict__", None) is function.__globals__
+        fields = {name: getattr(function, name) for name in _FUNCTION_FIELDS} | vars(function)
+        fields["__annotations__"] = members.docs_of(function)[1] or {}
+        state = fields, [] if is_library else list(self._bindings(function))
+        place = home if is_library else self._namespace(function.__globals__)
+        arguments = marshal.dumps(code), source.source_of(code) if is_users else None, place, function.__closure__
+        return unpacking.make_function, arguments, state, None, None, unpacking.set_function
+
+    def _bindings(self, function: FunctionType) -> Bindings:
+        """Each variable that the function's own code reaches, whether or not it counts in the key."""
+        namespace, found = function.__globals__, references(function.__code__)
+        self._names |= found.names
+        for name in sorted(found.imports):
+            user_module(absolute(name, namespace), namespace)
+            top, *inner = absolute(name, namespace).split(".")
+            yield from self._chain(user_module(top, namespace), [*inner, "__name__"])
+        for scope, root, steps in found.chains:
+            keys = [step.key for step in steps]
+            if scope == "import":
+                yield from self._chain(user_module(absolute(root, namespace), namespace), keys)
+            elif scope == "global" and root in namespace:
+                yield from self._bind(namespace, root)
+                yield from self._chain(namespace[root], keys)
+            elif scope == "global" and members.is_added_builtin(root):
+                yield builtins, root, vars(builtins)[root]
+            elif root in members.TAKES_GLOBALS:
+                yield from self._whole(namespace)
+        if found.names & {"import_module", "__import__"} or {"sys", "modules"} <= found.names:
+            for name, module in modules.user_modules().items():
+                if not name.endswith("main__") or (vars(module) is namespace and "modules" in found.names):
+                    yield from self._whole(vars(module))
+                    yield self._namespace(vars(module)), None, name
+
+    def _chain(self, value: Any, keys: list[str]) -> Bindings:
+        for key in [*keys, "__dict__"]:
+            if not issubclass(type(value), ModuleType):
+                return
+            module, value = value, vars(value).get(key, Absent)
+            if not origin.is_user_module(module):
+                is_setting = type(value) in shapes.ATOMS and module is not sys and not members.is_dunder(key)
+                is_set = is_setting or members.is_users(value) or members.patches(value)
+                yield from [(module, key, value)] if is_set or type(value) is ModuleType else []
+            elif key == "__dict__":
+                yield from self._whole(vars(module))
+            else:
+                yield from self._bind(vars(module), key if key in vars(module) else "__getattr__")
+
+    def _bind(self, inside: dict[str, Any], name: str) -> Bindings:
+        if name in inside and (id(inside), name) not in self._sent:
+            value = self._sent[id(inside), name] = inside[name]
+            yield self._namespace(inside), name, self._namespace(vars(value)) if _is_user_module(value) else value
+
+    def _whole(self, inside: dict[str, Any]) -> Bindings:
+        """What cannot be sent stays behind, as the function probably does not use it."""
+        if self._is_trial or (id(inside), "") in self._sent:
+            return
+        self._sent[id(inside), ""] = Absent
+        for name in members.module_members(inside):
+            if _is_user_module(value := inside[name]):
+                yield from self._whole(vars(value))
+            yield from (
+                self._bind(inside, name)
+                if _can_send(value)
+                else [(self._namespace(inside), name, shapes.opaque(value))]
+            )
+
+
+def _is_user_module(value: Any) -> bool:
+    return issubclass(type(value), ModuleType) and origin.is_user_module(value)
+
+
+def _can_send(value: Any) -> bool:
+    try:
+        with open(os.devnull, "wb") as nowhere:
+            _Packer(nowhere, is_trial=True).dump(value)
+    except Exception:
+        return False
+    return True
+
+
+@functools.lru_cache(maxsize=1024)
+def _pickles_badly(cls: Any) -> bool:
+    """Whether pickle would run code of a plain class, which may drop attributes, or fail on a half-built instance."""
+    bases = cls.__mro__[:-1]
+    if not bases or not all(base.__flags__ & origin.HEAP_TYPE and "__new__" not in _native(base) for base in bases):
+        return False
+    hooks = {"__new__", "__getattr__", "__getstate__", "__reduce__", "__reduce_ex__", "__getnewargs__", "__setstate__"}
+    found = {name: base for base in bases for name in hooks & vars(base).keys()}
+    return bool(found) and (found.keys() <= {"__new__", "__getattr__"} or all(map(origin.is_user_class, found.values())))
+
+
+def _native(cls: type) -> list[str]:
+    return [name for name, member in vars(cls).items() if type(member) is type(len)]
+
+
+def _class(cls: type) -> Any:
+    own = {name: it for name, it in vars(cls).items() if type(it) not in (GetSetDescriptorType, MemberDescriptorType)}
+    early = {name: own.pop(name) for name in ("__module__", "__slots__", "__orig_bases__") if name in own}
+    if isinstance(cls, abc.ABCMeta):
+        own["_abc_impl"] = [reference() for reference in abc._get_dump(cls)[0]]  # type: ignore[attr-defined]
+    arguments = type(cls), cls.__name__, cls.__bases__, {**early, "__qualname__": cls.__qualname__}
+    return unpacking.make_class, arguments, own, None, None, unpacking.set_class
+
+
+def _named(cls: type, patches: list[Any]) -> Any:
+    return pkgutil.resolve_name, (f"{cls.__module__}:{cls.__qualname__}",), patches, None, None, unpacking.bind
+
+
+def _awkward(obj: Any) -> Any:
+    """What pickle sends by name, or not at all."""
+    cls = type(obj)
+    if cls is CellType:
+        return unpacking.make_cell, (), (Slot(obj, "").get(),), None, None, unpacking.set_cell
+    if cls.__name__ == "_lru_cache_wrapper" and not is_importable(obj):
+        return unpacking.make_cache, (obj.__wrapped__, obj.cache_parameters())
+    if cls is functools.cached_property:
+        return cls, (obj.func,), {"attrname": obj.attrname}
+    if obj is os.environ:
+        return getattr, (os, "environ")
+    if cls.__module__ == "_thread" and cls.__name__ in _LOCKS:
+        return _LOCKS[cls.__name__], ()
+    if cls.__name__ == "ThreadPoolExecutor":
+        return cls, (obj._max_workers,)
+    if cls.__name__ == "ufunc" and obj.__name__.endswith("(vectorized)"):
+        return sys.modules["numpy"].frompyfunc, (next(filter(callable, gc.get_referents(obj))), obj.nin, obj.nout)
+    if cls.__name__ in ("method", "builtin_function_or_method") and adapters.is_global_generator(obj.__self__):
+        return getattr, (sys.modules[type(obj.__self__).__module__.removesuffix(".mtrand")], obj.__name__)
+    return None

@@ -1,0 +1,167 @@
+"""Rebuilds in a worker what `packing` sent."""
+
+from __future__ import annotations
+
+import abc
+import builtins
+import functools
+import importlib
+import io
+import marshal
+import os
+import pickle
+import sys
+import uuid
+from contextvars import ContextVar
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from types import CellType, FunctionType, ModuleType
+from typing import Any
+
+from dscache.errors import DscacheError
+from dscache.keys import modules, origin, reads, source
+from dscache.keys.references import SHIPPED, absolute
+from dscache.keys.slots import DRIFT, Absent, Slot
+from dscache.keys.values import REGISTERED
+
+_SESSION = uuid.uuid4().hex
+_arrival: ContextVar[_Arrival] = ContextVar("dscache arrival")
+
+
+def process() -> tuple[str, int]:
+    return _SESSION, os.getpid()
+
+
+def unpack(data: bytes) -> Any:
+    """What `pack` was given. Its modules are copies, which live beside those in `sys.modules`."""
+    loader = pickle.Unpickler(io.BytesIO(data))
+    sender, root, path, drift = loader.load()
+    arrival = _Arrival(is_remote=sender != process())
+    if arrival.is_remote:
+        origin.adopt_root(root)
+        sys.path += [entry for entry in path if entry not in sys.path and not origin.is_installed(entry + os.sep)]
+        DRIFT.update(drift)
+    token = _arrival.set(arrival)
+    try:
+        with reads.unobserved():
+            obj, hashers = loader.load()
+            arrival.kept += loader.load()
+    except Exception as error:
+        raise DscacheError(
+            f"A worker could not rebuild the function ({error!r}). Does it have the same libraries?"
+        ) from error
+    finally:
+        _arrival.reset(token)
+    for cls, hook in arrival.hooks:
+        Slot(cls, "__init_subclass__").set(hook)
+    if arrival.is_remote:
+        REGISTERED.update(hashers)
+        sys.modules.update(arrival.whole)  # Only for code that finds modules by name while it runs.
+    return obj
+
+
+class _Arrival:
+    """What one `unpack` builds. Its functions get their own `__import__`, which prefers the modules that came along."""
+
+    def __init__(self, is_remote: bool) -> None:
+        self.is_remote = is_remote
+        self.modules: dict[str, ModuleType] = {}
+        self.whole: dict[str, ModuleType] = {}
+        self.hooks: list[tuple[type, Any]] = []
+        self.kept: list[Any] = []  # Modules and subclasses, which are held only weakly elsewhere.
+        self.builtins = {**vars(builtins), "__import__": self._import, SHIPPED: self.modules}
+
+    def _import(self, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
+        full = absolute("." * level + name, globals or {})
+        module = self.modules.get(full if fromlist else full.partition(".")[0])
+        if "__import__" in sys._getframe(1).f_code.co_names:
+            importlib.import_module(full)  # So that it is observed.
+        return (
+            module if module and full in self.modules else builtins.__import__(name, globals, locals, fromlist, level)
+        )
+
+
+def same(value: Any) -> Any:
+    return value
+
+
+def make_module(basics: dict[str, Any], is_current: bool) -> ModuleType:
+    name, file = basics.get("__name__", ""), basics.get("__file__")
+    module, arrival = ModuleType(name), _arrival.get()
+    module.__spec__ = ModuleSpec(name, SourceFileLoader(name, file) if file else None, origin=file)
+    module.__spec__.submodule_search_locations = basics.get("__path__")
+    del module.__name__
+    vars(module).update(basics, __builtins__=arrival.builtins)
+    modules.copies.add(module)
+    arrival.kept.append(module)
+    if is_current:
+        arrival.modules[name] = module
+    return module
+
+
+def make_function(code: bytes, found: source.Source | None, home: ModuleType, closure: Any) -> FunctionType:
+    function = FunctionType(marshal.loads(code), vars(home), closure=closure)
+    if found:
+        source.remember_source(function.__code__, found)
+    return function
+
+
+def set_function(function: FunctionType, state: tuple[dict[str, Any], list[Any]]) -> None:
+    set_all(function, state[0])
+    bind(function, state[1])
+
+
+def bind(_: Any, bindings: list[tuple[ModuleType, str | None, Any]]) -> None:
+    for module, name, value in bindings:
+        if name is None:
+            _arrival.get().whole[value] = module
+        elif module is builtins:
+            vars(builtins).setdefault(name, value)
+            _arrival.get().builtins[name] = value
+        elif module in modules.copies or _arrival.get().is_remote:
+            setattr(module, name, value)
+
+
+def set_all(owner: Any, values: dict[str, Any]) -> None:
+    for name, value in values.items():
+        is_shadowed = not isinstance(owner, type) and isinstance(getattr(type(owner), name, None), property)
+        vars(owner).update({name: value}) if is_shadowed else Slot(owner, name).set(value)
+
+
+def make_cell() -> CellType:
+    return CellType()
+
+
+def set_cell(cell: CellType, content: tuple[Any]) -> None:
+    if content[0] is not Absent:
+        cell.cell_contents = content[0]
+
+
+def make_class(metaclass: Any, name: str, bases: tuple[type, ...], early: dict[str, Any]) -> Any:
+    """Without running the metaclass: what it did is in the class already, and must not be done twice."""
+    maker: Any = abc.ABCMeta if issubclass(metaclass, abc.ABCMeta) else type
+    return maker.__new__(metaclass, name, bases, early)
+
+
+def set_class(cls: Any, own: dict[str, Any]) -> None:
+    for virtual in own.pop("_abc_impl", ()):
+        cls.register(virtual)
+    if "__init_subclass__" in own:  # It has run for the subclasses that are still to be rebuilt.
+        _arrival.get().hooks.append((cls, own.pop("__init_subclass__")))
+    set_all(cls, own)
+
+
+def make_member(cls: Any, name: str, value: Any) -> Any:
+    base = next(base for base in cls.__mro__ if not base.__flags__ & origin.HEAP_TYPE)
+    member = base.__new__(cls) if base is object else base.__new__(cls, value)
+    vars(member).update(_name_=name, _value_=value)
+    return member
+
+
+def make_cache(function: Any, parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
+def set_dispatcher(dispatcher: Any, registry: dict[type, Any]) -> None:
+    for cls, function in registry.items():
+        dispatcher.register(cls, function)
+    functools.update_wrapper(dispatcher, registry[object])
