@@ -13,17 +13,26 @@ from dscache.keys.shapes import Kind, Shape, attributes, streamed
 
 Adapter = Callable[[Any], Shape]
 INERT = Shape("inert")
-BOOKKEEPING = {"_stop_words_id"}  # scikit-learn keeps an address here.
 _BLOCK = 1 << 22
 _adapters: dict[str, Adapter] = {}
 # These do not decide what a function returns.
-_INERT = """_thread.lock _thread.RLock _thread._local threading.Condition threading.Semaphore threading.Event
+_INERT = """_thread.lock _thread.RLock threading.Condition threading.Semaphore threading.Event
     threading.Barrier threading.Thread asyncio.Lock asyncio.Semaphore asyncio.Condition asyncio.Event
     asyncio.AbstractEventLoop multiprocessing.SemLock multiprocessing.Pool concurrent.Executor logging.Logger
     logging.LoggerAdapter logging.Handler loguru.Logger ssl.SSLContext os._Environ tqdm.tqdm rich.Console rich.Progress
     filelock.BaseFileLock ipykernel.OutStream IPython.InteractiveShell IPython.ExitAutocall urllib3.PoolManager
     httpcore.ConnectionPool httpcore.AsyncConnectionPool httpcore2.ConnectionPool httpcore2.AsyncConnectionPool
-    weakref.finalize _abc._abc_data"""
+    http.CookieJar weakref.finalize _abc._abc_data"""
+
+
+def settings_of(library: str) -> str:
+    """Settings of the whole process that change what a library computes, where they are not the default."""
+    module = sys.modules.get(library)
+    if library == "decimal" and module:
+        found = f"precision {module.getcontext().prec} {module.getcontext().rounding}"
+    else:
+        found = str(module.get_default_dtype()) if library == "torch" and module else ""
+    return "" if found in ("precision 28 ROUND_HALF_EVEN", "torch.float32") else found
 
 
 def find(cls: type) -> Adapter | None:
@@ -40,8 +49,8 @@ def _adapts(*names: str) -> Callable[[Adapter], Adapter]:
     return register
 
 
-def _of(head: str, *parts: Any, kind: Kind = Kind.FIRM, **named: Any) -> Shape:
-    return Shape(head, [*(("", part) for part in parts), *((f".{name}", part) for name, part in named.items())], kind)
+def _of(head: str, /, *parts: Any, **named: Any) -> Shape:
+    return Shape(head, [*(("", part) for part in parts), *((f".{name}", part) for name, part in named.items())])
 
 
 def _fields(head: str, *names: str) -> Adapter:
@@ -73,10 +82,11 @@ _adapters |= {
     "collections.defaultdict": lambda value: _of("defaultdict", value.default_factory, dict(value)),
     "_contextvars.ContextVar": lambda variable: _of("context", variable.get(None)),
     "dataclasses.Field": _fields("field", "name", "default", "default_factory", "init", "repr", "compare", "metadata"),
-    "functools.partial": lambda value: _of("partial", value.func, args=value.args, **{"keywords": value.keywords}),
+    "functools.partial": lambda value: _of("partial", value.func, args=value.args, keywords=value.keywords),
     "functools.cached_property": _fields("cached_property", "func"),
     "functools._lru_cache_wrapper": lambda value: _of("cache", value.__wrapped__, value.cache_parameters()),
     "functools.singledispatchmethod": _fields("singledispatchmethod", "dispatcher"),
+    "_thread._local": lambda local: _of("local", type(local), **local.__dict__)._replace(kind=Kind.USER),
     "itertools.count": lambda value: Shape(repr(value)),
     "pathlib.PurePath": lambda path: _of("path", str(path)),
     "queue.Queue": lambda value: _of("queue", list(value.queue)),
@@ -84,6 +94,8 @@ _adapters |= {
     "_struct.Struct": _fields("struct", "format"),
     "_hashlib.HASH": lambda value: Shape(f"{value.name} {value.hexdigest()}"),
     "weakref.ReferenceType": lambda reference: _of("weak", reference()),
+    "weakref.ProxyType": lambda proxy: _of("weak", proxy.__repr__.__self__),
+    "functools.KeyWrapper": lambda key: _of("key", *filter(callable, gc.get_referents(key))),
     "weakref.WeakKeyDictionary": lambda value: _of("weak", dict(value)),
     "weakref.WeakValueDictionary": lambda value: _of("weak", dict(value)),
     "pyarrow.Buffer": lambda buffer: streamed("buffer", [buffer]),
@@ -253,7 +265,7 @@ def _variable(variable: Any) -> Shape:
         data, kind = Shape("cached", [("", data.array)], Kind.PLAIN, unordered=True), Kind.LIBRARY
     elif type(data).__name__ == "PandasIndexingAdapter":
         data = data.array
-    return _of("variable", variable.dims, data, variable.attrs, kind=kind)
+    return _of("variable", variable.dims, data, variable.attrs)._replace(kind=kind)
 
 
 @_adapts("dask.Array", "dask.Bag", "dask.Delayed", "dask.FrameBase")

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
-import importlib
+import gc
 import os
+import pkgutil
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -21,7 +22,7 @@ from dscache.keys.reads import Read
 from dscache.keys.recipe import Part, Recipe
 from dscache.keys.slots import Absent, forget_replaced_fills
 from dscache.keys.values import HashFuncs, check_hashers
-from dscache.keys.walk import Walk, qualified
+from dscache.keys.walk import STEP, Walk, qualified
 
 Root = tuple[str, str, str, Any]  # Kind, name, label, value.
 _outlines: dict[tuple[str, str, str], dict[str, str]] = {}
@@ -42,6 +43,7 @@ class Capture:
         self.notes = tuple(dict.fromkeys(_notes(walk, reached)))
         self.unmatched = walk.ignored.unmatched(walk.strings, walk.stored, bool(walk.names & {"environ", "getenv"}))
         self.reads = tuple(dict.fromkeys(read for fill in walk.fills.values() if fill.stands for read in fill.reads))
+        walk.hasher.release()
 
     def clear_caches(self) -> None:
         """Empty the user's `functools` caches: they are not in the key, and may have been filled under old settings."""
@@ -73,13 +75,14 @@ def describe(
     reads.module_digests.clear()
     with _hashing(memo):
         if new_fingerprint is None:
-            roots: list[Root] = [("value", _name_of(function), "the function", function)]
+            roots: list[Root] = [("value", _name_of(function), STEP, function)]
         else:
-            roots = [("option", "new_fingerprint", "the function", new_fingerprint)]
+            roots = [("option", "new_fingerprint", STEP, new_fingerprint)]
             options = {name: value for name, value in options.items() if name not in ("fn_kwargs", "gen_kwargs")}
         roots += [("option", name, f"option {name}", options[name]) for name in sorted(options)]
         roots += [_dependency(index, value) for index, value in enumerate(depends_on)]
-        capture = Capture(_walk(roots, ignore, hash_funcs, origin.project_root()), ignore, memo)
+        names = ["getattr"] * any(label.startswith("dependency") for _, _, label, _ in roots)
+        capture = Capture(_walk(roots, ignore, hash_funcs, origin.project_root(), names), ignore, memo)
     if new_fingerprint is not None:
         capture.unmatched = {}
     return capture
@@ -91,35 +94,42 @@ def fingerprint(obj: object) -> str:
     >>> dscache.fingerprint({"b", "a"}) == dscache.fingerprint({"a", "b"})
     True
     """
+    names = () if type(obj) is FunctionType else ("getattr",)
     with _hashing(None):
-        return _walk([("value", _name_of(obj), "the object", obj)], (), None, None).key()
+        return _walk([("value", _name_of(obj), STEP, obj)], (), None, None, names).key()
 
 
 def digest_module(name: str) -> str:
-    """All of a module that a function imports while it runs."""
+    """All of a module that a function imports while it runs, or `module:name` for a class that it unpickles."""
     try:
-        module = importlib.import_module(name)
+        module = pkgutil.resolve_name(name if ":" in name else f"{name}:")
     except Exception:
         return reads.MISSING
-    return _walk([("value", name, "the module", module)], (), None, origin.project_root()).key()
+    return _walk([("value", name, "the module", module)], (), None, origin.project_root(), {"getattr"}).key()
 
 
 @contextmanager
 def _hashing(memo: Path | None) -> Iterator[None]:
-    token = reads.memo_folder.set(memo)
+    token, is_collecting = reads.memo_folder.set(memo), gc.isenabled()
+    gc.disable()  # Collecting finds nothing here, and doubles the time for a large graph of objects.
     try:
         with reads.unobserved():
             yield
     finally:
         reads.memo_folder.reset(token)
+        if is_collecting:
+            gc.enable()
 
 
-def _walk(roots: list[Root], ignore: Sequence[str], hash_funcs: HashFuncs | None, root: str | None) -> Walk:
+def _walk(
+    roots: list[Root], ignore: Sequence[str], hash_funcs: HashFuncs | None, root: str | None, names: Iterable[str] = ()
+) -> Walk:
+    """`names` count as mentioned. With "getattr" among them, any member of a class may be used."""
     forget_replaced_fills()
     refused: set[tuple[int, Any]] = set()
     while True:
         walk = Walk(ignore, hash_funcs, root)
-        walk.refused, walk.step_name = refused, roots[0][1]
+        walk.refused, walk.step_name, walk.names = refused, roots[0][1], set(names)
         for kind, name, label, value in roots:
             if not (name.endswith("_kwargs") and walk.ignored.matches(name)):
                 walk.add_value(kind, name, label, "", value)
@@ -207,13 +217,13 @@ def _notes(walk: Walk, reached: Sequence[str]) -> Iterator[str]:
         if (found := modules.state_of(module)) and found.state == "edited":
             fix = f"Fix the {found.detail}, then run" if found.detail else "Run"
             yield (
-                f"{os.path.basename(found.path)} is newer than the loaded code, so the old code ran."
+                f"{os.path.basename(found.path)} is newer than the loaded code, so the step uses the old code."
                 f" {fix} %dscache reload, or restart."
             )
     for piece in walk.code_pieces:
         if piece.kind == "function" and modules.is_superseded(piece.subject.__code__):
             yield (
-                f"{piece.name} is from before its module was reloaded, so its old code ran."
+                f"{piece.name} is from before its module was reloaded, so the step uses its old code."
                 " Import it again, or run the cell that made the object that holds it."
             )
     if walk.noted["random"]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import argparse
 import builtins
 import inspect
@@ -65,6 +66,12 @@ def patches(cls: Any) -> list[tuple[type, str, FunctionType]]:
     bases = cls.__mro__[:-1] if issubclass(type(cls), type) else ()
     functions = [(base, name, it) for base in bases for name, it in vars(base).items() if type(it) is FunctionType]
     return [found for found in functions if origin.is_user_function(found[2])]
+
+
+def registered(cls: type) -> list[type]:
+    """The classes that were declared subclasses of an abstract base."""
+    dump: Any = vars(abc)["_get_dump"]
+    return [reference() for reference in dump(cls)[0]] if isinstance(cls, abc.ABCMeta) else []
 
 
 def is_added_builtin(name: str) -> bool:

@@ -8,7 +8,6 @@ import sys
 import sysconfig
 from contextlib import suppress
 from functools import lru_cache
-from importlib.machinery import PathFinder
 from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
@@ -48,7 +47,9 @@ def is_user_class(cls: type) -> bool:
     methods = [member for member in vars(cls).values() if type(member) is FunctionType]
     if module is None:
         return not methods or any(map(is_user_function, methods))
-    return name in ("builtins", "types", "abc") and bool(methods) and any(map(is_user_function, methods))
+    if name in ("types", "abc"):
+        return True
+    return name == "builtins" and any(map(is_user_function, methods))
 
 
 def is_user_module(module: ModuleType) -> bool:
@@ -63,7 +64,7 @@ def is_user_module(module: ModuleType) -> bool:
     top = name.partition(".")[0]
     if top != name and top in sys.modules:
         return is_user_module(sys.modules[top])
-    return top not in sys.stdlib_module_names and top not in sys.builtin_module_names
+    return top not in sys.stdlib_module_names and not top.startswith(("_", "cython", "pybind"))
 
 
 @lru_cache(maxsize=1 << 14)
@@ -93,7 +94,8 @@ def locate(top: str) -> str | None:
     if module := sys.modules.get(top):
         namespace = vars(module)
         return namespace.get("__file__") or next(iter(namespace.get("__path__") or ()), None)
-    for finder in (PathFinder, *sys.meta_path):
+    finders: list[Any] = [*sys.meta_path]
+    for finder in finders:
         with suppress(Exception):
             if spec := finder.find_spec(top, None):
                 return spec.origin or next(iter(spec.submodule_search_locations or ()), None)
@@ -150,7 +152,8 @@ def project_root() -> str:
     if _adopted_root:
         return _adopted_root[0]
     script = getattr(sys.modules.get("__main__"), "__file__", None)
-    return _root_of(os.path.dirname(os.path.abspath(script)) if script and is_user_file(script) else os.getcwd())
+    is_script = isinstance(script, str) and script.endswith(".py") and is_user_file(script)
+    return _root_of(os.path.dirname(os.path.abspath(str(script))) if is_script else os.getcwd())
 
 
 def adopt_root(root: str) -> None:

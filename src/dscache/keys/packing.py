@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import abc
 import builtins
 import functools
 import gc
@@ -30,7 +29,7 @@ from dscache.keys.values import REGISTERED
 Bindings = Iterator[tuple[Any, str | None, Any]]  # Module, name, value.
 _MODULE_BASICS = ("__name__", "__package__", "__file__", "__doc__")
 _FUNCTION_FIELDS = ("__defaults__", "__kwdefaults__", "__name__", "__qualname__", "__module__", "__doc__")
-_LOCKS = {"lock": threading.Lock, "RLock": threading.RLock, "_local": threading.local}
+_LOCKS = {"lock": threading.Lock, "RLock": threading.RLock}
 _packing = threading.RLock()
 
 
@@ -102,7 +101,8 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
         return found
 
     def reducer_override(self, obj: Any) -> Any:
-        self._last, cls = obj, type(obj)
+        self._last = obj
+        cls: Any = type(obj)
         if cls is FunctionType and taps.original(obj) is obj and not is_importable(obj):
             return self._function(obj)
         if _is_user_module(obj):
@@ -139,6 +139,8 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
         """Each variable that the function's own code reaches, whether or not it counts in the key."""
         namespace, found = function.__globals__, references(function.__code__)
         self._names |= found.names
+        if "__globals__" in self._names:
+            yield from self._whole(namespace)
         for name in sorted(found.imports):
             user_module(absolute(name, namespace), namespace)
             top, *inner = absolute(name, namespace).split(".")
@@ -156,7 +158,8 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
                 yield from self._whole(namespace)
         if found.names & {"import_module", "__import__"} or {"sys", "modules"} <= found.names:
             for name, module in modules.user_modules().items():
-                if not name.endswith("main__") or (vars(module) is namespace and "modules" in found.names):
+                is_near = str(vars(module).get("__file__")).startswith(origin.project_root()) and "main__" not in name
+                if is_near or (vars(module) is namespace and "modules" in found.names):
                     yield from self._whole(vars(module))
                     yield self._namespace(vars(module)), None, name
 
@@ -215,7 +218,9 @@ def _pickles_badly(cls: Any) -> bool:
         return False
     hooks = {"__new__", "__getattr__", "__getstate__", "__reduce__", "__reduce_ex__", "__getnewargs__", "__setstate__"}
     found = {name: base for base in bases for name in hooks & vars(base).keys()}
-    return bool(found) and (found.keys() <= {"__new__", "__getattr__"} or all(map(origin.is_user_class, found.values())))
+    return bool(found) and (
+        found.keys() <= {"__new__", "__getattr__"} or all(map(origin.is_user_class, found.values()))
+    )
 
 
 def _native(cls: type) -> list[str]:
@@ -224,9 +229,10 @@ def _native(cls: type) -> list[str]:
 
 def _class(cls: type) -> Any:
     own = {name: it for name, it in vars(cls).items() if type(it) not in (GetSetDescriptorType, MemberDescriptorType)}
-    early = {name: own.pop(name) for name in ("__module__", "__slots__", "__orig_bases__") if name in own}
-    if isinstance(cls, abc.ABCMeta):
-        own["_abc_impl"] = [reference() for reference in abc._get_dump(cls)[0]]  # type: ignore[attr-defined]
+    early: dict[str, Any] = {
+        name: own.pop(name) for name in ("__module__", "__slots__", "__orig_bases__") if name in own
+    }
+    own["_abc_impl"] = members.registered(cls)
     arguments = type(cls), cls.__name__, cls.__bases__, {**early, "__qualname__": cls.__qualname__}
     return unpacking.make_class, arguments, own, None, None, unpacking.set_class
 
@@ -248,6 +254,10 @@ def _awkward(obj: Any) -> Any:
         return getattr, (os, "environ")
     if cls.__module__ == "_thread" and cls.__name__ in _LOCKS:
         return _LOCKS[cls.__name__], ()
+    if cls is threading.local:
+        return cls, (), dict(obj.__dict__), None, None, unpacking.set_all
+    if cls.__module__ == "multiprocessing.synchronize":  # The worker has no one to share it with.
+        return threading.RLock, ()
     if cls.__name__ == "ThreadPoolExecutor":
         return cls, (obj._max_workers,)
     if cls.__name__ == "ufunc" and obj.__name__.endswith("(vectorized)"):

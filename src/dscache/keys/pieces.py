@@ -12,7 +12,7 @@ from typing import Any
 
 from dscache.errors import UnhashableError
 from dscache.files import digest_json
-from dscache.keys import members, origin
+from dscache.keys import adapters, members, origin
 from dscache.keys.ignoring import Ignored
 from dscache.keys.privacy import redact
 from dscache.keys.shapes import Kind, Shape
@@ -48,7 +48,7 @@ class Graph:
     def __init__(self, ignore: Any = (), hash_funcs: HashFuncs | None = None, root: str | None = None) -> None:
         self.ignored, self.root = Ignored(ignore), root
         self.hash_funcs: HashFuncs = {**REGISTERED, **(hash_funcs or {})}
-        self.filled_owners = {owner for owner, _ in FILLS}
+        self.filled_owners = {owner for owner, _ in list(FILLS)}
         self.pieces: dict[str, Piece] = {}
         self.libraries: dict[str, Piece] = {}
         self.names: set[str] = set()  # Every name that the reached code mentions.
@@ -60,6 +60,7 @@ class Graph:
         self.step_name = ""
         self.pending: deque[tuple[Piece, Callable[[], None]]] = deque()
         self._labels: dict[Any, tuple[str, Any]] = {}
+        self._versioned: set[tuple[str, bool]] = set()
         self._taken: Counter[str] = Counter()
         self._library_classes: dict[type, str | Shape] = {}
 
@@ -108,11 +109,13 @@ class Graph:
         """A library that the function imports itself counts the same before and after that import."""
         name = origin.library_of(module_name)
         piece = self.libraries.setdefault(name, Piece("library", name, f"library {name}", (*self.current.route, name)))
-        if origin.is_standard(name) or name == "dscache" or self.ignored.matches(name):
+        if name == "dscache" or self.ignored.matches(name):
             return
-        versions = piece.subject = piece.subject or {origin.installed_version(name)}
-        versions.add(origin.loaded_version(name) if is_loaded else "")
-        piece.digest = ", ".join(sorted(filter(None, versions))) or "unknown"
+        facts = piece.subject = piece.subject or {adapters.settings_of(name)}
+        if not origin.is_standard(name) and (name, is_loaded) not in self._versioned:
+            self._versioned.add((name, is_loaded))
+            facts |= {origin.installed_version(name), origin.loaded_version(name) if is_loaded else ""}
+        piece.digest = ", ".join(sorted(filter(None, facts)))
 
     def skips(self, owner: Any, label: str, path: Callable[[], str]) -> bool:
         return bool(self.ignored) and self.ignored.matches_child(owner, label, path, self.step_name)
@@ -162,7 +165,10 @@ class Graph:
         module = str(cls.__module__)
         self.library(module)
         name = f"{module.partition('.')[0] if origin.is_standard(module) else module}.{cls.__qualname__}"
-        return Shape(name, [(f".{name}", function) for _, name, function in members.patches(cls)])
+        inside = {name: function for _, name, function in members.patches(cls)}
+        if "<locals>" in name:  # A factory made it, perhaps from the user's arguments.
+            inside |= {name: it for name, it in vars(cls).items() if name[0] != "_" and type(it) in members.DATA}
+        return Shape(name, [(f".{name}", inside[name]) for name in sorted(inside)], lenient=True)
 
     def _library_function(self, function: FunctionType) -> str | Shape:
         module = str(function.__globals__.get("__name__"))

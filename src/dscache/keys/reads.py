@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import stat
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -22,7 +23,10 @@ module_digests: dict[str, str] = {}  # Emptied for each step, so that a module i
 
 
 class Read(NamedTuple):
-    """`kind` is a key of `_PROBES`, or "written". While `stamp` is the file's, its content need not be hashed."""
+    """`kind` is a key of `_PROBES`, "written", or "listing" with the pattern of the names that count.
+
+    While `stamp` is the file's, its content need not be hashed.
+    """
 
     kind: str
     name: str
@@ -80,7 +84,7 @@ def holds(read: Read, memo: Path | None = None) -> bool:
     """Whether reading it again would give the same."""
     token = observer.set(False)
     try:
-        if read.kind not in _PROBES:
+        if read.kind not in _PROBES and not read.kind.startswith("listing"):
             return read.kind == "written"
         if (path := path_of(read)) is None:
             return _PROBES[read.kind](read.name, None, memo) == read.digest
@@ -104,9 +108,8 @@ def read_change(read: Read) -> Change:
         verb = "was set" if read.digest == MISSING else "was unset" if is_gone else "changed"
         return Change("env", "the environment" if name == ALL_VARIABLES else name, "", verb=verb)
     verb = "appeared" if read.digest == MISSING else "is gone" if is_gone else "changed"
-    return Change(
-        "file", name, "it lists other names" if (read.kind, verb) == ("listing", "changed") else "", verb=verb
-    )
+    is_listing = read.kind.startswith("listing") and verb == "changed"
+    return Change("file", name, "it holds other names" if is_listing else "", verb=verb)
 
 
 def shown(name: str) -> str:
@@ -128,6 +131,9 @@ def _status(path: str) -> os.stat_result | None:
 
 def _digest(kind: str, path: str, status: os.stat_result, memo: Path | None) -> str:
     try:
+        if kind.startswith("listing"):
+            pattern = re.compile(kind.partition(" ")[2], re.IGNORECASE)
+            return files.digest_json(_visible(list(filter(pattern.match, os.listdir(path)))))
         return _PROBES[kind](path, status, memo)
     except OSError:
         return "unreadable"
@@ -168,7 +174,6 @@ def _module(name: str, *_: Any) -> str:
 
 _PROBES: dict[str, Callable[[str, Any, Path | None], str]] = {
     "file": _file,
-    "listing": lambda path, *_: files.digest_json(_visible(os.listdir(path))),
     "exists": lambda _, status, memo: "folder" if stat.S_ISDIR(status.st_mode) else "file",
     "size": lambda _, status, memo: str(status.st_size),
     "time": lambda _, status, memo: f"{status.st_size}:{status.st_mtime_ns}",

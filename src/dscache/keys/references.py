@@ -126,8 +126,16 @@ def _chains(ops: list[Op], free: frozenset[str], aliases: dict[str, set[Chain]])
             starts = []
         else:
             continue
+        steps = _steps(ops, index + 1) or _spelled_out(ops, index) if is_load else ()
         for start in [*starts, *(aliases.get(name, ()) if is_load else ())]:
-            yield start._replace(steps=start.steps + (_steps(ops, index + 1) if is_load else ()))
+            yield start._replace(steps=start.steps + steps)
+
+
+def _spelled_out(ops: list[Op], index: int) -> tuple[Step, ...]:
+    """`getattr(name, "key")`, with or without a constant default."""
+    following = " ".join(op for op, _ in ops[index + 1 : index + 4])
+    is_getattr = ops[index - 1] == ("LOAD_GLOBAL", "getattr") and re.match(r"(CONST ){1,2}(PRE)?CALL", following)
+    return (Step(str(ops[index + 1][1])),) if is_getattr else ()
 
 
 def _steps(ops: list[Op], index: int) -> tuple[Step, ...]:

@@ -12,13 +12,16 @@ from contextlib import nullcontext, suppress
 from enum import Enum
 from functools import cached_property
 from itertools import islice
-from types import MemberDescriptorType
+from types import FunctionType, MemberDescriptorType
 from typing import Any, NamedTuple
 
 import xxhash
 
+from dscache.keys import origin
+
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _PLAIN = ATOMS | {list, tuple, dict}
+_BOOKKEEPING = {"_stop_words_id"}  # scikit-learn keeps an address here.
 _SLICE = 4096
 _BYTES = 1 << 22
 
@@ -127,13 +130,13 @@ def cached_properties(cls: type) -> frozenset[str]:
 
 def reduced(value: Any) -> tuple[dict[str, Any], list[Any]]:
     """An object as pickle sees it: its named attributes, and whatever else it is made from."""
-    reducer = copyreg.dispatch_table.get(type(value))
-    is_deprecated = type(value).__module__ == "itertools"
-    with warnings.catch_warnings(record=True) if is_deprecated else nullcontext():
-        recipe: Any = reducer(value) if reducer else type(value).__reduce_ex__(value, 4)
+    cls: Any = type(value)
+    with warnings.catch_warnings(record=True) if cls.__module__ == "itertools" else nullcontext():  # Deprecated.
+        recipe = copyreg.dispatch_table[cls](value) if cls in copyreg.dispatch_table else cls.__reduce_ex__(value, 4)
     if isinstance(recipe, str):
         return {}, [recipe, getattr(value, "__dict__", {}).get("__wrapped__")]
-    maker, arguments, state, items, entries = (*recipe, None, None, None)[:5]
+    padded: list[Any] = [*recipe, None, None, None]
+    maker, arguments, state, items, entries = padded[:5]
     if type(state) is tuple and len(state) == 2 and type(state[1]) is dict and type(state[0]) in (dict, type(None)):
         state = {**(state[0] or {}), **state[1]}
     named = type(state) is dict and all(type(name) is str for name in state)
@@ -141,3 +144,26 @@ def reduced(value: Any) -> tuple[dict[str, Any], list[Any]]:
     rest = [None if is_default else (maker, arguments), None if named else state]
     rest += [list(items or ()) or None, list(entries or ()) or None]
     return dict(state) if named else {}, rest if any(part is not None for part in rest) else []
+
+
+def library_kind(cls: Any) -> Kind:
+    """Containers, iterators, generators and standard objects change only when the user's code changes them."""
+    if origin.is_standard(cls.__module__) and cls.__hash__ not in (None, object.__hash__):  # A date, for one.
+        return Kind.PLAIN
+    is_basic = origin.is_standard(cls.__module__) or cls.__module__.startswith("numpy.random")
+    is_firm = is_basic or hasattr(cls, "__contains__") or hasattr(cls, "__next__")
+    return Kind.FIRM if is_firm else Kind.LIBRARY
+
+
+def is_library_cache(name: str, value: Any) -> bool:
+    return name in _BOOKKEEPING or (name.rpartition("_")[2] == "cache" and isinstance(value, dict))
+
+
+def hides_state(cls: type) -> bool:
+    methods = (getattr(cls, name, None) for name in ("__getstate__", "__reduce__", "__reduce_ex__"))
+    return any(type(method) is FunctionType and origin.is_user_function(method) for method in methods)
+
+
+def native_content(value: Any) -> list[Any]:
+    bases: list[Any] = [dict, list, tuple, set, frozenset, str, int, float]
+    return [base(value) for base in bases if isinstance(value, base)]

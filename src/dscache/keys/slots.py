@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from contextlib import suppress
 from dataclasses import dataclass, field
 from types import CellType
@@ -32,19 +33,23 @@ class Slot(NamedTuple):
         if isinstance(self.owner, type):
             return vars(self.owner).get(self.key, Absent)
         try:
-            return object.__getattribute__(self.owner, self._attribute)
+            return self._base.__getattribute__(self.owner, self._attribute)
         except (AttributeError, ValueError):
             return Absent
 
     def set(self, value: Any) -> None:
-        base: Any = type if isinstance(self.owner, type) else object
         with suppress(KeyError, AttributeError):
             if type(self.owner) is dict:
                 self.owner.pop(self.key) if value is Absent else self.owner.update({self.key: value})
             elif value is Absent:
-                base.__delattr__(self.owner, self._attribute)
+                self._base.__delattr__(self.owner, self._attribute)
             else:
-                base.__setattr__(self.owner, self._attribute, value)
+                self._base.__setattr__(self.owner, self._attribute, value)
+
+    @property
+    def _base(self) -> Any:
+        """The built-in class that gets and sets attributes without running the user's hooks."""
+        return next(base for base in (type, threading.local, object) if issubclass(type(self.owner), base))
 
     @property
     def _attribute(self) -> str:

@@ -9,6 +9,7 @@ import __future__
 import ast
 import linecache
 import textwrap
+import threading
 import tokenize
 import warnings
 from collections.abc import Iterator
@@ -19,12 +20,13 @@ from types import CodeType
 from typing import Any
 
 from dscache.files import digest_json
+from dscache.keys import syntax
 from dscache.keys.privacy import redact_forms
 
 Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 _LAZY_ANNOTATIONS = __future__.annotations.compiler_flag
 _CALLING_FLAGS = 0x3AC  # *args, **kwargs, and the kinds of generator and coroutine.
-_NOISE = {"ctx", "kind", "type_comment"}
+_searching = threading.RLock()
 _texts: dict[str, list[str]] = {}
 _sources: dict[int, tuple[CodeType, Source]] = {}
 
@@ -36,7 +38,9 @@ class Source:
     written: str = ""  # Of the text as it stands.
     text: str = ""  # Empty if no text compiles to the code.
     line: int = 0
-    passed: frozenset[str] | None = None  # Names used other than by calling them or taking an attribute; None: any.
+    passed: frozenset[str] | None = None  # None: any name may be.
+    effects: frozenset[tuple[str, bool]] = frozenset()
+    annotating: frozenset[str] = frozenset()  # Names that appear only in annotations.
 
 
 def remember_text(filename: str, text: str) -> None:
@@ -54,9 +58,11 @@ def read_text(filename: str) -> str | None:
 
 def source_of(code: CodeType) -> Source:
     if id(code) not in _sources:
-        found = (source for text in _candidates(code.co_filename) if (source := find_in(text, code)))
         digest = digest_json(_signature(code))
-        remember_source(code, next(found, Source(digest, digest, digest)))
+        found = Source(digest, digest, digest)
+        with _searching, suppress(RecursionError):
+            found = next((source for text in _candidates(code.co_filename) if (source := find_in(text, code))), found)
+        remember_source(code, found)
     return _sources[id(code)][1]
 
 
@@ -197,51 +203,8 @@ def _source(text: str, node: Definition) -> Source:
         shown = textwrap.dedent("\n".join(text.split("\n")[node.lineno - 1 : node.end_lineno]))
     # Decorators and defaults have run already: they count through the live objects that they made.
     parameters = {name: value for name, value in ast.iter_fields(node.args) if "defaults" not in name}
-    shape = [type(node).__name__, _form([*map(list, parameters.items())], False)]
-    body = [node.body] if isinstance(node.body, ast.expr) else _without_docstring(node.body)
-    bare, documented = (digest_json([shape, _form(body, docs)]) for docs in (False, True))
-    return Source(bare, documented, digest_json(shown), redact_forms(shown, bare=False), node.lineno, _passed(body))
-
-
-def _without_docstring(body: list[ast.stmt]) -> list[ast.stmt]:
-    """Also without other statements that do nothing."""
-    idle = (ast.Pass, ast.Constant)
-    return [node for node in body if not isinstance(node.value if isinstance(node, ast.Expr) else node, idle)]
-
-
-def _form(node: Any, docs: bool) -> Any:
-    """A syntax tree as nested lists. Empty fields are left out, since newer Pythons add some."""
-    if isinstance(node, list):
-        return [_form(item, docs) for item in node]
-    if isinstance(node, ast.Constant):
-        return ascii(node.value)
-    if isinstance(node, ast.JoinedStr):
-        return ["JoinedStr", _pieces(node, docs)]
-    if not isinstance(node, ast.AST):
-        return node
-    docs = docs or isinstance(node, ast.ClassDef) or bool(getattr(node, "decorator_list", None))
-    fields = {name: value for name, value in ast.iter_fields(node) if name not in _NOISE}
-    if not docs:
-        fields.update(annotation=None, returns=None)
-        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
-            fields["body"] = _without_docstring(node.body)
-    kind = type(node).__name__
-    if isinstance(node, ast.AnnAssign) and not docs:
-        kind, fields = "Assign", {"targets": [node.target], "value": node.value}
-    return [kind, *([name, _form(value, docs)] for name, value in sorted(fields.items()) if value not in (None, []))]
-
-
-def _pieces(node: ast.JoinedStr, docs: bool) -> list[Any]:
-    """Pythons differ in how they split the literal text of an f-string, so it goes character by character."""
-    pieces: list[Any] = []
-    for value in node.values:
-        pieces += str(value.value) if isinstance(value, ast.Constant) else [_form(value, docs)]
-    return pieces
-
-
-def _passed(body: list[Any]) -> frozenset[str]:
-    nodes = [node for statement in body for node in ast.walk(statement)]
-    kept = {id(node.func) for node in nodes if isinstance(node, ast.Call)}
-    kept |= {id(node.value) for node in nodes if isinstance(node, ast.Attribute)}
-    names = (node for node in nodes if isinstance(node, ast.Name | ast.Attribute) and id(node) not in kept)
-    return frozenset(node.id if isinstance(node, ast.Name) else node.attr for node in names)
+    shape = [type(node).__name__, syntax.form([*map(list, parameters.items())], False)]
+    body = [node.body] if isinstance(node.body, ast.expr) else syntax.without_docstring(node.body)
+    bare, documented = (digest_json([shape, syntax.form(body, docs)]) for docs in (False, True))
+    uses = syntax.passed(body), frozenset(syntax.effects(body)), syntax.annotating(body)
+    return Source(bare, documented, digest_json(shown), redact_forms(shown, bare=False), node.lineno, *uses)

@@ -11,6 +11,7 @@ from dscache.keys.reads import Read
 from dscache.keys.references import references
 from dscache.keys.shapes import Kind
 from dscache.keys.slots import DRIFT, FILLS, Absent, Fill, Slot
+from dscache.keys.source import source_of
 from dscache.keys.values import EMPTY, Hasher, Node
 from dscache.keys.walk import Walk
 
@@ -41,7 +42,7 @@ class Watcher:
 
     def _compare_all(self) -> None:
         walk = self._walk
-        walk.filled_owners = {owner for owner, _ in FILLS}
+        walk.filled_owners = {owner for owner, _ in list(FILLS)}
         for identity, fill in {**walk.fills, **self._filled}.items():
             if identity not in walk.refused:
                 name = self._names.get(identity) or _name_of(fill.slot, walk)
@@ -52,6 +53,7 @@ class Watcher:
         for name, slot, subject, old in list(self._watched()):
             new = hasher.node(name, walk.seen_as(slot, slot.get()) if slot else subject, lenient=True)
             self._state += self._differences(old, new, name, name, slot, False)
+        hasher.release()
 
     def _watched(self) -> Iterator[tuple[str, Slot | None, Any, Node]]:
         for piece in self._walk.pieces.values():
@@ -87,6 +89,8 @@ class Watcher:
         return found
 
     def _fill(self, slot: Slot, empty: Any, name: str) -> list[str]:
+        if _is_overwritten(slot, self._walk):
+            return [name]
         if slot.identity in self._filled:
             return [] if self._filled[slot.identity].value is slot.get() else [name]
         value = slot.get()
@@ -104,6 +108,17 @@ def value_node(value: Any, walk: Walk, ignore: Sequence[str]) -> Node:
 def _name_of(slot: Slot, walk: Walk) -> str:
     pieces = (piece for piece in walk.pieces.values() if piece.slot and piece.slot.identity == slot.identity)
     return next((piece.name + piece.at for piece in pieces), str(slot.key))
+
+
+def _is_overwritten(slot: Slot, walk: Walk) -> bool:
+    """Whether code assigns to it without asking first if it is empty, as with the previous row or a running best."""
+    functions = [piece for piece in walk.code_pieces if piece.kind == "function"]
+    effects = {piece: source_of(piece.subject.__code__).effects for piece in functions}
+    for piece in functions:
+        is_direct = (slot.key, False) in effects[piece] and _assigns(piece, slot) and _takes_arguments(piece)
+        if is_direct and not any((piece.subject.__name__, True) in found for found in effects.values()):
+            return True
+    return False
 
 
 def _settings(slot: Slot, walk: Walk, hasher: Hasher) -> tuple[set[str], dict[str, str]]:
@@ -135,7 +150,8 @@ def _owner_digest(slot: Slot, hasher: Hasher) -> dict[str, str]:
 
 def _assigns(piece: Piece, slot: Slot) -> bool:
     found = references(piece.subject.__code__)
-    return piece.subject.__name__ not in ("__init__", "__post_init__") and slot.key in found.stored | found.strings
+    is_setup = piece.subject.__name__ in ("__init__", "__post_init__")
+    return not is_setup and slot.key in found.stored | found.strings
 
 
 def _takes_arguments(piece: Piece) -> bool:

@@ -46,7 +46,8 @@ NATIVE = {
     "torchcodec.decoders": "AudioDecoder.__init__ VideoDecoder.__init__",
     "xarray": "open_dataset open_dataarray open_zarr",
 }
-wanted: set[str] = set()  # Names in functions about to run: modules that they import themselves, and "__import__".
+wanted: set[str] = set()  # Modules that a function about to run imports itself.
+_import_taps: dict[Any, Any] = {}
 _installed: set[str] = set()
 _lock = threading.RLock()
 _module_count = [0]
@@ -60,7 +61,7 @@ def install(report: Report) -> None:
             if name not in _installed:
                 _installed.add(name)
                 with suppress(ImportError):
-                    _SPECIAL.get(name, functools.partial(_tap_library, name))(report)
+                    _tap_library(name, report) if name in NATIVE else _tap_standard(report)
         wanted.clear()
         _module_count[0] = len(sys.modules)
 
@@ -89,8 +90,12 @@ def _tap_standard(report: Report) -> None:
     _follow_threads()
 
 
-def _tap_import(report: Report) -> None:
-    builtins.__import__ = _after_import(builtins.__import__, report)
+def tap_imports(report: Report, is_on: bool) -> None:
+    """Only while a function runs, since every import statement in the process passes through this tap."""
+    plain = original(builtins.__import__)
+    if plain not in _import_taps:
+        _import_taps[plain] = _after_import(plain, report)
+    builtins.__import__ = _import_taps[plain] if is_on else plain
 
 
 def _tap_library(module_name: str, report: Report) -> None:
@@ -151,13 +156,15 @@ def _path_in(keywords: dict[str, Any]) -> Any:
 def _after_import(plain: Any, report: Report) -> Any:
     @functools.wraps(plain)
     def tap(name: str, *args: Any, **kwargs: Any) -> Any:
-        is_call = plain.__name__ == "_gcd_import" or "__import__" in sys._getframe(1).f_code.co_names
+        frame = sys._getframe()
+        caller = (frame.f_back or frame).f_code  # An import statement in a function is in its key already.
+        is_call = plain.__name__ == "_gcd_import" or "__import__" in caller.co_names or caller.co_name == "<module>"
         try:
             module = plain(name, *args, **kwargs)
             name = getattr(module, "__name__", name) if plain.__name__ == "_gcd_import" else name
             return module
         finally:
-            if is_call:
+            if is_call and caller.co_name != "find_class":
                 report("module", name)
 
     setattr(tap, ORIGINAL, plain)
@@ -165,7 +172,8 @@ def _after_import(plain: Any, report: Report) -> Any:
 
 
 def _follow_threads() -> None:
-    start, submit = threading.Thread.start, ThreadPoolExecutor.submit
+    start = threading.Thread.start
+    submit: Any = ThreadPoolExecutor.submit
 
     @functools.wraps(start)
     def started(thread: threading.Thread) -> None:
@@ -175,8 +183,8 @@ def _follow_threads() -> None:
 
     @functools.wraps(submit)
     def submitted(pool: ThreadPoolExecutor, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        current = observer.get() or getattr(threading.current_thread(), STARTER, False)
-        return submit(pool, _run_observed, current, function, *args, **kwargs)
+        current = observer.get() or getattr(threading.current_thread(), STARTER, None)
+        return submit(pool, *([_run_observed, current] if current else []), function, *args, **kwargs)
 
     threading.Thread.start, ThreadPoolExecutor.submit = started, submitted  # type: ignore[method-assign,assignment]
 
@@ -187,6 +195,3 @@ def _run_observed(current: Any, function: Any, /, *args: Any, **kwargs: Any) -> 
         return function(*args, **kwargs)
     finally:
         observer.reset(token)
-
-
-_SPECIAL: dict[str, Callable[[Report], None]] = {"standard": _tap_standard, "__import__": _tap_import}

@@ -106,6 +106,11 @@ class Hasher:
     def known(self, value: Any) -> Node | None:
         return self._done.get(id(value), (None, None))[1]
 
+    def release(self) -> None:
+        """Let go of the copies that were made for hashing."""
+        self._done = {key: done for key, done in self._done.items() if done[1].value is not None}
+        self._cyclic = {}
+
     def is_custom(self, value: Any) -> bool:
         return _custom(type(value), self._context.hash_funcs) is not None
 
@@ -140,7 +145,9 @@ class Hasher:
             return EMPTY[value]
         if type(value) in ATOMS and type(value) not in self._context.hash_funcs:
             return Node(xxhash.xxh3_128_digest(shapes.atom(self._portable(value))), Kind.PLAIN)
-        if done := self._done.get(id(value)):
+        # The walk must hear of each place where code is used, so only a class as an instance's type is remembered.
+        is_code = type(value) is FunctionType or (bool(label) and issubclass(type(value), type))
+        if not is_code and (done := self._done.get(id(value))):
             return done[1]
         if cyclic := self._cyclic.get(id(value)):
             self._stack[-1].reaches = min(self._stack[-1].reaches, cyclic[1])
@@ -149,7 +156,7 @@ class Hasher:
         hasher = xxhash.xxh3_128(ascii(shape.head).encode())
         if not shape.children:
             node = Node(hasher.digest(), shape.kind)
-            if type(value) is not Shape:
+            if type(value) is not Shape and not is_code:
                 self._done[id(value)] = value, node
             return node
         self._count += 1
@@ -212,9 +219,9 @@ class Hasher:
         is_users = origin.is_user_class(cls)
         if adapter := adapters.find(cls):
             return lambda value: self._adapted(value, adapter, is_users)
-        cached = shapes.cached_properties(cls)
-        kind = Kind.USER if is_users else _library_kind(cls)
-        return lambda value: self._instance(value, kind, cached)
+        cached, hides = shapes.cached_properties(cls), is_users and shapes.hides_state(cls)
+        kind = Kind.USER if is_users else shapes.library_kind(cls)
+        return lambda value: self._instance(value, kind, cached, hides)
 
     def _code(self, value: Any) -> Shape:
         held = any(frame.shape.kind is Kind.LIBRARY for frame in self._stack[-_KEPT_DEPTH:])
@@ -237,10 +244,9 @@ class Hasher:
         own = {} if isinstance(value, Enum) else shapes.attributes(value)
         return Shape("subclass", [("", type(value)), ("", shape), *_labelled(own)], Kind.USER)
 
-    def _instance(self, value: Any, kind: Kind, cached: frozenset[str]) -> Shape:
-        hides = kind is Kind.USER and _hides_state(type(value))
+    def _instance(self, value: Any, kind: Kind, cached: frozenset[str], hides: bool) -> Shape:
         if hides:  # What the user keeps out of pickles may still decide the result, so it counts where it can.
-            state, rest = shapes.attributes(value), _native_content(value)
+            state, rest = shapes.attributes(value), shapes.native_content(value)
         else:
             state, rest = shapes.reduced(value)
         if kind is Kind.USER:
@@ -248,7 +254,7 @@ class Hasher:
             for name in cached:
                 self._context.note("property", Slot(value, name))
         else:
-            state = {name: state[name] for name in sorted(state) if not _is_library_cache(name, state[name])}
+            state = {name: state[name] for name in sorted(state) if not shapes.is_library_cache(name, state[name])}
         named = _labelled({name: item for name, item in state.items() if name not in cached})
         return Shape("instance", [("", type(value)), *(("", part) for part in rest), *named], kind, hides)
 
@@ -277,23 +283,3 @@ def _replaced(value: Any, stand_in: Any) -> Shape:
             raise TypeError("its hasher returned another object of the same type")
         return Shape(shapes.atom(stand_in))
     return Shape("custom", [("", type(value)), ("", stand_in)])
-
-
-def _library_kind(cls: type) -> Kind:
-    """Containers, iterators, generators and standard objects change only when the user's code changes them."""
-    is_basic = origin.is_standard(cls.__module__) or cls.__module__.startswith("numpy.random")
-    is_firm = is_basic or hasattr(cls, "__contains__") or hasattr(cls, "__next__")
-    return Kind.FIRM if is_firm else Kind.LIBRARY
-
-
-def _is_library_cache(name: str, value: Any) -> bool:
-    return name in adapters.BOOKKEEPING or (name.rpartition("_")[2] == "cache" and isinstance(value, dict))
-
-
-def _hides_state(cls: type) -> bool:
-    methods = (getattr(cls, name, None) for name in ("__getstate__", "__reduce__", "__reduce_ex__"))
-    return any(type(method) is FunctionType and origin.is_user_function(method) for method in methods)
-
-
-def _native_content(value: Any) -> list[Any]:
-    return [base(value) for base in (dict, list, tuple, set, frozenset, str, int, float) if isinstance(value, base)]

@@ -16,7 +16,7 @@ from dscache.keys.shapes import Shape
 from dscache.keys.slots import Slot
 from dscache.keys.source import source_of
 
-IGNORED = "ignored"
+IGNORED, STEP = "ignored", "the function"
 _GLOBAL_RANDOM = re.compile(
     r"(random|numpy\.random)\.(?!default_rng|seed)[a-z]|torch\.(rand|normal$|bernoulli$|multinomial$)"
 )
@@ -61,7 +61,8 @@ class Walk(Graph):
             kind, name = "class" if isinstance(value, type) else "function", qualified(_module_of(value), base)
         if self.ignored.matches(name, _module_of(value) or ""):
             return IGNORED
-        label = self.label(id(value), f"{kind} {base}", value)
+        is_step = self.current.label == STEP and self.current.subject is value  # Renaming it changes nothing.
+        label = self.label(id(value), kind if is_step else f"{kind} {base}", value)
         if not self.is_finished:
             self._note_use(value, held)
             self.add(kind, name, label, "", lambda piece: self._follow(piece, value))
@@ -82,7 +83,10 @@ class Walk(Graph):
             return
         self.code_pieces.append(piece)
         if isinstance(value, type):
-            self._part_of(piece, ".__bases__", (*value.__bases__, type(value)))
+            metaclass = {type(value)} - set(map(type, value.__bases__))  # An inherited one counts with its base.
+            self._part_of(piece, ".__bases__", (*value.__bases__, *metaclass))
+            if registered := members.registered(value):
+                self._part_of(piece, ".register", set(registered))
         else:
             self._function(piece, value)
 
@@ -104,7 +108,7 @@ class Walk(Graph):
         for name in sorted(found.imports):
             self._import(absolute(name, function.__globals__), function.__globals__)
         for chain in found.chains:
-            if link := self._chain(chain, function):
+            if chain.root not in source.annotating and (link := self._chain(chain, function)):
                 piece.links[f"{chain.scope} {chain}"] = link
         if self.root and any(self.root in text for text in found.strings):
             piece.links["spells out"] = "the project's place"  # A copy of the project reads the original's files.
@@ -132,7 +136,6 @@ class Walk(Graph):
             return self._variable(Slot(namespace, chain.root), name, chain.steps, namespace)
         if chain.root in members.TAKES_GLOBALS:
             self._whole(namespace)
-        taps.wanted.update({"__import__"} if chain.root in ("__import__", "eval", "exec") else ())
         is_added = members.is_added_builtin(chain.root)
         return self._variable(Slot(vars(builtins), chain.root), chain.root, (), namespace) if is_added else ""
 
@@ -217,6 +220,8 @@ class Walk(Graph):
         value = piece.subject
         for name in sorted(self.names & _NAMES):
             self._part_of(piece, f".{name}", getattr(value, name, None))
+        if "__globals__" in self.names and piece.kind == "function":
+            self._whole(value.__globals__)
         is_passed = id(value) in self._passed or self._variables.get(id(value), set()) & self._passed_names
         readers = [name for name in self.libraries if name not in members.IGNORES_DOCS and not origin.is_standard(name)]
         if self.names & members.READS_DOCS or (is_passed and readers):
@@ -231,7 +236,7 @@ _NAMES = {"__name__", "__qualname__", "__module__"}
 def _module_of(value: Any) -> str | None:
     if isinstance(value, ModuleType):
         return value.__name__
-    return value.__globals__.get("__name__") if type(value) is FunctionType else value.__module__  # type: ignore[no-any-return]
+    return value.__globals__.get("__name__") if type(value) is FunctionType else value.__module__
 
 
 def _defaults(function: FunctionType) -> list[tuple[str, Any]]:

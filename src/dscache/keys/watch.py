@@ -8,13 +8,14 @@ import sys
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from fnmatch import fnmatchcase
+from fnmatch import fnmatchcase, translate
 from pathlib import Path
 from types import FrameType
 from typing import Any
 
 from dscache.keys import origin, reads, taps
 from dscache.keys.reads import Read, observer
+from dscache.keys.references import user_module
 
 _SYSTEM = ("/proc/", "/sys/", "/dev/", "/etc/ssl/", "/usr/share/zoneinfo/")
 # Modules that only pass on the question of whoever called them.
@@ -44,10 +45,12 @@ class Observer:
         self._folder = os.getcwd()
         self._token = observer.set(self)
         _active.append(self)
+        taps.tap_imports(_tapped, True)
         return self.reads
 
     def __exit__(self, *_: object) -> None:
         _active.remove(self)
+        taps.tap_imports(_tapped, bool(_active))
         observer.reset(self._token)
 
     def read(self, kind: str, target: str) -> None:
@@ -110,15 +113,15 @@ def _listeners() -> list[Observer]:
 
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
     if _active and event in _EVENTS:
-        _report(_EVENTS[event], arguments, sys._getframe(1))
+        _report(_EVENTS[event], arguments, sys._getframe().f_back)
 
 
 def _tapped(what: str, target: Any) -> None:
     if _active:
-        _report(_TAPS[what], (target,), sys._getframe(2))
+        _report(_TAPS[what], (target,), sys._getframe(1))
 
 
-def _report(handler: Any, arguments: tuple[Any, ...], frame: FrameType) -> None:
+def _report(handler: Any, arguments: tuple[Any, ...], frame: FrameType | None) -> None:
     if not (listeners := _listeners()):
         return
     token = observer.set(False)
@@ -181,7 +184,19 @@ def _open(listener: Observer, callers: list[FrameType], target: Any, _mode: Any,
 
 def _list(listener: Observer, callers: list[FrameType], target: Any) -> None:
     if not isinstance(target, int) and not _is_bystander(callers) and callers and _package(callers[0]) != "importlib":
-        listener.read("listing", os.fsdecode(target or "."))
+        listener.read(f"listing {_pattern(callers)}".strip(), os.fsdecode(target or "."))
+
+
+def _pattern(callers: list[FrameType]) -> str:
+    """When a glob lists a folder, only the names that match count. Each Python keeps the pattern elsewhere."""
+    frame = next((frame for frame in callers if frame.f_code.co_name not in ("_scandir", "_iterdir", "_listdir")), None)
+    if frame is None or _package(frame) not in ("glob", "pathlib"):
+        return ""
+    if frame.f_code.co_name == "_glob1":
+        return translate(os.fsdecode(frame.f_locals["pattern"]))
+    inside = frame.f_locals if frame.f_code.co_name in ("_select_from", "select_wildcard") else {}
+    match = inside.get("match") or getattr(inside.get("self"), "match", None)
+    return str(getattr(getattr(match, "__self__", None), "pattern", ""))
 
 
 def _stat(listener: Observer, callers: list[FrameType], target: Any) -> None:
@@ -221,6 +236,11 @@ def _module(listener: Observer, callers: list[FrameType], name: str) -> None:
         listener.read("module", name)
 
 
+def _unpickled(listener: Observer, _: list[FrameType], module: str, name: str) -> None:
+    if user_module(module, {}):
+        listener.read("module", f"{module}:{name}")
+
+
 def _mkdir(listener: Observer, callers: list[FrameType], target: Any, *_: Any) -> None:
     listener.forget(os.fsdecode(target))
     if any(_package(frame) == "tempfile" for frame in callers[:2]):
@@ -240,6 +260,6 @@ def _rename(listener: Observer, _: list[FrameType], old: Any, new: Any, *__: Any
 
 
 _EVENTS = {"open": _open, "os.listdir": _list, "os.scandir": _list, "os.mkdir": _mkdir, "os.rename": _rename}
-_EVENTS |= {"os.remove": _remove, "sqlite3.connect": _native}
+_EVENTS |= {"os.remove": _remove, "pickle.find_class": _unpickled, "sqlite3.connect": _native}
 _TAPS = {"stat": _stat, "env": _variable, "read": _native, "module": _module}
 _TAPS["write"] = lambda listener, _, target: listener.made(os.fsdecode(target))

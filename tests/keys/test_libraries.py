@@ -1,0 +1,208 @@
+"""Each adapter against the real library."""
+
+import decimal
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from dscache.keys import compare, describe, fingerprint, observe, pack, unpack
+
+
+def key(function):
+    return describe(function, {}).recipe.key
+
+
+def install(code, version, folder="lib"):
+    code.write(f"{folder}/birds/__init__.py", f"def count(): return {version!r}")
+    for old in code.folder.glob(f"{folder}/*.dist-info"):
+        old.rename(old.with_suffix(".old"))
+    code.write(f"{folder}/bird_tools-{version}.dist-info/RECORD", "birds/__init__.py,,\n")
+
+
+@pytest.mark.parametrize("folder", ["lib", "site-packages"])
+def test_a_library_counts_by_its_version_whether_or_not_it_is_loaded(code, monkeypatch, folder):
+    install(code, "1.0", folder)
+    monkeypatch.syspath_prepend(code.folder / folder)
+    work = code.load("def fn(row):\n import birds\n return birds.count()")
+    before = describe(work.fn, {}).recipe
+    work.fn(0)
+    assert key(work.fn) == before.key == describe(work.fn, {}).recipe.key
+    ignoring = describe(work.fn, {}, ignore=["birds"]).recipe.key
+    install(code, "2.0", folder)
+    [change] = compare(before, describe(work.fn, {}).recipe)
+    assert (change.kind, change.name, change.detail) == ("library", "birds", "1.0 -> 2.0")
+    assert describe(work.fn, {}, ignore=["birds"]).recipe.key == ignoring
+
+
+@pytest.fixture
+def backend():
+    tokenizers = pytest.importorskip("tokenizers")
+    made = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0, "owl": 1, "_": 2}, unk_token="?"))
+    made.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    return made
+
+
+def test_a_bare_tokenizer_counts_with_its_truncation(backend):
+    before = fingerprint(backend)
+    backend.encode("owl")
+    assert fingerprint(backend) == before
+    backend.enable_truncation(2)
+    assert fingerprint(backend) != before
+
+
+def test_a_tokenizer_keeps_its_key_after_use_but_not_after_a_change(backend):
+    transformers = pytest.importorskip("transformers")
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="_")
+
+    def fn(text):
+        return tokenizer(text, truncation=True, padding="max_length", max_length=3)
+
+    capture = describe(fn, {})
+    fn("owl owl")
+    assert capture.changed() == []
+    keys = {capture.recipe.key, key(fn), key(unpack(pack(fn)))}
+    assert len(keys) == 1
+    for change in (lambda: tokenizer.add_tokens(["swan"]), lambda: setattr(tokenizer, "padding_side", "left")):
+        change()
+        assert key(fn) not in keys
+        keys.add(key(fn))
+
+
+def test_a_unigram_tokenizer_keeps_its_key_in_a_worker():
+    tokenizers = pytest.importorskip("tokenizers")
+    made = tokenizers.Tokenizer(tokenizers.models.Unigram([("a", -2.0122928619384766)], 0))
+    assert fingerprint(unpack(pack(made))) == fingerprint(made)
+
+
+def test_a_pipeline_is_not_state(backend):
+    pytest.importorskip("torch")
+    transformers = pytest.importorskip("transformers")
+    config = transformers.BertConfig(vocab_size=3, hidden_size=4, num_hidden_layers=1, num_attention_heads=1)
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="_")
+    model = transformers.BertForSequenceClassification(config).eval()
+    classify = transformers.pipeline("text-classification", model=model, tokenizer=tokenizer)
+    capture = describe(lambda text: classify(text), {})
+    before = fingerprint(classify)
+    classify("owl")
+    assert (capture.changed(), fingerprint(classify)) == ([], before)
+
+
+def test_a_torch_module_counts_by_its_weights_mode_and_code(code):
+    torch = pytest.importorskip("torch")
+    text = """
+        import torch
+        class Net(torch.nn.Module):
+            def __init__(self):
+                super().__init__()
+                torch.manual_seed(0)
+                self.layer = torch.nn.Linear(2, 2)
+            def forward(self, x):
+                return self.layer(x) * 1
+    """
+    net = code.load(text).Net()
+    first = fingerprint(net)
+    net(torch.ones(2)).sum().backward()
+    assert fingerprint(net) == first == fingerprint(code.load(text).Net()) == fingerprint(unpack(pack(net)))
+    others = [fingerprint(code.load(text.replace("* 1", "* 2")).Net()), fingerprint(net.eval())]
+    net.layer.weight.data[0, 0] += 1
+    assert len({first, *others, fingerprint(net)}) == 4
+
+
+def test_a_tensor_counts_by_its_values_only():
+    torch = pytest.importorskip("torch")
+    grid = torch.arange(6.0).reshape(2, 3)
+    assert fingerprint(grid.T) == fingerprint(grid.T.contiguous().requires_grad_())
+    kinds = [grid, grid.bfloat16(), grid.to_sparse(), grid[0, 1], grid[:0], grid.bool(), grid.to("meta")]
+    assert len(set(map(fingerprint, kinds))) == len(kinds)
+
+
+def test_batch_norm_in_training_is_state():
+    torch = pytest.importorskip("torch")
+    norm = torch.nn.BatchNorm1d(1)
+    capture = describe(lambda x: norm(x), {})
+    norm(torch.tensor([[1.0], [5.0]]))
+    assert capture.changed() == ["norm"]
+
+
+def never(block):
+    raise AssertionError("computed")
+
+
+def test_a_lazy_array_is_not_computed(code):
+    array = pytest.importorskip("dask.array")
+    lazy = [
+        array.ones(10**12, chunks=10**11).map_blocks(never, dtype=float, meta=array.ones(0)._meta) + n
+        for n in (1, 1, 2)
+    ]
+    assert fingerprint(lazy[0]) == fingerprint(lazy[1]) != fingerprint(lazy[2])
+
+
+def test_a_lazy_array_counts_by_the_functions_in_its_graph(code):
+    pytest.importorskip("dask.array")
+    text = "import dask.array\nK = {}\ndef scale(block): return block * K\nLAZY = dask.array.ones(4).map_blocks(scale)"
+    assert fingerprint(code.load(text.format(1)).LAZY) != fingerprint(code.load(text.format(2)).LAZY)
+
+
+def test_xarray_counts_by_values_and_coordinates(code):
+    xarray = pytest.importorskip("xarray")
+    made = [xarray.Dataset({"t": ("x", [1, t])}, {"x": [0, x]}) for t, x in [(2, 1), (2, 1), (3, 1), (2, 5)]]
+    digests = [fingerprint(data) for data in made]
+    assert digests[0] == digests[1]
+    assert len({*digests, fingerprint(made[0]["t"]), fingerprint(made[0].chunk())}) == 5
+
+
+def test_xarray_on_disk_counts_by_its_file(code):
+    xarray = pytest.importorskip("xarray")
+    pytest.importorskip("scipy")
+
+    def opened(last):
+        xarray.Dataset({"t": ("x", [1.0, last])}).to_netcdf("data.nc", engine="scipy")
+        with xarray.open_dataset("data.nc", engine="scipy") as data:
+            capture = describe(lambda _: data["t"].values, {})
+            assert not data["t"].variable._in_memory
+            assert data["t"].values[1] == last
+            assert capture.changed() == []
+            return capture.recipe.key
+
+    assert opened(2.0) == opened(2.0) != opened(3.0)
+
+
+class Answer(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+
+    def do_GET(self):
+        self.send_response(200)
+        self.send_header("Set-Cookie", f"visit={id(self)}")
+        self.send_header("Content-Length", "0")
+        self.end_headers()
+
+
+@pytest.mark.parametrize(("name", "kind"), [("httpx", "Client"), ("httpx2", "Client"), ("requests", "Session")])
+def test_an_http_client_counts_by_its_settings_and_is_not_state(name, kind):
+    make = getattr(pytest.importorskip(name), kind)
+    with ThreadingHTTPServer(("127.0.0.1", 0), Answer) as server, make() as client:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        capture = describe(lambda url: client.get(url), {})
+        with observe() as reads:
+            for _ in range(2):
+                client.get(f"http://127.0.0.1:{server.server_port}/")
+        server.shutdown()
+        assert (capture.changed(), [read for read in reads if read.kind == "env"]) == ([], [])
+        with make() as unused:
+            assert fingerprint(client) == fingerprint(unused)
+            client.headers["X-Model"] = "large"
+            assert fingerprint(client) != fingerprint(unused)
+
+
+def test_the_precision_of_decimals_counts():
+    before = fingerprint(decimal.Decimal)
+    with decimal.localcontext() as context:
+        context.prec = 3
+        assert fingerprint(decimal.Decimal) != before
+
+
+def test_polars_counts_by_content():
+    polars = pytest.importorskip("polars")
+    digests = [fingerprint(polars.DataFrame({"word": ["a" * 20, word]})) for word in "aab"]
+    assert digests[0] == digests[1] != digests[2]

@@ -1,0 +1,172 @@
+"""The key describes the code that runs, through edits and every kind of reload."""
+
+import importlib
+import os
+import subprocess
+import sys
+import time
+
+import pytest
+from IPython.core.interactiveshell import InteractiveShell
+from traitlets.config import Config
+
+from dscache.errors import DscacheError
+from dscache.keys import compare, describe, fingerprint, modules
+
+TOOLS = """
+import os
+LIMIT = 3
+
+def other():
+    return 1
+
+class Cutter:
+    def cut(self, text):
+        return (lambda: text[:LIMIT] + os.sep.strip())()
+
+def clean(text):
+    # One step.
+    return os.path.join(Cutter().cut(text).lower())
+"""
+CELL = "import tools\ndef fn(row):\n    return tools.clean(row)"
+
+
+def state(name):
+    return next((found.state, found.detail) for found in modules.states() if found.name == name)
+
+
+def edit(code, old, new, name="tools.py"):
+    path = code.folder / name
+    later = max(time.time(), path.stat().st_mtime) + 2  # Autoreload looks at the time only.
+    os.utime(code.write(name, path.read_text().replace(old, new)), (later, later))
+
+
+@pytest.fixture
+def shell(code, monkeypatch, tmp_path):
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
+    code.write("tools.py", TOOLS)
+    made = InteractiveShell.instance(config=Config({"HistoryManager": {"enabled": False}}))
+    made.run = lambda cell: made.run_cell(cell, store_history=True).raise_error()
+    made.capture = lambda: describe(made.user_ns["fn"], {})
+    yield made
+    InteractiveShell.clear_instance()
+
+
+def test_an_edit_with_no_reload_keeps_the_key_and_gets_a_note(shell, code):
+    shell.run(CELL)
+    expected = describe(code.load(TOOLS, "twin").clean, {}).recipe.key
+    edit(code, "lower", "upper")
+    assert describe(sys.modules["tools"].clean, {}).recipe.key == expected
+    assert state("tools") == ("edited", "")
+    [note] = shell.capture().notes
+    assert "tools.py is newer" in note
+    assert "%dscache reload" in note
+
+
+def test_a_comment_is_no_edit(shell, code):
+    shell.run(CELL)
+    edit(code, "One step", "Two steps")
+    assert (state("tools"), shell.capture().notes) == (("current", ""), ())
+
+
+@pytest.mark.parametrize("reload", ["importlib", "%autoreload 2", "%autoreload 2 --full", "dscache"])
+@pytest.mark.parametrize(
+    ("old", "new", "name", "line"),
+    [
+        ("lower", "upper", "tools.clean", "+    return os.path.join(Cutter().cut(text).upper())"),
+        (".strip()", ".title()", "tools.Cutter.cut", "+    return (lambda: text[:LIMIT] + os.sep.title())()"),
+        ("= 3", "= 4", "tools.LIMIT", "3 -> 4"),
+    ],
+)
+def test_each_kind_of_reload_gives_the_key_of_a_fresh_import(shell, code, reload, old, new, name, line):
+    if reload.startswith("%"):
+        shell.run("%load_ext autoreload")
+        if "--full" in reload and "--full" not in shell.find_line_magic("autoreload").__doc__:
+            pytest.skip("this IPython has one mode only")
+        shell.run(reload)
+    shell.run(CELL)
+    shell.run("pass")
+    before = shell.capture()
+    edit(code, old, new)
+    if reload == "dscache":
+        assert modules.reload_edited(shell.user_ns) == ["tools"]
+    shell.run("import importlib; importlib.reload(tools)" if reload == "importlib" else "pass")
+    after = shell.capture()
+    [change] = compare(before.recipe, after.recipe)
+    assert (change.name, change.detail.splitlines()[-1], after.notes) == (name, line, ())
+    assert state("tools") == ("reloaded", "")
+    del sys.modules["tools"]
+    shell.run(CELL)
+    assert shell.capture().recipe.key == after.recipe.key
+
+
+def test_a_syntax_error_leaves_the_old_code_and_its_key(shell, code):
+    shell.run(CELL)
+    before = shell.capture().recipe.key
+    edit(code, "def other():", "def other(:")
+    with pytest.raises(DscacheError, match=r"tools\.py:5"):
+        modules.reload_edited(shell.user_ns)
+    assert shell.capture().recipe.key == before
+    assert "syntax error" in shell.capture().notes[0]
+
+
+def test_an_error_while_reloading_leaves_the_old_code(shell, code):
+    shell.run(CELL)
+    edit(code, "LIMIT = 3", "LIMIT = 4; 1 / 0")
+    with pytest.raises(DscacheError, match="ZeroDivisionError"):
+        modules.reload_edited(shell.user_ns)
+    assert (sys.modules["tools"].LIMIT, state("tools")[0]) == (3, "edited")
+
+
+def test_a_function_from_before_a_reload_keeps_its_key_and_gets_a_note(shell, code):
+    shell.run("from tools import clean as fn")
+    before = shell.capture().recipe.key
+    edit(code, "lower", "upper")
+    importlib.reload(sys.modules["tools"])
+    assert shell.capture().recipe.key == before
+    assert "tools.clean is from before" in shell.capture().notes[0]
+
+
+def test_reloading_rebinds_imported_names_in_dependency_order(shell, code):
+    code.write("a_top.py", "from tools import LIMIT\nDOUBLE = LIMIT * 2")
+    code.write("relay.py", "from tools import *")
+    shell.run("from relay import LIMIT as size, clean\nfrom a_top import DOUBLE\nLIMIT = 3")
+    edit(code, "= 3", "= 4")
+    edit(code, "* 2", "* 10", "a_top.py")
+    assert modules.reload_edited(shell.user_ns) == ["tools", "a_top"]
+    assert [shell.user_ns[name] for name in ("size", "DOUBLE", "LIMIT")] == [4, 40, 3]
+    assert shell.user_ns["clean"] is sys.modules["tools"].clean
+
+
+def test_a_deleted_file_is_missing(shell, code):
+    shell.run(CELL)
+    before = shell.capture().recipe.key
+    os.unlink("tools.py")
+    assert (state("tools")[0], shell.capture().recipe.key) == ("missing", before)
+
+
+@pytest.mark.parametrize("magic", ["", "%%time\n", "%%capture\n"])
+def test_code_in_a_cell_has_the_key_of_the_same_code_in_a_file(shell, code, magic):
+    shell.run(magic + TOOLS)
+    assert fingerprint(shell.user_ns["clean"]) == fingerprint(code.load(TOOLS).clean)
+
+
+def test_globals_in_a_notebook_leave_out_its_history(shell):
+    shell.run("def fn(row):\n    return globals()[row]")
+    before = shell.capture().recipe.key
+    shell.run("1 + 1")
+    assert shell.capture().recipe.key == before
+
+
+def test_a_module_edited_before_tracking_began_is_not_taken_for_its_file(code):
+    code.write("tools.py", TOOLS)
+    script = """if True:
+        import importlib, tools
+        open("tools.py", "w").write(%r)
+        from dscache.keys import describe
+        old = describe(tools.clean, {})
+        assert "newer" in old.notes[0]
+        assert describe(importlib.reload(tools).clean, {}).recipe.key != old.recipe.key
+    """
+    subprocess.run([sys.executable, "-B", "-c", script % TOOLS.replace("lower", "upper")], check=True)

@@ -1,0 +1,146 @@
+import asyncio
+import os
+import pickle
+import shutil
+import sys
+import threading
+from multiprocessing.pool import ThreadPool
+from pathlib import Path
+
+import pytest
+
+from dscache import keys
+from dscache.keys import holds, observe, path_of, read_change, read_file
+
+
+def seen(function, **options):
+    with observe(**options) as reads:
+        function()
+    return [(read.kind, read.name) for read in reads]
+
+
+def test_a_file_is_reported_each_time_it_is_opened(code):
+    code.write("a.txt", "one")
+    assert seen(lambda: [Path("a.txt").read_text() for _ in "12"]) == [("file", "a.txt")] * 2
+
+
+def test_a_read_holds_until_the_content_changes(code):
+    path = code.write("a.txt", "one")
+    read = read_file("a.txt")
+    os.utime(path, (1, 1))
+    assert holds(read)
+    path.write_text("two")
+    os.utime(path, (1, 1))
+    assert not holds(read)
+    assert (path_of(read), read_change(read).headline) == (str(path), "a.txt changed")
+
+
+def test_a_reason_says_whether_a_file_came_or_went(code):
+    absent, present = read_file("a.txt"), read_file(code.write("b.txt", ""))
+    os.rename("b.txt", "a.txt")
+    assert [read_change(read).headline for read in (absent, present)] == ["a.txt appeared", "b.txt is gone"]
+
+
+def test_a_variable_is_kept_as_a_digest(monkeypatch):
+    monkeypatch.setenv("BIRD", "pussycat")
+    with observe() as reads:
+        os.getenv("BIRD")
+    monkeypatch.delenv("BIRD")
+    assert "pussycat" not in repr(reads)
+    assert (holds(reads[0]), path_of(reads[0]), read_change(reads[0]).headline) == (False, None, "BIRD was unset")
+
+
+def test_checking_is_not_observed(code):
+    read = read_file(code.write("a.txt", ""))
+    assert seen(lambda: (holds(read), read_file("a.txt"), keys.fingerprint(code))) == []
+
+
+def test_a_written_file_is_reported_as_such_and_reading_it_back_is_not(code):
+    assert seen(lambda: (Path("out.txt").write_text("a"), Path("out.txt").read_text())) == [("written", "out.txt")]
+
+
+def test_a_file_fetched_when_missing_counts_by_what_was_fetched(code):
+    def fetch():
+        if not os.path.exists("data"):
+            os.mkdir("data")
+        if not os.path.exists("data/a.txt"):
+            Path("data/a.txt").write_text("one")
+        Path("data/a.txt").read_text()
+
+    with observe() as reads:
+        fetch()
+    assert all(map(holds, reads))
+    code.write("data/a.txt", "two")
+    assert not all(map(holds, reads))
+
+
+@pytest.mark.parametrize("name", ["a.txt", "data/a.txt", "data", "*.txt"])
+def test_ignored_files_and_variables_are_left_out(code, name):
+    path = code.write("data/a.txt", "")
+    assert seen(lambda: (path.read_text(), os.getenv("BIRD")), ignore=[name, "BIRD"]) == []
+
+
+def test_installed_files_devices_and_imports_are_not_reads(code):
+    code.write("helper.py", "")
+
+    def function():
+        Path(pytest.__file__).read_text()
+        Path(os.devnull).read_text()
+        import helper  # noqa: F401
+
+    assert seen(function) == []
+
+
+def test_concurrent_tasks_each_get_their_own_reads(code):
+    async def task(name):
+        with observe() as reads:
+            await asyncio.sleep(0)
+            await asyncio.to_thread(os.path.exists, name)
+            os.getenv(name)
+            await asyncio.sleep(0)
+        return [read.name for read in reads]
+
+    async def both():
+        return await asyncio.gather(task("a"), task("b"))
+
+    assert asyncio.run(both()) == [["a", "a"], ["b", "b"]]
+
+
+def test_an_unrelated_thread_does_not_count_but_a_pool_does(code):
+    go = threading.Event()
+    other = threading.Thread(target=lambda: (go.wait(), os.path.exists("other")))
+    other.start()
+    with ThreadPool(1) as pool:
+        found = seen(lambda: (go.set(), other.join(), pool.map(lambda name: os.path.exists(name), ["mine"])))
+    assert found == [("exists", "mine")]
+
+
+def test_tapped_functions_behave_and_hash_as_before(code):
+    seen(int)
+    path = code.write("a.txt", "")
+    shutil.copy2(path, "b.txt", follow_symlinks=False)
+    assert pickle.loads(pickle.dumps(os.stat)) is os.stat
+    assert keys.fingerprint(os.stat) == keys.fingerprint(os.stat.__wrapped__)
+    with observe(), pytest.raises(TypeError):
+        os.stat(None)
+
+
+def test_native_readers_are_seen(code):
+    import pyarrow as pa
+
+    with pa.OSFile("a.bin", "wb") as file:
+        file.write(b"a")
+    assert seen(lambda: (pa.memory_map("a.bin"), pa.OSFile("a.bin"))).count(("file", "a.bin")) == 2
+    assert isinstance(pa.OSFile("a.bin"), pa.OSFile)
+
+
+def test_a_sound_file_is_seen(code):
+    soundfile = pytest.importorskip("soundfile")
+    assert set(seen(lambda: soundfile.write("a.wav", [0.0], 8000))) == {("written", "a.wav")}
+    assert set(seen(lambda: soundfile.read("a.wav"))) == {("file", "a.wav")}
+
+
+def test_only_the_users_frames_are_the_users():
+    frame = sys._getframe()
+    assert keys.is_user_code(frame)
+    assert not keys.is_user_code(frame.f_back)

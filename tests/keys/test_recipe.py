@@ -1,0 +1,145 @@
+"""Controls, reasons for a miss, and secrets."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from dscache.errors import BadValue
+from dscache.keys import Recipe, compare, describe, redact
+
+CLEANING = """
+import numpy as np
+STOP, SIZES, LIMIT, TABLE = {"a", "b"}, {"en": 1, "fr": 2}, 3, np.zeros(3)
+class Rule:
+    depth = 1
+def clean(text, end="."):
+    # Case goes first.
+    return text.lower(), STOP, dict(SIZES), LIMIT, TABLE, Rule().depth
+def tokenize(row):
+    return clean(row)
+"""
+SECRET = "correct-horse-battery"
+
+
+def stored(function, options=None, **controls):
+    recipe = describe(function, options or {}, **controls).recipe
+    return Recipe.from_json(json.loads(json.dumps(recipe.to_json())))
+
+
+def changes(code, old, new):
+    before = stored(code.load(CLEANING, "cleaning").tokenize)
+    return compare(before, stored(code.load(CLEANING.replace(old, new), "cleaning").tokenize))
+
+
+def test_an_edited_helper_is_named_with_its_diff_and_its_callers_are_not(code):
+    [change] = changes(code, "text.lower(), STOP", "text.casefold(), STOP")
+    assert (change.kind, change.headline) == ("function", "cleaning.clean changed (cleaning.py:6)")
+    assert [line[:22] for line in change.detail.splitlines()] == ["-    return text.lower", "+    return text.casef"]
+    assert change.route == ("cleaning.tokenize", "cleaning.clean")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "name", "detail"),
+    [
+        ('"b"}', '"c"}', "STOP", "removed 'b'\nadded 'c'"),
+        ('"fr": 2', '"fr": 5, "de": 6', "SIZES", "['fr']: 2 -> 5\nadded ['de']: 6"),
+        ('"en": 1, "fr": 2', '"fr": 2, "en": 1', "SIZES", "the same entries in another order"),
+        (", 3,", ", 3.0,", "LIMIT", "3 -> 3.0"),
+        ("zeros(3)", "zeros(4, 'i1')", "TABLE", "ndarray of shape (3,), float64 -> ndarray of shape (4,), int8"),
+        ("zeros(3)", "ones(3)", "TABLE", "ndarray of shape (3,), float64 has other content"),
+        ("depth = 1", "depth = 2", "Rule", "depth: 1 -> 2"),
+        ('end="."', 'end="!"', "clean", '-def clean(text, end="."):\n+def clean(text, end="!"):'),
+    ],
+)
+def test_a_changed_value_is_named_with_what_differs(code, old, new, name, detail):
+    [change] = changes(code, old, new)
+    assert (change.name, change.detail, change.route[-1]) == (f"cleaning.{name}", detail, f"cleaning.{name}")
+
+
+def test_what_an_edit_stops_reaching_is_not_a_reason(code):
+    assert [change.name for change in changes(code, "return clean(row)", "return row")] == ["cleaning.tokenize"]
+
+
+def test_a_changed_option_is_named():
+    [change] = compare(stored(len, {"batch_size": 2}), stored(len, {"batch_size": 3}))
+    assert (change.kind, change.name, change.detail) == ("option", "batch_size", "2 -> 3")
+
+
+def test_a_recipe_survives_json_and_holds_no_path_of_the_project(code):
+    work = code.load("import pathlib\nHERE = pathlib.Path(__file__).parent\nfn = lambda row: (HERE, __file__)")
+    recipe = describe(work.fn, {}).recipe
+    assert (stored(work.fn), recipe.modules) == (recipe, ("work",))
+    assert code.folder.parent.name not in json.dumps(recipe.to_json())
+
+
+def test_a_fingerprint_stands_for_the_function_but_not_for_other_options():
+    def key(function, **options):
+        return stored(function, options, new_fingerprint="v1").key
+
+    assert key(len, fn_kwargs={"a": 1}) == key(None) != key(None, batched=True)
+
+
+def test_a_path_in_depends_on_stands_for_its_content(code):
+    code.write("data/a.txt", "one")
+    before = stored(len, depends_on=[Path("data")])
+    code.write("data/a.txt", "two")
+    assert [(change.kind, change.name) for change in compare(before, stored(len, depends_on=[Path("data")]))] == [
+        ("file", "data")
+    ]
+    with pytest.raises(BadValue, match="does not exist"):
+        stored(len, depends_on=[Path("dta")])
+
+
+@pytest.mark.parametrize("name", ["LIMIT", "cleaning.LIMIT", "clean", "cleaning.clean"])
+def test_an_ignored_name_is_left_out(code, name):
+    texts = CLEANING, CLEANING.replace(", 3,", ", 4,")
+    assert len({stored(code.load(text, "cleaning").tokenize, ignore=[name]).key for text in texts}) == 1
+
+
+def test_an_ignored_name_that_matches_nothing_comes_with_the_closest(code, monkeypatch):
+    monkeypatch.setenv("BIRD", "owl")
+    ignore = ["LIMTI", "BIRD", "data/words.txt", "words.csv", "numpy"]
+    assert describe(code.load(CLEANING).tokenize, {}, ignore=ignore).unmatched == {"LIMTI": ["work.LIMIT"]}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "API_KEY = '{}'\nfn = lambda row: API_KEY",
+        "hfToken = b'{}'\nfn = lambda row: hfToken",
+        "PASSWORDS = {{'{}'}}\nfn = lambda row: PASSWORDS",
+        "CONFIG = dict(db=dict(password='{}'))\nfn = lambda row: CONFIG",
+        "HEADERS = [('Authorization', '{}')]\nfn = lambda row: HEADERS",
+        "URL = 'postgres://me:{}@localhost/db'\nfn = lambda row: URL",
+        "URL = 'http://localhost/?api_key={}&n=1'\nfn = lambda row: URL",
+        "X = 'Bearer {}'\nfn = lambda row: X",
+        "X = 'sk-{}'\nfn = lambda row: X",
+        "class C: pass\nc = C()\nc.secret = '{}'\nfn = lambda row: c",
+        "def fn(row, token='{}'): pass",
+        "def fn(row, token: str | None = '{}'): pass",
+        "def fn(row):\n return print(api_key='{}')",
+        "def fn(row):\n return {{'x-api-key': '{}'}}",
+        "import os\ndef fn(row):\n return os.getenv('HF_TOKEN', '{}')",
+    ],
+)
+def test_a_secret_counts_but_is_never_stored(code, text):
+    before, after = (stored(code.load(text.format(SECRET + end)).fn) for end in "12")
+    assert compare(before, after)
+    assert SECRET not in json.dumps([before.to_json(), after.to_json(), repr(compare(before, after))])
+
+
+def test_a_copy_of_a_secret_variable_is_hidden_too(code, monkeypatch):
+    monkeypatch.setenv("SERVICE_TOKEN", SECRET)
+    work = code.load("import os\nvalue = os.environ['SERVICE_TOKEN']\nfn = lambda row: value")
+    assert SECRET not in json.dumps(stored(work.fn).to_json()) + redact(f"401 for {SECRET}")
+
+
+@pytest.mark.parametrize("name", ["tokenizer_name", "pad_token", "text_key", "author"])
+def test_names_that_only_resemble_a_secret_are_shown(code, name):
+    recipes = [stored(code.load(f"{name} = '{value}'\nfn = lambda row: {name}").fn) for value in "ab"]
+    assert compare(*recipes)[0].detail == "'a' -> 'b'"
+
+
+def test_redaction_keeps_the_rest_of_an_error():
+    assert redact(f"HTTPError: 401 with token={SECRET} on row 3") == "HTTPError: 401 with token=<hidden> on row 3"

@@ -1,0 +1,205 @@
+import pytest
+
+from dscache.keys import describe, observe, pack, unpack
+
+LAZY = """
+NAME, OTHER = "small.txt", 1
+_model = None
+def model():
+    global _model
+    if _model is None:
+        _model = {"weights": open(NAME).read()}
+    return _model
+def first(row):
+    return model()["weights"] + row
+def second(row):
+    return model()["weights"] * OTHER
+"""
+
+
+def run(function, rows="ab", **controls):
+    """As the engine does: check after the first call, and at the end."""
+    capture, state = describe(function, controls.pop("options", {}), **controls), []
+    capture.clear_caches()
+    for row in rows:
+        with observe() as reads:
+            function(row)
+        state = capture.changed(reads)
+    return capture, state
+
+
+def key(function):
+    return describe(function, {}).recipe.key
+
+
+@pytest.mark.parametrize(
+    ("text", "name"),
+    [
+        ("seen = set()\ndef fn(row): seen.add(row)", "work.seen"),
+        ("n = 0\ndef fn(row):\n global n\n n += 1", "work.n"),
+        ("last = None\ndef fn(row):\n global last\n last = row", "work.last"),
+        ("last = None\ndef fn(row):\n global last\n last = (last or []) + [row]", "work.last"),
+        ("top = None\ndef fn(row):\n global top\n if top is None or row < top: top = row", "work.top"),
+        ("title = None\ndef fn(row):\n global title\n if row == 'b': title = row", "work.title"),
+        ("def fn(row, seen=[]): seen.append(row)", "work.fn.seen"),
+        ("def fn(row): fn.n = getattr(fn, 'n', 0) + 1", "work.fn.n"),
+        ("def make():\n n = 0\n def fn(row):\n  nonlocal n\n  n += 1\n return fn\nfn = make()", "n"),
+        ("import random\nrng = random.Random(0)\ndef fn(row): rng.random()", "work.rng"),
+        ("import numpy\nrng = numpy.random.default_rng(0)\ndef fn(row): rng.random()", "work.rng"),
+        ("import numpy\nsums = numpy.zeros(2)\ndef fn(row): sums[0] += 1", "work.sums"),
+        ("import itertools\nids = itertools.count()\ndef fn(row): next(ids)", "work.ids"),
+        ("ids = iter([1, 2, 3])\ndef fn(row): next(ids)", "work.ids"),
+        ("from collections import *\nwindow = deque(maxlen=2)\ndef fn(row): window.append(row)", "work.window"),
+        ("from collections import *\nwords = Counter()\ndef fn(row): words.update(row)", "work.words"),
+        ("from collections import *\nids = defaultdict(int)\ndef fn(row): ids[row]", "work.ids"),
+        ("from types import *\nbox = SimpleNamespace(n=0)\ndef fn(row): box.n += 1", "work.box"),
+        ("STATS = {'seen': []}\ndef fn(row): STATS['seen'].append(row)", "work.STATS['seen']"),
+        ("class A:\n n = 0\ndef fn(row): A.n += 1", "work.A.n"),
+        ("class A:\n def __call__(self, row): self.seen |= {row}\nfn = A()\nfn.seen = set()", "A.seen"),
+        ("class A:\n def go(self, row): self.ids[row] = 1\na = A()\na.ids = {}\ndef fn(row): a.go(row)", "work.a.ids"),
+        ("import functools\nfn = functools.partial(lambda row, seen: seen.add(row), seen=set())", None),
+    ],
+)
+def test_changed_state_is_named_as_ignore_takes_it(code, text, name):
+    [found] = run(code.load(text).fn)[1]
+    assert found == (name or found)
+    capture, state = run(code.load(text).fn, ignore=[found])
+    assert (state, capture.unmatched) == ([], {})
+
+
+def test_state_in_keyword_arguments_is_found():
+    seen = set()
+    capture = describe(print, {"fn_kwargs": {"seen": seen}})
+    seen.add(1)
+    assert capture.changed() == ["fn_kwargs['seen']"]
+    assert describe(print, {"fn_kwargs": {"seen": seen}}, ignore=["seen"]).unmatched == {}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "m = None\ndef fn(row):\n global m\n m = m or [1]",
+        "STATE = {'m': None}\ndef fn(row):\n if STATE['m'] is None: STATE['m'] = [1]",
+        "m = None\ndef load(size):\n global m\n m = [size]\ndef fn(row):\n if m is None: load(1)",
+        "m = None\ndef fn(row):\n global m\n if m is not None: return m\n m = [1]",
+        "import threading\nown = threading.local()\ndef fn(row):\n if not hasattr(own, 'm'): own.m = [1]",
+        "def fn(row):\n if not hasattr(fn, 'm'): fn.m = [1]",
+        "class A:\n def __call__(self, row):\n  if not hasattr(self, 'm'): self.m = [1]\nfn = A()",
+        "class A:\n __slots__ = ['m']\n def __call__(self, row): self.m = self.m or [1]\nfn = A()\nfn.m = None",
+        "def make():\n m = None\n def fn(row):\n  nonlocal m\n  m = m or [1]\n return fn\nfn = make()",
+        "import sqlite3\ndb = None\ndef fn(row):\n global db\n db = db or sqlite3.connect(':memory:')",
+        "import functools\n@functools.cache\ndef load(row): return [row]\ndef fn(row): load(row)",
+        "import functools\nclass A:\n @functools.cached_property\n def m(s): return [1]\na = A()\nfn = lambda r: a.m",
+    ],
+)
+def test_a_lazy_value_is_not_state_and_keeps_the_key(code, text):
+    fn = code.load(text).fn
+    capture, state = run(fn)
+    assert state == []
+    assert key(fn) == capture.recipe.key == key(unpack(pack(fn)))
+    assert run(fn)[1] == []
+
+
+@pytest.fixture
+def lazy(code):
+    code.write("small.txt", "s")
+    code.write("large.txt", "l")
+    return code.load(LAZY)
+
+
+def test_another_step_shares_a_lazy_model_and_inherits_its_reads(lazy):
+    fresh = key(lazy.second)
+    run(lazy.first)
+    capture = describe(lazy.second, {})
+    assert (capture.recipe.key, [read.name for read in capture.reads]) == (fresh, ["small.txt"])
+
+
+def test_a_model_loaded_under_old_settings_does_not_pass_for_a_new_one(code, lazy):
+    fresh = key(code.load(LAZY.replace("small", "large")).first)
+    run(lazy.first)
+    lazy.NAME = "large.txt"
+    assert key(lazy.first) != fresh
+    assert unpack(pack(lazy.first))("") == "s"
+
+
+@pytest.mark.parametrize("change", ["file", "in place", "replaced"])
+def test_a_lazy_model_that_is_out_of_date_changes_the_key(code, lazy, change):
+    capture, _ = run(lazy.first)
+    if change == "file":
+        code.write("small.txt", "new")
+    elif change == "in place":
+        lazy._model["weights"] = "new"
+    else:
+        lazy._model = {"weights": "new"}
+    assert key(lazy.first) != capture.recipe.key
+
+
+def test_a_loader_with_arguments_is_not_shared_between_steps(code):
+    work = code.load(
+        "m = None\ndef get(name):\n global m\n m = m or name\n return m\na = lambda r: get('a')\nb = lambda r: get('b')"
+    )
+    fresh = key(work.b)
+    run(work.a)
+    assert key(work.b) != fresh
+
+
+def test_state_inside_a_lazy_value_is_state(code):
+    work = code.load("seen = None\ndef fn(row):\n global seen\n seen = seen or set()\n seen.add(row)")
+    assert run(work.fn)[1] == ["work.seen"]
+
+
+@pytest.fixture
+def library(code, monkeypatch):
+    code.write(
+        "site-packages/service.py",
+        """
+        import random
+        class Client:
+            def __init__(self):
+                self.calls, self.history, self.last, self.rng, self.mode = 0, [], None, random.Random(0), "a"
+            def ask(self, row):
+                self.calls, self.last, self.extra = self.calls + 1, row, {"seen": True}
+                self.history.append(row)
+            def sample(self):
+                return self.rng.random()
+        """,
+    )
+    monkeypatch.syspath_prepend(code.folder / "site-packages")
+    return lambda body: code.load(f"import service\nclient = service.Client()\ndef fn(row): {body}")
+
+
+def test_a_library_object_that_counts_its_calls_keeps_its_key(library):
+    work = library("client.ask(row)")
+    capture, state = run(work.fn)
+    assert (state, run(work.fn, "cd")[1], key(work.fn)) == ([], [], capture.recipe.key)
+    work.client.mode = "b"
+    assert key(work.fn) != capture.recipe.key
+
+
+@pytest.mark.parametrize("body", ["client.sample()", "client.mode = row"])
+def test_a_generator_in_a_library_object_and_an_assignment_to_it_are_state(library, body):
+    assert run(library(body).fn)[1] == ["work.client"]
+
+
+def test_caches_are_cleared_so_that_new_settings_apply(code):
+    work = code.load("import functools\nK = 1\n@functools.cache\ndef load(): return K\ndef fn(row): return load()")
+    work.fn(0)
+    work.K = 2
+    describe(work.fn, {}).clear_caches()
+    assert work.fn(0) == 2
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "import random\nfn = lambda row: random.random()",
+        "from random import choice\nfn = lambda row: choice(row)",
+        "import numpy as np\nfn = lambda row: np.random.rand()",
+        "from numpy.random import rand\nfn = lambda row: rand()",
+    ],
+)
+def test_a_global_generator_gets_a_note_and_is_not_state(code, text):
+    fn = code.load(text).fn
+    capture, state = run(fn)
+    assert (state, key(fn), key(unpack(pack(fn)))) == ([], capture.recipe.key, capture.recipe.key)
+    assert "global random generator" in capture.notes[0]
