@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 import textwrap
+import threading
 import time
 from pathlib import Path
 
@@ -95,3 +96,26 @@ def wait_for(condition, seconds=90):
     while not condition():
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.01)
+
+
+class Peak:
+    """The most anonymous memory that a block adds, sampled. Mapped files do not count. Linux only."""
+
+    @staticmethod
+    def now():
+        with open("/proc/self/status") as status:
+            return next(int(line.split()[1]) for line in status if line.startswith("RssAnon")) * 1024
+
+    def __enter__(self):
+        self.bytes, self._before, self._done = 0, self.now(), threading.Event()
+        self._thread = threading.Thread(target=self._sample)
+        self._thread.start()
+        return self
+
+    def _sample(self):
+        while not self._done.wait(0.002):
+            self.bytes = max(self.bytes, self.now() - self._before)
+
+    def __exit__(self, *_):
+        self._done.set()
+        self._thread.join()

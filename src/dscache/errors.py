@@ -1,5 +1,8 @@
 """The errors of dscache. Each message names the cause and the fix."""
 
+import difflib
+from collections.abc import Iterable
+
 
 class DscacheError(Exception):
     """The base of every error that dscache raises."""
@@ -27,3 +30,12 @@ class UnhashableError(DscacheError):
 
 class CacheMiss(DscacheError):
     """A result had to come from the cache, and is not there. The message gives the reasons."""
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    return did_you_mean(difflib.get_close_matches(name, sorted(known), 3))
+
+
+def did_you_mean(close: Iterable[str]) -> str:
+    names = " or ".join(map(repr, close))
+    return f" Did you mean {names}?" if names else ""

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 Status = Literal["hit", "partial", "miss"]
+STOPPED = "computed before it stopped"
 SHOWN = 5  # A verdict lists this many changes and failures, and counts the rest.
 
 
@@ -62,9 +63,13 @@ class Report:
     seconds_saved: float = 0.0
     changes: tuple[Change, ...] = ()
     notes: tuple[str, ...] = ()
-    action: str = "computed"  # Or "written", "would be computed", or "computed before it stopped".
+    action: str = "computed"  # Or "written", "would be computed", or STOPPED.
     rows_left: int = 0  # Not reached, because the step stopped.
     reason: str = ""  # Why there was work although nothing changed, such as "first run".
+
+    @property
+    def stopped(self) -> bool:
+        return self.action == STOPPED
 
     @property
     def summary(self) -> str:
@@ -130,3 +135,10 @@ def size(count: float) -> str:
             return f"{count:.3g} {unit}"
         count /= 1000
     return f"{count:.3g} TB"
+
+
+def ago(seconds: float) -> str:
+    for unit, length in (("day", 86400), ("hour", 3600), ("minute", 60)):
+        if seconds >= length:
+            return f"{plural(int(seconds // length), unit)} ago"
+    return "just now"

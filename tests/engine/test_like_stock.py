@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 from datasets import Array2D, ClassLabel, Dataset, DatasetDict, Features, List, Value, concatenate_datasets
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from support import last, on_disk
 
@@ -50,6 +50,10 @@ def edit_in_place(row):
     return {"y": 1}
 
 
+def overwrite_some(row):
+    return {"text": "even"} if row["n"] % 2 == 0 else {}
+
+
 def delete(row):
     del row["x"]
     return {"moved": row.pop("text")}
@@ -58,7 +62,7 @@ def delete(row):
 ROW_MAPS = [
     lambda row: {"upper": row["text"].upper()},
     lambda row: {"text": row["text"] + "!", "n": row["n"] + 1},
-    lambda row: {"text": "even"} if row["n"] % 2 == 0 else {},
+    overwrite_some,
     lambda row: {"pick": str(row["text"]) if row["n"] > 1 else str(row["meta"]["b"])},
     lambda row: {"got": int(row.get("absent", 3)) + int(row.get("n"))},
     lambda row: {"has": "extra" in row, "count": len(row)},
@@ -146,6 +150,7 @@ def assert_same(ours, stock):
 )
 def test_results_equal_stock_cold_warm_and_pickled(rows, more, step, edits, form, stored, share):
     is_filter, function, options = step
+    assume(function is not overwrite_some or "text" not in options.get("remove_columns", ()))  # Stock drops a late key.
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         if share:
             patch.setattr(assemble, "SHARE_BYTES", 0)

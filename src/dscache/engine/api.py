@@ -11,7 +11,7 @@ from datasets import Dataset, DatasetDict
 from dscache.engine import options as opts
 from dscache.engine import run, scope
 from dscache.engine.step import Step
-from dscache.errors import BadType, BadValue
+from dscache.errors import BadType, BadValue, suggest
 from dscache.report import Report
 from dscache.tables.source import Source
 
@@ -106,7 +106,7 @@ def _check_columns(source: Source, options: opts.Options) -> None:
                 owner = f"the split {source.split!r}" if source.split else "the dataset"
                 raise BadValue(
                     f"{argument} names {name!r}, but {owner} has the columns {list(source.features)}."
-                    + opts.suggest(name, source.features)
+                    + suggest(name, source.features)
                 )
 
 

@@ -14,6 +14,7 @@ from dscache.engine.job import Desk
 from dscache.engine.options import Options
 from dscache.engine.rows import BY_COLUMN, DictRow, Row, Slab, Tracked
 from dscache.keys import Read
+from dscache.tables import arrays
 
 BURST_SECONDS = 0.02  # Outputs take time to make, so this also bounds the bytes that wait as Python objects.
 _jitter = random.Random()
@@ -29,6 +30,7 @@ class Burst:
     errors: dict[int, BaseException] = field(default_factory=dict)
     reads: dict[int, list[Read]] = field(default_factory=dict)
     seconds: float = 0.0
+    weight: int = 0  # Of the outputs, once they are settled.
 
 
 def is_async(function: Any) -> bool:
@@ -62,28 +64,27 @@ def back_off(attempt: int) -> float:
 
 
 def bursts(function: Any, options: Options, slabs: Iterable[Slab], desk: Desk) -> Iterator[Burst]:
-    """A burst ends at the first error, an interrupt included, so that the calls before it are kept."""
-    seconds = 0.0  # The first call stands alone: a wrong return type and changed state show at once.
+    """A burst ends on time, on the bytes to expect, and at the first error, so that the calls before it are kept."""
+    most = 1  # The first call stands alone: a wrong return type and changed state show at once.
     for slab in slabs:
         call, start = bind(function, options, slab, desk.rank), 0
         if options.retries:
             call = _retrying(call, options.retries)
         while start < len(slab.spans):
-            burst = _burst(call, slab, start, seconds, options, desk)
-            start, seconds = start + len(burst.rows) + len(burst.errors), BURST_SECONDS
+            burst = _burst(call, slab, range(start, min(start + most, len(slab.spans))), options, desk)
+            count = len(burst.rows) + len(burst.errors)
             yield burst
+            start, most = start + count, max(arrays.SLAB_BYTES * count // max(burst.weight, 1), 1)
 
 
-def _burst(
-    call: Callable[[Tracked], Any], slab: Slab, start: int, seconds: float, options: Options, desk: Desk
-) -> Burst:
+def _burst(call: Callable[[Tracked], Any], slab: Slab, calls: range, options: Options, desk: Desk) -> Burst:
     burst, make, clock = Burst(slab), row_type(slab), time.perf_counter
     rows, outputs, started = burst.rows, burst.outputs, clock()
-    deadline = started + seconds
+    deadline = started + BURST_SECONDS
     with keys.observe(options.ignore, desk.job.version.store.memo) as reads:
         try:
             with desk.interrupts.allowed():
-                for index in range(start, len(slab.spans)):
+                for index in calls:
                     row = make(slab, index)
                     output = call(row)
                     outputs.append(output.copy() if type(output) is dict else output)  # It may reuse one dict.
@@ -95,7 +96,7 @@ def _burst(
                         break
         except BaseException as error:
             del outputs[len(rows) :]
-            index = min(start + len(rows), len(slab.spans) - 1)
+            index = calls[min(len(rows), len(calls) - 1)]
             burst.errors[index] = error
             burst.reads.setdefault(index, []).extend(reads)
     burst.seconds = clock() - started

@@ -32,13 +32,14 @@ class Computation:
         self.watch.names = job.version.state()
         self._in_order = True  # No call has run ahead of one that is missing or reused.
 
-    def run(self) -> None:
+    def run(self, *, had_state: bool) -> None:
         """Afterwards `finished` has every call but those that were skipped, and `plan` the reused ones."""
         options = self.job.work.options
         self._capture.clear_caches()
-        if self.watch.names or not (options.num_proc or options.executor is not None):
+        on_threads = isinstance(options.executor, ThreadPoolExecutor)
+        if self.watch.names or (on_threads and had_state) or not (options.num_proc or options.executor is not None):
             self._here(self.plan.missing)
-        elif isinstance(options.executor, ThreadPoolExecutor):
+        elif on_threads:
             self._on_threads(options.executor)
         else:
             self._on_processes()

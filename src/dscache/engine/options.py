@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import difflib
 import os
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from dscache.errors import BadType, BadValue
+from dscache.errors import BadType, BadValue, suggest
 
 MODES = ("auto", "refresh", "verify", "cached-only")
 DRY_RUN = "dry-run"
@@ -134,15 +133,6 @@ def at_least(name: str, value: Any, least: int) -> None:
 def choose(name: str, value: object, choices: tuple[object, ...], also: tuple[object, ...] = ()) -> None:
     if value not in choices + also:
         raise BadValue(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}.")
-
-
-def suggest(name: str, known: Iterable[str]) -> str:
-    return did_you_mean(difflib.get_close_matches(name, sorted(known), 3))
-
-
-def did_you_mean(close: Iterable[str]) -> str:
-    names = " or ".join(map(repr, close))
-    return f" Did you mean {names}?" if names else ""
 
 
 def disabled() -> bool:

@@ -43,6 +43,11 @@ class Past:
             versions += [version] * bool(same and not version.state())
         return versions
 
+    def had_state(self) -> bool:
+        """Whether the last run changed something that the function still captures."""
+        names = {name for record in self.records[:1] for name in self.version.store.version(record.key).state()}
+        return any(part.name in names for part in self.recipe.parts)
+
     def explain(self, plan: Plan) -> tuple[tuple[Change, ...], str]:
         """What changed, and any other reason."""
         last = self.records[0] if self.records else None
@@ -75,8 +80,8 @@ class Past:
         if total is None:
             return f"input has {plural(count, 'new part')}"
         grown = total - (own.rows if own else total - count)
-        if grown == count or (self.work.options.batched and grown > 0 and len(plan.done)):
-            return f"input has {plural(grown, 'new row')}"
+        if grown >= count or (self.work.options.batched and grown > 0 and len(plan.done)):
+            return f"input has {plural(min(grown, count), 'new row')}"
         if self.work.options.batched:
             return f"input has {plural(count, 'row')} in new or changed batches"
         return f"input has {plural(count, 'new or changed row')}"

@@ -7,6 +7,7 @@ import shutil
 import time
 from contextlib import suppress
 from dataclasses import replace
+from types import TracebackType
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,7 @@ from dscache.engine.reasons import Past
 from dscache.engine.verify import refuse_difference
 from dscache.errors import CacheMiss
 from dscache.files import digest_json, temporary_in
-from dscache.report import Report, plural
+from dscache.report import STOPPED, Report, plural
 from dscache.store import chunks, cleanup, history, locks
 from dscache.store.folder import Store, Version, writing
 
@@ -41,11 +42,22 @@ def run(work: Work) -> list[Any]:
         token = scope.inside_step.set(True)
         try:
             results = attempt.recall() or attempt.produce()
+        except Exception as error:
+            if hasattr(error, "dscache_place"):
+                error.__traceback__ = _without_our_frames(error.__traceback__)
+            raise
         finally:
             scope.inside_step.reset(token)
     if cap is not None and attempt.worked:
         cleanup.apply_cap(store, cap)
     return results
+
+
+def _without_our_frames(trace: TracebackType | None) -> TracebackType | None:
+    """The way from here to the user's function is the same every time, and long."""
+    while trace and trace.tb_frame.f_globals.get("__name__", "").startswith("dscache."):
+        trace = trace.tb_next
+    return trace
 
 
 def explain(work: Work) -> Report:
@@ -195,7 +207,7 @@ class Attempt:
         if records:
             self._record(self._stopped(), None)  # What is found if this process is killed.
         try:
-            computation.run()
+            computation.run(had_state=self.past.had_state())
         except BaseException as error:
             self._note_crash(error)
             if records:
@@ -218,7 +230,7 @@ class Attempt:
         progress = self.progress
         left = max((progress.total or 0) - progress.reused - progress.done, 0)
         report = self.report(progress.reused, progress.done, worked=True)
-        return replace(report, rows_left=left, action="computed before it stopped")
+        return replace(report, rows_left=left, action=STOPPED)
 
     def _verify(self, plan: Plan, result: Result, computed: int) -> None:
         """Compute the stored calls again, into a cache of their own."""

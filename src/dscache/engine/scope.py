@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
-from dscache.engine.options import did_you_mean, listify
-from dscache.errors import BadValue
+from dscache.engine.options import listify
+from dscache.errors import BadValue, did_you_mean
 
 _STORES = ("STORE_NAME", "STORE_GLOBAL", "STORE_FAST", "STORE_DEREF")
 _ENDS = ("STORE_", "POP_", "RETURN_", "UNPACK_", "PRINT_EXPR", "FOR_ITER", "YIELD_")

@@ -43,6 +43,8 @@ class Settler:
         shapes.refuse_some_none(self._modes)
         failed = [call for call, error in burst.errors.items() if self._splits(slab, call, error)]
         slab.release([*calls.tolist(), *burst.errors] if slab.on_demand() else [])
+        burst.outputs.clear()  # The next burst starts while this one is still referred to.
+        burst.rows.clear()
         return halves(slab.spans[failed])
 
     def _place(self, slab: Slab, call: int) -> str:
@@ -71,6 +73,7 @@ class Settler:
             for group in list(grouped(burst.slab, burst.rows, calls, burst.outputs, self._options)):
                 for part, weights in _cut(group):
                     self._add(burst, part, weights, reads, burst.seconds * len(part.calls) / len(calls))
+                    burst.weight += int(weights.sum())
                     kept.update(part.calls.tolist() if len(part.calls) < len(calls) else ())
         except (BadType, BadValue) as error:
             if len(calls) == 1:

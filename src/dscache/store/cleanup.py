@@ -8,6 +8,7 @@ import shutil
 import sys
 import time
 from collections import Counter
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -50,6 +51,7 @@ def collect(
     max_size: int | None = None,
     older_than: float | None = None,
     keep: int | None = None,
+    among: Collection[str] | None = None,
     dry_run: bool = False,
 ) -> Sweep:
     """Remove debris, then versions by age, by count for each step, and least recently used first down to a size."""
@@ -57,7 +59,7 @@ def collect(
     debris = {entry.version: inventory.debris(entry.version) for entry in entries if entry.version.key not in busy}
     loose = {version: sum(map(inventory.size_of, paths)) for version, paths in debris.items()}
     total, surplus = sum(entry.size for entry in entries) - sum(loose.values()), _surplus(entries, keep)
-    for entry in reversed(entries):
+    for entry in (entry for entry in reversed(entries) if among is None or entry.version.key in among):
         is_old = older_than is not None and time.time() - entry.used > older_than
         if is_old or entry.version.key in surplus or (max_size is not None and total > max_size):
             if entry.version.key in busy:

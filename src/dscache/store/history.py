@@ -26,6 +26,10 @@ class StepName:
         project = os.getcwd()
         return cls(digest_json([project, label, function]), os.path.basename(project), label, function)
 
+    @property
+    def is_here(self) -> bool:
+        return self == self.here(self.label, self.function)
+
 
 @dataclass(frozen=True)
 class Record:

@@ -108,7 +108,7 @@ def sizes(array: pa.Array) -> np.ndarray:
     if fixed := width(array.type):
         return np.full(len(array), fixed, np.int64)
     if pa.types.is_struct(array.type):
-        return sum((sizes(array.field(i)) for i in range(array.type.num_fields)), np.zeros(len(array), np.int64))
+        return sum(map(sizes, array.flatten()), np.zeros(len(array), np.int64))
     offsets = offsets_of(array)
     if not is_list(array.type):
         return np.diff(offsets) + 4

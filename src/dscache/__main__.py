@@ -1,0 +1,3 @@
+from dscache.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,25 @@
+"""The `dscache` command."""
+
+from __future__ import annotations
+
+import argparse
+import io
+import sys
+from collections.abc import Sequence
+
+from dscache import commands
+from dscache.errors import DscacheError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="dscache", description="See and tidy the cache of dscache.")
+    commands.add_commands(parser.add_subparsers(required=True, metavar="COMMAND"))
+    try:
+        answer = commands.answer(parser.parse_args(argv))
+    except DscacheError as error:
+        print(f"dscache: {error}", file=sys.stderr)
+        return 2
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A step's name may not exist in the console's encoding.
+    print(answer.text)
+    return 0 if answer.ok else 1

@@ -1,0 +1,121 @@
+"""The parts of the panel that act: reloading modules, and removing from the cache."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import ipywidgets as widgets
+from IPython import get_ipython
+
+from dscache.commands import by_step, describe_sweep
+from dscache.engine import events
+from dscache.errors import DscacheError
+from dscache.keys import modules
+from dscache.notebook import hook, markup, views
+from dscache.store import cleanup, inventory
+from dscache.store.folder import Store
+from dscache.store.inventory import Entry
+
+CLEAN_UPS: dict[str, dict[str, Any]] = {
+    "Leftover files only": {},
+    "All but each step's latest version": {"keep": 1},
+    "Everything unused for 30 days": {"older_than": 30 * 86400},
+}
+
+
+def button(text: str, action: Callable[[], object], **options: Any) -> Any:
+    widget = widgets.Button(description=text, **options)
+    widget.on_click(lambda _: action())
+    return widget
+
+
+def controls(*children: Any) -> Any:
+    return widgets.HBox(children).add_class("dsc-controls")
+
+
+def show(widget: Any, visible: object) -> None:
+    widget.layout.display = None if visible else "none"
+
+
+class Modules:
+    def __init__(self) -> None:
+        self._list, self._outcome = widgets.HTML(), widgets.HTML()
+        self._controls = controls(button("Reload edited modules", self._reload))
+        self.widget = widgets.VBox([self._list, self._outcome, self._controls])
+
+    def update(self) -> None:
+        states = hook.module_states()
+        if (text := str(views.modules(states))) != self._list.value:
+            self._list.value, self._outcome.value = text, ""
+        show(self._controls, any(found.state == "edited" for found, _ in states))
+
+    def _reload(self) -> None:
+        shell, problem = get_ipython(), ""
+        try:
+            modules.reload_edited(shell.user_ns if shell else {})
+        except Exception as error:  # A click has no cell to fail.
+            problem = str(markup.notes([str(error)]))
+        self.update()
+        self._outcome.value = problem
+
+
+class Storage:
+    def __init__(self) -> None:
+        self.entries: list[Entry] = []
+        self._store = Store.open()
+        self._list, self._preview = widgets.HTML(), widgets.HTML()
+        self._choice = widgets.Dropdown(options=list(CLEAN_UPS))
+        self._choice.observe(lambda _: self._offer("", None), "value")
+        self._targets: dict[str, list[Entry]] = {}
+        self._confirmed: Callable[[], cleanup.Sweep] | None = None
+        self._ask = controls(self._choice, button("Preview clean-up", self._look))
+        cancel = button("Cancel", lambda: self._offer("", None))
+        self._confirm = controls(button("Confirm removal", self._remove, button_style="danger"), cancel)
+        self.widget = widgets.VBox([self._list, self._ask, self._preview, self._confirm])
+        self._offer("", None)
+
+    def update(self) -> None:
+        self._store = next((run.store for run in reversed(events.runs) if run.store), None) or Store.open()
+        self.entries = inventory.entries(self._store)
+        self._list.value, self._targets = str(views.storage(self.entries)), {}
+        for step, uses in list(by_step(self.entries).items())[: views.MOST]:
+            label = step.label if step.is_here or not step.project else f"{step.label} in {step.project}"
+            self._targets.setdefault(f"Step {label}", []).extend(entry for entry, _ in uses)
+            self._targets.update(
+                {f"Version {e.version.key[:8]} of {label}": [e] for e, _ in uses[:20] if len(uses) > 1}
+            )
+        options, chosen = (*CLEAN_UPS, *self._targets), self._choice.value
+        if options != tuple(self._choice.options):
+            self._choice.options = options
+            self._choice.value = chosen if chosen in options else options[0]
+        show(self._ask, self.entries)
+
+    def _offer(self, text: str, action: Callable[[], cleanup.Sweep] | None) -> None:
+        self._preview.value, self._confirmed = str(markup.code(text)) if text else "", action
+        show(self._confirm, action)
+
+    def _look(self) -> None:
+        """Confirming removes no version that the preview did not list."""
+        store, choice = self._store, self._choice.value
+        try:
+            if choice in CLEAN_UPS:
+                sweep = cleanup.collect(store, **CLEAN_UPS[choice], dry_run=True)
+                listed = {entry.version.key for entry in sweep.removed}
+                action = partial(cleanup.collect, store, **CLEAN_UPS[choice], among=listed)
+            else:
+                action = partial(cleanup.remove, store, self._targets[choice])
+                sweep = action(dry_run=True)
+            self._offer(describe_sweep(sweep, True).text, action if sweep.removed or sweep.debris else None)
+        except DscacheError as error:
+            self._offer(str(error), None)
+
+    def _remove(self) -> None:
+        try:
+            outcome = describe_sweep(self._confirmed(), False).text if self._confirmed else ""
+        except DscacheError as error:
+            outcome = str(error)
+        self.update()
+        events.notify()
+        self._offer(outcome, None)

@@ -1,0 +1,137 @@
+"""Reading the first line of a magic."""
+
+from __future__ import annotations
+
+import argparse
+import ast
+import re
+from contextlib import suppress
+from typing import Any, NoReturn
+
+from IPython.core.error import UsageError
+
+from dscache import commands
+from dscache.errors import BadValue, suggest
+
+_PIECE = re.compile(r""""[^"]*"|'[^']*'|\s+|.""")
+_TYPOGRAPHY = str.maketrans({"\u201c": '"', "\u201d": '"', "\u2018": "'", "\u2019": "'", "\u00a0": " "})
+
+
+class BadFlag(BadValue, UsageError):  # type: ignore[misc]
+    """A first line that cannot be read."""
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options, allow_abbrev=False)
+        self.flags = ["--help"]
+        self.commands: dict[str, Parser] = {}
+
+    def add_argument(self, *names: Any, **options: Any) -> argparse.Action:
+        self.flags = [*getattr(self, "flags", ()), *(name for name in names if name.startswith("--"))]
+        return super().add_argument(*names, **options)
+
+    def error(self, message: str) -> NoReturn:
+        raise BadFlag(f"{self.prog}: {message}. See `{self.prog.split()[0]}?`.")
+
+    def read(self, line: str) -> argparse.Namespace | None:
+        """None if it only printed its help."""
+        given = words(line)
+        parser = self.commands.get(given[0], self) if given else self
+        for flag in (word.split("=")[0] for word in given if word.startswith("--")):
+            if flag not in parser.flags:
+                hint = suggest(flag, parser.flags) or f" It takes {', '.join(parser.flags)}."
+                raise BadFlag(f"{parser.prog} has no flag {flag}.{hint}")
+        with suppress(SystemExit):
+            return self.parse_args(list(map(unquoted, given)) if self.commands else given)
+        return None
+
+
+def words(line: str) -> list[str]:
+    """Split at spaces outside quotes and brackets, so that an expression needs no quoting."""
+    found, depth = [""], 0
+    for piece in _PIECE.findall(line.translate(_TYPOGRAPHY)):
+        if piece == "#" and not found[-1]:
+            break
+        depth += (piece in ("(", "[", "{")) - (piece in (")", "]", "}"))
+        if piece.isspace() and depth <= 0:
+            found.append("")
+        else:
+            found[-1] += piece
+    return [word for word in found if word]
+
+
+def unquoted(word: str) -> str:
+    return re.sub(r"""^(--[\w-]+=)?(["'])(.*)\2$""", r"\1\3", word)
+
+
+def cell_parser() -> Parser:
+    parser = Parser(prog="%%cached_map")
+    parser.add_argument("--name", metavar="N", type=unquoted, help="the step's label (default: the assigned variable)")
+    many: dict[str, Any] = {"action": "extend", "nargs": "+"}
+    parser.add_argument("--ignore", metavar="NAME", **many, help="leave a name out of the key, as verdicts name it")
+    parser.add_argument("--depends-on", metavar="EXPR", **many, help="add a value to the key; a Path is its content")
+    for mode, summary in MODES.items():
+        parser.add_argument(f"--{mode}", dest="modes", action="append_const", const=mode, help=summary)
+    parser.add_argument("--reuse-previous", action="store_true", help="keep the rows that a crashed run had done")
+    parser.add_argument("--on-error", choices=("raise", "skip"), help="skip drops and reports rows that fail")
+    parser.add_argument("--executor", metavar="EXPR", help="a concurrent.futures.Executor or a Dask Client")
+    return parser
+
+
+MODES = {
+    "refresh": "compute again and replace",
+    "verify": "compute again, and raise if the cache differs",
+    "cached-only": "raise CacheMiss instead of computing",
+    "dry-run": "say what would be computed and why, and stop there",
+}
+NOTEBOOK_COMMANDS = {
+    "panel": "show the live panel",
+    "modules": "list your modules, their state, and the steps that use them",
+    "reload": "reload the modules that were edited",
+    "on": "cache every cell, as if each began with %%%%cached_map",
+    "off": "undo on",
+}
+
+
+def line_parser() -> Parser:
+    parser = Parser(prog="%dscache")
+    subparsers = parser.add_subparsers(dest="command", metavar="COMMAND")
+    for name, summary in NOTEBOOK_COMMANDS.items():
+        subparsers.add_parser(name, help=summary)
+    commands.add_commands(subparsers)
+    parser.commands = dict(subparsers.choices)
+    return parser
+
+
+def cell_options(arguments: argparse.Namespace, namespace: dict[str, Any]) -> dict[str, Any]:
+    """The flags as keywords of `cached_map`."""
+    modes = list(dict.fromkeys(arguments.modes or ()))
+    if len(modes) > 1:
+        raise BadFlag(f"--{modes[0]} and --{modes[1]} exclude each other. Give one of them.")
+    ignored = (part.strip() for word in arguments.ignore or () for part in unquoted(word).split(","))
+    options = {
+        "name": arguments.name,
+        "ignore": [name for name in ignored if name],
+        "depends_on": [_evaluate("--depends-on", text, namespace) for text in arguments.depends_on or ()],
+        "mode": modes[0] if modes else None,
+        "reuse_previous": arguments.reuse_previous,
+        "on_error": arguments.on_error,
+    }
+    executor = {"executor": _evaluate("--executor", arguments.executor, namespace)} if arguments.executor else {}
+    return {name: value for name, value in options.items() if value} | executor
+
+
+def _evaluate(flag: str, text: str, namespace: dict[str, Any]) -> Any:
+    """Quotes may hold an expression, as in a shell, or be a plain string, as in Python."""
+    try:
+        if (inner := unquoted(text)) != text:
+            with suppress(NameError, SyntaxError, AttributeError):
+                if not isinstance(ast.parse(inner, mode="eval").body, ast.Constant):
+                    return eval(inner, namespace)
+        return eval(text, namespace)
+    except Exception as error:
+        raise BadFlag(
+            f"{flag} {text} cannot be evaluated: {type(error).__name__}: {error}. It is a Python expression, and is "
+            "evaluated before the cell runs."
+        ) from None

@@ -1,0 +1,54 @@
+"""Runs around every cell, to note which of the user's code is loaded."""
+
+from __future__ import annotations
+
+import logging
+from collections import defaultdict
+from functools import partial
+from typing import Any
+
+from dscache.engine import events
+from dscache.keys import modules
+
+in_cell = False
+_WORDS = {"edited": "edited, not reloaded", "missing": "file is missing"}
+
+
+def _around_cell(starting: bool, *_: object) -> None:
+    global in_cell
+    in_cell = starting
+    try:
+        modules.refresh()
+        if not starting:
+            events.notify()
+    except Exception:  # Keys check the running code themselves, so the worst outcome is a needless miss.
+        logging.getLogger("dscache").debug("The cell hook failed", exc_info=True)
+
+
+_CALLBACKS = {"pre_run_cell": partial(_around_cell, True), "post_run_cell": partial(_around_cell, False)}
+
+
+def install(shell: Any) -> None:
+    remove(shell)
+    for event, callback in _CALLBACKS.items():
+        shell.events.register(event, callback)
+    _around_cell(in_cell)
+
+
+def remove(shell: Any) -> None:
+    for event, callback in _CALLBACKS.items():
+        if callback in shell.events.callbacks[event]:
+            shell.events.unregister(event, callback)
+
+
+def module_states() -> list[tuple[modules.ModuleState, list[str]]]:
+    """Each of the user's modules, with the steps whose latest key reaches it."""
+    steps = defaultdict(list)
+    for name, recipe in {run.report.name: run.recipe for run in events.runs if run.recipe}.items():
+        for module in recipe.modules:
+            steps[module].append(name)
+    return [(found, steps[found.name]) for found in modules.states()]
+
+
+def state_text(found: modules.ModuleState) -> str:
+    return _WORDS.get(found.state, found.state) + (f": {found.detail}" if found.detail else "")

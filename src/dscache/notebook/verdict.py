@@ -1,0 +1,77 @@
+"""The output of a step in a cell: a progress bar that turns into the verdict."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from IPython.display import display
+
+from dscache.engine.events import Progress, bars_enabled
+from dscache.notebook import markup, shell
+from dscache.notebook.markup import Html, tag
+from dscache.report import SHOWN, Report, plural
+
+_FRAME = "font-size:13px;line-height:20px;margin:2px 0;max-width:900px;overflow-wrap:anywhere;white-space:normal"
+
+
+class RichDisplay:
+    """One output that is updated in place, so a saved notebook keeps its last state and needs no kernel."""
+
+    def __init__(self) -> None:
+        self._handle: Any = None
+
+    def _show(self, text: str, html: str) -> None:
+        bundle = {"text/plain": text, "text/html": str(html)}
+        if self._handle is None:
+            self._handle = display(bundle, raw=True, display_id=True)
+        else:
+            self._handle.update(bundle, raw=True)
+
+    def update(self, progress: Progress) -> None:
+        if bars_enabled() or progress.notes:
+            lines = [
+                f"{progress.name}  running   {progress.summary}",
+                *(f"    note: {note}" for note in progress.notes),
+            ]
+            self._show("\n".join(lines), running(progress))
+        self._name = progress.name
+
+    def finish(self, report: Report | None) -> None:
+        if report:
+            self._show(str(report), finished(report))
+        elif self._handle:
+            self._show(f"{self._name}  stopped", _verdict(self._name, markup.badge("stopped", "failed"), "", []))
+
+
+def _verdict(name: str, badge: Html, summary: str, details: Iterable[Html]) -> Html:
+    head = tag(
+        "div", tag("b", name, style="margin-right:6px"), " ", badge, " ", tag("span", summary, style="margin-left:6px")
+    )
+    return tag("div", head, details, style=_FRAME, class_="dscache-verdict")
+
+
+def running(progress: Progress) -> Html:
+    bar = markup.bar(progress.reused, progress.done, progress.failed, progress.total)
+    details = [tag("div", bar, style="margin:4px 0;max-width:480px")] * (bars_enabled() and bool(progress.total))
+    return _verdict(progress.name, markup.badge("running"), progress.summary, [*details, markup.notes(progress.notes)])
+
+
+def status(report: Report) -> Html:
+    return markup.badge("stopped", "failed") if report.stopped else markup.badge(report.status)
+
+
+def finished(report: Report) -> Html:
+    several = len(report.changes) > 1
+    details = [markup.change(change, headline=several, shortest_route=3) for change in report.changes[:SHOWN]]
+    if len(report.changes) > SHOWN:
+        details.append(markup.quiet(f"and {plural(len(report.changes) - SHOWN, 'more change')}"))
+    details += [markup.failures(report.failures, SHOWN), markup.notes(report.notes)]
+    return _verdict(report.name, status(report), report.summary, details)
+
+
+def say(ipython: Any, text: str) -> None:
+    if shell.has_front_end(ipython):
+        display({"text/plain": text, "text/html": str(tag("div", markup.quiet(text), style=_FRAME))}, raw=True)
+    else:
+        print(text)

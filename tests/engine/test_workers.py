@@ -1,0 +1,335 @@
+"""Workers, crashes and shared caches, with real processes."""
+
+import json
+import os
+import random
+import shutil
+import signal
+import sys
+import tempfile
+import threading
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from multiprocessing import get_context
+
+import numpy as np
+import psutil
+import pytest
+from support import called, calls, calls_so_far, finish, last, numbers, run, start, tags, wait_for
+
+from dscache import DscacheError, cached_map
+from dscache.engine.workers import local
+
+posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
+
+
+@pytest.fixture(params=["fork", "spawn"])
+def method(request, monkeypatch):
+    if request.param == "fork" and sys.platform != "linux":
+        pytest.skip("fork is used on Linux only")
+    monkeypatch.setenv("DSCACHE_START_METHOD", request.param)
+    return request.param
+
+
+def children():
+    return {child.pid for child in psutil.Process().children()}
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_workers_keep_order_hold_a_rank_load_once_draw_apart_and_report_reads(method, tmp_path):
+    model, weights = None, tmp_path / "weights.txt"
+
+    def work(row, rank):
+        nonlocal model
+        if model is None:
+            model = weights.read_text()
+            called("load")
+        print("noise on standard output")
+        return {"out": f"{model}{row['n']}", "who": [rank, os.getpid()], "draws": [random.random(), np.random.rand()]}
+
+    random.seed(0)
+    np.random.seed(0)
+    weights.write_text("a")
+    before = children()
+    result = cached_map(numbers(200), work, with_rank=True, num_proc=2)
+    assert result["out"][:] == [f"a{n}" for n in range(200)]
+    assert sorted(rank for rank, _ in set(map(tuple, result["who"]))) == [0, 1]
+    assert len({draw for draws in result["draws"] for draw in draws}) == 400
+    assert (tags(), children()) == (["load", "load"], before)
+    assert cached_map(numbers(200), work, with_rank=True, num_proc=3)["draws"][:] == result["draws"][:]
+    weights.write_text("b")
+    assert cached_map(numbers(2), work, with_rank=True)["out"][:] == ["b0", "b1"]
+
+
+def test_a_free_worker_takes_the_work_of_a_busy_one():
+    def work(row, rank):
+        called()
+        if row["n"] == 0:
+            wait_for(lambda: calls_so_far() == 40)
+        return {"rank": rank}
+
+    ranks = cached_map(numbers(40), work, with_rank=True, num_proc=2, ignore=["wait_for", "calls_so_far"])["rank"][:]
+    assert ranks.count(ranks[0]) == 1
+
+
+def test_spawn_is_chosen_once_torch_is_loaded(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", sys.modules.get("torch", object()))
+    assert local.start_method() == "spawn"
+
+
+@posix
+@pytest.mark.parametrize(("kill", "message"), [(False, "exit code 7"), (True, "SIGKILL")])
+def test_a_worker_that_dies_is_named_with_its_rows(kill, message):
+    def work(row):
+        if row["n"] == 1:
+            os.kill(os.getpid(), signal.SIGKILL) if kill else os._exit(7)
+        return {"x": 1}
+
+    before = children()
+    with pytest.raises(DscacheError, match=f"{message}.* row 1"):
+        cached_map(numbers(10), work, num_proc=2)
+    assert children() == before
+
+
+class Awkward(Exception):
+    def __init__(self, first, second):
+        super().__init__(f"{first} and {second}")
+        self.lock = threading.Lock()
+
+
+def test_an_error_that_cannot_be_pickled_keeps_its_type_and_traceback(method):
+    def work(row):
+        raise Awkward(1, 2)
+
+    with pytest.raises(Awkward, match=r"1 and 2 \(at row 0\)") as caught:
+        cached_map(numbers(1), work, num_proc=2)
+    assert "in work" in str(caught.value.__cause__)
+
+
+@pytest.mark.once
+def test_a_map_at_import_time_runs_the_loaded_code_and_does_not_hang(method, tmp_path):
+    (tmp_path / "helper.py").write_text("def clean(text):\n    return text.upper()\n")
+    (tmp_path / "prepare.py").write_text(
+        "import pathlib, dscache, helper, support\n"
+        "def work(row):\n    import helper\n    return {'x': helper.clean(row['text'])}\n"
+        "pathlib.Path('helper.py').write_text('def clean(text):\\n    return text.title()\\n')\n"
+        "result = dscache.cached_map(support.numbers(2), work, num_proc=2)\n"
+    )
+    assert run(tmp_path, "import prepare; print(prepare.result['x'][:])")[0] == "['ROW 0', 'ROW 1']\n"
+
+
+JOB = """
+    import json, os, sys, time, dscache
+    from support import called, numbers
+    from dscache.engine import job
+    job.CHUNK_SECONDS = 0.2
+
+    def work(row):
+        called(os.getpid())
+        time.sleep(600 if os.path.exists(f"stuck/{row['n']}") else 0.01)
+        return {"x": row["n"] * 2}
+
+    print(json.dumps(dscache.cached_map(numbers(int(sys.argv[1])), work, num_proc=int(sys.argv[2]))["x"][:]))
+"""
+
+
+@posix
+@pytest.mark.parametrize(("first", "second"), [(2, 3), (0, 2)])
+def test_a_killed_job_leaves_no_worker_blocks_nobody_and_resumes_under_another_num_proc(first, second, tmp_path):
+    process = start(tmp_path, JOB, 400, first)
+    wait_for(lambda: calls_so_far() > 200)
+    workers = [child.pid for child in psutil.Process(process.pid).children()]
+    process.kill()
+    process.communicate()
+    wait_for(lambda: all(map(is_gone, workers)))
+    assert json.loads(run(tmp_path, JOB, 400, second)[0]) == list(range(0, 800, 2))
+    assert 400 <= calls() <= 400 + 30 * max(first, 1)
+
+
+@posix
+def test_an_interrupt_ends_a_long_call_and_every_worker_and_keeps_finished_calls(tmp_path):
+    (tmp_path / "stuck").mkdir()
+    (tmp_path / "stuck" / "20").touch()
+    process = start(tmp_path, JOB, 60, 2)
+    wait_for(lambda: calls_so_far() > 30)
+    workers = [child.pid for child in psutil.Process(process.pid).children()]
+    process.send_signal(signal.SIGINT)
+    assert "KeyboardInterrupt" in process.communicate(timeout=60)[1]
+    assert all(map(is_gone, workers))
+    (tmp_path / "stuck" / "20").unlink()
+    run(tmp_path, JOB, 60, 0)
+    assert calls() <= 62
+
+
+RANK = """
+    import os, time, dscache
+    from support import called, numbers
+
+    def work(row):
+        called()
+        while os.system("test -e go"):
+            time.sleep(0.02)
+        return {"x": 1}
+
+    print(len(dscache.cached_map(numbers(20), work)))
+"""
+
+
+@posix
+def test_processes_on_one_step_compute_it_once_and_say_whom_they_wait_for(tmp_path):
+    first = start(tmp_path, RANK)
+    wait_for(calls_so_far)
+    second = start(tmp_path, RANK)
+    assert f"Waiting for process {first.pid}" in second.stderr.readline()
+    (tmp_path / "go").touch()
+    assert (finish(first)[0], finish(second)[0], calls()) == ("20\n", "20\n", 20)
+
+
+def double(row):
+    called()
+    return {"x": 2 * row["n"]}
+
+
+def test_copied_caches_hit_and_merge(tmp_path):
+    cached_map(numbers(10), double, cache_dir=tmp_path / "a", num_proc=2)
+    cached_map(numbers(10, start=10), double, cache_dir=tmp_path / "b")
+    for name in "ab":
+        shutil.copytree(tmp_path / name, tmp_path / "both", dirs_exist_ok=True)
+        shutil.rmtree(tmp_path / name)
+    assert cached_map(numbers(20), double, cache_dir=tmp_path / "both")["x"][:] == list(range(0, 40, 2))
+    assert calls() == 20
+
+
+READER = """
+    import os, sys, dscache, datasets
+    data = datasets.Dataset.from_dict({"n": range(10)})
+    def work(row):
+        return {"x": row["n"]}
+    dscache.cached_map(data.shuffle(seed=1), work, cache_dir=sys.argv[1] + "/warm")
+    dscache.cached_map(data, work, cache_dir=sys.argv[1] + "/cache")
+    os.system(f"cp -r {sys.argv[1]}/cache {sys.argv[1]}/copy; chmod -R a=rX {sys.argv[1]}/copy; chmod a+rx {sys.argv[1]}")
+    shuffled, more = data.shuffle(seed=0), datasets.Dataset.from_dict({"n": range(11)})
+    if os.geteuid() == 0:
+        os.seteuid(65534)
+    for given in (data, shuffled, more):
+        try:
+            assert dscache.cached_map(given, work, cache_dir=sys.argv[1] + "/copy")["x"][:] == given["n"][:]
+            print(dscache.history()[-1].status)
+        except dscache.DscacheError as error:
+            print(str(error)[:12])
+    os.seteuid(os.getuid())
+    os.system(f"chmod -R u+w {sys.argv[1]}")
+"""
+
+
+@posix
+def test_a_read_only_cache_serves_hits(tmp_path):
+    with tempfile.TemporaryDirectory() as folder:
+        assert run(tmp_path, READER, folder)[0].splitlines() == ["hit", "hit", "Cannot write"]
+
+
+@pytest.mark.parametrize("kind", ["threads", "processes"])
+def test_any_executor_runs_the_calls_and_stays_usable(kind):
+    def work(row, rank):
+        called()
+        return {"x": row["n"], "rank": rank}
+
+    with ThreadPoolExecutor(2) if kind == "threads" else ProcessPoolExecutor(2, get_context("spawn")) as executor:
+        for count in (50, 80):
+            result = cached_map(numbers(count), work, with_rank=True, executor=executor)
+            assert (result["x"][:], set(result["rank"]) <= {0, 1}) == (list(range(count)), True)
+    assert calls() == 80
+
+
+class Twice(ThreadPoolExecutor):
+    def submit(self, function, *arguments):
+        return super().submit(lambda: function(*arguments) and function(*arguments))
+
+
+def test_a_task_that_runs_twice_is_harmless():
+    def draw(row):
+        return {"x": os.urandom(8).hex() + row["text"][:0]}
+
+    same = numbers(1).select([0] * 6)
+    with Twice(2) as executor:
+        cached_map(same, draw, executor=executor)
+    assert len(set(cached_map(same.select([0] * 8), draw)["x"])) == 8
+    assert last().rows_computed == 2
+
+
+def test_workers_that_cannot_see_the_cache_are_refused_before_any_call():
+    class Elsewhere:
+        def submit(self, function, ticket, *arguments):
+            return threads.submit(function, ticket + ".on-another-disk", *arguments)
+
+    with ThreadPoolExecutor(1) as threads, pytest.raises(DscacheError, match="cannot see or write the cache folder"):
+        cached_map(numbers(5), double, executor=Elsewhere())
+    assert calls() == 0
+
+
+CLUSTER = """
+    import importlib, os, pathlib, signal, sys, time, dscache
+    from distributed import Client, LocalCluster
+    from support import called, numbers
+
+    def work(row):
+        called()
+        time.sleep(0.005)
+        if row["n"] == 70 and not os.system("mkdir killed 2> /dev/null"):
+            os.kill(os.getpid(), signal.SIGKILL)
+        return {"x": helper.clean(row["text"])}
+
+    if __name__ == "__main__":
+        sys.dont_write_bytecode = True
+        source = pathlib.Path("helper.py")
+        source.write_text("def clean(text):\\n    return text.title()\\n")
+        options = dict(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None)
+        with LocalCluster(**options, scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"}) as cluster, Client(cluster) as client:
+            client.run(lambda: importlib.import_module("helper") and None)
+            source.write_text("def clean(text):\\n    return text.upper()  # edited\\n")
+            import helper
+            source.unlink()
+            result = dscache.cached_map(numbers(150), work, executor=client)
+            assert result["x"][:] == [f"ROW {n}" for n in range(150)]
+            dscache.cached_map(numbers(160), work, executor=client)
+            print(dscache.history()[-1].rows_computed, os.path.exists("killed"))
+"""
+
+
+@posix
+def test_a_dask_cluster_runs_the_hashed_code_and_survives_a_killed_worker(tmp_path):
+    assert run(tmp_path, CLUSTER)[0] == "10 True\n"
+
+
+MEMORY = """
+    import sys, numpy as np, dscache
+    from support import numbers, Peak
+
+    def latents(row):
+        return {"z": np.full((8, 512, 1024), row["n"], np.float32)[3]}
+
+    dscache.cached_map(numbers(40, start=-40), latents)
+    with Peak() as peak:
+        result = dscache.cached_map(numbers(300), latents)
+    print(peak.bytes, result.data.nbytes, result.with_format("numpy")[299]["z"].mean())
+"""
+
+
+@pytest.mark.once
+@pytest.mark.skipif(sys.platform != "linux", reason="reads anonymous memory from /proc")
+def test_large_outputs_stream_through_and_a_view_stores_only_itself(tmp_path, cache):
+    extra, stored, value = map(float, run(tmp_path, MEMORY)[0].split())
+    shutil.rmtree(cache)
+    assert (extra < 150e6, round(stored / 300 / 2**20), value) == (True, 2, 299)
+
+
+@pytest.mark.once
+def test_a_batch_of_over_2_gib_is_split(cache):
+    result = cached_map(numbers(22), lambda batch: {"blob": [b"x" * 100_000_000] * len(batch["n"])}, batched=True)
+    assert (len(result), len(result[21]["blob"])) == (22, 100_000_000)
+    shutil.rmtree(cache)

@@ -1,0 +1,207 @@
+import sys
+
+import pytest
+from IPython.core.interactiveshell import InteractiveShell
+from support import calls, calls_so_far, last, numbers, run
+from traitlets.config import Config
+
+import dscache
+from dscache.notebook.flags import words
+
+SETUP = """
+%load_ext dscache
+from pathlib import Path
+from datasets import Dataset, DatasetDict
+from support import called, numbers
+data = numbers(4)
+def double(row):
+    called()
+    return {"x": 2 * row["n"]}
+"""
+
+
+def test_a_cell_behaves_as_it_would_without_the_magic(kernel):
+    kernel.run(SETUP)
+    output = kernel.run("%%cached_map --name '<b>{data}$x'\n%env GREETING=hi\nout = data.map(double)\nlen(out)")
+    assert (output.value, kernel.run("out[1]['x']").value) == ("4", "2")
+    assert "<b>{data}$x  miss" in output.text
+    assert "&lt;b&gt;{data}" in output.html
+    assert kernel.run("%%cached_map\nimport asyncio\nawait asyncio.sleep(0)\ndata.map(double);").value == ""
+    assert "Nothing in this cell went through dscache" in kernel.run("%%cached_map\n1").text
+
+    error = kernel.run(
+        "%%cached_map\n\ndef bad(row):\n    return {'x': 1 / (row['n'] - 2)}\ndata.map(bad)", fails=True
+    ).error
+    assert "----> 4     return" in error
+    assert "(at row 2)" in error
+    assert "settle.py" not in error
+    error = kernel.run("%%cached_map\ndata.map(double, input_columns='m')", fails=True).error
+    assert error.startswith("BadValue: input_columns names 'm'")
+
+    assert {"--refresh", "--reuse-previous"} <= set(kernel.complete("%%cached_map --re"))
+    assert "double" in kernel.complete("%dscache why dou")
+    assert "--max-size" in kernel.complete("%dscache gc --m")
+    assert "panel" in kernel.complete("%dscache pa")
+
+
+def test_an_interrupt_in_a_kernel_shows_progress_and_resumes(kernel):
+    kernel.run(SETUP)
+    cell = "%%cached_map\nimport time\nout = numbers(150).map(lambda row: time.sleep(0.01) or double(row))"
+    sent = []
+
+    def interrupt(output):
+        if "running" in output.text and not sent:
+            sent.append(kernel.manager.interrupt_kernel())
+
+    assert "before it stopped" in kernel.run(cell, fails=True, on_message=interrupt).text
+    assert 0 < calls_so_far() < 150
+    assert "partial" in kernel.run(cell).text
+    assert calls() <= 151
+
+
+def test_async_functions_and_workers_run_cell_code_in_a_kernel(kernel):
+    kernel.run(SETUP)
+    cell = """
+        %%cached_map
+        import asyncio, os
+        class Scale:
+            factor = 3
+        async def ask(row):
+            await asyncio.sleep(0)
+            return {"x": row["n"] * Scale.factor}
+        results = [data.map(ask)["x"][:]]
+        for method in ["spawn", "fork"] if hasattr(os, "fork") else ["spawn"] * 2:
+            os.environ["DSCACHE_START_METHOD"] = method
+            results.append(data.map(ask, num_proc=2, load_from_cache_file=False)["x"][:])
+        results
+    """
+    assert kernel.run(cell).value == str([[0, 3, 6, 9]] * 3)
+
+
+@pytest.fixture
+def cell(tmp_path, monkeypatch, capsys):
+    """Runs a cell in a shell without a front end, and returns what it printed."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
+    shell = InteractiveShell.instance(config=Config({"HistoryManager": {"enabled": False}}))
+
+    def run_cell(code, fails=False):
+        assert shell.run_cell(code, store_history=True).success != fails, capsys.readouterr().out
+        return "".join(capsys.readouterr())
+
+    run_cell(SETUP)
+    yield run_cell
+    run_cell("%unload_ext dscache")
+    InteractiveShell.clear_instance()
+
+
+def test_terminal_ipython_gets_text_and_help(cell):
+    assert cell("%%cached_map\nout = data.map(double)").startswith("out  miss      4 rows computed")
+    assert "--depends-on" in cell("%%cached_map?")
+    assert "reload" in cell("%dscache")
+    assert "needs a notebook" in cell("%dscache panel")
+
+
+def test_the_extension_reloads_and_unloads(cell):
+    stock = vars(type(numbers(1)))["map"]
+    cell("%reload_ext dscache\n%dscache on")
+    assert cell("out = data.map(double)").count("miss") == 1
+    cell("%unload_ext dscache")
+    assert vars(type(numbers(1)))["map"] is stock
+    cell("%%cached_map\npass", fails=True)
+    cell("%load_ext dscache")
+
+
+def test_on_and_off(cell):
+    cell("%dscache on")
+    assert cell("out = DatasetDict(a=data).filter(double)").startswith("out  miss")
+    cell("%dscache off")
+    assert cell("out = data.map(double)") == ""
+
+
+def test_flags_reach_the_steps(cell):
+    cell('Path("my file").write_text("a")\nfrom concurrent.futures import ThreadPoolExecutor')
+    for line, status in [("", "miss"), ("--cached-only", "hit"), ("--refresh", "miss"), ("--verify  # checks", "miss")]:
+        assert cell(f"%%cached_map {line}\nout = data.map(double)").split()[1] == status
+    for line in ['--depends-on Path("my file")', "--depends-on \"Path('my file')\" --executor ThreadPoolExecutor(2)"]:
+        calls()
+        for content in (line, line):
+            cell(f'Path("my file").write_text({content!r})')
+            cell(f"%%cached_map {line}\nout = data.map(double)")
+        assert calls() == 4
+    assert "1 failed" in cell("%%cached_map --on-error=skip\nout = data.map(lambda row: {'x': 1 / row['n']})")
+
+
+def test_a_name_to_ignore_has_to_match_in_one_step_of_the_cell(cell):
+    body = "\nmemo = {}\nfirst = data.map(double)\nsecond = data.map(lambda row: {'x': memo.setdefault(row['n'], 1)})"
+    assert "note" not in cell("%%cached_map --ignore memo" + body)
+    assert "Did you mean 'memo'" in cell("%%cached_map --ignore meno" + body, fails=True)
+
+
+def test_a_dry_run_stops_at_the_first_step_that_is_not_a_hit(cell):
+    cell("%%cached_map\nfirst = data.map(double)")
+    text = cell("%%cached_map --dry-run\nfirst = data.map(double)\nsecond = numbers(6).map(double)\nprint('reached')")
+    assert "2 of 6 rows would be computed" in text
+    assert ("reached" in text, calls(), last().name) == (False, 4, "first")
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("%%cached_map --refesh\n1", "Did you mean '--refresh'"),
+        ("%%cached_map --refresh --verify\n1", "exclude each other"),
+        ("%%cached_map --depends-on missing\n1", "NameError"),
+        ("%%cached_map --on-error ignore\n1", "invalid choice"),
+        ("%dscache lss", "invalid choice"),
+        ("%dscache gc --max-size lots", "not a size"),
+        ("%dscache rm nothing", "no step 'nothing'"),
+    ],
+)
+def test_a_bad_first_line_is_one_clear_error(cell, line, message):
+    text = cell(line, fails=True)
+    assert message in text
+    assert "Traceback" not in text
+
+
+def test_words_keep_expressions_whole():
+    assert words("--depends-on f(a, 'b )') [1, 2]  --name \u201cmy step\u201d # note") == [
+        "--depends-on",
+        "f(a, 'b )')",
+        "[1, 2]",
+        "--name",
+        '"my step"',
+    ]
+
+
+def test_the_cell_routes_generators_and_saves_but_not_a_librarys_own_calls(cell):
+    before = len(dscache.history())
+    cell(
+        "%%cached_map\nrows = Dataset.from_generator(lambda: iter(data))\nrows.save_to_disk('out')\nrows.flatten_indices().class_encode_column('text');"
+    )
+    assert [report.name for report in dscache.history()[before:]] == ["rows", "out"]
+
+
+def test_the_management_commands_work_in_a_cell(cell):
+    cell("%%cached_map\nout = data.map(double)")
+    assert "first run" in cell("%dscache why out")
+    assert "out" in cell("%dscache ls")
+    assert "live process" in cell("%dscache gc --max-size 0")
+    assert "Removed 1 version" in cell("%dscache rm out")
+    assert "miss" in cell("%%cached_map\nassert out[1]['x'] == 2\nout = data.map(double)")
+
+
+@pytest.mark.parametrize(("disabled", "expected"), [("", "1 True\n"), ("1", "0 False\n")])
+def test_enable_covers_a_projects_modules_and_a_variable_turns_all_off(disabled, expected, tmp_path):
+    (tmp_path / "project.py").write_text("def prepare(data):\n    return data.map(lambda row, i: {'i': i}, True)\n")
+    script = """
+        import os, dscache, project, support
+        dscache.enable()
+        assert project.prepare(support.numbers(2))["i"][:] == [0, 1]
+        dscache.disable()
+        project.prepare(support.numbers(3))
+        count = len(dscache.history())
+        assert len(dscache.cached_filter(support.numbers(2), lambda row: row["n"], name="kept")) == 1
+        print(count, bool(os.listdir(os.environ["DSCACHE_DIR"])))
+    """
+    assert run(tmp_path, script, env={"DSCACHE_DISABLE": disabled})[0] == expected
