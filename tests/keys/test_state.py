@@ -79,6 +79,7 @@ def test_state_in_keyword_arguments_is_found():
     "text",
     [
         "m = None\ndef fn(row):\n global m\n m = m or [1]",
+        "m = None\ndef fn(row):\n global m\n if m is None: m = str.upper\n return m(row)",
         "STATE = {'m': None}\ndef fn(row):\n if STATE['m'] is None: STATE['m'] = [1]",
         "m = None\ndef load(size):\n global m\n m = [size]\ndef fn(row):\n if m is None: load(1)",
         "m = None\ndef fn(row):\n global m\n if m is not None: return m\n m = [1]",
@@ -168,6 +169,12 @@ def library(code, monkeypatch):
     return lambda body: code.load(f"import service\nclient = service.Client()\ndef fn(row): {body}")
 
 
+def test_a_lazy_library_object_that_counts_its_calls_keeps_its_key(code, library):
+    work = code.load("import service\nc = None\ndef fn(row):\n global c\n c = c or service.Client()\n c.ask(row)")
+    capture, state = run(work.fn, "abc")
+    assert (state, run(work.fn, "de")[1], key(work.fn)) == ([], [], capture.recipe.key)
+
+
 def test_a_library_object_that_counts_its_calls_keeps_its_key(library):
     work = library("client.ask(row)")
     capture, state = run(work.fn)
@@ -176,9 +183,15 @@ def test_a_library_object_that_counts_its_calls_keeps_its_key(library):
     assert key(work.fn) != capture.recipe.key
 
 
-@pytest.mark.parametrize("body", ["client.sample()", "client.mode = row"])
-def test_a_generator_in_a_library_object_and_an_assignment_to_it_are_state(library, body):
+@pytest.mark.parametrize("body", ["client.sample()", "client.mode = row", "client.ask(row); client.calls"])
+def test_in_a_library_object_a_generator_and_what_the_function_names_are_state(library, body):
     assert run(library(body).fn)[1] == ["work.client"]
+
+
+@pytest.mark.parametrize(("rows", "call"), [("a", "fit"), ("ab", "partial_fit")])
+def test_fitting_an_estimator_is_state(rows, call):
+    scaler = pytest.importorskip("sklearn.preprocessing").StandardScaler()
+    assert run(lambda row: getattr(scaler, call)([[ord(row)]]), rows)[1] == ["scaler"]
 
 
 def test_caches_are_cleared_so_that_new_settings_apply(code):

@@ -95,7 +95,9 @@ def _is_derived(cls: type, name: str, member: Any) -> bool:
     if not is_dunder(name):
         return name in _GENERATED
     if type(member) in ATOMS:
-        return name in ("__doc__", "__module__", "__firstlineno__", "__slots__") or name.startswith("__pydantic")
+        return name in ("__doc__", "__module__", "__firstlineno__", "__slots__") or name.startswith(
+            ("__pydantic", "__annot")
+        )
     if type(function) is FunctionType:
         is_compared = name in ("__eq__", "__lt__")
         return name.startswith("__annotate") or (_has_generated_methods(cls) and not is_compared)

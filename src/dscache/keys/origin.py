@@ -35,7 +35,7 @@ def _is_user(filename: str, namespace: dict[str, Any]) -> bool:
 
 
 def is_user_class(cls: type) -> bool:
-    name = str(getattr(cls, "__module__", ""))
+    name = module_of(cls)
     if not cls.__flags__ & HEAP_TYPE or cls.__flags__ & _IMMUTABLE_TYPE:  # Written in C.
         return False
     module = sys.modules.get(name) or sys.modules.get(name.partition(".")[0])
@@ -47,7 +47,7 @@ def is_user_class(cls: type) -> bool:
     methods = [member for member in vars(cls).values() if type(member) is FunctionType]
     if module is None:
         return not methods or any(map(is_user_function, methods))
-    if name in ("types", "abc"):
+    if name in ("types", "abc", "typing"):
         return True
     return name == "builtins" and any(map(is_user_function, methods))
 
@@ -83,6 +83,11 @@ def is_installed(path: str) -> bool:
 
 def _top_name(relative: str) -> str:
     return re.split(r"[\\/.]", relative)[0]
+
+
+def module_of(cls: type) -> str:
+    name = getattr(cls, "__module__", None)
+    return name if isinstance(name, str) else "builtins"  # Cython's own types have a descriptor there.
 
 
 def is_standard(module_name: str) -> bool:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import islice
 from pathlib import PurePath
+from types import MethodType
 from typing import Any
 
 from dscache.files import digest_json
@@ -47,7 +49,7 @@ def _entries(path: str, value: Any, secret: bool, hasher: Hasher, depth: int) ->
     elif type(value) in (set, frozenset):
         yield from sorted((f"{path}{{{label}}}", MEMBER) for label, _ in children)
     else:
-        yield from [(path, f"a {type(value).__name__}")] if type(value) is not Shape else []
+        yield from [(path, _a(type(value)))] if type(value) is not Shape else []
         is_pair = len(children) == 2 and children[0][0] == "[0]" and type(children[0][1]) in (str, bytes)
         for label, child in children:
             name = repr(children[0][1][:60]) if is_pair and label == "[1]" else label
@@ -66,6 +68,10 @@ def _children(value: Any, hasher: Hasher) -> Iterator[tuple[str, Any]]:
         yield from ((f"[{index}]", item) for index, item in enumerate(value))
     elif type(value) in (set, frozenset):
         yield from ((_summary(item, False), item) for item in value)
+    elif type(value) is partial:
+        yield from [(".args", value.args), *((f".{name}", item) for name, item in value.keywords.items())]
+    elif type(value) is MethodType:
+        yield from _children(value.__self__, hasher)
     elif node and node.children:
         yield from ((f".{name}", it) for name, it in shapes.attributes(value).items() if f".{name}" in node.children)
 
@@ -81,7 +87,9 @@ def _summary(value: Any, secret: bool) -> str:
         return HIDDEN if secret else repr(value)
     if issubclass(cls, type) or cls.__name__ in ("function", "builtin_function_or_method", "module"):
         return str(value.__name__)
-    if cls.__module__.partition(".")[0] in ("numpy", "torch", "pandas", "pyarrow", "xarray") and hasattr(cls, "shape"):
+    if origin.module_of(cls).partition(".")[0] in ("numpy", "torch", "pandas", "pyarrow", "xarray") and hasattr(
+        cls, "shape"
+    ):
         dtype = f", {value.dtype}" if hasattr(cls, "dtype") else ""
         return (
             str(value)
@@ -91,4 +99,8 @@ def _summary(value: Any, secret: bool) -> str:
     if cls in (list, tuple, dict, set, frozenset):
         return f"a {cls.__name__} of {plural(len(value), 'item')}"
     member = shapes.attributes(value).get("_name_")
-    return f"{cls.__name__}.{member}" if isinstance(member, str) else f"a {cls.__name__}"
+    return f"{cls.__name__}.{member}" if isinstance(member, str) else _a(cls)
+
+
+def _a(cls: type) -> str:
+    return f"{'an' if cls.__name__[:1].lower() in 'aeio' else 'a'} {cls.__name__}"

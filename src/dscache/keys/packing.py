@@ -11,6 +11,7 @@ import os
 import pkgutil
 import sys
 import threading
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import Enum
@@ -232,6 +233,8 @@ def _class(cls: type) -> Any:
     early: dict[str, Any] = {
         name: own.pop(name) for name in ("__module__", "__slots__", "__orig_bases__") if name in own
     }
+    if lazy := own.keys() & {"__annotate__", "__annotate_func__", "__annotations_cache__"}:
+        own = {name: own[name] for name in own if name not in lazy} | {"__annotations__": members.docs_of(cls)[1] or {}}
     own["_abc_impl"] = members.registered(cls)
     arguments = type(cls), cls.__name__, cls.__bases__, {**early, "__qualname__": cls.__qualname__}
     return unpacking.make_class, arguments, own, None, None, unpacking.set_class
@@ -254,6 +257,10 @@ def _awkward(obj: Any) -> Any:
         return getattr, (os, "environ")
     if cls.__module__ == "_thread" and cls.__name__ in _LOCKS:
         return _LOCKS[cls.__name__], ()
+    if cls is weakref.ref and obj() is not None:
+        return cls, (obj(),)
+    if cls in (weakref.WeakKeyDictionary, weakref.WeakValueDictionary):
+        return cls, (dict(obj),)
     if cls is threading.local:
         return cls, (), dict(obj.__dict__), None, None, unpacking.set_all
     if cls.__module__ == "multiprocessing.synchronize":  # The worker has no one to share it with.

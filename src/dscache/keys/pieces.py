@@ -73,11 +73,17 @@ class Graph:
     def add(self, kind: str, name: str, label: str, at: str, fill_in: Callable[[Piece], None]) -> Piece:
         """The piece with this label. A new one is filled in later, so that a long chain of calls does not recurse."""
         if (piece := self.pieces.get(label + at)) is None:
-            route = self.current.route + (name,) * (self.current.route[-1:] != (name,))
-            new = piece = self.pieces[label + at] = Piece(kind, name, label, route[:1] + route[1:][-12:], at)
+            new = piece = self.pieces[label + at] = Piece(kind, name, label, self._route_to(name), at)
             self.pending.append((new, lambda: fill_in(new)))
         self.current.uses.append(piece)
         return piece
+
+    def _route_to(self, name: str) -> tuple[str, ...]:
+        """A variable that only names a function is no step on the way to it."""
+        route, last = self.current.route, self.current.name
+        is_alias = self.current.kind == "value" and last.rpartition(".")[2] == name.rpartition(".")[2]
+        route = (*(route[:-1] if is_alias or last == name else route), name)
+        return route[:1] + route[1:][-12:]
 
     def add_value(self, kind: str, name: str, label: str, at: str, source: Any, lenient: bool = False) -> Piece:
         """`source` is the value, or the slot that holds it."""
@@ -133,7 +139,7 @@ class Graph:
 
     def note(self, what: str, value: Any) -> None:
         if what == "library":
-            self.library(value.__module__)
+            self.library(origin.module_of(value))
         elif what == "name":
             self.names.add(value)
         else:
@@ -162,7 +168,7 @@ class Graph:
         return f"code {id(value)}"
 
     def _library_class(self, cls: type) -> str | Shape:
-        module = str(cls.__module__)
+        module = origin.module_of(cls)
         self.library(module)
         name = f"{module.partition('.')[0] if origin.is_standard(module) else module}.{cls.__qualname__}"
         inside = {name: function for _, name, function in members.patches(cls)}

@@ -57,7 +57,11 @@ def compare(old: Recipe, new: Recipe) -> list[Change]:
     if edited:
         return sorted(edited + options, key=lambda change: _ORDER.index(change.kind))
     changes = came + [_change(before, after) for before, after in pairs if before.digest != after.digest]
-    fallback = Change("function", new.parts[0].name if new.parts else "the function", "its names refer to other things")
+    fallback = Change(
+        "function",
+        new.parts[0].name if new.parts else "the function",
+        "the functions or values that it reaches have swapped places",
+    )
     return sorted(changes, key=lambda change: len(change.route)) or [fallback]
 
 
@@ -114,7 +118,12 @@ def _entry_diff(old: Part, new: Part) -> Iterator[str]:
         lead = f"{name}: " if name else ""
         if before is None or after is None:
             text, verb = before or after or "", "added" if before is None else "removed"
-            yield f"{verb} {name.replace('{', '', 1)[:-1]}" if text == MEMBER else f"{verb} {lead}{_visible(text)}"
+            holder, _, item = name[:-1].partition("{")
+            yield (
+                f"{verb} {item}{f' in {holder}' if holder else ''}"
+                if text == MEMBER
+                else f"{verb} {lead}{_visible(text)}"
+            )
         elif _visible(before) == _visible(after):
             yield f"{lead}{_visible(after)} has other content"
         else:

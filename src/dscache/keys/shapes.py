@@ -6,6 +6,7 @@ import copyreg
 import gc
 import marshal
 import operator
+import sys
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext, suppress
@@ -134,7 +135,9 @@ def reduced(value: Any) -> tuple[dict[str, Any], list[Any]]:
     with warnings.catch_warnings(record=True) if cls.__module__ == "itertools" else nullcontext():  # Deprecated.
         recipe = copyreg.dispatch_table[cls](value) if cls in copyreg.dispatch_table else cls.__reduce_ex__(value, 4)
     if isinstance(recipe, str):
-        return {}, [recipe, getattr(value, "__dict__", {}).get("__wrapped__")]
+        home = sys.modules.get(str(getattr(value, "__module__", "")))
+        library = home if home and not origin.is_user_module(home) else None
+        return {}, [recipe, library, getattr(value, "__dict__", {}).get("__wrapped__")]
     padded: list[Any] = [*recipe, None, None, None]
     maker, arguments, state, items, entries = padded[:5]
     if type(state) is tuple and len(state) == 2 and type(state[1]) is dict and type(state[0]) in (dict, type(None)):
@@ -148,9 +151,12 @@ def reduced(value: Any) -> tuple[dict[str, Any], list[Any]]:
 
 def library_kind(cls: Any) -> Kind:
     """Containers, iterators, generators and standard objects change only when the user's code changes them."""
-    if origin.is_standard(cls.__module__) and cls.__hash__ not in (None, object.__hash__):  # A date, for one.
+    if origin.is_standard(module := origin.module_of(cls)) and cls.__hash__ not in (
+        None,
+        object.__hash__,
+    ):  # A date, for one.
         return Kind.PLAIN
-    is_basic = origin.is_standard(cls.__module__) or cls.__module__.startswith("numpy.random")
+    is_basic = origin.is_standard(module) or module.startswith("numpy.random")
     is_firm = is_basic or hasattr(cls, "__contains__") or hasattr(cls, "__next__")
     return Kind.FIRM if is_firm else Kind.LIBRARY
 

@@ -74,6 +74,17 @@ FILLS: dict[tuple[int, Any], Fill] = {}
 DRIFT: dict[bytes, bytes] = {}  # A library object's digest after use -> its digest before.
 
 
+def before_use(digest: bytes) -> bytes:
+    while digest in DRIFT:
+        digest = DRIFT[digest]
+    return digest
+
+
+def note_drift(after: bytes, before: bytes) -> None:
+    if (after := before_use(after)) != (before := before_use(before)):
+        DRIFT[after] = before
+
+
 def forget_replaced_fills() -> None:
     for identity, fill in list(FILLS.items()):
         if fill.slot.get() is not fill.value:

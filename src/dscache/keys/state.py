@@ -10,7 +10,7 @@ from dscache.keys.pieces import Graph, Piece
 from dscache.keys.reads import Read
 from dscache.keys.references import references
 from dscache.keys.shapes import Kind
-from dscache.keys.slots import DRIFT, FILLS, Absent, Fill, Slot
+from dscache.keys.slots import FILLS, Absent, Fill, Slot, before_use, note_drift
 from dscache.keys.source import source_of
 from dscache.keys.values import EMPTY, Hasher, Node
 from dscache.keys.walk import Walk
@@ -48,21 +48,25 @@ class Watcher:
                 name = self._names.get(identity) or _name_of(fill.slot, walk)
                 now = value_node(fill.slot.get(), walk, self._ignore)
                 self._state += self._differences(fill.node, now, name, name, None, False)
-                fill.value = fill.value if self._state else fill.slot.get()
+                if not self._state:
+                    fill.value, fill.node = fill.slot.get(), now._replace(digest=fill.node.digest)
         hasher = Hasher(walk)
-        for name, slot, subject, old in list(self._watched()):
-            new = hasher.node(name, walk.seen_as(slot, slot.get()) if slot else subject, lenient=True)
+        for name, piece, slot in list(self._watched()):
+            old, known = (piece and piece.node) or EMPTY[Absent], len(self._filled)
+            value = walk.seen_as(slot, slot.get()) if slot else piece and piece.subject
+            new = hasher.node(name, value, lenient=True)
             self._state += self._differences(old, new, name, name, slot, False)
+            if piece and not self._state and len(self._filled) == known:
+                piece.node = new  # What a library object has gained by now may be state from here on.
         hasher.release()
 
-    def _watched(self) -> Iterator[tuple[str, Slot | None, Any, Node]]:
-        for piece in self._walk.pieces.values():
-            if piece.node:
-                yield piece.name + piece.at, piece.slot, piece.subject, piece.node
+    def _watched(self) -> Iterator[tuple[str, Piece | None, Slot | None]]:
+        """Each value, and each attribute that a function or class has gained."""
+        yield from ((piece.name + piece.at, piece, piece.slot) for piece in self._walk.pieces.values() if piece.node)
         for piece, known in self._members:
             for name in vars(piece.subject).keys() - known:
                 if not members.is_dunder(name) and not self._walk.ignored.matches(f"{piece.name}.{name}"):
-                    yield f"{piece.name}.{name}", Slot(piece.subject, name), None, EMPTY[Absent]
+                    yield f"{piece.name}.{name}", None, Slot(piece.subject, name)
 
     def _differences(self, old: Node, new: Node, path: str, name: str, slot: Slot | None, soft: bool) -> list[str]:
         """The names of the state that differs. `soft` is set inside a library object."""
@@ -81,12 +85,18 @@ class Watcher:
             inner = path if label.isdigit() else path + label
             is_named = old.kind is Kind.USER or old.head == "defaults" or path.endswith(("_kwargs", ".keywords"))
             before, after = (node.get(label, EMPTY[Absent]) for node in (old.children, new.children))
-            is_soft = inside and label[1:] not in self._walk.stored and label != ".training"
+            is_soft = inside and not self._matters(label, after)
             is_new_name = is_named and inner != path
             found += self._differences(before, after, inner, inner if is_new_name else name, old.slot(label), is_soft)
         if old.kind is Kind.LIBRARY and not found and not soft:
-            DRIFT[new.digest] = old.digest
+            note_drift(new.digest, old.digest)
         return found
+
+    def _matters(self, label: str, now: Node) -> bool:
+        """In a library object: an attribute that the user's code names, a fitted one, a public array, or the mode."""
+        name = label[1:] if label.startswith(".") else "_"
+        is_learned = name.endswith("_") or name == "training" or (now.kind is Kind.FIRM and now.children is None)
+        return name in self._walk.names or (is_learned and not name.startswith("_"))
 
     def _fill(self, slot: Slot, empty: Any, name: str) -> list[str]:
         if _is_overwritten(slot, self._walk):
@@ -116,7 +126,7 @@ def _is_overwritten(slot: Slot, walk: Walk) -> bool:
     effects = {piece: source_of(piece.subject.__code__).effects for piece in functions}
     for piece in functions:
         is_direct = (slot.key, False) in effects[piece] and _assigns(piece, slot) and _takes_arguments(piece)
-        if is_direct and not any((piece.subject.__name__, True) in found for found in effects.values()):
+        if is_direct and not any((f"{piece.subject.__name__}()", True) in found for found in effects.values()):
             return True
     return False
 
@@ -170,6 +180,6 @@ def outdated_fills(walk: Walk, ignore: Sequence[str]) -> set[tuple[int, Any]]:
             and fill.required <= now.keys()
             and all(current.get(name, digest) == digest for name, digest in fill.settings.items())
             and all(reads.holds(read, reads.memo_folder.get()) for read in fill.reads)
-            and value_node(fill.value, walk, ignore).digest == fill.node.digest
+            and value_node(fill.value, walk, ignore).digest == before_use(fill.node.digest)
         )
     return {identity for identity, fill in walk.fills.items() if not fill.stands}

@@ -61,13 +61,15 @@ def annotating(body: list[Any]) -> frozenset[str]:
 
 
 def effects(nodes: list[Any], is_guarded: bool = False) -> Iterator[tuple[str, bool]]:
-    """Each name that is assigned or called, and whether that happens only while something is still empty."""
+    """Each `name` assigned and `name()` called, and whether that happens only while something is still empty."""
     for node in nodes:
         is_lazy = isinstance(node, ast.If | ast.IfExp) and _tests_emptiness(node.test)
         if isinstance(node, ast.Assign | ast.AnnAssign):
             is_lazy = isinstance(node.value, ast.BoolOp | ast.IfExp)
-        if isinstance(getattr(node, "ctx", None), ast.Store) or isinstance(node, ast.Call):
-            yield _last_name(getattr(node, "func", node)), is_guarded
+        if isinstance(node, ast.Call):
+            yield f"{_last_name(node.func)}()", is_guarded
+        elif isinstance(getattr(node, "ctx", None), ast.Store):
+            yield _last_name(node), is_guarded
         inner = is_guarded or is_lazy or isinstance(node, ast.ExceptHandler)
         yield from effects(list(ast.iter_child_nodes(node)), inner)
         is_guarded = is_guarded or (is_lazy and isinstance(node, ast.If) and isinstance(node.body[-1], ast.Return))

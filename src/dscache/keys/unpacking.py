@@ -20,7 +20,7 @@ from typing import Any
 from dscache.errors import DscacheError
 from dscache.keys import modules, origin, reads, source
 from dscache.keys.references import SHIPPED, absolute
-from dscache.keys.slots import DRIFT, Absent, Slot
+from dscache.keys.slots import Absent, Slot, note_drift
 from dscache.keys.values import REGISTERED
 
 _SESSION = uuid.uuid4().hex
@@ -39,7 +39,8 @@ def unpack(data: bytes) -> Any:
     if arrival.is_remote:
         origin.adopt_root(root)
         sys.path += [entry for entry in path if entry not in sys.path and not origin.is_installed(entry + os.sep)]
-        DRIFT.update(drift)
+        for after, before in drift.items():
+            note_drift(after, before)
     token = _arrival.set(arrival)
     try:
         with reads.unobserved():

@@ -15,7 +15,7 @@ import xxhash
 from dscache.errors import BadType
 from dscache.keys import adapters, origin, shapes, taps
 from dscache.keys.shapes import ATOMS, Kind, Shape
-from dscache.keys.slots import DRIFT, Absent, Slot
+from dscache.keys.slots import Absent, Slot, before_use
 
 HashFuncs = Mapping[type | str, Callable[[Any], Any]]
 REGISTERED: dict[type | str, Callable[[Any], Any]] = {}
@@ -181,7 +181,7 @@ class Hasher:
         frame.hasher.update(b"\0".join(sorted(frame.digests)))
         digest, kind = frame.hasher.digest(), frame.shape.kind
         owner = frame.value if kind is Kind.USER or type(frame.value) is dict else None
-        node = Node(DRIFT.get(digest, digest), kind, frame.shape.head, frame.children, owner)
+        node = Node(before_use(digest), kind, frame.shape.head, frame.children, owner)
         if frame.reaches < frame.order:  # Its digest means something only inside that cycle.
             self._stack[-1].reaches = min(self._stack[-1].reaches, frame.reaches)
         else:

@@ -24,6 +24,7 @@ _RELAYS = {"os", "genericpath", "posixpath", "ntpath", "pathlib", "glob", "colle
 _BYSTANDERS = {"inspect", "logging", "warnings", "traceback", "tempfile", "mimetypes", "platform", "coverage"}
 # Modules that call whatever function the user hands them.
 _RUNNERS = {"threading", "concurrent.futures.thread", "multiprocessing.pool"}
+_LISTERS = {"scandir", "_scandir", "_iterdir", "_listdir"}
 _TESTS = {"exists", "lexists", "isfile", "isdir", "is_file", "is_dir", "glob", "iglob", "rglob", "access"}
 _active: list[Observer] = []
 _hooked: list[bool] = []
@@ -189,7 +190,7 @@ def _list(listener: Observer, callers: list[FrameType], target: Any) -> None:
 
 def _pattern(callers: list[FrameType]) -> str:
     """When a glob lists a folder, only the names that match count. Each Python keeps the pattern elsewhere."""
-    frame = next((frame for frame in callers if frame.f_code.co_name not in ("_scandir", "_iterdir", "_listdir")), None)
+    frame = next((frame for frame in callers if frame.f_code.co_name not in _LISTERS), None)
     if frame is None or _package(frame) not in ("glob", "pathlib"):
         return ""
     if frame.f_code.co_name == "_glob1":
@@ -224,10 +225,16 @@ def _variable(listener: Observer, callers: list[FrameType], name: Any) -> None:
 
 def _native(listener: Observer, _: list[FrameType], target: Any) -> None:
     for item in target if isinstance(target, list | tuple) else [target]:
-        if isinstance(item, str | os.PathLike) and "://" not in (path := os.fspath(item)) and path != ":memory:":
-            path = path.removeprefix("file:").partition("?")[0] if path.startswith("file:") else path
-            for file in (path, *filter(os.path.exists, [path + "-wal"])):
-                listener.read("file", file)
+        if isinstance(item, str | os.PathLike) and "://" not in (path := os.fspath(item)):
+            listener.read("file", path)
+
+
+def _database(listener: Observer, _: list[FrameType], target: Any) -> None:
+    path = os.fsdecode(target).removeprefix("file:").partition("?")[0]
+    if path not in ("", ":memory:"):
+        listener.read("file", path)
+        if os.path.exists(journal := f"{path}-wal") and os.path.getsize(journal):
+            listener.read("file", journal)
 
 
 def _module(listener: Observer, callers: list[FrameType], name: str) -> None:
@@ -260,6 +267,6 @@ def _rename(listener: Observer, _: list[FrameType], old: Any, new: Any, *__: Any
 
 
 _EVENTS = {"open": _open, "os.listdir": _list, "os.scandir": _list, "os.mkdir": _mkdir, "os.rename": _rename}
-_EVENTS |= {"os.remove": _remove, "pickle.find_class": _unpickled, "sqlite3.connect": _native}
+_EVENTS |= {"os.remove": _remove, "pickle.find_class": _unpickled, "sqlite3.connect": _database}
 _TAPS = {"stat": _stat, "env": _variable, "read": _native, "module": _module}
 _TAPS["write"] = lambda listener, _, target: listener.made(os.fsdecode(target))
