@@ -50,3 +50,12 @@ def test_an_edit_misses_exactly_when_it_matters(case, plain):
 @pytest.mark.parametrize("case", WITH_LIBRARIES, ids=lambda case: case.name)
 def test_an_edit_around_a_library_misses_exactly_when_it_matters(case, with_libraries):
     check(case, with_libraries)
+
+
+@pytest.mark.once
+def test_cached_map_agrees_on_a_sample_of_the_cases(tmp_path):
+    sample = PLAIN[::15]
+    first, second = run(tmp_path, sample, "cached_map")
+    for case in sample:
+        before, after = first[case.name]["cached_map"], second[case.name]["cached_map"]
+        assert after["hit"] == (before["output"] == after["output"]) == (case.expected == "hit"), case.name

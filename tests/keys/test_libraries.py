@@ -1,8 +1,10 @@
 """Each adapter against the real library."""
 
 import decimal
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import pytest
 
@@ -75,7 +77,10 @@ def test_a_unigram_tokenizer_keeps_its_key_in_a_worker():
     assert fingerprint(unpack(pack(made))) == fingerprint(made)
 
 
-def test_a_pipeline_is_not_state(backend):
+def test_a_pipeline_is_not_state(backend, monkeypatch):
+    # transformers imports a package called `kernels`, which a helper module of the tests must not shadow.
+    monkeypatch.setattr(sys, "path", [entry for entry in sys.path if Path(entry) != Path(__file__).parents[1]])
+    monkeypatch.delitem(sys.modules, "kernels", raising=False)
     pytest.importorskip("torch")
     transformers = pytest.importorskip("transformers")
     config = transformers.BertConfig(vocab_size=3, hidden_size=4, num_hidden_layers=1, num_attention_heads=1)

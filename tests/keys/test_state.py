@@ -41,6 +41,7 @@ def key(function):
         ("last = None\ndef fn(row):\n global last\n last = (last or []) + [row]", "work.last"),
         ("top = None\ndef fn(row):\n global top\n if top is None or row < top: top = row", "work.top"),
         ("title = None\ndef fn(row):\n global title\n if row == 'b': title = row", "work.title"),
+        ("ids = None\ndef fn(row):\n global ids\n words = set(row)\n if ids is None: ids = words", "work.ids"),
         ("def fn(row, seen=[]): seen.append(row)", "work.fn.seen"),
         ("def fn(row): fn.n = getattr(fn, 'n', 0) + 1", "work.fn.n"),
         ("def make():\n n = 0\n def fn(row):\n  nonlocal n\n  n += 1\n return fn\nfn = make()", "n"),
@@ -120,6 +121,7 @@ def test_a_model_loaded_under_old_settings_does_not_pass_for_a_new_one(code, laz
     run(lazy.first)
     lazy.NAME = "large.txt"
     assert key(lazy.first) != fresh
+    assert "work._model was loaded before" in describe(lazy.first, {}).notes[0]
     assert unpack(pack(lazy.first))("") == "s"
 
 
@@ -173,6 +175,13 @@ def test_a_lazy_library_object_that_counts_its_calls_keeps_its_key(code, library
     work = code.load("import service\nc = None\ndef fn(row):\n global c\n c = c or service.Client()\n c.ask(row)")
     capture, state = run(work.fn, "abc")
     assert (state, run(work.fn, "de")[1], key(work.fn)) == ([], [], capture.recipe.key)
+
+
+def test_a_step_that_reads_a_library_objects_counter_sees_it_change(library):
+    work = library("client.ask(row)\ndef count(row): return client.calls")
+    before = key(work.count)
+    run(work.fn)
+    assert key(work.count) != before
 
 
 def test_a_library_object_that_counts_its_calls_keeps_its_key(library):

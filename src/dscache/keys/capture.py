@@ -226,6 +226,12 @@ def _notes(walk: Walk, reached: Sequence[str]) -> Iterator[str]:
                 f"{piece.name} is from before its module was reloaded, so the step uses its old code."
                 " Import it again, or run the cell that made the object that holds it."
             )
+    for fill in walk.fills.values():
+        if not fill.stands:
+            yield (
+                f"{state.name_of(fill.slot, walk)} was loaded before the latest changes, and the step uses it as it is."
+                " Set it to None to load it again."
+            )
     if walk.noted["random"]:
         yield (
             "The function uses a global random generator, so a hit keeps the earlier draws."

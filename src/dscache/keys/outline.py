@@ -44,9 +44,13 @@ def _entries(path: str, value: Any, secret: bool, hasher: Hasher, depth: int) ->
     children = list(islice(_children(value, hasher), _MOST)) if depth and not secret else []
     if not children or len(children) == _MOST:
         node = hasher.known(value)
+        if type(value) in (list, dict, set) and not value:
+            yield path, _a(type(value))
+            return
         text = _summary(value, secret)
         yield path, text + (f"\0{node.digest.hex()[:8]}" if node and "\0" not in text else "")
     elif type(value) in (set, frozenset):
+        yield path, _a(type(value))
         yield from sorted((f"{path}{{{label}}}", MEMBER) for label, _ in children)
     else:
         yield from [(path, _a(type(value)))] if type(value) is not Shape else []

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Set
 from contextlib import suppress
 from dataclasses import dataclass, field
 from types import CellType
@@ -71,18 +72,20 @@ class Fill:
 
 
 FILLS: dict[tuple[int, Any], Fill] = {}
-DRIFT: dict[bytes, bytes] = {}  # A library object's digest after use -> its digest before.
+# A library object's digest after use -> its digest before, and the attributes that differ.
+DRIFT: dict[bytes, tuple[bytes, frozenset[str]]] = {}
 
 
-def before_use(digest: bytes) -> bytes:
-    while digest in DRIFT:
-        digest = DRIFT[digest]
+def before_use(digest: bytes, names: Set[str] = frozenset()) -> bytes:
+    """The digest that this one stands for, to code that mentions `names`."""
+    while digest in DRIFT and DRIFT[digest][1].isdisjoint(names):
+        digest = DRIFT[digest][0]
     return digest
 
 
-def note_drift(after: bytes, before: bytes) -> None:
-    if (after := before_use(after)) != (before := before_use(before)):
-        DRIFT[after] = before
+def note_drift(after: bytes, before: bytes, attributes: frozenset[str]) -> None:
+    if after not in DRIFT and after != before_use(before):
+        DRIFT[after] = before, attributes
 
 
 def forget_replaced_fills() -> None:

@@ -45,7 +45,7 @@ class Watcher:
         walk.filled_owners = {owner for owner, _ in list(FILLS)}
         for identity, fill in {**walk.fills, **self._filled}.items():
             if identity not in walk.refused:
-                name = self._names.get(identity) or _name_of(fill.slot, walk)
+                name = self._names.get(identity) or name_of(fill.slot, walk)
                 now = value_node(fill.slot.get(), walk, self._ignore)
                 self._state += self._differences(fill.node, now, name, name, None, False)
                 if not self._state:
@@ -89,7 +89,8 @@ class Watcher:
             is_new_name = is_named and inner != path
             found += self._differences(before, after, inner, inner if is_new_name else name, old.slot(label), is_soft)
         if old.kind is Kind.LIBRARY and not found and not soft:
-            note_drift(new.digest, old.digest)
+            same = {label for label, node in old.children.items() if node.digest == new.children.get(label, new).digest}
+            note_drift(new.digest, old.digest, frozenset(label[1:] for label in {*old.children, *new.children} - same))
         return found
 
     def _matters(self, label: str, now: Node) -> bool:
@@ -112,19 +113,27 @@ class Watcher:
 
 
 def value_node(value: Any, walk: Walk, ignore: Sequence[str]) -> Node:
-    return Hasher(Graph(ignore, walk.hash_funcs, walk.root)).node("", value, lenient=True)
+    graph = Graph(ignore, walk.hash_funcs, walk.root)
+    graph.names |= walk.names
+    return Hasher(graph).node("", value, lenient=True)
 
 
-def _name_of(slot: Slot, walk: Walk) -> str:
+def name_of(slot: Slot, walk: Walk) -> str:
     pieces = (piece for piece in walk.pieces.values() if piece.slot and piece.slot.identity == slot.identity)
     return next((piece.name + piece.at for piece in pieces), str(slot.key))
 
 
 def _is_overwritten(slot: Slot, walk: Walk) -> bool:
-    """Whether code assigns to it without asking first if it is empty, as with the previous row or a running best."""
+    """Whether code assigns to it without asking first if it is empty, as with the previous row or a running best.
+
+    Or fills it from a row, as with a vocabulary built from the first batch.
+    """
     functions = [piece for piece in walk.code_pieces if piece.kind == "function"]
     effects = {piece: source_of(piece.subject.__code__).effects for piece in functions}
     for piece in functions:
+        is_step = piece.label == "function" or piece.subject.__name__ == "__call__"
+        if is_step and _assigns(piece, slot) and slot.key in source_of(piece.subject.__code__).fed:
+            return True
         is_direct = (slot.key, False) in effects[piece] and _assigns(piece, slot) and _takes_arguments(piece)
         if is_direct and not any((f"{piece.subject.__name__}()", True) in found for found in effects.values()):
             return True
@@ -180,6 +189,6 @@ def outdated_fills(walk: Walk, ignore: Sequence[str]) -> set[tuple[int, Any]]:
             and fill.required <= now.keys()
             and all(current.get(name, digest) == digest for name, digest in fill.settings.items())
             and all(reads.holds(read, reads.memo_folder.get()) for read in fill.reads)
-            and value_node(fill.value, walk, ignore).digest == before_use(fill.node.digest)
+            and value_node(fill.value, walk, ignore).digest == before_use(fill.node.digest, walk.names)
         )
     return {identity for identity, fill in walk.fills.items() if not fill.stands}

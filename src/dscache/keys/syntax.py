@@ -75,6 +75,15 @@ def effects(nodes: list[Any], is_guarded: bool = False) -> Iterator[tuple[str, b
         is_guarded = is_guarded or (is_lazy and isinstance(node, ast.If) and isinstance(node.body[-1], ast.Return))
 
 
+def fed(arguments: ast.arguments, body: list[Any]) -> frozenset[str]:
+    """The names that are assigned something made from the first argument."""
+    found = set([item.arg for item in (*arguments.posonlyargs, *arguments.args) if item.arg != "self"][:1])
+    for node in (node for statement in body for node in ast.walk(statement) if isinstance(node, ast.Assign)):
+        if any(isinstance(part, ast.Name) and part.id in found for part in ast.walk(node.value)):
+            found |= {name for name, _ in effects(node.targets)}
+    return frozenset(found)
+
+
 def _last_name(node: Any) -> str:
     if isinstance(node, ast.Subscript):
         return str(getattr(node.slice, "value", ""))

@@ -40,7 +40,7 @@ def unpack(data: bytes) -> Any:
         origin.adopt_root(root)
         sys.path += [entry for entry in path if entry not in sys.path and not origin.is_installed(entry + os.sep)]
         for after, before in drift.items():
-            note_drift(after, before)
+            note_drift(after, *before)
     token = _arrival.set(arrival)
     try:
         with reads.unobserved():

@@ -70,6 +70,7 @@ class Context(Protocol):
     root: str | None
     hash_funcs: HashFuncs
     filled_owners: set[int]
+    names: set[str]
 
     def code(self, value: Any, held: bool) -> str | Shape: ...
     def skips(self, owner: Any, label: str, path: Callable[[], str]) -> bool: ...
@@ -181,7 +182,7 @@ class Hasher:
         frame.hasher.update(b"\0".join(sorted(frame.digests)))
         digest, kind = frame.hasher.digest(), frame.shape.kind
         owner = frame.value if kind is Kind.USER or type(frame.value) is dict else None
-        node = Node(before_use(digest), kind, frame.shape.head, frame.children, owner)
+        node = Node(before_use(digest, self._context.names), kind, frame.shape.head, frame.children, owner)
         if frame.reaches < frame.order:  # Its digest means something only inside that cycle.
             self._stack[-1].reaches = min(self._stack[-1].reaches, frame.reaches)
         else:
