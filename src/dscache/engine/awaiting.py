@@ -14,10 +14,11 @@ from functools import cache
 from typing import Any
 
 from dscache import keys
-from dscache.engine.calls import BURST_SECONDS, Burst, back_off, bind, reset, row_type
+from dscache.engine.calls import BURST_SECONDS, Burst, back_off, bind, reset
 from dscache.engine.job import Desk
 from dscache.engine.options import Options
-from dscache.engine.rows import Slab, Tracked
+from dscache.engine.rows import Tracked, tracked_rows
+from dscache.engine.slabs import Slab
 
 GRACE_SECONDS = 5.0  # After an error, calls in flight get this long to finish and be kept.
 
@@ -42,14 +43,14 @@ class _Flight:
     def _calls(self, function: Any, slabs: Iterable[Slab]) -> Iterator[tuple[Callable[[Tracked], Any], Tracked]]:
         for slab in slabs:
             call = bind(function, self.options, slab, self.desk.rank)
-            yield from ((call, row_type(slab)(slab, index)) for index in range(len(slab.spans)))
+            yield from ((call, row) for row in tracked_rows(slab))
 
     async def _run(self, call: Callable[[Tracked], Any], row: Tracked) -> None:
         burst, started = Burst(row.slab), time.perf_counter()
         with keys.observe(self.options.ignore, self.desk.job.version.store.memo) as reads:
             try:
                 burst.outputs.append(await self._patiently(call, row))
-                burst.rows.append(row)
+                burst.calls = [row.call]
             except BaseException as error:
                 burst.errors[row.call] = error
         burst.reads = {row.call: list(reads)} if reads else {}
@@ -78,7 +79,7 @@ class _Flight:
                 one = self.landed.get(timeout=BURST_SECONDS)
             except queue.Empty:
                 break
-            self.flying.pop(int(one.slab.spans[one.rows[0].call if one.rows else next(iter(one.errors)), 0]))
+            self.flying.pop(int(one.slab.spans[[*one.calls, *one.errors][0], 0]))
             if any(self.options.on_error == "raise" or not isinstance(e, Exception) for e in one.errors.values()):
                 self.error, self.deadline = self.error or one, min(self.deadline, time.perf_counter() + GRACE_SECONDS)
             else:
@@ -93,7 +94,7 @@ class _Flight:
 
 
 def _merge(burst: Burst, one: Burst) -> None:
-    burst.rows += one.rows
+    burst.calls = [*burst.calls, *one.calls]
     burst.outputs += one.outputs
     burst.errors.update(one.errors)
     burst.reads.update(one.reads)

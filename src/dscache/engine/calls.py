@@ -5,14 +5,18 @@ from __future__ import annotations
 import inspect
 import random
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
+
+import numpy as np
 
 from dscache import keys
 from dscache.engine.job import Desk
 from dscache.engine.options import Options
-from dscache.engine.rows import BY_COLUMN, DictRow, Row, Slab, Tracked
+from dscache.engine.rows import Tracked, plain_rows, tracked_rows
+from dscache.engine.slabs import BY_COLUMN, Slab
 from dscache.keys import Read
 from dscache.tables import arrays
 
@@ -25,7 +29,7 @@ class Burst:
     """Finished calls of one slab."""
 
     slab: Slab
-    rows: list[Any] = field(default_factory=list)
+    calls: Sequence[int] | np.ndarray = ()
     outputs: list[Any] = field(default_factory=list)
     errors: dict[int, BaseException] = field(default_factory=dict)
     reads: dict[int, list[Read]] = field(default_factory=dict)
@@ -35,10 +39,6 @@ class Burst:
 
 def is_async(function: Any) -> bool:
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
-
-
-def row_type(slab: Slab) -> Callable[[Slab, int], Tracked]:
-    return DictRow if slab.format or (slab.for_filter and not slab.batched) else Row
 
 
 def bind(function: Any, options: Options, slab: Slab, rank: int | None) -> Callable[[Tracked], Any]:
@@ -68,38 +68,35 @@ def bursts(function: Any, options: Options, slabs: Iterable[Slab], desk: Desk) -
     most = 1  # The first call stands alone: a wrong return type and changed state show at once.
     for slab in slabs:
         call, start = bind(function, options, slab, desk.rank), 0
-        if options.retries:
-            call = _retrying(call, options.retries)
+        call = _retrying(call, options.retries) if options.retries else call
+        rows = (plain_rows(function, slab) if call is function else None) or tracked_rows(slab)
         while start < len(slab.spans):
-            burst = _burst(call, slab, range(start, min(start + most, len(slab.spans))), options, desk)
-            count = len(burst.rows) + len(burst.errors)
+            burst = _burst(call, slab, start, islice(rows, most), options, desk)
+            count = len(burst.calls) + len(burst.errors)
             yield burst
             start, most = start + count, max(arrays.SLAB_BYTES * count // max(burst.weight, 1), 1)
 
 
-def _burst(call: Callable[[Tracked], Any], slab: Slab, calls: range, options: Options, desk: Desk) -> Burst:
-    burst, make, clock = Burst(slab), row_type(slab), time.perf_counter
-    rows, outputs, started = burst.rows, burst.outputs, clock()
+def _burst(call: Callable[[Any], Any], slab: Slab, start: int, rows: Iterable[Any], options: Options, desk: Desk) -> Burst:
+    burst, clock = Burst(slab), time.perf_counter
+    outputs, started = burst.outputs, clock()
     deadline = started + BURST_SECONDS
     with keys.observe(options.ignore, desk.job.version.store.memo) as reads:
         try:
             with desk.interrupts.allowed():
-                for index in calls:
-                    row = make(slab, index)
+                for row in rows:
                     output = call(row)
-                    outputs.append(output.copy() if type(output) is dict else output)  # It may reuse one dict.
-                    rows.append(row)
                     if reads:
-                        burst.reads[index] = reads.copy()
+                        burst.reads[start + len(outputs)] = reads.copy()
                         reads.clear()
+                    outputs.append(output.copy() if type(output) is dict else output)  # It may reuse one dict.
                     if clock() > deadline:
                         break
         except BaseException as error:
-            del outputs[len(rows) :]
-            index = calls[min(len(rows), len(calls) - 1)]
+            index = min(start + len(outputs), len(slab.spans) - 1)
             burst.errors[index] = error
             burst.reads.setdefault(index, []).extend(reads)
-    burst.seconds = clock() - started
+    burst.calls, burst.seconds = np.arange(start, start + len(outputs)), clock() - started
     return burst
 
 

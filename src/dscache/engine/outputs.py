@@ -13,11 +13,12 @@ import numpy as np
 import pyarrow as pa
 
 from dscache.engine.options import Options
-from dscache.engine.rows import DELETED, OnDemand, Slab, Tracked
+from dscache.engine.rows import Tracked
 from dscache.engine.shapes import KEPT, Entry, Mode, Shape
+from dscache.engine.slabs import DELETED, OnDemand, Slab
 from dscache.errors import BadType, BadValue
 from dscache.tables import hf, media
-from dscache.tables.encode import Values
+from dscache.tables.encode import Values, flatten
 
 KEEP = "keep"  # The one column of a filter.
 SET = "set"  # In place of a variant, until the values are packed.
@@ -34,29 +35,29 @@ class Group:
     columns: dict[str, Values]
 
 
-def grouped(slab: Slab, rows: list[Any], calls: np.ndarray, outputs: list[Any], options: Options) -> Iterator[Group]:
+def grouped(slab: Slab, calls: np.ndarray, outputs: list[Any], options: Options) -> Iterator[Group]:
     if slab.for_filter:
         mask = list(chain.from_iterable(map(_mask, outputs, slab.lengths[calls]))) if slab.batched else outputs
         shape = Shape("replace", (Entry(KEEP, SET, True),))
         yield Group(shape, calls, slab.lengths[calls], {KEEP: _truths(mask)})
-    elif _are_plain(slab, rows, outputs):
+    elif _are_plain(slab, outputs):
         yield _group(slab, ("merge", tuple((name, SET, True) for name in outputs[0]), ()), calls, outputs)
     else:
         reader, found = _Reader(slab, options), dict[Hashable, tuple[list[int], list[Any]]]()
-        for row, output in zip(rows, outputs):
-            pattern, values = reader.read(row, output)
+        for call, output in zip(calls.tolist(), outputs):
+            pattern, values = reader.read(call, output)
             members = found.setdefault(pattern, ([], []))
-            members[0].append(row.call)
+            members[0].append(call)
             members[1].append(values)
         for pattern, (its_calls, its_values) in found.items():
             yield _group(slab, pattern, np.array(its_calls), its_values)
 
 
-def _are_plain(slab: Slab, rows: list[Any], outputs: list[Any]) -> bool:
+def _are_plain(slab: Slab, outputs: list[Any]) -> bool:
     """The usual case, tested at the speed of C: dicts with the same keys, and rows that were left as they came."""
-    if slab.format or slab.on_demand() or set(map(type, outputs)) != {dict}:
+    if slab.format or slab.edits or slab.on_demand() or set(map(type, outputs)) != {dict}:
         return False
-    return len(set(map(tuple, outputs))) == 1 and not any(map(operator.attrgetter("edits"), rows))
+    return len(set(map(tuple, outputs))) == 1
 
 
 def _mask(output: Any, rows: int) -> list[Any]:
@@ -70,7 +71,7 @@ def _mask(output: Any, rows: int) -> list[Any]:
 
 def _truths(values: list[Any]) -> np.ndarray:
     try:
-        if set(map(type, values)) != {bool} and any(map(inspect.iscoroutine, values)):
+        if inspect.iscoroutine(values[0]):
             raise TypeError("it returned a coroutine, so make the filter an `async def` that awaits it")
         return np.frombuffer(bytes(map(bool, values)), bool)
     except (TypeError, ValueError, RuntimeError) as error:
@@ -83,28 +84,28 @@ class _Reader:
         self.edits_count = not slab.format and options.input_columns is None
         self.retypes = slab.batched and not options.try_original_type
 
-    def read(self, row: Tracked, output: Any) -> tuple[Any, Any]:
+    def read(self, call: int, output: Any) -> tuple[Any, Any]:
         """The mode, entries and deleted keys of one call, and its values by name."""
         if output is None:
             return ("none", (), ()), {}
         if type(output) is not dict and not isinstance(output, Mapping):
             table = self._table(output)
             return ("table", tuple((name, SET, True) for name in table.column_names), (), table.schema), table
-        values = self._own(row) if self.edits_count else {}
+        values = self._own(call) if self.edits_count else {}
         deleted = tuple(name for name, value in values.items() if value is DELETED)
         entries = {name: (name, SET, False) for name, value in values.items() if value is not DELETED}
-        is_row = isinstance(output, Tracked) and output.slab is self.slab and output.call == row.call
-        if not is_row or output is not row or not self.edits_count:
+        is_row = isinstance(output, Tracked) and output.slab is self.slab and output.call == call
+        if not is_row or output.edits is not self.slab.edits.get(call) or not self.edits_count:
             for name, value in (self._from_row(output) if is_row else output).items():
-                kept = value is _UNREAD or self._is_untouched(name, value, row.call)
+                kept = value is _UNREAD or self._is_untouched(name, value, call)
                 entries[name] = name, KEPT if kept else SET, not (is_row and self.edits_count)
                 values[name] = value
         mode: Mode = "replace" if self.slab.format in FRAMES else "merge"
         return (mode, tuple(entries.values()), deleted), values
 
-    def _own(self, row: Tracked) -> dict[str, Any]:
+    def _own(self, call: int) -> dict[str, Any]:
         """What was done to the row itself."""
-        call, edits = row.call, row.edits or {}
+        edits = self.slab.edits.get(call, {})
         changed = {
             name: values[call] for name, values in self.loaded.items() if call in values and values.changed(call)
         }
@@ -217,4 +218,4 @@ def _chained(parts: list[Any]) -> Values:
         return first
     if all(isinstance(part, np.ndarray) and part.ndim == 1 and part.dtype == first.dtype for part in parts):
         return np.concatenate(parts)
-    return list(chain.from_iterable(parts))
+    return first if len(parts) == 1 and isinstance(first, list) else flatten(parts)[0]

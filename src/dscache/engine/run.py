@@ -218,13 +218,12 @@ class Attempt:
 
     def _note_crash(self, error: BaseException) -> None:
         place = getattr(error, "dscache_place", "")
-        how = f"{type(error).__name__} at {place}" if place else type(error).__name__
-        kept = chunks.manifests(self.version) and not self.version.state()
-        self.progress.note(
-            f"Stopped by {how}."
-            + " Finished calls are kept, so running it again resumes. If you have to edit the function, "
-            "--reuse-previous (reuse_previous=True) lets it keep them." * bool(kept)
-        )
+        sentences = [f"Stopped by {type(error).__name__}{f' at {place}' * bool(place)}."]
+        if chunks.manifests(self.version) and not self.version.state():
+            sentences.append("Finished calls are kept, so running it again resumes.")
+            if isinstance(error, Exception):
+                sentences.append("After a fix to the function, --reuse-previous (reuse_previous=True) keeps them too.")
+        self.progress.note(" ".join(sentences))
 
     def _stopped(self) -> Report:
         progress = self.progress

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
-from operator import attrgetter
+from itertools import chain
 
 import numpy as np
 import pyarrow as pa
@@ -18,8 +18,8 @@ from dscache.engine.ledger import Value, texts_in
 from dscache.engine.options import Options
 from dscache.engine.outputs import Group, grouped
 from dscache.engine.plan import halves
-from dscache.engine.rows import Slab
 from dscache.engine.signatures import call_digests, observed, short_id
+from dscache.engine.slabs import Slab
 from dscache.errors import BadType, BadValue, DscacheError
 from dscache.keys import Read
 from dscache.store.chunks import CALLS, SPLIT, Content
@@ -34,7 +34,7 @@ class Settler:
 
     def settle(self, burst: Burst) -> np.ndarray:
         """Hand the finished calls to the desk. Returns the halves of batches that failed and may be skipped."""
-        slab, calls = burst.slab, np.fromiter(map(attrgetter("call"), burst.rows), np.int64, len(burst.rows))
+        slab, calls = burst.slab, np.asarray(burst.calls, np.int64)
         reads = self._credit(burst, calls)
         if len(calls):
             self._keep(burst, calls, reads)
@@ -42,9 +42,8 @@ class Settler:
             raise with_place(self._refused[0][1], self._place(slab, self._refused[0][0]))
         shapes.refuse_some_none(self._modes)
         failed = [call for call, error in burst.errors.items() if self._splits(slab, call, error)]
-        slab.release([*calls.tolist(), *burst.errors] if slab.on_demand() else [])
+        slab.release(chain(map(int, calls), burst.errors))
         burst.outputs.clear()  # The next burst starts while this one is still referred to.
-        burst.rows.clear()
         return halves(slab.spans[failed])
 
     def _place(self, slab: Slab, call: int) -> str:
@@ -70,7 +69,7 @@ class Settler:
         """An output that cannot be stored must not take its neighbours with it."""
         kept: set[int] = set()
         try:
-            for group in list(grouped(burst.slab, burst.rows, calls, burst.outputs, self._options)):
+            for group in list(grouped(burst.slab, calls, burst.outputs, self._options)):
                 for part, weights in _cut(group):
                     self._add(burst, part, weights, reads, burst.seconds * len(part.calls) / len(calls))
                     burst.weight += int(weights.sum())
@@ -82,9 +81,9 @@ class Settler:
             left = [place for place, call in enumerate(calls.tolist()) if call not in kept]
             for half in (left[: len(left) // 2], left[len(left) // 2 :]):
                 if half and len(self._refused) < 32:
-                    rows, outputs = [burst.rows[i] for i in half], [burst.outputs[i] for i in half]
+                    outputs = [burst.outputs[place] for place in half]
                     self._keep(
-                        replace(burst, rows=rows, outputs=outputs, seconds=burst.seconds / 2), calls[half], reads
+                        replace(burst, outputs=outputs, seconds=burst.seconds / 2), calls[half], reads
                     )
 
     def _add(

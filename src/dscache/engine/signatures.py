@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
-from dscache.engine.rows import LISTED, Slab
+from dscache.engine.slabs import LISTED, Slab
 from dscache.files import digest_json
 from dscache.tables import arrays, digests
 from dscache.tables.source import Source
@@ -72,18 +73,16 @@ def call_digests(
         list(source.features) if signature.listed else None,
         split,
     ]
-    low, high = int(calls.min()), int(calls.max()) + 1
-    state = digests.seeded(digest_json(header), high - low)
-    first, last = slab.bounds[low], slab.bounds[high]
+    state = digests.seeded(digest_json(header), len(calls))
     for name in signature.read:
-        pieces = slab.pieces(name)
-        if len(pieces) > 1:
-            digests.absorb_pieces(state, pieces)
-        else:
-            bounds = slab.bounds[low : high + 1] - first if slab.batched else None
-            digests.absorb_array(state, pieces[0][first:last], bounds)
+        for cut, column in slab.runs(name, calls):
+            if isinstance(column, pa.ChunkedArray):
+                digests.absorb_pieces(state[:, cut], column.chunks)
+            else:
+                bounds = arrays.running(slab.lengths[calls[cut]]) if slab.batched else None
+                digests.absorb_array(state[:, cut], column, bounds)
     if slab.batched:
-        digests.absorb(state, slab.lengths[low:high])
+        digests.absorb(state, slab.lengths[calls])
     if with_indices:
-        digests.absorb(state, slab.starts[low:high])
-    return state if arrays.is_run(calls) else state[:, calls - low]
+        digests.absorb(state, slab.starts[calls])
+    return state

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
@@ -19,9 +19,9 @@ from dscache.engine.layout import Layout, build
 from dscache.engine.ledger import Ledger
 from dscache.engine.options import Options
 from dscache.engine.plan import Calls, Done, Plan, plan_calls
-from dscache.engine.rows import Slab
 from dscache.engine.settle import Settler
 from dscache.engine.signatures import Signature, call_digests
+from dscache.engine.slabs import Slab
 from dscache.files import digest_json
 from dscache.report import Failure
 from dscache.store.chunks import SPLIT, Chunk
@@ -30,6 +30,7 @@ from dscache.tables import arrays, hf
 from dscache.tables.source import Source
 
 WINDOW = 1 << 18  # Calls are measured this many at a time.
+HEAVY_ROW_BYTES = 16 << 10
 
 
 @dataclass(frozen=True)
@@ -106,17 +107,27 @@ class Step:
     def _split_of(self, slab: Slab) -> str | None:
         return slab.source.split if self.options.with_split or None not in self._formats else None
 
-    def _slabs(self, spans: np.ndarray, names: Iterable[str] | None = None) -> Iterator[Slab]:
-        edges = np.searchsorted(spans[:, 0], self.offsets)
+    def _slabs(self, spans: np.ndarray, names: Collection[str] | None = None) -> Iterator[Slab]:
+        edges, step = np.searchsorted(spans[:, 0], self.offsets), max(WINDOW // (self._batch_size or WINDOW), 1)
         for source, offset, low, high in zip(self.sources, self.offsets.tolist(), edges, edges[1:]):
             columns = [name for name in source.features if names is None or name in names]
-            step = max(WINDOW // (self._batch_size or WINDOW), 1)
-            for window in (spans[start : min(start + step, high)] for start in range(low, high, step)):
-                lengths = window[:, 1] - window[:, 0]
-                sizes = source.sizes(columns, arrays.ranges(window[:, 0] - offset, lengths))
-                weights = np.add.reduceat(sizes, arrays.running(lengths)[:-1])
-                for cut in arrays.cuts(weights, most=max(arrays.SLAB_ROWS // int(lengths.max()), 1)):
-                    yield Slab(source, window[cut], offset, batched=self.options.batched, for_filter=self.is_filter)
+            for start in range(low, high, step):
+                yield from self._cut(source, columns, spans[start : min(start + step, high)], offset)
+
+    def _cut(self, source: Source, columns: list[str], spans: np.ndarray, offset: int) -> Iterator[Slab]:
+        """Heavy columns, such as images, do not count: only the calls that read them pay for them."""
+        lengths = spans[:, 1] - spans[:, 0]
+        rows, firsts = arrays.ranges(spans[:, 0] - offset, lengths), arrays.running(lengths)[:-1]
+        weights, heavy = np.zeros(len(spans), np.int64), set()
+        for name in columns:
+            sizes = source.sizes([name], rows)
+            sizes = np.add.reduceat(sizes, firsts) if self.options.batched else sizes
+            if sizes.sum() > HEAVY_ROW_BYTES * len(rows) or sizes.max() > arrays.JOIN_BYTES:
+                heavy.add(name)
+            else:
+                weights += sizes
+        for cut in arrays.cuts(weights, most=max(arrays.SLAB_ROWS // int(lengths.max()), 1)):
+            yield Slab(source, spans[cut], offset, heavy, batched=self.options.batched, for_filter=self.is_filter)
 
     def plan(self, chunks: list[Chunk], memo: Path | None) -> Plan:
         chunks = [chunk for chunk in chunks if chunk.use_json in (None, self.options.use_json)]

@@ -35,6 +35,11 @@ def panel() -> Any:
     return _shown[-1].widget
 
 
+class Frame(widgets.VBox):  # type: ignore[misc]
+    def __repr__(self) -> str:
+        return "The dscache panel, which needs a running kernel."
+
+
 class Pace:
     """Lets a job take at most a tenth of the time, over a few seconds."""
 
@@ -71,7 +76,7 @@ class Panel:
             f"<style>{files(__package__).joinpath('panel.css').read_text()}</style>", layout={"display": "none"}
         )
         steps = [self._heading, self._running, *self._rows, self._pager, self._detail]
-        self.widget = widgets.VBox([style, self._totals, *steps, self._modules.widget, self._storage.widget]).add_class(
+        self.widget = Frame([style, self._totals, *steps, self._modules.widget, self._storage.widget]).add_class(
             "dsc"
         )
         self._lock = threading.RLock()

@@ -24,8 +24,8 @@ CALLS = pa.schema(
         "low": pa.uint64(),
         "high": pa.uint64(),
         "start": pa.int64(),
-        "length": pa.int64(),
-        "outputs": pa.int64(),
+        "length": pa.int32(),
+        "outputs": pa.int32(),
         "signature": pa.int64(),
         "reads": pa.large_string(),
     }

@@ -24,7 +24,7 @@ from dscache.stream.feeds import Feed, Slab
 from dscache.tables import arrays, hf, media
 from dscache.tables.digests import digest_chunks
 
-BATCH_BYTES = 16 << 20
+BATCH_BYTES = 8 << 20
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ class Batch:
         embedded = [media.embed(array, features[name], contents) for name, array in columns.items()]
         return pa.record_batch(embedded, schema=pa.schema({name: hf.arrow_type(features[name]) for name in columns}))
 
-    def _read(self, readers: int) -> dict[str, bytes]:
+    def _read(self, readers: int) -> dict[str, pa.Buffer]:
         wanted = [(row, path) for row, path in self.paths if self.slab.first + row not in self.problems]
         paths = list(dict.fromkeys(path for _, path in wanted))
         with ThreadPoolExecutor(max(readers, 1)) as pool:
@@ -90,15 +90,15 @@ class Batch:
         for row, path in wanted:
             if isinstance(error := found[path], Exception):
                 self.problems.add(self.slab.first + row, _unreadable(path, error))
-        return {path: content for path, content in found.items() if isinstance(content, bytes)}
+        return {path: content for path, content in found.items() if isinstance(content, pa.Buffer)}
 
-    def _check(self, array: pa.Array, feature: hf.Feature, rows: np.ndarray, contents: dict[str, bytes]) -> None:
+    def _check(self, array: pa.Array, feature: hf.Feature, rows: np.ndarray, contents: dict[str, pa.Buffer]) -> None:
         for kind, storage, owners in media.find(array, feature, rows):
             for row, value in zip(owners.tolist(), storage.to_pylist()):
                 try:
                     if value and (value["bytes"] is not None or value["path"] is not None):
                         _decode(
-                            kind, contents[value["path"]] if value["bytes"] is None else value["bytes"], value["path"]
+                            kind, contents[value["path"]].to_pybytes() if value["bytes"] is None else value["bytes"], value["path"]
                         )
                 except (DscacheError, ImportError):
                     raise
@@ -109,10 +109,15 @@ class Batch:
                     self.problems.add(self.slab.first + row, text, BadValue)
 
 
-def _read(path: str) -> bytes | Exception:
+def _read(path: str) -> pa.Buffer | Exception:
+    """Into Arrow's pool, which reuses its pages. Fresh ones for each file would cost more than the read."""
     try:
-        with hf.xopen(path, "rb") if hf.is_remote_url(path) else open(media.resolved(path), "rb", buffering=0) as file:
-            return file.read()  # type: ignore[no-any-return, unused-ignore]
+        if hf.is_remote_url(path):
+            with hf.xopen(path, "rb") as remote:
+                return pa.py_buffer(remote.read())
+        with open(media.resolved(path), "rb") as file:
+            buffer = pa.allocate_buffer(os.fstat(file.fileno()).st_size)
+            return buffer.slice(0, file.readinto(buffer))
     except Exception as error:
         return error
 
@@ -123,7 +128,7 @@ def _unreadable(path: str, error: Exception) -> str:
 
 class _Named(io.BytesIO):
     def __repr__(self) -> str:
-        return "of this row"
+        return "content"
 
 
 def _decode(feature: Any, content: bytes, path: str | None) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Hashable, Mapping
+from contextlib import suppress
 from datetime import datetime
 from itertools import chain
 from typing import Any, NamedTuple
@@ -85,7 +86,7 @@ class Inference:
         return Encoded(array, hf.feature_of(array.type))
 
     def _from_lists(self, values: list[Any], nulls: np.ndarray | None, depth: int) -> Encoded:
-        items, offsets = _flatten(values if nulls is None else [value or () for value in values])
+        items, offsets = flatten(values if nulls is None else [value or () for value in values])
         inner = self.build(items, depth + 1)
         return Encoded(arrays.nest(inner.array, offsets, nulls), List(inner.feature))
 
@@ -139,7 +140,7 @@ def _nulls(values: list[Any]) -> np.ndarray:
     return np.array([value is None for value in values], bool)
 
 
-def _flatten(lists: list[Any]) -> tuple[list[Any], np.ndarray]:
+def flatten(lists: list[Any]) -> tuple[list[Any], np.ndarray]:
     items: list[Any] = []
     for value in lists:
         items.extend(value)
@@ -213,7 +214,7 @@ def encode_as(values: Values, feature: hf.Feature) -> pa.Array:
         children = {name: [None if value is None else value.get(name) for value in values] for name in feature}
         return arrays.struct({name: encode_as(children[name], feature[name]) for name in feature}, _nulls(values))
     if isinstance(feature, List | LargeList) and media.holds(feature, _encodes_itself):
-        items, offsets = _flatten([() if value is None else value for value in values])
+        items, offsets = flatten([() if value is None else value for value in values])
         return arrays.nest(encode_as(items, feature.feature), offsets, _nulls(values)).cast(hf.arrow_type(feature))
     if _encodes_itself(feature):
         return pa.array([None if value is None else feature.encode_example(value) for value in values], feature())
@@ -235,6 +236,10 @@ def weights(values: Values) -> np.ndarray:
     """About how many bytes each value takes in Arrow, known before it is converted."""
     if isinstance(values, np.ndarray) and _is_numeric(values):
         return np.full(len(values), values[:1].nbytes, np.int64)
+    if len(values) and type(values[0]) is str:
+        with suppress(TypeError):  # Short texts, the usual case, need no weight each.
+            if (total := sum(map(len, values))) < arrays.SLAB_BYTES:
+                return np.full(len(values), total // len(values) + 4, np.int64)
     kinds = set(map(type, values))
     if kinds <= {int, float, bool, NoneType}:
         return np.full(len(values), 8, np.int64)

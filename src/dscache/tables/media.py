@@ -137,7 +137,7 @@ def paths(array: pa.Array, feature: hf.Feature) -> Iterator[tuple[int, str]]:
         yield from zip(rows[places].tolist(), names)
 
 
-def embed(array: pa.Array, feature: hf.Feature, contents: Mapping[str, bytes]) -> pa.Array:
+def embed(array: pa.Array, feature: hf.Feature, contents: Mapping[str, pa.Buffer]) -> pa.Array:
     """The column with the content of each file in place of its path, of which only the last part stays."""
     if not holds(feature):
         return array
@@ -153,17 +153,23 @@ def embed(array: pa.Array, feature: hf.Feature, contents: Mapping[str, bytes]) -
     places, names = _backing(array)
     if not names:
         return array
-    content, path = array.field("bytes").to_pylist(), array.field("path").to_pylist()
+    content = [value.as_buffer() if value.is_valid else None for value in array.field("bytes")]
+    path = array.field("path").to_pylist()
     for place, name in zip(places.tolist(), names):
         content[place], path[place] = contents[name], os.path.basename(name)
     return arrays.struct({"bytes": _binary(content), "path": pa.array(path, pa.string())}, nulls)
 
 
-def _binary(values: list[bytes | None]) -> pa.Array:
-    """Joining allocates once, and not at all for a single value, where Arrow's builder would grow by doubling."""
-    offsets = arrays.running([len(value or b"") for value in values]).astype(np.int32)
+def _binary(values: list[pa.Buffer | None]) -> pa.Array:
+    """One allocation, and none for a single value, where Arrow's builder would grow by doubling."""
+    offsets = arrays.running([0 if value is None else value.size for value in values]).astype(np.int32)
+    filled = [value for value in values if value is not None]
+    data = filled[0] if len(filled) == 1 else pa.allocate_buffer(int(offsets[-1]))
+    if len(filled) > 1:
+        writer = pa.FixedSizeBufferWriter(data)
+        for value in filled:
+            writer.write(value)
     valid = pa.array([value is not None for value in values]).buffers()[1]
-    data = pa.py_buffer(b"".join(filter(None, values)))
     return pa.Array.from_buffers(pa.binary(), len(values), [valid, pa.py_buffer(offsets), data])
 
 

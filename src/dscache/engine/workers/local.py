@@ -131,12 +131,12 @@ class LocalPool(Pool):
                     os.close(descriptor)
                 _serve(
                     open(their_commands, "rb"), open(their_replies, "wb"), rank, Station.of(self._job, self._capture)
-                )  # noqa: SIM115
+                )
             finally:
                 os._exit(1)
         os.close(their_commands)
         os.close(their_replies)
-        return Worker(pid, open(commands, "wb"), open(replies, "rb"))  # noqa: SIM115
+        return Worker(pid, open(commands, "wb"), open(replies, "rb"))
 
     def _spawn(self, rank: int | None, payload: bytes) -> Worker:
         """Unlike `multiprocessing`, this never runs the main script again, so a map at import time is safe."""
