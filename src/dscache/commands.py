@@ -61,9 +61,8 @@ def table(rows: Sequence[Sequence[str]]) -> str:
 
 def by_step(entries: list[Entry]) -> dict[StepName, list[tuple[Entry, Record | None]]]:
     """Each step's versions, newest first. Steps with the same recipe share a version."""
-    uses: list[tuple[Entry, Record | None]] = [
-        (entry, record) for entry in entries for record in entry.records or [None]
-    ]  # type: ignore[list-item]
+    uses: list[tuple[Entry, Record | None]] = [(entry, record) for entry in entries for record in entry.records]
+    uses += [(entry, None) for entry in entries if not entry.records]
     steps = defaultdict(list)
     for entry, record in sorted(uses, key=lambda use: -(use[1].time if use[1] else use[0].used)):
         steps[record.step if record else StepName("", "", entry.label, "")].append((entry, record))

@@ -21,7 +21,8 @@ def _in_a_folder(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("edited", [0, 3])
 @pytest.mark.parametrize(
-    "pattern", ["{text}", "{text}.txt", "notes/{n:04d}.txt", "notes/item{n}_v2.txt", "{n}/note.txt"]
+    "pattern",
+    ["{text}", "{text}.txt", "notes/{n:04d}.txt", "notes/item{n}_v3.txt", "{n}/note.txt", "v0-3/{n}/{n}.txt"],
 )
 def test_an_edited_file_that_a_row_names_costs_one_call(pattern, edited):
     def load(row):
@@ -30,7 +31,7 @@ def test_an_edited_file_that_a_row_names_costs_one_call(pattern, edited):
 
     paths = [Path(pattern.format(**row)) for row in numbers(5)]
     for path in paths:
-        path.parent.mkdir(exist_ok=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text("old")
     cached_map(numbers(5), load)
     calls()

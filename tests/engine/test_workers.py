@@ -212,7 +212,7 @@ READER = """
         return {"x": row["n"]}
     dscache.cached_map(data.shuffle(seed=1), work, cache_dir=sys.argv[1] + "/warm")
     dscache.cached_map(data, work, cache_dir=sys.argv[1] + "/cache")
-    os.system(f"cp -r {sys.argv[1]}/cache {sys.argv[1]}/copy; chmod -R a=rX {sys.argv[1]}/copy; chmod a+rx {sys.argv[1]}")
+    os.system(f"cd {sys.argv[1]}; cp -r cache copy; chmod -R a=rX copy; chmod a+rx .")
     shuffled, more = data.shuffle(seed=0), datasets.Dataset.from_dict({"n": range(11)})
     if os.geteuid() == 0:
         os.seteuid(65534)
@@ -289,7 +289,8 @@ CLUSTER = """
         source = pathlib.Path("helper.py")
         source.write_text("def clean(text):\\n    return text.title()\\n")
         options = dict(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None)
-        with LocalCluster(**options, scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"}) as cluster, Client(cluster) as client:
+        options["scheduler_kwargs"] = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
+        with LocalCluster(**options) as cluster, Client(cluster) as client:
             client.run(lambda: importlib.import_module("helper") and None)
             source.write_text("def clean(text):\\n    return text.upper()  # edited\\n")
             import helper

@@ -97,7 +97,9 @@ def test_the_panel_is_live_explains_reloads_and_cleans_up(lab, tmp_path, cache):
                 page.wait_for_timeout(1500)
                 part.screenshot(path=Path(folder, f"{name}.png"))
 
-        page.wait_for_function("window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status == 'idle'")
+        page.wait_for_function(
+            "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status == 'idle'"
+        )
         run(0)
         expect(panel).to_contain_text("No step has run yet")
         picture("empty")

@@ -177,7 +177,8 @@ def test_words_keep_expressions_whole():
 def test_the_cell_routes_generators_and_saves_but_not_a_librarys_own_calls(cell):
     before = len(dscache.history())
     cell(
-        "%%cached_map\nrows = Dataset.from_generator(lambda: iter(data))\nrows.save_to_disk('out')\nrows.flatten_indices().class_encode_column('text');"
+        "%%cached_map\nrows = Dataset.from_generator(lambda: iter(data))\nrows.save_to_disk('out')\n"
+        "rows.flatten_indices().class_encode_column('text');"
     )
     assert [report.name for report in dscache.history()[before:]] == ["rows", "out"]
 

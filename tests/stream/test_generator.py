@@ -130,7 +130,8 @@ TILES = """
 
     with Peak() as peak:
         for _ in range(2):
-            result = dscache.from_generator(rows, features=datasets.Features(tile=datasets.Array3D((512, 512, 4), "uint8")))
+            features = datasets.Features(tile=datasets.Array3D((512, 512, 4), "uint8"))
+            result = dscache.from_generator(rows, features=features)
     print(peak.bytes, len(result), dscache.history()[-1].status)
 """
 

@@ -148,7 +148,8 @@ class Assembler:
             yield hf.Json()
 
     def _produce(self, name: str, column: Gathered, candidates: Iterator[hf.Feature], frame: np.ndarray | None) -> None:
-        column, problem = column if frame is None else column.reordered(frame), None
+        column = column if frame is None else column.reordered(frame)
+        problem: Exception | None = None
         try:
             for self._features[name] in candidates:
                 try:

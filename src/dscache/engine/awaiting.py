@@ -102,13 +102,14 @@ def _merge(burst: Burst, one: Burst) -> None:
 
 
 def bursts(function: Any, options: Options, slabs: Iterable[Slab], desk: Desk) -> Iterator[Burst | None]:
-    """Calls in the order in which they finish. None stands for a while in which none did."""
+    """Calls in the order in which they finish. None comes now and then, even if none does."""
     flight = _Flight(function, options, slabs, desk)
     paused, desk.watch.paused = desk.watch.paused, True
     try:
         flight.launch()
         while flight.flying and time.perf_counter() < flight.deadline:
-            yield from flight.collect() or [None]
+            yield from flight.collect()
+            yield None
             try:
                 with desk.interrupts.allowed():
                     flight.launch()

@@ -77,7 +77,9 @@ def bursts(function: Any, options: Options, slabs: Iterable[Slab], desk: Desk) -
             start, most = start + count, max(arrays.SLAB_BYTES * count // max(burst.weight, 1), 1)
 
 
-def _burst(call: Callable[[Any], Any], slab: Slab, start: int, rows: Iterable[Any], options: Options, desk: Desk) -> Burst:
+def _burst(
+    call: Callable[[Any], Any], slab: Slab, start: int, rows: Iterable[Any], options: Options, desk: Desk
+) -> Burst:
     burst, clock = Burst(slab), time.perf_counter
     outputs, started = burst.outputs, clock()
     deadline = started + BURST_SECONDS
@@ -115,5 +117,5 @@ def _retrying(call: Callable[[Tracked], Any], retries: int) -> Callable[[Tracked
 
 def reset(row: Tracked) -> None:
     """Undo what a failed try did to its row."""
-    row.edits = None  # type: ignore[misc]
+    row.edits = None
     row.slab.release([row.call])

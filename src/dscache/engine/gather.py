@@ -55,15 +55,10 @@ class Gathered:
             if number >= 0:
                 origin = self.origins[number]
                 array = origin.column.take(positions[places])
-                cast = forced and origin.feature != target
-                pieces.append(
-                    (
-                        places,
-                        hf.cast_array_to_feature(array, target)
-                        if cast
-                        else widen.convert(array, origin.feature, target),
-                    )
-                )
+                if forced and origin.feature != target:
+                    pieces.append((places, hf.cast_array_to_feature(array, target)))
+                else:
+                    pieces.append((places, widen.convert(array, origin.feature, target)))
         return arrays.interleave(pieces, len(positions), hf.arrow_type(target))
 
     def widest(self, early: int, *, use_json: bool) -> hf.Feature:
@@ -100,7 +95,7 @@ class Outputs:
         used = np.flatnonzero(np.bincount(self._chunk, minlength=len(chunks))).tolist()
         self._chunks, self._tables = chunks, {index: chunks[index].outputs() for index in used}
         stored = {int(number): shape for index in used for number, shape in chunks[index].legend["shapes"].items()}
-        self.codes = np.zeros(len(self._row), np.int32)
+        self.codes: np.ndarray = np.zeros(len(self._row), np.int32)
         self.shapes = [Shape.from_json(shape) for shape in stored.values()]
         if len(stored) > 1:
             numbers = np.empty(len(self._row), np.int64)
@@ -123,9 +118,8 @@ class Outputs:
 
     def gather(self, variants: list[str | None], kept: Gathered | None) -> Gathered:
         distinct = [variant for variant in dict.fromkeys(variants) if variant is not None]
-        which = np.array([-1 if variant is None else distinct.index(variant) for variant in variants], np.int32)[
-            self.codes
-        ]
+        by_shape = [-1 if variant is None else distinct.index(variant) for variant in variants]
+        which = np.array(by_shape, np.int32)[self.codes]
         origins, positions = [], np.zeros(len(self), np.int64)
         for number, variant in enumerate(distinct):
             if kept and variant == KEPT:
@@ -139,10 +133,8 @@ class Outputs:
 
     def _origin(self, variant: str) -> tuple[Origin, np.ndarray]:
         holders = [index for index, table in self._tables.items() if variant in table.column_names]
-        chunks, columns = (
-            [self._chunks[index] for index in holders],
-            [self._tables[index][variant] for index in holders],
-        )
+        chunks = [self._chunks[index] for index in holders]
+        columns = [self._tables[index][variant] for index in holders]
         starts = np.zeros(len(self._chunks), np.int64)
         starts[holders] = arrays.running([chunk.rows for chunk in chunks])[:-1]
         _, feature, typed = chunks[0].legend["variants"][variant]

@@ -79,8 +79,8 @@ def remember(version: Version, name: str, result: Result, reads: list[Read]) -> 
         tables = [table and vars(table) for table in result.layout.tables]
         body = {"tables": tables, "files": files, "notes": result.layout.notes, "reads": list(dict.fromkeys(reads))}
         with suppress(OSError):
-            body = {**body, "rows": result.rows, "seconds": result.seconds}  # type: ignore[dict-item]
-            write_sealed(version.results / f"{name}.json", body, sync=False)
+            facts = {"rows": result.rows, "seconds": result.seconds}
+            write_sealed(version.results / f"{name}.json", {**body, **facts}, sync=False)
 
 
 def recall(version: Version, name: str, memo: Path | None) -> Result | None:

@@ -97,8 +97,10 @@ class Ledger:
             for right in words[first:]:
                 text = path[left.start() : right.end()]
                 for value in index.get(_plain(text), ()) or index.get(_plain(text.lstrip(_LETTERS)), ()):
-                    is_folder = self._by_folder and path.startswith(os.path.abspath(value[1]) + os.sep)
-                    yield Claim(value, "" if is_folder else path.replace(text, "\0"))
+                    if self._by_folder and path.startswith(os.path.abspath(value[1]) + os.sep):
+                        yield Claim(value, "")
+                    for count in (1, -1):  # It may be in the path again by design, or by chance.
+                        yield Claim(value, path[: left.start()] + path[left.start() :].replace(text, "\0", count))
 
     def returned(self, texts: Iterable[str], reads: Iterable[Read]) -> list[Read]:
         """The files that a call made and named in its output, which must still be there for a hit."""

@@ -94,11 +94,11 @@ class _Reader:
         values = self._own(call) if self.edits_count else {}
         deleted = tuple(name for name, value in values.items() if value is DELETED)
         entries = {name: (name, SET, False) for name, value in values.items() if value is not DELETED}
-        is_row = isinstance(output, Tracked) and output.slab is self.slab and output.call == call
-        if not is_row or output.edits is not self.slab.edits.get(call) or not self.edits_count:
-            for name, value in (self._from_row(output) if is_row else output).items():
+        row = output if isinstance(output, Tracked) and output.slab is self.slab and output.call == call else None
+        if row is None or row.edits is not self.slab.edits.get(call) or not self.edits_count:
+            for name, value in (output if row is None else self._from_row(row)).items():
                 kept = value is _UNREAD or self._is_untouched(name, value, call)
-                entries[name] = name, KEPT if kept else SET, not (is_row and self.edits_count)
+                entries[name] = name, KEPT if kept else SET, row is None or not self.edits_count
                 values[name] = value
         mode: Mode = "replace" if self.slab.format in FRAMES else "merge"
         return (mode, tuple(entries.values()), deleted), values
@@ -135,13 +135,8 @@ class _Reader:
                 f"The function returned {_describe(output)}. It must return a dict of columns, such as "
                 '{"length": 3}, a table or None.'
             )
-        table = (
-            pa.Table.from_pandas(output)
-            if kind[0] == "pandas"
-            else output.to_arrow()
-            if kind[0] == "polars"
-            else output
-        )
+        table = output.to_arrow() if kind[0] == "polars" else output
+        table = pa.Table.from_pandas(table) if kind[0] == "pandas" else table
         if not self.slab.batched and table.num_rows != 1:
             raise BadValue(f"The function returned a table of {table.num_rows} rows for one row. Pass batched=True.")
         return table.replace_schema_metadata(None)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -90,7 +90,7 @@ class Packer:
                 yield from self._by_kind(name, values)
 
     def _by_kind(self, name: str, values: Values) -> Iterator[Piece]:
-        kinds: dict[Hashable, list[int]] = {}
+        kinds: dict[object, list[int]] = {}
         for place, value in enumerate(values):
             kinds.setdefault((encode.kind_of(value), name in COMPACT and _overflows(name, value)), []).append(place)
         for places in kinds.values() if len(kinds) <= MOST_KINDS else [list(range(len(values)))]:

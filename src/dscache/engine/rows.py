@@ -37,7 +37,7 @@ class Tracked(MutableMapping[str, Any]):
 
     def __setitem__(self, name: str, value: Any) -> None:
         if self.edits is None:
-            self.edits = self.slab.edits[self.call] = {}  # type: ignore[misc]
+            self.edits = self.slab.edits[self.call] = {}
         self.edits[name] = value
 
     def __delitem__(self, name: str) -> None:
@@ -47,7 +47,7 @@ class Tracked(MutableMapping[str, Any]):
 
     def __contains__(self, name: object) -> bool:
         if self.edits and name in self.edits:
-            return self.edits[name] is not DELETED  # type: ignore[index]
+            return self.edits[name] is not DELETED
         self.slab.ask(self.call, name)
         return name in self.slab.placeholders
 
@@ -121,7 +121,7 @@ def plain_rows(function: Any, slab: Slab) -> Iterator[dict[str, Any]] | None:
         slab[name][1][:] = b"\1" * len(slab.spans)
     if len(names) == 1:
         return ({name: value} for value in slab[name][0])
-    return map(dict, map(zip, repeat(names), zip(*(slab[name][0] for name in names))))  # type: ignore[arg-type]
+    return map(dict, map(zip, repeat(names), zip(*(slab[name][0] for name in names))))
 
 
 @lru_cache(maxsize=256)
@@ -137,7 +137,7 @@ def _only_subscripts(code: CodeType) -> tuple[str, ...]:
         if step.opname == "LOAD_CONST" or row not in variables:
             continue
         loaded = re.search(r"LOAD_FAST(_BORROW|_CHECK)?$", step.opname) and row not in variables[:-1]
-        subscript = action and (action.opname == "BINARY_SUBSCR" or (action.opname, action.argrepr) == ("BINARY_OP", "[]"))
+        subscript = action and (action.opname == "BINARY_SUBSCR" or action.argrepr == "[]")
         if not (loaded and subscript and key and key.opname == "LOAD_CONST" and isinstance(key.argval, str)):
             return ()
         if branched and key.argval not in names:

@@ -103,7 +103,7 @@ class Attempt:
 
     def recall(self) -> list[Any] | None:
         result = self.stored()
-        return result and self._finish(result, self.report(result.rows, saved=result.seconds))  # type: ignore[return-value]
+        return self._finish(result, self.report(result.rows, saved=result.seconds)) if result else None
 
     def produce(self) -> list[Any]:
         if self.options.mode in ("cached-only", DRY_RUN):
@@ -124,9 +124,8 @@ class Attempt:
         usable = [] if names or self.options.mode == "refresh" else self._chunks(self.version)
         previous = self.past.unfinished() if self.options.reuse_previous and not names else []
         plan = self.work.plan(usable + [chunk for version in previous for chunk in self._chunks(version)], self._memo)
-        if rows := self.work.count(
-            plan.done[plan.done["chunk"] >= sum(c.folder == self.version.chunks for c in plan.chunks)]
-        ):
+        own = sum(chunk.folder == self.version.chunks for chunk in plan.chunks)
+        if previous and (rows := self.work.count(plan.done[plan.done["chunk"] >= own])):
             self.progress.note(
                 f"{plural(rows, 'row')} came from an unfinished run of earlier code. They are served only while "
                 "--reuse-previous (reuse_previous=True) is given."
@@ -138,11 +137,8 @@ class Attempt:
         return plan
 
     def _mention_unfinished(self, plan: Plan) -> None:
-        if (
-            not self.options.reuse_previous
-            and not len(plan.done)
-            and any(map(chunks.manifests, self.past.unfinished()))
-        ):
+        starts_over = not self.options.reuse_previous and not len(plan.done)
+        if starts_over and any(map(chunks.manifests, self.past.unfinished())):
             self.progress.note(
                 "The last run stopped early. If the change only fixes that, --reuse-previous (reuse_previous=True) "
                 "keeps the rows that it had done.",
@@ -248,10 +244,9 @@ class Attempt:
 
     def report(self, reused: int, computed: int = 0, *, saved: float = 0.0, worked: bool = False) -> Report:
         status: Any = "hit" if not worked else "partial" if reused else "miss"
-        numbers = {"seconds": self.progress.seconds, "seconds_saved": saved}
-        return Report(
-            self.progress.name, status, reused, computed, notes=tuple(self.progress.notes), **numbers, **self._why
-        )
+        times: dict[str, Any] = {"seconds": self.progress.seconds, "seconds_saved": saved}
+        notes = tuple(self.progress.notes)
+        return Report(self.progress.name, status, reused, computed, notes=notes, **times, **self._why)
 
     def _finish(self, result: Result, report: Report) -> list[Any]:
         datasets = self.work.load(result.layout)

@@ -82,9 +82,7 @@ class Settler:
             for half in (left[: len(left) // 2], left[len(left) // 2 :]):
                 if half and len(self._refused) < 32:
                     outputs = [burst.outputs[place] for place in half]
-                    self._keep(
-                        replace(burst, outputs=outputs, seconds=burst.seconds / 2), calls[half], reads
-                    )
+                    self._keep(replace(burst, outputs=outputs, seconds=burst.seconds / 2), calls[half], reads)
 
     def _add(
         self, burst: Burst, group: Group, weights: np.ndarray, reads: dict[int, list[Read]], seconds: float

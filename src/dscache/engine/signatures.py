@@ -57,10 +57,8 @@ def observed(slab: Slab, calls: np.ndarray) -> Iterator[tuple[Signature, np.ndar
         elif LISTED in names:
             yield Signature(read, (), True), places
         else:
-            yield (
-                Signature(read, tuple(sorted(name for name in names if name is not None and name not in read)), False),
-                places,
-            )
+            tested = sorted(name for name in names if name is not None and name not in read)
+            yield Signature(read, tuple(tested), False), places
 
 
 def call_digests(

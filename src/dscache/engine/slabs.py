@@ -50,7 +50,9 @@ class Slab(dict[str, tuple[Any, bytearray]]):
         if name not in self._heavy:
             return self._whole_column(name)[self._bounds[call] : self._bounds[call + 1]]
         rows = np.arange(self.starts[call], self.starts[call] + self.lengths[call])
-        cuts = arrays.cuts(self.source.sizes([name], rows), arrays.JOIN_BYTES, len(rows)) if self.batched else [slice(None)]
+        if not self.batched:
+            return self.source.take(name, rows)
+        cuts = arrays.cuts(self.source.sizes([name], rows), arrays.JOIN_BYTES, len(rows))
         pieces = [self.source.take(name, rows[cut]) for cut in cuts]
         return pieces[0] if len(pieces) == 1 else pa.chunked_array(pieces)
 
@@ -63,11 +65,14 @@ class Slab(dict[str, tuple[Any, bytearray]]):
             return
         positions, bounds = arrays.ranges(self.starts[calls], self.lengths[calls]), arrays.running(self.lengths[calls])
         for cut in arrays.cuts(np.add.reduceat(self.source.sizes([name], positions), bounds[:-1])):
-            alone = cut.stop - cut.start == 1
-            yield cut, self.arrow(name, calls[cut.start]) if alone else self.source.take(name, positions[bounds[cut.start] : bounds[cut.stop]])
+            if cut.stop - cut.start == 1:
+                yield cut, self.arrow(name, calls[cut.start])
+            else:
+                yield cut, self.source.take(name, positions[bounds[cut.start] : bounds[cut.stop]])
 
     def _is_flat(self, name: str) -> bool:
-        return not hf.needs_decoding(self.source.features[name]) and isinstance(self.source.features[name], Value | ClassLabel)
+        feature = self.source.features[name]
+        return isinstance(feature, Value | ClassLabel) and not hf.needs_decoding(feature)
 
     def is_eager(self, name: str) -> bool:
         """Whether the values of a column are made for all calls at once. A filter's changes to them do not count."""
@@ -115,7 +120,9 @@ class Slab(dict[str, tuple[Any, bytearray]]):
 
     def release(self, calls: Iterable[int]) -> None:
         """Forget the values of finished or failed calls, and what was done to them."""
-        held: list[dict[int, Any]] = [found for values in self.on_demand().values() for found in (values, values.before)]
+        held: list[dict[int, Any]] = [
+            found for values in self.on_demand().values() for found in (values, values.before)
+        ]
         for call in calls if held or self.edits else ():
             for found in (*held, self.edits):
                 found.pop(call, None)

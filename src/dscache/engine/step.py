@@ -67,7 +67,7 @@ class Step:
     def _formats(self) -> dict[str | None, Any]:
         """One entry for all splits if they agree."""
         formats = {s.split: (s.format["_format_type"], s.format["_format_kwargs"]) for s in self.sources}
-        first = next(iter(formats.values()), (None, {}))
+        first: object = next(iter(formats.values()), (None, {}))
         return {None: first} if all(found == first for found in formats.values()) else formats
 
     def describe(self, memo: Path | None) -> keys.Capture:

@@ -73,10 +73,9 @@ def bar(reused: int, computed: int, failed: int, total: int | None) -> Html:
 def code(text: str, *, diff: bool = False) -> Html:
     lines = text.splitlines()
     rest = [f"… {plural(len(lines) - MOST_LINES, 'more line')}"] * (len(lines) > MOST_LINES)
-    frame = f"margin:4px 0;padding:4px 0;border-radius:4px;line-height:18px;white-space:pre-wrap;background:{tint('plain', 0.09)}"
-    return tag(
-        "pre", (_line(line, diff) for line in lines[:MOST_LINES] + rest), style=f"{CODE};{frame};overflow-wrap:anywhere"
-    )
+    frame = f"margin:4px 0;padding:4px 0;border-radius:4px;line-height:18px;background:{tint('plain', 0.09)}"
+    shown = (_line(line, diff) for line in lines[:MOST_LINES] + rest)
+    return tag("pre", shown, style=f"{CODE};{frame};white-space:pre-wrap;overflow-wrap:anywhere")
 
 
 def _line(line: str, diff: bool) -> Html:

@@ -76,9 +76,7 @@ class Panel:
             f"<style>{files(__package__).joinpath('panel.css').read_text()}</style>", layout={"display": "none"}
         )
         steps = [self._heading, self._running, *self._rows, self._pager, self._detail]
-        self.widget = Frame([style, self._totals, *steps, self._modules.widget, self._storage.widget]).add_class(
-            "dsc"
-        )
+        self.widget = Frame([style, self._totals, *steps, self._modules.widget, self._storage.widget]).add_class("dsc")
         self._lock = threading.RLock()
         self._timer: threading.Timer | None = None
         self._drawing, self._scanning = Pace(), Pace()

@@ -64,23 +64,17 @@ class Batch:
 
     def load(self, settings: Settings) -> pa.RecordBatch:
         """With the files embedded, and without the rows that turn out to be bad."""
-        features, first = self.slab.features, self.slab.first
-        contents = self._read(settings.readers)
-        rows = (
-            np.array([row for row in self.rows.tolist() if first + row not in self.problems], np.int64)
-            if self.problems
-            else self.rows
-        )
-        columns = self.slab.take(rows)
+        features, contents = self.slab.features, self._read(settings.readers)
         if settings.check_media:
-            for name, array in columns.items():
+            rows = self._sound_rows()
+            for name, array in self.slab.take(rows).items():
                 self._check(array, features[name], rows, contents)
-            if any(first + row in self.problems for row in rows.tolist()):
-                columns = self.slab.take(
-                    np.array([row for row in rows.tolist() if first + row not in self.problems], np.int64)
-                )
+        columns = self.slab.take(self._sound_rows())
         embedded = [media.embed(array, features[name], contents) for name, array in columns.items()]
         return pa.record_batch(embedded, schema=pa.schema({name: hf.arrow_type(features[name]) for name in columns}))
+
+    def _sound_rows(self) -> np.ndarray:
+        return self.rows[~np.isin(self.slab.first + self.rows, list(self.problems))]
 
     def _read(self, readers: int) -> dict[str, pa.Buffer]:
         wanted = [(row, path) for row, path in self.paths if self.slab.first + row not in self.problems]
@@ -95,17 +89,15 @@ class Batch:
     def _check(self, array: pa.Array, feature: hf.Feature, rows: np.ndarray, contents: dict[str, pa.Buffer]) -> None:
         for kind, storage, owners in media.find(array, feature, rows):
             for row, value in zip(owners.tolist(), storage.to_pylist()):
+                if not value or (value["bytes"] is None and value["path"] is None):
+                    continue
+                path, content = value["path"], value["bytes"]
                 try:
-                    if value and (value["bytes"] is not None or value["path"] is not None):
-                        _decode(
-                            kind, contents[value["path"]].to_pybytes() if value["bytes"] is None else value["bytes"], value["path"]
-                        )
+                    _decode(kind, contents[path].to_pybytes() if content is None else content, path)
                 except (DscacheError, ImportError):
                     raise
                 except Exception as error:
-                    text = (
-                        f"{value['path'] or 'its ' + type(kind).__name__.lower()} does not decode ({error_text(error)})"
-                    )
+                    text = f"{path or 'its ' + type(kind).__name__.lower()} does not decode ({error_text(error)})"
                     self.problems.add(self.slab.first + row, text, BadValue)
 
 
@@ -135,14 +127,13 @@ def _decode(feature: Any, content: bytes, path: str | None) -> None:
     if isinstance(feature, Image):
         import PIL.Image
 
-        return PIL.Image.open(_Named(content)).load() and None  # type: ignore[no-any-return, unused-ignore]
-    if isinstance(feature, Audio) and not (path or "").lower().endswith((".m4a", ".aac", ".mp4", ".webm", ".wma")):
+        PIL.Image.open(_Named(content)).load()
+    elif isinstance(feature, Audio) and not (path or "").lower().endswith((".m4a", ".aac", ".mp4", ".webm", ".wma")):
         with media.soundfile().SoundFile(_Named(content)) as sound:
             while len(sound.read(1 << 16, "int16")):
                 pass
-        return None
-    replace(feature, decode=True).decode_example({"bytes": content, "path": path})
-    return None
+    else:
+        replace(feature, decode=True).decode_example({"bytes": content, "path": path})
 
 
 def measure(slab: Slab, problems: Problems) -> tuple[np.ndarray, dict[int, list[str]]]:
@@ -179,38 +170,27 @@ def _size_and_stamp(path: str) -> tuple[int, str]:
 def batches(feed: Feed, settings: Settings) -> Iterator[Batch]:
     limit = BATCH_BYTES if settings.num_shards else max(min(BATCH_BYTES, settings.shard_bytes // 8), 1)
     edges = _shard_edges(feed.length, settings.num_shards)
-    options = [settings.shard_bytes, edges and [settings.num_shards, feed.length], settings.skip, settings.check_media]
+    counts = [settings.num_shards, feed.length] if edges else []
+    options = [settings.shard_bytes, counts, settings.skip, settings.check_media]
     for slab in feed.slabs():
-        found = Problems(settings, feed.split)
+        found, paths = Problems(settings, feed.split), defaultdict(list)
         sizes, stamps = measure(slab, found)
-        paths, header = (
-            defaultdict(list),
-            digest_json([options, {n: hf.dump_feature(f) for n, f in slab.features.items()}]),
-        )
+        header = digest_json([options, {name: hf.dump_feature(feature) for name, feature in slab.features.items()}])
         for row, path in slab.paths:
             paths[row].append(path)
         shards = np.searchsorted(edges, slab.first + np.arange(len(sizes)), side="right")
         for shard, members in arrays.groups(shards):
             for rows in (members[cut] for cut in arrays.cuts(sizes[members], limit)):
                 problems, numbers = Problems(settings, feed.split), rows.tolist() if stamps or found else []
-                problems.update(
-                    {slab.first + row: found[slab.first + row] for row in numbers if slab.first + row in found}
-                )
-                content = slab.identity or [
-                    digest_chunks([array]) for array in slab.take(rows[sizes[rows] > 0]).values()
-                ]
-                facts = [
-                    header,
-                    slab.first + int(rows[0]),
-                    len(rows),
-                    content,
-                    [stamps.get(row) for row in numbers],
-                    problems,
-                ]
+                problems.update({row: found[row] for row in (slab.first + n for n in numbers) if row in found})
+                marks, place = [stamps.get(row) for row in numbers], [slab.first + int(rows[0]), len(rows)]
+                digest = digest_json([header, place, _content(slab, rows[sizes[rows] > 0]), marks, problems])
                 own = [(row, path) for row in numbers for path in paths.get(row, ())]
-                yield Batch(
-                    slab, rows, own, problems, int(sizes[rows].sum()), shard if edges else None, digest_json(facts)
-                )
+                yield Batch(slab, rows, own, problems, int(sizes[rows].sum()), shard if edges else None, digest)
+
+
+def _content(slab: Slab, rows: np.ndarray) -> object:
+    return slab.identity or [digest_chunks([array]) for array in slab.take(rows).values()]
 
 
 def _shard_edges(length: int | None, count: int | None) -> list[int]:

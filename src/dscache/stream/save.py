@@ -29,8 +29,6 @@ from dscache.stream.target import PARTIAL, Saved, folder_of
 from dscache.tables import hf, media, widen
 from dscache.units import parse_size
 
-_NO_FORMAT = {"_format_type": None, "_format_kwargs": {}, "_format_columns": None, "_output_all_columns": False}
-
 
 def save_to_disk(
     source: Any,
@@ -154,12 +152,8 @@ class _Save:
                 shards = writer.unify([*kept, *fresh], features)
         self._failures += [Failure(row, error, feed.split) for row, error in sorted(writer.failures)]
         described = before if before and self._append else self._describe(feed)
-        state = {
-            **described.state,
-            "_fingerprint": digest_json(
-                [texts(features), *(s.checksum or s.filename for s in shards), described.state.get("_fingerprint")]
-            )[:24],
-        }
+        held = [texts(features), *(s.checksum or s.filename for s in shards), described.state.get("_fingerprint")]
+        state = {**described.state, "_fingerprint": digest_json(held)[:24]}
         info = {**described.info, "features": datasets.Features(features).to_dict()}
         return Saved(shards, state, info, len(fresh) if self._append else 0)
 
@@ -175,12 +169,12 @@ class _Save:
     def _describe(self, feed: Feed) -> Saved:
         """All that a saved dataset has besides its rows."""
         is_dataset = isinstance(feed.rows, Dataset | IterableDataset)
-        state = hf.format_of(feed.rows) if isinstance(feed.rows, Dataset) else _NO_FORMAT
+        state = hf.format_of(feed.rows) if isinstance(feed.rows, Dataset) else hf.NO_FORMAT
         try:
             state = json.loads(json.dumps(state))
         except TypeError:
             self._progress.note("A transform cannot be saved, so the saved dataset has no format.")
-            state = _NO_FORMAT
+            state = hf.NO_FORMAT
         split = feed.rows.split if is_dataset else None
         info = json.loads(json.dumps(hf.asdict(feed.rows.info if is_dataset else DatasetInfo())))
         return Saved([], {**state, "_split": split and str(split)}, info)

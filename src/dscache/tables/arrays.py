@@ -113,9 +113,9 @@ def sizes(array: pa.Array) -> np.ndarray:
     if not is_list(array.type):
         return np.diff(offsets) + 4
     if fixed := width(array.type.value_type):
-        return np.diff(offsets) * fixed + 4
+        return np.asarray(np.diff(offsets) * fixed + 4)
     inner = running(sizes(array.values[offsets[0] : offsets[-1]]))
-    return np.diff(inner[offsets - offsets[0]]) + 4
+    return np.asarray(np.diff(inner[offsets - offsets[0]]) + 4)
 
 
 def cuts(weights: np.ndarray, limit: int | None = None, most: int | None = None) -> Iterator[slice]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from datetime import datetime
 from itertools import chain
@@ -181,7 +181,7 @@ _BASES: list[tuple[Any, Any]] = [
 ]
 
 
-def kind_of(value: Any) -> Hashable:
+def kind_of(value: Any) -> object:
     """Values of one kind can share an array and come back as they were."""
     if isinstance(value, list | tuple):
         kinds = set(map(type, value))

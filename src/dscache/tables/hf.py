@@ -23,6 +23,12 @@ __all__ = ["asdict", "cast_array_to_feature", "convert_file_size_to_int", "is_re
 
 Feature = Any
 Json: Any = getattr(datasets, "Json", None)  # Not in older releases.
+NO_FORMAT: dict[str, Any] = {
+    "_format_type": None,
+    "_format_kwargs": {},
+    "_format_columns": None,
+    "_output_all_columns": False,
+}
 arrow_type = _features.get_nested_type
 feature_of = _features.generate_from_arrow_type
 to_python = _features.cast_to_python_objects
@@ -53,8 +59,7 @@ def indices_of(dataset: Dataset) -> np.ndarray | None:
 
 def format_of(dataset: Dataset) -> dict[str, Any]:
     """The format, under the names that `state.json` gives it."""
-    names = ("_format_type", "_format_kwargs", "_format_columns", "_output_all_columns")
-    return {name: getattr(dataset, name) for name in names}
+    return {name: getattr(dataset, name) for name in NO_FORMAT}
 
 
 def formatter(kind: str | None, options: dict[str, Any], features: Features) -> Any:

@@ -129,9 +129,8 @@ class LocalPool(Pool):
                 others = [file.fileno() for worker in self._workers for file in (worker.commands, worker.replies)]
                 for descriptor in (commands, replies, *others):
                     os.close(descriptor)
-                _serve(
-                    open(their_commands, "rb"), open(their_replies, "wb"), rank, Station.of(self._job, self._capture)
-                )
+                station = Station.of(self._job, self._capture)
+                _serve(os.fdopen(their_commands, "rb"), os.fdopen(their_replies, "wb"), rank, station)
             finally:
                 os._exit(1)
         os.close(their_commands)

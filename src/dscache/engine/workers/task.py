@@ -48,7 +48,8 @@ class Crash:
 
     def error(self) -> BaseException:
         """The same type if this process can make one with the same message."""
-        for make in (lambda: pickle.loads(self.pickled), self._by_name):
+        error: BaseException
+        for make in (self._by_pickle, self._by_name):
             with suppress(Exception):
                 if isinstance(error := make(), BaseException) and str(error) == self.message:
                     break
@@ -58,6 +59,9 @@ class Crash:
         vars(error)["dscache_place"] = self.place
         error.__cause__ = WorkerTraceback(f"\n{self.trace}")
         return error
+
+    def _by_pickle(self) -> Any:
+        return pickle.loads(self.pickled)
 
     def _by_name(self) -> Any:
         kind: Any = sys.modules[self.module]
