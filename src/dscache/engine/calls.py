@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import gc
 import inspect
 import random
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
@@ -65,16 +68,31 @@ def back_off(attempt: int) -> float:
 
 def bursts(function: Any, options: Options, slabs: Iterable[Slab], desk: Desk) -> Iterator[Burst]:
     """A burst ends on time, on the bytes to expect, and at the first error, so that the calls before it are kept."""
-    most = 1  # The first call stands alone: a wrong return type and changed state show at once.
+    most, quick = 1, False  # The first call stands alone: a wrong return type and changed state show at once.
     for slab in slabs:
         call, start = bind(function, options, slab, desk.rank), 0
         call = _retrying(call, options.retries) if options.retries else call
         rows = (plain_rows(function, slab) if call is function else None) or tracked_rows(slab)
         while start < len(slab.spans):
-            burst = _burst(call, slab, start, islice(rows, most), options, desk)
-            count = len(burst.calls) + len(burst.errors)
-            yield burst
+            with _rare_collections() if quick else nullcontext():
+                burst = _burst(call, slab, start, islice(rows, most), options, desk)
+                count, quick = len(burst.calls) + len(burst.errors), burst.seconds < 0.25
+                yield burst
             start, most = start + count, max(arrays.SLAB_BYTES * count // max(burst.weight, 1), 1)
+
+
+@contextmanager
+def _rare_collections() -> Iterator[None]:
+    """Outputs live until their burst is settled. Collecting among them finds nothing, and soon walks the whole heap."""
+    before = gc.get_threshold()
+    ours = before[0] and threading.current_thread() is threading.main_thread()
+    try:
+        if ours:
+            gc.set_threshold(max(before[0], 50_000))
+        yield
+    finally:
+        if ours:
+            gc.set_threshold(*before)
 
 
 def _burst(

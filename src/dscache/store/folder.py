@@ -47,7 +47,7 @@ class Store:
 
     def create(self) -> None:
         if not read_json(self.root / MARKER):
-            write_json(self.root / MARKER, {"format": FORMAT})
+            write_json(self.root / MARKER, {"format": FORMAT}, sync=False)
 
 
 @dataclass(frozen=True)

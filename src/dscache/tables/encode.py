@@ -245,6 +245,8 @@ def weights(values: Values) -> np.ndarray:
         return np.full(len(values), 8, np.int64)
     if kinds <= {str, bytes}:
         return np.fromiter(map(len, values), np.int64, len(values))
+    if kinds == {list} and values[0] and type(values[0][0]) in (int, float):
+        return 8 * np.fromiter(map(len, values), np.int64, len(values))
     return np.fromiter(map(weight, values), np.int64, len(values))
 
 
