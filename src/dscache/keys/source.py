@@ -40,7 +40,7 @@ class Source:
     line: int = 0
     passed: frozenset[str] | None = None  # None: any name may be.
     effects: frozenset[tuple[str, bool]] = frozenset()
-    fed: frozenset[str] = frozenset()
+    flows: frozenset[tuple[str, str]] = frozenset()
     annotating: frozenset[str] = frozenset()  # Names that appear only in annotations.
 
 
@@ -207,5 +207,5 @@ def _source(text: str, node: Definition) -> Source:
     shape = [type(node).__name__, syntax.form([*map(list, parameters.items())], False)]
     body = [node.body] if isinstance(node.body, ast.expr) else syntax.without_docstring(node.body)
     bare, documented = (digest_json([shape, syntax.form(body, docs)]) for docs in (False, True))
-    uses = syntax.passed(body), frozenset(syntax.effects(body)), syntax.fed(node.args, body), syntax.annotating(body)
+    uses = syntax.passed(body), syntax.effects(body), syntax.flows(node, body), syntax.annotating(body)
     return Source(bare, documented, digest_json(shown), redact_forms(shown, bare=False), node.lineno, *uses)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from itertools import filterfalse
 from typing import Any
 
 from dscache.keys import members, reads
@@ -11,7 +12,7 @@ from dscache.keys.reads import Read
 from dscache.keys.references import references
 from dscache.keys.shapes import Kind
 from dscache.keys.slots import FILLS, Absent, Fill, Slot, before_use, note_drift
-from dscache.keys.source import source_of
+from dscache.keys.source import Source, source_of
 from dscache.keys.values import EMPTY, Hasher, Node
 from dscache.keys.walk import Walk
 
@@ -74,6 +75,8 @@ class Watcher:
             return []
         if old.kind is Kind.EMPTY and slot and not soft and new is not EMPTY[Absent]:
             return self._fill(slot, None if old is EMPTY[None] else Absent, name)
+        if type(old.value) is dict and not soft and (added := self._lazy_entries(old, new)):
+            return [found for key in added for found in self._fill(Slot(old.value, key), Absent, name)]
         is_loose = soft and (old.kind in (Kind.EMPTY, Kind.PLAIN) or new.kind is Kind.EMPTY)
         if old.children is None or new.children is None or (old.head != new.head and not is_loose):
             return [] if is_loose else [name]
@@ -92,6 +95,13 @@ class Watcher:
             same = {label for label, node in old.children.items() if node.digest == new.children.get(label, new).digest}
             note_drift(new.digest, old.digest, frozenset(label[1:] for label in {*old.children, *new.children} - same))
         return found
+
+    def _lazy_entries(self, old: Node, new: Node) -> list[str]:
+        """The keys that a dict has gained, if code spells out each of them behind a test. The rest is compared next."""
+        gained = (label for label in new.children or () if label not in (old.children or ()))
+        keys = [slot.key for slot in map(old.slot, gained) if slot]
+        sources = _sources(self._walk).values() if keys and old.value is new.value else ()
+        return keys if all(any((f".{key}", True) in source.effects for source in sources) for key in keys) else []
 
     def _matters(self, label: str, now: Node) -> bool:
         """In a library object: an attribute that the user's code names, a fitted one, a public array, or the mode."""
@@ -128,21 +138,38 @@ def _is_overwritten(slot: Slot, walk: Walk) -> bool:
 
     Or fills it from a row, as with a vocabulary built from the first batch.
     """
-    functions = [piece for piece in walk.code_pieces if piece.kind == "function"]
-    effects = {piece: source_of(piece.subject.__code__).effects for piece in functions}
-    for piece in functions:
-        is_step = piece.label == "function" or piece.subject.__name__ == "__call__"
-        if is_step and _assigns(piece, slot) and slot.key in source_of(piece.subject.__code__).fed:
+    sources = _sources(walk)
+    effects = {effect for source in sources.values() for effect in source.effects}
+    for piece, source in sources.items():
+        is_direct = (f".{slot.key}", False) in source.effects and _assigns(piece, slot) and _takes_arguments(piece)
+        if is_direct and (f"{piece.subject.__name__}()", True) not in effects:
             return True
-        is_direct = (slot.key, False) in effects[piece] and _assigns(piece, slot) and _takes_arguments(piece)
-        if is_direct and not any((f"{piece.subject.__name__}()", True) in found for found in effects.values()):
-            return True
-    return False
+    fed = _made_from_rows(sources, {name for name, _ in effects})
+    return any(f".{slot.key}" in names and _assigns(piece, slot) for piece, names in fed.items())
+
+
+def _sources(walk: Walk) -> dict[Piece, Source]:
+    return {piece: source_of(piece.subject.__code__) for piece in walk.code_pieces if piece.kind == "function"}
+
+
+def _made_from_rows(sources: dict[Piece, Source], called: set[str]) -> dict[Piece, set[str]]:
+    """By function. A row is the first argument of the step, and of whatever no reached code calls by name."""
+    names = {piece.subject.__code__.co_name: piece.label == "function" for piece in reversed(sources)}
+    entries = (name for name, is_step in names.items() if is_step or f"{name}()" not in called)
+    arguments = {f"{name}(0)" for name in ("__call__", *filterfalse(members.is_dunder, entries))}
+    fed: dict[Piece, set[str]] = {piece: set() for piece in sources}
+    while True:
+        before = sum(map(len, fed.values()))
+        for piece, known in fed.items():
+            known |= {made for part, made in sources[piece].flows if part in known or part in arguments}
+            arguments |= {name for name in known if name.endswith(")")}
+        if sum(map(len, fed.values())) == before:
+            return fed
 
 
 def _settings(slot: Slot, walk: Walk, hasher: Hasher) -> tuple[set[str], dict[str, str]]:
     """The code that filled a slot, and the digests of what it reaches. Given arguments, it may depend on anything."""
-    functions = [piece for piece in walk.code_pieces if piece.kind == "function"]
+    functions = _sources(walk)
     loaders = [piece for piece in functions if _assigns(piece, slot)]
     if not loaders or any(map(_takes_arguments, loaders)):
         loaders = [piece for piece in walk.pieces.values() if piece.kind != "option" or piece.name.endswith("_kwargs")]

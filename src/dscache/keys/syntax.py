@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 _NOISE = {"ctx", "kind", "type_comment"}
@@ -48,7 +48,7 @@ def _pieces(node: ast.JoinedStr, docs: bool) -> list[Any]:
 
 def passed(body: list[Any]) -> frozenset[str]:
     """The names that are used other than by calling them or taking an attribute."""
-    nodes = [node for statement in body for node in ast.walk(statement)]
+    nodes = _nodes(body)
     kept = {id(node.func) for node in nodes if isinstance(node, ast.Call)}
     kept |= {id(node.value) for node in nodes if isinstance(node, ast.Attribute)}
     names = (node for node in nodes if isinstance(node, ast.Name | ast.Attribute) and id(node) not in kept)
@@ -60,28 +60,54 @@ def annotating(body: list[Any]) -> frozenset[str]:
     return documented - bare
 
 
-def effects(nodes: list[Any], is_guarded: bool = False) -> Iterator[tuple[str, bool]]:
-    """Each `name` assigned and `name()` called, and whether that happens only while something is still empty."""
-    for node in nodes:
-        is_lazy = isinstance(node, ast.If | ast.IfExp) and _tests_emptiness(node.test)
-        if isinstance(node, ast.Assign | ast.AnnAssign):
-            is_lazy = isinstance(node.value, ast.BoolOp | ast.IfExp)
+def effects(body: list[Any]) -> frozenset[tuple[str, bool]]:
+    """Each name assigned and `name()` called, and whether that happens only while something is still empty."""
+    outer = _declared(body)
+
+    def visit(nodes: Iterable[Any], is_guarded: bool) -> Iterator[tuple[str, bool]]:
+        for node in nodes:
+            is_lazy = isinstance(node, ast.If | ast.IfExp) and (_tests_emptiness(node.test) or _adds_missing(node))
+            if isinstance(node, ast.Assign | ast.AnnAssign):
+                is_lazy = isinstance(node.value, ast.BoolOp | ast.IfExp)
+            if isinstance(node, ast.Call):
+                yield f"{_last_name(node.func)}()", is_guarded
+            elif isinstance(getattr(node, "ctx", None), ast.Store):
+                yield _place(node, outer), is_guarded
+            yield from visit(ast.iter_child_nodes(node), is_guarded or is_lazy or isinstance(node, ast.ExceptHandler))
+            is_guarded |= is_lazy and isinstance(node, ast.If) and isinstance(node.body[-1], ast.Return)
+
+    return frozenset(visit(body, False))
+
+
+def flows(function: Any, body: list[Any]) -> frozenset[tuple[str, str]]:
+    """Pairs of a name and one that is made from it. An argument of a call goes by `name(0)` or `name(keyword)`."""
+    outer, name, arguments = _declared(body), getattr(function, "name", "<lambda>"), function.args
+    ordered = [item.arg for item in (*arguments.posonlyargs, *arguments.args) if item.arg not in ("self", "cls")]
+    found = {(f"{name}({index})", item) for index, item in enumerate(ordered)}
+    found |= {(f"{name}({item})", item) for item in (*ordered, *(item.arg for item in arguments.kwonlyargs))}
+    for node in _nodes(body):
         if isinstance(node, ast.Call):
-            yield f"{_last_name(node.func)}()", is_guarded
-        elif isinstance(getattr(node, "ctx", None), ast.Store):
-            yield _last_name(node), is_guarded
-        inner = is_guarded or is_lazy or isinstance(node, ast.ExceptHandler)
-        yield from effects(list(ast.iter_child_nodes(node)), inner)
-        is_guarded = is_guarded or (is_lazy and isinstance(node, ast.If) and isinstance(node.body[-1], ast.Return))
-
-
-def fed(arguments: ast.arguments, body: list[Any]) -> frozenset[str]:
-    """The names that are assigned something made from the first argument."""
-    found = set([item.arg for item in (*arguments.posonlyargs, *arguments.args) if item.arg != "self"][:1])
-    for node in (node for statement in body for node in ast.walk(statement) if isinstance(node, ast.Assign)):
-        if any(isinstance(part, ast.Name) and part.id in found for part in ast.walk(node.value)):
-            found |= {name for name, _ in effects(node.targets)}
+            given = [*enumerate(node.args), *((keyword.arg, keyword.value) for keyword in node.keywords)]
+            made: list[tuple[str, Any]] = [(f"{_last_name(node.func)}({at})", value) for at, value in given]
+        else:
+            targets = _nodes(getattr(node, "targets", None) or [getattr(node, "target", None)])
+            value = getattr(node, "iter", None) or getattr(node, "value", None)
+            made = [(_place(it, outer), value) for it in targets if isinstance(getattr(it, "ctx", None), ast.Store)]
+        found |= {(part.id, target) for target, value in made for part in _nodes([value]) if isinstance(part, ast.Name)}
     return frozenset(found)
+
+
+def _nodes(trees: list[Any]) -> list[Any]:
+    return [node for tree in trees if tree for node in ast.walk(tree)]
+
+
+def _declared(body: list[Any]) -> set[str]:
+    return {name for node in _nodes(body) if isinstance(node, ast.Global | ast.Nonlocal) for name in node.names}
+
+
+def _place(target: Any, outer: set[str]) -> str:
+    """What outlives the call starts with a dot, so that `model = self.model` is no assignment to the attribute."""
+    return "." * (not isinstance(target, ast.Name) or target.id in outer) + _last_name(target)
 
 
 def _last_name(node: Any) -> str:
@@ -100,3 +126,12 @@ def _tests_emptiness(test: ast.expr) -> bool:
     if isinstance(test, ast.Call):
         return _last_name(test.func) in ("hasattr", "getattr")
     return isinstance(test, ast.Name | ast.Attribute | ast.Subscript)
+
+
+def _adds_missing(branch: Any) -> bool:
+    """Whether this is `if "model" not in loaded: loaded["model"] = ...`."""
+    test = branch.test
+    if not (isinstance(test, ast.Compare) and isinstance(test.ops[0], ast.NotIn)):
+        return False
+    stores = (node for node in ast.walk(branch) if isinstance(getattr(node, "ctx", None), ast.Store))
+    return isinstance(test.left, ast.Constant) and str(test.left.value) in map(_last_name, stores)

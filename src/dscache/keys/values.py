@@ -156,7 +156,7 @@ class Hasher:
         shape = self._shape(label, value, lenient)
         hasher = xxhash.xxh3_128(ascii(shape.head).encode())
         if not shape.children:
-            node = Node(hasher.digest(), shape.kind)
+            node = Node(hasher.digest(), shape.kind, value=value if type(value) is dict else None)
             if type(value) is not Shape and not is_code:
                 self._done[id(value)] = value, node
             return node
@@ -190,10 +190,8 @@ class Hasher:
         return node
 
     def _portable(self, value: Any) -> Any:
-        if type(value) is str and self._context.root and value.startswith(self._context.root):
-            self._context.note("place", value)
-            return origin.portable(value, self._context.root)
-        return value
+        root = self._context.root
+        return origin.portable(value, root) if root and type(value) is str else value
 
     def _shape(self, label: str, value: Any, lenient: bool) -> Shape:
         value = taps.original(value)
@@ -214,7 +212,7 @@ class Hasher:
         if custom := _custom(cls, self._context.hash_funcs):
             return lambda value: _replaced(value, custom(value))
         if cls in (list, tuple, dict, set, frozenset):
-            return lambda value: shapes.container(value, self._root)
+            return lambda value: shapes.container(self._unfilled(value), self._root)
         if cls is FunctionType or issubclass(cls, type | ModuleType):
             return self._code
         is_users = origin.is_user_class(cls)
@@ -223,6 +221,11 @@ class Hasher:
         cached, hides = shapes.cached_properties(cls), is_users and shapes.hides_state(cls)
         kind = Kind.USER if is_users else shapes.library_kind(cls)
         return lambda value: self._instance(value, kind, cached, hides)
+
+    def _unfilled(self, value: Any) -> Any:
+        if id(value) not in self._context.filled_owners:
+            return value
+        return {key: item for key, item in value.items() if self._context.seen_as(Slot(value, key), item) is not Absent}
 
     def _code(self, value: Any) -> Shape:
         held = any(frame.shape.kind is Kind.LIBRARY for frame in self._stack[-_KEPT_DEPTH:])

@@ -13,7 +13,7 @@ from dscache.keys import members, modules, origin, taps
 from dscache.keys.pieces import Graph, Piece
 from dscache.keys.references import Chain, Step, absolute, references, user_module
 from dscache.keys.shapes import Shape
-from dscache.keys.slots import Slot
+from dscache.keys.slots import Absent, Slot
 from dscache.keys.source import source_of
 
 IGNORED, STEP = "ignored", "the function"
@@ -154,8 +154,11 @@ class Walk(Graph):
                 break
             if self.ignored and self.skips(value, str(step), lambda: f"{name}{at}{step}"):  # noqa: B023
                 return IGNORED
-            inner, at = narrower, f"{at}{step}"
-            value = self.seen_as(inner, inner.get())
+            if (
+                found := self.seen_as(narrower, narrower.get())
+            ) is Absent:  # Before the fill, it was not there to take.
+                break
+            inner, at, value = narrower, f"{at}{step}", found
         label = self.label(slot.identity, slot.key, slot.owner)
         return self.add_value("value", name, label, at, inner, lenient).id
 
@@ -176,9 +179,10 @@ class Walk(Graph):
 
     def _whole(self, namespace: dict[str, Any]) -> None:
         module = namespace.get("__name__")
-        for name in members.module_members(namespace):
-            link = self._variable(Slot(namespace, name), qualified(module, name), (), namespace, lenient=True)
-            self.current.links[f"any {name}"] = link
+        for slot in (Slot(namespace, name) for name in members.module_members(namespace)):
+            if self.seen_as(slot, slot.get()) is not Absent:
+                link = self._variable(slot, qualified(module, slot.key), (), namespace, lenient=True)
+                self.current.links[f"any {slot.key}"] = link
 
     def _library_use(self, name: str, steps: tuple[Step, ...], namespace: dict[str, Any], is_loaded: bool) -> None:
         """A library counts by its version, apart from settings and code that the user has put into it."""
