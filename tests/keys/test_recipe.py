@@ -116,6 +116,17 @@ def test_an_ignored_name_that_matches_nothing_comes_with_the_closest(code, monke
         "X = 'Bearer {}'\nfn = lambda row: X",
         "X = 'sk-{}'\nfn = lambda row: X",
         "class C: pass\nc = C()\nc.secret = '{}'\nfn = lambda row: c",
+        "HFTOKEN = '{}'\nfn = lambda row: HFTOKEN",
+        "LABEL_STUDIO_TOKEN = '{}'\nfn = lambda row: LABEL_STUDIO_TOKEN",
+        "C = dict(text_model=dict(api_key='{}'))\nfn = lambda row: C['text_model']['api_key']",
+        "API_KEY = '{}'\nURL = 'http://localhost/v1/' + API_KEY\nfn = lambda row: URL",
+        "URL = 'https://{}@localhost/repo'\nfn = lambda row: URL",
+        "YAML = 'user: me\\npassword: {}'\nfn = lambda row: YAML",
+        "ARGS = ['run', '--api-key', '{}']\nfn = lambda row: ARGS",
+        "ARGS = ['run', '-v', '--token={}']\nfn = lambda row: ARGS",
+        "def fn(row):\n return print(auth=('me', '{}'))",
+        "def fn(row):\n api_keys = [\n  'one',\n  '{}']",
+        "def fn(row):\n token = row.get('x') or '{}'",
         "def fn(row, token='{}'): pass",
         "def fn(row, token: str | None = '{}'): pass",
         "def fn(row):\n return print(api_key='{}')",
@@ -143,3 +154,4 @@ def test_names_that_only_resemble_a_secret_are_shown(code, name):
 
 def test_redaction_keeps_the_rest_of_an_error():
     assert redact(f"HTTPError: 401 with token={SECRET} on row 3") == "HTTPError: 401 with token=<hidden> on row 3"
+    assert redact("KeyError: 'label'") == "KeyError: 'label'"

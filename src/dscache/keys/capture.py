@@ -17,7 +17,8 @@ from dscache.errors import BadValue
 from dscache.files import digest_json
 from dscache.keys import modules, origin, reads, source, state
 from dscache.keys.outline import outline
-from dscache.keys.pieces import Piece
+from dscache.keys.pieces import Piece, is_importable
+from dscache.keys.privacy import secrets_in
 from dscache.keys.reads import Read
 from dscache.keys.recipe import Part, Recipe
 from dscache.keys.slots import Absent, forget_replaced_fills
@@ -48,7 +49,7 @@ class Capture:
     def clear_caches(self) -> None:
         """Empty the user's `functools` caches: they are not in the key, and may have been filled under old settings."""
         for cache in self._walk.noted["cache"]:
-            if _is_users(cache):
+            if not is_importable(cache):
                 cache.cache_clear()
         for slot in self._walk.noted["property"]:
             slot.set(Absent)
@@ -162,17 +163,13 @@ def _dependency(index: int, value: object) -> Root:
     )
 
 
-def _is_users(cache: Any) -> bool:
-    module = sys.modules.get(cache.__module__)
-    return module is None or origin.is_user_module(module)
-
-
 def _parts(walk: Walk) -> Iterator[Part]:
     groups: dict[str, list[Piece]] = {}
     for piece in walk.pieces.values():
         if not _is_mere_name(piece):
             groups.setdefault(piece.label.removesuffix(" defaults"), []).append(piece)
-    yield from (_part(label, pieces, walk) for label, pieces in groups.items())
+    secrets = secrets_in(modules.user_namespaces())
+    yield from (_part(label, pieces, walk, secrets) for label, pieces in groups.items())
     for name, piece in walk.libraries.items():
         if version := piece.digest:
             yield Part("library", name, version, piece.route, version, "", 0, piece.label, {"": version}, {"": version})
@@ -186,10 +183,10 @@ def _is_mere_name(piece: Piece) -> bool:
     return piece.subject is Absent or (is_same and (bool(piece.uses) or isinstance(piece.subject, ModuleType)))
 
 
-def _part(label: str, pieces: list[Piece], walk: Walk) -> Part:
+def _part(label: str, pieces: list[Piece], walk: Walk, secrets: list[str]) -> Part:
     first, entries = pieces[0], dict[str, str]()
     for piece in pieces:
-        entries |= _outline(piece, walk) if piece.node and piece.kind != "file" else {}
+        entries |= _outline(piece, walk, secrets) if piece.node and piece.kind != "file" else {}
     text, where = entries.get("", "").partition("\0")[0], ""
     if first.kind == "function":
         code = first.subject.__code__
@@ -203,12 +200,12 @@ def _part(label: str, pieces: list[Piece], walk: Walk) -> Part:
     return Part(first.kind, first.name, digest, first.route, text, where, seconds, label, digests, entries)
 
 
-def _outline(piece: Piece, walk: Walk) -> dict[str, str]:
+def _outline(piece: Piece, walk: Walk, secrets: list[str]) -> dict[str, str]:
     key = piece.name, piece.at, piece.digest
     if key not in _outlines:
         if len(_outlines) > 2000:
             _outlines.clear()
-        _outlines[key] = outline(piece.name, piece.at, piece.subject, walk.hasher, walk.root)
+        _outlines[key] = outline(piece.name, piece.at, piece.subject, walk.hasher, walk.root, secrets)
     return _outlines[key]
 
 

@@ -21,17 +21,17 @@ _MOST = 2000
 _SHORT = (ATOMS - {str, bytes}) | {range, slice}
 
 
-def outline(name: str, at: str, value: Any, hasher: Hasher, root: str | None) -> dict[str, str]:
+def outline(name: str, at: str, value: Any, hasher: Hasher, root: str | None, secrets: list[str]) -> dict[str, str]:
     """Path -> text. What follows a NUL in a text tells values apart, and is not shown."""
     entries = list(islice(_entries(at, value, is_secret_name(name.rpartition(".")[2] + at), hasher, 3), _MOST))
     joined = "\n".join(f"{path}\n{text.partition(chr(0))[0]}" for path, text in entries)
-    if redact(joined) != joined:
-        entries = [(_hidden(path), _hidden(text)) for path, text in entries]
+    if redact(joined, secrets) != joined:
+        entries = [(_hidden(path, secrets), _hidden(text, secrets)) for path, text in entries]
     return {_short(path, root): _short(text, root) for path, text in entries}
 
 
-def _hidden(text: str) -> str:
-    safe = redact(text)
+def _hidden(text: str, secrets: list[str]) -> str:
+    safe = redact(text, secrets)
     return text if safe == text else f"{safe.partition(chr(0))[0]}\0{digest_json(text)[:8]}"
 
 
@@ -54,10 +54,12 @@ def _entries(path: str, value: Any, secret: bool, hasher: Hasher, depth: int) ->
         yield from sorted((f"{path}{{{label}}}", MEMBER) for label, _ in children)
     else:
         yield from [(path, _a(type(value)))] if type(value) is not Shape else []
-        is_pair = len(children) == 2 and children[0][0] == "[0]" and type(children[0][1]) in (str, bytes)
+        previous: Any = None
         for label, child in children:
-            name = repr(children[0][1][:60]) if is_pair and label == "[1]" else label
+            is_named = label[1:2].isdigit() and type(previous) in (str, bytes)  # The second of a pair, or after a flag.
+            name = repr(previous[:60]) if is_named and (len(children) == 2 or previous[:2] == "--") else label
             yield from _entries(path + label, child, is_secret_name(name), hasher, depth - 1)
+            previous = child
 
 
 def _children(value: Any, hasher: Hasher) -> Iterator[tuple[str, Any]]:

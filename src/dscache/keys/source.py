@@ -21,7 +21,7 @@ from typing import Any
 
 from dscache.files import digest_json
 from dscache.keys import syntax
-from dscache.keys.privacy import redact_forms
+from dscache.keys.privacy import redact_source
 
 Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 _LAZY_ANNOTATIONS = __future__.annotations.compiler_flag
@@ -208,4 +208,4 @@ def _source(text: str, node: Definition) -> Source:
     body = [node.body] if isinstance(node.body, ast.expr) else syntax.without_docstring(node.body)
     bare, documented = (digest_json([shape, syntax.form(body, docs)]) for docs in (False, True))
     uses = syntax.passed(body), syntax.effects(body), syntax.flows(node, body), syntax.annotating(body)
-    return Source(bare, documented, digest_json(shown), redact_forms(shown, bare=False), node.lineno, *uses)
+    return Source(bare, documented, digest_json(shown), redact_source(shown, node), node.lineno, *uses)
