@@ -90,6 +90,7 @@ def test_a_pipeline_is_not_state(backend, monkeypatch):
     capture = describe(lambda text: classify(text), {})
     before = fingerprint(classify)
     classify("owl")
+    model(**tokenizer("owl", return_tensors="pt"), output_hidden_states=True)  # It installs hooks in its layers.
     assert (capture.changed(), fingerprint(classify)) == ([], before)
 
 
@@ -120,6 +121,17 @@ def test_a_tensor_counts_by_its_values_only():
     assert fingerprint(grid.T) == fingerprint(grid.T.contiguous().requires_grad_())
     kinds = [grid, grid.bfloat16(), grid.to_sparse(), grid[0, 1], grid[:0], grid.bool(), grid.to("meta")]
     assert len(set(map(fingerprint, kinds))) == len(kinds)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_script_module_counts_by_its_weights():
+    torch = pytest.importorskip("torch")
+    module = torch.jit.trace(torch.nn.Linear(1, 1), torch.ones(1))
+    before = fingerprint(module)
+    module(torch.ones(1))
+    assert fingerprint(module) == before
+    module.weight.data += 1
+    assert fingerprint(module) != before
 
 
 def test_batch_norm_in_training_is_state():
@@ -198,6 +210,14 @@ def test_an_http_client_counts_by_its_settings_and_is_not_state(name, kind):
             assert fingerprint(client) == fingerprint(unused)
             client.headers["X-Model"] = "large"
             assert fingerprint(client) != fingerprint(unused)
+
+
+def test_the_first_request_of_a_client_is_not_state():
+    httpx = pytest.importorskip("httpx")
+    client = httpx.Client(transport=httpx.MockTransport(lambda _: httpx.Response(200)))
+    capture, before = describe(lambda url: client.get(url), {}), fingerprint(client)
+    client.get("http://127.0.0.1/")
+    assert (capture.changed(), fingerprint(client)) == ([], before)
 
 
 def test_the_precision_of_decimals_counts():

@@ -95,6 +95,7 @@ def test_state_in_keyword_arguments_is_found():
         "class A:\n def go(self, row):\n  self.m = self.m or [1]\n  m = self.m + [row]\na = A()\na.m = None\nfn = a.go",
         "m = None\ndef use(text, name):\n global m\n m = m or [name]\ndef fn(row): use(row, 'small')",
         "class A: pass\na = A()\ndef fn(row):\n if not hasattr(a, 'm'): a.m = [1]\n return a.m",
+        "class A:\n def __call__(self, row): self.m = self.m or [[A]]\nfn = A()\nfn.m, fn.own = None, [fn]",
         "STATE = {'m': None}\ndef fn(row):\n if STATE['m'] is None: STATE['m'] = [1]",
         "m = None\ndef load(size):\n global m\n m = [size]\ndef fn(row):\n if m is None: load(1)",
         "m = None\ndef fn(row):\n global m\n if m is not None: return m\n m = [1]",
@@ -215,6 +216,13 @@ def test_in_a_library_object_a_generator_and_what_the_function_names_are_state(l
 def test_fitting_an_estimator_is_state(rows, call):
     scaler = pytest.importorskip("sklearn.preprocessing").StandardScaler()
     assert run(lambda row: getattr(scaler, call)([[ord(row)]]), rows)[1] == ["scaler"]
+
+
+def test_a_library_object_with_links_to_itself_keeps_its_key(library):
+    work = library("client.ask([print])")
+    work.client.parts = [work.client.ask]
+    capture, state = run(work.fn)
+    assert (state, key(work.fn)) == ([], capture.recipe.key)
 
 
 def test_caches_are_cleared_so_that_new_settings_apply(code):

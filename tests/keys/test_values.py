@@ -1,5 +1,6 @@
 import copy
 import functools
+import json
 import os
 import sqlite3
 import subprocess
@@ -239,3 +240,27 @@ def test_native_wrappers_count_by_what_they_wrap():
 def test_a_fingerprint_covers_every_method_of_an_object(code):
     text = "class Model:\n def predict(self): return {}"
     assert fingerprint(code.load(text.format(1)).Model()) != fingerprint(code.load(text.format(2)).Model())
+
+
+def test_an_open_archive_counts_by_what_it_holds(tmp_path):
+    def opened(last):
+        np.savez(tmp_path / "table.npz", ids=[1, last])
+        with np.load(tmp_path / "table.npz") as table:
+            before = fingerprint(table)
+            assert (table["ids"][1], fingerprint(table)) == (last, before)
+            return before
+
+    assert opened(2) == opened(2) != opened(3)
+
+
+def test_a_subclass_of_a_thread_counts_by_what_it_adds():
+    class Loader(threading.Thread):
+        def load(self, size):
+            self.table = [size]
+            return self
+
+    assert fingerprint(Loader().load(1)) == fingerprint(Loader().load(1)) != fingerprint(Loader().load(2))
+
+
+def test_a_json_decoder_counts_by_its_hooks():
+    assert fingerprint(json.JSONDecoder()) != fingerprint(json.JSONDecoder(parse_float=str))

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import gc
+import io
 import json
 import sys
+import zipfile
 from array import array as packed
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -22,7 +24,7 @@ _INERT = """_thread.lock _thread.RLock threading.Condition threading.Semaphore t
     logging.LoggerAdapter logging.Handler loguru.Logger ssl.SSLContext os._Environ tqdm.tqdm rich.Console rich.Progress
     filelock.BaseFileLock ipykernel.OutStream IPython.InteractiveShell IPython.ExitAutocall urllib3.PoolManager
     httpcore.ConnectionPool httpcore.AsyncConnectionPool httpcore2.ConnectionPool httpcore2.AsyncConnectionPool
-    http.CookieJar weakref.finalize _abc._abc_data"""
+    http.CookieJar weakref.finalize _abc._abc_data _json.Scanner"""
 
 
 def settings_of(library: str) -> str:
@@ -78,7 +80,7 @@ _adapters |= {
     "builtins.code": _fields("code", "co_code", "co_consts", "co_names", "co_varnames"),
     "array.array": lambda value: streamed(f"array {value.typecode}", [value]),
     "mmap.mmap": lambda value: streamed("mmap", [value]),
-    "collections.OrderedDict": lambda value: _of("ordered", dict(value.items())),
+    "collections.OrderedDict": lambda value: _of("ordered", dict(value.items()))._replace(kind=Kind.PLAIN),
     "collections.defaultdict": lambda value: _of("defaultdict", value.default_factory, dict(value)),
     "_contextvars.ContextVar": lambda variable: _of("context", variable.get(None)),
     "dataclasses.Field": _fields("field", "name", "default", "default_factory", "init", "repr", "compare", "metadata"),
@@ -98,6 +100,9 @@ _adapters |= {
     "functools.KeyWrapper": lambda key: _of("key", *filter(callable, gc.get_referents(key))),
     "weakref.WeakKeyDictionary": lambda value: _of("weak", dict(value)),
     "weakref.WeakValueDictionary": lambda value: _of("weak", dict(value)),
+    "zipfile.ZipFile": lambda file: _of("zip", [(it.filename, it.file_size, it.CRC) for it in file.infolist()]),
+    "numpy.NpzFile": _fields("npz", "zip"),
+    "pydantic.TypeAdapter": _fields("adapter", "_type", "_config"),  # Its schema has addresses in it.
     "pyarrow.Buffer": lambda buffer: streamed("buffer", [buffer]),
     "pyarrow.Schema": lambda schema: _of("schema", [str(field) for field in schema], schema.metadata),
     "datasets.Table": _fields("table", "table"),
@@ -135,7 +140,7 @@ def _method(method: Any) -> Shape:
 @_adapts("enum.Enum")
 def _member(member: Any) -> Shape:
     added = {name: value for name, value in vars(member).items() if not name[0] == name[-1] == "_"}
-    return _of("member", type(member), member._name_, member._value_, **added)
+    return _of("member", type(member), member._name_, member._value_, **added)._replace(kind=Kind.PLAIN)
 
 
 @_adapts("_io._IOBase")
@@ -189,6 +194,14 @@ def _tensor(tensor: Any) -> Shape:
         return _of(f"{tensor.layout} {head}", sparse.indices(), sparse.values())
     blocks = _blocks(tensor, lambda block: torch.empty(block.shape, dtype=block.dtype, device="cpu").copy_(block))
     return streamed(head, (block.reshape(-1).view(torch.uint8).numpy() for block in blocks))
+
+
+@_adapts("torch.ScriptModule")
+def _script(module: Any) -> Shape:
+    """By what it saves, without the places in the source that it came from."""
+    with zipfile.ZipFile(io.BytesIO(module._c.save_to_buffer())) as archive:
+        saved = [name for name in archive.namelist() if not name.endswith(("debug_pkl", "serialization_id"))]
+        return streamed(f"script {saved}", map(archive.read, saved))
 
 
 @_adapts("pandas.DataFrame")

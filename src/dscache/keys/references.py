@@ -21,7 +21,7 @@ Op = tuple[str, Any]
 
 
 class Step(NamedTuple):
-    """`.key`, or `[key]` for a constant subscript."""
+    """`.key`, or `[key]` for a constant subscript. `.get(key)` is one of each."""
 
     key: Any
     is_item: bool = False
@@ -133,13 +133,20 @@ def _chains(ops: list[Op], free: frozenset[str], aliases: dict[str, set[Chain]])
 
 def _spelled_out(ops: list[Op], index: int) -> tuple[Step, ...]:
     """`getattr(name, "key")`, with or without a constant default."""
-    following = " ".join(op for op, _ in ops[index + 1 : index + 4])
-    is_getattr = ops[index - 1] == ("LOAD_GLOBAL", "getattr") and re.match(r"(CONST ){1,2}(PRE)?CALL", following)
-    return (Step(str(ops[index + 1][1])),) if is_getattr else ()
+    key = _constant_call(ops, index + 1) if ops[index - 1] == ("LOAD_GLOBAL", "getattr") else ""
+    return (Step(key),) if key else ()
+
+
+def _constant_call(ops: list[Op], index: int) -> str:
+    """The string that comes next, if it ends a call's arguments, or does so with one more constant."""
+    is_last = re.match(r"(CONST ){1,2}(PRE)?CALL", " ".join(op for op, _ in ops[index : index + 3]))
+    return ops[index][1] if is_last and isinstance(ops[index][1], str) else ""
 
 
 def _steps(ops: list[Op], index: int) -> tuple[Step, ...]:
     op, value = ops[index]
+    if (op, value) == ("LOAD_ATTR", "get") and (key := _constant_call(ops, index + 1)):
+        return Step(value), Step(key, is_item=True)
     if op == "LOAD_ATTR":
         return Step(value), *_steps(ops, index + 1)
     if op == "CONST" and isinstance(value, str) and ops[index + 1 : index + 2] == [("BINARY_SUBSCR", None)]:

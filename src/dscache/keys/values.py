@@ -14,6 +14,7 @@ import xxhash
 
 from dscache.errors import BadType
 from dscache.keys import adapters, origin, shapes, taps
+from dscache.keys.references import references
 from dscache.keys.shapes import ATOMS, Kind, Shape
 from dscache.keys.slots import Absent, Slot, before_use
 
@@ -99,7 +100,7 @@ class Hasher:
         self._context = context
         self._root = context.root.encode(errors="replace") if context.root else None
         self._done: dict[int, tuple[Any, Node]] = {}  # Holding each object keeps its id from being used again.
-        self._cyclic: dict[int, tuple[Any, int]] = {}
+        self._cyclic: dict[int, tuple[Any, int, int]] = {}
         self._stack: list[_Frame] = []
         self._plans: dict[type, Callable[[Any], Shape]] = {}
         self._count = 0
@@ -151,8 +152,7 @@ class Hasher:
         if not is_code and (done := self._done.get(id(value))):
             return done[1]
         if cyclic := self._cyclic.get(id(value)):
-            self._stack[-1].reaches = min(self._stack[-1].reaches, cyclic[1])
-            return Node(b"back %d" % (self._stack[-1].order - cyclic[1]), Kind.PLAIN)
+            return self._back(*cyclic[1:])
         shape = self._shape(label, value, lenient)
         hasher = xxhash.xxh3_128(ascii(shape.head).encode())
         if not shape.children:
@@ -161,11 +161,19 @@ class Hasher:
                 self._done[id(value)] = value, node
             return node
         self._count += 1
-        self._cyclic[id(value)] = value, self._count
+        self._cyclic[id(value)] = value, self._count, len(self._stack)
         children: dict[str, Node] | None = {} if len(self._stack) < _KEPT_DEPTH and not shape.unordered else None
         lenient = lenient or shape.lenient
         self._stack.append(_Frame(label, value, shape, self._count, lenient, iter(shape.children), hasher, children))
         return None
+
+    def _back(self, order: int, depth: int) -> Node:
+        """A link within a cycle. One to an owner goes by levels, which stay the same when a neighbour grows."""
+        last, is_owner = self._stack[-1], depth < len(self._stack) and self._stack[depth].order == order
+        last.reaches = min(last.reaches, order)
+        return Node(
+            b"up %d" % (len(self._stack) - depth) if is_owner else b"back %d" % (last.order - order), Kind.PLAIN
+        )
 
     def _add(self, frame: _Frame, label: str, node: Node) -> None:
         if frame.shape.unordered:
@@ -187,6 +195,7 @@ class Hasher:
             self._stack[-1].reaches = min(self._stack[-1].reaches, frame.reaches)
         else:
             self._done[id(frame.value)] = frame.value, node
+            del self._cyclic[id(frame.value)]
         return node
 
     def _portable(self, value: Any) -> Any:
@@ -238,8 +247,10 @@ class Hasher:
             self._context.note(str(shape.head), value)
         if shape.head in ("method", "builtin"):
             self._context.note("name", getattr(value, "__name__", ""))
-        if shape is adapters.INERT:
-            return shape
+        if shape is adapters.INERT:  # Of the user's subclass of a thread, say, only what the user added counts.
+            return (
+                Shape("subclass", [("", type(value)), *_labelled(_assigned(value))], Kind.USER) if is_users else shape
+            )
         if not is_users:
             self._context.note("library", type(value))
             return shape
@@ -265,6 +276,12 @@ class Hasher:
 
 def _labelled(state: dict[str, Any]) -> list[tuple[str, Any]]:
     return [(f".{name}", value) for name, value in state.items()]
+
+
+def _assigned(value: Any) -> dict[str, Any]:
+    methods = (it for cls in type(value).__mro__ if origin.is_user_class(cls) for it in vars(cls).values())
+    names = {name for it in methods if type(it) is FunctionType for name in references(it.__code__).stored}
+    return {name: item for name, item in shapes.attributes(value).items() if name in names}
 
 
 def _custom(cls: type, hash_funcs: HashFuncs) -> Callable[[Any], Any] | None:

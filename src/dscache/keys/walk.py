@@ -150,6 +150,8 @@ class Walk(Graph):
                 if origin.is_user_module(value):
                     return self._in_module(value, steps[index:], namespace, lenient)
                 self._library_use(value.__name__, steps[index:], namespace, is_loaded=True)
+            if type(value) is dict and step == Step("get"):
+                continue
             if step is None or self.hasher.is_custom(value) or not (narrower := members.narrow(value, step)):
                 break
             if self.ignored and self.skips(value, str(step), lambda: f"{name}{at}{step}"):  # noqa: B023

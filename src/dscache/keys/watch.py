@@ -25,7 +25,7 @@ _BYSTANDERS = {"inspect", "logging", "warnings", "traceback", "tempfile", "mimet
 # Modules that call whatever function the user hands them.
 _RUNNERS = {"threading", "concurrent.futures.thread", "multiprocessing.pool"}
 _LISTERS = {"scandir", "_scandir", "_iterdir", "_listdir"}
-_TESTS = {"exists", "lexists", "isfile", "isdir", "is_file", "is_dir", "glob", "iglob", "rglob", "access"}
+_TESTS = {"exists", "lexists", "isfile", "isdir", "is_file", "is_dir", "glob", "iglob", "rglob", "access", "getmtime"}
 _active: list[Observer] = []
 _hooked: list[bool] = []
 
@@ -206,7 +206,7 @@ def _stat(listener: Observer, callers: list[FrameType], target: Any) -> None:
         return
     path = os.fsdecode(target)
     if not is_users:
-        # A library that looks for a file often goes on to read it in native code, where no hook sees it.
+        # A library that looks for a file often goes on to read it in native code, or to use a copy that it has kept.
         if through in _TESTS and not origin.is_standard(_package(asker)) and os.path.isfile(path):
             listener.read("file", path)
     elif through in ("getmtime", "getctime") or any("mtime" in name for name in asker.f_code.co_names):
