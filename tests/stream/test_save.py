@@ -26,7 +26,7 @@ from datasets import (
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image as Pil
-from support import last, numbers, on_disk, picture, run
+from support import finish, last, numbers, on_disk, picture, run, start
 
 from dscache import DscacheError, save_to_disk
 from dscache.stream import buffers, target
@@ -194,9 +194,9 @@ class Killed(BaseException):
     ("old", "new"), [(None, "one"), ("one", "one"), ("two", "two"), ("one", "two"), ("two", "one"), (None, "two")]
 )
 def test_a_stop_at_any_change_of_a_name_leaves_the_old_or_the_new_dataset(old, new, exchange, monkeypatch):
-    def dataset(kind, start):
-        data = numbers(4, start).rename_column("n", f"n{start}")
-        return data if kind == "one" else DatasetDict({"train": data, f"test{start}": data})
+    def dataset(kind, first):
+        data = numbers(4, first).rename_column("n", f"n{first}")
+        return data if kind == "one" else DatasetDict({"train": data, f"test{first}": data})
 
     def content(data):
         return {name: split[:] for name, split in data.items()} if isinstance(data, dict) else data[:]
@@ -311,26 +311,61 @@ def test_bad_input_is_a_clear_error(source, options, message):
 
 
 LARGE = """
-    import os, datasets, dscache
+    import os, random, sys, datasets, dscache
     from support import Peak
 
-    paths = [f"{n}.bin" for n in range(1023)]
-    for n, path in enumerate(paths):
+    kind, small, large = sys.argv[1], int(sys.argv[2]), eval(sys.argv[3])
+    sizes = [2000] * small + large
+    if kind == "audio":
+        random.Random(0).shuffle(sizes)
+    paths = [f"{n}.bin" for n in range(len(sizes))]
+    for path, size in zip(paths, sizes):
         with open(path, "wb") as file:
             file.write(os.urandom(2000))
-            file.truncate(100_000_000 if n >= 1000 else 2000)
-    data = datasets.Dataset.from_dict({"image": paths}).cast_column("image", datasets.Image(decode=False))
+            file.truncate(size)
+    feature = datasets.Audio(decode=False) if kind == "audio" else datasets.Image(decode=False)
+    rows = [[path] for path in paths]
+    if kind == "list":
+        rows = [paths[n : n + 2] for n in range(0, len(paths), 2)]
+    data = datasets.Dataset.from_dict({"x": rows if kind == "list" else paths})
+    data = data.cast_column("x", datasets.List(feature) if kind == "list" else feature)
     with Peak() as peak:
         dscache.save_to_disk(data, "out", max_shard_size="5GB")
-    loaded = datasets.load_from_disk("out")
-    assert all(row["image"]["bytes"] == open(path, "rb").read() for row, path in zip(loaded, paths, strict=True))
+    for row, its_paths in zip(datasets.load_from_disk("out"), rows, strict=True):
+        for value, path in zip(row["x"] if kind == "list" else [row["x"]], its_paths, strict=True):
+            assert value["bytes"] == open(path, "rb").read()
     print(peak.bytes)
 """
 
 
 @pytest.mark.once
 @pytest.mark.skipif(sys.platform != "linux", reason="reads anonymous memory from /proc")
-def test_small_files_then_over_2_gib_of_large_ones_save_in_bounded_memory(tmp_path):
-    extra = int(run(tmp_path, LARGE)[0])
+@pytest.mark.parametrize(
+    ("kind", "large", "largest_row"),
+    [
+        ("image", [100_000_000] * 23, 100_000_000),
+        ("list", [10_000_000] * 60, 20_000_000),
+        ("audio", [200_000, 2_000_000, 20_000_000] * 5 + [200_000_000] * 2, 200_000_000),
+    ],
+    ids=["images past 2 GiB", "lists of images", "uneven audio"],
+)
+def test_small_files_and_large_ones_save_in_bounded_memory(kind, large, largest_row, tmp_path):
+    extra = int(run(tmp_path, LARGE, kind, 1000, large)[0])
     shutil.rmtree(tmp_path / "out")
-    assert extra < 256 * 2**20 + 3 * 100_000_000
+    assert extra < 256 * 2**20 + 3 * largest_row
+
+
+def test_saves_to_one_folder_take_turns_whatever_their_caches(tmp_path):
+    code = """
+        import sys, time, dscache
+
+        def rows():
+            for n in range(20):
+                time.sleep(0.05)
+                yield {"who": sys.argv[1] * 100}
+
+        print(set(dscache.save_to_disk(rows(), "data/out", max_shard_size=100)["who"]) == {sys.argv[1] * 100})
+    """
+    savers = [start(tmp_path, code, who, env={"DSCACHE_DIR": str(tmp_path / who)}) for who in "abc"]
+    assert [finish(saver)[0] for saver in savers] == ["True\n"] * 3
+    assert os.listdir("data") == ["out"]

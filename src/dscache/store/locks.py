@@ -25,7 +25,7 @@ def exclusive(path: Path, on_wait: Callable[[str], None] | None = None) -> Itera
     lock, holder = FileLock(path, thread_local=False), path.with_suffix(".json")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        while not _acquire(lock, 0.25):
+        while not _acquire_in_place(lock):
             if on_wait and (found := read_json(holder)):
                 on_wait(f"process {found.get('pid')} on {found.get('host')}")
         if on_wait:
@@ -38,7 +38,20 @@ def exclusive(path: Path, on_wait: Callable[[str], None] | None = None) -> Itera
         if lock.is_locked:
             if on_wait:
                 _remove(holder)
+            _remove(path)
             lock.release()
+
+
+def _acquire_in_place(lock: FileLock) -> bool:
+    """A lock on a file that its last holder has removed would exclude nobody."""
+    with open(lock.lock_file, "a") as witness:
+        if not _acquire(lock, 0.25):
+            return False
+        with suppress(FileNotFoundError):
+            if os.path.samestat(os.fstat(witness.fileno()), os.stat(lock.lock_file)):
+                return True
+    lock.release()
+    return False
 
 
 def _acquire(lock: FileLock, seconds: float) -> bool:

@@ -20,7 +20,7 @@ from dscache.errors import BadType, BadValue, CacheMiss
 from dscache.files import digest_json
 from dscache.report import Failure, Report
 from dscache.store import locks
-from dscache.store.folder import Store, writing
+from dscache.store.folder import writing
 from dscache.stream import batches, target
 from dscache.stream.batches import Problems, Settings
 from dscache.stream.feeds import Features, Feed
@@ -65,7 +65,7 @@ def save_to_disk(
     work = [(feed, replace(settings, num_shards=_shard_count(feed, num_shards))) for feed in feeds]
     lengths = [feed.length for feed in feeds]
     with Progress(cell.get("name") or folder.name, None if None in lengths else sum(filter(None, lengths))) as progress:
-        lock = Store.open().root / "locks" / f"{digest_json(str(folder))}.lock"
+        lock = folder.with_name(f".{folder.name}.dscache.lock")  # Not in the cache, which savers may not share.
         with locks.exclusive(lock, lambda who: progress.note(f"Waiting for {who}, which is saving here.", urgent=True)):
             _Save(folder, progress, append, cell.get("mode", "auto")).run(work)
             return datasets.load_from_disk(str(folder), keep_in_memory=False)

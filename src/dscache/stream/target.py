@@ -21,7 +21,7 @@ from dscache.store.streams import read_stream
 from dscache.stream.shards import Shard, texts
 
 STATE, INFO, SPLITS, PARTIAL = "state.json", "dataset_info.json", "dataset_dict.json", ".dscache-partial"
-_LITTER = re.compile(rf"\.DS_Store|Thumbs\.db|desktop\.ini|[0-9a-f]{{32}}{re.escape(TEMPORARY)}")
+_LITTER = re.compile(rf"\.DS_Store|Thumbs\.db|desktop\.ini|\..+\.dscache\.(lock|json)|[0-9a-f]{{32}}{re.escape(TEMPORARY)}")
 _OF_A_DATASET = re.compile(r"data-\d+-(of-\d+|[0-9a-f]{16})\.arrow|cache-[\w.-]+\.arrow|tmp\w{8}|dataset_info\.json")
 
 
