@@ -26,7 +26,7 @@ stress: $(VENV)/.has-dev
 	$(BIN)/python tests/stress.py $(or $(ARGS),200)
 
 notebooks: $(VENV)/.has-lab $(VENV)/.has-demo
-	$(BIN)/python notebooks/run.py --save notebooks/*.ipynb
+	$(BIN)/python notebooks/run.py --save $(or $(ARGS),notebooks/*.ipynb)
 
 $(VENV)/.has-%: pyproject.toml
 	@test -d $(BIN) || $(PYTHON) -m venv $(VENV)

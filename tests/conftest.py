@@ -3,6 +3,7 @@ import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
+from kernels import Kernel
 
 os.environ.update(HF_DATASETS_DISABLE_PROGRESS_BARS="1", TOKENIZERS_PARALLELISM="false")
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell ignores it for a job in the background.
@@ -22,3 +23,12 @@ def cache(tmp_path_factory, monkeypatch):
     for name in ("DSCACHE_DISABLE", "DSCACHE_MAX_SIZE", "DSCACHE_START_METHOD"):
         monkeypatch.delenv(name, raising=False)
     return folder
+
+
+@pytest.fixture
+def kernel(tmp_path, cache, monkeypatch):
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
+    monkeypatch.delenv("HF_DATASETS_DISABLE_PROGRESS_BARS")
+    started = Kernel(tmp_path)
+    yield started
+    started.stop()

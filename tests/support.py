@@ -1,6 +1,7 @@
 """Helpers that several test modules share."""
 
 import os
+import socket
 import subprocess
 import sys
 import tempfile
@@ -96,6 +97,24 @@ def wait_for(condition, seconds=90):
     while not condition():
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.01)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def listens(port):
+    with socket.socket() as client:
+        return not client.connect_ex(("127.0.0.1", port))
+
+
+def lab_flags(port):
+    """JupyterLab on loopback, asking nothing of the internet."""
+    flags = ["--no-browser", "--allow-root", "--ip=127.0.0.1", f"--port={port}", "--IdentityProvider.token=test"]
+    flags += ["--LabApp.news_url=", "--LabApp.extension_manager=readonly"]
+    return [*flags, "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"]
 
 
 class Peak:

@@ -2,14 +2,13 @@
 
 import os
 import shutil
-import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import nbformat
 import pytest
-from support import wait_for
+from support import free_port, lab_flags, listens, wait_for
 
 BROWSER = os.environ.get("DSCACHE_BROWSER") or shutil.which("chromium") or shutil.which("chromium-browser")
 pytestmark = [
@@ -52,22 +51,13 @@ def lab(tmp_path):
     notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
     nbformat.write(notebook, tmp_path / "demo.ipynb")
     (tmp_path / "cleaning.py").write_text(HELPER)
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    flags = ["--no-browser", "--allow-root", "--ip=127.0.0.1", f"--port={port}", "--IdentityProvider.token=test"]
-    flags += ["--expose-app-in-browser", "--LabApp.news_url=", "--LabApp.extension_manager=readonly"]
-    flags += ["--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"]
+    port = free_port()
+    flags = [*lab_flags(port), "--expose-app-in-browser"]
     homes = {name: str(tmp_path / ".home" / name) for name in ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "IPYTHONDIR")}
     env = {**os.environ, **homes, "HF_DATASETS_DISABLE_PROGRESS_BARS": "0"}
     server = subprocess.Popen([sys.executable, "-m", "jupyterlab", *flags], cwd=tmp_path, env=env)
-
-    def is_up():
-        with socket.socket() as client:
-            return not client.connect_ex(("127.0.0.1", port))
-
     try:
-        wait_for(is_up)
+        wait_for(lambda: listens(port))
         yield f"http://127.0.0.1:{port}/lab/tree/demo.ipynb?token=test"
     finally:
         server.terminate()
