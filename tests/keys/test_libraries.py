@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from dscache.errors import UnhashableError
 from dscache.keys import compare, describe, fingerprint, observe, pack, unpack
 
 
@@ -231,3 +232,10 @@ def test_polars_counts_by_content():
     polars = pytest.importorskip("polars")
     digests = [fingerprint(polars.DataFrame({"word": ["a" * 20, word]})) for word in "aab"]
     assert digests[0] == digests[1] != digests[2]
+
+
+def test_a_polars_query_over_a_file_is_refused(code):
+    polars = pytest.importorskip("polars")
+    assert fingerprint(polars.LazyFrame({"n": [1]})) != fingerprint(polars.LazyFrame({"n": [2]}))
+    with pytest.raises(UnhashableError, match="collect it first"):
+        fingerprint(polars.scan_csv(code.write("sizes.csv", "n\n1")))

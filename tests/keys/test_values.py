@@ -1,7 +1,10 @@
 import copy
 import functools
+import hashlib
+import hmac
 import json
 import os
+import random
 import sqlite3
 import subprocess
 import sys
@@ -264,3 +267,13 @@ def test_a_subclass_of_a_thread_counts_by_what_it_adds():
 
 def test_a_json_decoder_counts_by_its_hooks():
     assert fingerprint(json.JSONDecoder()) != fingerprint(json.JSONDecoder(parse_float=str))
+
+
+@pytest.mark.parametrize("make", [hashlib.sha256, hashlib.blake2b, lambda salt: hmac.new(salt, digestmod="sha256")])
+def test_a_salted_hash_counts_by_its_salt(make):
+    assert fingerprint(make(b"a")) == fingerprint(make(b"a")) != fingerprint(make(b"b"))
+
+
+def test_the_systems_generator_gets_the_note_for_random_draws():
+    generator = random.SystemRandom()
+    assert "random generator" in describe(lambda _: generator.random(), {}).notes[0]

@@ -93,8 +93,9 @@ _adapters |= {
     "pathlib.PurePath": lambda path: _of("path", str(path)),
     "queue.Queue": lambda value: _of("queue", list(value.queue)),
     "re.Pattern": _fields("pattern", "pattern", "flags"),
+    "_regex.Pattern": lambda it: _of("pattern", sys.modules["regex"], it.pattern, it.flags, it.named_lists),
     "_struct.Struct": _fields("struct", "format"),
-    "_hashlib.HASH": lambda value: Shape(f"{value.name} {value.hexdigest()}"),
+    "random.SystemRandom": lambda value: _of("random", type(value)),
     "weakref.ReferenceType": lambda reference: _of("weak", reference()),
     "weakref.ProxyType": lambda proxy: _of("weak", proxy.__repr__.__self__),
     "functools.KeyWrapper": lambda key: _of("key", *filter(callable, gc.get_referents(key))),
@@ -122,19 +123,23 @@ _adapters |= {
 }
 
 
-def is_global_generator(value: Any) -> bool:
+def global_generator(value: Any) -> str:
+    """The name of `value`, if it is the generator behind the functions of `random` or `numpy.random`."""
     places = {"random": "_inst", "numpy.random.mtrand": "_rand"}
-    return any(value is getattr(sys.modules.get(module), name, places) for module, name in places.items())
+    return "".join(f"{at}:{name}" for at, name in places.items() if value is getattr(sys.modules.get(at), name, places))
 
 
 @_adapts("builtins.method", "builtins.builtin_function_or_method")
 def _method(method: Any) -> Shape:
     owner = method.__self__
-    if is_global_generator(owner):
-        return _of("random", type(owner), method.__name__)
     if owner is None or isinstance(owner, type(sys)):
         return _of("builtin", method.__qualname__, sys.modules.get(method.__module__ or ""))
     return _of("method", getattr(method, "__func__", method.__name__), owner)
+
+
+@_adapts("_hashlib.HASH", "_hashlib.HMAC", "_blake2.blake2b", "_blake2.blake2s")
+def _hash(hasher: Any) -> Shape:
+    return Shape(f"{hasher.name} {hasher.hexdigest()}")
 
 
 @_adapts("enum.Enum")
@@ -260,6 +265,18 @@ def _content(path: Any) -> str:
     from dscache.keys.reads import content
 
     return content(str(path))
+
+
+@_adapts("pyarrow.FileSystemDataset")
+def _files(dataset: Any) -> Shape:
+    return _of("files", dataset.__reduce__()[1], dataset._scan_options, *map(_content, dataset.files))
+
+
+@_adapts("polars.LazyFrame")
+def _query(query: Any) -> Shape:
+    if "SCAN [" in query.explain(optimized=False):
+        raise TypeError("it reads files unseen, so collect it first, or scan them inside the function")
+    return _of("query", type(query), query.__getstate__())
 
 
 @_adapts("PIL.Image")

@@ -24,7 +24,9 @@ def _words(text: str) -> frozenset[str]:
 
 DATA = ATOMS | {list, tuple, dict, set, frozenset}
 # Code that uses one of these may take any attribute of an object.
-CHOOSES_NAMES = _words("getattr vars dir eval exec __dict__ __getattribute__ attrgetter methodcaller format format_map")
+CHOOSES_NAMES = _words(
+    "getattr getmembers vars dir eval exec __dict__ __getattribute__ attrgetter methodcaller format format_map vformat"
+)
 TAKES_GLOBALS = _words("globals eval exec")
 READS_DOCS = _words(
     """__doc__ __annotations__ __code__ getdoc getsource getsourcelines signature get_type_hints get_annotations fields
@@ -38,8 +40,8 @@ TAME = _words(
     statistics string sys textwrap threading time tokenizers transformers types typing unicodedata"""
 )
 PROTOCOLS = _words(
-    """_field_defaults _fields _member_map_ _missing_ acquire close dtype end flush items keys mean put read readline
-    release seek send shape sum tell throw values write"""
+    """_field_defaults _fields _member_map_ _missing_ acquire close decode decode_chain dtype end flush items
+    keys mean normalize pad pre_tokenize put read readline release seek send shape sum tell throw values write"""
 )
 IGNORES_DOCS = _words("PIL dask datasets dscache numpy pandas pyarrow regex scipy sklearn tokenizers torch xarray")
 _DECLARATIONS = _words(

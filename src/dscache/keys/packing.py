@@ -269,6 +269,6 @@ def _awkward(obj: Any) -> Any:
         return cls, (obj._max_workers,)
     if cls.__name__ == "ufunc" and obj.__name__.endswith("(vectorized)"):
         return sys.modules["numpy"].frompyfunc, (next(filter(callable, gc.get_referents(obj))), obj.nin, obj.nout)
-    if cls.__name__ in ("method", "builtin_function_or_method") and adapters.is_global_generator(obj.__self__):
-        return getattr, (sys.modules[type(obj.__self__).__module__.removesuffix(".mtrand")], obj.__name__)
+    if name := adapters.global_generator(obj):
+        return pkgutil.resolve_name, (name,)
     return None

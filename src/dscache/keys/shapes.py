@@ -22,7 +22,6 @@ from dscache.keys import origin
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _PLAIN = ATOMS | {list, tuple, dict}
-_BOOKKEEPING = {"_stop_words_id"}  # scikit-learn keeps an address here.
 _SLICE = 4096
 _BYTES = 1 << 22
 
@@ -162,7 +161,9 @@ def library_kind(cls: Any) -> Kind:
 
 
 def is_library_cache(name: str, value: Any) -> bool:
-    return name in _BOOKKEEPING or (name.rpartition("_")[2] == "cache" and isinstance(value, dict))
+    """Also a `hash()` or an address that it keeps, which would differ in the next process."""
+    is_local = type(value) is int and name.startswith("_") and name.endswith(("_hash", "_stop_words_id"))
+    return is_local or (name.rpartition("_")[2] == "cache" and isinstance(value, dict))
 
 
 def hides_state(cls: type) -> bool:

@@ -260,6 +260,9 @@ class Hasher:
         return Shape("subclass", [("", type(value)), ("", shape), *_labelled(own)], Kind.USER)
 
     def _instance(self, value: Any, kind: Kind, cached: frozenset[str], hides: bool) -> Shape:
+        if kind is Kind.FIRM and adapters.global_generator(value):
+            self._context.note("random", value)
+            return Shape("random", [("", type(value))])
         if hides:  # What the user keeps out of pickles may still decide the result, so it counts where it can.
             state, rest = shapes.attributes(value), shapes.native_content(value)
         else:
