@@ -247,3 +247,41 @@ def test_a_global_generator_gets_a_note_and_is_not_state(code, text):
     capture, state = run(fn)
     assert (state, key(fn), key(unpack(pack(fn)))) == ([], capture.recipe.key, capture.recipe.key)
     assert "global random generator" in capture.notes[0]
+
+
+def test_a_lazy_attribute_follows_the_settings_of_its_object(code):
+    text = """
+        class Step:
+            def __init__(self, name): self.name, self.model = name, None
+            def load(self): self.model = self.model or [self.name]
+            def go(self, row): return self.load(), self.model
+            def peek(self, row): return self.model
+    """
+    work = code.load(text)
+    step = work.Step("small")
+    capture, state = run(step.go)
+    assert (state, key(step.go)) == ([], capture.recipe.key)
+    assert key(step.peek) != key(work.Step("small").peek)
+    step.name = "large"
+    assert key(step.go) != key(work.Step("large").go)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "global m; m = m or [self.name]",
+        "Step.m = Step.m or [self.name]",
+        "self.box['m'] = self.box['m'] or [self.name]",
+    ],
+)
+def test_a_value_that_a_method_keeps_elsewhere_follows_the_settings_of_its_object(code, body):
+    def make(name):
+        step = code.load(f"m = None\nclass Step:\n m = None\n def get(self, row): {body}").Step()
+        step.name, step.box = name, {"m": None}
+        return step
+
+    fresh, step = key(make("large").get), make("small")
+    capture, state = run(step.get)
+    assert (state, key(step.get)) == ([], capture.recipe.key)
+    step.name = "large"
+    assert key(step.get) != fresh

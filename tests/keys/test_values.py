@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import functools
 import hashlib
@@ -277,3 +278,21 @@ def test_a_salted_hash_counts_by_its_salt(make):
 def test_the_systems_generator_gets_the_note_for_random_draws():
     generator = random.SystemRandom()
     assert "random generator" in describe(lambda _: generator.random(), {}).notes[0]
+
+
+def test_a_connection_that_a_method_does_not_use_is_no_obstacle():
+    class Steps:
+        def count(self, row):
+            return self.size
+
+        def look_up(self, row):
+            return self.database.execute(row)
+
+    steps = Steps()
+    with contextlib.closing(sqlite3.connect(":memory:")) as steps.database:
+        steps.size = 1
+        describe(steps.count, {})
+        with pytest.raises(UnhashableError, match=r"Steps\.database"):
+            describe(steps.look_up, {})
+        for name in ("self.database", "steps.database", "Steps.database"):
+            assert describe(steps.look_up, {}, ignore=[name]).unmatched == {}

@@ -133,7 +133,7 @@ def _walk(
         walk.refused, walk.step_name, walk.names = refused, roots[0][1], set(names)
         for kind, name, label, value in roots:
             if not (name.endswith("_kwargs") and walk.ignored.matches(name)):
-                walk.add_value(kind, name, label, "", value)
+                walk.start(kind, name, label, value)
         walk.finish()
         if (outdated := state.outdated_fills(walk, ignore)) <= refused:
             return walk
@@ -166,7 +166,7 @@ def _dependency(index: int, value: object) -> Root:
 def _parts(walk: Walk) -> Iterator[Part]:
     groups: dict[str, list[Piece]] = {}
     for piece in walk.pieces.values():
-        if not _is_mere_name(piece):
+        if piece.kind != "method" and not _is_mere_name(piece):
             groups.setdefault(piece.label.removesuffix(" defaults"), []).append(piece)
     secrets = secrets_in(modules.user_namespaces())
     yield from (_part(label, pieces, walk, secrets) for label, pieces in groups.items())

@@ -7,13 +7,14 @@ import argparse
 import builtins
 import inspect
 import re
+from collections.abc import Container
 from contextlib import suppress
 from enum import Enum
 from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, SimpleNamespace
 from typing import Any
 
 from dscache.keys import origin
-from dscache.keys.references import Step
+from dscache.keys.references import Step, uses_of_self
 from dscache.keys.shapes import ATOMS
 from dscache.keys.slots import Absent, Slot
 
@@ -148,7 +149,7 @@ def narrow(value: Any, step: Step) -> Slot | None:
         return Slot(value, step.key) if cls is dict and step.key in value else None
     if issubclass(cls, type):
         owner = next((base for base in value.__mro__ if step.key in vars(base)), None)
-        is_data = owner and origin.is_user_class(owner) and type(vars(owner)[step.key]) in DATA
+        is_data = owner and origin.is_user_class(owner) and type(vars(owner)[step.key]) in DATA | {re.Pattern}
         return Slot(owner, step.key) if is_data and cls is type and not is_dunder(step.key) else None
     if cls not in (SimpleNamespace, argparse.Namespace) and not origin.is_user_class(cls):
         return None
@@ -157,6 +158,28 @@ def narrow(value: Any, step: Step) -> Slot | None:
         return None
     if any(hasattr(type(inside.get(step.key)), "__get__") for inside in members) or issubclass(cls, Enum):
         return None
+    if step.key in _own(value):
+        return Slot(value, step.key)
+    return narrow(cls, step) if step.key.isupper() else None  # Others in the class may be defaults that get replaced.
+
+
+def method(value: Any, step: Step) -> tuple[Slot, list[tuple[Step, ...]]] | None:
+    """Where the user's method or property `value.name` lies and what it takes from `value`, if that is all it does."""
+    cls = type(value)
+    if step.is_item or issubclass(cls, type) or not origin.is_user_class(cls) or step.key in _own(value):
+        return None
+    slot = Slot(next((base for base in cls.__mro__ if step.key in vars(base)), object), step.key)
+    member = slot.get()
+    function: Any = member.fget if type(member) is property else member
+    if type(cls.__getattribute__) is FunctionType:
+        return None
+    if type(member) is staticmethod:
+        return slot, []
+    is_plain = type(function) is FunctionType and origin.is_user_function(function)
+    return (slot, uses) if is_plain and (uses := uses_of_self(function.__code__)) is not None else None
+
+
+def _own(value: Any) -> Container[str]:
     with suppress(AttributeError):
-        return Slot(value, step.key) if step.key in object.__getattribute__(value, "__dict__") else None
-    return None
+        return object.__getattribute__(value, "__dict__")  # type: ignore[no-any-return]
+    return ()

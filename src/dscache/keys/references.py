@@ -69,6 +69,19 @@ def references(code: CodeType) -> References:
     return found
 
 
+@lru_cache(maxsize=4096)
+def uses_of_self(code: CodeType) -> list[tuple[Step, ...]] | None:
+    """What a method takes from its first argument, or None if it also assigns to it or hands it on."""
+    if not code.co_argcount or references(code).names & {"super", "locals", "vars", "eval", "exec", "f_locals"}:
+        return None
+    # A closure's cell is loaded too, but only to be handed to the nested code, which is looked at in turn.
+    own, scopes = code.co_varnames[0], [ops for ops, _ in _scopes(code, frozenset())]
+    kind = "_DEREF" if own in code.co_cellvars else "LOAD_FAST"
+    loads = ((ops, at) for ops in scopes for at, (op, name) in enumerate(ops) if op.endswith(kind) and name == own)
+    uses = {_steps(ops, at + 1) for ops, at in loads}
+    return sorted(uses, key=str) if all(steps and not steps[0].is_item for steps in uses) else None
+
+
 def _strings(value: Any) -> list[str]:
     if isinstance(value, tuple | frozenset):
         return [text for item in value for text in _strings(item)]

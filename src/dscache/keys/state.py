@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import filterfalse
 from typing import Any
 
-from dscache.keys import members, reads
+from dscache.keys import members, origin, reads
 from dscache.keys.pieces import Graph, Piece
 from dscache.keys.reads import Read
 from dscache.keys.references import references
@@ -51,9 +51,9 @@ class Watcher:
                 self._state += self._differences(fill.node, now, name, name, None, False)
                 if not self._state:
                     fill.value, fill.node = fill.slot.get(), now._replace(digest=fill.node.digest)
-        hasher = Hasher(walk)
+        hasher, known = Hasher(walk), len(self._filled)
         for name, piece, slot in list(self._watched()):
-            old, known = (piece and piece.node) or EMPTY[Absent], len(self._filled)
+            old = (piece and piece.node) or EMPTY[Absent]
             value = walk.seen_as(slot, slot.get()) if slot else piece and piece.subject
             new = hasher.node(name, value, lenient=True)
             self._state += self._differences(old, new, name, name, slot, False)
@@ -171,7 +171,7 @@ def _settings(slot: Slot, walk: Walk, hasher: Hasher) -> tuple[set[str], dict[st
     """The code that filled a slot, and the digests of what it reaches. Given arguments, it may depend on anything."""
     functions = _sources(walk)
     loaders = [piece for piece in functions if _assigns(piece, slot)]
-    if not loaders or any(map(_takes_arguments, loaders)):
+    if not loaders or any(_takes_arguments(piece) or _is_foreign_method(piece, slot) for piece in loaders):
         loaders = [piece for piece in walk.pieces.values() if piece.kind != "option" or piece.name.endswith("_kwargs")]
     reached, names = dict.fromkeys(loaders), set[str]()
     pending = list(loaders)
@@ -204,6 +204,12 @@ def _takes_arguments(piece: Piece) -> bool:
     code = piece.subject.__code__
     count = code.co_argcount + code.co_kwonlyargcount + bool(code.co_flags & 0xC)
     return bool(set(code.co_varnames[:count]) - {"self", "cls"})
+
+
+def _is_foreign_method(piece: Piece, slot: Slot) -> bool:
+    """The object that holds a slot counts among its settings, but another object's `self` is like any argument."""
+    code, cls = piece.subject.__code__, type(slot.owner)
+    return code.co_varnames[:1] == ("self",) and not (origin.is_user_class(cls) and hasattr(cls, code.co_name))
 
 
 def outdated_fills(walk: Walk, ignore: Sequence[str]) -> set[tuple[int, Any]]:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import builtins
 import re
 import sys
-from functools import WRAPPER_ASSIGNMENTS
-from types import FunctionType, ModuleType
+from functools import WRAPPER_ASSIGNMENTS, partial
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 from dscache.keys import members, modules, origin, taps
@@ -17,6 +17,7 @@ from dscache.keys.slots import Absent, Slot
 from dscache.keys.source import source_of
 
 IGNORED, STEP = "ignored", "the function"
+_DEEPEST_METHOD = 4  # Objects that call each other in a ring would make paths without end.
 _GLOBAL_RANDOM = re.compile(
     r"(random|numpy\.random)\.(?!default_rng|seed)[a-z]|torch\.(rand|normal$|bernoulli$|multinomial$)"
 )
@@ -39,6 +40,16 @@ class Walk(Graph):
         self._variables: dict[int, set[str]] = {}  # The names under which a function or class is known.
         self._passed: set[int] = set()
         self._held: set[int] = set()
+
+    def start(self, kind: str, name: str, label: str, value: Any) -> None:
+        """The step may be a method or an object that is called, which is followed as `name.method` would be."""
+        is_bound = type(value) is MethodType and type(value.__func__) is FunctionType
+        owner, step = (value.__self__, Step(value.__name__)) if is_bound else (value, Step("__call__"))
+        method = self._method(owner, step) if label == STEP and "getattr" not in self.names else None
+        if method and (not is_bound or method[0].get() is value.__func__):
+            self._variable(Slot({STEP: owner}, STEP), name, (step,), {})
+        else:
+            self.add_value(kind, name, label, "", value)
 
     def finish(self) -> None:
         """Whether a member or a docstring counts depends on all the code reached, and it may reach more."""
@@ -152,7 +163,13 @@ class Walk(Graph):
                 self._library_use(value.__name__, steps[index:], namespace, is_loaded=True)
             if type(value) is dict and step == Step("get"):
                 continue
-            if step is None or self.hasher.is_custom(value) or not (narrower := members.narrow(value, step)):
+            if step is None or self.hasher.is_custom(value):
+                break
+            if index < _DEEPEST_METHOD and (method := self._method(value, step)):
+                label = self.label(slot.identity, slot.key, slot.owner)
+                follow = partial(self._call, slot, name, steps[:index], *method)
+                return self.add("method", name, label, f"{at}{step}()", follow).id
+            if not (narrower := members.narrow(value, step)):
                 break
             if self.ignored and self.skips(value, str(step), lambda: f"{name}{at}{step}"):  # noqa: B023
                 return IGNORED
@@ -163,6 +180,20 @@ class Walk(Graph):
             inner, at, value = narrower, f"{at}{step}", found
         label = self.label(slot.identity, slot.key, slot.owner)
         return self.add_value("value", name, label, at, inner, lenient).id
+
+    def _method(self, value: Any, step: Step) -> tuple[Slot, list[tuple[Step, ...]]] | None:
+        cls = type(value)
+        found = None if self.hasher.is_custom(value) else members.method(value, step)
+        return None if found and self.ignored.matches(qualified(cls.__module__, cls.__qualname__)) else found
+
+    def _call(
+        self, slot: Slot, name: str, path: tuple[Step, ...], member: Slot, uses: list[tuple[Step, ...]], piece: Piece
+    ) -> None:
+        """A method that only reads attributes reaches those, and not the rest of its object or class."""
+        place = qualified(member.owner.__module__, f"{member.owner.__qualname__}.{member.key}")
+        piece.links["code"] = self._variable(member, place, (), {})
+        for steps in uses:
+            piece.links["".join(map(str, steps))] = self._variable(slot, name, path + steps, {})
 
     def _in_module(
         self, module: ModuleType, steps: tuple[Step, ...], namespace: dict[str, Any], lenient: bool = False
