@@ -239,3 +239,12 @@ def test_a_polars_query_over_a_file_is_refused(code):
     assert fingerprint(polars.LazyFrame({"n": [1]})) != fingerprint(polars.LazyFrame({"n": [2]}))
     with pytest.raises(UnhashableError, match="collect it first"):
         fingerprint(polars.scan_csv(code.write("sizes.csv", "n\n1")))
+
+
+def test_a_widget_counts_by_its_settings_and_a_progress_bar_not_at_all():
+    widgets = pytest.importorskip("ipywidgets")
+    boxes = [
+        widgets.VBox([widgets.Dropdown(options=[("size", size)]), widgets.IntProgress(size)]) for size in (1, 1, 2)
+    ]
+    boxes[1].children[1].value += 1
+    assert fingerprint(boxes[0]) == fingerprint(boxes[1]) != fingerprint(boxes[2])

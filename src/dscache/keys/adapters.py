@@ -24,7 +24,8 @@ _INERT = """_thread.lock _thread.RLock threading.Condition threading.Semaphore t
     logging.LoggerAdapter logging.Handler loguru.Logger ssl.SSLContext os._Environ tqdm.tqdm rich.Console rich.Progress
     filelock.BaseFileLock ipykernel.OutStream IPython.InteractiveShell IPython.ExitAutocall urllib3.PoolManager
     httpcore.ConnectionPool httpcore.AsyncConnectionPool httpcore2.ConnectionPool httpcore2.AsyncConnectionPool
-    http.CookieJar weakref.finalize _abc._abc_data _json.Scanner"""
+    http.CookieJar weakref.finalize _abc._abc_data _json.Scanner ipywidgets.IntProgress ipywidgets.FloatProgress
+    ipywidgets.Output"""
 
 
 def settings_of(library: str) -> str:
@@ -277,6 +278,13 @@ def _query(query: Any) -> Shape:
     if "SCAN [" in query.explain(optimized=False):
         raise TypeError("it reads files unseen, so collect it first, or scan them inside the function")
     return _of("query", type(query), query.__getstate__())
+
+
+@_adapts("ipywidgets.Widget")
+def _widget(widget: Any) -> Shape:
+    """By what the browser shows and sets, not by the channel that leads there."""
+    names = {*widget.keys, "value", "label", "options"}
+    return _of("widget", **{name: getattr(widget, name, None) for name in sorted(names) if name[0] != "_"})
 
 
 @_adapts("PIL.Image")
