@@ -291,7 +291,7 @@ def test_a_connection_that_a_method_does_not_use_is_no_obstacle():
     steps = Steps()
     with contextlib.closing(sqlite3.connect(":memory:")) as steps.database:
         steps.size = 1
-        describe(steps.count, {})
+        describe(steps.count, {}, depends_on=[1])
         with pytest.raises(UnhashableError, match=r"Steps\.database"):
             describe(steps.look_up, {})
         for name in ("self.database", "steps.database", "Steps.database"):

@@ -171,7 +171,7 @@ def method(value: Any, step: Step) -> tuple[Slot, list[tuple[Step, ...]]] | None
     slot = Slot(next((base for base in cls.__mro__ if step.key in vars(base)), object), step.key)
     member = slot.get()
     function: Any = member.fget if type(member) is property else member
-    if type(cls.__getattribute__) is FunctionType:
+    if type(cls.__getattribute__) is FunctionType or (type(member) is property and hasattr(cls, "__getattr__")):
         return None
     if type(member) is staticmethod:
         return slot, []

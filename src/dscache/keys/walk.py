@@ -38,6 +38,7 @@ class Walk(Graph):
         self.is_finished = False
         self._passed_names: set[str] = set()
         self._variables: dict[int, set[str]] = {}  # The names under which a function or class is known.
+        self._owners: list[tuple[Slot, str, tuple[Step, ...]]] = []
         self._passed: set[int] = set()
         self._held: set[int] = set()
 
@@ -45,7 +46,7 @@ class Walk(Graph):
         """The step may be a method or an object that is called, which is followed as `name.method` would be."""
         is_bound = type(value) is MethodType and type(value.__func__) is FunctionType
         owner, step = (value.__self__, Step(value.__name__)) if is_bound else (value, Step("__call__"))
-        method = self._method(owner, step) if label == STEP and "getattr" not in self.names else None
+        method = self._method(owner, step) if label == STEP and self.root else None  # A fingerprint takes it whole.
         if method and (not is_bound or method[0].get() is value.__func__):
             self._variable(Slot({STEP: owner}, STEP), name, (step,), {})
         else:
@@ -61,6 +62,8 @@ class Walk(Graph):
                 if piece.kind == "class":
                     self._members(piece, mentioned)
                 self._introspected(piece)
+            while self._owners and "__self__" in self.names:  # A method that was handed on leads back to its object.
+                self._variable(*self._owners.pop(), {})
         self.is_finished = True
 
     def user_code(self, value: Any, held: bool) -> str:
@@ -191,6 +194,7 @@ class Walk(Graph):
     ) -> None:
         """A method that only reads attributes reaches those, and not the rest of its object or class."""
         place = qualified(member.owner.__module__, f"{member.owner.__qualname__}.{member.key}")
+        self._owners.append((slot, name, path))
         piece.links["code"] = self._variable(member, place, (), {})
         for steps in uses:
             piece.links["".join(map(str, steps))] = self._variable(slot, name, path + steps, {})
