@@ -70,7 +70,7 @@ def test_the_panel_is_live_explains_reloads_and_cleans_up(lab, tmp_path, cache):
     expect.set_options(timeout=60_000)
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=BROWSER, args=["--disable-background-networking"])
-        page = browser.new_page(viewport={"width": 1150, "height": 2200})
+        page = browser.new_page(viewport={"width": 1150, "height": 2200}, device_scale_factor=1.5)
         page.goto(lab)
         panel = page.locator(".dsc")
 

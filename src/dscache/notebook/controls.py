@@ -65,7 +65,7 @@ class Storage:
     def __init__(self) -> None:
         self.entries: list[Entry] = []
         self._store = Store.open()
-        self._list, self._preview = widgets.HTML(), widgets.HTML()
+        self._list, self._preview = widgets.HTML(), widgets.HTML().add_class("dsc-preview")
         self._choice = widgets.Dropdown(options=list(CLEAN_UPS))
         self._choice.observe(lambda _: self._offer("", None), "value")
         self._targets: dict[str, list[Entry]] = {}

@@ -68,10 +68,10 @@ def steps_heading(empty: bool) -> Html:
     return join(heading("Steps"), hint) if empty else heading("Steps", tag("span", legend, class_="dsc-legend"))
 
 
-def _step(name: str, badge: Html, bar: Html, rows: str, seconds: float, written: int) -> Html:
+def _step(name: str, badge: Html, bar: Html, rows: str, *numbers: str) -> Html:
     cells = [_cell(name, kind="dsc-name"), _cell(badge), _cell(bar, kind="dsc-bar"), _cell(rows, kind="dsc-rows")]
-    numbers = [_cell(duration(seconds), kind="dsc-number"), _cell(size(written) if written else "", kind="dsc-number")]
-    return tag("div", cells, numbers, class_="dsc-step")
+    cells += [_cell(number, kind="dsc-number") for number in numbers]
+    return tag("div", cells, class_="dsc-step" if numbers else "dsc-step dsc-running")
 
 
 def step(run: Run) -> Html:
@@ -81,12 +81,14 @@ def step(run: Run) -> Html:
         report.rows_reused, report.rows_computed, len(report.failures), sum(counts.values()) + report.rows_left
     )
     rows = ", ".join(f"{count:,} {word}" for word, count in counts.items() if count) or "no rows"
-    return _step(report.name, verdict.status(report), bar, rows, report.seconds, run.size)
+    return _step(
+        report.name, verdict.status(report), bar, rows, duration(report.seconds), size(run.size) if run.size else ""
+    )
 
 
 def running(progress: Progress) -> Html:
     bar = markup.bar(progress.reused, progress.done, progress.failed, progress.total)
-    return _step(progress.name, markup.badge("running"), bar, progress.summary, progress.seconds, progress.written)
+    return _step(progress.name, markup.badge("running"), bar, progress.summary)
 
 
 def detail(run: Run, records: Sequence[Record]) -> Html:
@@ -150,7 +152,11 @@ def modules(states: Sequence[tuple[ModuleState, list[str]]]) -> Html:
         if states
         else "None of your modules is imported yet."
     )
-    return join(heading("Modules"), rows or quiet(calm), _more(len(shown), MOST, "module"))
+    return join(
+        heading("Modules"),
+        tag("div", rows, class_="dsc-modules") if rows else quiet(calm),
+        _more(len(shown), MOST, "module"),
+    )
 
 
 def storage(entries: list[Entry]) -> Html:
