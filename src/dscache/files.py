@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import atexit
 import json
 import os
+import shutil
+import tempfile
 import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -43,12 +47,17 @@ def digest_file(path: str | Path, memo: Path | None = None) -> str:
         known = (noted.get("stamp", ""), noted.get("digest", "")) if noted else None
     if known and known[0] == stamp(status):
         return known[1]
-    trusted, hasher = settled(status), xxhash.xxh3_128()
+    trusted, digest = settled(status), checksum(path)
+    if trusted:
+        remember(path, status, digest, memo)
+    return digest
+
+
+def checksum(path: str | Path) -> str:
+    hasher = xxhash.xxh3_128()
     with open(path, "rb", buffering=0) as file:
         while block := file.read(1 << 20):
             hasher.update(block)
-    if trusted:
-        remember(path, status, hasher.hexdigest(), memo)
     return hasher.hexdigest()
 
 
@@ -69,6 +78,18 @@ def _memo_file(memo: Path, path: str) -> Path:
 def temporary_in(folder: Path) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     return folder / f"{uuid.uuid4().hex}{TEMPORARY}"
+
+
+def is_writable(path: str | Path) -> bool:
+    return os.access(path, os.W_OK, effective_ids=os.access in os.supports_effective_ids)
+
+
+@cache
+def scratch_folder() -> Path:
+    """For what a read-only cache cannot take. It lasts as long as this process."""
+    folder = tempfile.mkdtemp(prefix="dscache-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return Path(folder)
 
 
 def flush(file: BinaryIO) -> None:

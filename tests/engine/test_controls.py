@@ -188,3 +188,55 @@ def test_no_secret_reaches_the_cache(cache, monkeypatch):
     monkeypatch.setenv("SERVICE_API_KEY", "sk-abcdefghijklmnopqrstuvwx12345678")
     cached_map(numbers(1), ask, on_error="skip")
     assert not [path for path in Path(cache).rglob("*") if path.is_file() and b"abcdefghijklmnop" in path.read_bytes()]
+
+
+def test_a_refresh_that_stops_replaces_nothing_and_resumes(monkeypatch):
+    def ask(row):
+        if row["n"] == 3 and switched("down"):
+            raise ConnectionError
+        called()
+        return {"x": os.urandom(8).hex()}
+
+    old = cached_map(numbers(6), ask)["x"][:]
+    with monkeypatch.context() as patch, pytest.raises(ConnectionError):
+        patch.setattr(sys, "_test_switch_down", True, raising=False)
+        cached_map(numbers(6), ask, mode="refresh")
+    assert (cached_map(numbers(6), ask)["x"][:], cached_map(numbers(5), ask)["x"][:]) == (old, old[:5])
+    assert "refresh stopped early" in last().notes[0]
+    new = cached_map(numbers(6), ask, mode="refresh")["x"][:]
+    assert (calls(), set(old) & set(new)) == (6 + 6, set())
+    assert (cached_map(numbers(5), ask)["x"][:], last().notes) == (new[:5], ())
+
+
+@pytest.mark.parametrize("chained", [True, False])
+def test_reuse_previous_tells_one_lambda_from_another(chained):
+    def pipeline(fallback, **options):
+        data = Dataset.from_dict({"text": ["a", "b", ""]})
+        first = cached_map(data, lambda row: {"size": len(row["text"] or fallback)}, **options)
+        second = cached_map(first if chained else data, lambda row: {"head": (row["text"] or fallback)[0]}, **options)
+        return first["size"][:], second["head"][:]
+
+    with pytest.raises(IndexError):
+        pipeline("")
+    assert pipeline("?", reuse_previous=True) == ([1, 1, 1], ["a", "b", "?"])
+    assert (last().rows_reused, last().reason) == (2, "the last run stopped early")
+
+
+def test_halves_of_a_batch_serve_only_while_it_still_fails(tmp_path):
+    def largest(batch):
+        return {"largest": [max(int(Path(name).read_text()) for name in batch["file"])] * len(batch["file"])}
+
+    files = [tmp_path / f"{n}.txt" for n in range(4)]
+    for file, text in zip(files, "123?"):
+        file.write_text(text)
+    data = Dataset.from_dict({"file": list(map(str, files))})
+    assert cached_map(data, largest, batched=True, on_error="skip")["largest"][:] == [2, 2, 3]
+    assert "halved" in last().notes[0]
+    files[3].write_text("4")
+    for on_error in ("skip", "raise"):
+        assert cached_map(data, largest, batched=True, on_error=on_error)["largest"][:] == [4] * 4
+
+
+def test_a_skipped_key_error_shows_its_key():
+    cached_map(numbers(1), lambda row: {"x": row["typo"]}, on_error="skip")
+    assert last().failures[0].error == "KeyError: 'typo'"

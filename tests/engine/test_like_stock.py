@@ -5,12 +5,13 @@ import pickle
 import tempfile
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pytest
 from datasets import Array2D, ClassLabel, Dataset, DatasetDict, Features, List, Value, concatenate_datasets
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
-from support import last, on_disk
+from support import last, numbers, on_disk
 
 from dscache import cached_filter, cached_map
 from dscache.engine import assemble
@@ -237,3 +238,33 @@ def test_a_dataset_dict_is_one_step_and_can_pass_its_split():
     assert (type(ours), last().rows_computed) == (DatasetDict, 4)
     for name, stock in splits.map(lambda row, split: {"from": split}, with_split=True).items():
         assert_same(ours[name], stock)
+
+
+NAMES = pd.Series({"row 0": "Ann", "row 2": "Cy"})
+
+
+def embed_in_place(batch):
+    for place in range(len(batch["text"])):
+        batch["text"][place] = np.ones(3)
+    return batch
+
+
+@pytest.mark.parametrize(
+    ("function", "options"),
+    [
+        (lambda row: {"name": NAMES.get(row["text"], np.nan)}, {}),
+        (lambda batch: {"name": NAMES.reindex(batch["text"])}, {"batched": True}),
+        (lambda batch: {"count": pd.Series([1, None, 3], dtype="Int64").tolist()}, {"batched": True}),
+        (lambda row: {"text": NAMES.get(row["text"], np.nan)}, {"features": numbers(1).features}),
+        (embed_in_place, {"batched": True}),
+    ],
+)
+def test_missing_values_of_pandas_and_arrays_put_in_place_are_as_stock(function, options):
+    ours, stock = cached_map(numbers(3), function, **options), numbers(3).map(function, **options)
+    assert (ours[:], ours.features) == (stock[:], stock.features)
+
+
+def test_an_array_feature_keeps_its_shape():
+    data = Dataset.from_dict({"x": [[[1.0, 2.0]]]}, Features(x=Array2D((1, 2), "float32")))
+    assert cached_map(data.with_format("arrow"), lambda table: table, batched=True).features == data.features
+    assert cached_map(data, lambda row: {"x": np.array(row["x"]) / 3}).features["x"] == Array2D((1, 2), "float64")

@@ -3,12 +3,13 @@
 import functools
 import os
 import random
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 from datasets import Audio, Dataset, Features, Image, List
-from support import called, calls, last, numbers, picture
+from support import called, calls, last, numbers, picture, switched
 
 from dscache import DscacheError, cached_filter, cached_map
 from dscache.engine.job import Watch
@@ -200,3 +201,48 @@ def test_a_lazily_loaded_model_is_cached_and_its_file_counts_for_later_runs():
     assert calls() == 3
     Path("model.txt").write_text("b")
     assert cached_map(numbers(3), predictor())["x"][:] == ["b0", "b1", "b2"]
+
+
+@pytest.mark.parametrize("memo", ["functools", "ignored"])
+@pytest.mark.parametrize(
+    "columns",
+    [{"one": ["a", "c", "d"], "two": ["b", "a", "a"]}, {"one": ["a", "b", "a-x", "b-x"], "two": ["c", "d", "c", "d"]}],
+    ids=["named by another column", "named by a part of the value"],
+)
+def test_a_memoised_file_counts_for_rows_that_reach_it_in_another_way(columns, memo):
+    def step():
+        texts = {}
+
+        def remembered(name):
+            return texts.get(name) or texts.setdefault(name, read(name))
+
+        def read(name):
+            return Path(f"{name}.txt").read_text()
+
+        load, options = (functools.cache(read), {}) if memo == "functools" else (remembered, {"ignore": ["texts"]})
+        return cached_map(
+            Dataset.from_dict(columns), lambda row: {"x": load(row["one"][0]) + load(row["two"])}, **options
+        )
+
+    for name in "abcd":
+        Path(f"{name}.txt").write_text(name)
+    step()
+    Path("a.txt").write_text("A")
+    assert step()["x"][:] == [(one[0] + two).replace("a", "A") for one, two in zip(*columns.values())]
+
+
+def test_state_on_threads_is_found_even_if_the_run_ends_in_an_error(monkeypatch):
+    def counter():
+        seen = []
+
+        def count(row):
+            seen.extend([1] * (row["n"] == 2))
+            return {"x": len(seen) // (not (row["n"] == 5 and switched("down")))}
+
+        return count
+
+    with ThreadPoolExecutor(1) as thread:
+        with monkeypatch.context() as patch, pytest.raises(DscacheError, match="seen anew"):
+            patch.setattr(sys, "_test_switch_down", True, raising=False)
+            cached_map(numbers(6), counter(), executor=thread)
+        assert cached_map(numbers(6), counter(), executor=thread)["x"][:] == [0, 0, 1, 1, 1, 1]

@@ -207,6 +207,7 @@ def test_copied_caches_hit_and_merge(tmp_path):
 
 READER = """
     import os, sys, dscache, datasets
+    from dscache.cli import main
     data = datasets.Dataset.from_dict({"n": range(10)})
     def work(row):
         return {"x": row["n"]}
@@ -218,10 +219,13 @@ READER = """
         os.seteuid(65534)
     for given in (data, shuffled, more):
         try:
-            assert dscache.cached_map(given, work, cache_dir=sys.argv[1] + "/copy")["x"][:] == given["n"][:]
+            result = dscache.cached_map(given, work, cache_dir=sys.argv[1] + "/copy")
+            assert result["x"][:] == given["n"][:]
+            assert result.shuffle(seed=2)["x"][:] == given.shuffle(seed=2)["n"][:]  # It writes beside the files.
             print(dscache.history()[-1].status)
         except dscache.DscacheError as error:
             print(str(error)[:12])
+    assert main(["rm", "work", "--cache-dir", sys.argv[1] + "/copy"]) == 2
     os.seteuid(os.getuid())
     os.system(f"chmod -R u+w {sys.argv[1]}")
 """

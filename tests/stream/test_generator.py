@@ -1,13 +1,15 @@
+import io
 import shutil
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
-from datasets import Audio, ClassLabel, Dataset, Features, Image, Value
+from datasets import Audio, ClassLabel, Dataset, DatasetInfo, Features, Image, List, Value
+from PIL import Image as Pil
 from support import called, calls, last, picture, run, tags
 
-from dscache import DscacheError, from_generator
+from dscache import DscacheError, from_generator, save_to_disk
 
 
 @pytest.fixture(autouse=True)
@@ -142,3 +144,47 @@ def test_a_captured_2_gib_array_streams_in_little_memory(tmp_path, cache):
     extra, rows, status = run(tmp_path, TILES)[0].split()
     shutil.rmtree(cache)
     assert (int(extra) < 300 * 2**20, rows, status) == (True, "2048", "hit")
+
+
+@pytest.mark.parametrize("features", [None, Features(frame=Image(), state={"seen": List(Value("int64"))})])
+@pytest.mark.parametrize("saves", [False, True])
+def test_a_row_is_taken_as_it_is_when_it_is_yielded(features, saves, tmp_path):
+    def frames():
+        file, state = io.BytesIO(), {"seen": []}
+        first, *rest = (Pil.new("L", (2, 2), shade) for shade in (0, 100, 200))
+        first.save(file, "TIFF", save_all=True, append_images=rest)
+        with Pil.open(file) as movie:
+            for number in range(3):
+                movie.seek(number)
+                state["seen"].append(number)
+                yield {"frame": movie, "state": state}
+
+    made = (
+        save_to_disk(frames(), tmp_path / "out", features=features)
+        if saves
+        else from_generator(frames, features=features)
+    )
+    assert [(row["frame"].getpixel((0, 0)), row["state"]["seen"]) for row in made] == [
+        (0, [0]),
+        (100, [0, 1]),
+        (200, [0, 1, 2]),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("value", "feature"),
+    [
+        ("1\n", Value("int32")),
+        (3.0, Value("string")),
+        (Path("a"), Value("string")),
+        ([True, 2], List(Value("string"))),
+        ([{"kept": "1.5", "other": 2}], List({"kept": Value("float32")})),
+    ],
+)
+def test_features_convert_values_and_drop_keys_as_stock(value, feature):
+    def rows():
+        yield {"x": value, "other": 1}
+
+    info = DatasetInfo(description="mine")
+    ours = from_generator(rows, features=Features(x=feature), info=info)
+    assert (ours[:], ours.description) == (Dataset.from_generator(rows, Features(x=feature))[:], "mine")

@@ -242,7 +242,7 @@ def test_a_dataset_can_replace_the_one_that_it_came_from():
     numbers(10).save_to_disk("out")
     derived = load_from_disk("out").filter(lambda row: row["n"] % 2)
     assert save_to_disk(derived, "out")["n"][:] == [1, 3, 5, 7, 9]
-    assert len(shards()) == 1
+    assert (len(shards()), "load_from_disk" in last().notes[0]) == (1, True)
 
 
 @pytest.mark.parametrize("saved", [False, True])
@@ -301,6 +301,8 @@ def test_a_bad_file_is_an_error_with_its_row_and_path_or_is_skipped(bad, message
         ({"n": [1, 2]}, {}, "from_dict"),
         ([1], {}, "Row 0 is a int"),
         (iter([]), {"num_shards": 2}, "needs a source with a length"),
+        (DatasetDict(), {}, "no splits"),
+        ({"train": []}, {"num_shards": {"trian": 2}}, "Did you mean 'train'"),
         ([], {"max_shard_size": "big"}, "not a size"),
         ([{"x": object()}], {}, "'x' cannot be stored"),
     ],
@@ -369,3 +371,23 @@ def test_saves_to_one_folder_take_turns_whatever_their_caches(tmp_path):
     savers = [start(tmp_path, code, who, env={"DSCACHE_DIR": str(tmp_path / who)}) for who in "abc"]
     assert [finish(saver)[0] for saver in savers] == ["True\n"] * 3
     assert os.listdir("data") == ["out"]
+
+
+def test_an_unfinished_save_does_not_make_a_neighbour_ours():
+    with pytest.raises(ZeroDivisionError):
+        save_to_disk(({"n": 1 / (5000 - n)} for n in range(5001)), "out")
+    numbers(3).save_to_disk("out/mine")
+    with pytest.raises(DscacheError, match="not part of a saved dataset"):
+        save_to_disk(numbers(2), "out")
+    assert len(load_from_disk("out/mine")) == 3
+
+
+def test_a_used_up_iterator_or_files_that_are_all_gone_do_not_cost_the_saved_rows():
+    rows, features = [{"image": picture("a.png")}], Features(image=Image())
+    save_to_disk(once := iter(rows), "out", features=features)
+    os.remove("a.png")
+    for source, message in ((once, "used up"), (rows, "Every row failed")):
+        with pytest.raises(DscacheError, match=message):
+            save_to_disk(source, "out", features=features, on_error="skip")
+    assert len(load_from_disk("out")) == 1
+    assert len(save_to_disk([], "out")) == 0

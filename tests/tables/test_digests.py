@@ -1,5 +1,6 @@
 import numpy as np
 import pyarrow as pa
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -68,14 +69,14 @@ def test_a_column_gives_any_rows_of_any_chunks(column, data):
     assert chunked.measure(rows).tolist() == arrays.sizes(column)[rows].tolist()
 
 
-@given(st.lists(st.integers(0, 3)), st.lists(st.integers(0, 3)))
-def test_the_nth_equal_digest_matches_the_nth_stored_one(wanted, stored):
+@given(st.lists(st.integers(0, 3)), st.lists(st.integers(0, 3)), st.integers(1, 9))
+def test_the_nth_equal_digest_matches_the_nth_stored_one(wanted, stored, window):
     places = {value: [place for place, other in enumerate(stored) if other == value] for value in wanted}
     expected = [places[value].pop(0) if places[value] else -1 for value in wanted]
-    assert (
-        digests.match(*(digests.row_digests(pa.array(side, pa.int64())) for side in (wanted, stored))).tolist()
-        == expected
-    )
+    ours, theirs = (digests.row_digests(pa.array(side, pa.int64())) for side in (wanted, stored))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(digests, "MATCH_WINDOW", window)
+        assert digests.match(ours, np.arange(len(stored)), *theirs).tolist() == expected
 
 
 @given(st.lists(st.integers(0, 20)), st.integers(1, 15))

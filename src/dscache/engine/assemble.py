@@ -2,12 +2,7 @@
 
 from __future__ import annotations
 
-import atexit
-import shutil
-import tempfile
 from collections.abc import Iterable, Iterator
-from functools import cache
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -20,7 +15,7 @@ from dscache.engine.outputs import KEEP
 from dscache.engine.plan import Done
 from dscache.engine.shapes import KEPT
 from dscache.errors import BadValue
-from dscache.files import digest_json
+from dscache.files import digest_json, scratch_folder
 from dscache.store.chunks import Chunk
 from dscache.store.folder import Version, writing
 from dscache.store.streams import StreamFile
@@ -59,7 +54,7 @@ class Assembler:
         early = int(done["outputs"][done["outputs"] > 0][0]) if options.batched else options.writer_batch_size
         for name in [name for name in options.features or variants if name not in passed]:
             kept = self._input(name, rows) if KEPT in variants.get(name, ()) else None
-            column = outputs.gather(variants.get(name, [None] * len(outputs.shapes)), kept)
+            column = outputs.gather(variants.get(name, [None] * len(outputs.shapes)), kept).without_gaps()
             self._produce(name, column, self._candidates(name, column, early, "table" in modes), frame)
         return self._table(list(options.features or variants), indices, frame)
 
@@ -143,7 +138,10 @@ class Assembler:
             same_type = all(origin.column.type == hf.arrow_type(self._inputs[name]) for origin in column.origins)
             if same_type or (not from_table and (options.try_original_type or not options.batched)):
                 yield self._inputs[name]
-        yield column.widest(early, use_json=options.use_json)
+        widest = column.widest(early, use_json=options.use_json)
+        if not from_table and (options.try_original_type or not options.batched):
+            yield from widen.reshaped(widest, self._inputs.get(name))
+        yield widest
         if options.use_json:
             yield hf.Json()
 
@@ -204,7 +202,7 @@ class Assembler:
             folder, memo = self._version.results, self._version.store.memo
             opened = StreamFile(folder)
         except OSError:  # A read-only cache still serves its calls.
-            folder, memo = _scratch(), _scratch()
+            folder, memo = scratch_folder(), scratch_folder()
             opened = StreamFile(folder)
         with writing(self._version.store.root), opened as file:
             file.append(schema, batches)
@@ -222,10 +220,3 @@ class Assembler:
         held = [self._version.key, source and [source.identity, source.format["_format_columns"]], features, columns]
         copies = len(frame) // source.dataset.data.num_rows if source and frame is not None else 1
         return Table(features, columns, digest_json([held, checksums, mapping])[:24], mapping, copies)
-
-
-@cache
-def _scratch() -> Path:
-    folder = tempfile.mkdtemp(prefix="dscache-")
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    return Path(folder)

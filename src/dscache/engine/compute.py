@@ -99,16 +99,17 @@ class Computation:
     def _on_threads(self, executor: ThreadPoolExecutor) -> None:
         """Threads share the live function, so one call goes ahead to see whether it changes anything."""
         missing, idle = self.plan.missing, Watch(self._capture, self._ledger, self._on_state)
-        idle.paused = True
-        with workers.Threads(executor, self.job, self._ledger, idle) as pool:
-            workers.schedule(pool, self.job, missing[:1], self._receive)
-            self.watch.check(always=True)
-            if not self.watch.names:
-                self._in_order = False
-                workers.schedule(pool, self.job, missing[1:], self._receive)
+        idle.paused, ranks = True, dict[int, int]()
+        for spans in (missing[:1], missing[1:]):
+            try:
+                with workers.Threads(executor, self.job, self._ledger, idle, ranks) as pool:
+                    workers.schedule(pool, self.job, spans, self._receive)
+            finally:
                 self.watch.check(always=True)
-                return
-        self._here(self._after(int(missing[0, 1]), missing[1:]))
+            if self.watch.names:
+                return self._here(self._after(int(missing[0, 1]), missing[1:]))
+            self._in_order = False
+        return None
 
     def _on_processes(self) -> None:
         """Workers change only their own copies, so after that the step can start over here."""

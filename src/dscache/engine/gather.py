@@ -42,6 +42,18 @@ class Gathered:
     def reordered(self, rows: np.ndarray) -> Gathered:
         return replace(self, which=np.where(rows < 0, -1, self.which[rows]), positions=self.positions[rows])
 
+    def without_gaps(self) -> Gathered:
+        """pandas marks a missing value with NaN. Among values that are no numbers, that is a null."""
+        floats = [number for number, origin in enumerate(self.origins) if pa.types.is_floating(origin.column.type)]
+        if not floats or all(arrays.width(origin.column.type) for origin in self.origins):
+            return self
+        which = self.which.copy()
+        for number in floats:
+            places = np.flatnonzero(which == number)
+            values = self.origins[number].column.take(self.positions[places]).to_numpy(zero_copy_only=False)
+            which[places[np.isnan(values)]] = -1
+        return replace(self, which=which)
+
     def sizes(self) -> np.ndarray:
         total = np.zeros(len(self.which), np.int64)
         for number, places in arrays.groups(self.which):

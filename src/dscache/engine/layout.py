@@ -13,9 +13,10 @@ from datasets import Dataset, DatasetInfo, Features
 from datasets.table import MemoryMappedTable
 
 from dscache import keys
+from dscache.files import is_writable, scratch_folder
 from dscache.keys import Read
 from dscache.store.folder import Version, read_sealed, write_sealed
-from dscache.store.streams import is_intact
+from dscache.store.streams import StreamFile, is_intact
 from dscache.tables import hf
 from dscache.tables.source import Source
 
@@ -66,7 +67,16 @@ def build(layout: Layout, table: Table, source: Source | None, split: Any = None
     info = source.dataset.info.copy() if source else DatasetInfo()
     info.features = Features({name: hf.load_feature(text) for name, text in table.features.items()})
     indices = None if table.indices is None else blocks[table.indices]
-    return hf.build_dataset(columns, info, source.dataset.split if source else split, indices, table.fingerprint)
+    first = next((segments[0].block.path for segments in columns.values()), None)
+    lead = None if first is None or is_writable(os.path.dirname(first)) else _empty_file(info.features)
+    return hf.build_dataset(columns, info, source.dataset.split if source else split, indices, table.fingerprint, lead)
+
+
+def _empty_file(features: Features) -> MemoryMappedTable:
+    with StreamFile(scratch_folder()) as file:
+        file.append(features.arrow_schema, [])
+        file.publish(path := scratch_folder() / f"{file.checksum}.arrow")
+    return MemoryMappedTable.from_file(str(path))
 
 
 def remember(version: Version, name: str, result: Result, reads: list[Read]) -> None:

@@ -7,13 +7,15 @@ import os
 import re
 import threading
 import time
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from dscache import keys
-from dscache.keys import Read
+from dscache.engine.options import Options
+from dscache.keys import Capture, Read
 
 IN_DOUBT = "changed while it was in use"  # As a digest, it never holds.
 _WORDS = re.compile(r"[^\W_]+")
@@ -35,10 +37,11 @@ class Ledger:
     be chance, until a second id appears in a path of the same pattern.
     """
 
-    def __init__(self, inherited: Iterable[Read], memo: Path | None, *, shares: bool, by_folder: bool = False) -> None:
-        """Without `shares`, a fingerprint stands for the function, and so for the files that no row names."""
-        self.shares = shares
-        self._shared = {read[:3]: read for read in inherited}
+    def __init__(self, capture: Capture, options: Options, memo: Path | None, *, by_folder: bool = False) -> None:
+        self.shares = not options.new_fingerprint  # That stands for the function, and for files that no row names.
+        self._remembers = capture.has_caches or bool(options.ignore)  # What is ignored may be a memo.
+        self._shared = {read[:3]: read for read in capture.reads}
+        self._columns: defaultdict[str, list[Read]] = defaultdict(list)  # The reads that each column names.
         self._named: defaultdict[Value, dict[tuple[str, ...], Read]] = defaultdict(dict)
         self._patterns: dict[tuple[str, str], set[str]] = {}
         self._pending: dict[Read, list[Claim]] = {}
@@ -63,7 +66,15 @@ class Ledger:
             index = _index(values) if fresh else {}
             for read in fresh:
                 self._assign(read, list(self._claims(read, index)))
+            values = self._remembered(values) if self._remembers else values
             return [read for value in values if value in self._named for read in self._named[value].values()]
+
+    def _remembered(self, values: Sequence[Value]) -> list[Value]:
+        """A memo serves a file that another column named, or one that we cannot tell from this call's values."""
+        found = dict.fromkeys([*values, *((column, text) for column in self._columns for _, text in values)])
+        for column in self._columns.keys() - {value[0] for value in values if self._named.get(value)}:
+            self._shared.update((read[:3], read) for read in self._columns.pop(column))
+        return list(found)
 
     def _assign(self, read: Read, claims: list[Claim]) -> None:
         for value, pattern in claims:
@@ -78,7 +89,9 @@ class Ledger:
                 del self._pending[waiting]
                 for value in {claim.value for claim in its_claims} - ({best.value} if best and confirmed else set()):
                     self._named[value].pop(waiting[:3], None)
-                if not confirmed:
+                if best and confirmed:
+                    self._columns[best.value[0]] += [waiting] * self._remembers
+                else:
                     self._shared[waiting[:3]] = waiting
 
     def _support(self, claim: Claim) -> int:
@@ -104,12 +117,14 @@ class Ledger:
 
     def returned(self, texts: Iterable[str], reads: Iterable[Read]) -> list[Read]:
         """The files that a call made and named in its output, which must still be there for a hit."""
-        written = [path for read in reads if read.kind == "written" and (path := keys.path_of(read))]
-        paths = []
+        written = sorted(path for read in reads if read.kind == "written" and (path := keys.path_of(read)))
+        backwards, paths = sorted(path[::-1] for path in written), []
         for text in texts:
-            folder = os.path.abspath(text) + os.sep
-            paths += [path for path in written if _ends_with(path, text) or path.startswith(folder)]
-            paths += [text] * self.is_new_file(text)
+            ending = os.sep + os.path.normpath(text).lstrip(os.sep)
+            paths += [path[::-1] for path in _starting_with(backwards, ending[::-1])]
+            whole = os.path.abspath(text)
+            paths += [path for path in _starting_with(written, whole)[:1] if path == whole]
+            paths += _starting_with(written, whole + os.sep) + [text] * self.is_new_file(text)
         return list(dict.fromkeys(keys.read_file(path, self._memo) for path in paths))
 
     def is_new_file(self, text: str) -> bool:
@@ -128,6 +143,10 @@ _LETTERS = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ"
 
 def _plain(text: str) -> str:
     return (text.lstrip("0") or "0") if text.isdigit() else text
+
+
+def _starting_with(ordered: list[str], prefix: str) -> list[str]:
+    return ordered[bisect_left(ordered, prefix) : bisect_left(ordered, prefix + "\U0010ffff")]
 
 
 def _ends_with(path: str, text: str) -> bool:

@@ -119,8 +119,8 @@ def _checked(options: Options) -> Options:
     for name, kind in (("name", str), ("new_fingerprint", str), ("fn_kwargs", Mapping), ("hash_funcs", Mapping)):
         if not isinstance(value := getattr(options, name), kind | None):
             raise BadType(f"{name} must be a {'str' if kind is str else 'dict'}, not {type(value).__name__}.")
-    if options.executor is not None and not hasattr(options.executor, "submit"):
-        kind_name = type(options.executor).__name__
+    if options.executor is not None and (not hasattr(options.executor, "submit") or isinstance(options.executor, type)):
+        kind_name = "its class" if isinstance(options.executor, type) else type(options.executor).__name__
         raise BadType(f"executor must be a concurrent.futures.Executor or a Dask Client, not {kind_name}.")
     return options
 

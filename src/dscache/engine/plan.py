@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from dscache import keys
 from dscache.engine.ledger import load_reads
@@ -16,9 +16,7 @@ from dscache.store.chunks import CALLS, SPLIT, Chunk
 from dscache.tables import arrays, digests
 
 Done = np.ndarray
-DONE = np.dtype(
-    [(name, np.int64) for name in ("start", "stop", "first")] + [("outputs", np.int32), ("chunk", np.int32)]
-)
+DONE = np.dtype({"names": ["start", "stop", "first", "outputs", "chunk"], "formats": ["i8", "i8", "i4", "i4", "i4"]})
 
 
 @dataclass(frozen=True)
@@ -51,43 +49,52 @@ class Plan:
 
 
 def in_order(parts: list[Done]) -> Done:
-    parts = [part for part in parts if len(part)]
-    done = parts[0] if len(parts) == 1 else np.concatenate([np.empty(0, DONE), *parts])
+    done = _joined(parts, DONE)
     return done if (np.diff(done["start"]) >= 0).all() else done[np.argsort(done["start"], kind="stable")]
 
 
+def _joined(parts: list[np.ndarray], dtype: Any) -> np.ndarray:
+    parts = [part for part in parts if len(part)]
+    return parts[0] if len(parts) == 1 else np.concatenate([np.empty(0, dtype), *parts])
+
+
 class Calls:
-    """The calls of some chunks, as columns."""
+    """The calls of some chunks, as columns. Most are read only while needed, since each costs bytes for every row."""
 
     def __init__(self, chunks: list[Chunk], memo: Path | None = None) -> None:
-        tables = [chunk.calls() for chunk in chunks]
         self.chunks, self._memo = chunks, memo
         self.broken: dict[Read, None] = {}
-        self._table = pa.concat_tables(tables) if tables else CALLS.empty_table()
         self._holds: dict[Read, bool] = {}
-        self.chunk = np.repeat(np.arange(len(chunks), dtype=np.int32), [len(table) for table in tables])
-        self.outputs = self["outputs"]
-        self.has_reads = self._table["reads"].null_count < len(self) or any(chunk.reads for chunk in chunks)
-        before = arrays.running([chunk.rows for chunk in chunks])
-        self._first = arrays.running(np.maximum(self.outputs, 0))[:-1] - before[self.chunk]
+        outputs = [chunk.calls("outputs").to_numpy() for chunk in chunks]
+        self._edges, self.outputs = arrays.running(list(map(len, outputs))), _joined(outputs, np.int32)
+        self.chunk = np.repeat(np.arange(len(chunks), dtype=np.int32), np.diff(self._edges))
+        self._first = _joined(
+            [arrays.running(np.maximum(found, 0))[:-1].astype(np.int32) for found in outputs], np.int32
+        )
+        columns = (chunk.calls("reads") for chunk in chunks)
+        self._reads = {index: column for index, column in enumerate(columns) if column.null_count < len(column)}
+        self.has_reads = bool(self._reads) or any(chunk.reads for chunk in chunks)
 
     def __len__(self) -> int:
         return len(self.chunk)
 
     def __getitem__(self, name: str) -> np.ndarray:
-        return np.asarray(self._table[name].to_numpy())
+        column = np.empty(len(self), CALLS.field(name).type.to_pandas_dtype())
+        for chunk, start, stop in zip(self.chunks, self._edges, self._edges[1:]):
+            column[start:stop] = chunk.calls(name).to_numpy()
+        return column
 
-    def done(self, places: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> Done:
-        done = np.empty(len(places), DONE)
+    def done(self, places: np.ndarray | slice, starts: np.ndarray, stops: np.ndarray) -> Done:
+        done = np.empty(len(starts), DONE)
         done["start"], done["stop"], done["chunk"] = starts, stops, self.chunk[places]
         done["first"], done["outputs"] = self._first[places], self.outputs[places]
         return done
 
     def _own_reads(self, places: np.ndarray) -> Iterable[tuple[int, list[Read]]]:
-        column = self._table["reads"]
-        if column.null_count < len(column):
-            texts = column.take(pa.array(places)).to_pylist()
-            yield from ((index, load_reads(text)) for index, text in enumerate(texts) if text)
+        for number, members in arrays.groups(self.chunk[places]) if self._reads else ():
+            if number in self._reads:
+                texts = self._reads[number].take(places[members] - self._edges[number]).to_pylist()
+                yield from ((index, load_reads(text)) for index, text in zip(members.tolist(), texts) if text)
 
     def reads_of(self, places: np.ndarray) -> list[Read]:
         used = np.flatnonzero(np.bincount(self.chunk[places], minlength=len(self.chunks)))
@@ -118,9 +125,10 @@ class Calls:
 
     def distinct(self) -> np.ndarray:
         """Each call once, by run and position. A task that ran twice, or a merge that was cut short, leaves two."""
-        runs = np.unique([chunk.run for chunk in self.chunks], return_inverse=True)[1].astype(np.int64)[self.chunk]
+        ranks: dict[int, int] = {}
+        runs = np.array([ranks.setdefault(chunk.run, len(ranks)) for chunk in self.chunks], np.int32)[self.chunk]
         starts = self["start"]
-        if (np.diff(runs * (starts.max(initial=0) + 1) + starts) > 0).all():
+        if ((runs[1:] > runs[:-1]) | ((runs[1:] == runs[:-1]) & (starts[1:] > starts[:-1]))).all():
             return np.arange(len(self))
         columns = np.stack([self["length"], starts, runs])
         order = np.lexsort(columns)
@@ -131,13 +139,16 @@ def plan_calls(
     calls: Calls, spans: np.ndarray, digest: Callable[[int, np.ndarray], digests.Digests], skip: bool
 ) -> Plan:
     """Look calls up under each stored signature. With `skip`, a batch that once failed is looked up by halves."""
+    if not len(calls):
+        return Plan(calls.chunks, in_order([]), spans)
     free = calls.distinct()
-    free = free if skip else free[calls.outputs[free] != SPLIT]
+    failed = calls.outputs[free] == SPLIT
+    free = np.concatenate([free[~failed], free[failed][: None if skip else 0]])
     done: list[Done] = []
     missing, used = [spans[:0]], [free[:0]]
     while len(spans):
         found = _look_up(calls, free, spans, digest)
-        split = (found >= 0) & (calls.outputs[found] == SPLIT) if len(calls) else found >= 0
+        split = (found >= 0) & (calls.outputs[found] == SPLIT)
         whole = (found >= 0) & ~split
         done.append(calls.done(found[whole], spans[whole, 0], spans[whole, 1]))
         missing.append(spans[found < 0])
@@ -153,21 +164,20 @@ def _look_up(
     calls: Calls, free: np.ndarray, spans: np.ndarray, digest: Callable[[int, np.ndarray], digests.Digests]
 ) -> np.ndarray:
     found = np.full(len(spans), -1)
-    free = np.concatenate([free[calls.outputs[free] != SPLIT], free[calls.outputs[free] == SPLIT]])
-    by_signature = sorted(arrays.groups(calls["signature"][free]), key=lambda group: group[1][0])
-    for signature, members in by_signature:
-        open_ = np.flatnonzero(found < 0)
-        if not len(open_):
+    for signature, places in _by_signature(calls, free):
+        if not (open_ := found < 0).any():
             break
-        wanted, places = digest(signature, spans[open_]), free[members]
-        low = calls["low"][places]
+        wanted = digest(signature, spans if open_.all() else spans[open_])
         if calls.has_reads:
-            relevant = np.isin(low, wanted[0])
-            relevant[relevant] = calls.holding(places[relevant])
-            places, low = places[relevant], low[relevant]
-        matched = digests.match(wanted, np.stack([low, calls["high"][places]]))
-        found[open_[matched >= 0]] = places[matched[matched >= 0]]
+            places = places[np.isin(calls["low"][places], wanted[0])]
+            places = places[calls.holding(places)]
+        found[open_] = digests.match(wanted, places, calls["low"], calls["high"])
     return found
+
+
+def _by_signature(calls: Calls, free: np.ndarray) -> list[tuple[int, np.ndarray]]:
+    groups = sorted(arrays.groups(calls["signature"][free]), key=lambda group: group[1][0])
+    return [(signature, free if len(groups) == 1 else free[members]) for signature, members in groups]
 
 
 def halves(spans: np.ndarray) -> np.ndarray:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import operator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import dropwhile
 
 from dscache import keys
 from dscache.engine.job import Work
 from dscache.engine.plan import Plan
+from dscache.files import digest_json
 from dscache.report import Change, plural
 from dscache.store import history
 from dscache.store.folder import Version
@@ -24,8 +27,25 @@ class Past:
     step: StepName
 
     @cached_property
-    def records(self) -> list[Record]:
+    def traits(self) -> list[str]:
+        code = next((part.text for part in self.recipe.parts if part.kind == "function"), "")
+        return [digest_json(code), self.work.identity, digest_json(self.work.columns)]
+
+    @cached_property
+    def _named_alike(self) -> list[Record]:
         return history.records(self.version.store, self.step)
+
+    @property
+    def records(self) -> list[Record]:
+        return self._likeliest(self._named_alike) if self.step.function == "<lambda>" else self._named_alike
+
+    def _likeliest(self, records: list[Record]) -> list[Record]:
+        """Steps may share a name, as a script's lambdas do. Ours is the one with the same code, input or columns."""
+        alike = [record for record in records if any(map(operator.eq, record.traits, self.traits))]
+        records = alike if alike or self.step.label == "<lambda>" else records
+        for place in (1, 2):
+            records = [record for record in records if record.traits[place] == self.traits[place]] or records
+        return list(dropwhile(lambda record: record.traits[0] != self.traits[0], records)) or records
 
     def _recipe(self, record: Record) -> keys.Recipe | None:
         stored = self.version.store.version(record.key).recipe()
@@ -35,7 +55,7 @@ class Past:
         """This step's crashed runs with the same options, back to the last one that finished under another recipe."""
         options = {(part.name, part.digest) for part in self.recipe.parts if part.kind == "option"}
         versions = []
-        for record in (record for record in self.records if record.key != self.recipe.key):
+        for record in self._likeliest([record for record in self._named_alike if record.key != self.recipe.key]):
             if record.finished:
                 break
             recipe, version = self._recipe(record), self.version.store.version(record.key)
@@ -51,7 +71,7 @@ class Past:
     def explain(self, plan: Plan) -> tuple[tuple[Change, ...], str]:
         """What changed, and any other reason."""
         last = self.records[0] if self.records else None
-        own = next((record for record in self.records if record.key == self.recipe.key), None)
+        own = next((record for record in self._named_alike if record.key == self.recipe.key), None)
         changes = [keys.read_change(read) for read in plan.broken[:MOST_READS]]
         if len(plan.broken) > MOST_READS:
             changes.append(Change("file", plural(len(plan.broken) - MOST_READS, "more file"), ""))
@@ -69,7 +89,7 @@ class Past:
             return f"{mode} was asked for"
         if self.version.state():
             return "the function changes what it captured"
-        if own and not own.finished:
+        if (own and not own.finished) or (self.work.options.reuse_previous and self.unfinished()):
             return "the last run stopped early"
         if own and own.report.failures and own.rows == self.work.rows and not plan.broken:
             return "trying the failed rows again"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import shutil
 import time
 from contextlib import suppress
@@ -86,12 +87,15 @@ class Attempt:
         self._own = history.find(store, step, self.version.key)
         self._why: dict[str, Any] = {}
         progress.notes += self.capture.notes
+        if self.options.mode != "refresh" and chunks.refreshing_since(self.version) < math.inf:
+            progress.note("A refresh stopped early, so the earlier results stand. --refresh resumes it.")
         if self._own and self._own.fingerprints == work.fingerprints:
             progress.note("The input is this step's own last result, so the function is applied on top of itself.")
 
     @property
     def _result_name(self) -> str:
-        return digest_json([self.work.identity, self.work.arrangement, chunks.last_refresh(self.version)])
+        refreshed = chunks.last_refresh(self.version, before=chunks.refreshing_since(self.version))
+        return digest_json([self.work.identity, self.work.arrangement, refreshed])
 
     def stored(self) -> Result | None:
         if self.options.mode in ("refresh", "verify") or self.version.state():
@@ -121,7 +125,7 @@ class Attempt:
     def plan(self) -> Plan:
         if names := self.version.state():
             self.progress.note(state_note(names), urgent=not self._read_only)
-        usable = [] if names or self.options.mode == "refresh" else self._chunks(self.version)
+        usable = [] if names else self._usable()
         previous = self.past.unfinished() if self.options.reuse_previous and not names else []
         plan = self.work.plan(usable + [chunk for version in previous for chunk in self._chunks(version)], self._memo)
         own = sum(chunk.folder == self.version.chunks for chunk in plan.chunks)
@@ -135,6 +139,13 @@ class Attempt:
             self._why = {"changes": changes, "reason": reason}
             self._mention_unfinished(plan)
         return plan
+
+    def _usable(self) -> list[chunks.Chunk]:
+        """A refresh can only use what an unfinished one has done."""
+        if self.options.mode != "refresh":
+            return self._chunks(self.version)
+        since = chunks.refreshing_since(self.version)
+        return [chunk for chunk in self._chunks(self.version) if -chunk.run >= since] if since < math.inf else []
 
     def _mention_unfinished(self, plan: Plan) -> None:
         starts_over = not self.options.reuse_previous and not len(plan.done)
@@ -181,6 +192,8 @@ class Attempt:
             with suppress(OSError):
                 self.version.create(self.capture.recipe.to_json())
             self._lease(self.version)
+        if mode == "refresh":
+            chunks.finish_refresh(self.version)
         result = Result(self.work.assemble(plan, self.version), self.work.count(plan.done), plan.seconds())
         if any(read.digest == IN_DOUBT for read in plan.reads):
             self.progress.note("A file changed while the function was reading it, so the calls in doubt are not kept.")
@@ -257,7 +270,7 @@ class Attempt:
 
     def _record(self, report: Report, fingerprints: list[str] | None) -> None:
         last_work = self._own.last_work if self._own and report.status == "hit" else report
-        facts = (fingerprints is not None, self.work.rows or 0, fingerprints or [])
+        facts = (fingerprints is not None, self.work.rows or 0, fingerprints or [], self.past.traits)
         history.save(
             self.version.store, history.Record(self.past.step, self.version.key, time.time(), *facts, report, last_work)
         )

@@ -41,7 +41,7 @@ class Settler:
         if self._refused:
             raise with_place(self._refused[0][1], self._place(slab, self._refused[0][0]))
         shapes.refuse_some_none(self._modes)
-        failed = [call for call, error in burst.errors.items() if self._splits(slab, call, error)]
+        failed = [call for call, error in burst.errors.items() if self._splits(slab, call, error, reads)]
         slab.release(chain(map(int, calls), burst.errors))
         burst.outputs.clear()  # The next burst starts while this one is still referred to.
         return halves(slab.spans[failed])
@@ -49,7 +49,7 @@ class Settler:
     def _place(self, slab: Slab, call: int) -> str:
         return self._desk.job.work.place(*slab.spans[call].tolist())
 
-    def _splits(self, slab: Slab, call: int, error: BaseException) -> bool:
+    def _splits(self, slab: Slab, call: int, error: BaseException, reads: dict[int, list[Read]]) -> bool:
         if not isinstance(error, Exception):
             raise error
         if self._options.on_error == "raise":
@@ -61,7 +61,7 @@ class Settler:
         if slab.lengths[call] == 1:
             self._desk.fail(int(slab.spans[call, 0]), error_text(error))
             return False
-        table, signatures = self._calls(slab, np.array([call]), np.array([SPLIT]), {})
+        table, signatures = self._calls(slab, np.array([call]), np.array([SPLIT]), reads)
         self._desk.add(Content(table, [], {"signatures": signatures, "variants": {}}, 0.0), 0)
         return True
 
@@ -185,7 +185,7 @@ def _texts(array: pa.Array | pa.ChunkedArray, depth: int = 0) -> Iterator[str]:
 
 
 def error_text(error: BaseException) -> str:
-    return keys.redact(f"{type(error).__name__}: {error}".removesuffix(": "))[:2000]
+    return f"{type(error).__name__}: {keys.redact(str(error))}".removesuffix(": ")[:2000]
 
 
 def with_place(error: BaseException, place: str) -> BaseException:

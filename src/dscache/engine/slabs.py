@@ -16,7 +16,13 @@ from datasets import ClassLabel, Value
 from dscache.tables import arrays, hf, media
 from dscache.tables.source import Source
 
-DELETED: Any = object()
+
+class _Absent:
+    def __repr__(self) -> str:
+        return "<a value that dscache loads on demand: pass dict(row) instead of the row>"
+
+
+DELETED: Any = _Absent()  # Also what code in C finds, if it goes around the methods of a row.
 LISTED = None  # Among the names that a call asked about: it listed them all.
 BY_COLUMN = (None, "numpy", "torch", "tensorflow", "jax")  # Other formats take all columns at once.
 
@@ -97,7 +103,7 @@ class Slab(dict[str, tuple[Any, bytearray]]):
         return values if self.batched else values[0]
 
     def _formatted(self, names: list[str], call: int) -> Any:
-        table = pa.table({name: self.arrow(name, call) for name in names})
+        table = pa.table({name: _as_stored(self.arrow(name, call), self.source.column(name).type) for name in names})
         if self.batched or not self.for_filter:
             return self._formatter(table, query_type="batch" if self.batched else "row")
         batch = self._formatter.format_batch(table)  # As `Dataset.filter`, which takes its rows from batches.
@@ -128,6 +134,11 @@ class Slab(dict[str, tuple[Any, bytearray]]):
                 found.pop(call, None)
 
 
+def _as_stored(array: Any, kind: pa.DataType) -> Any:
+    """A slice of an `Array2D` column has lost its type."""
+    return kind.wrap_array(array) if array.type != kind and isinstance(kind, pa.ExtensionType) else array
+
+
 def _python(array: Any) -> Any:
     quick = arrays.is_text(array.type) or (pa.types.is_integer(array.type) and not array.null_count)
     return array.to_numpy(zero_copy_only=False).tolist() if quick else array.to_pylist()
@@ -148,7 +159,11 @@ class OnDemand(dict[int, Any]):
         return value
 
     def changed(self, call: int) -> bool:
-        return self._snapshot(self[call]) != self.before[call]
+        now = self._snapshot(self[call])
+        try:
+            return now != self.before[call]
+        except (ValueError, TypeError, RuntimeError):  # A list of plain values now holds an array.
+            return True
 
     def _snapshot(self, value: Any) -> object:
         if self._flat and type(value) is list:

@@ -57,7 +57,11 @@ class Step:
         options = self.options
         formats = [source.format["_format_columns"] for source in self.sources]
         shaping = [options.drop_last_batch, options.try_original_type, int(options.writer_batch_size), options.use_json]
-        return [options.remove_columns, formats, shaping]
+        return [options.remove_columns, formats, shaping, options.batched and options.on_error]
+
+    @property
+    def columns(self) -> list[str]:
+        return sorted({name for source in self.sources for name in source.features})
 
     @property
     def fingerprints(self) -> list[str]:
@@ -85,7 +89,7 @@ class Step:
         return describe(self.function, {name: value for name, value in parts.items() if value}, options, memo)
 
     def ledger(self, capture: keys.Capture, memo: Path | None) -> Ledger:
-        return Ledger(capture.reads, memo, shares=not self.options.new_fingerprint)
+        return Ledger(capture, self.options, memo)
 
     @property
     def _batch_size(self) -> int:
@@ -100,9 +104,9 @@ class Step:
         spans = [np.zeros((0, 2), np.int64)]
         for source, offset in zip(self.sources, self.offsets):
             size, stop = self._batch_size or max(source.rows, 1), offset + self._called_rows(source)
-            starts = np.arange(offset, stop, size)
-            spans.append(np.stack([starts, np.minimum(starts + size, stop)], 1))
-        return np.concatenate(spans)
+            spans.append(np.arange(offset, stop, size)[:, None] + [0, size])
+            spans[-1][-1:, 1] = stop
+        return spans[1] if len(spans) == 2 else np.concatenate(spans)
 
     def _split_of(self, slab: Slab) -> str | None:
         return slab.source.split if self.options.with_split or None not in self._formats else None
@@ -117,12 +121,10 @@ class Step:
     def _cut(self, source: Source, columns: list[str], spans: np.ndarray, offset: int) -> Iterator[Slab]:
         """Heavy columns, such as images, do not count: only the calls that read them pay for them."""
         lengths = spans[:, 1] - spans[:, 0]
-        rows, firsts = arrays.ranges(spans[:, 0] - offset, lengths), arrays.running(lengths)[:-1]
         weights, heavy = np.zeros(len(spans), np.int64), set()
         for name in columns:
-            sizes = source.sizes([name], rows)
-            sizes = np.add.reduceat(sizes, firsts) if self.options.batched else sizes
-            if sizes.sum() > HEAVY_ROW_BYTES * len(rows) or sizes.max() > arrays.JOIN_BYTES:
+            sizes = source.weigh(name, spans - offset)
+            if sizes.sum() > HEAVY_ROW_BYTES * lengths.sum() or sizes.max() > arrays.JOIN_BYTES:
                 heavy.add(name)
             else:
                 weights += sizes
@@ -156,7 +158,8 @@ class Step:
 
     def adopt(self, plan: Plan, chunks: list[Chunk]) -> Plan:
         fresh = Calls(chunks)
-        places = np.flatnonzero(fresh.outputs != SPLIT)
+        whole = fresh.outputs != SPLIT
+        places = slice(None) if whole.all() else whole
         starts = fresh["start"][places]
         return plan.adding(fresh, fresh.done(places, starts, starts + fresh["length"][places]))
 
@@ -180,7 +183,13 @@ class Step:
             layout.tables.append(
                 arrange(plan.chunks, plan.done[low:high], offset) if self._called_rows(source) else None
             )
+        if self.options.batched and (plan.done["stop"] - plan.done["start"] < self._whole_lengths(plan.done)).any():
+            layout.notes.append("A batch that failed was halved, so some rows were computed in smaller batches.")
         return layout
+
+    def _whole_lengths(self, done: Done) -> np.ndarray:
+        spans = self._spans()
+        return np.asarray(np.diff(spans)[np.searchsorted(spans[:, 0], done["start"], side="right") - 1, 0])
 
     def load(self, layout: Layout) -> list[Any]:
         results = []

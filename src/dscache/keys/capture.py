@@ -46,6 +46,10 @@ class Capture:
         self.reads = tuple(dict.fromkeys(read for fill in walk.fills.values() if fill.stands for read in fill.reads))
         walk.hasher.release()
 
+    @property
+    def has_caches(self) -> bool:
+        return bool(self._walk.noted["cache"])
+
     def clear_caches(self) -> None:
         """Empty the user's `functools` caches: they are not in the key, and may have been filled under old settings."""
         for cache in self._walk.noted["cache"]:

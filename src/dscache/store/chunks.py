@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 import time
 from collections.abc import Sequence
@@ -67,9 +68,10 @@ class Chunk:
     def manifest(self) -> Path:
         return self.path.with_suffix(".json")
 
-    def calls(self) -> pa.Table:
-        table = read_stream(self.path, self.calls_at)
-        return table.set_column(2, "start", pa.array(np.cumsum(table["start"].to_numpy())))
+    def calls(self, name: str) -> pa.Array:
+        """One column of its calls."""
+        column = arrays.join(read_stream(self.path, self.calls_at, [CALLS.get_field_index(name)])[0].chunks)
+        return pa.array(np.cumsum(column.to_numpy())) if name == "start" else column
 
     def outputs(self) -> pa.Table:
         return read_stream(self.path)
@@ -83,7 +85,7 @@ class Chunk:
     def content(self) -> Content:
         outputs = self.outputs()
         columns = {**dict(zip(outputs.column_names, outputs.columns)), SHAPE: self.shapes(outputs)}
-        calls = self.calls().combine_chunks().to_batches()[0]
+        calls = pa.record_batch(list(map(self.calls, CALLS.names)), schema=CALLS)
         return Content(calls, pa.table(columns).to_batches(), self.legend, self.seconds, self.use_json)
 
 
@@ -145,13 +147,29 @@ def load_chunks(version: Version, memo: Path | None) -> tuple[list[Chunk], int]:
             sound.append(chunk)
         else:
             damaged += manifest.exists()  # Otherwise it has just been merged.
-    return sorted(sound, key=lambda chunk: chunk.run), damaged
+    since = refreshing_since(version)
+    return sorted(sound, key=lambda chunk: (-chunk.run >= since, chunk.run)), damaged
 
 
-def last_refresh(version: Version) -> int:
+def refreshing_since(version: Version) -> float:
+    """The start of a refresh that has not finished, or infinity. Its calls replace no others until it has."""
+    return (read_sealed(version.folder / "refresh.json") or {}).get("since", math.inf)  # type: ignore[no-any-return]
+
+
+def finish_refresh(version: Version) -> None:
+    (version.folder / "refresh.json").unlink(missing_ok=True)
+
+
+def last_refresh(version: Version, before: float = math.inf) -> int:
     names = (NAME.fullmatch(path.stem) for path in manifests(version) if path.name.startswith("refresh"))
-    return max((int(name[2]) for name in names if name), default=0)
+    return max((int(name[2]) for name in names if name and int(name[2]) < before), default=0)
 
 
 def new_run(version: Version, *, refresh: bool) -> int:
-    return -max(time.time_ns(), last_refresh(version) + 1) if refresh else time.time_ns()
+    if not refresh:
+        return time.time_ns()
+    started = max(time.time_ns(), last_refresh(version) + 1)
+    if refreshing_since(version) > started:
+        with writing(version.store.root):
+            write_sealed(version.folder / "refresh.json", {"since": started})
+    return -started

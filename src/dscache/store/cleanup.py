@@ -13,7 +13,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from dscache.errors import DscacheError
+from dscache.errors import DscacheError, StorageError
+from dscache.files import is_writable
 from dscache.store import inventory, locks
 from dscache.store.chunks import read_chunk
 from dscache.store.folder import KEY, Store, listed
@@ -41,7 +42,8 @@ def configured_cap() -> int | None:
 
 
 def apply_cap(store: Store, cap: int) -> None:
-    if sum(inventory.size_of(path) for version in store.versions() for path in inventory.own_files(version)) > cap:
+    files = (path for version in store.versions() for path in inventory.own_files(version))
+    if is_writable(store.root / "recipes") and sum(map(inventory.size_of, files)) > cap:
         collect(store, max_size=cap)
 
 
@@ -87,7 +89,13 @@ def _surplus(entries: list[Entry], keep: int | None) -> set[str]:
     return {entry.version.key for entry in entries if entry.records or not keep} - wanted
 
 
+def _refuse_read_only(store: Store) -> None:
+    if not is_writable(store.root / "recipes"):
+        raise StorageError(f"Nothing can be removed from {store.root}, which is read-only. Check its permissions.")
+
+
 def _carry_out(store: Store, sweep: Sweep) -> None:
+    _refuse_read_only(store)
     with locks.exclusive(locks.store_lock(store)):
         busy = locks.leased_by_others(store, tidy=True) | locks.running(store)
         for entry in [entry for entry in sweep.removed if entry.version.key in busy]:  # Taken up since we looked.
@@ -110,6 +118,7 @@ def _has_manifest(path: Path) -> bool:
 
 def remove(store: Store, entries: list[Entry], *, dry_run: bool = False) -> Sweep:
     """Forget versions, so that their steps compute again. Files that are in use wait for a later clean-up."""
+    _refuse_read_only(store)
     with locks.exclusive(locks.store_lock(store)):
         if running := [entry for entry in entries if entry.version.key in locks.running(store)]:
             raise DscacheError(f"{running[0].label} is being computed right now. Remove it when that has ended.")

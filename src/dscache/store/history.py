@@ -39,6 +39,7 @@ class Record:
     finished: bool
     rows: int
     fingerprints: list[str]  # Of the result's splits.
+    traits: list[str]  # Digests of the function's own code, the input, and the input's column names.
     report: Report
     last_work: Report  # The latest report that was not a hit, which has the reasons.
 

@@ -10,15 +10,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import xxhash
-
-from dscache.files import TEMPORARY
+from dscache.files import TEMPORARY, checksum
 from dscache.store import chunks, history
 from dscache.store.folder import KEY, Store, Version, listed, read_sealed
 from dscache.store.history import Record
 from dscache.store.streams import is_intact
 
 KEPT_RESULTS = 8  # Older layouts of a version go with the debris. They can be assembled again without a call.
+_FACTS = ("recipe.json", "state.json", "refresh.json")
 _STOCK = re.compile(r"cache-[\w.-]+\.arrow|tmp[a-z0-9_]{8}")
 
 
@@ -71,9 +70,7 @@ def own_files(version: Version) -> list[Path]:
     """Only files with the names that we give. Nothing else is ever counted or removed."""
     if any(folder.is_symlink() for folder in (version.folder, version.chunks, version.results)):
         return []
-    files = [
-        path for path in listed(version.folder) if path.name in ("recipe.json", "state.json") or is_temporary(path)
-    ]
+    files = [path for path in listed(version.folder) if path.name in _FACTS or is_temporary(path)]
     for folder, name in ((version.chunks, chunks.NAME), (version.results, KEY)):
         for path in listed(folder):
             ours = path.suffix in (".arrow", ".json") and name.fullmatch(path.stem)
@@ -84,7 +81,7 @@ def own_files(version: Version) -> list[Path]:
 
 def debris(version: Version) -> list[Path]:
     """What no hit needs: the remains of crashes, damaged chunks, old layouts, and the files of stock steps."""
-    needed = {version.folder / "recipe.json", version.folder / "state.json"}
+    needed = {version.folder / name for name in _FACTS}
     if not version.state():
         for chunk in chunks.load_chunks(version, version.store.memo)[0]:
             needed |= {chunk.path, chunk.manifest}
@@ -117,13 +114,9 @@ def damage(version: Version) -> Iterator[tuple[Path, str]]:
 
 
 def _checksum(path: Path) -> str | None:
-    hasher = xxhash.xxh3_128()
     try:
-        with open(path, "rb") as file:
-            while block := file.read(1 << 20):
-                hasher.update(block)
+        return checksum(path)
     except FileNotFoundError:
         return None
     except OSError:
         return "unreadable"
-    return hasher.hexdigest()

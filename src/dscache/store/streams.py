@@ -64,10 +64,12 @@ def is_intact(path: Path, size: int, checksum: str, memo: Path | None) -> bool:
         return False
 
 
-def read_stream(path: Path, offset: int = 0) -> pa.Table:
+def read_stream(path: Path, offset: int = 0, columns: list[int] | None = None) -> pa.Table:
     with pa.memory_map(str(path)) as file:
         file.seek(offset)
-        return pa.ipc.open_stream(file).read_all()
+        return pa.ipc.open_stream(
+            file, options=pa.ipc.IpcReadOptions(use_threads=False, included_fields=columns)
+        ).read_all()
 
 
 def read_batches(path: Path) -> list[pa.RecordBatch]:

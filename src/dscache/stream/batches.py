@@ -1,4 +1,4 @@
-"""Slabs cut by their real bytes, and read only when a shard needs them."""
+"""Stretches of rows, cut by their real bytes, and read only when a shard needs them."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from dscache.engine.settle import error_text
 from dscache.errors import BadValue, DscacheError, StorageError
 from dscache.files import digest_json, settled, stamp
 from dscache.report import size
-from dscache.stream.feeds import Feed, Slab
+from dscache.stream.feeds import Feed, Stretch
 from dscache.tables import arrays, hf, media
 from dscache.tables.digests import digest_chunks
 
@@ -54,8 +54,8 @@ class Problems(dict[int, str]):
 
 @dataclass(frozen=True)
 class Batch:
-    slab: Slab
-    rows: np.ndarray  # In the slab.
+    stretch: Stretch
+    rows: np.ndarray  # In the stretch.
     paths: list[tuple[int, str]]
     problems: Problems
     bytes: int
@@ -64,26 +64,26 @@ class Batch:
 
     def load(self, settings: Settings) -> pa.RecordBatch:
         """With the files embedded, and without the rows that turn out to be bad."""
-        features, contents = self.slab.features, self._read(settings.readers)
+        features, contents = self.stretch.features, self._read(settings.readers)
         if settings.check_media:
             rows = self._sound_rows()
-            for name, array in self.slab.take(rows).items():
+            for name, array in self.stretch.take(rows).items():
                 self._check(array, features[name], rows, contents)
-        columns = self.slab.take(self._sound_rows())
+        columns = self.stretch.take(self._sound_rows())
         embedded = [media.embed(array, features[name], contents) for name, array in columns.items()]
         return pa.record_batch(embedded, schema=pa.schema({name: hf.arrow_type(features[name]) for name in columns}))
 
     def _sound_rows(self) -> np.ndarray:
-        return self.rows[~np.isin(self.slab.first + self.rows, list(self.problems))]
+        return self.rows[~np.isin(self.stretch.first + self.rows, list(self.problems))]
 
     def _read(self, readers: int) -> dict[str, pa.Buffer]:
-        wanted = [(row, path) for row, path in self.paths if self.slab.first + row not in self.problems]
+        wanted = [(row, path) for row, path in self.paths if self.stretch.first + row not in self.problems]
         paths = list(dict.fromkeys(path for _, path in wanted))
         with ThreadPoolExecutor(max(readers, 1)) as pool:
             found = dict(zip(paths, pool.map(_read, paths) if readers > 1 else map(_read, paths)))
         for row, path in wanted:
             if isinstance(error := found[path], Exception):
-                self.problems.add(self.slab.first + row, _unreadable(path, error))
+                self.problems.add(self.stretch.first + row, _unreadable(path, error))
         return {path: content for path, content in found.items() if isinstance(content, pa.Buffer)}
 
     def _check(self, array: pa.Array, feature: hf.Feature, rows: np.ndarray, contents: dict[str, pa.Buffer]) -> None:
@@ -98,7 +98,7 @@ class Batch:
                     raise
                 except Exception as error:
                     text = f"{path or 'its ' + type(kind).__name__.lower()} does not decode ({error_text(error)})"
-                    self.problems.add(self.slab.first + row, text, BadValue)
+                    self.problems.add(self.stretch.first + row, text, BadValue)
 
 
 def _read(path: str) -> pa.Buffer | Exception:
@@ -136,22 +136,22 @@ def _decode(feature: Any, content: bytes, path: str | None) -> None:
         replace(feature, decode=True).decode_example({"bytes": content, "path": path})
 
 
-def measure(slab: Slab, problems: Problems) -> tuple[np.ndarray, dict[int, list[str]]]:
+def measure(stretch: Stretch, problems: Problems) -> tuple[np.ndarray, dict[int, list[str]]]:
     """The real bytes of each row, and the stamps of its files."""
-    sizes, stamps = slab.sizes.copy(), defaultdict(list)
-    for row, path in sorted(slab.paths):
+    sizes, stamps = stretch.sizes.copy(), defaultdict(list)
+    for row, path in sorted(stretch.paths):
         try:
             length, mark = _size_and_stamp(path)
         except Exception as error:
-            problems.add(slab.first + row, _unreadable(path, error))
+            problems.add(stretch.first + row, _unreadable(path, error))
         else:
             sizes[row] += length
             stamps[row].append(mark)
     for row in np.flatnonzero(sizes > arrays.ROW_BYTES).tolist():
-        files = ", ".join([path for owner, path in slab.paths if owner == row][:3])
+        files = ", ".join([path for owner, path in stretch.paths if owner == row][:3])
         text = f"it takes {size(sizes[row])}{f' with {files}' * bool(files)}, and one Arrow row holds at most 2 GiB"
-        problems.add(slab.first + row, text, BadValue)
-    sizes[[row - slab.first for row in problems]] = 0
+        problems.add(stretch.first + row, text, BadValue)
+    sizes[[row - stretch.first for row in problems]] = 0
     return sizes, stamps
 
 
@@ -172,25 +172,25 @@ def batches(feed: Feed, settings: Settings) -> Iterator[Batch]:
     edges = _shard_edges(feed.length, settings.num_shards)
     counts = [settings.num_shards, feed.length] if edges else []
     options = [settings.shard_bytes, counts, settings.skip, settings.check_media]
-    for slab in feed.slabs():
+    for stretch in feed.stretches():
         found, paths = Problems(settings, feed.split), defaultdict(list)
-        sizes, stamps = measure(slab, found)
-        header = digest_json([options, {name: hf.dump_feature(feature) for name, feature in slab.features.items()}])
-        for row, path in slab.paths:
+        sizes, stamps = measure(stretch, found)
+        header = digest_json([options, {name: hf.dump_feature(feature) for name, feature in stretch.features.items()}])
+        for row, path in stretch.paths:
             paths[row].append(path)
-        shards = np.searchsorted(edges, slab.first + np.arange(len(sizes)), side="right")
+        shards = np.searchsorted(edges, stretch.first + np.arange(len(sizes)), side="right")
         for shard, members in arrays.groups(shards):
             for rows in (members[cut] for cut in arrays.cuts(sizes[members], limit)):
                 problems, numbers = Problems(settings, feed.split), rows.tolist() if stamps or found else []
-                problems.update({row: found[row] for row in (slab.first + n for n in numbers) if row in found})
-                marks, place = [stamps.get(row) for row in numbers], [slab.first + int(rows[0]), len(rows)]
-                digest = digest_json([header, place, _content(slab, rows[sizes[rows] > 0]), marks, problems])
+                problems.update({row: found[row] for row in (stretch.first + n for n in numbers) if row in found})
+                marks, place = [stamps.get(row) for row in numbers], [stretch.first + int(rows[0]), len(rows)]
+                digest = digest_json([header, place, _content(stretch, rows[sizes[rows] > 0]), marks, problems])
                 own = [(row, path) for row in numbers for path in paths.get(row, ())]
-                yield Batch(slab, rows, own, problems, int(sizes[rows].sum()), shard if edges else None, digest)
+                yield Batch(stretch, rows, own, problems, int(sizes[rows].sum()), shard if edges else None, digest)
 
 
-def _content(slab: Slab, rows: np.ndarray) -> object:
-    return slab.identity or [digest_chunks([array]) for array in slab.take(rows).values()]
+def _content(stretch: Stretch, rows: np.ndarray) -> object:
+    return stretch.identity or [digest_chunks([array]) for array in stretch.take(rows).values()]
 
 
 def _shard_edges(length: int | None, count: int | None) -> list[int]:

@@ -7,11 +7,14 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
+from datasets import Image, LargeList, List, Value
 
 from dscache.errors import BadType
-from dscache.tables import arrays, encode
+from dscache.tables import arrays, encode, hf, media
 
 MOST_ROWS = 4096
+_FIXED = {str, int, float, bool, bytes, type(None)}
+_NATURAL = {"str": str, "int": int, "uin": int, "flo": float}  # By how the name of a type starts.
 
 
 class Buffer(NamedTuple):
@@ -40,5 +43,27 @@ def fill(rows: Iterator[Any], first: int, limit: int | None = None) -> Buffer:
 
 
 def _own(value: Any) -> Any:
-    """A generator may fill the same array or list again for its next row."""
-    return value.copy() if type(value) in (np.ndarray, list, dict, bytearray) else value
+    """Before its next row, a generator may fill the same array or list again, or close or seek the same image."""
+    if type(value) in _FIXED:
+        return value
+    if isinstance(value, Mapping):
+        return {name: _own(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(value) if value and type(value[0]) in (int, float) else list(map(_own, value))
+    if media.is_image(value):
+        return media.EncodedImage(media.encode(value, Image()) or {})
+    if hasattr(value, "detach") and hasattr(value, "clone"):
+        return value.detach().clone()
+    return value.copy() if isinstance(value, np.ndarray | bytearray) else value
+
+
+def conformed(value: Any, feature: hf.Feature) -> Any:
+    """As `Dataset.from_generator` under `features=`: other keys are dropped, and "1" becomes 1 or the reverse."""
+    if isinstance(feature, dict) and isinstance(value, Mapping):
+        return {name: conformed(value.get(name), child) for name, child in feature.items()}
+    if isinstance(feature, List | LargeList) and isinstance(value, list | tuple):
+        numbers = value and type(value[0]) is _NATURAL.get(getattr(feature.feature, "dtype", "")[:3]) is not str
+        return value if numbers else [conformed(item, feature.feature) for item in value]
+    if isinstance(feature, Value) and value is not None and type(value) is not _NATURAL.get(feature.dtype[:3]):
+        return feature.encode_example(value)
+    return value

@@ -1,4 +1,4 @@
-"""The rows that `save_to_disk` is given, as slabs whose sizes and files are known before anything is read."""
+"""The rows that `save_to_disk` is given, as stretches whose sizes and files are known before anything is read."""
 
 from __future__ import annotations
 
@@ -22,11 +22,11 @@ Features = dict[str, hf.Feature]
 
 
 @dataclass(frozen=True)
-class Slab:
+class Stretch:
     features: Features
     first: int
     sizes: np.ndarray  # Without the files.
-    paths: list[tuple[int, str]]  # By row of the slab.
+    paths: list[tuple[int, str]]  # By row of the stretch.
     take: Callable[[np.ndarray], Columns]
     identity: str | None = None  # Stands for the whole source, so that the rows need no hashing.
 
@@ -46,10 +46,10 @@ class Feed:
                 f"features= has {list(self.features)}, but the dataset has {rows.column_names}. Name the same columns."
             )
 
-    def slabs(self) -> Iterator[Slab]:
+    def stretches(self) -> Iterator[Stretch]:
         return self._of_dataset(Source(self.rows)) if isinstance(self.rows, Dataset) else self._of_iterable()
 
-    def _of_dataset(self, source: Source) -> Iterator[Slab]:
+    def _of_dataset(self, source: Source) -> Iterator[Stretch]:
         identity = source.identity if len(source.segments) == len(source.features) else None
 
         def cast(name: str, array: pa.Array) -> pa.Array:
@@ -75,9 +75,11 @@ class Feed:
                 for cut in arrays.cuts(source.sizes([name], rows[backed])):
                     found = media.paths(take(first, backed[cut], [name])[name], self.features[name])
                     paths += [(int(backed[cut][row]), path) for row, path in found]
-            yield Slab(self.features, first, source.sizes(source.features, rows), paths, partial(take, first), identity)
+            yield Stretch(
+                self.features, first, source.sizes(source.features, rows), paths, partial(take, first), identity
+            )
 
-    def _of_iterable(self) -> Iterator[Slab]:
+    def _of_iterable(self) -> Iterator[Stretch]:
         rows, first = iter(_undecoded(self.rows)), 0
         while len((buffer := fill(rows, first)).weights):
             count = len(buffer.weights)
@@ -92,7 +94,7 @@ class Feed:
             sizes = np.where(buffer.weights > arrays.ROW_BYTES, buffer.weights, sizes)
             paths = [found for name, array in columns.items() for found in media.paths(array, self.features[name])]
             del buffer
-            yield Slab(dict(self.features), first, sizes, paths, partial(_take, columns))
+            yield Stretch(dict(self.features), first, sizes, paths, partial(_take, columns))
             first += count
 
     def _encode(self, name: str, values: list[Any], first: int) -> pa.Array:

@@ -17,7 +17,7 @@ from datasets import Dataset, Split
 
 from dscache import keys
 from dscache.engine import options as opts
-from dscache.engine import run, scope, shapes
+from dscache.engine import run, scope
 from dscache.engine.assemble import Assembler
 from dscache.engine.job import Desk
 from dscache.engine.layout import Layout, build
@@ -34,12 +34,13 @@ from dscache.files import digest_json
 from dscache.report import Failure
 from dscache.store.chunks import CALLS, Chunk, Content
 from dscache.store.folder import Version
-from dscache.stream.buffers import Buffer, fill
+from dscache.stream.buffers import Buffer, conformed, fill
 from dscache.tables import digests, hf
 
 _OWN = opts.CONTROLS - {"retries", "max_concurrency"}
 _STOCK = {"features", "keep_in_memory", "num_proc", "writer_batch_size", "on_mixed_types"}
 _BUILDER = {"config_name", "dataset_name", "hash", "base_path", "token", "repo_id", "data_dir", "storage_options"}
+_BUILDER |= {"info", "version", "description", "data_files"}
 
 
 def from_generator(
@@ -74,7 +75,12 @@ def from_generator(
     parsed = opts.parse(scope.with_cell(options), _OWN | _STOCK | _BUILDER, "from_generator")
     parsed, kwargs = replace(parsed, new_fingerprint=fingerprint), dict(gen_kwargs or {})
     parts = [_digest(part, number, parsed) for number, part in enumerate(_parts(kwargs))]
-    return run.run(Generation(generator, parsed, kwargs, parts, split))[0]
+    info = options.get("info")
+    parsed = replace(parsed, features=parsed.features or getattr(info, "features", None))
+    dataset = run.run(Generation(generator, parsed, kwargs, parts, split))[0]
+    if info is not None:
+        dataset.info.update(replace(info, features=None))
+    return dataset
 
 
 def _parts(kwargs: dict[str, Any]) -> list[dict[str, Any]]:
@@ -93,16 +99,18 @@ def _part(kwargs: dict[str, Any], number: int) -> dict[str, Any]:
 
 
 def _digest(part: dict[str, Any], number: int, options: Options) -> str:
-    if all(type(item) in (str, int) or isinstance(item, Path) for value in part.values() for item in value):
-        return digest_json(
-            {
-                name: [[str(item), isinstance(item, Path), type(item) is int] for item in value]
-                for name, value in part.items()
-            }
-        )
+    if _is_plain(part):
+        return digest_json(repr(part))
     if options.new_fingerprint:
         return digest_json(number)
     return describe(None, {"gen_kwargs": part}, replace(options, depends_on=()), None).recipe.key
+
+
+def _is_plain(value: Any) -> bool:
+    """Its `repr` says all about it, and is much quicker to hash when there are many parts."""
+    if type(value) in (dict, list, tuple):
+        return all(map(_is_plain, value.items() if type(value) is dict else value))
+    return value is None or type(value) in (str, int, float, bool) or isinstance(value, Path)
 
 
 @dataclass(frozen=True)
@@ -126,6 +134,10 @@ class Generation:
         return [self.options.writer_batch_size, self.options.use_json]
 
     @property
+    def columns(self) -> list[str]:
+        return []
+
+    @property
     def fingerprints(self) -> list[str]:
         return []
 
@@ -136,7 +148,7 @@ class Generation:
         return describe(self.function, {name: value for name, value in parts.items() if value}, self.options, memo)
 
     def ledger(self, capture: keys.Capture, memo: Path | None) -> Ledger:
-        return Ledger(capture.reads, memo, shares=not self.options.new_fingerprint, by_folder=True)
+        return Ledger(capture, self.options, memo, by_folder=True)
 
     def plan(self, chunks: list[Chunk], memo: Path | None) -> Plan:
         calls = Calls([chunk for chunk in chunks if chunk.use_json in (None, self.options.use_json)], memo)
@@ -162,8 +174,8 @@ class Generation:
         ours = np.concatenate([digests.seeded(self.parts[part], 1) for part in wanted] or [stored[:, :0]], axis=1)
         valid = np.flatnonzero(np.isin(stored[0, lasts], ours[0]))
         valid = valid[calls.holding(lasts[valid])] if check else valid
-        matched = digests.match(ours, stored[:, lasts[valid]])
-        members = [sorted(whole[valid[number]].items()) for number in matched[matched >= 0]]
+        matched = digests.match(ours, valid, *stored[:, lasts])
+        members = [sorted(whole[number].items()) for number in matched[matched >= 0]]
         places = np.array([place for found in members for _, place in found], np.int64)
         starts = np.repeat(wanted[matched >= 0], [len(found) for found in members])
         return calls.done(places, starts, starts + 1), places, wanted[matched < 0]
@@ -203,7 +215,9 @@ class _Attempt:
         rows = self._work.function(**{**self._work.kwargs, **_part(self._work.kwargs, self._part)})
         if not isinstance(rows, Iterable) or isinstance(rows, Mapping):
             raise BadType(f"The generator returned {type(rows).__name__}. It must yield rows, as a plain `def`.")
+        features = self._work.options.features
         for row in rows:
+            row = conformed(row, features) if features else row
             self._rows += 1
             yield row
 
@@ -241,7 +255,6 @@ class _Attempt:
     def _add(self, buffer: Buffer, seconds: float) -> bool:
         """False after the last buffer, which is empty."""
         options, count = self._work.options, len(buffer.weights)
-        shapes.refuse_other_columns(buffer.columns, options.features)
         if any(read.kind == "written" for read in self._reads):
             self._made += [text for text in texts_in(buffer.columns, numbers=False) if os.path.exists(text)]
         packer = Packer(options.features, use_json=options.use_json)

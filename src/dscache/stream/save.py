@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from dscache.engine import options as opts
 from dscache.engine import scope
 from dscache.engine.events import Progress, Run
 from dscache.engine.run import DryRunStop
-from dscache.errors import BadType, BadValue, CacheMiss
+from dscache.errors import BadType, BadValue, CacheMiss, suggest
 from dscache.files import digest_json
 from dscache.report import Failure, Report
 from dscache.store import locks
@@ -62,6 +62,10 @@ def save_to_disk(
     limit = parse_size(max_shard_size or "500MB", "max_shard_size")
     settings = Settings(limit, None, num_proc or 1, cell["on_error"] == "skip", check_media)
     feeds = _feeds(source, None if features is None else opts.as_features(features))
+    for name in (
+        num_shards.keys() - (splits := {feed.split or "" for feed in feeds}) if isinstance(num_shards, Mapping) else ()
+    ):
+        raise BadValue(f"num_shards names {name!r}, which is no split of the source.{suggest(name, splits)}")
     work = [(feed, replace(settings, num_shards=_shard_count(feed, num_shards))) for feed in feeds]
     lengths = [feed.length for feed in feeds]
     with Progress(cell.get("name") or folder.name, None if None in lengths else sum(filter(None, lengths))) as progress:
@@ -88,6 +92,8 @@ def _feeds(source: Any, features: Features | None) -> list[Feed]:
             raise BadType(f"save_to_disk takes a dataset or an iterable of rows, not {type(source).__name__}.{fix}")
         if name is not None and (name in ("", ".", "..", PARTIAL) or os.path.basename(name) != name):
             raise BadValue(f"The split {name!r} cannot be the name of a folder. Rename it.")
+    if not splits:
+        raise BadValue("save_to_disk was given no splits. Give a DatasetDict that has at least one.")
     return [Feed(rows, name, features) for name, rows in splits.items()]
 
 
@@ -115,14 +121,19 @@ class _Save:
                 f"{path} holds {kinds[None not in before]}, so {kinds[None in before]} cannot be appended to it."
             )
         if all(isinstance(feed.rows, Dataset) for feed, _ in work):  # This also finds a missing file before any work.
-            slabs = ((slab, Problems(settings, feed.split)) for feed, settings in work for slab in feed.slabs())
-            progress.total_bytes = sum(int(batches.measure(*pair)[0].sum()) for pair in slabs)
+            stretches = (
+                (stretch, Problems(settings, feed.split)) for feed, settings in work for stretch in feed.stretches()
+            )
+            progress.total_bytes = sum(int(batches.measure(*pair)[0].sum()) for pair in stretches)
         resumed = (path / PARTIAL).exists()
         splits = {name: saved for name, saved in before.items() if saved and self._append}
         for feed, settings in work:
             splits[feed.split] = self._split(feed, settings, before.get(feed.split))
         with writing(path, "choose another path"):
             target.publish(path, splits)
+        sources = [file["filename"] for feed, _ in work for file in getattr(feed.rows, "cache_files", ())]
+        if any(Path(file).resolve().is_relative_to(path) and not os.path.exists(file) for file in sources):
+            progress.note("The source came from this folder, and its files are gone. Go on with load_from_disk.")
         reason = "the last save stopped early" if resumed else "appended" if self._append else "the source changed"
         progress.finish(Run(self._report(reason if before or resumed else "", "written"), size=progress.written))
 
@@ -137,10 +148,11 @@ class _Save:
         last = kept[len(kept) - before.appended :] if before and self._append else before.shards if before else []
         old = {name: hf.load_feature(text) for name, text in kept[0].features.items()} if kept else {}
         feed.hints = {name: feature for name, feature in old.items() if _is_declared(feature) and not feed.features}
+        counted = self._progress.reused + self._progress.done
         folders = folder_of(self._path / PARTIAL, feed.split), folder_of(self._path, feed.split)
         with ShardWriter(*folders, [] if self._mode == "refresh" else last, settings, self._progress) as writer:
             for batch in batches.batches(feed, settings):  # Errors of the source itself pass through as they are.
-                _joined(old, batch.slab.features)
+                _joined(old, batch.stretch.features)
                 self._may_write(writer.knows(batch))
                 with writing(self._path, "choose another path"):
                     writer.add(batch)
@@ -149,6 +161,8 @@ class _Save:
                 if before and kept and fresh and _contents(fresh) == _contents(last):
                     self._progress.note("These rows are what the last save appended, so they are not added again.")
                     return before
+                if before and not kept and self._progress.reused + self._progress.done == counted:
+                    self._refuse_nothing(feed, writer.failures)
                 shards = writer.unify([*kept, *fresh], features)
         self._failures += [Failure(row, error, feed.split) for row, error in sorted(writer.failures)]
         described = before if before and self._append else self._describe(feed)
@@ -156,6 +170,16 @@ class _Save:
         state = {**described.state, "_fingerprint": digest_json(held)[:24]}
         info = {**described.info, "features": datasets.Features(features).to_dict()}
         return Saved(shards, state, info, len(fresh) if self._append else 0)
+
+    def _refuse_nothing(self, feed: Feed, failures: list[tuple[int, str]]) -> None:
+        """An empty list or dataset is meant to be empty. No rows for another reason must not cost the saved ones."""
+        if failures or isinstance(feed.rows, Iterator):
+            cause = (
+                f"Every row failed ({Failure(*min(failures))})"
+                if failures
+                else "The iterator gave no rows, and may have been used up"
+            )
+            raise BadValue(f"{cause}, so {self._path} is left as it is. To save no rows, pass an empty list.")
 
     def _may_write(self, known: bool) -> None:
         if not known and self._mode == "cached-only":

@@ -117,7 +117,9 @@ class ShardWriter(ExitStack):
 
     def _is_full(self, shard: _Open, batch: Batch) -> bool:
         large = batch.shard is None and shard.bytes + batch.bytes > self._settings.shard_bytes
-        return large or shard.number != batch.shard or (batch.shard is None and shard.features != batch.slab.features)
+        return (
+            large or shard.number != batch.shard or (batch.shard is None and shard.features != batch.stretch.features)
+        )
 
     def _follow(self, shard: Shard, batch: Batch) -> None:
         failures = shard.batches[len(self._matched)][1]
@@ -125,7 +127,7 @@ class ShardWriter(ExitStack):
         self._progress.reused += len(batch.rows) - len(failures)
         self._progress.total_bytes = self._progress.total_bytes and self._progress.total_bytes - batch.bytes
         self._progress.advance(failed=len(failures))
-        self._matched.append((batch.slab.features, batch.shard))
+        self._matched.append((batch.stretch.features, batch.shard))
         if len(self._matched) == len(shard.batches):
             self.shards.append(shard)
             self._following, self._matched = None, []
@@ -152,12 +154,12 @@ class ShardWriter(ExitStack):
         return self._open
 
     def _write(self, batch: Batch) -> None:
-        if self._open and self._open.features != batch.slab.features:  # Under `num_shards` it cannot just end here.
+        if self._open and self._open.features != batch.stretch.features:  # Under `num_shards` it cannot just end here.
             self._close()
-            self._copy(self.shards.pop(), batch.slab.features, None, batch.shard)
-        shard = self._open or self._start(batch.slab.features, batch.shard)
+            self._copy(self.shards.pop(), batch.stretch.features, None, batch.shard)
+        shard = self._open or self._start(batch.stretch.features, batch.shard)
         loaded = batch.load(self._settings)
-        shard.write(loaded, batch.slab.features)
+        shard.write(loaded, batch.stretch.features)
         shard.batches.append([batch.digest, sorted(map(list, batch.problems.items()))])
         self.failures += batch.problems.items()
         self._progress.advance(len(batch.rows) - len(batch.problems), len(batch.problems), batch.bytes)

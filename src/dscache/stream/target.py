@@ -21,7 +21,9 @@ from dscache.store.streams import read_stream
 from dscache.stream.shards import Shard, texts
 
 STATE, INFO, SPLITS, PARTIAL = "state.json", "dataset_info.json", "dataset_dict.json", ".dscache-partial"
-_LITTER = re.compile(rf"\.DS_Store|Thumbs\.db|desktop\.ini|\..+\.dscache\.(lock|json)|[0-9a-f]{{32}}{re.escape(TEMPORARY)}")
+_LITTER = re.compile(
+    rf"\.DS_Store|Thumbs\.db|desktop\.ini|\.ipynb_checkpoints|\..+\.dscache\.(lock|json)|[0-9a-f]{{32}}{re.escape(TEMPORARY)}"
+)
 _OF_A_DATASET = re.compile(r"data-\d+-(of-\d+|[0-9a-f]{16})\.arrow|cache-[\w.-]+\.arrow|tmp\w{8}|dataset_info\.json")
 
 
@@ -70,18 +72,23 @@ def read_saved(folder: Path) -> Saved | None:
 def refuse_foreign(path: Path) -> None:
     if path.exists() and not path.is_dir():
         raise StorageError(f"{path} is a file. Choose a new or empty folder, or one that holds a saved dataset.")
-    if foreign := _foreign(path, (path / PARTIAL).exists(), splits_in(path)):
+    if foreign := _foreign(path, (path / PARTIAL).exists(), _own_folders(path)):
         raise StorageError(
             f"{path} holds {os.path.relpath(foreign[0], path)!r}, which is not part of a saved dataset, so it is left "
             "as it is. Choose a new or empty folder, or move that away."
         )
 
 
-def _foreign(folder: Path, unfinished: bool, splits: list[str | None]) -> list[Path]:
+def _own_folders(path: Path) -> list[str]:
+    """Those of the saved dataset's splits, and of the splits that an unfinished save was writing or replacing."""
+    return [*filter(None, splits_in(path)), *(child.name for child in listed(path / PARTIAL) if child.is_dir())]
+
+
+def _foreign(folder: Path, unfinished: bool, splits: list[str]) -> list[Path]:
     state, foreign = _state(folder), []
     named = {STATE, *(file.get("filename") for file in state["_data_files"])} if state else set()
     for path in listed(folder):
-        if path.is_dir() and not path.is_symlink() and (unfinished or path.name in splits):
+        if path.is_dir() and not path.is_symlink() and path.name in (PARTIAL, *splits):
             foreign += _foreign(path, unfinished, []) if path.name != PARTIAL else []
         elif not (path.name in named or _LITTER.fullmatch(path.name) or (path.name == SPLITS and read_json(path))):
             foreign += [path] * (path.is_dir() or not ((state or unfinished) and _OF_A_DATASET.fullmatch(path.name)))
@@ -100,7 +107,8 @@ def publish(path: Path, splits: dict[str | None, Saved]) -> None:
     )
     one_switch = not before or before == list(splits) == [None]
     if not same and (one_switch or not _swap(path, spare, splits)):
-        (path / PARTIAL).mkdir(parents=True, exist_ok=True)
+        for name in [*before, *splits]:
+            folder_of(path / PARTIAL, name).mkdir(parents=True, exist_ok=True)
         for marker in () if one_switch else (SPLITS, STATE):  # A mix of two datasets must not load.
             (path / marker).unlink(missing_ok=True)
         for name, saved in splits.items():
@@ -159,7 +167,7 @@ def _sweep(path: Path, splits: dict[str | None, Saved]) -> None:
     needed = {path / SPLITS} if None not in splits else set()
     for name, saved in splits.items():
         needed |= {folder_of(path, name) / file for file in (STATE, INFO, *(shard.filename for shard in saved.shards))}
-    for folder in [*(child for child in listed(path) if child.is_dir() and child.name != PARTIAL), path]:
+    for folder in [*(path / name for name in _own_folders(path)), path]:
         for file in listed(folder):
             with suppress(OSError):
                 if file not in needed and (

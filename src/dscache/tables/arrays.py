@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 SLAB_BYTES = 8 << 20
+SMALL_BYTES = 1 << 20
 SLAB_ROWS = 1 << 15
 JOIN_BYTES = 64 << 20  # More than this stays in pieces, well clear of Arrow's 2 GiB.
 ROW_BYTES = 2**31 - 2  # What one Arrow value can hold.
@@ -168,7 +170,7 @@ def interleave(pieces: Iterable[tuple[np.ndarray, pa.Array]], length: int, kind:
 
 def rebatch(batches: list[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
     """Join small neighbours, since every record batch costs time whenever its file is opened."""
-    for cut in cuts(np.array([batch.nbytes for batch in batches], np.int64)):
+    for cut in cuts(np.array([batch.nbytes for batch in batches], np.int64), SMALL_BYTES):
         run = batches[cut]
         yield from run if len(run) == 1 else pa.Table.from_batches(run).combine_chunks().to_batches()
 
@@ -201,6 +203,16 @@ class Column:
         for places, chunk, rows in self._locate(positions):
             result[places] = measure(chunk[rows]) if isinstance(rows, slice) else measure(chunk)[rows]
         return result
+
+    def estimate(self, spans: np.ndarray) -> np.ndarray | None:
+        """The bytes of runs of rows, from the sizes of the chunks alone. None if a chunk is too large to tell."""
+        if not self.chunks or np.diff(self._bytes).max() > SMALL_BYTES:
+            return None
+        return np.asarray(np.diff(np.interp(spans, self.starts, self._bytes))[:, 0]).astype(np.int64)
+
+    @cached_property
+    def _bytes(self) -> np.ndarray:
+        return running([chunk.nbytes for chunk in self.chunks])
 
     def take(self, positions: np.ndarray) -> pa.Array:
         """The rows as one array, so ask only for what `cuts` allows."""

@@ -11,6 +11,7 @@ import xxhash
 
 from dscache.tables import arrays
 
+MATCH_WINDOW = 1 << 18
 Digests = np.ndarray  # Two rows of uint64, with one column for each digest.
 
 
@@ -154,16 +155,18 @@ def _ranks(ordered: np.ndarray) -> np.ndarray:
     return places
 
 
-def match(wanted: Digests, stored: Digests) -> np.ndarray:
-    """The place in `stored` of each wanted digest, or -1. The n-th of equal digests gets the n-th place."""
+def match(wanted: Digests, places: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """Which of the `places` in `low` and `high` has each wanted digest, or -1. Equal digests take them in turn."""
     found = np.full(wanted.shape[1], -1)
-    if not stored.shape[1]:
-        return found
-    want_order, have_order = np.argsort(wanted[0], kind="stable"), np.argsort(stored[0], kind="stable")
-    ordered = wanted[0][want_order]
-    places = np.searchsorted(stored[0][have_order], ordered) + _ranks(ordered)
-    inside = places < len(have_order)
-    places = have_order[np.minimum(places, len(have_order) - 1, out=places)]
-    equal = inside & (stored[0][places] == ordered) & (stored[1][places] == wanted[1][want_order])
-    found[want_order[equal]] = places[equal]
+    places = places[np.argsort(low[places], kind="stable")]
+    low, taken = low[places], np.zeros(len(places), np.int32)
+    for start in range(0, len(found) if len(places) else 0, MATCH_WINDOW):
+        order = start + np.argsort(wanted[0, start : start + MATCH_WINDOW], kind="stable")
+        ordered = wanted[0][order]
+        firsts = np.minimum(np.searchsorted(low, ordered), len(low) - 1)
+        turns = firsts + taken[firsts] + _ranks(ordered)
+        inside, turns = turns < len(low), np.minimum(turns, len(low) - 1)
+        equal = inside & (low[turns] == ordered) & (high[places[turns]] == wanted[1][order])
+        found[order[equal]] = places[turns[equal]]
+        taken[firsts[equal]] = (turns - firsts + 1)[equal]
     return found

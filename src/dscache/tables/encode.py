@@ -20,6 +20,7 @@ Values = Any  # A list, or an array whose first axis counts the values.
 ERRORS = (TypeError, ValueError, OverflowError, KeyError, AttributeError, pa.ArrowException)
 _SCALARS = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_(), bytes: pa.binary()}
 _LISTS = {list, tuple, set, frozenset}
+_NO_NUMBERS = (str, bytes, list, dict)
 
 
 class Mixed(ValueError):
@@ -47,6 +48,10 @@ class Inference:
         """`depth` is below 2 only where `datasets` recognises images: at the top, and in one list."""
         if isinstance(values, np.ndarray):
             return self._from_array(values) if _is_numeric(values) else self.build(_items(values), depth)
+        if len(values) and type(values[0]) is str:
+            with suppress(*ERRORS):  # Arrow checks that all are text as it goes, which saves a pass.
+                if (array := pa.array(values)).type == pa.string():
+                    return Encoded(array, Value("string"))
         kinds = set(map(type, values))
         nulls = _nulls(values) if NoneType in kinds else None
         kinds.discard(NoneType)
@@ -105,6 +110,8 @@ class Inference:
         return Encoded(array, {name: field.feature for name, field in fields.items()})
 
     def _from_others(self, values: list[Any], present: list[Any], depth: int) -> Encoded:
+        if not self.strict and any(map(_is_nan, present)) and any(isinstance(v, _NO_NUMBERS) for v in present):
+            return self.build([None if _is_nan(value) else value for value in values], depth)
         kinds = set(map(kind_of, present))
         self.typed |= isinstance(present[0], np.generic)
         if len(kinds) > 1 and self.strict:
@@ -136,6 +143,10 @@ def _scalars(values: list[Any], kind: type) -> Encoded:
     return Encoded(array, Value(str(array.type).replace("double", "float64")))
 
 
+def _is_nan(value: Any) -> bool:
+    return isinstance(value, float) and value != value
+
+
 def _nulls(values: list[Any]) -> np.ndarray:
     return np.array([value is None for value in values], bool)
 
@@ -165,6 +176,8 @@ def simplified(value: Any) -> Any:
         return media.encode(value, Image())
     if isinstance(value, pa.Scalar):
         return value.as_py()
+    if type(value).__name__ == "NAType":  # pandas.NA
+        return None
     for base, convert in _BASES:
         if isinstance(value, base):
             return convert(value)
@@ -218,6 +231,8 @@ def encode_as(values: Values, feature: hf.Feature) -> pa.Array:
         return arrays.nest(encode_as(items, feature.feature), offsets, _nulls(values)).cast(hf.arrow_type(feature))
     if _encodes_itself(feature):
         return pa.array([None if value is None else feature.encode_example(value) for value in values], feature())
+    if isinstance(feature, Value) and arrays.is_text(feature()):
+        values = [None if _is_nan(value) else value for value in values]
     try:
         natural = Inference(strict=False).build(values).array
     except Mixed:

@@ -92,12 +92,20 @@ class Segment:
 
 
 def build_dataset(
-    columns: dict[str, list[Segment]], info: Any, split: Any, indices: MemoryMappedTable | None, fingerprint: str
+    columns: dict[str, list[Segment]],
+    info: Any,
+    split: Any,
+    indices: MemoryMappedTable | None,
+    fingerprint: str,
+    lead: MemoryMappedTable | None = None,
 ) -> Dataset:
-    """Join columns without a copy, in linear time, and so that pickling keeps their order."""
+    """Join columns without a copy, in linear time, and so that pickling keeps their order.
+
+    Stock steps write beside the first file, so an empty `lead` sends them elsewhere.
+    """
     ends = {name: np.cumsum([segment.length for segment in segments]) for name, segments in columns.items()}
     edges = sorted({0, *(int(end) for column in ends.values() for end in column)})
-    bands = []
+    bands = [[lead]] if lead is not None else []
     for start, stop in list(zip(edges, edges[1:])) or [(0, 0)]:
         cut = []
         for name, segments in columns.items():

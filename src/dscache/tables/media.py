@@ -28,9 +28,13 @@ def holds(feature: hf.Feature, test: Callable[[hf.Feature], bool] = is_media) ->
     return holds(feature.feature, test) if isinstance(feature, List | LargeList) else test(feature)
 
 
+class EncodedImage(dict[str, Any]):
+    """The stored form of a PIL image, which still tells that its column is an `Image`."""
+
+
 def is_image(value: object) -> bool:
     module = sys.modules.get("PIL.Image")
-    return module is not None and isinstance(value, module.Image)
+    return module is not None and isinstance(value, (module.Image, EncodedImage))
 
 
 def encode(value: Any, feature: hf.Feature) -> dict[str, Any] | None:
@@ -42,16 +46,21 @@ def encode(value: Any, feature: hf.Feature) -> dict[str, Any] | None:
     if isinstance(value, bytes | bytearray | memoryview):
         return {"bytes": value, "path": None}
     if is_image(value):
-        return _encode_image(value)
+        return dict(value) if isinstance(value, EncodedImage) else _encode_image(value)
     if isinstance(value, Mapping) and isinstance(feature, Audio) and value.get("array") is not None:
         return {"bytes": _wav(value), "path": None}
     if isinstance(value, Mapping) and (value.get("bytes") is not None or value.get("path") is not None):
         return {"bytes": value.get("bytes"), "path": None if value.get("path") is None else os.fspath(value["path"])}
     if hasattr(value, "detach"):
-        value = hf.to_python(value)
-        if isinstance(feature, Image) and value.ndim == 3 and value.shape[0] in (1, 3, 4) and value.shape[2] > 4:
-            value = value[0] if len(value) == 1 else np.moveaxis(value, 0, -1)  # torch puts channels first.
+        value = channels_last(hf.to_python(value)) if isinstance(feature, Image) else hf.to_python(value)
     return dict(feature.encode_example(value))
+
+
+def channels_last(pixels: np.ndarray) -> np.ndarray:
+    """torch puts them first."""
+    if pixels.ndim == 3 and pixels.shape[0] in (1, 3, 4) and pixels.shape[2] > 4:
+        return np.asarray(pixels[0] if len(pixels) == 1 else np.moveaxis(pixels, 0, -1))
+    return pixels
 
 
 def _encode_image(image: Any) -> dict[str, Any]:

@@ -60,6 +60,16 @@ class Source:
             total += self.column(name).measure(positions)
         return total
 
+    def weigh(self, name: str, spans: np.ndarray) -> np.ndarray:
+        """About the bytes that a column has in each run of rows."""
+        column, lengths = self.column(name), spans[:, 1] - spans[:, 0]
+        if fixed := arrays.width(column.type):
+            return np.asarray(lengths * fixed)
+        if self.indices is None and (found := column.estimate(spans)) is not None:
+            return found
+        sizes = self.sizes([name], arrays.ranges(spans[:, 0], lengths))
+        return sizes if len(sizes) == len(spans) else np.add.reduceat(sizes, arrays.running(lengths)[:-1])
+
     @cached_property
     def _blocks(self) -> list[list[tuple[Any, str | None]]]:
         maps = Maps()

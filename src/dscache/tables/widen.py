@@ -72,6 +72,14 @@ def _family(kind: pa.DataType) -> str:
     return str(kind).removeprefix("large_").split("[")[0].split("(")[0].rstrip("0123456789").removesuffix("_view")
 
 
+def reshaped(lists: hf.Feature, original: hf.Feature) -> list[hf.Feature]:
+    """An `Array2D` or the like in the shape of `original`, with the type of the items of nested lists."""
+    while isinstance(lists, List):
+        lists = lists.feature
+    fits = hasattr(original, "shape") and isinstance(lists, Value) and _family(lists()) == "number"
+    return [type(original)(original.shape, lists.dtype)] if fits else []
+
+
 def narrow(array: pa.Array, feature: hf.Feature) -> hf.Feature:
     """The feature that these rows alone would have been given: null wherever they have no value."""
     if array.null_count == len(array):
@@ -172,9 +180,7 @@ def _pixels(row: pa.Scalar) -> np.ndarray | None:
     while arrays.is_list(items.type):
         shape.append(len(items[0]) if len(items) else 0)
         items = items.flatten()
-    pixels = np.asarray(items.to_numpy(zero_copy_only=False)).reshape(shape)
-    if pixels.ndim == 3 and pixels.shape[0] in (1, 3, 4) and pixels.shape[2] > 4:
-        pixels = np.moveaxis(pixels, 0, -1).squeeze()  # torch puts channels first.
+    pixels = media.channels_last(np.asarray(items.to_numpy(zero_copy_only=False)).reshape(shape))
     if pixels.ndim not in (2, 3) or (pixels.ndim == 3 and (pixels.dtype.kind == "f" or (pixels >> 8).any())):
         raise Misfit("the numbers are not pixels")
     return pixels.astype(np.uint8) if pixels.ndim == 3 else pixels

@@ -35,19 +35,26 @@ class _Borrowed(Pool):
         self.width = getattr(executor, "_max_workers", None) or os.cpu_count() or 1
 
     def _submit(self, *call: Any) -> Future[Any]:
-        self._futures = [*(future for future in self._futures if not future.done()), self._executor.submit(*call)]
-        return self._futures[-1]
+        try:
+            task: Future[Any] = self._executor.submit(*call)
+        except RuntimeError as error:
+            raise DscacheError(
+                f"The executor takes no tasks: {error}. Start a new one and run the step again."
+            ) from error
+        self._futures = [*(future for future in self._futures if not future.done()), task]
+        return task
 
     def __exit__(self, *_: object) -> None:
         wait([future for future in self._futures if not future.cancel()], GRACE_SECONDS)
 
 
 class Threads(_Borrowed):
-    def __init__(self, executor: ThreadPoolExecutor, job: Job, ledger: Ledger, watch: Watch) -> None:
+    def __init__(
+        self, executor: ThreadPoolExecutor, job: Job, ledger: Ledger, watch: Watch, ranks: dict[int, int]
+    ) -> None:
         super().__init__(executor)
         self._station, self._wanted = Station(job, ledger, watch), True
-        self._ranks: dict[int, int] = {}
-        self._lock = threading.Lock()
+        self._ranks, self._lock = ranks, threading.Lock()
 
     def submit(self, spans: np.ndarray) -> Future[Any]:
         return self._submit(self._perform, spans)
@@ -99,14 +106,7 @@ class Remote(_Borrowed):
 
     def submit(self, spans: np.ndarray, payload: bytes | None = None) -> Future[Any]:
         nonce = uuid.uuid4().hex  # Dask merges submissions that are equal.
-        try:
-            return self._submit(
-                perform, str(self._ticket), spans, _Opaque(dict(self._ranks), payload, os.getpid()), nonce
-            )
-        except RuntimeError as error:
-            raise DscacheError(
-                f"The executor takes no tasks: {error}. Start a new one and run the step again."
-            ) from error
+        return self._submit(perform, str(self._ticket), spans, _Opaque(dict(self._ranks), payload, os.getpid()), nonce)
 
     def follow_up(self, future: Future[Any], spans: np.ndarray) -> Reply | Future[Any]:
         try:
