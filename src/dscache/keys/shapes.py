@@ -131,6 +131,8 @@ def cached_properties(cls: type) -> frozenset[str]:
 def reduced(value: Any) -> tuple[dict[str, Any], list[Any]]:
     """An object as pickle sees it: its named attributes, and whatever else it is made from."""
     cls: Any = type(value)
+    if hasattr(cls, "__getattr__") and all(it in (object, dict) or origin.is_user_class(it) for it in cls.__mro__):
+        return attributes(value), native_content(value)  # Python 3.10 would ask that hook for `__getstate__`.
     with warnings.catch_warnings(record=True) if cls.__module__ == "itertools" else nullcontext():  # Deprecated.
         recipe = copyreg.dispatch_table[cls](value) if cls in copyreg.dispatch_table else cls.__reduce_ex__(value, 4)
     if isinstance(recipe, str):
