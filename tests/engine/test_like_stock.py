@@ -4,6 +4,7 @@ import json
 import pickle
 import tempfile
 
+import datasets
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -249,6 +250,7 @@ def embed_in_place(batch):
     return batch
 
 
+@pytest.mark.skipif(not hasattr(datasets, "Json"), reason="this release of datasets refuses these values")
 @pytest.mark.parametrize(
     ("function", "options"),
     [

@@ -62,10 +62,9 @@ def check_cached_map(folder, cases):
 
 @pytest.mark.once
 def test_cached_map_agrees_on_a_sample_of_the_cases(tmp_path):
-    check_cached_map(tmp_path, [case for case in PLAIN if case.name != RETURNS_PLACE][::15])
+    check_cached_map(tmp_path, PLAIN[::15])
 
 
 @pytest.mark.once
-@pytest.mark.xfail(strict=True, reason="the engine does not add keys.read_place() to a call that returns such a path")
 def test_a_moved_project_does_not_return_paths_in_its_old_place(tmp_path):
     check_cached_map(tmp_path, [case for case in PLAIN if case.name == RETURNS_PLACE])

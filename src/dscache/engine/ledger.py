@@ -10,6 +10,7 @@ import time
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -46,6 +47,7 @@ class Ledger:
         self._patterns: dict[tuple[str, str], set[str]] = {}
         self._pending: dict[Read, list[Claim]] = {}
         self._memo, self._by_folder, self._lock = memo, by_folder, threading.Lock()
+        self._root = os.path.join(keys.project_root(), "")
         self._since = time.time_ns() - 2_000_000_000
 
     @property
@@ -127,6 +129,12 @@ class Ledger:
             paths += _starting_with(written, whole + os.sep) + [text] * self.is_new_file(text)
         return list(dict.fromkeys(keys.read_file(path, self._memo) for path in paths))
 
+    def note_place(self, texts: Iterable[str]) -> None:
+        """Paths in a key count relative to the project, so one that is returned in full ties the calls to its place."""
+        if any(text.startswith(self._root) for text in texts):
+            with self._lock:
+                self._shared.setdefault((place := keys.read_place())[:3], place)
+
     def is_new_file(self, text: str) -> bool:
         """Native writers such as `torch.save` open files unseen."""
         try:
@@ -175,6 +183,11 @@ def texts_in(value: Any, *, numbers: bool = True) -> Iterator[str]:
     elif isinstance(value, list | tuple) and value and not isinstance(value[0], float if numbers else int | float):
         for item in value:
             yield from texts_in(item, numbers=numbers)
+
+
+def sample_texts(values: list[Any]) -> list[str]:
+    """From a few of a column's values, which is enough to tell whether it holds paths."""
+    return [text for value in values[:: max(len(values) // 8, 1)] for text in islice(texts_in(value, numbers=False), 4)]
 
 
 def dump_reads(reads: Iterable[Read]) -> str | None:

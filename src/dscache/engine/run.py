@@ -45,7 +45,7 @@ def run(work: Work) -> list[Any]:
             results = attempt.recall() or attempt.produce()
         except Exception as error:
             if hasattr(error, "dscache_place"):
-                error.__traceback__ = _without_our_frames(error.__traceback__)
+                raise error.with_traceback(_without_our_frames(error.__traceback__))  # noqa: B904
             raise
         finally:
             scope.inside_step.reset(token)

@@ -14,7 +14,7 @@ from dscache import keys
 from dscache.engine import pack, shapes
 from dscache.engine.calls import Burst
 from dscache.engine.job import Desk
-from dscache.engine.ledger import Value, texts_in
+from dscache.engine.ledger import Value, sample_texts, texts_in
 from dscache.engine.options import Options
 from dscache.engine.outputs import Group, grouped
 from dscache.engine.plan import halves
@@ -149,7 +149,7 @@ class Settler:
         for values in group.columns.values():
             if not isinstance(values, list):
                 continue
-            samples = (next(texts_in(value, numbers=False), "") for value in values[:: max(len(values) // 8, 1)])
+            ledger.note_place(samples := sample_texts(values))
             if wrote or any(map(ledger.is_new_file, samples)):
                 for call, start, stop in zip(group.calls.tolist(), bounds, bounds[1:]):
                     texts = (text for value in values[start:stop] for text in texts_in(value, numbers=False))

@@ -1,7 +1,7 @@
 """Keys: what decides the result of a function, what it reads while it runs, and how to send it to a worker."""
 
 from dscache.keys.capture import Capture, describe, fingerprint
-from dscache.keys.origin import is_user_code
+from dscache.keys.origin import is_user_code, project_root
 from dscache.keys.packing import pack
 from dscache.keys.privacy import redact
 from dscache.keys.reads import Read, holds, path_of, read_change, read_file, read_place
@@ -23,6 +23,7 @@ __all__ = [
     "observe",
     "pack",
     "path_of",
+    "project_root",
     "read_change",
     "read_file",
     "read_place",

@@ -21,7 +21,7 @@ from dscache.engine import run, scope
 from dscache.engine.assemble import Assembler
 from dscache.engine.job import Desk
 from dscache.engine.layout import Layout, build
-from dscache.engine.ledger import Ledger, texts_in
+from dscache.engine.ledger import Ledger, sample_texts, texts_in
 from dscache.engine.options import Options
 from dscache.engine.outputs import SET
 from dscache.engine.pack import Packer
@@ -257,6 +257,8 @@ class _Attempt:
         options, count = self._work.options, len(buffer.weights)
         if any(read.kind == "written" for read in self._reads):
             self._made += [text for text in texts_in(buffer.columns, numbers=False) if os.path.exists(text)]
+        for values in buffer.columns.values():
+            self._desk.ledger.note_place(sample_texts(values))
         packer = Packer(options.features, use_json=options.use_json)
         shape = Shape("replace", tuple(Entry(name, SET, True) for name in buffer.columns))
         batches = packer.batches(shape, buffer.columns, buffer.weights)

@@ -22,7 +22,7 @@ def plain(array: pa.Array) -> pa.Array:
     if isinstance(array, pa.ExtensionArray):
         return plain(array.storage)
     if pa.types.is_dictionary(kind):
-        return plain(array.dictionary_decode())
+        return plain(array.dictionary_decode() if len(array.dictionary) else pa.nulls(len(array), kind.value_type))
     if pa.types.is_map(kind):
         entry = pa.struct([kind.key_field, kind.item_field])
         return array.view(pa.list_(pa.field("entries", entry, nullable=False)))

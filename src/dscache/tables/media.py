@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from datasets import Audio, Image, LargeList, List
+from datasets import Audio, Image, LargeList, List, Video
 
 from dscache.errors import BadValue, DscacheError
 from dscache.tables import arrays, hf
@@ -19,7 +19,7 @@ STORAGE = pa.struct({"bytes": pa.binary(), "path": pa.string()})
 
 
 def is_media(feature: hf.Feature) -> bool:
-    return hasattr(feature, "embed_storage")
+    return hasattr(feature, "embed_storage") or isinstance(feature, Video)  # It has none in datasets 4.0.
 
 
 def holds(feature: hf.Feature, test: Callable[[hf.Feature], bool] = is_media) -> bool:
