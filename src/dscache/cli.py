@@ -6,6 +6,7 @@ import argparse
 import io
 import sys
 from collections.abc import Sequence
+from importlib.metadata import version
 
 from dscache import commands
 from dscache.errors import DscacheError
@@ -13,6 +14,7 @@ from dscache.errors import DscacheError
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="dscache", description="See and tidy the cache of dscache.")
+    parser.add_argument("--version", action="version", version=f"dscache {version('dscache')}")
     commands.add_commands(parser.add_subparsers(required=True, metavar="COMMAND"))
     try:
         answer = commands.answer(parser.parse_args(argv))

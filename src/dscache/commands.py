@@ -7,7 +7,7 @@ import json
 import time
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from dscache.errors import BadValue, suggest
@@ -71,12 +71,13 @@ def by_step(entries: list[Entry]) -> dict[StepName, list[tuple[Entry, Record | N
 
 def ls(store: Store, _: argparse.Namespace) -> Answer:
     entries = inventory.entries(store)
-    rows, data = [("step", "project", "version", "rows", "size", "last used")], []
+    rows, data = [("step", "function", "project", "version", "rows", "size", "last used")], []
     for step, uses in by_step(entries).items():
         versions = [_version(entry, record) for entry, record in uses]
         data.append(
             {
                 "name": step.label,
+                "function": step.function,
                 "project": step.project,
                 "size": sum(v["size"] for v in versions),
                 "versions": versions,
@@ -84,7 +85,7 @@ def ls(store: Store, _: argparse.Namespace) -> Answer:
         )
         for place, version in enumerate(versions):
             count = f"{version['rows']:,}" + " (unfinished)" * (not version["finished"])
-            names = ("", "") if place else (step.label, step.project)
+            names = ("", "", "") if place else (step.label, step.function, step.project)
             rows.append((*names, version["key"][:8], count, size(version["size"]), ago(time.time() - version["used"])))
     total = f"{size(sum(entry.size for entry in entries))} in {store.root}"
     return Answer(f"{table(rows)}\n{total}" if entries else f"The cache in {store.root} is empty.", data)
@@ -124,10 +125,15 @@ def why(store: Store, arguments: argparse.Namespace) -> Answer:
         raise _unknown(arguments.step, everything)
     if not found:
         return Answer("No step has run yet.", None)
-    latest, text = found[0], str(found[0].report)
-    if latest.report.status == "hit" and latest.last_work.status != "hit":
-        text += f"\n\nWhen it last computed:\n{latest.last_work}"
+    latest = found[0]
+    steps = {record.step: record for record in reversed(found)} if arguments.step else {latest.step: latest}
+    text = "\n\n".join(map(_reasons, sorted(steps.values(), key=lambda record: record.time)))
     return Answer(text, {**latest.report.to_json(), "key": latest.key, "last_work": latest.last_work.to_json()})
+
+
+def _reasons(record: Record) -> str:
+    earlier = record.report.status == "hit" and record.last_work.status != "hit"
+    return str(record.report) + f"\n\nWhen it last computed:\n{record.last_work}" * earlier
 
 
 def rm(store: Store, arguments: argparse.Namespace) -> Answer:
@@ -143,8 +149,21 @@ def rm(store: Store, arguments: argparse.Namespace) -> Answer:
     }
     if not keys:
         raise _unknown(label, everything)
-    sweep = cleanup.remove(store, [entry for entry in entries if entry.version.key in keys], dry_run=arguments.dry_run)
-    return describe_sweep(sweep, arguments.dry_run)
+    chosen, steps = [entry for entry in entries if entry.version.key in keys], {record.step for record in named}
+    shared = [entry for entry in chosen if steps and any(record.step not in steps for record in entry.records)]
+    sweep = cleanup.remove(store, [entry for entry in chosen if entry not in shared], dry_run=arguments.dry_run)
+    found = describe_sweep(sweep, arguments.dry_run)
+    for entry in shared:
+        other, key = (
+            next(record.step.label for record in entry.records if record.step not in steps),
+            entry.version.key[:8],
+        )
+        found = replace(
+            found, text=f"{found.text}\nThe step {other} uses {key} too, so it stays. `rm {key}` removes it."
+        )
+    if not arguments.dry_run:
+        cleanup.forget(store, [record for entry in shared for record in entry.records if record.step in steps])
+    return found
 
 
 def gc(store: Store, arguments: argparse.Namespace) -> Answer:
@@ -161,7 +180,7 @@ def gc(store: Store, arguments: argparse.Namespace) -> Answer:
 def describe_sweep(sweep: cleanup.Sweep, dry_run: bool) -> Answer:
     things = [plural(len(sweep.removed), "version")] * bool(sweep.removed)
     things += [plural(len(sweep.debris), "leftover file")] * bool(sweep.debris)
-    done = f"{'Would remove' if dry_run else 'Removed'} {' and '.join(things)}, {size(sweep.freed)} in all."
+    done = f"{'Would remove' if dry_run else 'Removed'} {' and '.join(things)}, which frees {size(sweep.freed)}."
     lines = [done if things else "Nothing to remove."]
     lines += [f"  {entry.label}  {entry.version.key[:8]}  {size(entry.size)}" for entry in sweep.removed]
     for entry in sweep.in_use:

@@ -88,8 +88,11 @@ class Report:
     def __str__(self) -> str:
         lines: list[str] = []
         for change in self.changes[:SHOWN]:
-            lines += [change.headline] * (len(self.changes) > 1)
-            lines += [f"via {' -> '.join(change.route)}"] * (len(change.route) > 2)
+            via = [f"via {' -> '.join(change.route)}"] * (len(change.route) > 2)
+            if len(self.changes) > 1 and change.kind == "option" and len(change.detail.splitlines()) == 1:
+                lines.append(f"{change.headline}: {change.detail}")
+                continue
+            lines += [change.headline] * (len(self.changes) > 1) + via
             lines += [change.detail] * (change.kind != "input" and bool(change.detail))
         lines += _rest(len(self.changes), "change")
         lines += [*map(str, self.failures[:SHOWN]), *_rest(len(self.failures), "failure")]

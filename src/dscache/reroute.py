@@ -26,7 +26,11 @@ _originals: dict[tuple[type, str], Any] = {}
 
 
 def _step(cached: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda self, function=None, **options: cached(self, function, **options)
+    def route(self: Any, function: Any = None, **options: Any) -> Any:
+        __tracebackhide__ = True
+        return cached(self, function, **options)
+
+    return route
 
 
 def _save(self: Any, storage_options: object = None, **options: Any) -> Any:
@@ -50,6 +54,7 @@ def _rerouted(stock: Callable[..., Any], route: Callable[..., Any]) -> Callable[
 
     @functools.wraps(stock)
     def method(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
         ours = _reasons and not disabled() and not scope.inside_step.get() and keys.is_user_code(sys._getframe(1))
         if ours and len(args) <= len(names) and not kwargs.keys() & names[: len(args)]:
             result = route(**{**differing, **dict(zip(names, args)), **kwargs})

@@ -246,3 +246,10 @@ def test_state_on_threads_is_found_even_if_the_run_ends_in_an_error(monkeypatch)
             patch.setattr(sys, "_test_switch_down", True, raising=False)
             cached_map(numbers(6), counter(), executor=thread)
         assert cached_map(numbers(6), counter(), executor=thread)["x"][:] == [0, 0, 1, 1, 1, 1]
+
+
+def test_a_step_that_only_writes_to_an_open_file_always_runs():
+    for _ in range(3):
+        with open("export.txt", "w") as file:
+            cached_map(numbers(3), lambda row: print(row["n"], file=file))
+        assert Path("export.txt").read_text() == "0\n1\n2\n"

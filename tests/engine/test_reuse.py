@@ -1,5 +1,6 @@
 """Never twice: each test counts calls."""
 
+import gc
 import os
 import pickle
 import random
@@ -14,6 +15,7 @@ from support import bytes_in, called, calls, last, numbers, on_disk, switched
 
 from dscache import cached_filter, cached_map
 from dscache.engine import job, merge
+from dscache.engine.step import Step
 
 
 def shout(row):
@@ -211,3 +213,21 @@ def test_the_verdict_says_when_the_input_is_the_steps_own_result():
     assert not last().notes
     cached_map(once, shout)
     assert "own last result" in last().notes[0]
+
+
+def test_thousands_of_scattered_calls_run_in_bulk(monkeypatch):
+    def double(row):
+        return {"x": 2 * row["n"]}
+
+    cached_map(numbers(20_000).select(range(0, 20_000, 2)), double)
+    stretches, perform = [], Step.perform
+    monkeypatch.setattr(Step, "perform", lambda *arguments: stretches.append(perform(*arguments)))
+    assert cached_map(numbers(20_000), double)["x"][:] == list(range(0, 40_000, 2))
+    assert (last().rows_computed, len(stretches) < 1000) == (10_000, True)
+
+
+def test_the_garbage_collector_is_left_as_it_was_even_after_an_error():
+    before = gc.get_threshold()
+    with pytest.raises(ZeroDivisionError):
+        cached_map(numbers(100), lambda row: {"x": 1 / (row["n"] - 50)})
+    assert gc.get_threshold() == before

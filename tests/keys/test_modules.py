@@ -81,6 +81,7 @@ def test_a_comment_is_no_edit(shell, code):
 )
 def test_each_kind_of_reload_gives_the_key_of_a_fresh_import(shell, code, reload, old, new, name, line):
     if reload.startswith("%"):
+        pytest.importorskip("IPython.extensions.autoreload", reason="that of IPython 7 needs Python 3.11 or older")
         shell.run("%load_ext autoreload")
         if "--full" in reload and "--full" not in shell.find_line_magic("autoreload").__doc__:
             pytest.skip("this IPython has one mode only")

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import bytes_in, called, calls, last, numbers, start
 
-from dscache import DscacheError, cached_map
+from dscache import DscacheError, cached_filter, cached_map, explain, history
 from dscache.cli import main
 from dscache.units import parse_age, parse_size
 
@@ -190,3 +190,28 @@ def test_any_size_or_age_is_a_number_or_a_clear_error(text):
             assert parse(text) >= 0
         except DscacheError as error:
             assert "Write it" in str(error)
+
+
+def test_chained_lambdas_of_one_name_are_steps_of_their_own(command):
+    def chain():
+        data = cached_map(numbers(5), lambda row: {"text": row["text"].upper()}, name="ds")
+        data = cached_map(data, lambda row: {"text": row["text"] + "!"}, name="ds")
+        data = cached_filter(data, lambda row: row["n"] > 1, name="ds")
+        cached_filter(data, lambda row: row["n"] < 4, name="ds")
+        return history()[-4:]
+
+    assert [report.reason for report in chain()] == ["first run"] * 4
+    assert command("why", "ds").count("first run") == 4
+    assert "Nothing to remove" in command("gc", "--keep", "1")
+    assert "filter <lambda> 2" in command("ls")
+
+
+def test_rm_spares_a_version_that_another_step_uses(command):
+    def double(row):
+        return {"x": 2 * row["n"]}
+
+    cached_map(numbers(2), double, name="trial")
+    cached_map(numbers(9), double, name="full")
+    assert "full uses" in command("rm", "trial")
+    assert "trial" not in command("ls")
+    assert explain(numbers(9), double).status == "hit"

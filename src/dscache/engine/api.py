@@ -37,6 +37,7 @@ def cached_map(dataset: Data, function: Callable[..., Any] | None = None, **opti
     executor         a concurrent.futures.Executor or a Dask Client
     cache_dir        the cache folder
     """
+    __tracebackhide__ = True
     return _run(dataset, function, options, is_filter=False)  # type: ignore[no-any-return, unused-ignore]
 
 
@@ -45,6 +46,7 @@ def cached_filter(dataset: Data, function: Callable[..., Any] | None = None, **o
 
     >>> long = cached_filter(dataset, lambda row: len(row["text"]) > 80)
     """
+    __tracebackhide__ = True
     return _run(dataset, function, options, is_filter=True)  # type: ignore[no-any-return, unused-ignore]
 
 
@@ -57,6 +59,7 @@ def explain(dataset: Dataset | DatasetDict, function: Callable[..., Any] | None 
 
 
 def _run(dataset: Any, function: Any, options: dict[str, Any], *, is_filter: bool) -> Any:
+    __tracebackhide__ = True
     method = "filter" if is_filter else "map"
     if opts.disabled():
         return getattr(dataset, method)(function, **{k: v for k, v in options.items() if k not in opts.CONTROLS})

@@ -24,7 +24,10 @@ from dscache.tables.source import Source
 
 SHARE_BYTES, SHARE_ROW_BYTES = 16 << 20, 512  # Columns beyond both are worth an indices mapping, which reads slowly.
 MOST_PIECES, PIECE_BYTES = 256, 1 << 20  # More pieces than this must be at least that large on average.
-NO_RESULT = "The function returned None, so the result is the input. A hit does not repeat its side effects."
+NO_RESULT = (
+    "The function returned None, so the result is the input. A hit does not repeat its side effects: for those, use "
+    '--refresh (mode="refresh").'
+)
 
 
 class Assembler:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -14,6 +15,8 @@ from dscache.engine.merge import merge_small
 from dscache.engine.plan import Plan
 from dscache.errors import DscacheError
 from dscache.keys import Capture
+
+STRETCH_SECONDS = 0.004  # What it costs at most to start and settle a few calls on their own.
 
 
 def state_note(names: list[str]) -> str:
@@ -44,6 +47,9 @@ class Computation:
         else:
             self._on_processes()
         self.finished = self.job.work.adopt(self.plan, self.total.chunks)
+        returned = (shape[0] for chunk in self.total.chunks for shape in chunk.legend["shapes"].values())
+        if self._capture.writes_to_open_file and not self.watch.names and set(returned) == {"none"}:
+            self.job.version.mark_stateful(["the file that it holds open"])  # Writing it is all that the step is for.
 
     def _on_state(self, names: list[str]) -> None:
         self.job.version.mark_stateful(names)
@@ -81,9 +87,10 @@ class Computation:
 
     def _next_stretch(self, missing: np.ndarray) -> int:
         """How many calls to run before looking for state: up to the next reused one, while looking is cheap."""
+        self.watch.charge(STRETCH_SECONDS)
         starts = self.plan.done["start"]
-        following = np.searchsorted(starts, missing[0, 0])
-        count = len(missing) if following == len(starts) else int(np.searchsorted(missing[:, 0], starts[following]))
+        following = bisect_left(starts, missing[0, 0])
+        count = len(missing) if following == len(starts) else bisect_left(missing[:, 0], starts[following])
         if count < len(missing) and (not self.watch.affordable or is_async(self.job.work.function)):
             self._in_order = False
             return len(missing)

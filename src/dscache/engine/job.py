@@ -95,6 +95,9 @@ class Watch:
     def affordable(self) -> bool:
         return self._spent <= 0.05 * (time.perf_counter() - self._started + 4)
 
+    def charge(self, seconds: float) -> None:
+        self._spent += seconds
+
     def check(self, *, always: bool = False) -> None:
         if self.names or self.paused or not (always or self.affordable):
             return

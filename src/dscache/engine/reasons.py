@@ -17,6 +17,28 @@ from dscache.store.folder import Version
 from dscache.store.history import Record, StepName
 
 MOST_READS = 20
+LAMBDA = "<lambda>"
+_lambdas: dict[str, tuple[tuple[str, str], ...]] = {}  # By a result's fingerprint: the names and keys that led to it.
+
+
+def step_name(work: Work, label: str, function: str, key: str) -> StepName:
+    """In `ds = ds.map(lambda...)` three times over, only the place in the chain tells the steps apart."""
+    if function != LAMBDA:
+        return StepName.here(label, function)
+    function = "filter " * getattr(work, "is_filter", False) + function
+    before = dict.fromkeys(its_key for name, its_key in _upstream(work) if name == f"{label} {function}")
+    place = [*before, key].index(key)
+    return StepName.here(label, f"{function} {place + 1}" if place else function)
+
+
+def pass_on(work: Work, step: StepName, key: str, fingerprints: list[str]) -> None:
+    name = f"{step.label} {step.function.rstrip(' 0123456789')}"
+    if chain := _upstream(work) + [(name, key)] * (LAMBDA in step.function):
+        _lambdas.update(dict.fromkeys(filter(None, fingerprints), tuple(dict.fromkeys(chain))))
+
+
+def _upstream(work: Work) -> list[tuple[str, str]]:
+    return [link for fingerprint in work.fingerprints for link in _lambdas.get(fingerprint, ())]
 
 
 @dataclass(frozen=True)
@@ -37,12 +59,12 @@ class Past:
 
     @property
     def records(self) -> list[Record]:
-        return self._likeliest(self._named_alike) if self.step.function == "<lambda>" else self._named_alike
+        if LAMBDA not in self.step.function:
+            return self._named_alike
+        return self._likeliest([r for r in self._named_alike if any(map(operator.eq, r.traits, self.traits))])
 
     def _likeliest(self, records: list[Record]) -> list[Record]:
         """Steps may share a name, as a script's lambdas do. Ours is the one with the same code, input or columns."""
-        alike = [record for record in records if any(map(operator.eq, record.traits, self.traits))]
-        records = alike if alike or self.step.label == "<lambda>" else records
         for place in (1, 2):
             records = [record for record in records if record.traits[place] == self.traits[place]] or records
         return list(dropwhile(lambda record: record.traits[0] != self.traits[0], records)) or records
@@ -72,13 +94,15 @@ class Past:
         """What changed, and any other reason."""
         last = self.records[0] if self.records else None
         own = next((record for record in self._named_alike if record.key == self.recipe.key), None)
-        changes = [keys.read_change(read) for read in plan.broken[:MOST_READS]]
+        changes = list(dict.fromkeys(map(keys.read_change, plan.broken[:MOST_READS])))
         if len(plan.broken) > MOST_READS:
             changes.append(Change("file", plural(len(plan.broken) - MOST_READS, "more file"), ""))
         if last and last is not own and not len(plan.done) and (before := self._recipe(last)):
             changes = keys.compare(before, self.recipe) + changes
         if reason := self._reason(plan, own):
             return tuple(changes), reason
+        if not changes and own and own.traits[1] == self.work.identity and (plan.chunks or len(plan.done)):
+            return (), "the cache does not have all the calls of the last run"
         if not changes and (plan.chunks or len(plan.done)):
             changes.append(Change("input", "input", self._new_input(plan, own)))
         return tuple(changes), "" if changes else "its results were removed" if last else "first run"

@@ -21,9 +21,9 @@ from dscache.engine.layout import Result
 from dscache.engine.ledger import IN_DOUBT
 from dscache.engine.options import DRY_RUN
 from dscache.engine.plan import Plan
-from dscache.engine.reasons import Past
+from dscache.engine.reasons import Past, pass_on, step_name
 from dscache.engine.verify import refuse_difference
-from dscache.errors import CacheMiss
+from dscache.errors import CacheMiss, DscacheError
 from dscache.files import digest_json, temporary_in
 from dscache.report import STOPPED, Report, plural
 from dscache.store import chunks, cleanup, history, locks
@@ -36,6 +36,7 @@ class DryRunStop(BaseException):
 
 def run(work: Work) -> list[Any]:
     """The result, as one dataset for each split."""
+    __tracebackhide__ = True
     store = Store.open(work.options.cache_dir)
     cap = cleanup.configured_cap()
     with Progress(work.options.name or function_name(work.function), work.rows) as progress:
@@ -82,7 +83,7 @@ class Attempt:
         self.capture = work.describe(self._memo)
         scope.check_ignored(self.capture.unmatched)
         self.version = store.version(self.capture.recipe.key)
-        step = history.StepName.here(progress.name, function_name(work.function))
+        step = step_name(work, progress.name, function_name(work.function), self.version.key)
         self.past = Past(work, self.capture.recipe, self.version, step)
         self._own = history.find(store, step, self.version.key)
         self._why: dict[str, Any] = {}
@@ -219,11 +220,19 @@ class Attempt:
             computation.run(had_state=self.past.had_state())
         except BaseException as error:
             self._note_crash(error)
+            self._count_kept(job, plan)
             if records:
                 self._record(self._stopped(), None)
             self._announce(self._stopped())
             raise
         return computation
+
+    def _count_kept(self, job: Job, plan: Plan) -> None:
+        """Workers commit on their way out, with nobody left to take their receipts."""
+        if self.options.num_proc or self.options.executor is not None:
+            with suppress(OSError):
+                kept = [c for c in map(chunks.read_chunk, chunks.manifests(job.version)) if c and c.run == job.run]
+                self.progress.done = self.work.count(self.work.adopt(plan, kept).done) - self.work.count(plan.done)
 
     def _note_crash(self, error: BaseException) -> None:
         place = getattr(error, "dscache_place", "")
@@ -232,6 +241,8 @@ class Attempt:
             sentences.append("Finished calls are kept, so running it again resumes.")
             if isinstance(error, Exception):
                 sentences.append("After a fix to the function, --reuse-previous (reuse_previous=True) keeps them too.")
+        if place and self.options.on_error == "raise" and not isinstance(error, DscacheError):
+            sentences.append('If the row is at fault, --on-error skip (on_error="skip") sets it aside.')
         self.progress.note(" ".join(sentences))
 
     def _stopped(self) -> Report:
@@ -264,7 +275,8 @@ class Attempt:
     def _finish(self, result: Result, report: Report) -> list[Any]:
         datasets = self.work.load(result.layout)
         report = replace(report, seconds=self.progress.seconds, notes=(*report.notes, *result.layout.notes))
-        self._record(report, [table.fingerprint if table else "" for table in result.layout.tables])
+        self._record(report, fingerprints := [table.fingerprint if table else "" for table in result.layout.tables])
+        pass_on(self.work, self.past.step, self.version.key, fingerprints)
         self._announce(report, sum(size for _, size, _ in result.layout.files))
         return datasets
 

@@ -153,8 +153,10 @@ def _member(member: Any) -> Shape:
 def _file(file: Any) -> Shape:
     if hasattr(file, "getvalue") and file not in (sys.stdout, sys.stderr):
         return _of("buffer", file.getvalue(), file.tell())
-    if file.closed or file in (sys.stdout, sys.stderr) or not file.readable():
+    if file.closed or file in (sys.stdout, sys.stderr):
         return INERT
+    if not file.readable():
+        return INERT._replace(head="sink")
     raise TypeError("it is a file open for reading")
 
 

@@ -50,6 +50,10 @@ class Capture:
     def has_caches(self) -> bool:
         return bool(self._walk.noted["cache"])
 
+    @property
+    def writes_to_open_file(self) -> bool:
+        return bool(self._walk.noted["sink"])
+
     def clear_caches(self) -> None:
         """Empty the user's `functools` caches: they are not in the key, and may have been filled under old settings."""
         for cache in self._walk.noted["cache"]:

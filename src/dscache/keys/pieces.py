@@ -54,7 +54,7 @@ class Graph:
         self.names: set[str] = set()  # Every name that the reached code mentions.
         self.fills: dict[tuple[int, Any], Fill] = {}
         self.refused: set[tuple[int, Any]] = set()
-        self.noted: dict[str, list[Any]] = {"cache": [], "property": [], "random": []}
+        self.noted: dict[str, list[Any]] = {"cache": [], "property": [], "random": [], "sink": []}
         self.hasher = Hasher(self)
         self.current = Piece("", "", "", ())
         self.step_name = ""

@@ -243,11 +243,11 @@ class Hasher:
 
     def _adapted(self, value: Any, adapter: adapters.Adapter, is_users: bool) -> Shape:
         shape = adapter(value)
-        if shape.head in ("cache", "random"):
+        if shape.head in ("cache", "random", "sink"):
             self._context.note(str(shape.head), value)
         if shape.head in ("method", "builtin"):
             self._context.note("name", getattr(value, "__name__", ""))
-        if shape is adapters.INERT:  # Of the user's subclass of a thread, say, only what the user added counts.
+        if shape.head in ("inert", "sink"):  # Of the user's subclass of a thread, say, only what the user added counts.
             return (
                 Shape("subclass", [("", type(value)), *_labelled(_assigned(value))], Kind.USER) if is_users else shape
             )

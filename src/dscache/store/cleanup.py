@@ -18,6 +18,7 @@ from dscache.files import is_writable
 from dscache.store import inventory, locks
 from dscache.store.chunks import read_chunk
 from dscache.store.folder import KEY, Store, listed
+from dscache.store.history import Record
 from dscache.store.inventory import Entry
 from dscache.store.streams import is_intact
 from dscache.units import parse_size
@@ -137,12 +138,17 @@ def _delete_version(entry: Entry, *, keep_data: bool) -> None:
     ):
         if path.suffix == ".json" or not keep_data:  # Manifests first, so that a crash here leaves only debris.
             _delete(path)
-    records = [record.path(version.store) for record in entry.records]
-    for path in records:
-        _delete(path)
-    for folder in (version.chunks, version.results, version.folder, *(path.parent for path in records)):
+    forget(version.store, entry.records)
+    for folder in (version.chunks, version.results, version.folder):
         with suppress(OSError):
             folder.rmdir()
+
+
+def forget(store: Store, records: list[Record]) -> None:
+    for record in records:
+        with suppress(OSError):
+            record.path(store).unlink()
+            record.path(store).parent.rmdir()
 
 
 def _tidy(store: Store, busy: set[str]) -> None:
