@@ -8,6 +8,7 @@ from multiprocessing.pool import ThreadPool
 from pathlib import Path
 
 import pytest
+from support import run
 
 from dscache import keys
 from dscache.keys import holds, observe, path_of, read_change, read_file
@@ -144,3 +145,24 @@ def test_only_the_users_frames_are_the_users():
     frame = sys._getframe()
     assert keys.is_user_code(frame)
     assert not keys.is_user_code(frame.f_back)
+
+
+def test_a_read_in_the_middle_of_a_collection_is_harmless(tmp_path):
+    """Dask opens a file in a callback of the garbage collector, which Python 3.11 runs within any allocation."""
+    code = """
+        import gc, os, datasets, dscache
+
+        def look(row):
+            return {"x": os.path.exists("a.txt")}
+
+        data = datasets.Dataset.from_dict({"n": range(300)})
+        dscache.cached_map(data.select([0]), look)
+        gc.callbacks.append(lambda *_: open(os.devnull).close())
+        set_threshold, gc.set_threshold = gc.set_threshold, lambda *_: None
+        for threshold in (1, 2, 5):
+            set_threshold(threshold, 10**9)
+            dscache.cached_map(data, look, mode="refresh")
+        gc.callbacks.clear()
+        print("done")
+    """
+    assert run(tmp_path, code)[0] == "done\n"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import stat
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -20,6 +21,7 @@ ALL_VARIABLES = "*"
 observer: ContextVar[Any] = ContextVar("dscache observer", default=None)
 memo_folder: ContextVar[Path | None] = ContextVar("dscache memo", default=None)
 module_digests: dict[str, str] = {}  # Emptied for each step, so that a module is hashed once and not for every row.
+_thread = threading.local()
 
 
 class Read(NamedTuple):
@@ -36,11 +38,16 @@ class Read(NamedTuple):
 
 @contextmanager
 def unobserved() -> Iterator[None]:
-    token = observer.set(False)
+    """The garbage collector may bring us here while a context variable is being set, so this must not set one."""
+    before, _thread.muted = is_muted(), True
     try:
         yield
     finally:
-        observer.reset(token)
+        _thread.muted = before
+
+
+def is_muted() -> bool:
+    return getattr(_thread, "muted", False)
 
 
 def name_of(path: str) -> str:
@@ -82,8 +89,7 @@ def probe(kind: str, target: str, memo: Path | None = None) -> Read:
 
 def holds(read: Read, memo: Path | None = None) -> bool:
     """Whether reading it again would give the same."""
-    token = observer.set(False)
-    try:
+    with unobserved():
         if read.kind not in _PROBES and not read.kind.startswith("listing"):
             return read.kind == "written"
         if (path := path_of(read)) is None:
@@ -91,8 +97,6 @@ def holds(read: Read, memo: Path | None = None) -> bool:
         if (status := _status(path)) is None:
             return read.digest == MISSING
         return read.stamp == files.stamp(status) or _digest(read.kind, path, status, memo) == read.digest
-    finally:
-        observer.reset(token)
 
 
 def read_change(read: Read) -> Change:

@@ -15,7 +15,7 @@ from contextlib import suppress
 from typing import Any
 
 from dscache.keys import modules
-from dscache.keys.reads import ALL_VARIABLES, observer
+from dscache.keys.reads import ALL_VARIABLES, is_muted, observer
 
 Report = Callable[[str, Any], None]
 STARTER = "_dscache_observer"
@@ -139,7 +139,7 @@ def _replace(owner: Any, name: str, tap: Any) -> Any:
 def _before(plain: Any, report: Report, what: str, position: int = 0) -> Any:
     @functools.wraps(plain, updated=())
     def tap(*args: Any, **kwargs: Any) -> Any:
-        if observer.get() is not False and kwargs.get("dir_fd") is None:
+        if not is_muted() and kwargs.get("dir_fd") is None:
             mode = kwargs.get("mode", args[position + 1] if len(args) > position + 1 else None)
             writes = what == "read" and isinstance(mode, str) and mode[:1] in ("w", "x")
             report("write" if writes else what, args[position] if len(args) > position else _path_in(kwargs))

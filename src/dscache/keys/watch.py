@@ -123,17 +123,14 @@ def _tapped(what: str, target: Any) -> None:
 
 
 def _report(handler: Any, arguments: tuple[Any, ...], frame: FrameType | None) -> None:
-    if not (listeners := _listeners()):
+    if reads.is_muted() or not (listeners := _listeners()):
         return
-    token = observer.set(False)
-    try:
+    with reads.unobserved():
         callers = list(_callers(frame))
         if not any(caller.f_code.co_name == "_find_and_load" for caller in callers):  # An import counts as a module.
             for listener in listeners:
                 with suppress(OSError, ValueError, TypeError):  # A bad argument is for the real call to refuse.
                     handler(listener, callers, *arguments)
-    finally:
-        observer.reset(token)
 
 
 def _callers(frame: FrameType | None) -> Iterator[FrameType]:
