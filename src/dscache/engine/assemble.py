@@ -171,13 +171,16 @@ class Assembler:
         if not origin or not origin.chunks or origin.feature != self._features[name] or column.which.min() < 0:
             return False
         starts, positions = arrays.running([chunk.rows for chunk in origin.chunks]), column.positions
-        holders = np.searchsorted(starts, positions, side="right") - 1
-        edges = np.r_[0, np.flatnonzero((np.diff(positions) != 1) | (np.diff(holders) != 0)) + 1, len(positions)]
+        breaks = np.diff(positions) != 1
+        if len(starts) > 2:
+            breaks |= np.isin(positions[1:], starts, kind="table")
+        edges = np.r_[0, np.flatnonzero(breaks) + 1, len(positions)]
         if len(edges) > MOST_PIECES and sum(chunk.size for chunk in origin.chunks) < PIECE_BYTES * len(edges):
             return False
         self._columns[name] = []
         for first, stop in zip(edges.tolist(), edges[1:].tolist()):
-            chunk, offset = origin.chunks[holders[first]], int(positions[first] - starts[holders[first]])
+            holder = int(np.searchsorted(starts, positions[first], side="right")) - 1
+            chunk, offset = origin.chunks[holder], int(positions[first] - starts[holder])
             number = self._layout.add(chunk.path, chunk.size, chunk.checksum)
             self._columns[name].append((number, origin.variant, offset, stop - first))
         return True

@@ -30,6 +30,8 @@ class Packer:
 
     def batches(self, shape: Shape, columns: dict[str, Values], weights: np.ndarray) -> list[pa.RecordBatch]:
         """`columns` has the values of the entries of `shape` that are not kept from the input."""
+        if len(weights) and weights.sum() <= arrays.JOIN_BYTES // 2:
+            return [self._batch(shape, columns, len(weights))]
         cuts = arrays.cuts(weights, arrays.JOIN_BYTES // 2, len(weights))
         return [self._batch(shape, {name: v[cut] for name, v in columns.items()}, cut.stop - cut.start) for cut in cuts]
 

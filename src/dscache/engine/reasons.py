@@ -17,6 +17,7 @@ from dscache.store.folder import Version
 from dscache.store.history import Record, StepName
 
 MOST_READS = 20
+MOST_RECORDS = 50
 LAMBDA = "<lambda>"
 _lambdas: dict[str, tuple[tuple[str, str], ...]] = {}  # By a result's fingerprint: the names and keys that led to it.
 
@@ -55,7 +56,7 @@ class Past:
 
     @cached_property
     def _named_alike(self) -> list[Record]:
-        return history.records(self.version.store, self.step)
+        return history.records(self.version.store, self.step, MOST_RECORDS)
 
     @property
     def records(self) -> list[Record]:
@@ -93,11 +94,11 @@ class Past:
     def explain(self, plan: Plan) -> tuple[tuple[Change, ...], str]:
         """What changed, and any other reason."""
         last = self.records[0] if self.records else None
-        own = next((record for record in self._named_alike if record.key == self.recipe.key), None)
+        own = history.find(self.version.store, self.step, self.recipe.key)
         changes = list(dict.fromkeys(map(keys.read_change, plan.broken[:MOST_READS])))
         if len(plan.broken) > MOST_READS:
             changes.append(Change("file", plural(len(plan.broken) - MOST_READS, "more file"), ""))
-        if last and last is not own and not len(plan.done) and (before := self._recipe(last)):
+        if last and last.key != self.recipe.key and not len(plan.done) and (before := self._recipe(last)):
             changes = keys.compare(before, self.recipe) + changes
         if reason := self._reason(plan, own):
             return tuple(changes), reason

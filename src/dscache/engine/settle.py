@@ -161,6 +161,9 @@ def _cut(group: Group) -> Iterator[tuple[Group, np.ndarray]]:
     """Runs of calls whose outputs are small enough to convert together, with the weight of each output row."""
     bounds = arrays.running(group.counts)
     weights = pack.weights(group.columns, int(bounds[-1]))
+    if weights.sum() <= arrays.SLAB_BYTES:
+        yield group, weights
+        return
     for cut in arrays.cuts(np.diff(arrays.running(weights)[bounds]), most=len(group.calls)):
         rows = slice(int(bounds[cut.start]), int(bounds[cut.stop]))
         columns = {name: values[rows] for name, values in group.columns.items()}

@@ -106,6 +106,13 @@ def listed(folder: Path) -> list[Path]:
         return []
 
 
+def modified(path: Path) -> float:
+    try:
+        return path.stat().st_mtime
+    except OSError:
+        return 0.0
+
+
 def write_sealed(path: Path, body: dict[str, Any], *, sync: bool = True) -> None:
     write_json(path, {"seal": digest_json(body), **body}, sync=sync)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from dscache.files import digest_json
 from dscache.report import Report
-from dscache.store.folder import KEY, Store, listed, read_sealed, write_sealed
+from dscache.store.folder import KEY, Store, listed, modified, read_sealed, write_sealed
 
 KEPT_FAILURES = 1000
 
@@ -67,8 +67,9 @@ def find(store: Store, step: StepName, key: str) -> Record | None:
     return _read(store.root / "steps" / step.id / f"{key}.json")
 
 
-def records(store: Store, step: StepName | None = None) -> list[Record]:
-    """Newest first."""
+def records(store: Store, step: StepName | None = None, most: int | None = None) -> list[Record]:
+    """Newest first. `most` picks by the times of the files, and so saves reading a long history."""
     folders = [store.root / "steps" / step.id] if step else listed(store.root / "steps")
-    found = (_read(path) for folder in folders for path in listed(folder))
-    return sorted(filter(None, found), key=lambda record: -record.time)
+    paths = [path for folder in folders for path in listed(folder)]
+    chosen = sorted(paths, key=modified)[-most:] if most and len(paths) > most else paths
+    return sorted(filter(None, map(_read, chosen)), key=lambda record: -record.time)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from dscache.files import TEMPORARY, checksum
 from dscache.store import chunks, history
-from dscache.store.folder import KEY, Store, Version, listed, read_sealed
+from dscache.store.folder import KEY, Store, Version, listed, modified, read_sealed
 from dscache.store.history import Record
 from dscache.store.streams import is_intact
 
@@ -86,18 +86,11 @@ def debris(version: Version) -> list[Path]:
         for chunk in chunks.load_chunks(version, version.store.memo)[0]:
             needed |= {chunk.path, chunk.manifest}
         results = [path for path in listed(version.results) if path.suffix == ".json"]
-        for path in sorted(results, key=_modified)[-KEPT_RESULTS:]:
+        for path in sorted(results, key=modified)[-KEPT_RESULTS:]:
             files = [(version.folder / name, *rest) for name, *rest in (read_sealed(path) or {}).get("files", [])]
             if read_sealed(path) and all(is_intact(*file, version.store.memo) for file in files):  # type: ignore[call-arg, arg-type, unused-ignore]
                 needed |= {path, *(file[0] for file in files)}
     return [path for path in own_files(version) if path not in needed]
-
-
-def _modified(path: Path) -> float:
-    try:
-        return path.stat().st_mtime
-    except OSError:
-        return 0.0
 
 
 def damage(version: Version) -> Iterator[tuple[Path, str]]:

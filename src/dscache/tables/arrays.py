@@ -72,7 +72,10 @@ def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     if (lengths == 1).all():
         return starts
     offsets = running(lengths)
-    return np.asarray(np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], lengths))
+    shifts = starts - offsets[:-1]
+    if (shifts == shifts[0]).all():
+        return np.arange(shifts[0], shifts[0] + offsets[-1])
+    return np.asarray(np.arange(offsets[-1]) + np.repeat(shifts, lengths))
 
 
 def unnest(array: pa.Array) -> tuple[pa.Array, np.ndarray]:
@@ -147,7 +150,7 @@ def groups(labels: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
 
 def is_run(positions: np.ndarray) -> bool:
     return not len(positions) or bool(
-        positions[-1] - positions[0] == len(positions) - 1 and (np.diff(positions) == 1).all()
+        positions[-1] - positions[0] == len(positions) - 1 and (positions[1:] > positions[:-1]).all()
     )
 
 
@@ -160,7 +163,8 @@ def interleave(pieces: Iterable[tuple[np.ndarray, pa.Array]], length: int, kind:
     pieces = list(pieces)
     if not pieces:
         return pa.nulls(length, kind)
-    places, values = np.concatenate([where for where, _ in pieces]), join([piece for _, piece in pieces])
+    places = pieces[0][0] if len(pieces) == 1 else np.concatenate([where for where, _ in pieces])
+    values = join([piece for _, piece in pieces])
     if len(places) == length and is_run(places):
         return values
     order = np.full(length, -1)
