@@ -11,6 +11,7 @@ import os
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import datasets
@@ -132,15 +133,18 @@ def column(home):
         print(f"| Bytes written, as a share of the images | | {written / data.data.nbytes:.3%} | | under 1% | |")
 
 
-def spin(seconds):
-    """A function that keeps the processor busy for about that long."""
-    count = int(100_000 * seconds / min(timed(sum, range(100_000)) for _ in range(20)))
-    return lambda row: {"x": sum(range(count)) + len(row["text"])}
+def millisecond():
+    """Numbers that take about that long to add up."""
+    return range(int(100 / min(timed(sum, range(100_000)) for _ in range(20))))
+
+
+def spin(numbers):
+    return lambda row: {"x": sum(numbers) + len(row["text"])}
 
 
 @benchmark
 def append(home):
-    whole, function = corpus(20_200), spin(0.001)
+    whole, function = corpus(20_200), spin(millisecond())
     before = on_disk(whole.select(range(20_000)), home)
     after = concatenate_datasets([before, on_disk(whole.select(range(20_000, 20_200)), home)])
     dscache.cached_map(before, function, cache_dir=f"{home}/warm")
@@ -193,9 +197,11 @@ def save(home):
 
 @benchmark
 def workers(home):
-    data, function = on_disk(corpus(10_000), home), spin(0.001)
+    data, function = on_disk(corpus(10_000), home), spin(numbers := millisecond())
     sides = {"two": cold(data, function, num_proc=2)["dscache"], "one": cold(data, function)["dscache"]}
-    race("CPU-bound, `num_proc=2` against one process", "1.7x", sides, 2)
+    with ProcessPoolExecutor(2) as pool:
+        sides["two bare processes"] = lambda _: list(pool.map(sum, [numbers] * len(data), chunksize=100))
+        race("CPU-bound, `num_proc=2` against one process", "1.7x", sides)
 
 
 @benchmark

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -11,6 +12,8 @@ import pyarrow as pa
 import xxhash
 
 from dscache.files import digest_file, flush, remember, temporary_in
+
+WRITE_BACK_BYTES = 4 << 20
 
 
 class StreamFile:
@@ -22,7 +25,7 @@ class StreamFile:
         self._path = temporary_in(folder)
         self._file = open(self._path, "wb", buffering=1 << 18)  # noqa: SIM115
         self._hasher = xxhash.xxh3_128()
-        self.size = 0
+        self.size = self._sent = 0
 
     def __enter__(self) -> StreamFile:
         return self
@@ -39,6 +42,10 @@ class StreamFile:
     def write(self, data: bytes) -> None:
         self._hasher.update(data)
         self.size += self._file.write(data)
+        if self.size - self._sent > WRITE_BACK_BYTES and sys.platform == "linux":
+            with suppress(OSError):  # This starts the disk on pages that are still dirty, so the sync waits less.
+                os.posix_fadvise(self._file.fileno(), self._sent, self.size - self._sent, os.POSIX_FADV_DONTNEED)
+            self._sent = self.size
 
     def append(self, schema: pa.Schema, batches: Iterable[pa.RecordBatch], *, compress: bool = False) -> None:
         """Write one whole stream."""
