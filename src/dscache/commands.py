@@ -149,21 +149,20 @@ def rm(store: Store, arguments: argparse.Namespace) -> Answer:
     }
     if not keys:
         raise _unknown(label, everything)
-    chosen, steps = [entry for entry in entries if entry.version.key in keys], {record.step for record in named}
-    shared = [entry for entry in chosen if steps and any(record.step not in steps for record in entry.records)]
-    sweep = cleanup.remove(store, [entry for entry in chosen if entry not in shared], dry_run=arguments.dry_run)
-    found = describe_sweep(sweep, arguments.dry_run)
+    chosen = [entry for entry in entries if entry.version.key in keys]
+    return _remove(store, chosen, {record.step for record in named}, arguments.dry_run)
+
+
+def _remove(store: Store, entries: list[Entry], steps: set[StepName], dry_run: bool) -> Answer:
+    """If `steps` are given, a version that other steps use too only loses these."""
+    shared = [entry for entry in entries if steps and any(record.step not in steps for record in entry.records)]
+    found = describe_sweep(cleanup.remove(store, [e for e in entries if e not in shared], dry_run=dry_run), dry_run)
+    lines = [found.text]
     for entry in shared:
-        other, key = (
-            next(record.step.label for record in entry.records if record.step not in steps),
-            entry.version.key[:8],
-        )
-        found = replace(
-            found, text=f"{found.text}\nThe step {other} uses {key} too, so it stays. `rm {key}` removes it."
-        )
-    if not arguments.dry_run:
-        cleanup.forget(store, [record for entry in shared for record in entry.records if record.step in steps])
-    return found
+        key, other = entry.version.key[:8], next(r.step.label for r in entry.records if r.step not in steps)
+        lines.append(f"The step {other} uses {key} too, so it stays. `rm {key}` removes it.")
+        cleanup.forget(store, [record for record in entry.records if record.step in steps and not dry_run])
+    return replace(found, text="\n".join(lines))
 
 
 def gc(store: Store, arguments: argparse.Namespace) -> Answer:

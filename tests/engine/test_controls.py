@@ -240,3 +240,16 @@ def test_halves_of_a_batch_serve_only_while_it_still_fails(tmp_path):
 def test_a_skipped_key_error_shows_its_key():
     cached_map(numbers(1), lambda row: {"x": row["typo"]}, on_error="skip")
     assert last().failures[0].error == "KeyError: 'typo'"
+
+
+def test_a_plain_run_completes_a_refresh_that_had_nothing_to_replace(monkeypatch):
+    def ask(row):
+        return {"x": row["n"] / (not (row["n"] == 3 and switched("down")))}
+
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(sys, "_test_switch_down", True, raising=False)
+        cached_map(numbers(6), ask, load_from_cache_file=False)
+    cached_map(numbers(6), ask)
+    assert (last().rows_reused, last().notes) == (3, ())
+    cached_map(numbers(6), ask, mode="refresh")
+    assert last().rows_reused == 0

@@ -88,7 +88,7 @@ class Attempt:
         self._own = history.find(store, step, self.version.key)
         self._why: dict[str, Any] = {}
         progress.notes += self.capture.notes
-        if self.options.mode != "refresh" and chunks.refreshing_since(self.version) < math.inf:
+        if self.options.mode != "refresh" and chunks.is_half_refreshed(self.version):
             progress.note("A refresh stopped early, so the earlier results stand. --refresh resumes it.")
         if self._own and self._own.fingerprints == work.fingerprints:
             progress.note("The input is this step's own last result, so the function is applied on top of itself.")
@@ -193,7 +193,7 @@ class Attempt:
             with suppress(OSError):
                 self.version.create(self.capture.recipe.to_json())
             self._lease(self.version)
-        if mode == "refresh":
+        if mode == "refresh" or not chunks.is_half_refreshed(self.version):
             chunks.finish_refresh(self.version)
         result = Result(self.work.assemble(plan, self.version), self.work.count(plan.done), plan.seconds())
         if any(read.digest == IN_DOUBT for read in plan.reads):

@@ -6,6 +6,7 @@ import math
 import re
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -156,8 +157,15 @@ def refreshing_since(version: Version) -> float:
     return (read_sealed(version.folder / "refresh.json") or {}).get("since", math.inf)  # type: ignore[no-any-return]
 
 
+def is_half_refreshed(version: Version) -> bool:
+    """Whether an unfinished refresh has earlier calls to replace."""
+    since = refreshing_since(version)
+    return since < math.inf and any(int(path.stem.split("-")[1]) < since for path in manifests(version))
+
+
 def finish_refresh(version: Version) -> None:
-    (version.folder / "refresh.json").unlink(missing_ok=True)
+    with suppress(OSError):
+        (version.folder / "refresh.json").unlink()
 
 
 def last_refresh(version: Version, before: float = math.inf) -> int:

@@ -62,10 +62,11 @@ def save_to_disk(
     limit = parse_size(max_shard_size or "500MB", "max_shard_size")
     settings = Settings(limit, None, num_proc or 1, cell["on_error"] == "skip", check_media)
     feeds = _feeds(source, None if features is None else opts.as_features(features))
-    for name in (
-        num_shards.keys() - (splits := {feed.split or "" for feed in feeds}) if isinstance(num_shards, Mapping) else ()
-    ):
-        raise BadValue(f"num_shards names {name!r}, which is no split of the source.{suggest(name, splits)}")
+    splits = {feed.split or "" for feed in feeds}
+    if isinstance(num_shards, Mapping) and (unknown := sorted(num_shards.keys() - splits)):
+        raise BadValue(
+            f"num_shards names {unknown[0]!r}, which is no split of the source.{suggest(unknown[0], splits)}"
+        )
     work = [(feed, replace(settings, num_shards=_shard_count(feed, num_shards))) for feed in feeds]
     lengths = [feed.length for feed in feeds]
     with Progress(cell.get("name") or folder.name, None if None in lengths else sum(filter(None, lengths))) as progress:
@@ -173,13 +174,11 @@ class _Save:
 
     def _refuse_nothing(self, feed: Feed, failures: list[tuple[int, str]]) -> None:
         """An empty list or dataset is meant to be empty. No rows for another reason must not cost the saved ones."""
-        if failures or isinstance(feed.rows, Iterator):
-            cause = (
-                f"Every row failed ({Failure(*min(failures))})"
-                if failures
-                else "The iterator gave no rows, and may have been used up"
-            )
-            raise BadValue(f"{cause}, so {self._path} is left as it is. To save no rows, pass an empty list.")
+        outcome = f"so {self._path} is left as it is. To save no rows, pass an empty list."
+        if failures:
+            raise BadValue(f"Every row failed ({Failure(*min(failures))}), {outcome}")
+        if isinstance(feed.rows, Iterator):
+            raise BadValue(f"The iterator gave no rows, and may have been used up, {outcome}")
 
     def _may_write(self, known: bool) -> None:
         if not known and self._mode == "cached-only":
