@@ -42,6 +42,7 @@ def call(command, folder, **env):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if FENCE.search(text_of(page))], ids=lambda page: page.name)
 def test_every_example_runs_and_prints_what_the_page_shows(page, kernel):
+    kernel.run("import datasets; datasets.disable_progress_bars()")
     for language, block in FENCE.findall(text_of(page)):
         assert language in ("python", "text", "sh")
         if language == "python":

@@ -189,6 +189,7 @@ class Killed(BaseException):
     pass
 
 
+@pytest.mark.once
 @pytest.mark.parametrize("exchange", [True, False])
 @pytest.mark.parametrize(
     ("old", "new"), [(None, "one"), ("one", "one"), ("two", "two"), ("one", "two"), ("two", "one"), (None, "two")]
