@@ -91,10 +91,10 @@ class Ledger:
                 del self._pending[waiting]
                 for value in {claim.value for claim in its_claims} - ({best.value} if best and confirmed else set()):
                     self._named[value].pop(waiting[:3], None)
-                if best and confirmed:
-                    self._columns[best.value[0]] += [waiting] * self._remembers
-                else:
+                if not confirmed:
                     self._shared[waiting[:3]] = waiting
+                elif best and self._remembers:
+                    self._columns[best.value[0]].append(waiting)
 
     def _support(self, claim: Claim) -> int:
         return len(self._patterns[claim.value[0], claim.pattern]) if claim.pattern else 9

@@ -143,7 +143,7 @@ def plan_calls(
         return Plan(calls.chunks, in_order([]), spans)
     free = calls.distinct()
     failed = calls.outputs[free] == SPLIT
-    free = np.concatenate([free[~failed], free[failed][: None if skip else 0]])
+    free = np.concatenate([free[~failed], free[failed]]) if skip else free[~failed]
     done: list[Done] = []
     missing, used = [spans[:0]], [free[:0]]
     while len(spans):
