@@ -55,7 +55,7 @@ def report(label, run, number):
 
 
 def history(home):
-    print("\n| Store | Latest computing run | Hit | `dscache ls` | Files |\n|---|---|---|---|---|")
+    print("\n| Cache | Latest computing run | Hit | `dscache ls` | Files |\n|---|---|---|---|---|")
     whole = on_disk(corpus(30_000), home)
     ways = {
         "recipes of one step": (1000, lambda n: cached_map(whole.select(range(100)), light, depends_on=[n])),

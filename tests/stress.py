@@ -21,7 +21,7 @@ from datasets import Dataset, disable_progress_bars, load_from_disk
 import dscache
 from dscache.engine import job
 from dscache.store import cleanup
-from dscache.store.folder import Store
+from dscache.store.cache import Cache
 
 WRONG, FAILED, PATIENCE = 3, 4, 90
 KINDS = ("map", "batched", "filter", "generator", "save")
@@ -76,7 +76,7 @@ def writer(kind, rows, workers, folder):
         try:
             if kind == "gc":
                 time.sleep(rows / 1000)
-                cleanup.collect(Store.open(), max_size=0)
+                cleanup.collect(Cache.open(), max_size=0)
                 return
             result, expected = perform(kind, rows, workers, folder)
             found = result[:]
@@ -158,7 +158,7 @@ def main(rounds, first=0):
     quick = "forkserver" in multiprocessing.get_all_start_methods()
     context = multiprocessing.get_context("forkserver" if quick else "spawn")
     if quick:
-        context.set_forkserver_preload(["dscache.reroute"])
+        context.set_forkserver_preload(["dscache.api.reroute"])
     tally = Counter(dict.fromkeys(["right", "killed", "refused", "files harmed", "wrong", "hung", "failed"], 0))
     for seed in range(first, first + rounds):
         with tempfile.TemporaryDirectory(prefix="dscache-stress-", ignore_cleanup_errors=True) as folder:

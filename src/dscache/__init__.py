@@ -11,13 +11,13 @@ from dscache.errors import CacheMiss, DscacheError, UnhashableError
 from dscache.report import Report
 
 if TYPE_CHECKING:
-    from dscache.engine.api import cached_filter, cached_map, explain
-    from dscache.engine.events import history
+    from dscache.api.generate import from_generator
+    from dscache.api.map import cached_filter, cached_map, explain
+    from dscache.api.reroute import disable, enable
+    from dscache.api.save import save_to_disk
     from dscache.keys import fingerprint, register_hasher
     from dscache.notebook.panel import panel
-    from dscache.reroute import disable, enable
-    from dscache.stream.generator import from_generator
-    from dscache.stream.save import save_to_disk
+    from dscache.progress import history
 
 __all__ = [
     "CacheMiss",
@@ -39,14 +39,14 @@ __all__ = [
 
 # Importing `datasets` takes a second, which `%load_ext` and the command line should not wait for.
 _HOMES = {
-    "engine.api": ("cached_filter", "cached_map", "explain"),
-    "engine.events": ("history",),
+    "api.map": ("cached_filter", "cached_map", "explain"),
+    "progress": ("history",),
     "keys": ("fingerprint", "register_hasher"),
     "notebook.extension": ("load_ipython_extension", "unload_ipython_extension"),
     "notebook.panel": ("panel",),
-    "reroute": ("disable", "enable"),
-    "stream.generator": ("from_generator",),
-    "stream.save": ("save_to_disk",),
+    "api.reroute": ("disable", "enable"),
+    "api.generate": ("from_generator",),
+    "api.save": ("save_to_disk",),
 }
 
 

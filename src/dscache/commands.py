@@ -13,7 +13,7 @@ from typing import Any
 from dscache.errors import BadValue, suggest
 from dscache.report import ago, plural, size
 from dscache.store import cleanup, inventory
-from dscache.store.folder import Store
+from dscache.store.cache import Cache
 from dscache.store.history import Record, StepName, records
 from dscache.store.inventory import Entry
 from dscache.units import parse_age, parse_size
@@ -50,7 +50,7 @@ def add_commands(commands: Any) -> None:
 
 
 def answer(arguments: argparse.Namespace) -> Answer:
-    found: Answer = arguments.run(Store.open(arguments.cache_dir), arguments)
+    found: Answer = arguments.run(Cache.open(arguments.cache_dir), arguments)
     return Answer(json.dumps(found.data, indent=2), found.data, found.ok) if arguments.json else found
 
 
@@ -69,7 +69,7 @@ def by_step(entries: list[Entry]) -> dict[StepName, list[tuple[Entry, Record | N
     return steps
 
 
-def ls(store: Store, _: argparse.Namespace) -> Answer:
+def ls(store: Cache, _: argparse.Namespace) -> Answer:
     entries = inventory.entries(store)
     rows, data = [("step", "function", "project", "version", "rows", "size", "last used")], []
     for step, uses in by_step(entries).items():
@@ -114,7 +114,7 @@ def _unknown(label: str, found: list[Record]) -> BadValue:
     return BadValue(f"The cache has no step {label!r}.{hint}")
 
 
-def why(store: Store, arguments: argparse.Namespace) -> Answer:
+def why(store: Cache, arguments: argparse.Namespace) -> Answer:
     everything = records(store)
     found = (
         _named(everything, arguments.step)
@@ -136,7 +136,7 @@ def _reasons(record: Record) -> str:
     return str(record.report) + f"\n\nWhen it last computed:\n{record.last_work}" * earlier
 
 
-def rm(store: Store, arguments: argparse.Namespace) -> Answer:
+def rm(store: Cache, arguments: argparse.Namespace) -> Answer:
     entries, label = inventory.entries(store), arguments.step
     everything = [record for entry in entries for record in entry.records]
     named = _named(everything, label)
@@ -153,7 +153,7 @@ def rm(store: Store, arguments: argparse.Namespace) -> Answer:
     return _remove(store, chosen, {record.step for record in named}, arguments.dry_run)
 
 
-def _remove(store: Store, entries: list[Entry], steps: set[StepName], dry_run: bool) -> Answer:
+def _remove(store: Cache, entries: list[Entry], steps: set[StepName], dry_run: bool) -> Answer:
     """If `steps` are given, a version that other steps use too only loses these."""
     shared = [entry for entry in entries if steps and any(record.step not in steps for record in entry.records)]
     found = describe_sweep(cleanup.remove(store, [e for e in entries if e not in shared], dry_run=dry_run), dry_run)
@@ -165,7 +165,7 @@ def _remove(store: Store, entries: list[Entry], steps: set[StepName], dry_run: b
     return replace(found, text="\n".join(lines))
 
 
-def gc(store: Store, arguments: argparse.Namespace) -> Answer:
+def gc(store: Cache, arguments: argparse.Namespace) -> Answer:
     if arguments.keep is not None and arguments.keep < 0:
         raise BadValue(f"--keep must be a whole number from 0 up, not {arguments.keep}.")
     max_size = parse_size(" ".join(arguments.max_size), "--max-size") if arguments.max_size else None
@@ -191,7 +191,7 @@ def describe_sweep(sweep: cleanup.Sweep, dry_run: bool) -> Answer:
     )
 
 
-def verify(store: Store, _: argparse.Namespace) -> Answer:
+def verify(store: Cache, _: argparse.Namespace) -> Answer:
     entries = inventory.entries(store)
     damage = [
         {"name": entry.label, "file": path.relative_to(store.root).as_posix(), "problem": problem}

@@ -32,6 +32,10 @@ class CacheMiss(DscacheError):
     """A result had to come from the cache, and is not there. The message gives the reasons."""
 
 
+class DryRunStop(BaseException):
+    """Ends a cell under `--dry-run` at the first step that would compute."""
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     return did_you_mean(difflib.get_close_matches(name, sorted(known), 3))
 

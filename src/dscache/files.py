@@ -1,13 +1,13 @@
-"""Files on disk: digests that are remembered, and writes that are whole or absent."""
+"""Files that are written whole or not at all, and JSON that shows whether it was changed."""
 
 from __future__ import annotations
 
 import atexit
+import errno
 import json
 import os
 import shutil
 import tempfile
-import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -17,62 +17,13 @@ from typing import Any, BinaryIO
 
 import xxhash
 
+from dscache.errors import DscacheError, StorageError
+
 TEMPORARY = ".dscache-tmp"
-_WORTH_A_MEMO = 1 << 20  # Smaller files are quicker to hash again than to look up.
-_digests: dict[str, tuple[str, str]] = {}
 
 
 def digest_json(value: object) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(value).encode())
-
-
-def stamp(status: os.stat_result) -> str:
-    """Size, times and inode: while they stay the same, so does the content."""
-    return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}:{status.st_ino}"
-
-
-def settled(status: os.stat_result) -> bool:
-    """Whether another write would change the stamp. It might not within one tick of the file system's clock."""
-    tick = 20_000_000 if status.st_ctime_ns % 1_000_000_000 else 2_000_000_000
-    return abs(time.time_ns() - max(status.st_mtime_ns, status.st_ctime_ns)) > tick
-
-
-def digest_file(path: str | Path, memo: Path | None = None) -> str:
-    """The digest of a file's content, remembered in this process and, for large files, in the folder `memo`."""
-    path = os.path.abspath(path)
-    status = os.stat(path)
-    known = _digests.get(path)
-    if known is None and memo and status.st_size >= _WORTH_A_MEMO:
-        noted = read_json(_memo_file(memo, path))
-        known = (noted.get("stamp", ""), noted.get("digest", "")) if noted else None
-    if known and known[0] == stamp(status):
-        return known[1]
-    trusted, digest = settled(status), checksum(path)
-    if trusted:
-        remember(path, status, digest, memo)
-    return digest
-
-
-def checksum(path: str | Path) -> str:
-    hasher = xxhash.xxh3_128()
-    with open(path, "rb", buffering=0) as file:
-        while block := file.read(1 << 20):
-            hasher.update(block)
-    return hasher.hexdigest()
-
-
-def remember(path: str | Path, status: os.stat_result, digest: str, memo: Path | None) -> None:
-    path = os.path.abspath(path)
-    if len(_digests) > 100_000:
-        _digests.clear()
-    _digests[path] = stamp(status), digest
-    if memo and status.st_size >= _WORTH_A_MEMO:
-        with suppress(OSError):  # A read-only cache only loses the shortcut.
-            write_json(_memo_file(memo, path), {"stamp": stamp(status), "digest": digest}, sync=False)
-
-
-def _memo_file(memo: Path, path: str) -> Path:
-    return memo / f"{digest_json(path)}.json"
 
 
 def temporary_in(folder: Path) -> Path:
@@ -123,3 +74,44 @@ def read_json(path: Path) -> dict[str, Any] | None:
     except (OSError, ValueError):
         return None
     return value if isinstance(value, dict) else None
+
+
+def listed(folder: Path) -> list[Path]:
+    try:
+        return [folder / name for name in sorted(os.listdir(folder))]
+    except OSError:
+        return []
+
+
+def modified(path: Path) -> float:
+    try:
+        return path.stat().st_mtime
+    except OSError:
+        return 0.0
+
+
+def write_sealed(path: Path, body: dict[str, Any], *, sync: bool = True) -> None:
+    write_json(path, {"seal": digest_json(body), **body}, sync=sync)
+
+
+def read_sealed(path: Path) -> dict[str, Any] | None:
+    """None if the file is missing or has been changed in any way."""
+    body = read_json(path)
+    return body if body and body.pop("seal", None) == digest_json(body) else None
+
+
+@contextmanager
+def writing(folder: Path, elsewhere: str = "set DSCACHE_DIR or cache_dir= to another folder") -> Iterator[None]:
+    try:
+        yield
+    except DscacheError:
+        raise
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            fix = f"The disk is full. Free some space (see `dscache gc`) or {elsewhere}"
+        else:
+            fix = f"Check the path and its permissions, or {elsewhere}"
+        message = f"Cannot write to {folder}: {error.strerror or error}. {fix}. Finished work is kept."
+        failure = StorageError(message)
+        failure.errno = error.errno
+        raise failure from error

@@ -13,7 +13,7 @@ from datasets import ClassLabel, Dataset, DatasetDict, Features, Image, load_fro
 
 import dscache
 from dscache.cli import main
-from dscache.store.folder import FORMAT
+from dscache.store.cache import FORMAT
 
 ROWS = {"n": [1, 2, 3, 3], "text": ["a", "é", None, None]}
 MEDIA = {"image": [{"bytes": b"one", "path": "1.png"}, {"bytes": b"two", "path": "2.png"}], "label": [1, 0]}

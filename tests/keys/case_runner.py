@@ -78,17 +78,20 @@ def outputs(fn):
 def run_keys(home, project, env):
     """What a cache would do with keys alone: a hit is the same key, with every earlier read still holding."""
     from dscache import keys
+    from dscache.observe.hooks import observe
+    from dscache.observe.reads import Read, holds, read_place
+    from dscache.ship.pack import pack
 
     fn, earlier = load_main(project, env), home / "earlier.json"
     capture = keys.describe(fn, {})
     before = json.loads(earlier.read_text()) if earlier.exists() else {"key": ""}
-    is_hit = before["key"] == capture.recipe.key and all(keys.holds(keys.Read(*read)) for read in before["reads"])
-    (home / "packed").write_bytes(keys.pack(fn))
+    is_hit = before["key"] == capture.recipe.key and all(holds(Read(*read)) for read in before["reads"])
+    (home / "packed").write_bytes(pack(fn))
     capture.clear_caches()
-    with keys.observe() as reads:
+    with observe() as reads:
         output = outputs(fn)
     state = capture.changed(reads)
-    reads += [keys.read_place()] * (project in output)
+    reads += [read_place()] * (project in output)
     earlier.write_text(json.dumps({"key": "" if state else capture.recipe.key, "reads": reads}))
     return {"hit": is_hit, "output": output, "key": capture.recipe.key, "state": state}
 
@@ -96,10 +99,11 @@ def run_keys(home, project, env):
 def run_worker(home, project, env):
     """A process that has never seen the project's modules."""
     from dscache import keys
+    from dscache.ship.unpack import unpack
 
     os.chdir(project)
     os.environ.update(env)
-    fn = keys.unpack((home / "packed").read_bytes())
+    fn = unpack((home / "packed").read_bytes())
     return {"key": keys.describe(fn, {}).recipe.key, "output": outputs(fn)}
 
 

@@ -10,8 +10,9 @@ import pytest
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
+from dscache.code import modules
 from dscache.errors import DscacheError
-from dscache.keys import compare, describe, fingerprint, modules
+from dscache.keys import compare, describe, fingerprint
 
 TOOLS = """
 import os

@@ -8,7 +8,9 @@ from concurrent.futures import ProcessPoolExecutor
 import pytest
 
 from dscache.errors import DscacheError
-from dscache.keys import describe, pack, register_hasher, unpack
+from dscache.keys import describe, register_hasher
+from dscache.ship.pack import pack
+from dscache.ship.unpack import unpack
 
 WORK = """
 import tools
@@ -19,7 +21,8 @@ def fn(row):
 TOOLS = "K = {}\nclass Box:\n def get(self): return K\nBOX = Box()\ndef unused(): pass"
 REPORT = """
 from dscache import keys
-fn = keys.unpack(data)
+from dscache.ship.unpack import unpack
+fn = unpack(data)
 assert (fn(0), keys.describe(fn, {}).recipe.key) == expected
 """
 

@@ -11,7 +11,9 @@ import pytest
 from support import run
 
 from dscache import keys
-from dscache.keys import holds, observe, path_of, read_change, read_file
+from dscache.code.origin import is_user_code
+from dscache.observe.hooks import observe
+from dscache.observe.reads import holds, path_of, read_change, read_file
 
 
 def seen(function, **options):
@@ -143,8 +145,8 @@ def test_a_sound_file_is_seen(code):
 
 def test_only_the_users_frames_are_the_users():
     frame = sys._getframe()
-    assert keys.is_user_code(frame)
-    assert not keys.is_user_code(frame.f_back)
+    assert is_user_code(frame)
+    assert not is_user_code(frame.f_back)
 
 
 def test_a_read_in_the_middle_of_a_collection_is_harmless(tmp_path):

@@ -5,8 +5,9 @@ from pathlib import Path
 
 import pytest
 
+from dscache.code.secrets import redact
 from dscache.errors import BadValue
-from dscache.keys import Recipe, compare, describe, redact
+from dscache.keys import Recipe, compare, describe
 
 CLEANING = """
 import numpy as np

@@ -1,6 +1,9 @@
 import pytest
 
-from dscache.keys import describe, observe, pack, unpack
+from dscache.keys import describe
+from dscache.observe.hooks import observe
+from dscache.ship.pack import pack
+from dscache.ship.unpack import unpack
 
 LAZY = """
 NAME, OTHER = "small.txt", 1

@@ -6,7 +6,7 @@ import pytest
 from support import calls, numbers, wait_for
 
 import dscache
-from dscache.engine import events
+from dscache import progress
 from dscache.notebook import panel as panel_module
 
 MARKUP = "<img src=x onerror=alert(1)>"
@@ -14,7 +14,7 @@ MARKUP = "<img src=x onerror=alert(1)>"
 
 @pytest.fixture
 def panel(monkeypatch):
-    monkeypatch.setattr(events, "runs", [])
+    monkeypatch.setattr(progress, "runs", [])
     yield dscache.panel()
     for shown in list(panel_module._shown):
         shown.close()
@@ -83,8 +83,8 @@ def test_a_thousand_runs_take_no_more_widgets_and_can_be_paged(panel):
     for _ in range(7):
         scale(2)
     count, size = len(list(everything(panel))), len(html(panel))
-    events.runs.extend(events.runs[-1:] * 993)
-    events.notify()
+    progress.runs.extend(progress.runs[-1:] * 993)
+    progress.notify()
     press(panel, "Older")
     wait_for(lambda: "7 to 12 of 1,000" in text(panel))
     assert len(list(everything(panel))) == count

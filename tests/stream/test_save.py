@@ -29,7 +29,8 @@ from PIL import Image as Pil
 from support import finish, last, numbers, on_disk, picture, run, start
 
 from dscache import DscacheError, save_to_disk
-from dscache.stream import buffers, target
+from dscache.export import target
+from dscache.tables import buffers
 
 LEAVES = [
     (Value("int32"), st.integers(-5, 5)),

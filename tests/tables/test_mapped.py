@@ -5,7 +5,7 @@ from datasets import load_from_disk
 from support import numbers
 
 from dscache.tables import mapped
-from dscache.tables.source import Source
+from dscache.tables.view import DatasetView
 
 
 @pytest.mark.parametrize("has_proc", [True, False])
@@ -14,10 +14,14 @@ def test_a_stamp_stands_only_for_the_file_that_is_mapped(has_proc, tmp_path, mon
         monkeypatch.setattr(mapped, "MAPS", str(tmp_path / "absent"))
     numbers(5).save_to_disk(tmp_path / "data")
     old = load_from_disk(tmp_path / "data")
-    assert Source(old).identity == Source(load_from_disk(tmp_path / "data")).identity
-    assert Source(old).identity != Source(old.select(range(1, 5))).identity != Source(old.select(range(4))).identity
-    assert list(Source(old).segments) == ["n", "text"]
+    assert DatasetView(old).identity == DatasetView(load_from_disk(tmp_path / "data")).identity
+    assert (
+        DatasetView(old).identity
+        != DatasetView(old.select(range(1, 5))).identity
+        != DatasetView(old.select(range(4))).identity
+    )
+    assert list(DatasetView(old).segments) == ["n", "text"]
     shutil.move(tmp_path / "data", tmp_path / "backup")
     numbers(5, start=5).save_to_disk(tmp_path / "data")
-    assert Source(old).identity != Source(load_from_disk(tmp_path / "data")).identity
-    assert not Source(old).segments
+    assert DatasetView(old).identity != DatasetView(load_from_disk(tmp_path / "data")).identity
+    assert not DatasetView(old).segments

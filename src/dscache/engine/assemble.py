@@ -10,17 +10,17 @@ import pyarrow as pa
 from dscache.engine import shapes
 from dscache.engine.gather import Gathered, Outputs
 from dscache.engine.layout import Layout, Piece, Table
-from dscache.engine.options import Options
 from dscache.engine.outputs import KEEP
 from dscache.engine.plan import Done
 from dscache.engine.shapes import KEPT
 from dscache.errors import BadValue
-from dscache.files import digest_json, scratch_folder
+from dscache.files import digest_json, scratch_folder, writing
+from dscache.options import Options
+from dscache.store.cache import Version
 from dscache.store.chunks import Chunk
-from dscache.store.folder import Version, writing
 from dscache.store.streams import StreamFile
 from dscache.tables import arrays, digests, encode, hf, media, widen
-from dscache.tables.source import Source
+from dscache.tables.view import DatasetView
 
 SHARE_BYTES, SHARE_ROW_BYTES = 16 << 20, 512  # Columns beyond both are worth an indices mapping, which reads slowly.
 MOST_PIECES, PIECE_BYTES = 256, 1 << 20  # More pieces than this must be at least that large on average.
@@ -33,7 +33,7 @@ NO_RESULT = (
 class Assembler:
     """Lays out one split."""
 
-    def __init__(self, layout: Layout, version: Version, options: Options, source: Source | None) -> None:
+    def __init__(self, layout: Layout, version: Version, options: Options, source: DatasetView | None) -> None:
         self._layout, self._version, self._options, self._source = layout, version, options, source
         self._inputs = source.features if source else {}
         self._features: dict[str, hf.Feature] = {}
@@ -49,7 +49,7 @@ class Assembler:
         if not len(outputs):
             return self._empty(options.features or self._inputs)
         variants = outputs.variants(self._inputs, options.remove_columns)
-        shapes.refuse_other_columns(variants, options.features)
+        encode.refuse_other_columns(variants, options.features)
         rows = self._input_rows(outputs, done, offset) if any(KEPT in found for found in variants.values()) else None
         passed = [name for name, found in variants.items() if set(found) == {KEPT} and self._keeps_feature(name)]
         frame, indices = self._frame(passed, rows, by_index=False)
@@ -205,14 +205,14 @@ class Assembler:
 
     def _file(self, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> int:
         try:
-            folder, memo = self._version.results, self._version.store.memo
+            folder = self._version.results
             opened = StreamFile(folder)
         except OSError:  # A read-only cache still serves its calls.
-            folder, memo = scratch_folder(), scratch_folder()
+            folder = scratch_folder()
             opened = StreamFile(folder)
         with writing(self._version.store.root), opened as file:
             file.append(schema, batches)
-            file.publish(path := folder / f"{file.checksum}.arrow", memo)
+            file.publish(path := folder / f"{file.checksum}.arrow")
         return self._layout.add(path, file.size, file.checksum)
 
     def _table(self, names: list[str], indices: np.ndarray | None, frame: np.ndarray | None) -> Table:

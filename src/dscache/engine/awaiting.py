@@ -13,12 +13,12 @@ from contextlib import suppress
 from functools import cache
 from typing import Any
 
-from dscache import keys
 from dscache.engine.calls import BURST_SECONDS, Burst, back_off, bind, reset
 from dscache.engine.job import Desk
-from dscache.engine.options import Options
 from dscache.engine.rows import Tracked, tracked_rows
 from dscache.engine.slabs import Slab
+from dscache.observe.hooks import observe
+from dscache.options import Options
 
 GRACE_SECONDS = 5.0  # After an error, calls in flight get this long to finish and be kept.
 
@@ -47,7 +47,7 @@ class _Flight:
 
     async def _run(self, call: Callable[[Tracked], Any], row: Tracked) -> None:
         burst, started = Burst(row.slab), time.perf_counter()
-        with keys.observe(self.options.ignore, self.desk.job.version.store.memo) as reads:
+        with observe(self.options.ignore) as reads:
             try:
                 burst.outputs.append(await self._patiently(call, row))
                 burst.calls = [row.call]

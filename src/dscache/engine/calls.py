@@ -15,12 +15,12 @@ from typing import Any
 
 import numpy as np
 
-from dscache import keys
 from dscache.engine.job import Desk
-from dscache.engine.options import Options
 from dscache.engine.rows import Tracked, plain_rows, tracked_rows
 from dscache.engine.slabs import BY_COLUMN, Slab
-from dscache.keys import Read
+from dscache.observe.hooks import observe
+from dscache.observe.reads import Read
+from dscache.options import Options
 from dscache.tables import arrays
 
 BURST_SECONDS = 0.02  # Outputs take time to make, so this also bounds the bytes that wait as Python objects.
@@ -101,7 +101,7 @@ def _burst(
     burst, clock = Burst(slab), time.perf_counter
     outputs, started = burst.outputs, clock()
     deadline = started + BURST_SECONDS
-    with keys.observe(options.ignore, desk.job.version.store.memo) as reads:
+    with observe(options.ignore) as reads:
         try:
             with desk.interrupts.allowed():
                 for row in rows:

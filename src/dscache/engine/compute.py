@@ -9,12 +9,12 @@ import numpy as np
 
 from dscache.engine import workers
 from dscache.engine.calls import is_async
-from dscache.engine.events import Progress
 from dscache.engine.job import Desk, Job, Receipt, StateFound, Watch
 from dscache.engine.merge import merge_small
 from dscache.engine.plan import Plan
 from dscache.errors import DscacheError
 from dscache.keys import Capture
+from dscache.progress import Progress
 
 STRETCH_SECONDS = 0.004  # What it costs at most to start and settle a few calls on their own.
 
@@ -30,7 +30,7 @@ class Computation:
     def __init__(self, job: Job, capture: Capture, plan: Plan, progress: Progress) -> None:
         self.job, self.plan, self.finished, self.total = job, plan, plan, Receipt()
         self._capture, self._progress = capture, progress
-        self._ledger = job.work.ledger(capture, job.version.store.memo)
+        self._ledger = job.work.ledger(capture)
         self.watch = Watch(capture, self._ledger, self._on_state)
         self.watch.names = job.version.state()
         self._in_order = True  # No call has run ahead of one that is missing or reused.
@@ -126,6 +126,6 @@ class Computation:
         except StateFound as found:
             self.watch.names = list(found.args)
             self._on_state(self.watch.names)
-            self.plan, self.total = self.job.work.plan([], None), Receipt()
+            self.plan, self.total = self.job.work.plan([]), Receipt()
             self._progress.reused = self._progress.done = self._progress.failed = 0
             self._here(self.plan.missing)

@@ -12,7 +12,7 @@ from dscache.engine.plan import Done
 from dscache.engine.shapes import KEPT, Shape
 from dscache.store.chunks import Chunk
 from dscache.tables import arrays, hf, widen
-from dscache.tables.source import Source
+from dscache.tables.view import DatasetView
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Gathered:
     positions: np.ndarray
 
     @classmethod
-    def of_input(cls, source: Source, name: str, positions: np.ndarray) -> Gathered:
+    def of_input(cls, source: DatasetView, name: str, positions: np.ndarray) -> Gathered:
         which = np.broadcast_to(np.int32(0), len(positions))
         return cls([Origin(source.column(name), source.features[name])], which, positions)
 

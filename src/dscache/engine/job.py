@@ -5,7 +5,6 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
@@ -13,13 +12,13 @@ import pyarrow as pa
 
 from dscache.engine.interrupts import Interrupts
 from dscache.engine.layout import Layout
-from dscache.engine.ledger import Ledger, dump_reads
-from dscache.engine.options import Options
 from dscache.engine.plan import Done, Plan
 from dscache.keys import Capture
+from dscache.observe.credit import ReadCredit, dump_reads
+from dscache.options import Options
 from dscache.report import Failure
+from dscache.store.cache import Version
 from dscache.store.chunks import Chunk, Content, write_chunk
-from dscache.store.folder import Version
 
 CHUNK_SECONDS = 5.0
 CHUNK_BYTES = 32 << 20
@@ -47,9 +46,9 @@ class Work(Protocol):
     def columns(self) -> list[str]: ...
     @property
     def fingerprints(self) -> list[str]: ...
-    def describe(self, memo: Path | None) -> Capture: ...
-    def ledger(self, capture: Capture, memo: Path | None) -> Ledger: ...
-    def plan(self, chunks: list[Chunk], memo: Path | None) -> Plan: ...
+    def describe(self) -> Capture: ...
+    def ledger(self, capture: Capture) -> ReadCredit: ...
+    def plan(self, chunks: list[Chunk]) -> Plan: ...
     def perform(self, spans: np.ndarray, desk: Desk) -> None: ...
     def adopt(self, plan: Plan, chunks: list[Chunk]) -> Plan:
         """The plan with the calls of chunks that this run wrote."""
@@ -84,7 +83,7 @@ class StateFound(Exception):
 class Watch:
     """Hashes again to see whether calls change what the function captured, using a small share of the time."""
 
-    def __init__(self, capture: Capture, ledger: Ledger, on_state: Callable[[list[str]], None]) -> None:
+    def __init__(self, capture: Capture, ledger: ReadCredit, on_state: Callable[[list[str]], None]) -> None:
         self.names: list[str] = []
         self.paused = False  # While calls are in flight, what they hold open would look like state.
         self.cost = self._spent = 0.0
@@ -113,7 +112,7 @@ class Desk:
     """Collects finished calls, and commits them as chunks on bytes, on time, and on the way out."""
 
     def __init__(
-        self, job: Job, ledger: Ledger, watch: Watch, rank: int | None, on_progress: Callable[[Desk], None]
+        self, job: Job, ledger: ReadCredit, watch: Watch, rank: int | None, on_progress: Callable[[Desk], None]
     ) -> None:
         self.job, self.ledger, self.watch, self.rank = job, ledger, watch, rank
         self.interrupts = Interrupts()

@@ -12,13 +12,12 @@ from typing import Any
 from datasets import Dataset, DatasetInfo, Features
 from datasets.table import MemoryMappedTable
 
-from dscache import keys
-from dscache.files import is_writable, scratch_folder
-from dscache.keys import Read
-from dscache.store.folder import Version, read_sealed, write_sealed
+from dscache.files import is_writable, read_sealed, scratch_folder, write_sealed
+from dscache.observe.reads import Read, holds
+from dscache.store.cache import Version
 from dscache.store.streams import StreamFile, is_intact
 from dscache.tables import hf
-from dscache.tables.source import Source
+from dscache.tables.view import DatasetView
 
 _OWN_FILE = re.compile(r"(chunks|results)/[\w-]+\.arrow")
 Piece = tuple[int, str, int, int]  # A file by its number, a column in it, an offset and a length.
@@ -54,7 +53,7 @@ class Result:
     seconds: float
 
 
-def build(layout: Layout, table: Table, source: Source | None, split: Any = None) -> Dataset:
+def build(layout: Layout, table: Table, source: DatasetView | None, split: Any = None) -> Dataset:
     used = {piece[0] for pieces in table.columns.values() for piece in pieces} | {table.indices}
     blocks = {
         number: MemoryMappedTable.from_file(str(layout.files[number][0])) for number in used if number is not None
@@ -93,13 +92,13 @@ def remember(version: Version, name: str, result: Result, reads: list[Read]) -> 
             write_sealed(version.results / f"{name}.json", {**body, **facts}, sync=False)
 
 
-def recall(version: Version, name: str, memo: Path | None) -> Result | None:
+def recall(version: Version, name: str) -> Result | None:
     """The stored result, if its files are sound and all that its calls read is still as it was."""
     body = read_sealed(version.results / f"{name}.json")
     if not body or not all(_OWN_FILE.fullmatch(file[0]) for file in body["files"]):
         return None
     files = [(version.folder / path, size, checksum) for path, size, checksum in body["files"]]
-    if not all(is_intact(*file, memo) for file in files) or not all(keys.holds(Read(*r), memo) for r in body["reads"]):
+    if not all(is_intact(*file) for file in files) or not all(holds(Read(*r)) for r in body["reads"]):
         return None
     layout = Layout([table and Table(**table) for table in body["tables"]], files, body["notes"])
     return Result(layout, body["rows"], body["seconds"])

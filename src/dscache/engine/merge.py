@@ -8,8 +8,8 @@ from itertools import groupby
 import numpy as np
 
 from dscache.store import locks
+from dscache.store.cache import Version
 from dscache.store.chunks import Chunk, write_chunk
-from dscache.store.folder import Version
 from dscache.tables import arrays
 
 SMALL_BYTES = 16 << 20

@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from dscache.engine.options import Options
 from dscache.engine.rows import Tracked
 from dscache.engine.shapes import KEPT, Entry, Mode, Shape
 from dscache.engine.slabs import DELETED, OnDemand, Slab
 from dscache.errors import BadType, BadValue
+from dscache.options import Options
 from dscache.tables import hf, media
 from dscache.tables.encode import Values, flatten
 

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from dscache import keys
-from dscache.engine.ledger import load_reads
-from dscache.keys import Read
+from dscache.observe.credit import load_reads
+from dscache.observe.reads import Read, holds
 from dscache.store.chunks import CALLS, SPLIT, Chunk
 from dscache.tables import arrays, digests
 
@@ -61,8 +59,8 @@ def _joined(parts: list[np.ndarray], dtype: Any) -> np.ndarray:
 class Calls:
     """The calls of some chunks, as columns. Most are read only while needed, since each costs bytes for every row."""
 
-    def __init__(self, chunks: list[Chunk], memo: Path | None = None) -> None:
-        self.chunks, self._memo = chunks, memo
+    def __init__(self, chunks: list[Chunk]) -> None:
+        self.chunks = chunks
         self.broken: dict[Read, None] = {}
         self._holds: dict[Read, bool] = {}
         outputs = [chunk.calls("outputs").to_numpy() for chunk in chunks]
@@ -114,7 +112,7 @@ class Calls:
     def _all_hold(self, reads: list[Read]) -> bool:
         for read in reads:
             if read not in self._holds:
-                self._holds[read] = keys.holds(read, self._memo)
+                self._holds[read] = holds(read)
         self.broken.update((read, None) for read in reads if not self._holds[read])
         return all(self._holds[read] for read in reads)
 

@@ -11,9 +11,10 @@ from dscache import keys
 from dscache.engine.job import Work
 from dscache.engine.plan import Plan
 from dscache.files import digest_json
+from dscache.observe.reads import read_change
 from dscache.report import Change, plural
 from dscache.store import history
-from dscache.store.folder import Version
+from dscache.store.cache import Version
 from dscache.store.history import Record, StepName
 
 MOST_READS = 20
@@ -51,7 +52,7 @@ class Past:
 
     @cached_property
     def traits(self) -> list[str]:
-        code = next((part.text for part in self.recipe.parts if part.kind == "function"), "")
+        code = next((part.text for part in self.recipe.ingredients if part.kind == "function"), "")
         return [digest_json(code), self.work.identity, digest_json(self.work.columns)]
 
     @cached_property
@@ -76,26 +77,28 @@ class Past:
 
     def unfinished(self) -> list[Version]:
         """This step's crashed runs with the same options, back to the last one that finished under another recipe."""
-        options = {(part.name, part.digest) for part in self.recipe.parts if part.kind == "option"}
+        options = {(part.name, part.digest) for part in self.recipe.ingredients if part.kind == "option"}
         versions = []
         for record in self._likeliest([record for record in self._named_alike if record.key != self.recipe.key]):
             if record.finished:
                 break
             recipe, version = self._recipe(record), self.version.store.version(record.key)
-            same = recipe and options == {(part.name, part.digest) for part in recipe.parts if part.kind == "option"}
+            same = recipe and options == {
+                (part.name, part.digest) for part in recipe.ingredients if part.kind == "option"
+            }
             versions += [version] * bool(same and not version.state())
         return versions
 
     def had_state(self) -> bool:
         """Whether the last run changed something that the function still captures."""
         names = {name for record in self.records[:1] for name in self.version.store.version(record.key).state()}
-        return any(part.name in names for part in self.recipe.parts)
+        return any(part.name in names for part in self.recipe.ingredients)
 
     def explain(self, plan: Plan) -> tuple[tuple[Change, ...], str]:
         """What changed, and any other reason."""
         last = self.records[0] if self.records else None
         own = history.find(self.version.store, self.step, self.recipe.key)
-        changes = list(dict.fromkeys(map(keys.read_change, plan.broken[:MOST_READS])))
+        changes = list(dict.fromkeys(map(read_change, plan.broken[:MOST_READS])))
         if len(plan.broken) > MOST_READS:
             changes.append(Change("file", plural(len(plan.broken) - MOST_READS, "more file"), ""))
         if last and last.key != self.recipe.key and not len(plan.done) and (before := self._recipe(last)):

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import dis
-import re
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
-from functools import lru_cache
 from itertools import count, repeat
-from types import CodeType, FunctionType
+from types import FunctionType
 from typing import Any
 
+from dscache.code.bytecode import only_subscripts
 from dscache.engine.slabs import DELETED, LISTED, Slab
 
 
@@ -114,7 +112,7 @@ def tracked_rows(slab: Slab) -> Iterator[Tracked]:
 
 def plain_rows(function: Any, slab: Slab) -> Iterator[dict[str, Any]] | None:
     """Plain dicts, which are several times quicker, for a function whose code shows all that it does with its row."""
-    names = _only_subscripts(function.__code__) if type(function) is FunctionType else ()
+    names = only_subscripts(function.__code__) if type(function) is FunctionType else ()
     if not names or not all(name in slab.placeholders and slab.is_eager(name) for name in names):
         return None
     for name in names:
@@ -122,25 +120,3 @@ def plain_rows(function: Any, slab: Slab) -> Iterator[dict[str, Any]] | None:
     if len(names) == 1:
         return ({name: value} for value in slab[name][0])
     return map(dict, map(zip, repeat(names), zip(*(slab[name][0] for name in names))))
-
-
-@lru_cache(maxsize=256)
-def _only_subscripts(code: CodeType) -> tuple[str, ...]:
-    """The names in `row["name"]`, if the row has no other use and each name is first read before any branch."""
-    if not code.co_argcount or {"locals", "vars", "eval", "exec", "query", "breakpoint"} & set(code.co_names):
-        return ()
-    row, names, branched = code.co_varnames[0], dict[str, None](), False
-    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
-    for step, key, action in zip(steps, [*steps[1:], None], [*steps[2:], None, None]):
-        branched |= step.opcode in dis.hasjrel or step.opcode in dis.hasjabs
-        variables = step.argval if isinstance(step.argval, tuple) else (step.argval,)
-        if step.opname == "LOAD_CONST" or row not in variables:
-            continue
-        loaded = re.search(r"LOAD_FAST(_BORROW|_CHECK)?$", step.opname) and row not in variables[:-1]
-        subscript = action and (action.opname == "BINARY_SUBSCR" or action.argrepr == "[]")
-        if not (loaded and subscript and key and key.opname == "LOAD_CONST" and isinstance(key.argval, str)):
-            return ()
-        if branched and key.argval not in names:
-            return ()
-        names[key.argval] = None
-    return () if row in code.co_cellvars else tuple(names)

@@ -13,33 +13,31 @@ from typing import Any
 
 import numpy as np
 
-from dscache.engine import layout, scope
+from dscache import scope
+from dscache.contents import kept_in
+from dscache.engine import layout
 from dscache.engine.compute import Computation, state_note
-from dscache.engine.events import Progress, Run
 from dscache.engine.job import Job, Work
 from dscache.engine.layout import Result
-from dscache.engine.ledger import IN_DOUBT
-from dscache.engine.options import DRY_RUN
 from dscache.engine.plan import Plan
 from dscache.engine.reasons import Past, pass_on, step_name
 from dscache.engine.verify import refuse_difference
-from dscache.errors import CacheMiss, DscacheError
-from dscache.files import digest_json, temporary_in
+from dscache.errors import CacheMiss, DryRunStop, DscacheError
+from dscache.files import digest_json, temporary_in, writing
+from dscache.observe.credit import IN_DOUBT
+from dscache.options import DRY_RUN
+from dscache.progress import Progress, Run
 from dscache.report import STOPPED, Report, plural
 from dscache.store import chunks, cleanup, history, locks
-from dscache.store.folder import Store, Version, writing
-
-
-class DryRunStop(BaseException):
-    """Ends a cell under `--dry-run` at the first step that would compute."""
+from dscache.store.cache import Cache, Version
 
 
 def run(work: Work) -> list[Any]:
     """The result, as one dataset for each split."""
     __tracebackhide__ = True
-    store = Store.open(work.options.cache_dir)
+    store = Cache.open(work.options.cache_dir)
     cap = cleanup.configured_cap()
-    with Progress(work.options.name or function_name(work.function), work.rows) as progress:
+    with kept_in(store.digests), Progress(work.options.name or function_name(work.function), work.rows) as progress:
         attempt = Attempt(work, store, progress)
         token = scope.inside_step.set(True)
         try:
@@ -64,7 +62,7 @@ def _without_our_frames(trace: TracebackType | None) -> TracebackType | None:
 
 def explain(work: Work) -> Report:
     progress = Progress(work.options.name or function_name(work.function), work.rows)
-    attempt = Attempt(work, Store.open(work.options.cache_dir), progress, read_only=True)
+    attempt = Attempt(work, Cache.open(work.options.cache_dir), progress, read_only=True)
     if result := attempt.stored():
         return attempt.report(result.rows, saved=result.seconds)
     return attempt.forecast(attempt.plan())
@@ -77,10 +75,10 @@ def function_name(function: Any) -> str:
 
 
 class Attempt:
-    def __init__(self, work: Work, store: Store, progress: Progress, *, read_only: bool = False) -> None:
+    def __init__(self, work: Work, store: Cache, progress: Progress, *, read_only: bool = False) -> None:
         self.work, self.options, self.progress, self.worked = work, work.options, progress, False
-        self._read_only, self._memo = read_only, None if read_only else store.memo
-        self.capture = work.describe(self._memo)
+        self._read_only = read_only
+        self.capture = work.describe()
         scope.check_ignored(self.capture.unmatched)
         self.version = store.version(self.capture.recipe.key)
         step = step_name(work, progress.name, function_name(work.function), self.version.key)
@@ -104,7 +102,7 @@ class Attempt:
         if not (self.version.results / f"{(name := self._result_name)}.json").exists():
             return None
         self._lease(self.version)
-        return layout.recall(self.version, name, self._memo)
+        return layout.recall(self.version, name)
 
     def recall(self) -> list[Any] | None:
         result = self.stored()
@@ -128,7 +126,7 @@ class Attempt:
             self.progress.note(state_note(names), urgent=not self._read_only)
         usable = [] if names else self._usable()
         previous = self.past.unfinished() if self.options.reuse_previous and not names else []
-        plan = self.work.plan(usable + [chunk for version in previous for chunk in self._chunks(version)], self._memo)
+        plan = self.work.plan(usable + [chunk for version in previous for chunk in self._chunks(version)])
         own = sum(chunk.folder == self.version.chunks for chunk in plan.chunks)
         if previous and (rows := self.work.count(plan.done[plan.done["chunk"] >= own])):
             self.progress.note(
@@ -160,7 +158,7 @@ class Attempt:
     def _chunks(self, version: Version) -> list[chunks.Chunk]:
         if version.folder.exists():
             self._lease(version)
-        sound, damaged = chunks.load_chunks(version, self._memo)
+        sound, damaged = chunks.load_chunks(version)
         if damaged:
             self.progress.note(
                 f"{plural(damaged, 'damaged chunk')} in the cache could not be used; `dscache gc` removes such files."
@@ -254,7 +252,7 @@ class Attempt:
     def _verify(self, plan: Plan, result: Result, computed: int) -> None:
         """Compute the stored calls again, into a cache of their own."""
         with writing(self.version.store.root):
-            scratch = Store(temporary_in(self.version.folder)).version(self.version.key)
+            scratch = Cache(temporary_in(self.version.folder)).version(self.version.key)
         try:
             spans = np.unique(np.stack([plan.done["start"], plan.done["stop"]], 1), axis=0)
             again = self._compute(replace(plan, done=plan.done[:0], missing=spans), scratch).finished

@@ -10,20 +10,20 @@ from itertools import chain
 import numpy as np
 import pyarrow as pa
 
-from dscache import keys
+from dscache.code.secrets import error_text
 from dscache.engine import pack, shapes
 from dscache.engine.calls import Burst
 from dscache.engine.job import Desk
-from dscache.engine.ledger import Value, sample_texts, texts_in
-from dscache.engine.options import Options
 from dscache.engine.outputs import Group, grouped
 from dscache.engine.plan import halves
 from dscache.engine.signatures import call_digests, observed, short_id
 from dscache.engine.slabs import Slab
 from dscache.errors import BadType, BadValue, DscacheError
-from dscache.keys import Read
+from dscache.observe.credit import Value, sample_texts, texts_in
+from dscache.observe.reads import Read, path_of, read_file
+from dscache.options import Options
 from dscache.store.chunks import CALLS, SPLIT, Content
-from dscache.tables import arrays, hf, media
+from dscache.tables import arrays, encode, hf, media
 
 
 class Settler:
@@ -89,7 +89,7 @@ class Settler:
     ) -> None:
         slab, options = burst.slab, self._options
         columns = group.shape.columns(slab.source.features, options.remove_columns)
-        shapes.refuse_other_columns(columns, options.features)
+        encode.refuse_other_columns(columns, options.features)
         for place in np.flatnonzero(group.counts != slab.lengths[group.calls])[:1]:
             shapes.refuse_uneven(columns, slab.lengths[group.calls[place]], group.counts[place])
         packer = pack.Packer(options.features, use_json=options.use_json)
@@ -118,15 +118,15 @@ class Settler:
 
     def _credit(self, burst: Burst, calls: np.ndarray) -> dict[int, list[Read]]:
         """The reads that belong to each call alone. The ledger keeps the others."""
-        slab, ledger, memo = burst.slab, self._desk.ledger, self._desk.job.version.store.memo
+        slab, ledger = burst.slab, self._desk.ledger
         with_media = [name for name in list(slab) if media.holds(slab.source.features[name])]
         if not (with_media or ledger.has_named or any(map(ledger.is_news, burst.reads.values()))):
             return {}
         credited = {}
         for call in sorted({*calls.tolist(), *burst.errors}):
             paths = [path for name in with_media if slab[name][1][call] for path in _paths(slab, name, call)]
-            seen = {keys.path_of(read): read for read in burst.reads.get(call, ()) if read.kind == "file"}
-            own = [seen.get(path) or keys.read_file(path, memo) for path in map(media.resolved, paths)]
+            seen = {path_of(read): read for read in burst.reads.get(call, ()) if read.kind == "file"}
+            own = [seen.get(path) or read_file(path) for path in map(media.resolved, paths)]
             others = (
                 [read for read in burst.reads.get(call, ()) if read not in own] if own else burst.reads.get(call, [])
             )
@@ -185,10 +185,6 @@ def _texts(array: pa.Array | pa.ChunkedArray, depth: int = 0) -> Iterator[str]:
             yield from _texts(chunk.flatten(), depth + 1)
         elif arrays.is_text(chunk.type) or (pa.types.is_integer(chunk.type) and (not depth or len(chunk) < 64)):
             yield from (text for value in chunk.to_pylist() for text in texts_in(value))
-
-
-def error_text(error: BaseException) -> str:
-    return f"{type(error).__name__}: {keys.redact(str(error))}".removesuffix(": ")[:2000]
 
 
 def with_place(error: BaseException, place: str) -> BaseException:

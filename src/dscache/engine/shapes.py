@@ -54,8 +54,3 @@ def refuse_uneven(columns: dict[str, str], rows_in: int, rows_out: int) -> None:
             f"A batch of {rows_in} rows came back with {rows_out}, so its columns are uneven: {kept} still have "
             f"{rows_in}. Return those too, or pass remove_columns={kept}."
         )
-
-
-def refuse_other_columns(names: Collection[str], features: Collection[str] | None) -> None:
-    if features is not None and (unknown := [name for name in names if name not in features]):
-        raise BadValue(f"The result has the columns {unknown}, which features= lacks. Add them there, or remove them.")

@@ -12,7 +12,7 @@ import pyarrow as pa
 from dscache.engine.slabs import LISTED, Slab
 from dscache.files import digest_json
 from dscache.tables import arrays, digests
-from dscache.tables.source import Source
+from dscache.tables.view import DatasetView
 
 
 def short_id(value: object) -> int:
@@ -34,7 +34,7 @@ class Signature:
     def from_json(cls, data: list[Any]) -> Signature:
         return cls(tuple(data[0]), tuple(data[1]), data[2])
 
-    def fits(self, source: Source) -> bool:
+    def fits(self, source: DatasetView) -> bool:
         return all(name in source.features for name in self.read)
 
 

@@ -14,7 +14,7 @@ import xxhash
 from datasets import ClassLabel, Value
 
 from dscache.tables import arrays, hf, media
-from dscache.tables.source import Source
+from dscache.tables.view import DatasetView
 
 
 class _Absent:
@@ -31,7 +31,14 @@ class Slab(dict[str, tuple[Any, bytearray]]):
     """The rows of some calls. It maps each loaded column to its value for each call, and to who has read it."""
 
     def __init__(
-        self, source: Source, spans: np.ndarray, offset: int, heavy: Collection[str], *, batched: bool, for_filter: bool
+        self,
+        source: DatasetView,
+        spans: np.ndarray,
+        offset: int,
+        heavy: Collection[str],
+        *,
+        batched: bool,
+        for_filter: bool,
     ) -> None:
         """`heavy` columns are too large to hold for the whole slab."""
         super().__init__()

@@ -6,7 +6,6 @@ from collections.abc import Collection, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,18 +15,18 @@ from dscache.engine import awaiting, calls
 from dscache.engine.assemble import Assembler
 from dscache.engine.job import Desk
 from dscache.engine.layout import Layout, build
-from dscache.engine.ledger import Ledger
-from dscache.engine.options import Options
 from dscache.engine.plan import Calls, Done, Plan, plan_calls
 from dscache.engine.settle import Settler
 from dscache.engine.signatures import Signature, call_digests
 from dscache.engine.slabs import Slab
 from dscache.files import digest_json
+from dscache.observe.credit import ReadCredit
+from dscache.options import Options
 from dscache.report import Failure
+from dscache.store.cache import Version
 from dscache.store.chunks import SPLIT, Chunk
-from dscache.store.folder import Version
 from dscache.tables import arrays, hf
-from dscache.tables.source import Source
+from dscache.tables.view import DatasetView
 
 WINDOW = 1 << 18  # Calls are measured this many at a time.
 HEAVY_ROW_BYTES = 16 << 10
@@ -35,7 +34,7 @@ HEAVY_ROW_BYTES = 16 << 10
 
 @dataclass(frozen=True)
 class Step:
-    sources: list[Source]
+    sources: list[DatasetView]
     function: Any
     options: Options
     is_filter: bool
@@ -74,7 +73,7 @@ class Step:
         first: object = next(iter(formats.values()), (None, {}))
         return {None: first} if all(found == first for found in formats.values()) else formats
 
-    def describe(self, memo: Path | None) -> keys.Capture:
+    def describe(self) -> keys.Capture:
         """Options at their defaults stay out of the recipe, so that adding an option changes no key."""
         options, formats = self.options, self._formats
         parts = {name: getattr(options, name) for name in ("batched", "with_indices", "with_rank", "with_split")}
@@ -86,17 +85,21 @@ class Step:
             "features": options.features and {name: hf.dump_feature(f) for name, f in options.features.items()},
             "format": formats if None not in formats else formats[None][0] and formats[None],
         }
-        return describe(self.function, {name: value for name, value in parts.items() if value}, options, memo)
+        return describe(self.function, {name: value for name, value in parts.items() if value}, options)
 
-    def ledger(self, capture: keys.Capture, memo: Path | None) -> Ledger:
-        return Ledger(capture, self.options, memo)
+    def ledger(self, capture: keys.Capture) -> ReadCredit:
+        return ReadCredit(
+            capture.reads,
+            shares=not self.options.new_fingerprint,
+            remembers=capture.has_caches or bool(self.options.ignore),
+        )
 
     @property
     def _batch_size(self) -> int:
         """0 stands for a whole split."""
         return max(int(self.options.batch_size or 0), 0) if self.options.batched else 1
 
-    def _called_rows(self, source: Source) -> int:
+    def _called_rows(self, source: DatasetView) -> int:
         drops = self.options.batched and self.options.drop_last_batch and self._batch_size
         return source.rows - source.rows % self._batch_size if drops else source.rows
 
@@ -118,7 +121,7 @@ class Step:
             for start in range(low, high, step):
                 yield from self._cut(source, columns, spans[start : min(start + step, high)], offset)
 
-    def _cut(self, source: Source, columns: list[str], spans: np.ndarray, offset: int) -> Iterator[Slab]:
+    def _cut(self, source: DatasetView, columns: list[str], spans: np.ndarray, offset: int) -> Iterator[Slab]:
         """Heavy columns, such as images, do not count: only the calls that read them pay for them."""
         lengths = spans[:, 1] - spans[:, 0]
         weights, heavy = np.zeros(len(spans), np.int64), set()
@@ -131,7 +134,7 @@ class Step:
         for cut in arrays.cuts(weights, most=max(arrays.SLAB_ROWS // int(lengths.max()), 1)):
             yield Slab(source, spans[cut], offset, heavy, batched=self.options.batched, for_filter=self.is_filter)
 
-    def plan(self, chunks: list[Chunk], memo: Path | None) -> Plan:
+    def plan(self, chunks: list[Chunk]) -> Plan:
         chunks = [chunk for chunk in chunks if chunk.use_json in (None, self.options.use_json)]
         signatures = {int(number): data for chunk in chunks for number, data in chunk.legend["signatures"].items()}
 
@@ -145,7 +148,7 @@ class Step:
                 start += count
             return digests
 
-        return plan_calls(Calls(chunks, memo), self._spans(), digest, self.options.on_error == "skip")
+        return plan_calls(Calls(chunks), self._spans(), digest, self.options.on_error == "skip")
 
     def perform(self, spans: np.ndarray, desk: Desk) -> None:
         settler = Settler(desk, self.options, self._split_of)
@@ -202,6 +205,6 @@ class Step:
         return results
 
 
-def describe(function: Any, parts: dict[str, Any], options: Options, memo: Path | None) -> keys.Capture:
+def describe(function: Any, parts: dict[str, Any], options: Options) -> keys.Capture:
     controls = {name: getattr(options, name) for name in ("ignore", "depends_on", "hash_funcs", "new_fingerprint")}
-    return keys.describe(function, parts, memo=memo, **controls)
+    return keys.describe(function, parts, **controls)

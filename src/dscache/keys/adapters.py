@@ -265,7 +265,7 @@ def _dataset(dataset: Any) -> Shape:
 
 
 def _content(path: Any) -> str:
-    from dscache.keys.reads import content
+    from dscache.observe.reads import content
 
     return content(str(path))
 

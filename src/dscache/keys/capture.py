@@ -9,21 +9,24 @@ import pkgutil
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from pathlib import Path, PurePath
+from pathlib import PurePath
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
+from dscache import muting
+from dscache.code import modules, origin, source
+from dscache.code.secrets import secrets_in
 from dscache.errors import BadValue
 from dscache.files import digest_json
-from dscache.keys import modules, origin, reads, source, state
+from dscache.keys import state
 from dscache.keys.outline import outline
 from dscache.keys.pieces import Piece, is_importable
-from dscache.keys.privacy import secrets_in
-from dscache.keys.reads import Read
-from dscache.keys.recipe import Part, Recipe
+from dscache.keys.recipe import Ingredient, Recipe
 from dscache.keys.slots import Absent, forget_replaced_fills
 from dscache.keys.values import HashFuncs, check_hashers
 from dscache.keys.walk import STEP, Walk, qualified
+from dscache.observe import reads
+from dscache.observe.reads import Read
 
 Root = tuple[str, str, str, Any]  # Kind, name, label, value.
 _outlines: dict[tuple[str, str, str], dict[str, str]] = {}
@@ -36,8 +39,8 @@ class Capture:
     ones. `reads` were made when a lazy value was loaded, and the function relies on them without repeating them.
     """
 
-    def __init__(self, walk: Walk, ignore: Sequence[str], memo: Path | None) -> None:
-        self._walk, self._memo = walk, memo
+    def __init__(self, walk: Walk, ignore: Sequence[str]) -> None:
+        self._walk = walk
         self._watcher = state.Watcher(walk, ignore)
         reached = tuple(sorted(name for name in walk.modules if name and qualified(name, "")))
         self.recipe = Recipe(walk.key(), tuple(_parts(walk)), reached)
@@ -64,7 +67,7 @@ class Capture:
 
     def changed(self, reads: Sequence[Read] = ()) -> list[str]:
         """The names of captured state that has changed. `reads` are those that a lazy value may have come from."""
-        with _hashing(self._memo):
+        with _hashing():
             return self._watcher.changed(reads)
 
 
@@ -76,13 +79,12 @@ def describe(
     depends_on: Iterable[object] = (),
     hash_funcs: HashFuncs | None = None,
     new_fingerprint: str | None = None,
-    memo: Path | None = None,
 ) -> Capture:
     """The recipe of calling `function` with `options`. Raises `UnhashableError`."""
     check_hashers(hash_funcs or {})
     ignore = [ignore] if isinstance(ignore, str) else list(ignore)
     reads.module_digests.clear()
-    with _hashing(memo):
+    with _hashing():
         if new_fingerprint is None:
             roots: list[Root] = [("value", _name_of(function), STEP, function)]
         else:
@@ -91,7 +93,7 @@ def describe(
         roots += [("option", name, f"option {name}", options[name]) for name in sorted(options)]
         roots += [_dependency(index, value) for index, value in enumerate(depends_on)]
         names = ["getattr"] * any(label.startswith("dependency") for _, _, label, _ in roots)
-        capture = Capture(_walk(roots, ignore, hash_funcs, origin.project_root(), names), ignore, memo)
+        capture = Capture(_walk(roots, ignore, hash_funcs, origin.project_root(), names), ignore)
     if new_fingerprint is not None:
         capture.unmatched = {}
     return capture
@@ -104,7 +106,7 @@ def fingerprint(obj: object) -> str:
     True
     """
     names = () if type(obj) is FunctionType else ("getattr",)
-    with _hashing(None):
+    with _hashing():
         return _walk([("value", _name_of(obj), STEP, obj)], (), None, None, names).key()
 
 
@@ -117,15 +119,17 @@ def digest_module(name: str) -> str:
     return _walk([("value", name, "the module", module)], (), None, origin.project_root(), {"getattr"}).key()
 
 
+reads.digest_module = digest_module
+
+
 @contextmanager
-def _hashing(memo: Path | None) -> Iterator[None]:
-    token, is_collecting = reads.memo_folder.set(memo), gc.isenabled()
+def _hashing() -> Iterator[None]:
+    is_collecting = gc.isenabled()
     gc.disable()  # Collecting finds nothing here, and doubles the time for a large graph of objects.
     try:
-        with reads.unobserved():
+        with muting.unobserved():
             yield
     finally:
-        reads.memo_folder.reset(token)
         if is_collecting:
             gc.enable()
 
@@ -171,7 +175,7 @@ def _dependency(index: int, value: object) -> Root:
     )
 
 
-def _parts(walk: Walk) -> Iterator[Part]:
+def _parts(walk: Walk) -> Iterator[Ingredient]:
     groups: dict[str, list[Piece]] = {}
     for piece in walk.pieces.values():
         if piece.kind != "method" and not _is_mere_name(piece):
@@ -180,7 +184,9 @@ def _parts(walk: Walk) -> Iterator[Part]:
     yield from (_part(label, pieces, walk, secrets) for label, pieces in groups.items())
     for name, piece in walk.libraries.items():
         if version := piece.digest:
-            yield Part("library", name, version, piece.route, version, "", 0, piece.label, {"": version}, {"": version})
+            yield Ingredient(
+                "library", name, version, piece.route, version, "", 0, piece.label, {"": version}, {"": version}
+            )
 
 
 def _is_mere_name(piece: Piece) -> bool:
@@ -191,7 +197,7 @@ def _is_mere_name(piece: Piece) -> bool:
     return piece.subject is Absent or (is_same and (bool(piece.uses) or isinstance(piece.subject, ModuleType)))
 
 
-def _part(label: str, pieces: list[Piece], walk: Walk, secrets: list[str]) -> Part:
+def _part(label: str, pieces: list[Piece], walk: Walk, secrets: list[str]) -> Ingredient:
     first, entries = pieces[0], dict[str, str]()
     for piece in pieces:
         entries |= _outline(piece, walk, secrets) if piece.node and piece.kind != "file" else {}
@@ -205,7 +211,7 @@ def _part(label: str, pieces: list[Piece], walk: Walk, secrets: list[str]) -> Pa
     digests = {piece.id.removeprefix(label): piece.digest for piece in pieces}
     seconds = sum(piece.seconds for piece in pieces)
     digest = digest_json(sorted(digests.items()))
-    return Part(first.kind, first.name, digest, first.route, text, where, seconds, label, digests, entries)
+    return Ingredient(first.kind, first.name, digest, first.route, text, where, seconds, label, digests, entries)
 
 
 def _outline(piece: Piece, walk: Walk, secrets: list[str]) -> dict[str, str]:

@@ -13,8 +13,8 @@ from enum import Enum
 from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, SimpleNamespace
 from typing import Any
 
-from dscache.keys import origin
-from dscache.keys.references import Step, uses_of_self
+from dscache.code import origin
+from dscache.code.bytecode import Access, uses_of_self
 from dscache.keys.shapes import ATOMS
 from dscache.keys.slots import Absent, Slot
 
@@ -142,7 +142,7 @@ def docs_of(value: Any) -> tuple[Any, Any]:
     return value.__doc__, None
 
 
-def narrow(value: Any, step: Step) -> Slot | None:
+def narrow(value: Any, step: Access) -> Slot | None:
     """The one slot that `value.name` or `value["key"]` reads, if taking it runs no code."""
     cls = type(value)
     if step.is_item:
@@ -163,7 +163,7 @@ def narrow(value: Any, step: Step) -> Slot | None:
     return narrow(cls, step) if step.key.isupper() else None  # Others in the class may be defaults that get replaced.
 
 
-def method(value: Any, step: Step) -> tuple[Slot, list[tuple[Step, ...]]] | None:
+def method(value: Any, step: Access) -> tuple[Slot, list[tuple[Access, ...]]] | None:
     """Where the user's method or property `value.name` lies and what it takes from `value`, if that is all it does."""
     cls = type(value)
     if step.is_item or issubclass(cls, type) or not origin.is_user_class(cls) or step.key in _own(value):

@@ -9,9 +9,10 @@ from pathlib import PurePath
 from types import MethodType
 from typing import Any
 
+from dscache.code import origin
+from dscache.code.secrets import HIDDEN, is_secret_name, redact
 from dscache.files import digest_json
-from dscache.keys import origin, shapes
-from dscache.keys.privacy import HIDDEN, is_secret_name, redact
+from dscache.keys import shapes
 from dscache.keys.shapes import ATOMS, Shape
 from dscache.keys.values import Hasher
 from dscache.report import plural

@@ -10,14 +10,24 @@ from dataclasses import dataclass, field
 from types import FunctionType, ModuleType
 from typing import Any
 
+from dscache.code import origin
+from dscache.code.secrets import redact
 from dscache.errors import UnhashableError
 from dscache.files import digest_json
-from dscache.keys import adapters, members, origin
+from dscache.keys import adapters, members
 from dscache.keys.ignoring import Ignored
-from dscache.keys.privacy import redact
 from dscache.keys.shapes import Kind, Shape
 from dscache.keys.slots import FILLS, Absent, Fill, Slot
 from dscache.keys.values import REGISTERED, Hasher, HashFuncs, Node, Opaque
+
+# Stored keys name our own functions by these modules, wherever the functions live.
+_NAMES_IN_KEYS = {
+    "dscache.api.generate": "dscache.stream.generator",
+    "dscache.api.map": "dscache.engine.api",
+    "dscache.api.reroute": "dscache.reroute",
+    "dscache.api.save": "dscache.stream.save",
+    "dscache.progress": "dscache.engine.events",
+}
 
 
 @dataclass(eq=False)
@@ -183,7 +193,7 @@ class Graph:
             return Shape("singledispatch", [("", dict(vars(function)["registry"]))])
         if is_importable(function):
             self.library(function.__module__)
-            return f"{function.__module__}.{function.__qualname__}"
+            return f"{_NAMES_IN_KEYS.get(function.__module__, function.__module__)}.{function.__qualname__}"
         inside = [Slot(cell, "").get() for cell in function.__closure__ or ()]
         inside += [function.__defaults__, function.__kwdefaults__, vars(function)]
         return Shape(f"{module}.{function.__code__.co_name}", [("", part) for part in inside], Kind.LIBRARY, True)

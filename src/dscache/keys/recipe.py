@@ -15,7 +15,7 @@ _ORDER = ("function", "class", "value", "file", "library", "option")
 
 
 @dataclass(frozen=True)
-class Part:
+class Ingredient:
     """A function, class, value, library or option. `text` is its source, or a summary with no secret in it."""
 
     kind: str
@@ -33,16 +33,16 @@ class Part:
 @dataclass(frozen=True)
 class Recipe:
     key: str
-    parts: tuple[Part, ...]
+    ingredients: tuple[Ingredient, ...]
     modules: tuple[str, ...] = ()
 
     def to_json(self) -> dict[str, Any]:
-        parts = [{**vars(part), "route": list(part.route)} for part in self.parts]
+        parts = [{**vars(part), "route": list(part.route)} for part in self.ingredients]
         return {"key": self.key, "parts": parts, "modules": list(self.modules)}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Recipe:
-        parts = tuple(Part(**{**part, "route": tuple(part["route"])}) for part in data["parts"])
+        parts = tuple(Ingredient(**{**part, "route": tuple(part["route"])}) for part in data["parts"])
         return cls(data["key"], parts, tuple(data["modules"]))
 
 
@@ -50,7 +50,7 @@ def compare(old: Recipe, new: Recipe) -> list[Change]:
     """What changed, causes first. Parts that came or went with an edit are its effects, and are left out."""
     if old.key == new.key:
         return []
-    pairs, removed, added = _pair(old.parts, new.parts)
+    pairs, removed, added = _pair(old.ingredients, new.ingredients)
     edited = [_change(before, after) for before, after in pairs if _is_edited(before, after)]
     came = [_came(part, "is new") for part in added] + [_came(part, "is no longer used") for part in removed]
     options = [change for change in came if change.kind in ("option", "file")]
@@ -59,17 +59,19 @@ def compare(old: Recipe, new: Recipe) -> list[Change]:
     changes = came + [_change(before, after) for before, after in pairs if before.digest != after.digest]
     fallback = Change(
         "function",
-        new.parts[0].name if new.parts else "the function",
+        new.ingredients[0].name if new.ingredients else "the function",
         "the functions or values that it reaches have swapped places",
     )
     return sorted(changes, key=lambda change: len(change.route)) or [fallback]
 
 
-def _pair(old: tuple[Part, ...], new: tuple[Part, ...]) -> tuple[list[tuple[Part, Part]], list[Part], list[Part]]:
+def _pair(
+    old: tuple[Ingredient, ...], new: tuple[Ingredient, ...]
+) -> tuple[list[tuple[Ingredient, Ingredient]], list[Ingredient], list[Ingredient]]:
     """Several parts may share a name, so those that are equal pair off first."""
     pairs, left, right = [], list(old), list(new)
     for fields in (("kind", "name", "digest"), ("kind", "name", "route"), ("kind", "name"), ("label",)):
-        waiting: dict[tuple[Any, ...], list[Part]] = {}
+        waiting: dict[tuple[Any, ...], list[Ingredient]] = {}
         for part in left:
             waiting.setdefault(tuple(getattr(part, name) for name in fields), []).append(part)
         unpaired = []
@@ -80,16 +82,16 @@ def _pair(old: tuple[Part, ...], new: tuple[Part, ...]) -> tuple[list[tuple[Part
     return pairs, left, right
 
 
-def _is_edited(old: Part, new: Part) -> bool:
+def _is_edited(old: Ingredient, new: Ingredient) -> bool:
     return any(old.pieces.get(at, digest) != digest for at, digest in new.pieces.items())
 
 
-def _came(part: Part, verb: str) -> Change:
+def _came(part: Ingredient, verb: str) -> Change:
     detail = "" if part.kind in ("function", "class") else part.text
     return Change(part.kind, part.name, detail, part.route, part.where, verb)
 
 
-def _change(old: Part, new: Part) -> Change:
+def _change(old: Ingredient, new: Ingredient) -> Change:
     lines = list(_source_diff(old.text, new.text)) if new.kind == "function" else []
     if not lines:
         lines = list(_entry_diff(old, new))
@@ -107,7 +109,7 @@ def _source_diff(old: str, new: str) -> Iterator[str]:
     yield from [f" ... {len(changed) - _SHOWN_LINES} more lines"] * (len(changed) > _SHOWN_LINES)
 
 
-def _entry_diff(old: Part, new: Part) -> Iterator[str]:
+def _entry_diff(old: Ingredient, new: Ingredient) -> Iterator[str]:
     if list(old.entries) != list(new.entries) and old.entries == new.entries:
         yield "the same entries in another order"
     for path in old.entries | new.entries:

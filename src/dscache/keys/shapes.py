@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from dscache.keys import origin
+from dscache.code import origin
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _PLAIN = ATOMS | {list, tuple, dict}

@@ -10,8 +10,8 @@ from types import CellType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
-    from dscache.keys.reads import Read
     from dscache.keys.values import Node
+    from dscache.observe.reads import Read
 
 
 class Absent:

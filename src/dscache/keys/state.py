@@ -6,15 +6,17 @@ from collections.abc import Iterator, Sequence
 from itertools import filterfalse
 from typing import Any
 
-from dscache.keys import members, origin, reads
+from dscache.code import origin
+from dscache.code.bytecode import references
+from dscache.code.source import SourceCode, source_of
+from dscache.keys import members
 from dscache.keys.pieces import Graph, Piece
-from dscache.keys.reads import Read
-from dscache.keys.references import references
 from dscache.keys.shapes import Kind
 from dscache.keys.slots import FILLS, Absent, Fill, Slot, before_use, note_drift
-from dscache.keys.source import Source, source_of
 from dscache.keys.values import EMPTY, Hasher, Node
 from dscache.keys.walk import Walk
+from dscache.observe import reads
+from dscache.observe.reads import Read
 
 _OWNER = "the object that holds it"
 
@@ -148,11 +150,11 @@ def _is_overwritten(slot: Slot, walk: Walk) -> bool:
     return any(f".{slot.key}" in names and _assigns(piece, slot) for piece, names in fed.items())
 
 
-def _sources(walk: Walk) -> dict[Piece, Source]:
+def _sources(walk: Walk) -> dict[Piece, SourceCode]:
     return {piece: source_of(piece.subject.__code__) for piece in walk.code_pieces if piece.kind == "function"}
 
 
-def _made_from_rows(sources: dict[Piece, Source], called: set[str]) -> dict[Piece, set[str]]:
+def _made_from_rows(sources: dict[Piece, SourceCode], called: set[str]) -> dict[Piece, set[str]]:
     """By function. A row is the first argument of the step, and of whatever no reached code calls by name."""
     names = {piece.subject.__code__.co_name: piece.label == "function" for piece in reversed(sources)}
     entries = (name for name, is_step in names.items() if is_step or f"{name}()" not in called)
@@ -221,7 +223,7 @@ def outdated_fills(walk: Walk, ignore: Sequence[str]) -> set[tuple[int, Any]]:
             identity not in walk.refused
             and fill.required <= now.keys()
             and all(current.get(name, digest) == digest for name, digest in fill.settings.items())
-            and all(reads.holds(read, reads.memo_folder.get()) for read in fill.reads)
+            and all(reads.holds(read) for read in fill.reads)
             and value_node(fill.value, walk, ignore).digest == before_use(fill.node.digest, walk.names)
         )
     return {identity for identity, fill in walk.fills.items() if not fill.stands}

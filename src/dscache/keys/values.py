@@ -12,11 +12,13 @@ from typing import Any, NamedTuple, Protocol
 
 import xxhash
 
+from dscache.code import origin
+from dscache.code.bytecode import references
 from dscache.errors import BadType
-from dscache.keys import adapters, origin, shapes, taps
-from dscache.keys.references import references
+from dscache.keys import adapters, shapes
 from dscache.keys.shapes import ATOMS, Kind, Shape
 from dscache.keys.slots import Absent, Slot, before_use
+from dscache.observe import wrappers
 
 HashFuncs = Mapping[type | str, Callable[[Any], Any]]
 REGISTERED: dict[type | str, Callable[[Any], Any]] = {}
@@ -203,7 +205,7 @@ class Hasher:
         return origin.portable(value, root) if root and type(value) is str else value
 
     def _shape(self, label: str, value: Any, lenient: bool) -> Shape:
-        value = taps.original(value)
+        value = wrappers.original(value)
         cls = type(value)
         if cls is Shape:
             return value  # type: ignore[no-any-return]

@@ -9,12 +9,14 @@ from functools import WRAPPER_ASSIGNMENTS, partial
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
-from dscache.keys import members, modules, origin, taps
+from dscache.code import modules, origin
+from dscache.code.bytecode import Access, Chain, absolute, references, user_module
+from dscache.code.source import source_of
+from dscache.keys import members
 from dscache.keys.pieces import Graph, Piece
-from dscache.keys.references import Chain, Step, absolute, references, user_module
 from dscache.keys.shapes import Shape
 from dscache.keys.slots import Absent, Slot
-from dscache.keys.source import source_of
+from dscache.observe import wrappers
 
 IGNORED, STEP = "ignored", "the function"
 _DEEPEST_METHOD = 4  # Objects that call each other in a ring would make paths without end.
@@ -38,14 +40,14 @@ class Walk(Graph):
         self.is_finished = False
         self._passed_names: set[str] = set()
         self._variables: dict[int, set[str]] = {}  # The names under which a function or class is known.
-        self._owners: list[tuple[Slot, str, tuple[Step, ...]]] = []
+        self._owners: list[tuple[Slot, str, tuple[Access, ...]]] = []
         self._passed: set[int] = set()
         self._held: set[int] = set()
 
     def start(self, kind: str, name: str, label: str, value: Any) -> None:
         """The step may be a method or an object that is called, which is followed as `name.method` would be."""
         is_bound = type(value) is MethodType and type(value.__func__) is FunctionType
-        owner, step = (value.__self__, Step(value.__name__)) if is_bound else (value, Step("__call__"))
+        owner, step = (value.__self__, Access(value.__name__)) if is_bound else (value, Access("__call__"))
         method = self._method(owner, step) if label == STEP and self.root else None  # A fingerprint takes it whole.
         if method and (not is_bound or method[0].get() is value.__func__):
             self._variable(Slot({STEP: owner}, STEP), name, (step,), {})
@@ -131,7 +133,7 @@ class Walk(Graph):
         top = name.partition(".")[0]
         if top and user_module(top, namespace) is None:
             self.library(name if origin.library_of(name).count(".") == name.count(".") else top, is_loaded=False)
-            taps.wanted.update({name} & taps.NATIVE.keys())
+            wrappers.wanted.update({name} & wrappers.NATIVE.keys())
         user_module(name, namespace)
 
     def _chain(self, chain: Chain, function: FunctionType) -> str:
@@ -154,7 +156,7 @@ class Walk(Graph):
         return self._variable(Slot(vars(builtins), chain.root), chain.root, (), namespace) if is_added else ""
 
     def _variable(
-        self, slot: Slot, name: str, steps: tuple[Step, ...], namespace: dict[str, Any], lenient: bool = False
+        self, slot: Slot, name: str, steps: tuple[Access, ...], namespace: dict[str, Any], lenient: bool = False
     ) -> str:
         if self.ignored.matches(name):
             return IGNORED
@@ -164,7 +166,7 @@ class Walk(Graph):
                 if origin.is_user_module(value):
                     return self._in_module(value, steps[index:], namespace, lenient)
                 self._library_use(value.__name__, steps[index:], namespace, is_loaded=True)
-            if type(value) is dict and step == Step("get"):
+            if type(value) is dict and step == Access("get"):
                 continue
             if step is None or self.hasher.is_custom(value):
                 break
@@ -184,13 +186,19 @@ class Walk(Graph):
         label = self.label(slot.identity, slot.key, slot.owner)
         return self.add_value("value", name, label, at, inner, lenient).id
 
-    def _method(self, value: Any, step: Step) -> tuple[Slot, list[tuple[Step, ...]]] | None:
+    def _method(self, value: Any, step: Access) -> tuple[Slot, list[tuple[Access, ...]]] | None:
         cls = type(value)
         found = None if self.hasher.is_custom(value) else members.method(value, step)
         return None if found and self.ignored.matches(qualified(cls.__module__, cls.__qualname__)) else found
 
     def _call(
-        self, slot: Slot, name: str, path: tuple[Step, ...], member: Slot, uses: list[tuple[Step, ...]], piece: Piece
+        self,
+        slot: Slot,
+        name: str,
+        path: tuple[Access, ...],
+        member: Slot,
+        uses: list[tuple[Access, ...]],
+        piece: Piece,
     ) -> None:
         """A method that only reads attributes reaches those, and not the rest of its object or class."""
         place = qualified(member.owner.__module__, f"{member.owner.__qualname__}.{member.key}")
@@ -200,7 +208,7 @@ class Walk(Graph):
             piece.links["".join(map(str, steps))] = self._variable(slot, name, path + steps, {})
 
     def _in_module(
-        self, module: ModuleType, steps: tuple[Step, ...], namespace: dict[str, Any], lenient: bool = False
+        self, module: ModuleType, steps: tuple[Access, ...], namespace: dict[str, Any], lenient: bool = False
     ) -> str:
         if self.ignored.matches(module.__name__):
             return IGNORED
@@ -221,7 +229,7 @@ class Walk(Graph):
                 link = self._variable(slot, qualified(module, slot.key), (), namespace, lenient=True)
                 self.current.links[f"any {slot.key}"] = link
 
-    def _library_use(self, name: str, steps: tuple[Step, ...], namespace: dict[str, Any], is_loaded: bool) -> None:
+    def _library_use(self, name: str, steps: tuple[Access, ...], namespace: dict[str, Any], is_loaded: bool) -> None:
         """A library counts by its version, apart from settings and code that the user has put into it."""
         dotted = name + "".join(map(str, steps))
         if _GLOBAL_RANDOM.match(dotted):

@@ -9,13 +9,13 @@ from typing import Any
 import ipywidgets as widgets
 from IPython import get_ipython
 
+from dscache import progress
+from dscache.code import modules
 from dscache.commands import by_step, describe_sweep
-from dscache.engine import events
 from dscache.errors import DscacheError
-from dscache.keys import modules
 from dscache.notebook import hook, markup, views
 from dscache.store import cleanup, inventory
-from dscache.store.folder import Store
+from dscache.store.cache import Cache
 from dscache.store.inventory import Entry
 
 CLEAN_UPS: dict[str, dict[str, Any]] = {
@@ -64,7 +64,7 @@ class Modules:
 class Storage:
     def __init__(self) -> None:
         self.entries: list[Entry] = []
-        self._store = Store.open()
+        self._store = Cache.open()
         self._list, self._preview = widgets.HTML(), widgets.HTML().add_class("dsc-preview")
         self._choice = widgets.Dropdown(options=list(CLEAN_UPS))
         self._choice.observe(lambda _: self._offer("", None), "value")
@@ -77,7 +77,7 @@ class Storage:
         self._offer("", None)
 
     def update(self) -> None:
-        self._store = next((run.store for run in reversed(events.runs) if run.store), None) or Store.open()
+        self._store = next((run.store for run in reversed(progress.runs) if run.store), None) or Cache.open()
         self.entries = inventory.entries(self._store)
         self._list.value, self._targets = str(views.storage(self.entries)), {}
         for step, uses in list(by_step(self.entries).items())[: views.MOST]:
@@ -117,5 +117,5 @@ class Storage:
         except DscacheError as error:
             outcome = str(error)
         self.update()
-        events.notify()
+        progress.notify()
         self._offer(outcome, None)

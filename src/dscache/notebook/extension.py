@@ -6,7 +6,7 @@ import sys
 from functools import partial
 from typing import Any
 
-from dscache.engine import events, scope
+from dscache import progress, scope
 from dscache.notebook import hook, magics, shell, verdict
 
 
@@ -14,16 +14,16 @@ def load_ipython_extension(ipython: Any) -> None:
     ipython.register_magics(magics.DscacheMagics)
     shell.set_completer(ipython, "%%cached_map", magics.complete_cell)
     shell.set_completer(ipython, "%dscache", magics.complete_line)
-    events.new_display = verdict.RichDisplay if shell.has_front_end(ipython) else partial(events.TextDisplay, print)
+    progress.new_display = verdict.RichDisplay if shell.has_front_end(ipython) else partial(progress.TextDisplay, print)
     hook.install(ipython)
 
 
 def unload_ipython_extension(ipython: Any) -> None:
     hook.remove(ipython)
     hook.in_cell = False
-    events.new_display, scope.namespace = events.TextDisplay, None
+    progress.new_display, scope.namespace = progress.TextDisplay, None
     for magic in ("%%cached_map", "%dscache"):
         shell.set_completer(ipython, magic, None)
     shell.remove_magics(ipython, magics.DscacheMagics)
-    if reroute := sys.modules.get("dscache.reroute"):
+    if reroute := sys.modules.get("dscache.api.reroute"):
         reroute.disable()

@@ -7,8 +7,8 @@ from collections import defaultdict
 from functools import partial
 from typing import Any
 
-from dscache.engine import events
-from dscache.keys import modules
+from dscache import progress
+from dscache.code import modules
 
 in_cell = False
 _WORDS = {"edited": "edited, not reloaded", "missing": "file is missing"}
@@ -20,7 +20,7 @@ def _around_cell(starting: bool, *_: object) -> None:
     try:
         modules.refresh()
         if not starting:
-            events.notify()
+            progress.notify()
     except Exception:  # Keys check the running code themselves, so the worst outcome is a needless miss.
         logging.getLogger("dscache").debug("The cell hook failed", exc_info=True)
 
@@ -44,7 +44,7 @@ def remove(shell: Any) -> None:
 def module_states() -> list[tuple[modules.ModuleState, list[str]]]:
     """Each of the user's modules, with the steps whose latest key reaches it."""
     steps = defaultdict(list)
-    for name, recipe in {run.report.name: run.recipe for run in events.runs if run.recipe}.items():
+    for name, recipe in {run.report.name: run.recipe for run in progress.runs if run.recipe}.items():
         for module in recipe.modules:
             steps[module].append(name)
     return [(found, steps[found.name]) for found in modules.states()]

@@ -12,13 +12,12 @@ from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_
 from IPython.display import display
 
 import dscache
-from dscache import commands
-from dscache.engine import events, scope
-from dscache.engine.options import disabled
+from dscache import commands, progress, scope
+from dscache.code import modules
 from dscache.errors import DscacheError
-from dscache.keys import modules
 from dscache.notebook import flags, hook, shell, verdict
-from dscache.store.folder import Store
+from dscache.options import disabled
+from dscache.store.cache import Cache
 from dscache.store.history import records
 
 _STEPS = ("map", "filter", "from_generator", "cached_map", "cached_filter")
@@ -41,8 +40,8 @@ class DscacheMagics(Magics):  # type: ignore[misc]
             tokenized = raw["train"].map(tokenize, batched=True)
         """
         __tracebackhide__ = True
-        from dscache.engine.run import DryRunStop
-        from dscache.reroute import rerouting
+        from dscache.api.reroute import rerouting
+        from dscache.errors import DryRunStop
 
         if (arguments := flags.cell_parser().read(line)) is None:
             return None
@@ -72,7 +71,7 @@ class DscacheMagics(Magics):  # type: ignore[misc]
             getattr(self, f"_{arguments.command}")()
         elif arguments and arguments.command:
             answer = commands.answer(arguments)
-            events.notify()
+            progress.notify()
             if not answer.ok:
                 raise DscacheError(answer.text)
             print(answer.text)
@@ -142,4 +141,4 @@ def complete_line(text: str) -> list[str]:
 
 
 def _labels() -> list[str]:
-    return sorted({record.step.label for record in records(Store.open())})
+    return sorted({record.step.label for record in records(Cache.open())})

@@ -12,10 +12,10 @@ from typing import Any
 import ipywidgets as widgets
 from IPython import get_ipython
 
-from dscache.engine import events
-from dscache.engine.events import Run
+from dscache import progress
 from dscache.notebook import hook, markup, views
 from dscache.notebook.controls import Modules, Storage, button, controls, show
+from dscache.progress import Run
 from dscache.store import history
 
 PAGE = 6
@@ -82,11 +82,11 @@ class Panel:
         self._drawing, self._scanning = Pace(), Pace()
         self._modules.update()
         self._update()
-        events.watchers.append(self._update)
+        progress.watchers.append(self._update)
 
     def close(self) -> None:
         _shown.remove(self)
-        events.watchers.remove(self._update)
+        progress.watchers.remove(self._update)
         self._heading.value = str(markup.quiet("A newer panel has taken over. Run this cell again to bring it back."))
 
     def _update(self) -> None:
@@ -98,13 +98,13 @@ class Panel:
                 logging.getLogger("dscache").debug("The panel failed to draw", exc_info=True)
 
     def _draw_what_is_due(self) -> None:
-        jobs = [(self._scanning, self._storage.update)] * (not events.running) + [(self._drawing, self._draw)]
+        jobs = [(self._scanning, self._storage.update)] * (not progress.running) + [(self._drawing, self._draw)]
         patience = 0 if hook.in_cell else 1  # Between cells, only a very large cache has to wait.
         late = [pace.wait for pace, _ in jobs if pace.wait > patience]
         for pace, job in jobs:
             if pace.wait <= patience:
                 pace.run(job)
-        if not hook.in_cell and not events.running:
+        if not hook.in_cell and not progress.running:
             self._modules.update()
         if late and self._timer is None:
             self._timer = threading.Timer(max(*late, 0.05), self._catch_up)
@@ -117,11 +117,11 @@ class Panel:
             self._update()
 
     def _draw(self) -> None:
-        runs = events.runs[::-1]
+        runs = progress.runs[::-1]
         disk = sum(entry.size for entry in self._storage.entries)
         self._totals.value = str(views.totals([run.report for run in runs], disk))
-        self._heading.value = str(views.steps_heading(not runs and not events.running))
-        self._running.value = str(markup.join(map(views.running, list(events.running))))
+        self._heading.value = str(views.steps_heading(not runs and not progress.running))
+        self._running.value = str(markup.join(map(views.running, list(progress.running))))
         selected = self._selected or next(iter(runs), None)
         self._draw_rows(runs, selected)
         if selected and selected is not self._described:  # Drawing it again would close what the user has opened.
@@ -148,5 +148,5 @@ class Panel:
 
     def _turn(self, pages: int) -> None:
         with self._lock:
-            self._page = min(max(self._page + pages, 0), max(len(events.runs) - 1, 0) // PAGE)
+            self._page = min(max(self._page + pages, 0), max(len(progress.runs) - 1, 0) // PAGE)
             self._draw()

@@ -7,9 +7,9 @@ from typing import Any
 
 from IPython.display import display
 
-from dscache.engine.events import Progress, bars_enabled
 from dscache.notebook import markup, shell
 from dscache.notebook.markup import Html, tag
+from dscache.progress import Progress, bars_enabled
 from dscache.report import SHOWN, Report, plural
 
 _FRAME = "font-size:13px;line-height:20px;margin:2px 0;max-width:900px;overflow-wrap:anywhere;white-space:normal"

@@ -6,12 +6,12 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
+from dscache.code.modules import ModuleState
 from dscache.commands import by_step
-from dscache.engine.events import Progress, Run
-from dscache.keys import Part, Recipe
-from dscache.keys.modules import ModuleState
+from dscache.keys import Ingredient, Recipe
 from dscache.notebook import hook, markup, verdict
 from dscache.notebook.markup import Html, join, quiet, tag
+from dscache.progress import Progress, Run
 from dscache.report import Report, ago, duration, plural, size
 from dscache.store.history import Record
 from dscache.store.inventory import Entry
@@ -101,7 +101,7 @@ def detail(run: Run, records: Sequence[Record]) -> Html:
     if report.failures:
         folds.append(_fold(plural(len(report.failures), "failed row"), markup.failures(report.failures, 50)))
     if run.recipe:
-        folds.append(_fold(f"What the key holds ({plural(len(run.recipe.parts), 'part')})", _tree(run.recipe)))
+        folds.append(_fold(f"What the key holds ({plural(len(run.recipe.ingredients), 'part')})", _tree(run.recipe)))
     if earlier := [record for record in records if run.recipe and record.key != run.recipe.key]:
         lines = (
             _row(_cell(r.key[:8], kind="dsc-code"), r.last_work.summary, ago(time.time() - r.time))
@@ -119,19 +119,19 @@ def _row(first: str, middle: str, last: str) -> Html:
 
 def _tree(recipe: Recipe) -> Html:
     """Each part under the one that reaches it. Those that are slow to hash always make the list."""
-    slow = sorted(recipe.parts, key=lambda part: part.seconds < 0.005)[:MOST]
+    slow = sorted(recipe.ingredients, key=lambda part: part.seconds < 0.005)[:MOST]
     children, routes = defaultdict(list), {part.route for part in slow}
-    for part in (part for part in recipe.parts if part in slow):
+    for part in (part for part in recipe.ingredients if part in slow):
         children[part.route[:-1] if part.route[:-1] in routes else ()].append(part)
     lines, waiting = [], [(part, 0) for part in reversed(children.pop((), []))]
     while waiting:
         part, depth = waiting.pop()
         lines.append(_part(part, depth))
         waiting += [(child, depth + 1) for child in reversed(children.pop(part.route, []))]
-    return join(lines, _more(len(recipe.parts), MOST, "part"))
+    return join(lines, _more(len(recipe.ingredients), MOST, "part"))
 
 
-def _part(part: Part, depth: int) -> Html:
+def _part(part: Ingredient, depth: int) -> Html:
     name = tag("span", part.name, class_="dsc-code", title=part.name, style=f"padding-left:{14 * min(depth, 8)}px")
     about = part.where if part.kind in ("function", "class") else part.text.partition("\n")[0][:120]
     cost = f"hashed in {duration(part.seconds)}" if part.seconds >= 0.005 else ""

@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from dscache.store.folder import Version, listed, read_sealed, write_sealed, writing
+from dscache.files import listed, read_sealed, write_sealed, writing
+from dscache.store.cache import Version
 from dscache.store.streams import StreamFile, is_intact, read_stream
 from dscache.tables import arrays
 
@@ -116,7 +117,7 @@ def write_chunk(version: Version, run: int, parts: Sequence[Content], reads: Seq
             "use_json": next((part.use_json for part in parts if part.use_json is not None), None),
         }
         chunk = Chunk(version.chunks, **manifest)
-        file.publish(chunk.path, version.store.memo)
+        file.publish(chunk.path)
         write_sealed(chunk.manifest, manifest)
     return chunk
 
@@ -139,12 +140,12 @@ def read_chunk(manifest: Path) -> Chunk | None:
     return chunk if chunk.manifest == manifest else None
 
 
-def load_chunks(version: Version, memo: Path | None) -> tuple[list[Chunk], int]:
+def load_chunks(version: Version) -> tuple[list[Chunk], int]:
     """The sound chunks, in the order in which their calls are used, and the count of damaged ones."""
     sound, damaged = [], 0
     for manifest in manifests(version):
         chunk = read_chunk(manifest)
-        if chunk and is_intact(chunk.path, chunk.size, chunk.checksum, memo):
+        if chunk and is_intact(chunk.path, chunk.size, chunk.checksum):
             sound.append(chunk)
         else:
             damaged += manifest.exists()  # Otherwise it has just been merged.

@@ -14,10 +14,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from dscache.errors import DscacheError, StorageError
-from dscache.files import is_writable
+from dscache.files import is_writable, listed
 from dscache.store import inventory, locks
+from dscache.store.cache import KEY, Cache
 from dscache.store.chunks import read_chunk
-from dscache.store.folder import KEY, Store, listed
 from dscache.store.history import Record
 from dscache.store.inventory import Entry
 from dscache.store.streams import is_intact
@@ -42,14 +42,14 @@ def configured_cap() -> int | None:
     return parse_size(text, "DSCACHE_MAX_SIZE") if text else None
 
 
-def apply_cap(store: Store, cap: int) -> None:
+def apply_cap(store: Cache, cap: int) -> None:
     files = (path for version in store.versions() for path in inventory.own_files(version))
     if is_writable(store.root / "recipes") and sum(map(inventory.size_of, files)) > cap:
         collect(store, max_size=cap)
 
 
 def collect(
-    store: Store,
+    store: Cache,
     *,
     max_size: int | None = None,
     older_than: float | None = None,
@@ -90,12 +90,12 @@ def _surplus(entries: list[Entry], keep: int | None) -> set[str]:
     return {entry.version.key for entry in entries if entry.records or not keep} - wanted
 
 
-def _refuse_read_only(store: Store) -> None:
+def _refuse_read_only(store: Cache) -> None:
     if not is_writable(store.root / "recipes"):
         raise StorageError(f"Nothing can be removed from {store.root}, which is read-only. Check its permissions.")
 
 
-def _carry_out(store: Store, sweep: Sweep) -> None:
+def _carry_out(store: Cache, sweep: Sweep) -> None:
     _refuse_read_only(store)
     with locks.exclusive(locks.store_lock(store)):
         busy = locks.leased_by_others(store, tidy=True) | locks.running(store)
@@ -114,10 +114,10 @@ def _has_manifest(path: Path) -> bool:
     """A chunk that was finished by a process that has come and gone since we looked."""
     chunk = read_chunk(path.with_suffix(".json")) if path.parent.name == "chunks" else None
     stateful = (path.parent.parent / "state.json").exists()
-    return bool(chunk and not stateful and is_intact(chunk.path, chunk.size, chunk.checksum, None))
+    return bool(chunk and not stateful and is_intact(chunk.path, chunk.size, chunk.checksum))
 
 
-def remove(store: Store, entries: list[Entry], *, dry_run: bool = False) -> Sweep:
+def remove(store: Cache, entries: list[Entry], *, dry_run: bool = False) -> Sweep:
     """Forget versions, so that their steps compute again. Files that are in use wait for a later clean-up."""
     _refuse_read_only(store)
     with locks.exclusive(locks.store_lock(store)):
@@ -144,20 +144,20 @@ def _delete_version(entry: Entry, *, keep_data: bool) -> None:
             folder.rmdir()
 
 
-def forget(store: Store, records: list[Record]) -> None:
+def forget(store: Cache, records: list[Record]) -> None:
     for record in records:
         with suppress(OSError):
             record.path(store).unlink()
             record.path(store).parent.rmdir()
 
 
-def _tidy(store: Store, busy: set[str]) -> None:
+def _tidy(store: Cache, busy: set[str]) -> None:
     """Locks that nobody holds, and temporary files of long ago."""
     for path in listed(store.root / "locks"):
         ours = all(map(KEY.fullmatch, path.stem.split("-"))) and path.suffix in (".lock", ".json")
         if ours and path.name[:32] not in busy and not locks.is_held(path.with_suffix(".lock")):
             _delete(path)
-    for folder in (store.root, store.memo, store.root / "locks", store.root / "live", *listed(store.root / "steps")):
+    for folder in (store.root, store.digests, store.root / "locks", store.root / "live", *listed(store.root / "steps")):
         for path in filter(inventory.is_temporary, listed(folder)):
             with suppress(OSError):
                 if time.time() - path.stat().st_mtime > STALE_SECONDS:
@@ -171,17 +171,17 @@ def _delete(path: Path) -> None:
         path.unlink()
 
 
-def _key_of(store: Store, path: Path) -> str | None:
+def _key_of(store: Cache, path: Path) -> str | None:
     recipes = store.root / "recipes"
     return path.relative_to(recipes).parts[0] if path.is_relative_to(recipes) else None
 
 
-def _busy(store: Store) -> set[str]:
+def _busy(store: Cache) -> set[str]:
     """The keys that live processes use. For this one, that is what its datasets still have mapped."""
     busy = locks.leased_by_others(store) | locks.running(store)
     if tables := sys.modules.get("datasets.table"):
         gc.collect()
         mapped = {found.path for found in gc.get_objects() if type(found) is tables.MemoryMappedTable and vars(found)}
-        real = Store(store.root.resolve())
+        real = Cache(store.root.resolve())
         busy.update(filter(None, (_key_of(real, Path(path).resolve()) for path in mapped)))
     return busy

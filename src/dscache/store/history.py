@@ -7,9 +7,9 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from dscache.files import digest_json
+from dscache.files import digest_json, listed, modified, read_sealed, write_sealed
 from dscache.report import Report
-from dscache.store.folder import KEY, Store, listed, modified, read_sealed, write_sealed
+from dscache.store.cache import KEY, Cache
 
 KEPT_FAILURES = 1000
 
@@ -43,11 +43,11 @@ class Record:
     report: Report
     last_work: Report  # The latest report that was not a hit, which has the reasons.
 
-    def path(self, store: Store) -> Path:
+    def path(self, store: Cache) -> Path:
         return store.root / "steps" / self.step.id / f"{self.key}.json"
 
 
-def save(store: Store, record: Record) -> None:
+def save(store: Cache, record: Record) -> None:
     """History only explains results, so a folder that cannot take it still serves them."""
     reports = {name: getattr(record, name) for name in ("report", "last_work")}
     short = {name: replace(report, failures=report.failures[:KEPT_FAILURES]) for name, report in reports.items()}
@@ -63,11 +63,11 @@ def _read(path: Path) -> Record | None:
     return Record(**{**body, **reports, "step": StepName(**body["step"])})
 
 
-def find(store: Store, step: StepName, key: str) -> Record | None:
+def find(store: Cache, step: StepName, key: str) -> Record | None:
     return _read(store.root / "steps" / step.id / f"{key}.json")
 
 
-def records(store: Store, step: StepName | None = None, most: int | None = None) -> list[Record]:
+def records(store: Cache, step: StepName | None = None, most: int | None = None) -> list[Record]:
     """Newest first. `most` picks by the times of the files, and so saves reading a long history."""
     folders = [store.root / "steps" / step.id] if step else listed(store.root / "steps")
     paths = [path for folder in folders for path in listed(folder)]

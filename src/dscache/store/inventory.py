@@ -10,9 +10,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from dscache.files import TEMPORARY, checksum
+from dscache.contents import checksum
+from dscache.files import TEMPORARY, listed, modified, read_sealed
 from dscache.store import chunks, history
-from dscache.store.folder import KEY, Store, Version, listed, modified, read_sealed
+from dscache.store.cache import KEY, Cache, Version
 from dscache.store.history import Record
 from dscache.store.streams import is_intact
 
@@ -35,7 +36,7 @@ class Entry:
         return self.records[0].step.label if self.records else "(unnamed)"
 
 
-def entries(store: Store) -> list[Entry]:
+def entries(store: Cache) -> list[Entry]:
     """Most recently used first."""
     records = defaultdict(list)
     for record in history.records(store):
@@ -83,12 +84,12 @@ def debris(version: Version) -> list[Path]:
     """What no hit needs: the remains of crashes, damaged chunks, old layouts, and the files of stock steps."""
     needed = {version.folder / name for name in _FACTS}
     if not version.state():
-        for chunk in chunks.load_chunks(version, version.store.memo)[0]:
+        for chunk in chunks.load_chunks(version)[0]:
             needed |= {chunk.path, chunk.manifest}
         results = [path for path in listed(version.results) if path.suffix == ".json"]
         for path in sorted(results, key=modified)[-KEPT_RESULTS:]:
             files = [(version.folder / name, *rest) for name, *rest in (read_sealed(path) or {}).get("files", [])]
-            if read_sealed(path) and all(is_intact(*file, version.store.memo) for file in files):  # type: ignore[call-arg, arg-type, unused-ignore]
+            if read_sealed(path) and all(is_intact(*file) for file in files):  # type: ignore[call-arg, arg-type, unused-ignore]
                 needed |= {path, *(file[0] for file in files)}
     return [path for path in own_files(version) if path not in needed]
 

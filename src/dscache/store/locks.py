@@ -13,8 +13,8 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from dscache.files import read_json, write_json
-from dscache.store.folder import KEY, Store, Version, listed
+from dscache.files import listed, read_json, write_json
+from dscache.store.cache import KEY, Cache, Version
 
 _UNAVAILABLE = (OSError, NotImplementedError)  # A read-only folder, or a file system without locks.
 
@@ -78,19 +78,19 @@ def step_lock(version: Version, identity: str) -> Path:
     return version.store.root / "locks" / f"{version.key}-{identity}.lock"
 
 
-def running(store: Store) -> set[str]:
+def running(store: Cache) -> set[str]:
     """The keys that are being computed now."""
     holders = (path for path in listed(store.root / "locks") if path.suffix == ".json")
     return {path.name[:32] for path in holders if is_held(path.with_suffix(".lock"))}
 
 
-def store_lock(store: Store) -> Path:
+def store_lock(store: Cache) -> Path:
     """Held while a lease grows and while files are removed, so that neither overtakes the other."""
     return store.root / "locks" / "store.lock"
 
 
 class _Lease:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Cache) -> None:
         self.path = store.root / "live" / f"{uuid.uuid4().hex}.json"
         self.keys: set[str] = set()
         self.path.parent.mkdir(parents=True, exist_ok=True)
@@ -109,11 +109,11 @@ class _Lease:
             _remove(self.path.with_suffix(".lock"))
 
 
-_leases: dict[tuple[int, Store], _Lease] = {}
+_leases: dict[tuple[int, Cache], _Lease] = {}
 _guard = threading.Lock()
 
 
-def _own(store: Store) -> _Lease | None:
+def _own(store: Cache) -> _Lease | None:
     lease = _leases.get((os.getpid(), store))
     return lease if lease and lease.path.exists() else None
 
@@ -128,7 +128,7 @@ def lease(version: Version) -> None:
         own.write(own.keys | {version.key})
 
 
-def leased_by_others(store: Store, *, tidy: bool = False) -> set[str]:
+def leased_by_others(store: Cache, *, tidy: bool = False) -> set[str]:
     """The keys that other live processes use. `tidy` removes the leases of dead ones."""
     own, keys = _own(store), set()
     for path in listed(store.root / "live"):

@@ -11,7 +11,8 @@ from pathlib import Path
 import pyarrow as pa
 import xxhash
 
-from dscache.files import digest_file, flush, remember, temporary_in
+from dscache.contents import digest_file, remember
+from dscache.files import flush, temporary_in
 
 WRITE_BACK_BYTES = 4 << 20
 
@@ -55,18 +56,18 @@ class StreamFile:
             writer.write_batch(batch)
         writer.close()
 
-    def publish(self, path: Path, memo: Path | None = None) -> None:
-        if is_intact(path, self.size, self.checksum, memo):
+    def publish(self, path: Path) -> None:
+        if is_intact(path, self.size, self.checksum):
             return  # Someone may have it mapped, and it is the same.
         flush(self._file)
         self._file.close()
         os.replace(self._path, path)
-        remember(path, os.stat(path), self.checksum, memo)
+        remember(path, os.stat(path), self.checksum)
 
 
-def is_intact(path: Path, size: int, checksum: str, memo: Path | None) -> bool:
+def is_intact(path: Path, size: int, checksum: str) -> bool:
     try:
-        return os.path.getsize(path) == size and digest_file(path, memo) == checksum
+        return os.path.getsize(path) == size and digest_file(path) == checksum
     except OSError:
         return False
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from datetime import datetime
 from itertools import chain
@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 from datasets import ClassLabel, Image, LargeList, List, Value
 
+from dscache.errors import BadValue
 from dscache.tables import arrays, hf, media
 
 NoneType = type(None)
@@ -277,3 +278,8 @@ def weight(value: Any) -> int:
     if media.is_image(value):
         return int(value.width * value.height * len(value.getbands()))
     return int(getattr(value, "nbytes", 8))
+
+
+def refuse_other_columns(names: Collection[str], features: Collection[str] | None) -> None:
+    if features is not None and (unknown := [name for name in names if name not in features]):
+        raise BadValue(f"The result has the columns {unknown}, which features= lacks. Add them there, or remove them.")

@@ -15,7 +15,7 @@ import pyarrow as pa
 import xxhash
 from datasets.table import MemoryMappedTable
 
-from dscache.files import stamp
+from dscache.contents import stamp
 
 MAPS = "/proc/self/maps"
 _STARTED = time.time_ns()

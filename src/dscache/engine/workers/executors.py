@@ -15,12 +15,11 @@ from typing import Any
 import numpy as np
 
 from dscache.engine.job import Job, Watch
-from dscache.engine.ledger import Ledger
 from dscache.engine.workers.schedule import Pool, WorkerDied
 from dscache.engine.workers.task import Crash, Reply, Station, payload_of, portable, reseed
 from dscache.errors import DscacheError
-from dscache.files import temporary_in
-from dscache.store.folder import writing
+from dscache.files import temporary_in, writing
+from dscache.observe.credit import ReadCredit
 
 GRACE_SECONDS = 2.0
 _local = threading.local()  # Each of a worker's threads has its own copy of a job, so none sees another's state.
@@ -50,7 +49,7 @@ class _Borrowed(Pool):
 
 class Threads(_Borrowed):
     def __init__(
-        self, executor: ThreadPoolExecutor, job: Job, ledger: Ledger, watch: Watch, ranks: dict[int, int]
+        self, executor: ThreadPoolExecutor, job: Job, ledger: ReadCredit, watch: Watch, ranks: dict[int, int]
     ) -> None:
         super().__init__(executor)
         self._station, self._wanted = Station(job, ledger, watch), True

@@ -19,10 +19,10 @@ from typing import IO, Any, NoReturn
 import numpy as np
 
 from dscache.engine.job import Job
-from dscache.engine.options import choose
 from dscache.engine.workers.schedule import Pool, WorkerDied
 from dscache.engine.workers.task import Crash, Reply, Station, payload_of, portable, reseed
 from dscache.keys import Capture
+from dscache.options import choose
 
 GRACE_SECONDS = 3.0  # To commit finished calls after being told to stop.
 NOT_AFTER_FORK = ("torch", "jax", "tensorflow", "polars")  # Their threads and devices do not survive it.

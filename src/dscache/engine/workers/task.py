@@ -15,11 +15,12 @@ from typing import Any
 
 import numpy as np
 
-from dscache import keys
-from dscache.engine import scope
+from dscache import keys, scope
 from dscache.engine.job import Desk, Job, Receipt, StateFound, Watch
-from dscache.engine.ledger import Ledger
 from dscache.errors import DscacheError
+from dscache.observe.credit import ReadCredit
+from dscache.ship.pack import pack
+from dscache.ship.unpack import unpack
 
 
 class WorkerTraceback(Exception):
@@ -88,18 +89,18 @@ class Station:
     """What a worker keeps of a job between tasks."""
 
     job: Job
-    ledger: Ledger
+    ledger: ReadCredit
     watch: Watch
 
     @classmethod
     def of(cls, job: Job, capture: keys.Capture) -> Station:
-        ledger = job.work.ledger(capture, job.version.store.memo)
+        ledger = job.work.ledger(capture)
         return cls(job, ledger, Watch(capture, ledger, _give_up))
 
     @classmethod
     def unpack(cls, payload: bytes) -> Station:
-        job: Job = keys.unpack(payload)
-        capture = job.work.describe(job.version.store.memo)
+        job: Job = unpack(payload)
+        capture = job.work.describe()
         if capture.recipe.key != job.version.key:
             hashed = job.version.recipe()
             changes = keys.compare(keys.Recipe.from_json(hashed), capture.recipe) if hashed else []
@@ -138,7 +139,7 @@ def portable(reply: Reply) -> Reply:
 
 def payload_of(job: Job) -> bytes:
     work: Any = job.work
-    return keys.pack(replace(job, work=replace(work, options=replace(work.options, executor=None))))
+    return pack(replace(job, work=replace(work, options=replace(work.options, executor=None))))
 
 
 def reseed() -> None:

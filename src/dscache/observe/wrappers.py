@@ -14,8 +14,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
-from dscache.keys import modules
-from dscache.keys.reads import ALL_VARIABLES, is_muted, observer
+from dscache.code import modules
+from dscache.muting import is_muted
+from dscache.observe.reads import ALL_VARIABLES, observer
 
 Report = Callable[[str, Any], None]
 STARTER = "_dscache_observer"

@@ -17,7 +17,7 @@ from dscache.tables.digests import digest_chunks
 from dscache.tables.mapped import Maps
 
 
-class Source:
+class DatasetView:
     def __init__(self, dataset: Dataset, split: str | None = None) -> None:
         self.dataset, self.split = dataset, split
         self.features: dict[str, hf.Feature] = {name: dataset.features[name] for name in dataset.column_names}
@@ -28,10 +28,10 @@ class Source:
     def __reduce__(self) -> tuple[Any, ...]:
         """A table pickles as its path. Where that no longer holds what we see, send the rows themselves."""
         if len(self.segments) == len(self.features):
-            return Source, (self.dataset, self.split)
+            return DatasetView, (self.dataset, self.split)
         copy = Dataset(self.dataset.data.table, info=self.dataset.info, fingerprint="copy")
         copy = copy if self.indices is None else copy.select(self.indices, new_fingerprint="copy")
-        return Source, (hf.carry_over(self.dataset, copy), self.split)
+        return DatasetView, (hf.carry_over(self.dataset, copy), self.split)
 
     @cached_property
     def indices(self) -> np.ndarray | None:

@@ -12,20 +12,18 @@ from typing import Any
 import datasets
 from datasets import Dataset, DatasetInfo, IterableDataset, Value
 
-from dscache.engine import options as opts
-from dscache.engine import scope
-from dscache.engine.events import Progress, Run
-from dscache.engine.run import DryRunStop
-from dscache.errors import BadType, BadValue, CacheMiss, suggest
-from dscache.files import digest_json
+from dscache import options as opts
+from dscache import scope
+from dscache.errors import BadType, BadValue, CacheMiss, DryRunStop, suggest
+from dscache.export import batches, target
+from dscache.export.batches import Problems, Settings
+from dscache.export.feeds import Features, Feed
+from dscache.export.shards import Shard, ShardWriter, texts
+from dscache.export.target import PARTIAL, Saved, folder_of
+from dscache.files import digest_json, writing
+from dscache.progress import Progress, Run
 from dscache.report import Failure, Report
 from dscache.store import locks
-from dscache.store.folder import writing
-from dscache.stream import batches, target
-from dscache.stream.batches import Problems, Settings
-from dscache.stream.feeds import Features, Feed
-from dscache.stream.shards import Shard, ShardWriter, texts
-from dscache.stream.target import PARTIAL, Saved, folder_of
 from dscache.tables import hf, media, widen
 from dscache.units import parse_size
 

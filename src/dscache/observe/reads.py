@@ -5,23 +5,20 @@ from __future__ import annotations
 import os
 import re
 import stat
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from contextvars import ContextVar
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from dscache import files
-from dscache.keys import origin
+from dscache import contents, files
+from dscache.code import origin
+from dscache.muting import unobserved
 from dscache.report import Change
 
 MISSING = "missing"
 ALL_VARIABLES = "*"
 observer: ContextVar[Any] = ContextVar("dscache observer", default=None)
-memo_folder: ContextVar[Path | None] = ContextVar("dscache memo", default=None)
 module_digests: dict[str, str] = {}  # Emptied for each step, so that a module is hashed once and not for every row.
-_thread = threading.local()
+digest_module: Callable[[str], str] = str  # `keys`, which knows how to hash code, sets this as dscache is imported.
 
 
 class Read(NamedTuple):
@@ -34,20 +31,6 @@ class Read(NamedTuple):
     name: str
     digest: str
     stamp: str = ""
-
-
-@contextmanager
-def unobserved() -> Iterator[None]:
-    """The garbage collector may bring us here while a context variable is being set, so this must not set one."""
-    before, _thread.muted = is_muted(), True
-    try:
-        yield
-    finally:
-        _thread.muted = before
-
-
-def is_muted() -> bool:
-    return getattr(_thread, "muted", False)
 
 
 def name_of(path: str) -> str:
@@ -66,10 +49,10 @@ def path_of(read: Read) -> str | None:
     return read.name if os.path.isabs(read.name) else os.path.join(os.getcwd(), read.name.replace("/", os.sep))
 
 
-def read_file(path: str | os.PathLike[str], memo: Path | None = None) -> Read:
+def read_file(path: str | os.PathLike[str]) -> Read:
     """The read of a file as it is now."""
     with unobserved():
-        return probe("file", os.fspath(path), memo)
+        return probe("file", os.fspath(path))
 
 
 def read_place() -> Read:
@@ -77,26 +60,28 @@ def read_place() -> Read:
     return probe("place", origin.project_root())
 
 
-def probe(kind: str, target: str, memo: Path | None = None) -> Read:
+def probe(kind: str, target: str) -> Read:
     if kind in ("env", "module"):
-        return Read(kind, target, _PROBES[kind](target, None, memo))
+        return Read(kind, target, _PROBES[kind](target, None))
     status = _status(target)
     if status is None:
         return Read(kind, name_of(target), MISSING)
-    stamp = files.stamp(status) if kind == "file" and stat.S_ISREG(status.st_mode) and files.settled(status) else ""
-    return Read(kind, name_of(target), _digest(kind, target, status, memo), stamp)
+    stamp = (
+        contents.stamp(status) if kind == "file" and stat.S_ISREG(status.st_mode) and contents.settled(status) else ""
+    )
+    return Read(kind, name_of(target), _digest(kind, target, status), stamp)
 
 
-def holds(read: Read, memo: Path | None = None) -> bool:
+def holds(read: Read) -> bool:
     """Whether reading it again would give the same."""
     with unobserved():
         if read.kind not in _PROBES and not read.kind.startswith("listing"):
             return read.kind == "written"
         if (path := path_of(read)) is None:
-            return _PROBES[read.kind](read.name, None, memo) == read.digest
+            return _PROBES[read.kind](read.name, None) == read.digest
         if (status := _status(path)) is None:
             return read.digest == MISSING
-        return read.stamp == files.stamp(status) or _digest(read.kind, path, status, memo) == read.digest
+        return read.stamp == contents.stamp(status) or _digest(read.kind, path, status) == read.digest
 
 
 def read_change(read: Read) -> Change:
@@ -123,7 +108,7 @@ def shown(name: str) -> str:
 def content(path: str) -> str:
     """The digest of a file, or of all that a folder holds."""
     status = _status(path)
-    return _digest("file", path, status, memo_folder.get()) if status else MISSING
+    return _digest("file", path, status) if status else MISSING
 
 
 def _status(path: str) -> os.stat_result | None:
@@ -133,26 +118,26 @@ def _status(path: str) -> os.stat_result | None:
         return None
 
 
-def _digest(kind: str, path: str, status: os.stat_result, memo: Path | None) -> str:
+def _digest(kind: str, path: str, status: os.stat_result) -> str:
     try:
         if kind.startswith("listing"):
             pattern = re.compile(kind.partition(" ")[2], re.IGNORECASE)
             return files.digest_json(_visible(list(filter(pattern.match, os.listdir(path)))))
-        return _PROBES[kind](path, status, memo)
+        return _PROBES[kind](path, status)
     except OSError:
         return "unreadable"
 
 
-def _file(path: str, status: Any, memo: Path | None) -> str:
+def _file(path: str, status: Any) -> str:
     if not stat.S_ISDIR(status.st_mode):
-        return files.digest_file(path, memo) if stat.S_ISREG(status.st_mode) else "special"
+        return contents.digest_file(path) if stat.S_ISREG(status.st_mode) else "special"
     found, visited = [], set()
     for folder, folders, names in os.walk(path, followlinks=True):
         is_new = os.path.realpath(folder) not in visited
         visited.add(os.path.realpath(folder))
         folders[:] = _visible(folders) if is_new else []
         for file in (os.path.join(folder, name) for name in _visible(names)):
-            found.append([os.path.relpath(file, path).replace(os.sep, "/"), probe("file", file, memo).digest])
+            found.append([os.path.relpath(file, path).replace(os.sep, "/"), probe("file", file).digest])
     return files.digest_json(found)
 
 
@@ -169,18 +154,16 @@ def _variable(name: str, *_: Any) -> str:
 
 
 def _module(name: str, *_: Any) -> str:
-    from dscache.keys.capture import digest_module
-
     if name not in module_digests:
         module_digests[name] = digest_module(name)
     return module_digests[name]
 
 
-_PROBES: dict[str, Callable[[str, Any, Path | None], str]] = {
+_PROBES: dict[str, Callable[[str, Any], str]] = {
     "file": _file,
-    "exists": lambda _, status, memo: "folder" if stat.S_ISDIR(status.st_mode) else "file",
-    "size": lambda _, status, memo: str(status.st_size),
-    "time": lambda _, status, memo: f"{status.st_size}:{status.st_mtime_ns}",
+    "exists": lambda _, status: "folder" if stat.S_ISDIR(status.st_mode) else "file",
+    "size": lambda _, status: str(status.st_size),
+    "time": lambda _, status: f"{status.st_size}:{status.st_mtime_ns}",
     "place": lambda path, *_: files.digest_json(path),
     "env": _variable,
     "module": _module,

@@ -11,12 +11,10 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from dscache import keys
-from dscache.engine.options import Options
-from dscache.keys import Capture, Read
+from dscache.code.origin import project_root
+from dscache.observe.reads import Read, holds, path_of, read_file, read_place
 
 IN_DOUBT = "changed while it was in use"  # As a digest, it never holds.
 _WORDS = re.compile(r"[^\W_]+")
@@ -31,23 +29,26 @@ class Claim(NamedTuple):
     pattern: str
 
 
-class Ledger:
+class ReadCredit:
     """A file that is read once may be kept in memory, so a call also depends on the reads before it.
 
     Those of a file that a value names go only to the calls with that value. An id that merely appears in a path may
     be chance, until a second id appears in a path of the same pattern.
     """
 
-    def __init__(self, capture: Capture, options: Options, memo: Path | None, *, by_folder: bool = False) -> None:
-        self.shares = not options.new_fingerprint  # That stands for the function, and for files that no row names.
-        self._remembers = capture.has_caches or bool(options.ignore)  # What is ignored may be a memo.
-        self._shared = {read[:3]: read for read in capture.reads}
+    def __init__(self, known: Iterable[Read], *, shares: bool, remembers: bool, by_folder: bool = False) -> None:
+        """`known` reads were made before the step. Without `shares`, only files that a row names count.
+
+        `remembers` says that the function has a memo, which may serve a file to a call that never opens it.
+        """
+        self.shares, self._remembers = shares, remembers
+        self._shared = {read[:3]: read for read in known}
         self._columns: defaultdict[str, list[Read]] = defaultdict(list)  # The reads that each column names.
         self._named: defaultdict[Value, dict[tuple[str, ...], Read]] = defaultdict(dict)
         self._patterns: dict[tuple[str, str], set[str]] = {}
         self._pending: dict[Read, list[Claim]] = {}
-        self._memo, self._by_folder, self._lock = memo, by_folder, threading.Lock()
-        self._root = os.path.join(keys.project_root(), "")
+        self._by_folder, self._lock = by_folder, threading.Lock()
+        self._root = os.path.join(project_root(), "")
         self._since = time.time_ns() - 2_000_000_000
 
     @property
@@ -100,7 +101,7 @@ class Ledger:
         return len(self._patterns[claim.value[0], claim.pattern]) if claim.pattern else 9
 
     def _claims(self, read: Read, index: Mapping[str, list[Value]]) -> Iterator[Claim]:
-        path = keys.path_of(read)
+        path = path_of(read)
         if path is None:
             return
         name = os.path.basename(path)
@@ -119,7 +120,7 @@ class Ledger:
 
     def returned(self, texts: Iterable[str], reads: Iterable[Read]) -> list[Read]:
         """The files that a call made and named in its output, which must still be there for a hit."""
-        written = sorted(path for read in reads if read.kind == "written" and (path := keys.path_of(read)))
+        written = sorted(path for read in reads if read.kind == "written" and (path := path_of(read)))
         backwards, paths = sorted(path[::-1] for path in written), []
         for text in texts:
             ending = os.sep + os.path.normpath(text).lstrip(os.sep)
@@ -127,13 +128,13 @@ class Ledger:
             whole = os.path.abspath(text)
             paths += [path for path in _starting_with(written, whole)[:1] if path == whole]
             paths += _starting_with(written, whole + os.sep) + [text] * self.is_new_file(text)
-        return list(dict.fromkeys(keys.read_file(path, self._memo) for path in paths))
+        return list(dict.fromkeys(read_file(path) for path in paths))
 
     def note_place(self, texts: Iterable[str]) -> None:
         """Paths in a key count relative to the project, so one that is returned in full ties the calls to its place."""
         if any(text.startswith(self._root) for text in texts):
             with self._lock:
-                self._shared.setdefault((place := keys.read_place())[:3], place)
+                self._shared.setdefault((place := read_place())[:3], place)
 
     def is_new_file(self, text: str) -> bool:
         """Native writers such as `torch.save` open files unseen."""
@@ -143,7 +144,7 @@ class Ledger:
             return False
 
     def confirmed(self, reads: Iterable[Read]) -> list[Read]:
-        return [read if keys.holds(read, self._memo) else read._replace(digest=IN_DOUBT, stamp="") for read in reads]
+        return [read if holds(read) else read._replace(digest=IN_DOUBT, stamp="") for read in reads]
 
 
 _LETTERS = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ"

@@ -10,12 +10,12 @@ from typing import Any
 
 import pyarrow as pa
 
-from dscache.engine.events import Progress
 from dscache.errors import BadValue
-from dscache.store.folder import listed, read_sealed, write_sealed
+from dscache.export.batches import Batch, Settings
+from dscache.export.feeds import Features
+from dscache.files import listed, read_sealed, write_sealed
+from dscache.progress import Progress
 from dscache.store.streams import StreamFile, is_intact, read_batches
-from dscache.stream.batches import Batch, Settings
-from dscache.stream.feeds import Features
 from dscache.tables import hf, widen
 
 
@@ -42,7 +42,7 @@ class Shard:
         except OSError:
             return False
         untouched = (status.st_size, status.st_mtime_ns) == (self.size, self.modified)
-        return untouched or is_intact(path, self.size, self.checksum, None)
+        return untouched or is_intact(path, self.size, self.checksum)
 
 
 def texts(features: Features) -> dict[str, str]:

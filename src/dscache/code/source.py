@@ -19,20 +19,20 @@ from functools import lru_cache
 from types import CodeType
 from typing import Any
 
+from dscache.code import syntax
+from dscache.code.secrets import redact_source
 from dscache.files import digest_json
-from dscache.keys import syntax
-from dscache.keys.privacy import redact_source
 
 Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 _LAZY_ANNOTATIONS = __future__.annotations.compiler_flag
 _CALLING_FLAGS = 0x3AC  # *args, **kwargs, and the kinds of generator and coroutine.
 _searching = threading.RLock()
 _texts: dict[str, list[str]] = {}
-_sources: dict[int, tuple[CodeType, Source]] = {}
+_sources: dict[int, tuple[CodeType, SourceCode]] = {}
 
 
 @dataclass(frozen=True)
-class Source:
+class SourceCode:
     digest: str  # Without docstrings and annotations.
     documented: str  # With those of nested functions.
     written: str = ""  # Of the text as it stands.
@@ -57,17 +57,17 @@ def read_text(filename: str) -> str | None:
         return None
 
 
-def source_of(code: CodeType) -> Source:
+def source_of(code: CodeType) -> SourceCode:
     if id(code) not in _sources:
         digest = digest_json(_signature(code))
-        found = Source(digest, digest, digest)
+        found = SourceCode(digest, digest, digest)
         with _searching, suppress(RecursionError):
             found = next((source for text in _candidates(code.co_filename) if (source := find_in(text, code))), found)
         remember_source(code, found)
     return _sources[id(code)][1]
 
 
-def remember_source(code: CodeType, source: Source) -> None:
+def remember_source(code: CodeType, source: SourceCode) -> None:
     _sources[id(code)] = code, source  # Holding the code keeps its id from being used again.
 
 
@@ -95,7 +95,7 @@ def _magic_bodies() -> Iterator[str]:
             yield from (string for string in strings if isinstance(string, str))
 
 
-def find_in(text: str, code: CodeType) -> Source | None:
+def find_in(text: str, code: CodeType) -> SourceCode | None:
     wanted = _signature(code)
     definitions = _definitions(text).get(code.co_name, [])
     for node, top, in_class in sorted(definitions, key=lambda found: abs(_first_line(found[0]) - code.co_firstlineno)):
@@ -197,7 +197,7 @@ def _signature(value: Any) -> Any:
 
 
 @lru_cache(maxsize=4096)
-def _source(text: str, node: Definition) -> Source:
+def _source(text: str, node: Definition) -> SourceCode:
     if isinstance(node, ast.Lambda):
         shown = ast.get_source_segment(text, node) or ""
     else:
@@ -208,4 +208,4 @@ def _source(text: str, node: Definition) -> Source:
     body = [node.body] if isinstance(node.body, ast.expr) else syntax.without_docstring(node.body)
     bare, documented = (digest_json([shape, syntax.form(body, docs)]) for docs in (False, True))
     uses = syntax.passed(body), syntax.effects(body), syntax.flows(node, body), syntax.annotating(body)
-    return Source(bare, documented, digest_json(shown), redact_source(shown, node), node.lineno, *uses)
+    return SourceCode(bare, documented, digest_json(shown), redact_source(shown, node), node.lineno, *uses)

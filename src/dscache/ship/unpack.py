@@ -17,9 +17,10 @@ from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import CellType, FunctionType, ModuleType
 from typing import Any
 
+from dscache import muting
+from dscache.code import modules, origin, source
+from dscache.code.bytecode import SHIPPED, absolute
 from dscache.errors import DscacheError
-from dscache.keys import modules, origin, reads, source
-from dscache.keys.references import SHIPPED, absolute
 from dscache.keys.slots import Absent, Slot, note_drift
 from dscache.keys.values import REGISTERED
 
@@ -43,7 +44,7 @@ def unpack(data: bytes) -> Any:
             note_drift(after, *before)
     token = _arrival.set(arrival)
     try:
-        with reads.unobserved():
+        with muting.unobserved():
             obj, hashers = loader.load()
             arrival.kept += loader.load()
     except Exception as error:
@@ -99,7 +100,7 @@ def make_module(basics: dict[str, Any], is_current: bool) -> ModuleType:
     return module
 
 
-def make_function(code: bytes, found: source.Source | None, home: ModuleType, closure: Any) -> FunctionType:
+def make_function(code: bytes, found: source.SourceCode | None, home: ModuleType, closure: Any) -> FunctionType:
     function = FunctionType(marshal.loads(code), vars(home), closure=closure)
     if found:
         source.remember_source(function.__code__, found)

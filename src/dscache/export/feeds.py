@@ -11,11 +11,10 @@ import numpy as np
 import pyarrow as pa
 from datasets import Dataset, IterableDataset, Value
 
-from dscache.engine import shapes
 from dscache.errors import BadValue
-from dscache.stream.buffers import fill
 from dscache.tables import arrays, encode, hf, media, widen
-from dscache.tables.source import Source
+from dscache.tables.buffers import fill
+from dscache.tables.view import DatasetView
 
 Columns = dict[str, pa.Array]
 Features = dict[str, hf.Feature]
@@ -47,9 +46,9 @@ class Feed:
             )
 
     def stretches(self) -> Iterator[Stretch]:
-        return self._of_dataset(Source(self.rows)) if isinstance(self.rows, Dataset) else self._of_iterable()
+        return self._of_dataset(DatasetView(self.rows)) if isinstance(self.rows, Dataset) else self._of_iterable()
 
-    def _of_dataset(self, source: Source) -> Iterator[Stretch]:
+    def _of_dataset(self, source: DatasetView) -> Iterator[Stretch]:
         identity = source.identity if len(source.segments) == len(source.features) else None
 
         def cast(name: str, array: pa.Array) -> pa.Array:
@@ -87,7 +86,7 @@ class Feed:
                 buffer = buffer._replace(
                     columns={name: [*values[:-1], None] for name, values in buffer.columns.items()}
                 )
-            shapes.refuse_other_columns(buffer.columns, self.features if self._closed else None)
+            encode.refuse_other_columns(buffer.columns, self.features if self._closed else None)
             names = {**self.features, **buffer.columns}
             columns = {name: self._encode(name, buffer.columns.get(name, [None] * count), first) for name in names}
             sizes = sum(map(arrays.sizes, columns.values()), np.zeros(count, np.int64))

@@ -16,11 +16,12 @@ import numpy as np
 import pyarrow as pa
 from datasets import Audio, Image
 
-from dscache.engine.settle import error_text
+from dscache.code.secrets import error_text
+from dscache.contents import settled, stamp
 from dscache.errors import BadValue, DscacheError, StorageError
-from dscache.files import digest_json, settled, stamp
+from dscache.export.feeds import Feed, Stretch
+from dscache.files import digest_json
 from dscache.report import size
-from dscache.stream.feeds import Feed, Stretch
 from dscache.tables import arrays, hf, media
 from dscache.tables.digests import digest_chunks
 

@@ -15,27 +15,30 @@ import numpy as np
 import pyarrow as pa
 from datasets import Dataset, Split
 
-from dscache import keys
-from dscache.engine import options as opts
-from dscache.engine import run, scope
+from dscache import keys, scope
+from dscache import options as opts
+from dscache.code.secrets import error_text
+from dscache.engine import run
 from dscache.engine.assemble import Assembler
 from dscache.engine.job import Desk
 from dscache.engine.layout import Layout, build
-from dscache.engine.ledger import Ledger, sample_texts, texts_in
-from dscache.engine.options import Options
 from dscache.engine.outputs import SET
 from dscache.engine.pack import Packer
 from dscache.engine.plan import Calls, Done, Plan
-from dscache.engine.settle import error_text, with_place
+from dscache.engine.settle import with_place
 from dscache.engine.shapes import Entry, Shape
 from dscache.engine.step import describe
 from dscache.errors import BadType, BadValue
 from dscache.files import digest_json
+from dscache.observe.credit import ReadCredit, sample_texts, texts_in
+from dscache.observe.hooks import observe
+from dscache.observe.reads import Read
+from dscache.options import Options
 from dscache.report import Failure
+from dscache.store.cache import Version
 from dscache.store.chunks import CALLS, Chunk, Content
-from dscache.store.folder import Version
-from dscache.stream.buffers import Buffer, conformed, fill
 from dscache.tables import digests, hf
+from dscache.tables.buffers import Buffer, conformed, fill
 
 _OWN = opts.CONTROLS - {"retries", "max_concurrency"}
 _STOCK = {"features", "keep_in_memory", "num_proc", "writer_batch_size", "on_mixed_types"}
@@ -103,7 +106,7 @@ def _digest(part: dict[str, Any], number: int, options: Options) -> str:
         return digest_json(repr(part))
     if options.new_fingerprint:
         return digest_json(number)
-    return describe(None, {"gen_kwargs": part}, replace(options, depends_on=()), None).recipe.key
+    return describe(None, {"gen_kwargs": part}, replace(options, depends_on=())).recipe.key
 
 
 def _is_plain(value: Any) -> bool:
@@ -141,17 +144,22 @@ class Generation:
     def fingerprints(self) -> list[str]:
         return []
 
-    def describe(self, memo: Path | None) -> keys.Capture:
+    def describe(self) -> keys.Capture:
         whole = {name: value for name, value in self.kwargs.items() if not isinstance(value, list)}
         features = {name: hf.dump_feature(feature) for name, feature in (self.options.features or {}).items()}
         parts = {"generator": True, "gen_kwargs": whole, "features": features}
-        return describe(self.function, {name: value for name, value in parts.items() if value}, self.options, memo)
+        return describe(self.function, {name: value for name, value in parts.items() if value}, self.options)
 
-    def ledger(self, capture: keys.Capture, memo: Path | None) -> Ledger:
-        return Ledger(capture, self.options, memo, by_folder=True)
+    def ledger(self, capture: keys.Capture) -> ReadCredit:
+        return ReadCredit(
+            capture.reads,
+            shares=not self.options.new_fingerprint,
+            remembers=capture.has_caches or bool(self.options.ignore),
+            by_folder=True,
+        )
 
-    def plan(self, chunks: list[Chunk], memo: Path | None) -> Plan:
-        calls = Calls([chunk for chunk in chunks if chunk.use_json in (None, self.options.use_json)], memo)
+    def plan(self, chunks: list[Chunk]) -> Plan:
+        calls = Calls([chunk for chunk in chunks if chunk.use_json in (None, self.options.use_json)])
         done, places, missing = self._find(calls, np.arange(len(self.parts)), check=True)
         reads = calls.reads_of(places)
         return Plan(calls.chunks, done, np.stack([missing, missing + 1], 1), reads, calls.lost(reads))
@@ -208,7 +216,7 @@ class _Attempt:
     def __init__(self, work: Generation, part: int, desk: Desk) -> None:
         self._work, self._part, self._desk = work, part, desk
         self._number, self._sequence, self._rows = uuid.uuid4().int >> 66, 0, 0
-        self._reads: dict[keys.Read, None] = {}
+        self._reads: dict[Read, None] = {}
         self._made: list[str] = []
 
     def _generate(self) -> Iterator[Any]:
@@ -238,14 +246,14 @@ class _Attempt:
 
     def _next(self, rows: Iterator[Any]) -> tuple[Buffer, float]:
         started, desk = time.perf_counter(), self._desk
-        with keys.observe(self._work.options.ignore, desk.job.version.store.memo) as reads:
+        with observe(self._work.options.ignore) as reads:
             try:
                 with desk.interrupts.allowed():
                     return fill(rows, self._rows), time.perf_counter() - started
             finally:
                 self._reads.update(dict.fromkeys(reads))
 
-    def _credit(self) -> list[keys.Read]:
+    def _credit(self) -> list[Read]:
         ledger, part = self._desk.ledger, _part(self._work.kwargs, self._part)
         if not ledger.shares:
             return []

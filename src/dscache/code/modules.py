@@ -14,11 +14,11 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any, Literal
 from weakref import WeakSet
 
-from dscache import files
+from dscache import contents
+from dscache.code import origin, source
+from dscache.code.bytecode import absolute
 from dscache.errors import DscacheError
-from dscache.keys import origin, source
-from dscache.keys.reads import unobserved
-from dscache.keys.references import absolute
+from dscache.muting import unobserved
 
 State = Literal["current", "reloaded", "edited", "missing"]
 
@@ -99,7 +99,7 @@ def _path(module: ModuleType) -> str | None:
 def _stamp(path: str) -> str:
     with suppress(OSError):
         status = os.stat(path)
-        return files.stamp(status) if files.settled(status) else ""
+        return contents.stamp(status) if contents.settled(status) else ""
     return ""
 
 

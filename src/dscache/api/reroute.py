@@ -12,12 +12,12 @@ from typing import Any
 
 from datasets import Dataset, DatasetDict
 
-from dscache import keys
-from dscache.engine import scope
-from dscache.engine.api import cached_filter, cached_map
-from dscache.engine.options import disabled
-from dscache.stream.generator import from_generator
-from dscache.stream.save import save_to_disk
+from dscache import scope
+from dscache.api.generate import from_generator
+from dscache.api.map import cached_filter, cached_map
+from dscache.api.save import save_to_disk
+from dscache.code.origin import is_user_code
+from dscache.options import disabled
 from dscache.tables import hf
 
 _STOCK: Any = object()  # From a route: this call is not for us.
@@ -55,7 +55,7 @@ def _rerouted(stock: Callable[..., Any], route: Callable[..., Any]) -> Callable[
     @functools.wraps(stock)
     def method(*args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        ours = _reasons and not disabled() and not scope.inside_step.get() and keys.is_user_code(sys._getframe(1))
+        ours = _reasons and not disabled() and not scope.inside_step.get() and is_user_code(sys._getframe(1))
         if ours and len(args) <= len(names) and not kwargs.keys() & names[: len(args)]:
             result = route(**{**differing, **dict(zip(names, args)), **kwargs})
             if result is not _STOCK:

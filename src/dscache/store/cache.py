@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import errno
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import platformdirs
 
-from dscache.errors import BadType, DscacheError, StorageError
-from dscache.files import digest_json, read_json, removed_after, temporary_in, write_json
+from dscache.errors import BadType, StorageError
+from dscache.files import listed, read_json, read_sealed, removed_after, temporary_in, write_json, write_sealed, writing
 
 FORMAT = 1
 KEY = re.compile(r"[0-9a-f]{32}")
@@ -22,11 +19,11 @@ MARKER = "dscache.json"
 
 
 @dataclass(frozen=True)
-class Store:
+class Cache:
     root: Path
 
     @classmethod
-    def open(cls, cache_dir: str | os.PathLike[str] | None = None) -> Store:
+    def open(cls, cache_dir: str | os.PathLike[str] | None = None) -> Cache:
         """Find the folder and check its format. Nothing is written."""
         folder = cache_dir or os.environ.get("DSCACHE_DIR") or platformdirs.user_cache_dir("dscache", appauthor=False)
         if not isinstance(folder, str | os.PathLike):
@@ -36,7 +33,7 @@ class Store:
         return store
 
     @property
-    def memo(self) -> Path:
+    def digests(self) -> Path:
         return self.root / "digests"
 
     def version(self, key: str) -> Version:
@@ -54,7 +51,7 @@ class Store:
 class Version:
     """All that is stored under one recipe."""
 
-    store: Store
+    store: Cache
     key: str
 
     @property
@@ -97,44 +94,3 @@ def refuse_newer(found: object, folder: Path, otherwise: str) -> None:
             f"{folder} has format {found}, and this dscache knows formats up to {FORMAT}. "
             f"Upgrade dscache, or {otherwise} to use another folder."
         )
-
-
-def listed(folder: Path) -> list[Path]:
-    try:
-        return [folder / name for name in sorted(os.listdir(folder))]
-    except OSError:
-        return []
-
-
-def modified(path: Path) -> float:
-    try:
-        return path.stat().st_mtime
-    except OSError:
-        return 0.0
-
-
-def write_sealed(path: Path, body: dict[str, Any], *, sync: bool = True) -> None:
-    write_json(path, {"seal": digest_json(body), **body}, sync=sync)
-
-
-def read_sealed(path: Path) -> dict[str, Any] | None:
-    """None if the file is missing or has been changed in any way."""
-    body = read_json(path)
-    return body if body and body.pop("seal", None) == digest_json(body) else None
-
-
-@contextmanager
-def writing(folder: Path, elsewhere: str = "set DSCACHE_DIR or cache_dir= to another folder") -> Iterator[None]:
-    try:
-        yield
-    except DscacheError:
-        raise
-    except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            fix = f"The disk is full. Free some space (see `dscache gc`) or {elsewhere}"
-        else:
-            fix = f"Check the path and its permissions, or {elsewhere}"
-        message = f"Cannot write to {folder}: {error.strerror or error}. {fix}. Finished work is kept."
-        failure = StorageError(message)
-        failure.errno = error.errno
-        raise failure from error

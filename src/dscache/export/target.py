@@ -15,10 +15,10 @@ from typing import Any
 from datasets import Features
 
 from dscache.errors import StorageError
-from dscache.files import TEMPORARY, read_json, write_json
-from dscache.store.folder import FORMAT, listed, refuse_newer
+from dscache.export.shards import Shard, texts
+from dscache.files import TEMPORARY, listed, read_json, write_json
+from dscache.store.cache import FORMAT, refuse_newer
 from dscache.store.streams import read_stream
-from dscache.stream.shards import Shard, texts
 
 STATE, INFO, SPLITS, PARTIAL = "state.json", "dataset_info.json", "dataset_dict.json", ".dscache-partial"
 _LITTER = re.compile(

@@ -12,7 +12,7 @@ from dscache.report import Report, duration, size
 
 if TYPE_CHECKING:
     from dscache.keys import Recipe
-    from dscache.store.folder import Store
+    from dscache.store.cache import Cache
     from dscache.store.history import StepName
 
 QUIET_SECONDS = 0.2  # Between updates, and before the first.
@@ -24,7 +24,7 @@ class Run:
 
     report: Report
     recipe: Recipe | None = None
-    store: Store | None = None
+    store: Cache | None = None
     step: StepName | None = None
     size: int = 0
 

@@ -1,4 +1,4 @@
-"""Sees what a running function reads. An audit hook reports opens and listings; `taps` covers what it misses."""
+"""Sees what a running function reads. An audit hook reports opens and listings; `wrappers` covers what it misses."""
 
 from __future__ import annotations
 
@@ -9,13 +9,14 @@ import threading
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from fnmatch import fnmatchcase, translate
-from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from dscache.keys import origin, reads, taps
-from dscache.keys.reads import Read, observer
-from dscache.keys.references import user_module
+from dscache import muting
+from dscache.code import origin
+from dscache.code.bytecode import user_module
+from dscache.observe import reads, wrappers
+from dscache.observe.reads import Read, observer
 
 _SYSTEM = ("/proc/", "/sys/", "/dev/", "/etc/ssl/", "/usr/share/zoneinfo/")
 # Modules that only pass on the question of whoever called them.
@@ -33,25 +34,25 @@ _hooked: list[bool] = []
 class Observer:
     """A context in which reads are appended to a list."""
 
-    def __init__(self, ignore: Iterable[str], memo: Path | None) -> None:
+    def __init__(self, ignore: Iterable[str]) -> None:
         self.reads: list[Read] = []
-        self._ignore, self._memo = tuple(ignore), memo
+        self._ignore = tuple(ignore)
         self.scratch: set[str] = set()
 
     def __enter__(self) -> list[Read]:
         if not _hooked:
             _hooked.append(True)
             sys.addaudithook(_audit)
-        taps.install(_tapped)
+        wrappers.install(_tapped)
         self._folder = os.getcwd()
         self._token = observer.set(self)
         _active.append(self)
-        taps.tap_imports(_tapped, True)
+        wrappers.tap_imports(_tapped, True)
         return self.reads
 
     def __exit__(self, *_: object) -> None:
         _active.remove(self)
-        taps.tap_imports(_tapped, bool(_active))
+        wrappers.tap_imports(_tapped, bool(_active))
         observer.reset(self._token)
 
     def read(self, kind: str, target: str) -> None:
@@ -62,7 +63,7 @@ class Observer:
             target = target if os.getcwd() == self._folder else path
         elif target in self._ignore:
             return
-        self.reads.append(reads.probe(kind, target, self._memo))
+        self.reads.append(reads.probe(kind, target))
 
     def made(self, target: str) -> None:
         """A file that is written and read back is scratch. One that was looked for first is a cache, and will count."""
@@ -89,9 +90,9 @@ class Observer:
         return not any(_names(name, path) for name in self._ignore)
 
 
-def observe(ignore: Iterable[str] = (), memo: Path | None = None) -> Observer:
+def observe(ignore: Iterable[str] = ()) -> Observer:
     """While active, append what this task or thread reads to the list that `with` gives."""
-    return Observer(ignore, memo)
+    return Observer(ignore)
 
 
 def _names(name: str, path: str) -> bool:
@@ -104,7 +105,7 @@ def _listeners() -> list[Observer]:
     current = observer.get()
     if current is None:  # A thread: it counts if a watched function started it, or if it serves a thread pool.
         thread = threading.current_thread()
-        current = getattr(thread, taps.STARTER, None)
+        current = getattr(thread, wrappers.STARTER, None)
         if getattr(getattr(thread, "_target", None), "__module__", "") == "multiprocessing.pool":
             return list(_active)
     if not current:
@@ -123,9 +124,9 @@ def _tapped(what: str, target: Any) -> None:
 
 
 def _report(handler: Any, arguments: tuple[Any, ...], frame: FrameType | None) -> None:
-    if reads.is_muted() or not (listeners := _listeners()):
+    if muting.is_muted() or not (listeners := _listeners()):
         return
-    with reads.unobserved():
+    with muting.unobserved():
         callers = list(_callers(frame))
         if not any(caller.f_code.co_name == "_find_and_load" for caller in callers):  # An import counts as a module.
             for listener in listeners:
@@ -136,7 +137,7 @@ def _report(handler: Any, arguments: tuple[Any, ...], frame: FrameType | None) -
 def _callers(frame: FrameType | None) -> Iterator[FrameType]:
     """The stack, from the inside out, up to where dscache called the function."""
     while frame is not None:
-        if frame.f_globals is not vars(taps):
+        if frame.f_globals is not vars(wrappers):
             if frame.f_code.co_filename.startswith(origin.OWN):
                 return
             yield frame

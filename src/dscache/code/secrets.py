@@ -96,3 +96,7 @@ def _hide_quoted(found: re.Match[str]) -> str:
 def _hide_bare(found: re.Match[str], anywhere: bool) -> str:
     in_url = found.string[found.start() - 1] in "?&;"
     return f"{found[1]}={HIDDEN}" if (anywhere or in_url) and is_secret_name(found[1]) else found[0]
+
+
+def error_text(error: BaseException) -> str:
+    return f"{type(error).__name__}: {redact(str(error))}".removesuffix(": ")[:2000]

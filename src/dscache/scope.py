@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import dis
 import sys
 from contextvars import ContextVar
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
-from dscache.engine.options import listify
+from dscache.code.bytecode import assigned_name
 from dscache.errors import BadValue, did_you_mean
-
-_STORES = ("STORE_NAME", "STORE_GLOBAL", "STORE_FAST", "STORE_DEREF")
-_ENDS = ("STORE_", "POP_", "RETURN_", "UNPACK_", "PRINT_EXPR", "FOR_ITER", "YIELD_")
+from dscache.options import listify
 
 
 @dataclass
@@ -40,8 +37,8 @@ def with_cell(options: dict[str, Any]) -> dict[str, Any]:
                 merged[name] = [*listify(name, own), *value]
             elif own is None or name == "mode":
                 merged[name] = value
-    if merged.get("name") is None and namespace is not None:
-        merged["name"] = _assigned(_caller())
+    if merged.get("name") is None and (caller := _caller()).f_globals is namespace:
+        merged["name"] = assigned_name(caller)
     return merged
 
 
@@ -50,15 +47,6 @@ def _caller() -> FrameType:
     while frame.f_back and frame.f_globals.get("__name__", "").startswith("dscache."):
         frame = frame.f_back
     return frame
-
-
-def _assigned(frame: FrameType) -> str | None:
-    if frame.f_globals is namespace:
-        for instruction in dis.get_instructions(frame.f_code):
-            if instruction.offset > frame.f_lasti and instruction.opname.startswith(_ENDS):
-                name = instruction.argval[0] if isinstance(instruction.argval, tuple) else instruction.argval
-                return str(name) if instruction.opname.startswith(_STORES) and name.isidentifier() else None
-    return None
 
 
 def check_ignored(unmatched: dict[str, list[str]]) -> None:

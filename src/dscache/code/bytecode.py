@@ -10,17 +10,17 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
-from types import CodeType, ModuleType
+from types import CodeType, FrameType, ModuleType
 from typing import Any, NamedTuple
 
-from dscache.keys import origin
-from dscache.keys.source import nested
+from dscache.code import origin
+from dscache.code.source import nested
 
 SHIPPED = "__dscache_modules__"  # In a worker, the key in a function's builtins of the modules that came with it.
 Op = tuple[str, Any]
 
 
-class Step(NamedTuple):
+class Access(NamedTuple):
     """`.key`, or `[key]` for a constant subscript. `.get(key)` is one of each."""
 
     key: Any
@@ -35,7 +35,7 @@ class Chain(NamedTuple):
 
     scope: str  # "global", "closure" or "import"
     root: str  # For an import, the module, with its leading dots.
-    steps: tuple[Step, ...] = ()
+    steps: tuple[Access, ...] = ()
 
     def __str__(self) -> str:
         return self.root + "".join(map(str, self.steps))
@@ -70,7 +70,7 @@ def references(code: CodeType) -> References:
 
 
 @lru_cache(maxsize=4096)
-def uses_of_self(code: CodeType) -> list[tuple[Step, ...]] | None:
+def uses_of_self(code: CodeType) -> list[tuple[Access, ...]] | None:
     """What a method takes from its first argument, or None if it also assigns to it or hands it on."""
     if not code.co_argcount or references(code).names & {"super", "locals", "vars", "eval", "exec", "f_locals"}:
         return None
@@ -121,7 +121,7 @@ def _find_imports(ops: list[Op], aliases: dict[str, set[Chain]], imports: set[st
             imports.add(module)
             last = Chain("import", module if listed else module.partition(".")[0])
         elif op == "IMPORT_FROM":
-            last = Chain("import", module, (Step(value),) if listed else ())
+            last = Chain("import", module, (Access(value),) if listed else ())
             imports.update([module + "." * (not module.endswith(".")) + value] if listed else [])
         elif op.startswith("STORE_") and last.root:
             aliases.setdefault(value, set()).add(last)
@@ -144,10 +144,10 @@ def _chains(ops: list[Op], free: frozenset[str], aliases: dict[str, set[Chain]])
             yield start._replace(steps=start.steps + steps)
 
 
-def _spelled_out(ops: list[Op], index: int) -> tuple[Step, ...]:
+def _spelled_out(ops: list[Op], index: int) -> tuple[Access, ...]:
     """`getattr(name, "key")`, with or without a constant default."""
     key = _constant_call(ops, index + 1) if ops[index - 1] == ("LOAD_GLOBAL", "getattr") else ""
-    return (Step(key),) if key else ()
+    return (Access(key),) if key else ()
 
 
 def _constant_call(ops: list[Op], index: int) -> str:
@@ -156,14 +156,14 @@ def _constant_call(ops: list[Op], index: int) -> str:
     return ops[index][1] if is_last and isinstance(ops[index][1], str) else ""
 
 
-def _steps(ops: list[Op], index: int) -> tuple[Step, ...]:
+def _steps(ops: list[Op], index: int) -> tuple[Access, ...]:
     op, value = ops[index]
     if (op, value) == ("LOAD_ATTR", "get") and (key := _constant_call(ops, index + 1)):
-        return Step(value), Step(key, is_item=True)
+        return Access(value), Access(key, is_item=True)
     if op == "LOAD_ATTR":
-        return Step(value), *_steps(ops, index + 1)
+        return Access(value), *_steps(ops, index + 1)
     if op == "CONST" and isinstance(value, str) and ops[index + 1 : index + 2] == [("BINARY_SUBSCR", None)]:
-        return Step(value, is_item=True), *_steps(ops, index + 2)
+        return Access(value, is_item=True), *_steps(ops, index + 2)
     return ()
 
 
@@ -197,3 +197,38 @@ def user_module(name: str, namespace: dict[str, Any]) -> ModuleType | None:
 
 def _is_users(place: str) -> bool:
     return place not in ("built-in", "frozen") and origin.is_user_file(place)
+
+
+@lru_cache(maxsize=256)
+def only_subscripts(code: CodeType) -> tuple[str, ...]:
+    """The names in `row["name"]`, if the row has no other use and each name is first read before any branch."""
+    if not code.co_argcount or {"locals", "vars", "eval", "exec", "query", "breakpoint"} & set(code.co_names):
+        return ()
+    row, names, branched = code.co_varnames[0], dict[str, None](), False
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    for step, key, action in zip(steps, [*steps[1:], None], [*steps[2:], None, None]):
+        branched |= step.opcode in dis.hasjrel or step.opcode in dis.hasjabs
+        variables = step.argval if isinstance(step.argval, tuple) else (step.argval,)
+        if step.opname == "LOAD_CONST" or row not in variables:
+            continue
+        loaded = re.search(r"LOAD_FAST(_BORROW|_CHECK)?$", step.opname) and row not in variables[:-1]
+        subscript = action and (action.opname == "BINARY_SUBSCR" or action.argrepr == "[]")
+        if not (loaded and subscript and key and key.opname == "LOAD_CONST" and isinstance(key.argval, str)):
+            return ()
+        if branched and key.argval not in names:
+            return ()
+        names[key.argval] = None
+    return () if row in code.co_cellvars else tuple(names)
+
+
+_STORES = ("STORE_NAME", "STORE_GLOBAL", "STORE_FAST", "STORE_DEREF")
+_ENDS = ("STORE_", "POP_", "RETURN_", "UNPACK_", "PRINT_EXPR", "FOR_ITER", "YIELD_")
+
+
+def assigned_name(frame: FrameType) -> str | None:
+    """The variable that will take the result of the call that a frame is making."""
+    for instruction in dis.get_instructions(frame.f_code):
+        if instruction.offset > frame.f_lasti and instruction.opname.startswith(_ENDS):
+            name = instruction.argval[0] if isinstance(instruction.argval, tuple) else instruction.argval
+            return str(name) if instruction.opname.startswith(_STORES) and name.isidentifier() else None
+    return None

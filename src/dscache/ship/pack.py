@@ -20,12 +20,16 @@ from typing import Any
 
 import cloudpickle
 
+from dscache import muting
+from dscache.code import modules, origin, source
+from dscache.code.bytecode import absolute, loaded_module, references, user_module
 from dscache.errors import DscacheError
-from dscache.keys import adapters, members, modules, origin, reads, shapes, source, taps, unpacking
+from dscache.keys import adapters, members, shapes
 from dscache.keys.pieces import is_importable
-from dscache.keys.references import absolute, loaded_module, references, user_module
 from dscache.keys.slots import DRIFT, FILLS, Absent, Slot
 from dscache.keys.values import REGISTERED
+from dscache.observe import wrappers
+from dscache.ship import unpack
 
 Bindings = Iterator[tuple[Any, str | None, Any]]  # Module, name, value.
 _MODULE_BASICS = ("__name__", "__package__", "__file__", "__doc__")
@@ -37,10 +41,10 @@ _packing = threading.RLock()
 def pack(obj: object) -> bytes:
     """`obj` with all of the user's code and values that it reaches."""
     file = io.BytesIO()
-    with _packing, reads.unobserved(), _unfilled():
+    with _packing, muting.unobserved(), _unfilled():
         packer = _Packer(file)
         try:
-            packer.dump((unpacking.process(), origin.project_root(), list(sys.path), DRIFT))
+            packer.dump((unpack.process(), origin.project_root(), list(sys.path), DRIFT))
             packer.dump((obj, REGISTERED))
             packer.dump(packer.subclasses())
         except Exception as error:
@@ -74,7 +78,7 @@ class _Namespace:
         basics = {name: self.inside[name] for name in _MODULE_BASICS if name in self.inside}
         basics |= {"__path__": list(self.inside["__path__"])} if "__path__" in self.inside else {}
         is_current = getattr(loaded_module(basics.get("__name__", ""), self.inside), "__dict__", None) is self.inside
-        return unpacking.make_module, (basics, is_current)
+        return unpack.make_module, (basics, is_current)
 
 
 class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
@@ -104,19 +108,19 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, obj: Any) -> Any:
         self._last = obj
         cls: Any = type(obj)
-        if cls is FunctionType and taps.original(obj) is obj and not is_importable(obj):
+        if cls is FunctionType and wrappers.original(obj) is obj and not is_importable(obj):
             return self._function(obj)
         if _is_user_module(obj):
-            return unpacking.same, (self._namespace(vars(obj)),), [*self._whole(vars(obj))], None, None, unpacking.bind
+            return unpack.same, (self._namespace(vars(obj)),), [*self._whole(vars(obj))], None, None, unpack.bind
         if issubclass(cls, type) and origin.is_user_class(obj):
             self._classes.append(obj)
             return _class(obj)
         if issubclass(cls, type) and (patches := members.patches(obj)) and is_importable(obj):
             return _named(obj, patches)
         if issubclass(cls, Enum) and origin.is_user_class(cls):
-            return unpacking.make_member, (cls, obj._name_, obj._value_), vars(obj), None, None, unpacking.set_all
+            return unpack.make_member, (cls, obj._name_, obj._value_), vars(obj), None, None, unpack.set_all
         if _pickles_badly(cls) and (self._is_trial or _can_send(shapes.attributes(obj))):
-            return object.__new__, (cls,), shapes.attributes(obj), None, None, unpacking.set_all
+            return object.__new__, (cls,), shapes.attributes(obj), None, None, unpack.set_all
         return _awkward(obj) or super().reducer_override(obj)
 
     def _namespace(self, inside: dict[str, Any]) -> _Namespace:
@@ -125,7 +129,7 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
     def _function(self, function: FunctionType) -> Any:
         if function.__globals__ is vars(functools) and "registry" in vars(function):
             registry = dict(vars(function)["registry"])
-            return functools.singledispatch, (unpacking.same,), registry, None, None, unpacking.set_dispatcher
+            return functools.singledispatch, (unpack.same,), registry, None, None, unpack.set_dispatcher
         code, is_users = function.__code__, origin.is_user_function(function)
         home = sys.modules.get(str(function.__globals__.get("__name__")))
         is_library = not is_users and getattr(home, "__dict__", None) is function.__globals__
@@ -134,7 +138,7 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
         state = fields, [] if is_library else list(self._bindings(function))
         place = home if is_library else self._namespace(function.__globals__)
         arguments = marshal.dumps(code), source.source_of(code) if is_users else None, place, function.__closure__
-        return unpacking.make_function, arguments, state, None, None, unpacking.set_function
+        return unpack.make_function, arguments, state, None, None, unpack.set_function
 
     def _bindings(self, function: FunctionType) -> Bindings:
         """Each variable that the function's own code reaches, whether or not it counts in the key."""
@@ -237,20 +241,20 @@ def _class(cls: type) -> Any:
         own = {name: own[name] for name in own if name not in lazy} | {"__annotations__": members.docs_of(cls)[1] or {}}
     own["_abc_impl"] = members.registered(cls)
     arguments = type(cls), cls.__name__, cls.__bases__, {**early, "__qualname__": cls.__qualname__}
-    return unpacking.make_class, arguments, own, None, None, unpacking.set_class
+    return unpack.make_class, arguments, own, None, None, unpack.set_class
 
 
 def _named(cls: type, patches: list[Any]) -> Any:
-    return pkgutil.resolve_name, (f"{cls.__module__}:{cls.__qualname__}",), patches, None, None, unpacking.bind
+    return pkgutil.resolve_name, (f"{cls.__module__}:{cls.__qualname__}",), patches, None, None, unpack.bind
 
 
 def _awkward(obj: Any) -> Any:
     """What pickle sends by name, or not at all."""
     cls = type(obj)
     if cls is CellType:
-        return unpacking.make_cell, (), (Slot(obj, "").get(),), None, None, unpacking.set_cell
+        return unpack.make_cell, (), (Slot(obj, "").get(),), None, None, unpack.set_cell
     if cls.__name__ == "_lru_cache_wrapper" and not is_importable(obj):
-        return unpacking.make_cache, (obj.__wrapped__, obj.cache_parameters())
+        return unpack.make_cache, (obj.__wrapped__, obj.cache_parameters())
     if cls is functools.cached_property:
         return cls, (obj.func,), {"attrname": obj.attrname}
     if obj is os.environ:
@@ -262,7 +266,7 @@ def _awkward(obj: Any) -> Any:
     if cls in (weakref.WeakKeyDictionary, weakref.WeakValueDictionary):
         return cls, (dict(obj),)
     if cls is threading.local:
-        return cls, (), dict(obj.__dict__), None, None, unpacking.set_all
+        return cls, (), dict(obj.__dict__), None, None, unpack.set_all
     if cls.__module__ == "multiprocessing.synchronize":  # The worker has no one to share it with.
         return threading.RLock, ()
     if cls.__name__ == "ThreadPoolExecutor":

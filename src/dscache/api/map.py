@@ -8,12 +8,13 @@ from typing import Any, TypeVar
 
 from datasets import Dataset, DatasetDict
 
-from dscache.engine import options as opts
-from dscache.engine import run, scope
+from dscache import options as opts
+from dscache import scope
+from dscache.engine import run
 from dscache.engine.step import Step
 from dscache.errors import BadType, BadValue, suggest
 from dscache.report import Report
-from dscache.tables.source import Source
+from dscache.tables.view import DatasetView
 
 Data = TypeVar("Data", Dataset, DatasetDict)
 
@@ -86,7 +87,7 @@ def _step(dataset: Any, function: Any, given: dict[str, Any], caller: str, *, is
     return Step(sources, function, options, is_filter)
 
 
-def _sources(dataset: Any, caller: str) -> list[Source]:
+def _sources(dataset: Any, caller: str) -> list[DatasetView]:
     splits = dataset.items() if isinstance(dataset, DatasetDict) else [(None, dataset)]
     for _, split in splits:
         if not isinstance(split, Dataset):
@@ -99,10 +100,10 @@ def _sources(dataset: Any, caller: str) -> list[Source]:
             raise BadType(
                 f"{caller} takes a Dataset or a DatasetDict as its first argument, not {type(split).__name__}. {fix}"
             )
-    return [Source(split, None if name is None else str(name)) for name, split in splits]
+    return [DatasetView(split, None if name is None else str(name)) for name, split in splits]
 
 
-def _check_columns(source: Source, options: opts.Options) -> None:
+def _check_columns(source: DatasetView, options: opts.Options) -> None:
     for argument in ("input_columns", "remove_columns"):
         for name in getattr(options, argument) or ():
             if name not in source.features:

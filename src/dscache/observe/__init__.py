@@ -1,0 +1,1 @@
+"""What a call reads while it runs: files, listings, variables and modules."""

@@ -1,1 +1,0 @@
-"""Streaming rows to disk: `from_generator` and `save_to_disk`."""
