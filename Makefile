@@ -16,7 +16,7 @@ test: $(VENV)/.has-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest -n 2 $(ARGS)
+	$(BIN)/pytest -n 2 -m "not slow" $(ARGS)
 
 bench: $(VENV)/.has-dev
 	$(BIN)/python benchmarks/bench.py $(ARGS)

@@ -87,7 +87,7 @@ def clone(tmp_path):
     return folder
 
 
-@pytest.mark.once
+@pytest.mark.slow
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("command", [*INSTALLS, "pip install $WHEEL"])
 def test_it_installs_into_a_new_environment_and_runs_the_magic(command, clone, tmp_path):
@@ -106,7 +106,7 @@ def test_it_installs_into_a_new_environment_and_runs_the_magic(command, clone, t
 
 
 @needs_make
-@pytest.mark.once
+@pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_the_demo_sets_itself_up_tells_one_story_and_leaves_the_checkout_clean(clone):
     command = ["make", "--no-print-directory", "demo", f"PYTHON={sys.executable}", "VENV=.venv"]
