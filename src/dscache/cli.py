@@ -8,20 +8,21 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from dscache import commands
+from dscache.commands.parser import add_commands, answer
 from dscache.errors import DscacheError
+from dscache.report import printable
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="dscache", description="See and tidy the cache of dscache.")
     parser.add_argument("--version", action="version", version=f"dscache {version('dscache')}")
-    commands.add_commands(parser.add_subparsers(required=True, metavar="COMMAND"))
+    add_commands(parser.add_subparsers(required=True, metavar="COMMAND"))
     try:
-        answer = commands.answer(parser.parse_args(argv))
+        found = answer(parser.parse_args(argv))
     except DscacheError as error:
-        print(f"dscache: {error}", file=sys.stderr)
+        print(printable(f"dscache: {error}"), file=sys.stderr)
         return 2
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A step's name may not exist in the console's encoding.
-    print(answer.text)
-    return 0 if answer.ok else 1
+    print(found.text)
+    return 0 if found.ok else 1

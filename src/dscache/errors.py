@@ -3,13 +3,15 @@
 import difflib
 from collections.abc import Iterable
 
+from dscache.report import printable
+
 
 class DscacheError(Exception):
     """The base of every error that dscache raises."""
 
     def _render_traceback_(self) -> list[str]:
         """IPython shows this in place of a traceback, whose frames would all be internal."""
-        return [f"\x1b[31m{type(self).__name__}\x1b[0m: {self}"]
+        return [f"\x1b[31m{type(self).__name__}\x1b[0m: {printable(str(self))}"]
 
 
 class BadType(DscacheError, TypeError):

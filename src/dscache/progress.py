@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
-from dscache.report import Report, duration, size
+from dscache.report import Report, duration, one_line, printable, size
 
 if TYPE_CHECKING:
     from dscache.keys import Recipe
@@ -64,7 +64,8 @@ class Progress:
     def summary(self) -> str:
         seen, seconds = self.reused + self.done + self.failed, self.seconds
         parts = [f"{seen:,} of {self.total:,} rows" if self.total is not None else f"{seen:,} rows"]
-        parts += [f"{self.failed:,} failed"] * bool(self.failed)
+        if self.failed:
+            parts.append(f"{self.failed:,} failed")
         if self.written:
             parts += [size(self.written), f"{size(self.written / seconds)}/s"]
         elif self.done:
@@ -94,7 +95,8 @@ class Progress:
     def finish(self, run: Run | None, *, keep: bool = True) -> None:
         if self in running:
             running.remove(self)
-            runs.extend([run] if run and keep else [])
+            if run and keep:
+                runs.append(run)
             self._display.finish(run.report if run else None)
             notify()
 
@@ -117,10 +119,10 @@ class TextDisplay:
         from tqdm import tqdm
 
         for note in progress.notes[self._noted :]:
-            tqdm.write(f"{progress.name}: {note}", file=sys.stderr)
+            tqdm.write(printable(f"{progress.name}: {note}"), file=sys.stderr)
         self._noted = len(progress.notes)
         if self._bar is None and bars_enabled():
-            self._bar = tqdm(desc=progress.name, leave=False, bar_format="{desc} {bar:20}{postfix}", total=1)
+            self._bar = tqdm(desc=one_line(progress.name), leave=False, bar_format="{desc} {bar:20}{postfix}", total=1)
         if self._bar is not None:
             self._bar.n = (progress.reused + progress.done + progress.failed) / progress.total if progress.total else 0
             self._bar.set_postfix_str(progress.summary)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import textwrap
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
@@ -9,6 +10,8 @@ from typing import Any, Literal
 Status = Literal["hit", "partial", "miss"]
 STOPPED = "computed before it stopped"
 SHOWN = 5  # A verdict lists this many changes and failures, and counts the rest.
+# Control codes other than tab and newline, marks that reverse the text after them, and halves of characters.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,17 @@ class Change:
             return self.detail
         return f"{self.name} {self.verb}" + (f" ({self.where})" if self.where else "")
 
+    def lines(self, *, headline: bool) -> list[str]:
+        """As a verdict lists it. A verdict's only change has its headline in the summary."""
+        if headline and self.kind == "option" and len(self.detail.splitlines()) == 1:
+            return [f"{self.headline}: {self.detail}"]
+        lines = [self.headline] if headline else []
+        if len(self.route) > 2:
+            lines.append(f"via {' -> '.join(self.route)}")
+        if self.detail and self.kind != "input":
+            lines.append(self.detail)
+        return lines
+
 
 @dataclass(frozen=True)
 class Failure:
@@ -42,7 +56,7 @@ class Failure:
     split: str | None = None
 
     def __str__(self) -> str:
-        return f"row {self.row}{f' of {self.split}' if self.split else ''}: {self.error}"
+        return printable(f"row {self.row}{f' of {self.split}' if self.split else ''}: {self.error}")
 
 
 @dataclass(frozen=True)
@@ -83,22 +97,16 @@ class Report:
         failed = f", {len(self.failures):,} failed" if self.failures else ""
         more = f" and {len(self.changes) - 1} more" if len(self.changes) > 1 else ""
         why = "; ".join(filter(None, [self.changes[0].headline + more if self.changes else "", self.reason]))
-        return f"{share}{plural(total, 'row')} {self.action}{took}{failed}{': ' * bool(why)}{why}"
+        work = f"{share}{plural(total, 'row')} {self.action}{took}{failed}"
+        return f"{work}: {why}" if why else work
 
     def __str__(self) -> str:
-        lines: list[str] = []
-        for change in self.changes[:SHOWN]:
-            via = [f"via {' -> '.join(change.route)}"] * (len(change.route) > 2)
-            if len(self.changes) > 1 and change.kind == "option" and len(change.detail.splitlines()) == 1:
-                lines.append(f"{change.headline}: {change.detail}")
-                continue
-            lines += [change.headline] * (len(self.changes) > 1) + via
-            lines += [change.detail] * (change.kind != "input" and bool(change.detail))
+        lines = [line for change in self.changes[:SHOWN] for line in change.lines(headline=len(self.changes) > 1)]
         lines += _rest(len(self.changes), "change")
         lines += [*map(str, self.failures[:SHOWN]), *_rest(len(self.failures), "failure")]
         lines += [f"note: {note}" for note in self.notes]
-        head = f"{self.name}  {self.status:<8}  {self.summary}"
-        return "\n".join([head, *(textwrap.indent(line, "    ") for line in lines)])
+        head = one_line(f"{self.name}  {self.status:<8}  {self.summary}")
+        return "\n".join([head, *(textwrap.indent(printable(line), "    ") for line in lines)])
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -115,6 +123,16 @@ class Report:
 
 def _rest(count: int, noun: str) -> list[str]:
     return [f"and {plural(count - SHOWN, f'more {noun}')}"] if count > SHOWN else []
+
+
+def printable(text: str) -> str:
+    """Text in which nothing can drive a terminal: each control code is spelled out. Every display goes through this."""
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
+
+
+def one_line(text: str) -> str:
+    """As `printable`, for a name or a cell of a table."""
+    return printable(text).replace("\n", "\\n").replace("\t", "\\t")
 
 
 def plural(count: int, noun: str) -> str:

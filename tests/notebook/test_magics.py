@@ -1,3 +1,4 @@
+import re
 import sys
 
 import pytest
@@ -6,6 +7,7 @@ from support import calls, calls_so_far, last, numbers, run
 from traitlets.config import Config
 
 import dscache
+from dscache.notebook import shell
 from dscache.notebook.flags import words
 
 SETUP = """
@@ -84,10 +86,10 @@ def cell(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
     monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
-    shell = InteractiveShell.instance(config=Config({"HistoryManager": {"enabled": False}}))
+    ipython = InteractiveShell.instance(config=Config({"HistoryManager": {"enabled": False}}))
 
     def run_cell(code, fails=False):
-        assert shell.run_cell(code, store_history=True).success != fails, capsys.readouterr().out
+        assert ipython.run_cell(code, store_history=True).success != fails, capsys.readouterr().out
         return "".join(capsys.readouterr())
 
     run_cell(SETUP)
@@ -206,3 +208,35 @@ def test_enable_covers_a_projects_modules_and_a_variable_turns_all_off(disabled,
         print(count, bool(os.listdir(os.environ["DSCACHE_DIR"])))
     """
     assert run(tmp_path, script, env={"DSCACHE_DISABLE": disabled})[0] == expected
+
+
+def test_a_cached_cell_awaits_what_an_earlier_cell_started_and_can_be_interrupted(kernel):
+    kernel.run(SETUP + "import asyncio, time\nawait asyncio.sleep(0)\nready = asyncio.Event()")
+    kernel.run("task = asyncio.ensure_future(ready.wait())\nawait asyncio.sleep(0)")
+    output = kernel.run("%%cached_map\nready.set()\nawait task\nout = data.map(double)\nlen(out)")
+    assert (output.text.split()[:2], output.value) == (["out", "miss"], "4")
+    kernel.run("%%capture\n%%cached_map\nnested = await asyncio.sleep(0, 7)")
+    assert kernel.run("nested").value == "7"
+
+    def interrupt(output):
+        if output.stream and not sent:
+            sent.append(kernel.manager.interrupt_kernel())
+
+    sent, cell = [], "%%cached_map\nawait asyncio.sleep(0)\nprint('begun', flush=True) or time.sleep(100)"
+    assert "KeyboardInterrupt" in kernel.run(cell, fails=True, on_message=interrupt).error
+
+
+@pytest.mark.parametrize("interactivity", ["all", "last", "last_expr", "last_expr_or_assign", "none"])
+def test_a_cached_cell_shows_the_values_that_a_plain_cell_shows(cell, interactivity):
+    cell(f"import asyncio; get_ipython().ast_node_interactivity = {interactivity!r}")
+    bodies = ["11\n22", "11\nx = 33", "x = 1\nx += 43", "for n in (55, 66):\n    n", "11\n22;  # quiet", "77  # loud;"]
+    for body in [*bodies, "await asyncio.sleep(0, 88)\nawait asyncio.sleep(0, 99)"]:
+        plain, cached = (re.findall(r"Out\[\d+\]: (.*)", cell(first + body)) for first in ("", "%%cached_map\n"))
+        assert cached == plain, body
+
+
+def test_the_private_names_of_ipython_are_where_we_expect_them(cell):
+    ipython = InteractiveShell.instance()
+    assert not shell.is_running_a_cell(ipython), "IPython has changed: see notebook/shell.py"
+    assert cell("from dscache.notebook import shell; print(shell.is_running_a_cell(get_ipython()))") == "True\n"
+    assert shell.parse(ipython, "x = 1")[0].body

@@ -215,3 +215,68 @@ def test_rm_spares_a_version_that_another_step_uses(command):
     assert "full uses" in command("rm", "trial")
     assert "trial" not in command("ls")
     assert explain(numbers(9), double).status == "hit"
+
+
+def crash(name="scaled", after=0):
+    def work(row):
+        return {"x": 1 / (row["n"] - after)}
+
+    with pytest.raises(ZeroDivisionError):
+        cached_map(numbers(50), work, name=name)
+
+
+def finished_versions(command):
+    return [version["finished"] for step in command("ls", "--json") for version in step["versions"]]
+
+
+def test_a_finished_version_is_never_dropped_for_an_unfinished_one(command, cache, monkeypatch):
+    now = time.time()
+    with monkeypatch.context() as patch:
+        patch.setattr(time, "time", lambda: now - 50 * 86400)
+        scale(1)
+        patch.setattr(time, "time", lambda: now - 40 * 86400)
+        scale(2)
+    crash()
+    command("gc", "--keep", "1", "--older-than", "30d")
+    assert finished_versions(command) == [False, True]
+    command("gc", "--max-size", str(bytes_in(cache / "recipes") - 1))
+    assert finished_versions(command) == [True]
+    crash()
+    assert len(command("gc", "--keep", "0", "--dry-run", "--json")["removed"]) == 2
+    assert scale(2) == 0
+
+
+def test_a_preview_names_every_step_that_loses_a_version(command):
+    scale(2, name="train"), scale(2, name="test")
+    key = command("ls", "--json")[0]["versions"][0]["key"]
+    assert "test, train" in command("rm", key[:8], "--dry-run")
+    assert command("gc", "--max-size", "0", "--dry-run", "--json")["removed"][0]["steps"] == ["test", "train"]
+    assert "would no longer be listed under test" in command("rm", "test", "--dry-run")
+    assert "test:work, train:work" in command("rm", "work", code=2)
+
+
+def test_steps_of_one_label_can_be_named_by_their_function(command):
+    def upper(row):
+        return {"text": row["text"].upper()}
+
+    data = cached_map(numbers(5), upper, name="ds")
+    data = cached_map(data, lambda row: {"m": 1}, name="ds")
+    assert command("why", "ds:upper").count("first run") == command("why", "upper").count("first run") == 1
+    assert len(command("rm", "ds", "--dry-run", "--json")["removed"]) == 2
+    assert [gone["steps"] for gone in command("rm", "ds:upper", "--json")["removed"]] == [["ds:upper"]]
+    assert [step["function"] for step in command("ls", "--json") if step["name"] == "ds"] == ["<lambda>"]
+
+
+def test_escape_codes_in_rows_and_names_never_reach_the_terminal(command, capsys):
+    wild = "\x1b[2J\x9b1m\x07\r\u202e"
+
+    def parse(row):
+        if row["n"]:
+            raise ValueError(f"cannot parse {wild}")
+        return {"x": 1}
+
+    cached_map(numbers(2), parse, name=f"a{wild}\nb", on_error="skip")
+    shown = [capsys.readouterr().err, command("ls"), command("why"), command("gc", "--keep", "0", "--dry-run")]
+    for text in [*shown, command("why", wild, code=2)]:
+        assert text.replace("\n", "").isprintable()
+        assert "\\x1b[2J" in text

@@ -11,10 +11,12 @@ from IPython import get_ipython
 
 from dscache import progress
 from dscache.code import modules
-from dscache.commands import by_step, describe_sweep
+from dscache.commands import names, removal
+from dscache.commands.answers import Answer
+from dscache.commands.listing import by_step
 from dscache.errors import DscacheError
 from dscache.notebook import hook, markup, views
-from dscache.store import cleanup, inventory
+from dscache.store import inventory
 from dscache.store.cache import Cache
 from dscache.store.inventory import Entry
 
@@ -68,8 +70,8 @@ class Storage:
         self._list, self._preview = widgets.HTML(), widgets.HTML().add_class("dsc-preview")
         self._choice = widgets.Dropdown(options=list(CLEAN_UPS))
         self._choice.observe(lambda _: self._offer("", None), "value")
-        self._targets: dict[str, list[Entry]] = {}
-        self._confirmed: Callable[[], cleanup.Sweep] | None = None
+        self._targets: dict[str, Callable[..., Answer]] = {}
+        self._confirmed: Callable[[], Answer] | None = None
         self._ask = controls(self._choice, button("Preview clean-up", self._look))
         cancel = button("Cancel", lambda: self._offer("", None))
         self._confirm = controls(button("Confirm removal", self._remove, button_style="danger"), cancel)
@@ -80,40 +82,39 @@ class Storage:
         self._store = next((run.store for run in reversed(progress.runs) if run.store), None) or Cache.open()
         self.entries = inventory.entries(self._store)
         self._list.value, self._targets = str(views.storage(self.entries)), {}
-        for step, uses in list(by_step(self.entries).items())[: views.MOST]:
-            label = step.label if step.is_here or not step.project else f"{step.label} in {step.project}"
-            self._targets.setdefault(f"Step {label}", []).extend(entry for entry, _ in uses)
-            self._targets.update(
-                {f"Version {e.version.key[:8]} of {label}": [e] for e, _ in uses[:20] if len(uses) > 1}
-            )
-        options, chosen = (*CLEAN_UPS, *self._targets), self._choice.value
+        self._targets = {text: partial(removal.clean_up, self._store, **limits) for text, limits in CLEAN_UPS.items()}
+        steps = by_step(self.entries)
+        for step, name in list(names.short_names(steps).items())[: views.MOST]:
+            label = name if step.is_here or not step.project else f"{name} in {step.project}"
+            self._targets[f"Step {label}"] = partial(removal.remove_steps, self._store, {step})
+            for use in steps[step][:20]:
+                keys = {use.entry.version.key}
+                self._targets[f"Version {use.short_key} of {label}"] = partial(
+                    removal.remove_versions, self._store, keys
+                )
+        options, chosen = tuple(self._targets), self._choice.value
         if options != tuple(self._choice.options):
             self._choice.options = options
             self._choice.value = chosen if chosen in options else options[0]
         show(self._ask, self.entries)
 
-    def _offer(self, text: str, action: Callable[[], cleanup.Sweep] | None) -> None:
+    def _offer(self, text: str, action: Callable[[], Answer] | None) -> None:
         self._preview.value, self._confirmed = str(markup.code(text)) if text else "", action
         show(self._confirm, action)
 
     def _look(self) -> None:
         """Confirming removes no version that the preview did not list."""
-        store, choice = self._store, self._choice.value
+        action = self._targets[self._choice.value]
         try:
-            if choice in CLEAN_UPS:
-                sweep = cleanup.collect(store, **CLEAN_UPS[choice], dry_run=True)
-                listed = {entry.version.key for entry in sweep.removed}
-                action = partial(cleanup.collect, store, **CLEAN_UPS[choice], among=listed)
-            else:
-                action = partial(cleanup.remove, store, self._targets[choice])
-                sweep = action(dry_run=True)
-            self._offer(describe_sweep(sweep, True).text, action if sweep.removed or sweep.debris else None)
+            found = action(dry_run=True)
+            listed = {"among": {v["key"] for v in found.data["removed"]}} if self._choice.value in CLEAN_UPS else {}
+            self._offer(found.text, partial(action, **listed, dry_run=False))
         except DscacheError as error:
             self._offer(str(error), None)
 
     def _remove(self) -> None:
         try:
-            outcome = describe_sweep(self._confirmed(), False).text if self._confirmed else ""
+            outcome = self._confirmed().text if self._confirmed else ""
         except DscacheError as error:
             outcome = str(error)
         self.update()

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from IPython.core.error import UsageError
 
-from dscache import commands
+from dscache.commands.parser import add_commands
 from dscache.errors import BadValue, suggest
 
 _PIECE = re.compile(r""""[^"]*"|'[^']*'|\s+|.""")
@@ -23,12 +23,14 @@ class BadFlag(BadValue, UsageError):  # type: ignore[misc]
 
 class Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
-        super().__init__(**options, allow_abbrev=False)
-        self.flags = ["--help"]
+        self.flags: list[str] = []
+        self.positionals: list[str] = []
         self.commands: dict[str, Parser] = {}
+        super().__init__(**options, allow_abbrev=False)
 
     def add_argument(self, *names: Any, **options: Any) -> argparse.Action:
-        self.flags = [*getattr(self, "flags", ()), *(name for name in names if name.startswith("--"))]
+        self.flags += [name for name in names if name.startswith("--")]
+        self.positionals += [name for name in names if not name.startswith("-")]
         return super().add_argument(*names, **options)
 
     def error(self, message: str) -> NoReturn:
@@ -53,7 +55,10 @@ def words(line: str) -> list[str]:
     for piece in _PIECE.findall(line.translate(_TYPOGRAPHY)):
         if piece == "#" and not found[-1]:
             break
-        depth += (piece in ("(", "[", "{")) - (piece in (")", "]", "}"))
+        if piece in ("(", "[", "{"):
+            depth += 1
+        elif piece in (")", "]", "}"):
+            depth -= 1
         if piece.isspace() and depth <= 0:
             found.append("")
         else:
@@ -99,7 +104,7 @@ def line_parser() -> Parser:
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND")
     for name, summary in NOTEBOOK_COMMANDS.items():
         subparsers.add_parser(name, help=summary)
-    commands.add_commands(subparsers)
+    add_commands(subparsers)
     parser.commands = dict(subparsers.choices)
     return parser
 

@@ -2,24 +2,30 @@
 
 from __future__ import annotations
 
+import argparse
 import ast
 import inspect
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
 from IPython.display import display
 
 import dscache
-from dscache import commands, progress, scope
+from dscache import progress, scope
 from dscache.code import modules
-from dscache.errors import DscacheError
+from dscache.commands import names
+from dscache.commands.answers import table
+from dscache.commands.parser import answer
+from dscache.errors import DryRunStop, DscacheError
 from dscache.notebook import flags, hook, shell, verdict
+from dscache.notebook.body import Body
 from dscache.options import disabled
 from dscache.store.cache import Cache
 from dscache.store.history import records
 
+_MAGIC_CALL = "get_ipython().run_cell_magic('cached_map', "
 _STEPS = ("map", "filter", "from_generator", "cached_map", "cached_filter")
 NOTHING = (
     "Nothing in this cell went through dscache. It caches the map, filter, from_generator and save_to_disk calls that "
@@ -40,22 +46,42 @@ class DscacheMagics(Magics):  # type: ignore[misc]
             tokenized = raw["train"].map(tokenize, batched=True)
         """
         __tracebackhide__ = True
-        from dscache.api.reroute import rerouting
-        from dscache.errors import DryRunStop
+        if (arguments := flags.cell_parser().read(line)) is not None:
+            body = Body.parse(self.shell, cell)
+            with suppress(DryRunStop), self._caching(body, arguments):
+                return body.run()
+        return None
 
-        if (arguments := flags.cell_parser().read(line)) is None:
-            return None
-        tree, name = shell.parse_body(self.shell, cell)
-        own = scope.Cell(flags.cell_options(arguments, self.shell.user_ns), _count_steps(tree) == 1)
-        try:
-            with rerouting(), _lent(own, self.shell.user_global_ns):
-                value = shell.run_body(self.shell, tree, name, quiet=cell.rstrip().endswith(";"))
-        except DryRunStop:
-            return None
+    async def cached_map_awaiting(self, line: str, cell: str) -> Any:
+        """`%%cached_map` for a cell with an `await`. A magic cannot wait, so `pass_on_await` calls this instead."""
+        __tracebackhide__ = True
+        if (arguments := flags.cell_parser().read(line)) is not None:
+            body = Body.parse(self.shell, cell)
+            with suppress(DryRunStop), self._caching(body, arguments):
+                return await body.run_awaiting()
+        return None
+
+    def pass_on_await(self, lines: list[str]) -> list[str]:
+        """An input transformer: if the body of a cached cell awaits, so does the call that IPython made of it."""
+        if len(lines) != 1 or not lines[0].startswith(_MAGIC_CALL) or shell.is_running_a_cell(self.shell):
+            return lines
+        with suppress(SyntaxError, ValueError):  # The magic reports these, with their place.
+            line, cell = ast.literal_eval("(" + lines[0].removeprefix(_MAGIC_CALL))
+            if self.shell.should_run_async(cell, transformed_cell=self.shell.transform_cell(cell)):
+                return [f"await {shell.magics_expression(self)}.cached_map_awaiting({line!r}, {cell!r})\n"]
+        return lines
+
+    @contextmanager
+    def _caching(self, body: Body, arguments: argparse.Namespace) -> Iterator[None]:
+        from dscache.api.reroute import rerouting
+
+        __tracebackhide__ = True
+        own = scope.Cell(flags.cell_options(arguments, self.shell.user_ns), _has_one_step(body.statements))
+        with rerouting(), _lent(own, self.shell.user_global_ns):
+            yield
         scope.refuse_unmatched(own.unmatched)
         if not own.steps:
             verdict.say(self.shell, "DSCACHE_DISABLE is set, so nothing is cached." if disabled() else NOTHING)
-        return value
 
     @line_magic  # type: ignore[untyped-decorator]
     def dscache(self, line: str) -> None:
@@ -70,11 +96,14 @@ class DscacheMagics(Magics):  # type: ignore[misc]
         if arguments and arguments.command in flags.NOTEBOOK_COMMANDS:
             getattr(self, f"_{arguments.command}")()
         elif arguments and arguments.command:
-            answer = commands.answer(arguments)
+            found = answer(arguments)
             progress.notify()
-            if not answer.ok:
-                raise DscacheError(answer.text)
-            print(answer.text)
+            if not found.ok:
+                raise DscacheError(found.text)
+            if found.html and shell.has_front_end(self.shell):
+                display({"text/plain": found.text, "text/html": str(found.html)}, raw=True)
+            else:
+                print(found.text)
 
     def _panel(self) -> None:
         if shell.has_front_end(self.shell):
@@ -84,11 +113,11 @@ class DscacheMagics(Magics):  # type: ignore[misc]
 
     def _modules(self) -> None:
         rows = [(found.name, hook.state_text(found), ", ".join(steps)) for found, steps in hook.module_states()]
-        print(commands.table([("module", "state", "steps"), *rows]) if rows else "None of your modules is imported.")
+        print(table([("module", "state", "steps"), *rows]) if rows else "None of your modules is imported.")
 
     def _reload(self) -> None:
-        names = modules.reload_edited(self.shell.user_ns)
-        print(f"Reloaded {', '.join(names)}." if names else "No module has been edited.")
+        reloaded = modules.reload_edited(self.shell.user_ns)
+        print(f"Reloaded {', '.join(reloaded)}." if reloaded else "No module has been edited.")
 
     def _on(self) -> None:
         dscache.enable()
@@ -115,30 +144,33 @@ def _lent(cell: scope.Cell, namespace: dict[str, Any]) -> Iterator[None]:
         scope.cell, scope.namespace = outer
 
 
-def _count_steps(tree: ast.Module) -> int:
-    """How many steps a cell shows. One in a loop or a function may be many."""
-    count = 0
-    for statement in tree.body:
-        called = (node.func for node in ast.walk(statement) if isinstance(node, ast.Call))
-        found = sum(getattr(function, "attr", getattr(function, "id", "")) in _STEPS for function in called)
-        count += found if isinstance(statement, ast.Assign | ast.Expr) else 2 * found
-    return count
+def _has_one_step(statements: list[ast.stmt]) -> bool:
+    """A step inside a loop or a function may be many."""
+    holders = [statement for statement in statements for node in ast.walk(statement) if _is_step(node)]
+    return len(holders) == 1 and isinstance(holders[0], ast.Assign | ast.Expr)
+
+
+def _is_step(node: ast.AST) -> bool:
+    match node:
+        case ast.Call(func=ast.Attribute(attr=name) | ast.Name(id=name)):
+            return name in _STEPS
+    return False
 
 
 def complete_cell(text: str) -> list[str]:
-    previous = text.split(" ")[-2:-1]
-    if previous == ["--on-error"]:
+    *_, previous, current = ["", *text.split(" ")]
+    if previous == "--on-error":
         return ["raise", "skip"]
-    return _labels() if previous == ["--name"] else flags.cell_parser().flags * text.split(" ")[-1].startswith("-")
+    if previous == "--name":
+        return sorted({record.step.label for record in records(Cache.open())})
+    return flags.cell_parser().flags if current.startswith("-") else []
 
 
 def complete_line(text: str) -> list[str]:
     parser, (_, *given) = flags.line_parser(), text.split(" ")
     if len(given) < 2 or given[0] not in parser.commands:
         return list(parser.commands)
-    names = given[0] in ("why", "rm") and not given[-1].startswith("-")
-    return _labels() if names else parser.commands[given[0]].flags
-
-
-def _labels() -> list[str]:
-    return sorted({record.step.label for record in records(Cache.open())})
+    command = parser.commands[given[0]]
+    if "step" in command.positionals and not given[-1].startswith("-"):
+        return names.known_names(records(Cache.open()))
+    return command.flags

@@ -10,7 +10,7 @@ from IPython.display import display
 from dscache.notebook import markup, shell
 from dscache.notebook.markup import Html, tag
 from dscache.progress import Progress, bars_enabled
-from dscache.report import SHOWN, Report, plural
+from dscache.report import SHOWN, Report, plural, printable
 
 _FRAME = "font-size:13px;line-height:20px;margin:2px 0;max-width:900px;overflow-wrap:anywhere;white-space:normal"
 
@@ -22,7 +22,7 @@ class RichDisplay:
         self._handle: Any = None
 
     def _show(self, text: str, html: str) -> None:
-        bundle = {"text/plain": text, "text/html": str(html)}
+        bundle = {"text/plain": printable(text), "text/html": str(html)}
         if self._handle is None:
             self._handle = display(bundle, raw=True, display_id=True)
         else:
@@ -53,7 +53,7 @@ def _verdict(name: str, badge: Html, summary: str, details: Iterable[Html]) -> H
 
 def running(progress: Progress) -> Html:
     bar = markup.bar(progress.reused, progress.done, progress.failed, progress.total)
-    details = [tag("div", bar, style="margin:4px 0;max-width:480px")] * (bars_enabled() and bool(progress.total))
+    details = [tag("div", bar, style="margin:4px 0;max-width:480px")] if bars_enabled() and progress.total else []
     return _verdict(progress.name, markup.badge("running"), progress.summary, [*details, markup.notes(progress.notes)])
 
 

@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
 from dscache.code.modules import ModuleState
-from dscache.commands import by_step
+from dscache.commands.listing import by_step
 from dscache.keys import Ingredient, Recipe
 from dscache.notebook import hook, markup, verdict
 from dscache.notebook.markup import Html, join, quiet, tag
@@ -160,15 +160,15 @@ def modules(states: Sequence[tuple[ModuleState, list[str]]]) -> Html:
 
 
 def storage(entries: list[Entry]) -> Html:
-    steps = sorted(by_step(entries).items(), key=lambda item: -sum(entry.size for entry, _ in item[1]))
+    steps = sorted(by_step(entries).items(), key=lambda item: -sum(use.entry.size for use in item[1]))
     folds = []
     for name, uses in steps[:MOST]:
         versions = (
             _row(_cell(e.version.key[:8], kind="dsc-code"), f"used {ago(time.time() - e.used)}", size(e.size))
-            for e, _ in uses[:20]
+            for e in (use.entry for use in uses[:20])
         )
         about = plural(len(uses), "version") + (f" in {name.project}" if name.project and not name.is_here else "")
-        line = _row(_cell(name.label, kind="dsc-name"), about, size(sum(entry.size for entry, _ in uses)))
+        line = _row(_cell(name.label, kind="dsc-name"), about, size(sum(use.entry.size for use in uses)))
         folds.append(tag("details", tag("summary", line), tag("div", versions, _more(len(uses), 20, "version"))))
     listed = tag("div", folds, _more(len(steps), MOST, "step"), class_="dsc-list")
     return join(heading("Storage"), listed if steps else quiet("The cache is empty."))

@@ -7,7 +7,7 @@ import os
 import shutil
 import sys
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -62,13 +62,18 @@ def collect(
     debris = {entry.version: inventory.debris(entry.version) for entry in entries if entry.version.key not in busy}
     loose = {version: sum(map(inventory.size_of, paths)) for version, paths in debris.items()}
     total, surplus = sum(entry.size for entry in entries) - sum(loose.values()), _surplus(entries, keep)
-    for entry in (entry for entry in reversed(entries) if among is None or entry.version.key in among):
+    successors, gone = _unfinished_successors(entries), set[str]()
+    for entry in _in_order_of_removal(entries, successors):
+        is_needed = not successors.get(entry.version.key, set()) <= gone
+        if is_needed or (among is not None and entry.version.key not in among):
+            continue
         is_old = older_than is not None and time.time() - entry.used > older_than
         if is_old or entry.version.key in surplus or (max_size is not None and total > max_size):
             if entry.version.key in busy:
                 sweep.in_use.append(entry)
                 continue
             sweep.removed.append(entry)
+            gone.add(entry.version.key)
             total -= entry.size - loose[entry.version]
             del debris[entry.version]
     sweep.debris = [path for paths in debris.values() for path in paths]
@@ -76,6 +81,35 @@ def collect(
     if not dry_run and entries:
         _carry_out(store, sweep)
     return sweep
+
+
+def _unfinished_successors(entries: list[Entry]) -> dict[str, set[str]]:
+    """For a step's last finished version, the versions that the step has begun since. It stays while they do."""
+    runs = sorted(((record, entry) for entry in entries for record in entry.records), key=lambda run: -run[0].time)
+    begun: dict[str, set[str]] = defaultdict(set)
+    successors: dict[str, set[str]] = defaultdict(set)
+    settled = set()
+    for record, entry in runs:
+        step = record.step.id
+        # A version that once gave a result counts too, even if a later run of it on more rows stopped early.
+        if step not in settled and begun[step] and (record.finished or inventory.has_result(entry.version)):
+            successors[record.key] |= begun[step]
+        if record.finished:
+            settled.add(step)
+        else:
+            begun[step].add(record.key)
+    return dict(successors)
+
+
+def _in_order_of_removal(entries: list[Entry], successors: dict[str, set[str]]) -> list[Entry]:
+    """Least recently used first, but a finished version only after the unfinished ones that followed it."""
+    used = {entry.version.key: entry.used for entry in entries}
+
+    def turn(entry: Entry) -> tuple[float, int]:
+        later = successors.get(entry.version.key, set())
+        return max(used[key] for key in (entry.version.key, *later)), len(later)
+
+    return sorted(entries[::-1], key=turn)
 
 
 def _surplus(entries: list[Entry], keep: int | None) -> set[str]:
@@ -86,7 +120,8 @@ def _surplus(entries: list[Entry], keep: int | None) -> set[str]:
     wanted = set()
     for record in sorted((record for entry in entries for record in entry.records), key=lambda record: -record.time):
         seen[record.step.id] += 1
-        wanted |= {record.key} if seen[record.step.id] <= keep else set()
+        if seen[record.step.id] <= keep:
+            wanted.add(record.key)
     return {entry.version.key for entry in entries if entry.records or not keep} - wanted
 
 

@@ -51,6 +51,10 @@ def entries(store: Cache) -> list[Entry]:
     return sorted(found, key=lambda entry: -entry.used)
 
 
+def has_result(version: Version) -> bool:
+    return any(path.suffix == ".json" for path in listed(version.results))
+
+
 def size_of(path: Path) -> int:
     try:
         return sum(map(size_of, listed(path))) if path.is_dir() and not path.is_symlink() else path.lstat().st_size

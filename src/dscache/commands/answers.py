@@ -1,0 +1,25 @@
+"""What a command gives back."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from dscache.report import one_line
+
+
+@dataclass(frozen=True)
+class Answer:
+    """`data` is what `--json` prints. A notebook shows `html` in place of the text, if there is any."""
+
+    text: str
+    data: Any
+    ok: bool = True
+    html: str = ""
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    cells = [[one_line(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

@@ -1,0 +1,48 @@
+"""The commands' names and flags. A new command is a function `(store, arguments) -> Answer` and a line here."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from dscache.commands.answers import Answer
+from dscache.commands.listing import ls
+from dscache.commands.removal import gc, rm
+from dscache.commands.verify import verify
+from dscache.commands.why import why
+from dscache.report import printable
+from dscache.store.cache import Cache
+
+Command = Callable[[Cache, argparse.Namespace], Answer]
+
+
+def add_commands(subparsers: Any) -> None:
+    def add(name: str, run: Command, summary: str) -> argparse.ArgumentParser:
+        parser: argparse.ArgumentParser = subparsers.add_parser(name, help=summary, description=summary)
+        parser.add_argument("--json", action="store_true", help="print JSON")
+        parser.add_argument("--cache-dir", metavar="DIR", help="the cache folder (default: DSCACHE_DIR)")
+        parser.set_defaults(run=run)
+        return parser
+
+    add("ls", ls, "list the steps in the cache")
+    add("why", why, "show why a step last computed").add_argument("step", nargs="?", help="default: the latest")
+    add("verify", verify, "check every file against its checksum")
+    remove = add("rm", rm, "remove a step's results")
+    remove.add_argument("step", help="a step's name, or a version as ls shows it")
+    collect = add("gc", gc, "remove debris, and old results if asked")
+    collect.add_argument("--max-size", metavar="SIZE", nargs="+", help="as in 20GB; least recently used go first")
+    collect.add_argument("--older-than", metavar="AGE", nargs="+", help="as in 30d, since last use")
+    collect.add_argument("--keep", metavar="N", type=int, help="versions to keep of each step")
+    for parser in (remove, collect):
+        parser.add_argument("--dry-run", action="store_true", help="only say what would go")
+
+
+def answer(arguments: argparse.Namespace) -> Answer:
+    """Run the command that was parsed. Its text is safe to print."""
+    found: Answer = arguments.run(Cache.open(arguments.cache_dir), arguments)
+    if arguments.json:
+        return Answer(json.dumps(found.data, indent=2), found.data, found.ok)
+    return replace(found, text=printable(found.text))

@@ -1,0 +1,122 @@
+"""`rm` and `gc`. The panel's Storage calls the same three functions: for steps, for versions, and for a clean-up."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import Any
+
+from dscache.commands import names
+from dscache.commands.answers import Answer
+from dscache.commands.listing import SHORT_KEY, Use
+from dscache.errors import BadValue
+from dscache.report import one_line, plural, size
+from dscache.store import cleanup, inventory
+from dscache.store.cache import Cache
+from dscache.store.history import StepName
+from dscache.store.inventory import Entry
+from dscache.units import parse_age, parse_size
+
+SHORTEST_KEY = 6  # Fewer characters could be a mistyped name.
+
+
+def rm(store: Cache, arguments: argparse.Namespace) -> Answer:
+    name, entries = arguments.step, inventory.entries(store)
+    records = [record for entry in entries for record in entry.records]
+    keys = {entry.version.key for entry in entries if len(name) >= SHORTEST_KEY and entry.version.key.startswith(name)}
+    steps = {record.step for record in names.named(records, name)}
+    if len(projects := sorted({step.project for step in steps})) > 1:
+        raise BadValue(
+            f"The projects {projects} each have a step {name!r}. Run this in one of them, or name a version."
+        )
+    if len({step.label for step in steps}) > 1:
+        choices = sorted(map(names.full_name, steps))
+        raise BadValue(f"Several steps have the function {name!r}. Name one of them: {', '.join(choices)}.")
+    if steps:
+        return remove_steps(store, steps, dry_run=arguments.dry_run)
+    if keys:
+        return remove_versions(store, keys, dry_run=arguments.dry_run)
+    raise names.unknown(name, records)
+
+
+def gc(store: Cache, arguments: argparse.Namespace) -> Answer:
+    return clean_up(store, **limits(arguments), dry_run=arguments.dry_run)
+
+
+def limits(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The flags of `gc`, as keywords of `clean_up`."""
+    if arguments.keep is not None and arguments.keep < 0:
+        raise BadValue(f"--keep must be a whole number from 0 up, not {arguments.keep}.")
+    max_size = parse_size(" ".join(arguments.max_size), "--max-size") if arguments.max_size else None
+    older_than = parse_age(" ".join(arguments.older_than), "--older-than") if arguments.older_than else None
+    return {"max_size": max_size, "older_than": older_than, "keep": arguments.keep}
+
+
+def clean_up(store: Cache, *, dry_run: bool, **limits: Any) -> Answer:
+    entries = inventory.entries(store)
+    return _describe(cleanup.collect(store, **limits, dry_run=dry_run), entries, dry_run)
+
+
+def remove_versions(store: Cache, keys: Collection[str], *, dry_run: bool) -> Answer:
+    entries = inventory.entries(store)
+    chosen = [entry for entry in entries if entry.version.key in keys]
+    return _describe(cleanup.remove(store, chosen, dry_run=dry_run), entries, dry_run)
+
+
+def remove_steps(store: Cache, steps: Collection[StepName], *, dry_run: bool) -> Answer:
+    """A version that another step uses too stays, and only stops being listed under these steps."""
+    entries = inventory.entries(store)
+    used = [entry for entry in entries if any(record.step in steps for record in entry.records)]
+    own = [entry for entry in used if all(record.step in steps for record in entry.records)]
+    shared = [entry for entry in used if entry not in own]
+    answer = _describe(cleanup.remove(store, own, dry_run=dry_run), entries, dry_run)
+    unlisted = [record for entry in shared for record in entry.records if record.step in steps]
+    if not dry_run:
+        cleanup.forget(store, unlisted)
+    titles = _titles(entries)
+    lines = [answer.text, *(_stays(entry, steps, titles, dry_run) for entry in shared)]
+    kept = [{"name": record.step.label, "key": record.key} for record in unlisted]
+    return replace(answer, text="\n".join(lines), data={**answer.data, "shared": kept})
+
+
+def _stays(entry: Entry, steps: Collection[StepName], titles: dict[StepName, str], dry_run: bool) -> str:
+    key = entry.version.key[:SHORT_KEY]
+    other = next(titles[record.step] for record in entry.records if record.step not in steps)
+    leaving = ", ".join(titles[record.step] for record in entry.records if record.step in steps)
+    unlisted = f"It {'would no longer be' if dry_run else 'is no longer'} listed under {leaving}."
+    return f"The step {other} uses {key} too, so it stays. `rm {key}` removes it. {unlisted}"
+
+
+def _titles(entries: Sequence[Entry]) -> dict[StepName, str]:
+    """Names that tell all the cache's steps apart."""
+    short = names.short_names(record.step for entry in entries for record in entry.records)
+    return {step: one_line(name if step.is_here else f"{name} in {step.project}") for step, name in short.items()}
+
+
+def _describe(sweep: cleanup.Sweep, entries: Sequence[Entry], dry_run: bool) -> Answer:
+    """Each version that goes is named with every step that uses it."""
+    titles = _titles([*entries, *sweep.removed, *sweep.in_use])
+
+    def users(entry: Entry) -> list[str]:
+        return [titles[record.step] for record in entry.records] or [entry.label]
+
+    def listed(found: Sequence[Entry]) -> list[dict[str, Any]]:
+        return [{"name": entry.label, **Use.latest(entry).to_json(), "steps": users(entry)} for entry in found]
+
+    lines = [_headline(sweep, dry_run)]
+    for entry in sweep.removed:
+        lines.append(f"  {', '.join(users(entry))}  {entry.version.key[:SHORT_KEY]}  {size(entry.size)}")
+    for entry in sweep.in_use:
+        fate = "its files stay until a later gc" if entry in sweep.removed else "it stays"
+        lines.append(f"A live process uses {users(entry)[0]} {entry.version.key[:SHORT_KEY]}, so {fate}.")
+    data = {"dry_run": dry_run, "freed": sweep.freed, "leftovers": len(sweep.debris)}
+    return Answer("\n".join(lines), {**data, "removed": listed(sweep.removed), "in_use": listed(sweep.in_use)})
+
+
+def _headline(sweep: cleanup.Sweep, dry_run: bool) -> str:
+    counts = {"version": len(sweep.removed), "leftover file": len(sweep.debris)}
+    things = " and ".join(plural(count, noun) for noun, count in counts.items() if count)
+    if not things:
+        return "Nothing to remove."
+    return f"{'Would remove' if dry_run else 'Removed'} {things}, which frees {size(sweep.freed)}."
