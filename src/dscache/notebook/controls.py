@@ -9,13 +9,13 @@ from typing import Any
 import ipywidgets as widgets
 from IPython import get_ipython
 
-from dscache import progress
+from dscache import markup, progress
 from dscache.code import modules
 from dscache.commands import names, removal
 from dscache.commands.answers import Answer
 from dscache.commands.listing import by_step
 from dscache.errors import DscacheError
-from dscache.notebook import hook, markup, views
+from dscache.notebook import hook, views
 from dscache.store import inventory
 from dscache.store.cache import Cache
 from dscache.store.inventory import Entry

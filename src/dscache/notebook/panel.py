@@ -12,8 +12,8 @@ from typing import Any
 import ipywidgets as widgets
 from IPython import get_ipython
 
-from dscache import progress
-from dscache.notebook import hook, markup, views
+from dscache import markup, progress
+from dscache.notebook import hook, views
 from dscache.notebook.controls import Modules, Storage, button, controls, show
 from dscache.progress import Run
 from dscache.store import history

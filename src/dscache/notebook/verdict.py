@@ -7,8 +7,9 @@ from typing import Any
 
 from IPython.display import display
 
-from dscache.notebook import markup, shell
-from dscache.notebook.markup import Html, tag
+from dscache import markup
+from dscache.markup import Html, tag
+from dscache.notebook import shell
 from dscache.progress import Progress, bars_enabled
 from dscache.report import SHOWN, Report, plural, printable
 
@@ -62,12 +63,17 @@ def status(report: Report) -> Html:
 
 
 def finished(report: Report) -> Html:
+    details = [reasons(report, most=SHOWN, shortest_route=3), markup.failures(report.failures, SHOWN)]
+    return _verdict(report.name, status(report), report.summary, [*details, markup.notes(report.notes)])
+
+
+def reasons(report: Report, *, most: int, shortest_route: int) -> Html:
+    """What changed. The panel shows more of it than a cell does."""
     several = len(report.changes) > 1
-    details = [markup.change(change, headline=several, shortest_route=3) for change in report.changes[:SHOWN]]
-    if len(report.changes) > SHOWN:
-        details.append(markup.quiet(f"and {plural(len(report.changes) - SHOWN, 'more change')}"))
-    details += [markup.failures(report.failures, SHOWN), markup.notes(report.notes)]
-    return _verdict(report.name, status(report), report.summary, details)
+    parts = [markup.change(change, headline=several, shortest_route=shortest_route) for change in report.changes[:most]]
+    if len(report.changes) > most:
+        parts.append(markup.quiet(f"and {plural(len(report.changes) - most, 'more change')}"))
+    return markup.join(parts)
 
 
 def say(ipython: Any, text: str) -> None:

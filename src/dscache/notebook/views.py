@@ -6,11 +6,12 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
+from dscache import markup
 from dscache.code.modules import ModuleState
 from dscache.commands.listing import by_step
 from dscache.keys import Ingredient, Recipe
-from dscache.notebook import hook, markup, verdict
-from dscache.notebook.markup import Html, join, quiet, tag
+from dscache.markup import Html, join, quiet, tag
+from dscache.notebook import hook, verdict
 from dscache.progress import Progress, Run
 from dscache.report import Report, ago, duration, plural, size
 from dscache.store.history import Record

@@ -109,7 +109,7 @@ def _in_order_of_removal(entries: list[Entry], successors: dict[str, set[str]]) 
         later = successors.get(entry.version.key, set())
         return max(used[key] for key in (entry.version.key, *later)), len(later)
 
-    return sorted(entries[::-1], key=turn)
+    return sorted(entries, key=turn)
 
 
 def _surplus(entries: list[Entry], keep: int | None) -> set[str]:

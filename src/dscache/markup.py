@@ -1,4 +1,4 @@
-"""Pieces of HTML that the verdict and the panel share.
+"""Pieces of HTML that verdicts, diffs and the panel share.
 
 Styles are inline, since viewers of saved notebooks drop style sheets. Colours are tints over the theme's own
 background, under the theme's own text, so they suit light and dark alike.
@@ -9,7 +9,7 @@ from __future__ import annotations
 import html
 from collections.abc import Iterable, Sequence
 
-from dscache.report import Change, Failure, plural
+from dscache.report import Change, Failure, plural, printable
 
 COLOURS = {
     "hit": "46,160,97",
@@ -21,6 +21,7 @@ COLOURS = {
 CODE = "font-family:var(--jp-code-font-family,monospace);font-size:12px"
 QUIET = "opacity:.72"
 MOST_LINES = 60
+LONGEST_FAILURE = 300  # Characters. An error may quote a whole document.
 
 
 class Html(str):
@@ -29,7 +30,7 @@ class Html(str):
 
 def tag(name: str, *children: str | Iterable[str], style: str = "", **attributes: str) -> Html:
     pairs = {"style": style, **{key.rstrip("_").replace("_", "-"): value for key, value in attributes.items()}}
-    head = "".join(f' {key}="{html.escape(value)}"' for key, value in pairs.items() if value)
+    head = "".join(f' {key}="{html.escape(printable(value))}"' for key, value in pairs.items() if value)
     return Html(f"<{name}{head}>{join(*children)}</{name}>")
 
 
@@ -40,7 +41,7 @@ def join(*children: str | Iterable[str]) -> Html:
 
 def _escaped(text: str) -> str:
     """Notebooks typeset whatever stands between two dollar signs in one piece of text."""
-    return html.escape(text).replace("$", "<span>$</span>")
+    return html.escape(printable(text)).replace("$", "<span>$</span>")
 
 
 def tint(colour: str, strength: float) -> str:
@@ -70,11 +71,12 @@ def bar(reused: int, computed: int, failed: int, total: int | None) -> Html:
     return tag("span", parts, style=track, title=words, role="img", aria_label=words)
 
 
-def code(text: str, *, diff: bool = False) -> Html:
-    lines = text.splitlines()
-    rest = [f"… {plural(len(lines) - MOST_LINES, 'more line')}"] * (len(lines) > MOST_LINES)
+def code(text: str, *, diff: bool = False, most: int | None = MOST_LINES) -> Html:
+    lines = printable(text).splitlines()
+    if most is not None and len(lines) > most:
+        lines[most:] = [f"… {plural(len(lines) - most, 'more line')}"]
     frame = f"margin:4px 0;padding:4px 0;border-radius:4px;line-height:18px;background:{tint('plain', 0.09)}"
-    shown = (_line(line, diff) for line in lines[:MOST_LINES] + rest)
+    shown = (_line(line, diff) for line in lines)
     return tag("pre", shown, style=f"{CODE};{frame};white-space:pre-wrap;overflow-wrap:anywhere")
 
 
@@ -92,21 +94,19 @@ def quiet(*text: str) -> Html:
 
 
 def change(found: Change, *, headline: bool, shortest_route: int) -> Html:
-    route = " → ".join(found.route) if len(found.route) >= shortest_route else ""
-    return join(
-        [tag("div", found.headline, style="margin-top:6px;font-weight:600")] * headline,
-        [tag("div", route, style=f"{CODE};{QUIET}")] * bool(route),
-        [code(found.detail, diff=True)] * (found.kind != "input" and bool(found.detail)),
-    )
+    parts = [tag("div", found.headline, style="margin-top:6px;font-weight:600")] if headline else []
+    if len(found.route) >= shortest_route:
+        parts.append(tag("div", " → ".join(found.route), style=f"{CODE};{QUIET}"))
+    if found.detail and found.kind != "input":
+        parts.append(code(found.detail, diff=True))
+    return join(parts)
 
 
 def failures(found: Sequence[Failure], most: int) -> Html:
-    rest = [f"and {plural(len(found) - most, 'more failure')}"] * (len(found) > most)
-    return (
-        code("\n".join([*(" ".join(str(failure).split())[:300] for failure in found[:most]), *rest]))
-        if found
-        else Html()
-    )
+    lines = [" ".join(str(failure).split())[:LONGEST_FAILURE] for failure in found[:most]]
+    if len(found) > most:
+        lines.append(f"and {plural(len(found) - most, 'more failure')}")
+    return code("\n".join(lines)) if lines else Html()
 
 
 def notes(texts: Iterable[str]) -> Html:
