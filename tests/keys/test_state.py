@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from dscache.keys import describe
@@ -288,3 +290,23 @@ def test_a_value_that_a_method_keeps_elsewhere_follows_the_settings_of_its_objec
     assert (state, key(step.get)) == ([], capture.recipe.key)
     step.name = "large"
     assert key(step.get) != fresh
+
+
+@pytest.mark.parametrize(
+    "text", ["seen = set()\ndef fn(row): seen.add(row)", "m = None\ndef fn(row):\n global m\n m = m or [1]"]
+)
+def test_a_look_from_another_thread_sees_a_change_and_leaves_no_trace(code, text):
+    fn = code.load(text).fn
+    capture = describe(fn, {})
+    assert capture.looks_unchanged()
+    fn("a")
+    with ThreadPoolExecutor(1) as pool:
+        assert not pool.submit(capture.looks_unchanged).result()
+    assert key(fn) != capture.recipe.key
+
+
+def test_a_librarys_bookkeeping_looks_unchanged(library):
+    fn = library("client.ask(row)").fn
+    capture = describe(fn, {})
+    fn("a")
+    assert capture.looks_unchanged()

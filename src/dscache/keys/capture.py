@@ -18,9 +18,9 @@ from dscache.code import modules, origin, source
 from dscache.code.secrets import secrets_in
 from dscache.errors import BadValue
 from dscache.files import digest_json
-from dscache.keys import state
+from dscache.keys import lazy, state
+from dscache.keys.graph import Element, is_importable
 from dscache.keys.outline import outline
-from dscache.keys.pieces import Piece, is_importable
 from dscache.keys.recipe import Ingredient, Recipe
 from dscache.keys.slots import Absent, forget_replaced_fills
 from dscache.keys.values import HashFuncs, check_hashers
@@ -43,7 +43,7 @@ class Capture:
         self._walk = walk
         self._watcher = state.Watcher(walk, ignore)
         reached = tuple(sorted(name for name in walk.modules if name and qualified(name, "")))
-        self.recipe = Recipe(walk.key(), tuple(_parts(walk)), reached)
+        self.recipe = Recipe(walk.key(), tuple(_ingredients(walk)), reached)
         self.notes = tuple(dict.fromkeys(_notes(walk, reached)))
         self.unmatched = walk.ignored.unmatched(walk.strings, walk.stored, bool(walk.names & {"environ", "getenv"}))
         self.reads = tuple(dict.fromkeys(read for fill in walk.fills.values() if fill.stands for read in fill.reads))
@@ -70,6 +70,17 @@ class Capture:
         with _hashing():
             return self._watcher.changed(reads)
 
+    def looks_unchanged(self) -> bool:
+        """Whether nothing captured has changed since the last check. False in any doubt.
+
+        It changes nothing, so another thread may ask while the function is in the middle of a call.
+        """
+        try:
+            with muting.unobserved():
+                return self._watcher.looks_unchanged()
+        except Exception:
+            return False
+
 
 def describe(
     function: Any,
@@ -92,7 +103,8 @@ def describe(
             options = {name: value for name, value in options.items() if name not in ("fn_kwargs", "gen_kwargs")}
         roots += [("option", name, f"option {name}", options[name]) for name in sorted(options)]
         roots += [_dependency(index, value) for index, value in enumerate(depends_on)]
-        names = ["getattr"] * any(label.startswith("dependency") for _, _, label, _ in roots)
+        has_dependencies = any(label.startswith("dependency") for _, _, label, _ in roots)
+        names = ["getattr"] if has_dependencies else []
         capture = Capture(_walk(roots, ignore, hash_funcs, origin.project_root(), names), ignore)
     if new_fingerprint is not None:
         capture.unmatched = {}
@@ -147,7 +159,7 @@ def _walk(
             if not (name.endswith("_kwargs") and walk.ignored.matches(name)):
                 walk.start(kind, name, label, value)
         walk.finish()
-        if (outdated := state.outdated_fills(walk, ignore)) <= refused:
+        if (outdated := lazy.outdated_fills(walk, ignore)) <= refused:
             return walk
         refused = refused | outdated
 
@@ -175,32 +187,32 @@ def _dependency(index: int, value: object) -> Root:
     )
 
 
-def _parts(walk: Walk) -> Iterator[Ingredient]:
-    groups: dict[str, list[Piece]] = {}
-    for piece in walk.pieces.values():
-        if piece.kind != "method" and not _is_mere_name(piece):
-            groups.setdefault(piece.label.removesuffix(" defaults"), []).append(piece)
+def _ingredients(walk: Walk) -> Iterator[Ingredient]:
+    groups: dict[str, list[Element]] = {}
+    for element in walk.elements.values():
+        if element.kind != "method" and not _is_mere_name(element):
+            groups.setdefault(element.label.removesuffix(" defaults"), []).append(element)
     secrets = secrets_in(modules.user_namespaces())
-    yield from (_part(label, pieces, walk, secrets) for label, pieces in groups.items())
-    for name, piece in walk.libraries.items():
-        if version := piece.digest:
+    yield from (_ingredient(label, elements, walk, secrets) for label, elements in groups.items())
+    for name, element in walk.libraries.items():
+        if version := element.digest:
             yield Ingredient(
-                "library", name, version, piece.route, version, "", 0, piece.label, {"": version}, {"": version}
+                "library", name, version, element.route, version, "", 0, element.label, {"": version}, {"": version}
             )
 
 
-def _is_mere_name(piece: Piece) -> bool:
+def _is_mere_name(element: Element) -> bool:
     """A variable that only names one of the user's functions, classes or modules says nothing of its own."""
-    if piece.kind != "value" or not isinstance(piece.subject, FunctionType | type | ModuleType):
+    if element.kind != "value" or not isinstance(element.subject, FunctionType | type | ModuleType):
         return False
-    is_same = piece.slot is None or piece.slot.key == piece.subject.__name__.rpartition(".")[2]
-    return piece.subject is Absent or (is_same and (bool(piece.uses) or isinstance(piece.subject, ModuleType)))
+    is_same = element.slot is None or element.slot.key == element.subject.__name__.rpartition(".")[2]
+    return element.subject is Absent or (is_same and (bool(element.uses) or isinstance(element.subject, ModuleType)))
 
 
-def _part(label: str, pieces: list[Piece], walk: Walk, secrets: list[str]) -> Ingredient:
-    first, entries = pieces[0], dict[str, str]()
-    for piece in pieces:
-        entries |= _outline(piece, walk, secrets) if piece.node and piece.kind != "file" else {}
+def _ingredient(label: str, elements: list[Element], walk: Walk, secrets: list[str]) -> Ingredient:
+    first, entries = elements[0], dict[str, str]()
+    for element in elements:
+        entries |= _outline(element, walk, secrets) if element.node and element.kind != "file" else {}
     text, where = entries.get("", "").partition("\0")[0], ""
     if first.kind == "function":
         code = first.subject.__code__
@@ -208,18 +220,18 @@ def _part(label: str, pieces: list[Piece], walk: Walk, secrets: list[str]) -> In
         text = found.text.replace(walk.root, origin.PROJECT) if walk.root else found.text
         is_file = found.line and code.co_filename == first.subject.__globals__.get("__file__")
         where = f"{os.path.basename(code.co_filename)}:{found.line}" if is_file else ""
-    digests = {piece.id.removeprefix(label): piece.digest for piece in pieces}
-    seconds = sum(piece.seconds for piece in pieces)
+    digests = {element.id.removeprefix(label): element.digest for element in elements}
+    seconds = sum(element.seconds for element in elements)
     digest = digest_json(sorted(digests.items()))
     return Ingredient(first.kind, first.name, digest, first.route, text, where, seconds, label, digests, entries)
 
 
-def _outline(piece: Piece, walk: Walk, secrets: list[str]) -> dict[str, str]:
-    key = piece.name, piece.at, piece.digest
+def _outline(element: Element, walk: Walk, secrets: list[str]) -> dict[str, str]:
+    key = element.name, element.at, element.digest
     if key not in _outlines:
         if len(_outlines) > 2000:
             _outlines.clear()
-        _outlines[key] = outline(piece.name, piece.at, piece.subject, walk.hasher, walk.root, secrets)
+        _outlines[key] = outline(element.name, element.at, element.subject, walk.hasher, walk.root, secrets)
     return _outlines[key]
 
 
@@ -231,16 +243,16 @@ def _notes(walk: Walk, reached: Sequence[str]) -> Iterator[str]:
                 f"{os.path.basename(found.path)} is newer than the loaded code, so the step uses the old code."
                 f" {fix} %dscache reload, or restart."
             )
-    for piece in walk.code_pieces:
-        if piece.kind == "function" and modules.is_superseded(piece.subject.__code__):
+    for element in walk.code_elements:
+        if element.kind == "function" and modules.is_superseded(element.subject.__code__):
             yield (
-                f"{piece.name} is from before its module was reloaded, so the step uses its old code."
+                f"{element.name} is from before its module was reloaded, so the step uses its old code."
                 " Import it again, or run the cell that made the object that holds it."
             )
     for fill in walk.fills.values():
         if not fill.stands:
             yield (
-                f"{state.name_of(fill.slot, walk)} was loaded before the latest changes, and the step uses it as it is."
+                f"{lazy.name_of(fill.slot, walk)} was loaded before the latest changes, and the step uses it as it is."
                 " Set it to None to load it again."
             )
     if walk.noted["random"]:

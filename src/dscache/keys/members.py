@@ -15,7 +15,7 @@ from typing import Any
 
 from dscache.code import origin
 from dscache.code.bytecode import Access, uses_of_self
-from dscache.keys.shapes import ATOMS
+from dscache.keys.breakdown import ATOMS
 from dscache.keys.slots import Absent, Slot
 
 

@@ -12,8 +12,8 @@ from typing import Any
 from dscache.code import origin
 from dscache.code.secrets import HIDDEN, is_secret_name, redact
 from dscache.files import digest_json
-from dscache.keys import shapes
-from dscache.keys.shapes import ATOMS, Shape
+from dscache.keys import breakdown
+from dscache.keys.breakdown import ATOMS, Breakdown
 from dscache.keys.values import Hasher
 from dscache.report import plural
 
@@ -54,7 +54,7 @@ def _entries(path: str, value: Any, secret: bool, hasher: Hasher, depth: int) ->
         yield path, _a(type(value))
         yield from sorted((f"{path}{{{label}}}", MEMBER) for label, _ in children)
     else:
-        yield from [(path, _a(type(value)))] if type(value) is not Shape else []
+        yield from [(path, _a(type(value)))] if type(value) is not Breakdown else []
         previous: Any = None
         for label, child in children:
             is_named = label[1:2].isdigit() and type(previous) in (str, bytes)  # The second of a pair, or after a flag.
@@ -65,7 +65,7 @@ def _entries(path: str, value: Any, secret: bool, hasher: Hasher, depth: int) ->
 
 def _children(value: Any, hasher: Hasher) -> Iterator[tuple[str, Any]]:
     node = hasher.known(value)
-    if type(value) is Shape:
+    if type(value) is Breakdown:
         yield from value.children
     elif hasher.is_custom(value):
         return
@@ -80,7 +80,7 @@ def _children(value: Any, hasher: Hasher) -> Iterator[tuple[str, Any]]:
     elif type(value) is MethodType:
         yield from _children(value.__self__, hasher)
     elif node and node.children:
-        yield from ((f".{name}", it) for name, it in shapes.attributes(value).items() if f".{name}" in node.children)
+        yield from ((f".{name}", it) for name, it in breakdown.attributes(value).items() if f".{name}" in node.children)
 
 
 def _summary(value: Any, secret: bool) -> str:
@@ -105,7 +105,7 @@ def _summary(value: Any, secret: bool) -> str:
         )
     if cls in (list, tuple, dict, set, frozenset):
         return f"a {cls.__name__} of {plural(len(value), 'item')}"
-    member = shapes.attributes(value).get("_name_")
+    member = breakdown.attributes(value).get("_name_")
     return f"{cls.__name__}.{member}" if isinstance(member, str) else _a(cls)
 
 

@@ -1,4 +1,4 @@
-"""Everything but the rows that decides a result, as named parts, and what differs between two such recipes."""
+"""Everything but the rows that decides a result, as named ingredients, and what differs between two such recipes."""
 
 from __future__ import annotations
 
@@ -26,8 +26,18 @@ class Ingredient:
     where: str = ""
     seconds: float = field(default=0.0, compare=False)
     label: str = ""  # Stays the same when it moves to another module.
-    pieces: dict[str, str] = field(default_factory=dict, hash=False)  # Digests of what is reached of it.
+    digests: dict[str, str] = field(default_factory=dict, hash=False)  # Of each element that is reached of it.
     entries: dict[str, str] = field(default_factory=dict, hash=False)  # An outline of those.
+
+    def to_json(self) -> dict[str, Any]:
+        stored = {**vars(self), "route": list(self.route), "pieces": self.digests}
+        del stored["digests"]
+        return stored
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Ingredient:
+        fields = {**data, "route": tuple(data["route"])}
+        return cls(digests=fields.pop("pieces", {}), **fields)
 
 
 @dataclass(frozen=True)
@@ -37,22 +47,24 @@ class Recipe:
     modules: tuple[str, ...] = ()
 
     def to_json(self) -> dict[str, Any]:
-        parts = [{**vars(part), "route": list(part.route)} for part in self.ingredients]
-        return {"key": self.key, "parts": parts, "modules": list(self.modules)}
+        ingredients = [ingredient.to_json() for ingredient in self.ingredients]
+        return {"key": self.key, "parts": ingredients, "modules": list(self.modules)}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Recipe:
-        parts = tuple(Ingredient(**{**part, "route": tuple(part["route"])}) for part in data["parts"])
-        return cls(data["key"], parts, tuple(data["modules"]))
+        ingredients = tuple(map(Ingredient.from_json, data["parts"]))
+        return cls(data["key"], ingredients, tuple(data["modules"]))
 
 
 def compare(old: Recipe, new: Recipe) -> list[Change]:
-    """What changed, causes first. Parts that came or went with an edit are its effects, and are left out."""
+    """What changed, causes first. Ingredients that came or went with an edit are its effects, and are left out."""
     if old.key == new.key:
         return []
     pairs, removed, added = _pair(old.ingredients, new.ingredients)
     edited = [_change(before, after) for before, after in pairs if _is_edited(before, after)]
-    came = [_came(part, "is new") for part in added] + [_came(part, "is no longer used") for part in removed]
+    came = [_came(ingredient, "is new") for ingredient in added] + [
+        _came(ingredient, "is no longer used") for ingredient in removed
+    ]
     options = [change for change in came if change.kind in ("option", "file")]
     if edited:
         return sorted(edited + options, key=lambda change: _ORDER.index(change.kind))
@@ -68,34 +80,38 @@ def compare(old: Recipe, new: Recipe) -> list[Change]:
 def _pair(
     old: tuple[Ingredient, ...], new: tuple[Ingredient, ...]
 ) -> tuple[list[tuple[Ingredient, Ingredient]], list[Ingredient], list[Ingredient]]:
-    """Several parts may share a name, so those that are equal pair off first."""
+    """Several ingredients may share a name, so those that are equal pair off first."""
     pairs, left, right = [], list(old), list(new)
     for fields in (("kind", "name", "digest"), ("kind", "name", "route"), ("kind", "name"), ("label",)):
         waiting: dict[tuple[Any, ...], list[Ingredient]] = {}
-        for part in left:
-            waiting.setdefault(tuple(getattr(part, name) for name in fields), []).append(part)
+        for ingredient in left:
+            waiting.setdefault(tuple(getattr(ingredient, name) for name in fields), []).append(ingredient)
         unpaired = []
-        for part in right:
-            twins = waiting.get(tuple(getattr(part, name) for name in fields))
-            pairs.append((twins.pop(0), part)) if twins else unpaired.append(part)
-        left, right = [part for parts in waiting.values() for part in parts], unpaired
+        for ingredient in right:
+            twins = waiting.get(tuple(getattr(ingredient, name) for name in fields))
+            if twins:
+                pairs.append((twins.pop(0), ingredient))
+            else:
+                unpaired.append(ingredient)
+        left, right = [ingredient for ingredients in waiting.values() for ingredient in ingredients], unpaired
     return pairs, left, right
 
 
 def _is_edited(old: Ingredient, new: Ingredient) -> bool:
-    return any(old.pieces.get(at, digest) != digest for at, digest in new.pieces.items())
+    return any(old.digests.get(at, digest) != digest for at, digest in new.digests.items())
 
 
-def _came(part: Ingredient, verb: str) -> Change:
-    detail = "" if part.kind in ("function", "class") else part.text
-    return Change(part.kind, part.name, detail, part.route, part.where, verb)
+def _came(ingredient: Ingredient, verb: str) -> Change:
+    detail = "" if ingredient.kind in ("function", "class") else ingredient.text
+    return Change(ingredient.kind, ingredient.name, detail, ingredient.route, ingredient.where, verb)
 
 
 def _change(old: Ingredient, new: Ingredient) -> Change:
     lines = list(_source_diff(old.text, new.text)) if new.kind == "function" else []
     if not lines:
         lines = list(_entry_diff(old, new))
-        lines[_SHOWN_ENTRIES:] = [f"and {len(lines) - _SHOWN_ENTRIES:,} more"] * (len(lines) > _SHOWN_ENTRIES)
+        if len(lines) > _SHOWN_ENTRIES:
+            lines[_SHOWN_ENTRIES:] = [f"and {len(lines) - _SHOWN_ENTRIES:,} more"]
     fallback = (
         "its code or a hidden value in it changed" if new.kind == "function" else f"{new.text}: its content changed"
     )
@@ -104,9 +120,10 @@ def _change(old: Ingredient, new: Ingredient) -> Change:
 
 def _source_diff(old: str, new: str) -> Iterator[str]:
     lines = list(difflib.unified_diff(old.splitlines(), new.splitlines(), n=0, lineterm=""))[2:] if old and new else []
-    changed = [" ..." if line.startswith("@@") else line for line in lines[1:]]
+    changed = [" ..." if line.startswith("parts") else line for line in lines[1:]]
     yield from changed[:_SHOWN_LINES]
-    yield from [f" ... {len(changed) - _SHOWN_LINES} more lines"] * (len(changed) > _SHOWN_LINES)
+    if len(changed) > _SHOWN_LINES:
+        yield f" ... {len(changed) - _SHOWN_LINES} more lines"
 
 
 def _entry_diff(old: Ingredient, new: Ingredient) -> Iterator[str]:

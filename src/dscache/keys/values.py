@@ -15,8 +15,8 @@ import xxhash
 from dscache.code import origin
 from dscache.code.bytecode import references
 from dscache.errors import BadType
-from dscache.keys import adapters, shapes
-from dscache.keys.shapes import ATOMS, Kind, Shape
+from dscache.keys import adapters, breakdown
+from dscache.keys.breakdown import ATOMS, Breakdown, Kind
 from dscache.keys.slots import Absent, Slot, before_use
 from dscache.observe import wrappers
 
@@ -75,7 +75,7 @@ class Context(Protocol):
     filled_owners: set[int]
     names: set[str]
 
-    def code(self, value: Any, held: bool) -> str | Shape: ...
+    def code(self, value: Any, held: bool) -> str | Breakdown: ...
     def skips(self, owner: Any, label: str, path: Callable[[], str]) -> bool: ...
     def seen_as(self, slot: Slot, value: Any) -> Any: ...
     def note(self, what: str, value: Any) -> None: ...
@@ -85,7 +85,7 @@ class Context(Protocol):
 class _Frame:
     label: str
     value: Any
-    shape: Shape
+    broken: Breakdown
     order: int
     lenient: bool
     pending: Iterator[tuple[str, Any]]
@@ -104,7 +104,7 @@ class Hasher:
         self._done: dict[int, tuple[Any, Node]] = {}  # Holding each object keeps its id from being used again.
         self._cyclic: dict[int, tuple[Any, int, int]] = {}
         self._stack: list[_Frame] = []
-        self._plans: dict[type, Callable[[Any], Shape]] = {}
+        self._plans: dict[type, Callable[[Any], Breakdown]] = {}
         self._count = 0
 
     def known(self, value: Any) -> Node | None:
@@ -148,25 +148,25 @@ class Hasher:
         if value is None or value is Absent:
             return EMPTY[value]
         if type(value) in ATOMS and type(value) not in self._context.hash_funcs:
-            return Node(xxhash.xxh3_128_digest(shapes.atom(self._portable(value))), Kind.PLAIN)
+            return Node(xxhash.xxh3_128_digest(breakdown.atom(self._portable(value))), Kind.PLAIN)
         # The walk must hear of each place where code is used, so only a class as an instance's type is remembered.
         is_code = type(value) is FunctionType or (bool(label) and issubclass(type(value), type))
         if not is_code and (done := self._done.get(id(value))):
             return done[1]
         if cyclic := self._cyclic.get(id(value)):
             return self._back(*cyclic[1:])
-        shape = self._shape(label, value, lenient)
-        hasher = xxhash.xxh3_128(ascii(shape.head).encode())
-        if not shape.children:
-            node = Node(hasher.digest(), shape.kind, value=value if type(value) is dict else None)
-            if type(value) is not Shape and not is_code:
+        broken = self._break_down(label, value, lenient)
+        hasher = xxhash.xxh3_128(ascii(broken.head).encode())
+        if not broken.children:
+            node = Node(hasher.digest(), broken.kind, value=value if type(value) is dict else None)
+            if type(value) is not Breakdown and not is_code:
                 self._done[id(value)] = value, node
             return node
         self._count += 1
         self._cyclic[id(value)] = value, self._count, len(self._stack)
-        children: dict[str, Node] | None = {} if len(self._stack) < _KEPT_DEPTH and not shape.unordered else None
-        lenient = lenient or shape.lenient
-        self._stack.append(_Frame(label, value, shape, self._count, lenient, iter(shape.children), hasher, children))
+        children: dict[str, Node] | None = {} if len(self._stack) < _KEPT_DEPTH and not broken.unordered else None
+        lenient = lenient or broken.lenient
+        self._stack.append(_Frame(label, value, broken, self._count, lenient, iter(broken.children), hasher, children))
         return None
 
     def _back(self, order: int, depth: int) -> Node:
@@ -178,7 +178,7 @@ class Hasher:
         )
 
     def _add(self, frame: _Frame, label: str, node: Node) -> None:
-        if frame.shape.unordered:
+        if frame.broken.unordered:
             frame.digests.append(node.digest)
         else:
             frame.hasher.update(b"%b\0%b\0" % (label.encode(), node.digest))
@@ -190,9 +190,9 @@ class Hasher:
     def _leave(self) -> Node:
         frame = self._stack.pop()
         frame.hasher.update(b"\0".join(sorted(frame.digests)))
-        digest, kind = frame.hasher.digest(), frame.shape.kind
+        digest, kind = frame.hasher.digest(), frame.broken.kind
         owner = frame.value if kind is Kind.USER or type(frame.value) is dict else None
-        node = Node(before_use(digest, self._context.names), kind, frame.shape.head, frame.children, owner)
+        node = Node(before_use(digest, self._context.names), kind, frame.broken.head, frame.children, owner)
         if frame.reaches < frame.order:  # Its digest means something only inside that cycle.
             self._stack[-1].reaches = min(self._stack[-1].reaches, frame.reaches)
         else:
@@ -204,10 +204,10 @@ class Hasher:
         root = self._context.root
         return origin.portable(value, root) if root and type(value) is str else value
 
-    def _shape(self, label: str, value: Any, lenient: bool) -> Shape:
+    def _break_down(self, label: str, value: Any, lenient: bool) -> Breakdown:
         value = wrappers.original(value)
         cls = type(value)
-        if cls is Shape:
+        if cls is Breakdown:
             return value  # type: ignore[no-any-return]
         try:
             if cls not in self._plans:
@@ -215,22 +215,22 @@ class Hasher:
             return self._plans[cls](value)
         except Exception as error:
             if lenient:
-                return shapes.opaque(value)
+                return breakdown.opaque(value)
             raise Opaque(self._path(label), value, error) from error
 
-    def _plan(self, cls: type) -> Callable[[Any], Shape]:
+    def _plan(self, cls: type) -> Callable[[Any], Breakdown]:
         """How to take instances of `cls` apart."""
         if custom := _custom(cls, self._context.hash_funcs):
             return lambda value: _replaced(value, custom(value))
         if cls in (list, tuple, dict, set, frozenset):
-            return lambda value: shapes.container(self._unfilled(value), self._root)
+            return lambda value: breakdown.container(self._unfilled(value), self._root)
         if cls is FunctionType or issubclass(cls, type | ModuleType):
             return self._code
         is_users = origin.is_user_class(cls)
         if adapter := adapters.find(cls):
             return lambda value: self._adapted(value, adapter, is_users)
-        cached, hides = shapes.cached_properties(cls), is_users and shapes.hides_state(cls)
-        kind = Kind.USER if is_users else shapes.library_kind(cls)
+        cached, hides = breakdown.cached_properties(cls), is_users and breakdown.hides_state(cls)
+        kind = Kind.USER if is_users else breakdown.library_kind(cls)
         return lambda value: self._instance(value, kind, cached, hides)
 
     def _unfilled(self, value: Any) -> Any:
@@ -238,45 +238,50 @@ class Hasher:
             return value
         return {key: item for key, item in value.items() if self._context.seen_as(Slot(value, key), item) is not Absent}
 
-    def _code(self, value: Any) -> Shape:
-        held = any(frame.shape.kind is Kind.LIBRARY for frame in self._stack[-_KEPT_DEPTH:])
+    def _code(self, value: Any) -> Breakdown:
+        held = any(frame.broken.kind is Kind.LIBRARY for frame in self._stack[-_KEPT_DEPTH:])
         found = self._context.code(value, held)
-        return Shape(found) if isinstance(found, str) else found
+        return Breakdown(found) if isinstance(found, str) else found
 
-    def _adapted(self, value: Any, adapter: adapters.Adapter, is_users: bool) -> Shape:
-        shape = adapter(value)
-        if shape.head in ("cache", "random", "sink"):
-            self._context.note(str(shape.head), value)
-        if shape.head in ("method", "builtin"):
+    def _adapted(self, value: Any, adapter: adapters.Adapter, is_users: bool) -> Breakdown:
+        broken = adapter(value)
+        if broken.head in ("cache", "random", "sink"):
+            self._context.note(str(broken.head), value)
+        if broken.head in ("method", "builtin"):
             self._context.note("name", getattr(value, "__name__", ""))
-        if shape.head in ("inert", "sink"):  # Of the user's subclass of a thread, say, only what the user added counts.
+        if broken.head in (
+            "inert",
+            "sink",
+        ):  # Of the user's subclass of a thread, say, only what the user added counts.
             return (
-                Shape("subclass", [("", type(value)), *_labelled(_assigned(value))], Kind.USER) if is_users else shape
+                Breakdown("subclass", [("", type(value)), *_labelled(_assigned(value))], Kind.USER)
+                if is_users
+                else broken
             )
         if not is_users:
             self._context.note("library", type(value))
-            return shape
-        if shape.kind is Kind.LIBRARY:
-            return shape._replace(kind=Kind.USER)
-        own = {} if isinstance(value, Enum) else shapes.attributes(value)
-        return Shape("subclass", [("", type(value)), ("", shape), *_labelled(own)], Kind.USER)
+            return broken
+        if broken.kind is Kind.LIBRARY:
+            return broken._replace(kind=Kind.USER)
+        own = {} if isinstance(value, Enum) else breakdown.attributes(value)
+        return Breakdown("subclass", [("", type(value)), ("", broken), *_labelled(own)], Kind.USER)
 
-    def _instance(self, value: Any, kind: Kind, cached: frozenset[str], hides: bool) -> Shape:
+    def _instance(self, value: Any, kind: Kind, cached: frozenset[str], hides: bool) -> Breakdown:
         if kind is Kind.FIRM and adapters.global_generator(value):
             self._context.note("random", value)
-            return Shape("random", [("", type(value))])
+            return Breakdown("random", [("", type(value))])
         if hides:  # What the user keeps out of pickles may still decide the result, so it counts where it can.
-            state, rest = shapes.attributes(value), shapes.native_content(value)
+            state, rest = breakdown.attributes(value), breakdown.native_content(value)
         else:
-            state, rest = shapes.reduced(value)
+            state, rest = breakdown.reduced(value)
         if kind is Kind.USER:
             state = {**state.pop("__dict__", {}), **state}
             for name in cached:
                 self._context.note("property", Slot(value, name))
         else:
-            state = {name: state[name] for name in sorted(state) if not shapes.is_library_cache(name, state[name])}
+            state = {name: state[name] for name in sorted(state) if not breakdown.is_library_cache(name, state[name])}
         named = _labelled({name: item for name, item in state.items() if name not in cached})
-        return Shape("instance", [("", type(value)), *(("", part) for part in rest), *named], kind, hides)
+        return Breakdown("instance", [("", type(value)), *(("", part) for part in rest), *named], kind, hides)
 
 
 def _labelled(state: dict[str, Any]) -> list[tuple[str, Any]]:
@@ -286,7 +291,7 @@ def _labelled(state: dict[str, Any]) -> list[tuple[str, Any]]:
 def _assigned(value: Any) -> dict[str, Any]:
     methods = (it for cls in type(value).__mro__ if origin.is_user_class(cls) for it in vars(cls).values())
     names = {name for it in methods if type(it) is FunctionType for name in references(it.__code__).stored}
-    return {name: item for name, item in shapes.attributes(value).items() if name in names}
+    return {name: item for name, item in breakdown.attributes(value).items() if name in names}
 
 
 def _custom(cls: type, hash_funcs: HashFuncs) -> Callable[[Any], Any] | None:
@@ -303,9 +308,9 @@ def _exported(dotted: str) -> Any:
     return getattr(sys.modules.get(module), "__dict__", {}).get(name)
 
 
-def _replaced(value: Any, stand_in: Any) -> Shape:
+def _replaced(value: Any, stand_in: Any) -> Breakdown:
     if type(stand_in) is type(value):
         if type(value) not in ATOMS:
             raise TypeError("its hasher returned another object of the same type")
-        return Shape(shapes.atom(stand_in))
-    return Shape("custom", [("", type(value)), ("", stand_in)])
+        return Breakdown(breakdown.atom(stand_in))
+    return Breakdown("custom", [("", type(value)), ("", stand_in)])

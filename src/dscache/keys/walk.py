@@ -1,4 +1,4 @@
-"""Follows references from the step's function through live objects. Only what is reached becomes a piece."""
+"""Follows references from the step's function through live objects. Only what is reached becomes an element."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from dscache.code import modules, origin
 from dscache.code.bytecode import Access, Chain, absolute, references, user_module
 from dscache.code.source import source_of
 from dscache.keys import members
-from dscache.keys.pieces import Graph, Piece
-from dscache.keys.shapes import Shape
+from dscache.keys.breakdown import Breakdown
+from dscache.keys.graph import Element, Graph
 from dscache.keys.slots import Absent, Slot
 from dscache.observe import wrappers
 
@@ -36,7 +36,7 @@ class Walk(Graph):
         self.stored: set[str] = set()
         self.strings: set[str] = set()
         self.modules: set[str] = set()
-        self.code_pieces: list[Piece] = []
+        self.code_elements: list[Element] = []
         self.is_finished = False
         self._passed_names: set[str] = set()
         self._variables: dict[int, set[str]] = {}  # The names under which a function or class is known.
@@ -59,11 +59,11 @@ class Walk(Graph):
         while self.pending:
             self.drain()
             mentioned = self.names | members.PROTOCOLS | {text for text in self.strings if text.isidentifier()}
-            for piece in self.code_pieces:
-                self.current = piece
-                if piece.kind == "class":
-                    self._members(piece, mentioned)
-                self._introspected(piece)
+            for element in self.code_elements:
+                self.current = element
+                if element.kind == "class":
+                    self._members(element, mentioned)
+                self._introspected(element)
             while self._owners and "__self__" in self.names:  # A method that was handed on leads back to its object.
                 self._variable(*self._owners.pop(), {})
         self.is_finished = True
@@ -81,7 +81,7 @@ class Walk(Graph):
         label = self.label(id(value), kind if is_step else f"{kind} {base}", value)
         if not self.is_finished:
             self._note_use(value, held)
-            self.add(kind, name, label, "", lambda piece: self._follow(piece, value))
+            self.add(kind, name, label, "", lambda element: self._follow(element, value))
         return label
 
     def _note_use(self, value: Any, held: bool) -> None:
@@ -91,43 +91,43 @@ class Walk(Graph):
         elif held or type(self.current.subject) in members.DATA:
             self._passed.add(id(value))
 
-    def _follow(self, piece: Piece, value: Any) -> None:
-        piece.subject = value
+    def _follow(self, element: Element, value: Any) -> None:
+        element.subject = value
         self.modules.add(_module_of(value) or "")
         if isinstance(value, ModuleType):
             self._whole(vars(value))
             return
-        self.code_pieces.append(piece)
+        self.code_elements.append(element)
         if isinstance(value, type):
             metaclass = {type(value)} - set(map(type, value.__bases__))  # An inherited one counts with its base.
-            self._part_of(piece, ".__bases__", (*value.__bases__, *metaclass))
+            self._part_of(element, ".__bases__", (*value.__bases__, *metaclass))
             if registered := members.registered(value):
-                self._part_of(piece, ".register", set(registered))
+                self._part_of(element, ".register", set(registered))
         else:
-            self._function(piece, value)
+            self._function(element, value)
 
-    def _part_of(self, piece: Piece, at: str, source: Any, lenient: bool = False) -> None:
-        if piece.label + at not in self.pieces and not self.ignored.matches(piece.name + at):
-            self.add_value(piece.kind, piece.name, piece.label, at, source, lenient)
+    def _part_of(self, element: Element, at: str, source: Any, lenient: bool = False) -> None:
+        if element.label + at not in self.elements and not self.ignored.matches(element.name + at):
+            self.add_value(element.kind, element.name, element.label, at, source, lenient)
 
-    def _function(self, piece: Piece, function: FunctionType) -> None:
+    def _function(self, element: Element, function: FunctionType) -> None:
         source, found = source_of(function.__code__), references(function.__code__)
-        piece.digest = source.digest
+        element.digest = source.digest
         self.names |= found.names
         self.stored |= found.stored
         self.strings |= found.strings
         self._passed_names |= found.names if source.passed is None else source.passed
         if defaults := _defaults(function):
-            self.add_value("function", piece.name, piece.label + " defaults", "", Shape("defaults", defaults))
+            self.add_value("function", element.name, element.label + " defaults", "", Breakdown("defaults", defaults))
         for name in sorted(vars(function).keys() - {*WRAPPER_ASSIGNMENTS}):
-            self._part_of(piece, f".{name}", Slot(function, name))
+            self._part_of(element, f".{name}", Slot(function, name))
         for name in sorted(found.imports):
             self._import(absolute(name, function.__globals__), function.__globals__)
         for chain in found.chains:
             if chain.root not in source.annotating and (link := self._chain(chain, function)):
-                piece.links[f"{chain.scope} {chain}"] = link
+                element.links[f"{chain.scope} {chain}"] = link
         if self.root and any(self.root in text for text in found.strings):
-            piece.links["spells out"] = "the project's place"  # A copy of the project reads the original's files.
+            element.links["spells out"] = "the project's place"  # A copy of the project reads the original's files.
 
     def _import(self, name: str, namespace: dict[str, Any]) -> None:
         top = name.partition(".")[0]
@@ -198,14 +198,14 @@ class Walk(Graph):
         path: tuple[Access, ...],
         member: Slot,
         uses: list[tuple[Access, ...]],
-        piece: Piece,
+        element: Element,
     ) -> None:
         """A method that only reads attributes reaches those, and not the rest of its object or class."""
         place = qualified(member.owner.__module__, f"{member.owner.__qualname__}.{member.key}")
         self._owners.append((slot, name, path))
-        piece.links["code"] = self._variable(member, place, (), {})
+        element.links["code"] = self._variable(member, place, (), {})
         for steps in uses:
-            piece.links["".join(map(str, steps))] = self._variable(slot, name, path + steps, {})
+            element.links["".join(map(str, steps))] = self._variable(slot, name, path + steps, {})
 
     def _in_module(
         self, module: ModuleType, steps: tuple[Access, ...], namespace: dict[str, Any], lenient: bool = False
@@ -249,8 +249,8 @@ class Walk(Graph):
                 place = name + "".join(map(str, steps[: index + 1]))
                 self.current.links[place] = self._variable(slot, place, (), namespace, lenient=True)
 
-    def _members(self, piece: Piece, mentioned: set[str]) -> None:
-        cls = piece.subject
+    def _members(self, element: Element, mentioned: set[str]) -> None:
+        cls = element.subject
         may_be_any = self.names & members.CHOOSES_NAMES or self.libraries.keys() - members.TAME or id(cls) in self._held
         is_whole = may_be_any or members.is_driven_by_library(cls)
         mentioned = mentioned | set(getattr(cls, "__match_args__", ()))
@@ -258,25 +258,25 @@ class Walk(Graph):
             if is_whole or name in mentioned or members.is_dunder(name):
                 is_real = members.stand_in(cls, name) is vars(cls)[name]
                 source = Slot(cls, name) if is_real else members.stand_in(cls, name)
-                self._part_of(piece, f".{name}", source, lenient=name not in mentioned)
+                self._part_of(element, f".{name}", source, lenient=name not in mentioned)
         for name in filter(members.is_dunder, sorted(self.names & vars(cls).keys() - _NAMES - members.READS_DOCS)):
             if type(vars(cls)[name]) in members.DATA:
-                self._part_of(piece, f".{name}", Slot(cls, name), lenient=True)
+                self._part_of(element, f".{name}", Slot(cls, name), lenient=True)
         if "__subclasses__" in self.names:
-            self._part_of(piece, ".__subclasses__", type.__subclasses__(cls))
+            self._part_of(element, ".__subclasses__", type.__subclasses__(cls))
 
-    def _introspected(self, piece: Piece) -> None:
-        value = piece.subject
+    def _introspected(self, element: Element) -> None:
+        value = element.subject
         for name in sorted(self.names & _NAMES):
-            self._part_of(piece, f".{name}", getattr(value, name, None))
-        if "__globals__" in self.names and piece.kind == "function":
+            self._part_of(element, f".{name}", getattr(value, name, None))
+        if "__globals__" in self.names and element.kind == "function":
             self._whole(value.__globals__)
         is_passed = id(value) in self._passed or self._variables.get(id(value), set()) & self._passed_names
         readers = [name for name in self.libraries if name not in members.IGNORES_DOCS and not origin.is_standard(name)]
         if self.names & members.READS_DOCS or (is_passed and readers):
-            source = source_of(value.__code__) if piece.kind == "function" else None
+            source = source_of(value.__code__) if element.kind == "function" else None
             text = source and (source.written if self.names & {"getsource", "getsourcelines"} else source.documented)
-            self._part_of(piece, ".__doc__", (*members.docs_of(value), text), lenient=True)
+            self._part_of(element, ".__doc__", (*members.docs_of(value), text), lenient=True)
 
 
 _NAMES = {"__name__", "__qualname__", "__module__"}

@@ -24,8 +24,8 @@ from dscache import muting
 from dscache.code import modules, origin, source
 from dscache.code.bytecode import absolute, loaded_module, references, user_module
 from dscache.errors import DscacheError
-from dscache.keys import adapters, members, shapes
-from dscache.keys.pieces import is_importable
+from dscache.keys import adapters, breakdown, members
+from dscache.keys.graph import is_importable
 from dscache.keys.slots import DRIFT, FILLS, Absent, Slot
 from dscache.keys.values import REGISTERED
 from dscache.observe import wrappers
@@ -42,14 +42,14 @@ def pack(obj: object) -> bytes:
     """`obj` with all of the user's code and values that it reaches."""
     file = io.BytesIO()
     with _packing, muting.unobserved(), _unfilled():
-        packer = _Packer(file)
+        pickler = _CodePickler(file)
         try:
-            packer.dump((unpack.process(), origin.project_root(), list(sys.path), DRIFT))
-            packer.dump((obj, REGISTERED))
-            packer.dump(packer.subclasses())
+            pickler.dump((unpack.process(), origin.project_root(), list(sys.path), DRIFT))
+            pickler.dump((obj, REGISTERED))
+            pickler.dump(pickler.subclasses())
         except Exception as error:
             raise DscacheError(
-                f"Cannot send {packer.culprit()} to a worker ({error}). Create it inside the function, on first use,"
+                f"Cannot send {pickler.culprit()} to a worker ({error}). Create it inside the function, on first use,"
                 " or run without num_proc and executor."
             ) from None
     return file.getvalue()
@@ -81,7 +81,7 @@ class _Namespace:
         return unpack.make_module, (basics, is_current)
 
 
-class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
+class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: Any, is_trial: bool = False) -> None:
         super().__init__(file, protocol=5)
         self._is_trial = is_trial
@@ -94,7 +94,7 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
     def culprit(self) -> str:
         kind = f"a {type(self._last).__module__}.{type(self._last).__qualname__}".replace("builtins.", "")
         for (_, name), value in self._sent.items():
-            for at, inner in [("", value), *((f".{key}", it) for key, it in shapes.attributes(value).items())]:
+            for at, inner in [("", value), *((f".{key}", it) for key, it in breakdown.attributes(value).items())]:
                 if inner is self._last:
                     return f"{name}{at}, {kind},"
         return kind
@@ -119,8 +119,8 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
             return _named(obj, patches)
         if issubclass(cls, Enum) and origin.is_user_class(cls):
             return unpack.make_member, (cls, obj._name_, obj._value_), vars(obj), None, None, unpack.set_all
-        if _pickles_badly(cls) and (self._is_trial or _can_send(shapes.attributes(obj))):
-            return object.__new__, (cls,), shapes.attributes(obj), None, None, unpack.set_all
+        if _pickles_badly(cls) and (self._is_trial or _can_send(breakdown.attributes(obj))):
+            return object.__new__, (cls,), breakdown.attributes(obj), None, None, unpack.set_all
         return _awkward(obj) or super().reducer_override(obj)
 
     def _namespace(self, inside: dict[str, Any]) -> _Namespace:
@@ -174,7 +174,7 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
                 return
             module, value = value, vars(value).get(key, Absent)
             if not origin.is_user_module(module):
-                is_setting = type(value) in shapes.ATOMS and module is not sys and not members.is_dunder(key)
+                is_setting = type(value) in breakdown.ATOMS and module is not sys and not members.is_dunder(key)
                 is_set = is_setting or members.is_users(value) or members.patches(value)
                 yield from [(module, key, value)] if is_set or type(value) is ModuleType else []
             elif key == "__dict__":
@@ -198,7 +198,7 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
             yield from (
                 self._bind(inside, name)
                 if _can_send(value)
-                else [(self._namespace(inside), name, shapes.opaque(value))]
+                else [(self._namespace(inside), name, breakdown.opaque(value))]
             )
 
 
@@ -209,7 +209,7 @@ def _is_user_module(value: Any) -> bool:
 def _can_send(value: Any) -> bool:
     try:
         with open(os.devnull, "wb") as nowhere:
-            _Packer(nowhere, is_trial=True).dump(value)
+            _CodePickler(nowhere, is_trial=True).dump(value)
     except Exception:
         return False
     return True

@@ -36,7 +36,7 @@ class Kind(Enum):
     LIBRARY = "its own bookkeeping"
 
 
-class Shape(NamedTuple):
+class Breakdown(NamedTuple):
     head: str | bytes
     children: Iterable[tuple[str, Any]] = ()  # Labelled ".name", "['key']", or "" where no name would help.
     kind: Kind = Kind.FIRM
@@ -44,15 +44,15 @@ class Shape(NamedTuple):
     unordered: bool = False
 
 
-def streamed(head: str, blocks: Iterable[Any], kind: Kind = Kind.FIRM) -> Shape:
+def streamed(head: str, blocks: Iterable[Any], kind: Kind = Kind.FIRM) -> Breakdown:
     hasher = xxhash.xxh3_128()
     for block in blocks:
         hasher.update(block)
-    return Shape(f"{head}:{hasher.hexdigest()}", kind=kind)
+    return Breakdown(f"{head}:{hasher.hexdigest()}", kind=kind)
 
 
-def opaque(value: Any) -> Shape:
-    return Shape(f"opaque {type(value).__qualname__}", kind=Kind.PLAIN)
+def opaque(value: Any) -> Breakdown:
+    return Breakdown(f"opaque {type(value).__qualname__}", kind=Kind.PLAIN)
 
 
 def atom(value: Any) -> bytes:
@@ -62,19 +62,22 @@ def atom(value: Any) -> bytes:
     return marshal.dumps(value, 2)  # Later formats record which equal values are one object.
 
 
-def container(value: Any, root: bytes | None) -> Shape:
+def container(value: Any, root: bytes | None) -> Breakdown:
     """A list, tuple, dict or set. `root` is the project's folder: strings that hold it are looked at one by one."""
     head = f"{type(value).__name__}:{len(value)}"
     if isinstance(value, set | frozenset):
         if set(map(type, value)) in ({str}, {int}, {bytes}):
-            return Shape(head, _slices(sorted(value), root))
-        return Shape(head, (("", item) for item in sorted(value, key=_rough)), unordered=True)
+            return Breakdown(head, _slices(sorted(value), root))
+        return Breakdown(head, (("", item) for item in sorted(value, key=_rough)), unordered=True)
     if not isinstance(value, dict):
-        return Shape(head, _slices(value, root, indexed=True), Kind.PLAIN)
+        return Breakdown(head, _slices(value, root, indexed=True), Kind.PLAIN)
     if len(value) <= 64 and all(type(key) is str for key in value):
-        return Shape(head, [(f"[{key!a}]", item) for key, item in value.items()], Kind.PLAIN)
-    halves = Shape("keys", _slices(value, root), Kind.PLAIN), Shape("values", _slices(value.values(), root), Kind.PLAIN)
-    return Shape(head, [("", half) for half in halves], Kind.PLAIN)
+        return Breakdown(head, [(f"[{key!a}]", item) for key, item in value.items()], Kind.PLAIN)
+    halves = (
+        Breakdown("keys", _slices(value, root), Kind.PLAIN),
+        Breakdown("values", _slices(value.values(), root), Kind.PLAIN),
+    )
+    return Breakdown(head, [("", half) for half in halves], Kind.PLAIN)
 
 
 def _slices(items: Iterable[Any], root: bytes | None, indexed: bool = False) -> Iterator[tuple[str, Any]]:

@@ -1,7 +1,8 @@
-"""The graph that a key is made of: named pieces, each with a digest and links to others."""
+"""The graph that a key is made of: named elements, each with a digest and links to others."""
 
 from __future__ import annotations
 
+import copy
 import sys
 import time
 from collections import Counter, deque
@@ -15,8 +16,8 @@ from dscache.code.secrets import redact
 from dscache.errors import UnhashableError
 from dscache.files import digest_json
 from dscache.keys import adapters, members
+from dscache.keys.breakdown import Breakdown, Kind
 from dscache.keys.ignoring import Ignored
-from dscache.keys.shapes import Kind, Shape
 from dscache.keys.slots import FILLS, Absent, Fill, Slot
 from dscache.keys.values import REGISTERED, Hasher, HashFuncs, Node, Opaque
 
@@ -31,7 +32,7 @@ _NAMES_IN_KEYS = {
 
 
 @dataclass(eq=False)
-class Piece:
+class Element:
     """Code or a value. `name` is for people; `label` is for the key, so it is unique and names no module."""
 
     kind: str
@@ -41,7 +42,7 @@ class Piece:
     at: str = ""  # The attribute or entry, where only that is reached.
     digest: str = ""
     links: dict[str, str] = field(default_factory=dict)
-    uses: list[Piece] = field(default_factory=list)
+    uses: list[Element] = field(default_factory=list)
     subject: Any = None  # The function, class or value.
     slot: Slot | None = None
     node: Node | None = None
@@ -53,40 +54,41 @@ class Piece:
 
 
 class Graph:
-    """Collects pieces, and tells the hasher what to do with code, ignored names and filled slots."""
+    """Collects elements, and tells the hasher what to do with code, ignored names and filled slots."""
 
     def __init__(self, ignore: Any = (), hash_funcs: HashFuncs | None = None, root: str | None = None) -> None:
         self.ignored, self.root = Ignored(ignore), root
         self.hash_funcs: HashFuncs = {**REGISTERED, **(hash_funcs or {})}
         self.filled_owners = {owner for owner, _ in list(FILLS)}
-        self.pieces: dict[str, Piece] = {}
-        self.libraries: dict[str, Piece] = {}
+        self.elements: dict[str, Element] = {}
+        self.libraries: dict[str, Element] = {}
         self.names: set[str] = set()  # Every name that the reached code mentions.
         self.fills: dict[tuple[int, Any], Fill] = {}
         self.refused: set[tuple[int, Any]] = set()
         self.noted: dict[str, list[Any]] = {"cache": [], "property": [], "random": [], "sink": []}
         self.hasher = Hasher(self)
-        self.current = Piece("", "", "", ())
+        self.current = Element("", "", "", ())
         self.step_name = ""
-        self.pending: deque[tuple[Piece, Callable[[], None]]] = deque()
+        self.pending: deque[tuple[Element, Callable[[], None]]] = deque()
         self._labels: dict[Any, tuple[str, Any]] = {}
         self._versioned: set[tuple[str, bool]] = set()
         self._taken: Counter[str] = Counter()
-        self._library_classes: dict[type, str | Shape] = {}
+        self._library_classes: dict[type, str | Breakdown] = {}
 
     def label(self, identity: Any, base: str, keep: Any) -> str:
         if identity not in self._labels:
             self._taken[base] += 1
-            self._labels[identity] = base + f"#{self._taken[base]}" * (self._taken[base] > 1), keep
+            count = self._taken[base]
+            self._labels[identity] = (base if count == 1 else f"{base}#{count}"), keep
         return self._labels[identity][0]
 
-    def add(self, kind: str, name: str, label: str, at: str, fill_in: Callable[[Piece], None]) -> Piece:
-        """The piece with this label. A new one is filled in later, so that a long chain of calls does not recurse."""
-        if (piece := self.pieces.get(label + at)) is None:
-            new = piece = self.pieces[label + at] = Piece(kind, name, label, self._route_to(name), at)
+    def add(self, kind: str, name: str, label: str, at: str, fill_in: Callable[[Element], None]) -> Element:
+        """The element with this label. A new one is filled in later, so that a long chain of calls does not recurse."""
+        if (element := self.elements.get(label + at)) is None:
+            new = element = self.elements[label + at] = Element(kind, name, label, self._route_to(name), at)
             self.pending.append((new, lambda: fill_in(new)))
-        self.current.uses.append(piece)
-        return piece
+        self.current.uses.append(element)
+        return element
 
     def _route_to(self, name: str) -> tuple[str, ...]:
         """A variable that only names a function is no step on the way to it."""
@@ -95,17 +97,17 @@ class Graph:
         route = (*(route[:-1] if is_alias or last == name else route), name)
         return route[:1] + route[1:][-12:]
 
-    def add_value(self, kind: str, name: str, label: str, at: str, source: Any, lenient: bool = False) -> Piece:
+    def add_value(self, kind: str, name: str, label: str, at: str, source: Any, lenient: bool = False) -> Element:
         """`source` is the value, or the slot that holds it."""
 
-        def fill_in(piece: Piece) -> None:
-            piece.slot = source if type(source) is Slot else None
-            piece.subject = self.seen_as(piece.slot, piece.slot.get()) if piece.slot else source
+        def fill_in(element: Element) -> None:
+            element.slot = source if type(source) is Slot else None
+            element.subject = self.seen_as(element.slot, element.slot.get()) if element.slot else source
             try:
-                piece.node = self.hasher.node(name + at, piece.subject, lenient)
+                element.node = self.hasher.node(name + at, element.subject, lenient)
             except Opaque as opaque:
-                raise _unhashable(piece, *opaque.args) from None
-            piece.digest = piece.node.digest.hex()
+                raise _unhashable(element, *opaque.args) from None
+            element.digest = element.node.digest.hex()
 
         return self.add(kind, name, label, at, fill_in)
 
@@ -116,22 +118,34 @@ class Graph:
             fill_in()
             self.current.seconds += time.perf_counter() - start
 
+    def detached(self) -> Graph:
+        """A copy under which values hash the same, and which takes whatever hashing notes along the way."""
+        twin = copy.copy(self)
+        twin.ignored, twin.libraries = copy.deepcopy(self.ignored), {}
+        twin.names, twin.fills, twin.noted = set(self.names), dict(self.fills), {what: [] for what in self.noted}
+        twin._labels, twin._taken, twin._versioned = dict(self._labels), self._taken.copy(), set(self._versioned)
+        twin._library_classes = dict(self._library_classes)
+        twin.filled_owners = {owner for owner, _ in list(FILLS)}
+        return twin
+
     def key(self) -> str:
-        pieces = [*self.pieces.values(), *(piece for piece in self.libraries.values() if piece.digest)]
-        kept = (piece for piece in pieces if piece.subject is not Absent)
-        return digest_json(sorted([piece.id, piece.digest, sorted(piece.links.items())] for piece in kept))
+        elements = [*self.elements.values(), *(element for element in self.libraries.values() if element.digest)]
+        kept = (element for element in elements if element.subject is not Absent)
+        return digest_json(sorted([element.id, element.digest, sorted(element.links.items())] for element in kept))
 
     def library(self, module_name: str, is_loaded: bool = True) -> None:
         """A library that the function imports itself counts the same before and after that import."""
         name = origin.library_of(module_name)
-        piece = self.libraries.setdefault(name, Piece("library", name, f"library {name}", (*self.current.route, name)))
+        element = self.libraries.setdefault(
+            name, Element("library", name, f"library {name}", (*self.current.route, name))
+        )
         if name == "dscache" or self.ignored.matches(name):
             return
-        facts = piece.subject = piece.subject or {adapters.settings_of(name)}
+        facts = element.subject = element.subject or {adapters.settings_of(name)}
         if not origin.is_standard(name) and (name, is_loaded) not in self._versioned:
             self._versioned.add((name, is_loaded))
             facts |= {origin.installed_version(name), origin.loaded_version(name) if is_loaded else ""}
-        piece.digest = ", ".join(sorted(filter(None, facts)))
+        element.digest = ", ".join(sorted(filter(None, facts)))
 
     def skips(self, owner: Any, label: str, path: Callable[[], str]) -> bool:
         return bool(self.ignored) and self.ignored.matches_child(owner, label, path, self.step_name)
@@ -145,7 +159,7 @@ class Graph:
         if slot.identity not in self.refused:
             return fill.empty
         history = digest_json([sorted(fill.settings.items()), [read[:3] for read in fill.reads]])
-        return Shape(f"loaded under {history}", [("", value)], lenient=True)
+        return Breakdown(f"loaded under {history}", [("", value)], lenient=True)
 
     def note(self, what: str, value: Any) -> None:
         if what == "library":
@@ -155,7 +169,7 @@ class Graph:
         else:
             self.noted[what].append(value)
 
-    def code(self, value: Any, held: bool) -> str | Shape:
+    def code(self, value: Any, held: bool) -> str | Breakdown:
         if isinstance(value, ModuleType):
             is_users = origin.is_user_module(value)
         else:
@@ -177,26 +191,26 @@ class Graph:
         """By identity. This is enough to see a change within a process; `Walk` follows the code instead."""
         return f"code {id(value)}"
 
-    def _library_class(self, cls: type) -> str | Shape:
+    def _library_class(self, cls: type) -> str | Breakdown:
         module = origin.module_of(cls)
         self.library(module)
         name = f"{module.partition('.')[0] if origin.is_standard(module) else module}.{cls.__qualname__}"
         inside = {name: function for _, name, function in members.patches(cls)}
         if "<locals>" in name:  # A factory made it, perhaps from the user's arguments.
             inside |= {name: it for name, it in vars(cls).items() if name[0] != "_" and type(it) in members.DATA}
-        return Shape(name, [(f".{name}", inside[name]) for name in sorted(inside)], lenient=True)
+        return Breakdown(name, [(f".{name}", inside[name]) for name in sorted(inside)], lenient=True)
 
-    def _library_function(self, function: FunctionType) -> str | Shape:
+    def _library_function(self, function: FunctionType) -> str | Breakdown:
         module = str(function.__globals__.get("__name__"))
         self.library(module)
         if module == "functools" and "registry" in vars(function):
-            return Shape("singledispatch", [("", dict(vars(function)["registry"]))])
+            return Breakdown("singledispatch", [("", dict(vars(function)["registry"]))])
         if is_importable(function):
             self.library(function.__module__)
             return f"{_NAMES_IN_KEYS.get(function.__module__, function.__module__)}.{function.__qualname__}"
         inside = [Slot(cell, "").get() for cell in function.__closure__ or ()]
         inside += [function.__defaults__, function.__kwdefaults__, vars(function)]
-        return Shape(f"{module}.{function.__code__.co_name}", [("", part) for part in inside], Kind.LIBRARY, True)
+        return Breakdown(f"{module}.{function.__code__.co_name}", [("", part) for part in inside], Kind.LIBRARY, True)
 
 
 def _is_users_function(function: Any) -> bool:
@@ -213,13 +227,13 @@ def is_importable(value: Any) -> bool:
     return getattr(found, "__func__", found) is value
 
 
-def _unhashable(piece: Piece, path: str, value: Any, reason: Exception) -> UnhashableError:
+def _unhashable(element: Element, path: str, value: Any, reason: Exception) -> UnhashableError:
     cls = type(value)
     kind = f"{cls.__module__}.{cls.__qualname__}".removeprefix("builtins.")
     path = path if len(path) < 200 else f"{path[:100]}...{path[-60:]}"
     return UnhashableError(
         redact(
-            f"Cannot hash {' -> '.join([*piece.route[:-1], path])}, a {kind} ({reason}).\n"
+            f"Cannot hash {' -> '.join([*element.route[:-1], path])}, a {kind} ({reason}).\n"
             f"If it does not affect the result, pass ignore=[{path!r}] (--ignore {path}), and use depends_on= for what"
             f" it stands for. Or say how to key it, with hash_funcs={{{cls.__name__}: ...}} or register_hasher."
             " Or name the function's version yourself with new_fingerprint=."

@@ -1,0 +1,58 @@
+"""Arrow data counts by its values, however it is cut into chunks. So does a `Dataset`."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from dscache.keys.adapters.registry import BLOCK_BYTES, adapts, fields, made_of, register
+from dscache.keys.breakdown import Breakdown, streamed
+from dscache.observe.reads import content
+
+register(
+    {
+        "pyarrow.Buffer": lambda buffer: streamed("buffer", [buffer]),
+        "pyarrow.Schema": lambda schema: made_of("schema", [str(field) for field in schema], schema.metadata),
+        "datasets.Table": fields("table", "table"),
+        "datasets.Features": lambda features: made_of("features", dict(features)),
+    }
+)
+
+
+@adapts("pyarrow.Table", "pyarrow.RecordBatch")
+def _table(table: Any) -> Breakdown:
+    return made_of("table", table.schema, *table.columns)
+
+
+@adapts("pyarrow.Array", "pyarrow.ChunkedArray")
+def _arrow(array: Any) -> Breakdown:
+    pyarrow = sys.modules["pyarrow"]
+    whole = array if hasattr(array, "chunks") else pyarrow.chunked_array([array])
+    return streamed(f"arrow {array.type} {len(array)}", _arrow_blocks(pyarrow, whole))
+
+
+def _arrow_blocks(pyarrow: Any, array: Any) -> Iterator[Any]:
+    """Copies of fixed slices, which drops offsets and chunk boundaries."""
+    rows = 1 << 16
+    while rows > 1 and rows * array.nbytes > 4 * BLOCK_BYTES * len(array):
+        rows >>= 4
+    for start in range(0, len(array), rows):
+        block = pyarrow.concat_arrays(array.slice(start, rows).chunks)
+        stream = pyarrow.BufferOutputStream()
+        with pyarrow.ipc.new_stream(stream, pyarrow.schema([("", block.type)])) as writer:
+            writer.write_batch(pyarrow.record_batch([block], [""]))
+        yield stream.getvalue()
+
+
+@adapts("datasets.Dataset")
+def _dataset(dataset: Any) -> Breakdown:
+    """By content: its own fingerprint can stay the same over different rows."""
+    blocks = getattr(dataset.data, "blocks", [[dataset.data]])
+    tables = [[(content(str(t.path)), t.replays) if hasattr(t, "path") else t.table for t in row] for row in blocks]
+    return made_of("dataset", tables, dataset._indices, dataset.features, dataset.format, dataset._indexes)
+
+
+@adapts("pyarrow.FileSystemDataset")
+def _files(dataset: Any) -> Breakdown:
+    return made_of("files", dataset.__reduce__()[1], dataset._scan_options, *map(content, dataset.files))

@@ -1,0 +1,51 @@
+"""The table of adapters, and the few forms that most of them take."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from dscache.keys.breakdown import Breakdown, Kind, attributes
+
+Adapter = Callable[[Any], Breakdown]
+INERT = Breakdown("inert")
+BLOCK_BYTES = 1 << 22  # Large data is copied for hashing this much at a time.
+_adapters: dict[str, Adapter] = {}
+
+
+def find(cls: type) -> Adapter | None:
+    """Names are the top package and the class, since libraries move classes between their private modules."""
+    names = (f"{str(base.__module__).partition('.')[0]}.{base.__name__}" for base in cls.__mro__)
+    return next((_adapters[name] for name in names if name in _adapters), None)
+
+
+def register(adapters: Mapping[str, Adapter]) -> None:
+    _adapters.update(adapters)
+
+
+def adapts(*names: str) -> Callable[[Adapter], Adapter]:
+    def decorate(adapter: Adapter) -> Adapter:
+        _adapters.update(dict.fromkeys(names, adapter))
+        return adapter
+
+    return decorate
+
+
+def inert(names: str) -> None:
+    """Objects of these classes do not decide what a function returns."""
+    register(dict.fromkeys(names.split(), lambda _: INERT))
+
+
+def made_of(head: str, /, *parts: Any, **named: Any) -> Breakdown:
+    return Breakdown(head, [*(("", part) for part in parts), *((f".{name}", part) for name, part in named.items())])
+
+
+def fields(head: str, *names: str) -> Adapter:
+    return lambda value: made_of(head, **{name: getattr(value, name, None) for name in names})
+
+
+def without(value: Any, *names: str, **replaced: Any) -> Breakdown:
+    state = {name: part for name, part in sorted((attributes(value) | replaced).items()) if name not in names}
+    return Breakdown(
+        "instance", [("", type(value)), *((f".{name}", part) for name, part in state.items())], Kind.LIBRARY
+    )
