@@ -1,70 +1,58 @@
 """Each project in `cases/` misses exactly when its edit changes the output, and runs the same in a worker."""
 
 import json
-import os
-import subprocess
-import sys
 
 import pytest
-from keys import case_runner
+import warm
+from keys.case_runner import AFTER, BEFORE, PINS, Project, load_cases, make_parents, stored_keys
 
-pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="the runner forks")
-CASES = [case for case in case_runner.load_cases() if case.can_run]
+pytestmark = pytest.mark.skipif(not warm.CAN_FORK, reason="a thousand new interpreters would take too long")
+CASES = load_cases()
 PLAIN = [case for case in CASES if not case.needs]
-WITH_LIBRARIES = [case for case in CASES if case.needs]
-RETURNS_PLACE = "moved project whose path is returned"
+WITH_LIBRARIES = [case for case in CASES if case.needs and case.can_run]
 
 
-def run(folder, cases, steps):
-    for phase in (0, 1):
-        env = {**os.environ, "PYTHONHASHSEED": str(phase + 5), "PYTHONDONTWRITEBYTECODE": "1", "OMP_NUM_THREADS": "1"}
-        command = [sys.executable, case_runner.__file__, folder, str(phase), steps, *(case.name for case in cases)]
-        subprocess.run(command, env={**env, "TOKENIZERS_PARALLELISM": "false"}, check=True)
-    return [json.loads((folder / f"results{phase}.json").read_text()) for phase in (0, 1)]
+@pytest.fixture(scope="class")
+def parents():
+    """Each class has its own, so that the plain cases run with no heavy library loaded."""
+    made = make_parents()
+    yield made
+    for parent in made:
+        parent.stop()
 
 
-@pytest.fixture(scope="module")
-def plain(tmp_path_factory):
-    return run(tmp_path_factory.mktemp("cases"), PLAIN, "keys worker")
+def check(case, home, parents):
+    """Run a case through `cached_map`, and return its keys in the order in which they were used."""
+    first = Project(case, BEFORE, home, parents).run("cache")
+    keys = stored_keys(home / "cache")
+    edited = Project(case, AFTER, home, parents)
+    second, truth, worker = edited.run("cache"), edited.run("call"), edited.run("work")
+
+    assert second["values"] == truth["values"], "the result is stale or wrong"
+    assert (second["status"] == "hit") == (case.expected == "hit"), second["verdict"]
+    assert (repr(first["values"]) == repr(second["values"])) == (case.expected == "hit"), "the case is wrong"
+    assert not list(home.glob("cache/recipes/*/state.json")), first["verdict"] + second["verdict"]
+    assert repr(worker) == repr(truth)  # As text, since 3 == 3.0.
+    return keys + [key for key in stored_keys(home / "cache") if key not in keys]
 
 
-@pytest.fixture(scope="module")
-def with_libraries(tmp_path_factory):
-    return run(tmp_path_factory.mktemp("cases"), WITH_LIBRARIES, "keys worker")
+class TestPlain:
+    @pytest.mark.parametrize("case", PLAIN, ids=lambda case: case.name)
+    def test_an_edit_misses_exactly_when_it_matters(self, case, tmp_path, parents):
+        keys = check(case, tmp_path, parents)
+        pinned = PINS["changed"].get(case.name) or PINS["released"].get(case.name, keys)
+        line = f"{json.dumps(case.name)} = {json.dumps(keys)}"
+        assert keys == pinned, f"Stored results would miss. If that is meant, add to [changed] in pins.toml:\n{line}"
 
 
-def check(case, results):
-    first, second = (phase[case.name] for phase in results)
-    for step in (*first.values(), *second.values()):
-        assert "error" not in step, step["error"]
-    assert (first["keys"]["output"] == second["keys"]["output"]) == (case.expected == "hit"), "the case is wrong"
-    assert first["keys"]["state"] == second["keys"]["state"] == []
-    assert second["keys"]["hit"] == (case.expected == "hit")
-    assert second["worker"] == {name: second["keys"][name] for name in ("key", "output")}
+@pytest.mark.xdist_group("key cases with libraries")
+class TestWithLibraries:
+    @pytest.mark.parametrize("case", WITH_LIBRARIES, ids=lambda case: case.name)
+    def test_an_edit_misses_exactly_when_it_matters(self, case, tmp_path, parents):
+        check(case, tmp_path, parents)
 
 
-@pytest.mark.parametrize("case", PLAIN, ids=lambda case: case.name)
-def test_an_edit_misses_exactly_when_it_matters(case, plain):
-    check(case, plain)
-
-
-@pytest.mark.parametrize("case", WITH_LIBRARIES, ids=lambda case: case.name)
-def test_an_edit_around_a_library_misses_exactly_when_it_matters(case, with_libraries):
-    check(case, with_libraries)
-
-
-def check_cached_map(folder, cases):
-    first, second = run(folder, cases, "cached_map")
-    for case in cases:
-        before, after = first[case.name]["cached_map"], second[case.name]["cached_map"]
-        assert after["hit"] == (before["output"] == after["output"]) == (case.expected == "hit"), case.name
-
-
-@pytest.mark.once
-def test_cached_map_agrees_on_a_sample_of_the_cases(tmp_path):
-    check_cached_map(tmp_path, PLAIN[::15])
-
-
-@pytest.mark.once
-def test_a_moved_project_does_not_return_paths_in_its_old_place(tmp_path):
-    check_cached_map(tmp_path, [case for case in PLAIN if case.name == RETURNS_PLACE])
+def test_every_pin_belongs_to_one_case():
+    names = [case.name for case in CASES]
+    assert len(names) == len(set(names))
+    assert set(PINS["changed"]) <= set(PINS["released"]) <= {case.name for case in PLAIN}
