@@ -16,6 +16,7 @@ test: $(VENV)/.has-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	@$(BIN)/python -m compileall -q src tests/*.py
 	$(BIN)/pytest -n 2 -m "not slow" $(ARGS)
 
 bench: $(VENV)/.has-dev

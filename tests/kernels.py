@@ -1,12 +1,30 @@
 """A real kernel to type cells into."""
 
+import os
 import re
 import sys
 import textwrap
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import warm
 from jupyter_client.manager import KernelManager
+from jupyter_client.provisioning import LocalProvisioner
+
+# Not `datasets` itself: as it is imported, tqdm looks for a running kernel to choose how it draws.
+PRELOADED = ["ipykernel.kernelapp", "pandas", "pyarrow.dataset", "pyarrow.parquet", "fsspec.asyn", "aiohttp", "dill"]
+_env = {name: value for name, value in os.environ.items() if name != "HF_DATASETS_DISABLE_PROGRESS_BARS"}
+_parents = warm.Parents(PRELOADED, _env)
+
+
+class WarmProvisioner(LocalProvisioner):
+    """Forks the kernel from a warm parent. As in Jupyter, signals go to the kernel's whole process group."""
+
+    async def launch_kernel(self, cmd, **options):
+        where = {"cwd": options["cwd"], "env": dict(options["env"])}
+        self.process = _parents.start(cmd[1:], **where, capture=False, start_new_session=True)
+        self.pid = self.pgid = self.process.pid
+        return self.connection_info
 
 
 @dataclass
@@ -28,13 +46,17 @@ class Output:
 
 
 class Kernel:
-    def __init__(self, folder):
-        self.folder = Path(folder)
+    """With `fresh=True` it is a new interpreter, in which no library has been imported."""
+
+    def __init__(self, folder, fresh=False):
+        self.folder, self.fresh = Path(folder), fresh
         self.start()
 
     def start(self):
         self.manager = KernelManager(ip="127.0.0.1")
         self.manager.kernel_spec.argv[0] = sys.executable
+        if not self.fresh and _parents.suit(os.environ):
+            self.manager.provisioner = WarmProvisioner(kernel_spec=self.manager.kernel_spec, parent=self.manager)
         self.manager.start_kernel(cwd=self.folder)
         self.client = self.manager.client()
         self.client.start_channels()

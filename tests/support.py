@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import warm
 from datasets import Dataset, load_from_disk
 
 import dscache
@@ -70,12 +71,27 @@ def picture(path, seed=0, side=16):
     return str(path)
 
 
-def start(folder, code, *arguments, name="script.py", **options):
-    """Start a script that can import this module."""
-    script, text = Path(folder) / name, textwrap.dedent(code)
-    if not script.exists() or script.read_text() != text:
-        script.write_text(text)
-    env = {**os.environ, "PYTHONPATH": str(Path(__file__).parent), **options.pop("env", {})}
+def child_env():
+    """This environment, in which a new process can import this module too."""
+    path = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
+    return {**os.environ, "PYTHONPATH": path}
+
+
+_parents = warm.Parents(["datasets"], child_env())
+
+
+def start(folder, code, *arguments, name="script.py", fresh=False, **options):
+    """Start a script that can import this module, and return a `Popen` or its like.
+
+    The process is forked from one that has imported `datasets`. It is a new interpreter with `fresh=True`, with a
+    variable that counts at start-up, such as `env={"PYTHONHASHSEED": "1"}`, or with a rare option of `Popen`.
+    """
+    script, text = Path(folder).absolute() / name, textwrap.dedent(code)
+    if not script.exists() or script.read_text(encoding="utf-8") != text:
+        script.write_text(text, encoding="utf-8")
+    env = {**child_env(), **{name: os.fspath(value) for name, value in options.pop("env", {}).items()}}
+    if not fresh and _parents.suit(env) and options.keys() <= {"stdin", "start_new_session"}:
+        return _parents.start([script, *arguments], cwd=folder, env=env, **options)
     command = [sys.executable, str(script), *map(str, arguments)]
     return subprocess.Popen(
         command, cwd=folder, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options
