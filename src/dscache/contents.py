@@ -1,76 +1,130 @@
-"""Is this the same file? One table of content digests answers that, for keys, reads, chunks and saves alike."""
+"""Is this the same file? One table of content digests answers that, for keys, reads, chunks and saves alike.
+
+A file is read only if its stamp is new. The table is in memory and, inside `kept_in`, also in the cache's folder.
+"""
 
 from __future__ import annotations
 
 import os
+import stat
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import xxhash
 
-from dscache.files import digest_json, read_json, write_json
+from dscache.stamps import StampTable
 
-_WORTH_KEEPING = 1 << 20  # Smaller files are quicker to hash again than to look up.
-_digests: dict[str, tuple[str, str]] = {}
-_folders: list[tuple[Path, bool]] = []  # The last one is in use.
+Status = os.stat_result
+_BLOCK_BYTES = 1 << 20
+_FILES_IN_MEMORY = 50_000  # About 20 MB. The stored table serves the rest.
+_FINE_TICK_NS = 20_000_000  # Linux and Windows advance file times every 1 to 16 ms.
+_COARSE_TICK_NS = 2_000_000_000  # FAT, and some network file systems, count whole seconds or pairs of them.
+_recent: dict[str, tuple[str, str, Path | None]] = {}  # By path: the stamp, the digest, and which table has them.
+_tables: list[StampTable] = []  # The last one is in use.
 
 
 @contextmanager
 def kept_in(folder: Path, *, read_only: bool = False) -> Iterator[None]:
     """Inside the block, digests are also looked up in a folder, and kept there for later processes."""
-    _folders.append(entry := (folder, read_only))
+    _tables.append(table := StampTable(folder, read_only=read_only))
     try:
         yield
     finally:
-        _folders.remove(entry)
+        _tables.remove(table)
+        table.flush()
 
 
-def stamp(status: os.stat_result) -> str:
+def stamp(status: Status) -> str:
     """Size, times and inode: while they stay the same, so does the content."""
     return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}:{status.st_ino}"
 
 
-def settled(status: os.stat_result) -> bool:
+def settled(status: Status) -> bool:
     """Whether another write would change the stamp. It might not within one tick of the file system's clock."""
-    tick = 20_000_000 if status.st_ctime_ns % 1_000_000_000 else 2_000_000_000
-    return abs(time.time_ns() - max(status.st_mtime_ns, status.st_ctime_ns)) > tick
+    tick = _FINE_TICK_NS if status.st_ctime_ns % 1_000_000_000 else _COARSE_TICK_NS
+    now = time.time_ns()
+    return abs(now - status.st_mtime_ns) > tick and abs(now - status.st_ctime_ns) > tick
 
 
-def digest_file(path: str | Path) -> str:
-    """The digest of a file's content, which is read only if its stamp is new."""
-    path = os.path.abspath(path)
-    status = os.stat(path)
-    known = _digests.get(path)
-    if known is None and _folders and status.st_size >= _WORTH_KEEPING:
-        noted = read_json(_entry(path))
-        known = (noted.get("stamp", ""), noted.get("digest", "")) if noted else None
-    if known and known[0] == stamp(status):
-        return known[1]
-    trusted, digest = settled(status), checksum(path)
-    if trusted:
-        remember(path, status, digest)
-    return digest
+def status_of(path: str | Path) -> Status | None:
+    """None if there is no such file."""
+    try:
+        return os.stat(path)
+    except (OSError, ValueError):
+        return None
+
+
+def digest_file(path: str | Path, status: Status | None = None) -> str:
+    """The digest of a file's content. Raises OSError if it cannot be read."""
+    path, status = os.fspath(path), status or os.stat(path)
+    return known_digests([path], [status])[0] or _read(path, status)
+
+
+def digest_files(paths: Sequence[str], statuses: Sequence[Status | None] | None = None) -> list[str | None]:
+    """The digests of many files, with None for what is missing, unreadable or not a regular file."""
+    digests: list[str | None] = []
+    for start in range(0, len(paths), _FILES_IN_MEMORY):
+        window = slice(start, start + _FILES_IN_MEMORY)
+        some = paths[window]
+        found = [status_of(path) for path in some] if statuses is None else statuses[window]
+        for path, status, digest in zip(some, found, known_digests(some, found)):
+            if digest is None and status and stat.S_ISREG(status.st_mode):
+                with suppress(OSError):
+                    digest = _read(path, status)
+            digests.append(digest)
+    return digests
+
+
+def known_digests(paths: Sequence[str], statuses: Sequence[Status | None]) -> list[str | None]:
+    """Opens none of the files: None stands for one that would have to be read."""
+    table = _tables[-1] if _tables else None
+    digests: list[str | None] = [None] * len(paths)
+    unknown: dict[int, tuple[str, str]] = {}
+    for index, (path, status) in enumerate(zip(paths, statuses)):
+        if status is None:
+            continue
+        path, current = _absolute(path), stamp(status)
+        noted, digest, folder = _recent.get(path, ("", "", None))
+        if noted != current:
+            unknown[index] = path, current
+            continue
+        digests[index] = digest
+        if table and folder != table.folder:
+            remember(path, status, digest)
+    if table and unknown:
+        for index, stored in zip(unknown, table.find(list(unknown.values()))):
+            digests[index] = stored
+    return digests
+
+
+def remember(path: str | Path, status: Status, digest: str) -> None:
+    """Note a digest that the caller worked out. Unless it wrote the file itself, `status` must be `settled`."""
+    path, current = _absolute(os.fspath(path)), stamp(status)
+    table = _tables[-1] if _tables and not _tables[-1].read_only else None
+    if len(_recent) >= _FILES_IN_MEMORY:
+        _recent.clear()
+    _recent[path] = current, digest, table.folder if table else None
+    if table:
+        table.add(path, current, digest)
 
 
 def checksum(path: str | Path) -> str:
+    """The digest of a file's content, trusting no stamp."""
     hasher = xxhash.xxh3_128()
     with open(path, "rb", buffering=0) as file:
-        while block := file.read(1 << 20):
+        while block := file.read(_BLOCK_BYTES):
             hasher.update(block)
     return hasher.hexdigest()
 
 
-def remember(path: str | Path, status: os.stat_result, digest: str) -> None:
-    path = os.path.abspath(path)
-    if len(_digests) > 100_000:
-        _digests.clear()
-    _digests[path] = stamp(status), digest
-    if _folders and not _folders[-1][1] and status.st_size >= _WORTH_KEEPING:
-        with suppress(OSError):  # A read-only cache only loses the shortcut.
-            write_json(_entry(path), {"stamp": stamp(status), "digest": digest}, sync=False)
+def _read(path: str, status: Status) -> str:
+    is_trusted, digest = settled(status), checksum(path)
+    if is_trusted:
+        remember(path, status, digest)
+    return digest
 
 
-def _entry(path: str) -> Path:
-    return _folders[-1][0] / f"{digest_json(path)}.json"
+def _absolute(path: str) -> str:
+    return path if os.path.isabs(path) else os.path.abspath(path)

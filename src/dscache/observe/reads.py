@@ -130,7 +130,7 @@ def _digest(kind: str, path: str, status: os.stat_result) -> str:
 
 def _file(path: str, status: Any) -> str:
     if not stat.S_ISDIR(status.st_mode):
-        return contents.digest_file(path) if stat.S_ISREG(status.st_mode) else "special"
+        return contents.digest_file(path, status) if stat.S_ISREG(status.st_mode) else "special"
     found, visited = [], set()
     for folder, folders, names in os.walk(path, followlinks=True):
         is_new = os.path.realpath(folder) not in visited
