@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import io
 import os
 import stat
 import time
 from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
-from datasets import Audio, Image
 
 from dscache.code.secrets import error_text
 from dscache.contents import settled, stamp
@@ -22,7 +19,7 @@ from dscache.errors import BadValue, DscacheError, StorageError
 from dscache.export.feeds import Feed, Stretch
 from dscache.files import digest_json
 from dscache.report import size
-from dscache.tables import arrays, hf, media
+from dscache.tables import arrays, decodable, hf, media
 from dscache.tables.digests import digest_chunks
 
 BATCH_BYTES = 8 << 20
@@ -94,7 +91,7 @@ class Batch:
                     continue
                 path, content = value["path"], value["bytes"]
                 try:
-                    _decode(kind, contents[path].to_pybytes() if content is None else content, path)
+                    decodable.check(kind, contents[path].to_pybytes() if content is None else content, path)
                 except (DscacheError, ImportError):
                     raise
                 except Exception as error:
@@ -117,24 +114,6 @@ def _read(path: str) -> pa.Buffer | Exception:
 
 def _unreadable(path: str, error: Exception) -> str:
     return f"{path} cannot be read ({getattr(error, 'strerror', None) or error_text(error)})"
-
-
-class _Named(io.BytesIO):
-    def __repr__(self) -> str:
-        return "content"
-
-
-def _decode(feature: Any, content: bytes, path: str | None) -> None:
-    if isinstance(feature, Image):
-        import PIL.Image
-
-        PIL.Image.open(_Named(content)).load()
-    elif isinstance(feature, Audio) and not (path or "").lower().endswith((".m4a", ".aac", ".mp4", ".webm", ".wma")):
-        with media.soundfile().SoundFile(_Named(content)) as sound:
-            while len(sound.read(1 << 16, "int16")):
-                pass
-    else:
-        replace(feature, decode=True).decode_example({"bytes": content, "path": path})
 
 
 def measure(stretch: Stretch, problems: Problems) -> tuple[np.ndarray, dict[int, list[str]]]:

@@ -56,7 +56,7 @@ class Feed:
                 return (
                     array
                     if source.features[name] == self.features[name]
-                    else hf.cast_array_to_feature(array, self.features[name])
+                    else widen.cast(array, source.features[name], self.features[name])
                 )
             except encode.ERRORS as error:
                 raise BadValue(f"The column {name!r} cannot be stored as {self.features[name]}: {error}") from error

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
+from string import digits
 from typing import Any, NamedTuple
 
 import numpy as np
-from datasets import Image, LargeList, List, Value
+from datasets import LargeList, List, Value
 
 from dscache.errors import BadType
-from dscache.tables import arrays, encode, hf, media
+from dscache.tables import arrays, encode, hf, images
 
 MOST_ROWS = 4096
 _FIXED = {str, int, float, bool, bytes, type(None)}
-_NATURAL = {"str": str, "int": int, "uin": int, "flo": float}  # By how the name of a type starts.
+_PYTHON_TYPES = {"string": str, "int": int, "uint": int, "float": float}  # By a dtype's name, without its width.
 
 
 class Buffer(NamedTuple):
@@ -50,8 +51,8 @@ def _own(value: Any) -> Any:
         return {name: _own(item) for name, item in value.items()}
     if isinstance(value, list | tuple):
         return list(value) if value and type(value[0]) in (int, float) else list(map(_own, value))
-    if media.is_image(value):
-        return media.EncodedImage(media.encode(value, Image()) or {})
+    if images.is_image(value):
+        return images.EncodedImage(images.encode(value))
     if hasattr(value, "detach") and hasattr(value, "clone"):
         return value.detach().clone()
     return value.copy() if isinstance(value, np.ndarray | bytearray) else value
@@ -62,8 +63,19 @@ def conformed(value: Any, feature: hf.Feature) -> Any:
     if isinstance(feature, dict) and isinstance(value, Mapping):
         return {name: conformed(value.get(name), child) for name, child in feature.items()}
     if isinstance(feature, List | LargeList) and isinstance(value, list | tuple):
-        numbers = value and type(value[0]) is _NATURAL.get(getattr(feature.feature, "dtype", "")[:3]) is not str
-        return value if numbers else [conformed(item, feature.feature) for item in value]
-    if isinstance(feature, Value) and value is not None and type(value) is not _NATURAL.get(feature.dtype[:3]):
+        if _holds_numbers_of(value, feature.feature):
+            return value
+        return [conformed(item, feature.feature) for item in value]
+    if isinstance(feature, Value) and value is not None and type(value) is not _python_type(feature):
         return feature.encode_example(value)
     return value
+
+
+def _python_type(feature: hf.Feature) -> type | None:
+    return _PYTHON_TYPES.get(feature.dtype.rstrip(digits)) if isinstance(feature, Value) else None
+
+
+def _holds_numbers_of(values: Sequence[Any], feature: hf.Feature) -> bool:
+    """Lists of numbers are long, so the first one speaks for the rest."""
+    expected = _python_type(feature)
+    return bool(values) and expected in (int, float) and type(values[0]) is expected

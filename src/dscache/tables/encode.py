@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from datetime import datetime
+from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -207,15 +208,27 @@ def kind_of(value: Any) -> object:
     return (datetime, str(value.tzinfo)) if isinstance(value, datetime) else type(value)
 
 
-def to_json(values: list[Any]) -> pa.Array:
-    texts = [None if value is None else json.dumps(value, default=_listed, separators=(",", ":")) for value in values]
-    return pa.ExtensionArray.from_storage(pa.json_(), pa.array(texts, pa.string()))
+def is_json(feature: hf.Feature) -> bool:
+    return hf.Json is not None and isinstance(feature, hf.Json)
 
 
 def _listed(value: Any) -> Any:
     if hasattr(value, "tolist"):
         return value.tolist()
     raise TypeError(f"a {type(value).__name__} cannot be written as JSON")
+
+
+def _as_datasets_writes(feature: hf.Feature, value: Any) -> Any:
+    """For what JSON lacks, such as a date or a set."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    return value.tolist() if hasattr(value, "tolist") else json.loads(feature.encode_example(value))
+
+
+def to_json(values: Values, otherwise: Callable[[Any], Any] = _listed) -> pa.Array:
+    """Exactly. The encoder of `datasets` takes the string "42" for a number, and rounds 1e-12 to 0."""
+    texts = [None if value is None else json.dumps(value, default=otherwise, separators=(",", ":")) for value in values]
+    return pa.ExtensionArray.from_storage(pa.json_(), pa.array(texts, pa.string()))
 
 
 def encode_as(values: Values, feature: hf.Feature) -> pa.Array:
@@ -230,6 +243,8 @@ def encode_as(values: Values, feature: hf.Feature) -> pa.Array:
     if isinstance(feature, List | LargeList) and media.holds(feature, _encodes_itself):
         items, offsets = flatten([() if value is None else value for value in values])
         return arrays.nest(encode_as(items, feature.feature), offsets, _nulls(values)).cast(hf.arrow_type(feature))
+    if is_json(feature) and feature.decode:  # Without decoding, the values are JSON text already.
+        return to_json(values, otherwise=partial(_as_datasets_writes, feature))
     if _encodes_itself(feature):
         return pa.array([None if value is None else feature.encode_example(value) for value in values], feature())
     if isinstance(feature, Value) and arrays.is_text(feature()):

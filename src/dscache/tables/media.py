@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import io
 import os
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -12,8 +10,8 @@ import numpy as np
 import pyarrow as pa
 from datasets import Audio, Image, LargeList, List, Video
 
-from dscache.errors import BadValue, DscacheError
-from dscache.tables import arrays, hf
+from dscache.tables import arrays, audio, hf, images
+from dscache.tables.images import is_image as is_image
 
 STORAGE = pa.struct({"bytes": pa.binary(), "path": pa.string()})
 
@@ -28,15 +26,6 @@ def holds(feature: hf.Feature, test: Callable[[hf.Feature], bool] = is_media) ->
     return holds(feature.feature, test) if isinstance(feature, List | LargeList) else test(feature)
 
 
-class EncodedImage(dict[str, Any]):
-    """The stored form of a PIL image, which still tells that its column is an `Image`."""
-
-
-def is_image(value: object) -> bool:
-    module = sys.modules.get("PIL.Image")
-    return module is not None and isinstance(value, (module.Image, EncodedImage))
-
-
 def encode(value: Any, feature: hf.Feature) -> dict[str, Any] | None:
     """The stored form of one value. Files stay as they are, and audio needs no torch."""
     if value is None:
@@ -46,67 +35,14 @@ def encode(value: Any, feature: hf.Feature) -> dict[str, Any] | None:
     if isinstance(value, bytes | bytearray | memoryview):
         return {"bytes": value, "path": None}
     if is_image(value):
-        return dict(value) if isinstance(value, EncodedImage) else _encode_image(value)
-    if isinstance(value, Mapping) and isinstance(feature, Audio) and value.get("array") is not None:
-        return {"bytes": _wav(value), "path": None}
+        return images.encode(value)
+    if isinstance(feature, Audio) and audio.has_samples(value):
+        return {"bytes": audio.wav(value), "path": None}
     if isinstance(value, Mapping) and (value.get("bytes") is not None or value.get("path") is not None):
         return {"bytes": value.get("bytes"), "path": None if value.get("path") is None else os.fspath(value["path"])}
     if hasattr(value, "detach"):
-        value = channels_last(hf.to_python(value)) if isinstance(feature, Image) else hf.to_python(value)
+        value = images.channels_last(hf.to_python(value)) if isinstance(feature, Image) else hf.to_python(value)
     return dict(feature.encode_example(value))
-
-
-def channels_last(pixels: np.ndarray) -> np.ndarray:
-    """torch puts them first."""
-    if pixels.ndim == 3 and pixels.shape[0] in (1, 3, 4) and pixels.shape[2] > 4:
-        return np.asarray(pixels[0] if len(pixels) == 1 else np.moveaxis(pixels, 0, -1))
-    return pixels
-
-
-def _encode_image(image: Any) -> dict[str, Any]:
-    """An image keeps the name of its file after a change in place, and `datasets` would store just that name."""
-    if getattr(image, "filename", "") and not _is_its_file(image):
-        kind, image = image.format, image.copy()
-        image.format = kind
-    encoded = Image().encode_example(image)
-    return {"bytes": encoded["bytes"], "path": encoded["path"] and os.fspath(encoded["path"])}
-
-
-def _is_its_file(image: Any) -> bool:
-    try:
-        with sys.modules["PIL.Image"].open(image.filename) as saved:
-            alike = (saved.size, saved.mode, saved.tell()) == (image.size, image.mode, image.tell())
-            return alike and (bool(getattr(image, "tile", None)) or saved.tobytes() == image.tobytes())
-    except OSError:
-        return False
-
-
-def _wav(value: Mapping[str, Any]) -> bytes:
-    if not value.get("sampling_rate"):
-        raise BadValue('Audio given as an "array" needs a "sampling_rate" beside it.')
-    samples, buffer = np.asarray(hf.to_python(value["array"])), io.BytesIO()
-    if samples.ndim == 2 and samples.shape[0] < samples.shape[1]:
-        samples = samples.T  # `datasets` puts channels first, soundfile last.
-    subtype = {"int16": "PCM_16", "int32": "PCM_32"}.get(samples.dtype.name)
-    samples = samples if subtype else samples.astype(np.float32, copy=False)
-    soundfile().write(buffer, samples, int(value["sampling_rate"]), subtype or "FLOAT", format="WAV")
-    return _without_timestamp(buffer)
-
-
-def _without_timestamp(buffer: io.BytesIO) -> bytes:
-    """libsndfile dates the PEAK header of a float file, so equal audio would not give equal bytes."""
-    with buffer.getbuffer() as view:
-        if (place := bytes(view[:128]).find(b"PEAK", 12, bytes(view[:128]).find(b"data"))) > 0:
-            view[place + 12 : place + 16] = bytes(4)
-    return buffer.getvalue()
-
-
-def soundfile() -> Any:
-    try:
-        import soundfile
-    except ImportError as error:
-        raise DscacheError("Encoding or checking audio needs soundfile. Run `pip install soundfile`.") from error
-    return soundfile
 
 
 def find(array: pa.Array, feature: hf.Feature, rows: np.ndarray) -> Iterator[tuple[hf.Feature, pa.Array, np.ndarray]]:

@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 import json
+import re
+from contextlib import suppress
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from datasets import Audio, ClassLabel, Image, LargeList, List, Value
 
-from dscache.tables import arrays, hf, media
+from dscache.tables import arrays, hf, images, media
 from dscache.tables.encode import ERRORS, Inference, to_json
+from dscache.tables.encode import is_json as is_json
 
 NULL = Value("null")
 
 
 class Misfit(ValueError):
     """Values cannot take a feature and stay what they are."""
-
-
-def is_json(feature: hf.Feature) -> bool:
-    return hf.Json is not None and isinstance(feature, hf.Json)
 
 
 def widen(one: hf.Feature, other: hf.Feature, *, use_json: bool, join_keys: bool = True) -> hf.Feature:
@@ -69,7 +69,8 @@ def _family(kind: pa.DataType) -> str:
         return "number"
     if pa.types.is_timestamp(kind):
         return "timestamp" if kind.tz is None else "instant"
-    return str(kind).removeprefix("large_").split("[")[0].split("(")[0].rstrip("0123456789").removesuffix("_view")
+    name = re.split(r"[\d\[(]", str(kind))[0]  # Without a width or a unit, as in `decimal128(5, 2)` and `time32[s]`.
+    return name.removeprefix("large_").removesuffix("_view")
 
 
 def reshaped(lists: hf.Feature, original: hf.Feature) -> list[hf.Feature]:
@@ -169,18 +170,48 @@ def _to_media(array: pa.Array, target: hf.Feature) -> pa.Array:
         fits = arrays.is_text(kind) or arrays.is_bytes(kind) or (arrays.is_list(kind) and isinstance(target, Image))
     if not fits:
         raise Misfit(f"{kind} does not fit {target}")
-    values = [_pixels(row) for row in array] if arrays.is_list(kind) else array.to_pylist()
+    values: list[Any]
+    if arrays.is_list(kind):
+        values = [_pixels(row) for row in array]
+    elif pa.types.is_struct(kind) and "array" in names:
+        values = [_sound(row) for row in array]
+    else:
+        values = array.to_pylist()
     return pa.array([media.encode(value, target) for value in values], hf.arrow_type(target))
+
+
+def _numbers(row: pa.Scalar) -> np.ndarray:
+    """Nested lists as an array that keeps their type, on which the meaning of samples and pixels depends."""
+    items, shape = row.values, [len(row)]
+    while arrays.is_list(items.type):
+        shape.append(len(items[0]) if len(items) else 0)
+        items = items.flatten()
+    return np.asarray(items.to_numpy(zero_copy_only=False)).reshape(shape)
+
+
+def _sound(row: pa.Scalar) -> dict[str, Any] | None:
+    if not row.is_valid:
+        return None
+    return {
+        name: _numbers(value) if value.is_valid and arrays.is_list(value.type) else value.as_py()
+        for name, value in row.items()
+    }
 
 
 def _pixels(row: pa.Scalar) -> np.ndarray | None:
     if not row.is_valid:
         return None
-    items, shape = row.values, [len(row)]
-    while arrays.is_list(items.type):
-        shape.append(len(items[0]) if len(items) else 0)
-        items = items.flatten()
-    pixels = media.channels_last(np.asarray(items.to_numpy(zero_copy_only=False)).reshape(shape))
-    if pixels.ndim not in (2, 3) or (pixels.ndim == 3 and (pixels.dtype.kind == "f" or (pixels >> 8).any())):
+    pixels = images.channels_last(_numbers(row))
+    if pixels.ndim == 2:
+        return pixels
+    if pixels.ndim != 3 or pixels.dtype.kind == "f" or pixels.min(initial=0) < 0 or pixels.max(initial=0) > 255:
         raise Misfit("the numbers are not pixels")
-    return pixels.astype(np.uint8) if pixels.ndim == 3 else pixels
+    return pixels.astype(np.uint8)
+
+
+def cast(array: pa.Array, source: hf.Feature, target: hf.Feature) -> pa.Array:
+    """For `features=`. As `datasets` casts, except that numbers in JSON and audio samples keep their values."""
+    if not arrays.is_text(array.type) and media.holds(target, lambda leaf: is_json(leaf) or isinstance(leaf, Audio)):
+        with suppress(Misfit):
+            return convert(array, source, target)
+    return hf.cast_array_to_feature(array, target)

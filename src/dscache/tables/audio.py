@@ -1,0 +1,81 @@
+"""Audio samples as a WAV file that gives them back exactly, in as few bytes as that takes. It needs no torch."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from dscache.errors import BadValue, DscacheError
+from dscache.tables import hf
+
+_INT16 = np.iinfo(np.int16)
+_HEADER_BYTES = 128  # libsndfile writes fewer before the samples.
+
+
+def soundfile() -> Any:
+    try:
+        import soundfile
+    except ImportError as error:
+        raise DscacheError("Encoding or checking audio needs soundfile. Run `pip install soundfile`.") from error
+    return soundfile
+
+
+def has_samples(value: object) -> bool:
+    return isinstance(value, Mapping) and value.get("array") is not None
+
+
+def wav(value: Mapping[str, Any]) -> bytes:
+    """`value` is `{"array", "sampling_rate"}`."""
+    if not value.get("sampling_rate"):
+        raise BadValue('Audio given as an "array" needs a "sampling_rate" beside it.')
+    samples = value["array"]
+    samples = np.asarray(samples if isinstance(samples, np.ndarray | list) else hf.to_python(samples))
+    if samples.ndim == 2 and samples.shape[0] < samples.shape[1]:
+        samples = samples.T  # `datasets` puts channels first, soundfile last.
+    samples, subtype = _from_integers(samples) if samples.dtype.kind in "iu" else _from_floats(samples)
+    buffer = io.BytesIO()
+    soundfile().write(buffer, samples, int(value["sampling_rate"]), subtype, format="WAV")
+    return _without_timestamp(buffer) if subtype == "FLOAT" else buffer.getvalue()
+
+
+def _from_integers(samples: np.ndarray) -> tuple[np.ndarray, str]:
+    """The range of their type stands for -1 to 1."""
+    if samples.dtype.itemsize == 8:  # A list of Python's integers, which have no range of their own.
+        peak = max(int(samples.max(initial=0)), -int(samples.min(initial=0)) - 1)
+        if np.abs(samples).max(initial=0) <= 1:
+            return _from_floats(samples)
+        samples = samples.astype(np.int16 if peak <= _INT16.max else np.int32)
+    bits = 8 * samples.dtype.itemsize
+    if samples.dtype.kind == "u":  # Silence lies in the middle of the range.
+        samples = (samples.astype(np.int64) - (1 << bits - 1)).astype(f"int{bits}")
+    if bits == 8:
+        samples = samples.astype(np.int16) << 8
+    return (samples.astype(np.int32), "PCM_32") if bits == 32 else (samples.astype(np.int16, copy=False), "PCM_16")
+
+
+def _from_floats(samples: np.ndarray) -> tuple[np.ndarray, str]:
+    """Samples that were decoded from 16 or 24 bits go back into as many."""
+    samples = samples.astype(np.float32, copy=False)
+    if samples.min(initial=0) >= -1 and samples.max(initial=0) < 1:
+        if _is_whole(scaled := samples * 2**15):
+            return scaled.astype(np.int16), "PCM_16"
+        if _is_whole(scaled := samples * 2**23):
+            return scaled.astype(np.int32) << 8, "PCM_24"  # libsndfile keeps the upper three bytes.
+    return samples, "FLOAT"
+
+
+def _is_whole(numbers: np.ndarray) -> bool:
+    return np.array_equal(numbers, np.rint(numbers))
+
+
+def _without_timestamp(buffer: io.BytesIO) -> bytes:
+    """libsndfile dates the PEAK header of a float file, so equal audio would not give equal bytes."""
+    with buffer.getbuffer() as view:
+        header = bytes(view[:_HEADER_BYTES]).partition(b"data")[0]
+        if (peak := header.find(b"PEAK")) > 0:
+            timestamp = peak + 12  # After the name, the size and the version.
+            view[timestamp : timestamp + 4] = bytes(4)
+    return buffer.getvalue()
