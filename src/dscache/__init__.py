@@ -11,6 +11,7 @@ from dscache.errors import CacheMiss, DscacheError, UnhashableError
 from dscache.report import Report
 
 if TYPE_CHECKING:
+    from dscache.api.folder import from_folder
     from dscache.api.generate import from_generator
     from dscache.api.map import cached_filter, cached_map, explain
     from dscache.api.reroute import disable, enable
@@ -30,6 +31,7 @@ __all__ = [
     "enable",
     "explain",
     "fingerprint",
+    "from_folder",
     "from_generator",
     "history",
     "panel",
@@ -45,6 +47,7 @@ _HOMES = {
     "notebook.extension": ("load_ipython_extension", "unload_ipython_extension"),
     "notebook.panel": ("panel",),
     "api.reroute": ("disable", "enable"),
+    "api.folder": ("from_folder",),
     "api.generate": ("from_generator",),
     "api.save": ("save_to_disk",),
 }

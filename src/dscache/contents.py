@@ -5,11 +5,13 @@ A file is read only if its stamp is new. The table is in memory and, inside `kep
 
 from __future__ import annotations
 
+import marshal
 import os
 import stat
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from operator import attrgetter
 from pathlib import Path
 
 import xxhash
@@ -21,6 +23,9 @@ _BLOCK_BYTES = 1 << 20
 _FILES_IN_MEMORY = 50_000  # About 20 MB. The stored table serves the rest.
 _FINE_TICK_NS = 20_000_000  # Linux and Windows advance file times every 1 to 16 ms.
 _COARSE_TICK_NS = 2_000_000_000  # FAT, and some network file systems, count whole seconds or pairs of them.
+_STATUSES_AT_A_TIME = 256  # So few that they do not set off Python's garbage collector.
+_STAMP_FIELDS = attrgetter("st_size", "st_mtime_ns", "st_ctime_ns", "st_ino")
+_TIMES = attrgetter("st_mtime_ns"), attrgetter("st_ctime_ns")
 _recent: dict[str, tuple[str, str, Path | None]] = {}  # By path: the stamp, the digest, and which table has them.
 _tables: list[StampTable] = []  # The last one is in use.
 
@@ -54,6 +59,22 @@ def status_of(path: str | Path) -> Status | None:
         return os.stat(path)
     except (OSError, ValueError):
         return None
+
+
+def joint_stamp(paths: Sequence[str]) -> str | None:
+    """One stamp for many files, at little more than a `stat` each. None if one of them is not `settled`."""
+    hasher = xxhash.xxh3_128()
+    for start in range(0, len(paths), _STATUSES_AT_A_TIME):
+        some = paths[start : start + _STATUSES_AT_A_TIME]
+        try:
+            statuses, missing = list(map(os.stat, some)), []
+        except (OSError, ValueError):
+            found = list(map(status_of, some))
+            statuses, missing = list(filter(None, found)), [status is None for status in found]
+        if statuses and not all(settled(max(statuses, key=time_of)) for time_of in _TIMES):
+            return None
+        hasher.update(marshal.dumps([list(map(_STAMP_FIELDS, statuses)), missing], 2))  # Version 2 shares no objects.
+    return hasher.hexdigest()
 
 
 def digest_file(path: str | Path, status: Status | None = None) -> str:

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 Status = Literal["hit", "partial", "miss"]
 STOPPED = "computed before it stopped"
+LOADED = "loaded"  # By `from_folder`, whose rows are files.
 SHOWN = 5  # A verdict lists this many changes and failures, and counts the rest.
 # Control codes other than tab and newline, marks that reverse the text after them, and halves of characters.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -88,6 +89,8 @@ class Report:
     @property
     def summary(self) -> str:
         """The verdict's first line, after the name and the status."""
+        if self.action == LOADED:
+            return f"{plural(self.rows_reused + self.rows_computed, 'file')} loaded: {self.reason}"
         if self.status == "hit":
             saved = f", saved {duration(self.seconds_saved)}" if self.seconds_saved >= 0.001 else ""
             return f"{plural(self.rows_reused, 'row')} reused{saved}"

@@ -1,0 +1,80 @@
+"""`from_folder`: a folder of images, audio or video as a dataset."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from typing import Any
+
+from datasets import Dataset, DatasetDict
+
+from dscache import contents, scope
+from dscache import options as opts
+from dscache.errors import BadType, BadValue, StorageError, suggest
+from dscache.progress import Progress, Run
+from dscache.sources.folder.load import Request, load
+from dscache.store import listings
+from dscache.store.cache import Cache
+
+
+def from_folder(
+    path: str | os.PathLike[str],
+    *,
+    pattern: str | Iterable[str] | None = None,
+    column: str | None = None,
+    labels: bool | None = None,
+    splits: bool | None = None,
+    metadata: Any = None,
+    on_error: str = "raise",
+    check_media: bool = False,
+) -> Dataset | DatasetDict:
+    """The images, audio or video files under a folder, in the order of their paths, with a verdict on every file.
+
+    >>> photos = from_folder("photos")
+    photos  partial   301 files loaded: 1 added, 2 changed; 1 left out
+        note: 1 file left out, of another kind: notes.txt
+
+    `pattern` is a glob, or several, and `column` names the media column. `labels=True` makes a `ClassLabel` of the
+    subfolder, and `splits=True` a `DatasetDict` of the top-level folders. Left at None, both follow the layout.
+    `metadata` is a CSV, TSV, JSONL or Parquet file, or a pandas or Arrow table, with a `file_name` column. By default
+    it is a file named `metadata`. `on_error="skip"` leaves out files that are listed but missing or, with
+    `check_media=True`, do not decode.
+    """
+    cell = scope.with_cell({"on_error": None if on_error == "raise" else on_error})
+    opts.choose("on_error", cell["on_error"] or "raise", ("raise", "skip"))
+    opts.choose("labels", labels, (True, False, None))
+    opts.choose("splits", splits, (True, False, None))
+    if column is not None and (not isinstance(column, str) or not column):
+        raise BadType(f'column must be a name, such as "image", not {column!r}.')
+    root, patterns = _folder(path), () if pattern is None else opts.listify("pattern", pattern)
+    request = Request(root, patterns, column, labels, splits, metadata, cell["on_error"] == "skip", check_media)
+
+    cache, subject = Cache.open(), [root, patterns, column]
+    keeps_nothing = opts.disabled() or cell.get("mode") == opts.DRY_RUN
+    with (
+        Progress(cell.get("name") or os.path.basename(root)) as progress,
+        contents.kept_in(cache.digests, read_only=keeps_nothing),
+    ):
+        before = listings.read(cache, subject)
+        loaded = load(request, before, progress)
+        if loaded.listing is not before and not keeps_nothing:
+            listings.write(cache, subject, loaded.listing)
+        progress.finish(Run(loaded.report))
+    return loaded.dataset
+
+
+def _folder(path: object) -> str:
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+        raise BadType(f"from_folder needs the path of a folder, not {path!r}.")
+    name = os.fsdecode(path).removeprefix("file://")
+    if "://" in name:
+        raise BadValue("from_folder takes a local folder, not a URL. Download or mount the files first.")
+    root = os.path.abspath(os.path.expanduser(name))
+    try:
+        os.scandir(root).close()
+    except OSError as error:
+        parent, last = os.path.split(root)
+        is_missing = isinstance(error, FileNotFoundError) and os.access(parent, os.R_OK)
+        hint = suggest(last, os.listdir(parent)) if is_missing else ""
+        raise StorageError(f"Cannot list the folder {root}: {error.strerror}. Check the path.{hint}") from error
+    return root

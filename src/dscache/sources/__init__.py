@@ -1,0 +1,1 @@
+"""Where the rows of a step come from: a dataset, a generator or a folder."""

@@ -1,0 +1,1 @@
+"""A folder of media files as a dataset that accounts for every file. Start at `load.py`."""

@@ -1,0 +1,50 @@
+"""What a folder held when `from_folder` last loaded it. A listing that is lost only makes every file count as added."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import xxhash
+
+from dscache.files import digest_json, removed_after, temporary_in
+from dscache.store.cache import Cache
+
+_SEPARATOR = "\0"  # The one character that no file's name holds.
+_SEAL_BYTES = 32
+
+
+@dataclass(frozen=True)
+class Listing:
+    names: list[str]  # Inside the folder, in order.
+    digests: list[str]  # Of each file's content.
+    stamp: str | None  # The files' joint stamp. While it is the same, so are the digests.
+    is_checked: bool  # Every file was seen to decode.
+
+
+def read(cache: Cache, subject: object) -> Listing | None:
+    """`subject` is any JSON value that tells one listing from another."""
+    try:
+        content = _path(cache, subject).read_bytes()
+    except OSError:
+        return None
+    seal, body = content[:_SEAL_BYTES], memoryview(content)[_SEAL_BYTES:]
+    if seal != xxhash.xxh3_128_hexdigest(body).encode():
+        return None
+    stamp, checked, *pairs = str(body, "utf-8").split(_SEPARATOR)
+    return Listing(pairs[: len(pairs) // 2], pairs[len(pairs) // 2 :], stamp or None, bool(checked))
+
+
+def write(cache: Cache, subject: object, listing: Listing) -> None:
+    head = [listing.stamp or "", "checked" if listing.is_checked else ""]
+    body, path = _SEPARATOR.join([*head, *listing.names, *listing.digests]).encode(), _path(cache, subject)
+    with suppress(OSError), removed_after(temporary_in(path.parent)) as temporary:  # The cache may be read-only.
+        cache.create()
+        temporary.write_bytes(xxhash.xxh3_128_hexdigest(body).encode() + body)
+        os.replace(temporary, path)
+
+
+def _path(cache: Cache, subject: object) -> Path:
+    return cache.root / "listings" / digest_json(subject)
