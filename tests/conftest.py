@@ -1,4 +1,5 @@
 import os
+import shutil
 import signal
 
 import pytest
@@ -32,3 +33,38 @@ def kernel(tmp_path, cache, monkeypatch):
     started = Kernel(tmp_path)
     yield started
     started.stop()
+
+
+@pytest.fixture(scope="session")
+def s3_server():
+    """The port of the S3 server that `.ci/run` has started, or else of one for this session."""
+    if not os.environ.get("DSCACHE_TEST_S3_PORT"):  # With that set, nothing is skipped.
+        pytest.importorskip("s3fs")
+        if not shutil.which("weed"):
+            pytest.skip("no S3 server: install SeaweedFS, so that `weed` is on PATH")
+    import buckets
+
+    with buckets.server() as port:
+        yield port
+
+
+@pytest.fixture
+def s3(s3_server, monkeypatch):
+    """An empty `buckets.Bucket`. S3 clients in this process and in those that it starts go there, and nowhere else."""
+    import buckets
+    import s3fs
+
+    for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_S3"))]:
+        monkeypatch.delenv(name)
+    with buckets.Bucket(s3_server) as bucket:
+        for name, value in bucket.env.items():
+            monkeypatch.setenv(name, value)
+        s3fs.S3FileSystem.clear_instance_cache()  # An instance keeps the endpoint that it first used.
+        yield bucket
+
+
+@pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "s3_server" in item.fixturenames:
+            item.add_marker(pytest.mark.slow)
