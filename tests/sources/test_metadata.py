@@ -114,7 +114,7 @@ def test_what_is_ambiguous_or_wrong_names_the_file_the_line_and_the_fix(root, co
 @pytest.mark.parametrize(
     ("texts", "values"),
     [
-        (["1", "-2", None], [1, -2, None]),
+        (["1", " -2 ", None], [1, -2, None]),
         (["1", "2.5", "3.0", "0.00001", "1e-12"], [1.0, 2.5, 3.0, 0.00001, 1e-12]),
         (["TRUE", "false"], [True, False]),
         *((["1", text], ["1", text]) for text in ("007", "1.10", "+47", "1e5", "1,5", "NA", "nan", "1_0", "9" * 20)),
@@ -122,8 +122,15 @@ def test_what_is_ambiguous_or_wrong_names_the_file_the_line_and_the_fix(root, co
     ],
 )
 def test_a_column_is_a_number_only_if_nothing_is_lost(texts, values):
-    found = cells.typed("column", pa.chunked_array([texts]), Account(skip=False)).to_pylist()
+    found = cells.typed("column", pa.chunked_array([texts]), Account(skip=False), semicolons=False).to_pylist()
     assert found == values and list(map(type, found)) == list(map(type, values))
+
+
+@pytest.mark.parametrize("odd", ["1.234", "1,5", "#DIV/0!"])
+def test_a_column_that_is_nearly_numbers_stays_text_and_the_verdict_says_why(root, odd):
+    (root / "b.jpg").write_bytes(b"pixels")
+    assert described(root, f"file_name;size\na.jpg;{odd}\nb.jpg;2\nsub/é.jpg;3")["size"] == [odd, "2", "3"]
+    assert last().notes == (f"The column 'size' stays text, because of the value {odd!r}.",)
 
 
 @settings(max_examples=50)

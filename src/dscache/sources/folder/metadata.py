@@ -16,7 +16,7 @@ import pyarrow as pa
 
 from dscache.errors import BadValue
 from dscache.sources.folder import cells, sheets
-from dscache.sources.folder.account import Account
+from dscache.sources.folder.account import Account, some
 from dscache.sources.folder.sheets import FILE_NAME, Sheet
 
 _FOUND_UNASKED = (".csv", ".tsv", ".jsonl", ".ndjson", ".parquet")  # A `metadata.txt` is as likely to be prose.
@@ -54,7 +54,8 @@ def read(root: str, names: list[str], given: Any, account: Account) -> Metadata 
     if not found:
         return None
     entries = _entries(found, _Names(root, names))
-    return Metadata(_joined([sheet for _, sheet in found], account), entries, set(own_files))
+    columns = _joined([sheet for _, sheet in found], account).drop_columns(FILE_NAME)
+    return Metadata(columns, entries, set(own_files))
 
 
 def _find(names: list[str], account: Account) -> list[str]:
@@ -130,24 +131,23 @@ def _file_names(sheet: Sheet) -> Iterator[tuple[int, str]]:
 
 def _joined(found: list[Sheet], account: Account) -> pa.Table:
     """Text is given its types last, so that `7` in one split and `007` in another both stay text."""
-    tables = [sheet.table.set_column(_place_of_names(sheet), FILE_NAME, pa.nulls(len(sheet.table))) for sheet in found]
-    is_all_text = all(sheet.is_text for sheet in found)
-    if not is_all_text:
-        tables = [_typed(table, account) if sheet.is_text else table for sheet, table in zip(found, tables)]
+    if all(sheet.delimiter for sheet in found):
+        semicolons = any(sheet.delimiter == ";" for sheet in found)
+        return _typed(_stacked([sheet.table for sheet in found], found), semicolons, account)
+    tables = [_typed(one.table, one.delimiter == ";", account) if one.delimiter else one.table for one in found]
+    return _stacked(tables, found)
+
+
+def _stacked(tables: list[pa.Table], found: list[Sheet]) -> pa.Table:
     try:
-        joined = pa.concat_tables(tables, promote_options="permissive")
+        return pa.concat_tables(tables, promote_options="permissive")
     except pa.ArrowException as error:
-        origins = " and ".join(sheet.origin for sheet in found[:3])
-        raise BadValue(f"{origins} disagree: {error}. Give each column one type in all files.") from error
-    return (_typed(joined, account) if is_all_text else joined).drop_columns(FILE_NAME)
+        origins = some([sheet.origin for sheet in found])
+        raise BadValue(f"The files {origins} disagree: {error}. Give each column one type in all of them.") from error
 
 
-def _place_of_names(sheet: Sheet) -> int:
-    return int(sheet.table.column_names.index(FILE_NAME))
-
-
-def _typed(table: pa.Table, account: Account) -> pa.Table:
-    columns = zip(table.column_names, table.columns)
-    return pa.table(
-        {name: column if name == FILE_NAME else cells.typed(name, column, account) for name, column in columns}
-    )
+def _typed(table: pa.Table, semicolons: bool, account: Account) -> pa.Table:
+    for index, name in enumerate(table.column_names):
+        if name != FILE_NAME:
+            table = table.set_column(index, name, cells.typed(name, table[name], account, semicolons=semicolons))
+    return table

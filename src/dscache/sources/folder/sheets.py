@@ -31,7 +31,7 @@ class Sheet:
     origin: str  # What messages call it.
     table: pa.Table
     lines: Sequence[int] | None = None  # Where each row starts, in a file of text.
-    is_text: bool = False  # Every cell is a string, as it was typed.
+    delimiter: str | None = None  # Set for a CSV file, whose cells are still strings.
 
     def place(self, row: int) -> str:
         return f"{self.origin}, row {row}" if self.lines is None else f"{self.origin}, line {self.lines[row]}"
@@ -109,7 +109,7 @@ def _read_delimited(content: bytes, origin: str) -> Sheet:
         values = [cells[index] or None if index < len(cells) else None for _, cells in records]
         if headings[index].strip() or any(values):
             columns[name] = pa.array(values, pa.string())
-    return Sheet(origin, pa.table(columns), [line for line, _ in records], is_text=True)
+    return Sheet(origin, pa.table(columns), [line for line, _ in records], delimiter)
 
 
 def _find_header(lines: list[str], origin: str) -> tuple[int, str]:
