@@ -60,11 +60,7 @@ def server():
         return
     with tempfile.TemporaryDirectory() as folder, open(Path(folder, "log"), "w") as log:
         ports = dict(zip(PORT_NAMES, _free_ports(len(PORT_NAMES))))
-        # A bucket's first volume is made at once. For six more, the default, writes would wait 15 seconds.
-        env = {**os.environ, "WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
-        with subprocess.Popen(
-            _weed_command(Path(folder), ports), cwd=folder, env=env, stdout=log, stderr=log
-        ) as process:
+        with subprocess.Popen(_weed_command(Path(folder), ports), cwd=folder, stdout=log, stderr=log) as process:
             try:
                 _wait_until_writable(process, ports["s3.port"], Path(log.name))
                 yield ports["s3.port"]
@@ -80,11 +76,7 @@ def _weed_command(folder, ports):
     (folder / "identities.json").write_text(json.dumps({"identities": [identity]}))
     command = ["weed", "server", "-s3", f"-dir={folder}", f"-s3.config={folder / 'identities.json'}"]
     command += [f"-ip={HOST}", f"-ip.bind={HOST}", "-master.telemetry=false", "-s3.port.iceberg=0"]
-    command += [
-        "-volume.max=64",
-        "-master.volumeSizeLimitMB=10000",
-        "-master.peers=none",
-    ]  # Alone, it holds no election.
+    command += ["-volume.max=64", "-master.volumeSizeLimitMB=1024", "-master.peers=none"]
     command += [f"-{part}.localSocket={folder / part}.sock" for part in ("filer", "s3")]
     return command + [f"-{name}={port}" for name, port in ports.items()]
 
@@ -101,7 +93,8 @@ def _wait_until_writable(process, port, log):
         time.sleep(0.1)
     files = client(port)
     files.mkdir(BUCKET)
-    files.pipe(f"{BUCKET}/probe", b"The first write waits for a volume.")
+    for name in ("first", "second"):  # A new server holds up its second write for about 15 seconds.
+        files.pipe(f"{BUCKET}/{name}", b"ready")
 
 
 def _listens(port):
