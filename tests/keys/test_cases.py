@@ -1,6 +1,7 @@
 """Each project in `cases/` misses exactly when its edit changes the output, and runs the same in a worker."""
 
 import json
+import sys
 
 import pytest
 import warm
@@ -36,11 +37,18 @@ def check(case, home, parents):
     return keys + [key for key in stored_keys(home / "cache") if key not in keys]
 
 
+def pin_of(case):
+    """None for a case that is newer than the release."""
+    if case.name in PINS["depend_on_python"] and not sys.version.startswith(PINS["python"] + "."):
+        return None
+    return PINS["changed"].get(case.name) or PINS["released"].get(case.name)
+
+
 class TestPlain:
     @pytest.mark.parametrize("case", PLAIN, ids=lambda case: case.name)
     def test_an_edit_misses_exactly_when_it_matters(self, case, tmp_path, parents):
         keys = check(case, tmp_path, parents)
-        pinned = PINS["changed"].get(case.name) or PINS["released"].get(case.name, keys)
+        pinned = pin_of(case) or keys
         line = f"{json.dumps(case.name)} = {json.dumps(keys)}"
         assert keys == pinned, f"Stored results would miss. If that is meant, add to [changed] in pins.toml:\n{line}"
 
@@ -55,4 +63,4 @@ class TestWithLibraries:
 def test_every_pin_belongs_to_one_case():
     names = [case.name for case in CASES]
     assert len(names) == len(set(names))
-    assert set(PINS["changed"]) <= set(PINS["released"]) <= {case.name for case in PLAIN}
+    assert {*PINS["changed"], *PINS["depend_on_python"]} <= set(PINS["released"]) <= {case.name for case in PLAIN}
