@@ -19,7 +19,7 @@ from pathlib import Path
 from datasets import Dataset, disable_progress_bars, load_from_disk
 
 import dscache
-from dscache.engine import job
+from dscache.execute import chunker
 from dscache.store import cleanup
 from dscache.store.cache import Cache
 
@@ -70,7 +70,7 @@ def perform(kind, rows, workers, folder):
 
 def writer(kind, rows, workers, folder):
     os.environ["DSCACHE_DIR"] = str(folder / "cache")
-    job.CHUNK_SECONDS = 0.002  # Commit and merge all the time.
+    chunker.CHUNK_SECONDS = 0.002  # Commit and merge all the time.
     disable_progress_bars()
     with open(os.devnull, "w") as sys.stderr:
         try:

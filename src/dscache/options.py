@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from dscache.errors import BadType, BadValue, suggest
+from dscache.failures import check_max_failures
 
 MODES = ("auto", "refresh", "verify", "cached-only")
 DRY_RUN = "dry-run"
@@ -17,6 +18,7 @@ NO_MEANING = frozenset(
 CONTROLS = frozenset(
     {"name", "ignore", "depends_on", "mode", "reuse_previous", "on_error", "executor", "hash_funcs"}
     | {"retries", "max_concurrency", "cache_dir"}
+    | {"per_row", "row_index", "accept", "max_failures", "distinct"}
 )
 FILTER = NO_MEANING - {"disable_nullable"} | CONTROLS | {"with_indices", "with_rank", "input_columns", "batched"}
 FILTER |= {"batch_size", "load_from_cache_file", "writer_batch_size", "fn_kwargs", "num_proc", "new_fingerprint"}
@@ -55,6 +57,18 @@ class Options:
     retries: int = 0
     max_concurrency: int = 16
     cache_dir: str | os.PathLike[str] | None = None
+    per_row: bool = False
+    row_index: str | None = None
+    accept: tuple[str, ...] = ()
+    max_failures: int | float | None = None
+    distinct: bool = False
+
+    desc: str | None = None
+    notes: tuple[str, ...] = ()  # For the verdict, about arguments that do nothing here.
+
+    @property
+    def has_workers(self) -> bool:
+        return bool(self.num_proc) or self.executor is not None
 
     @property
     def use_json(self) -> bool:
@@ -70,13 +84,16 @@ def parse(given: Mapping[str, Any], allowed: Collection[str], caller: str) -> Op
     known = {field.name for field in fields(Options)}
     keeps_none = ("batch_size", "on_mixed_types")
     values = {name: given[name] for name in known & given.keys() if given[name] is not None or name in keeps_none}
-    for name in ("input_columns", "remove_columns", "ignore", "depends_on"):
+    for name in ("input_columns", "remove_columns", "ignore", "depends_on", "accept"):
         if name in values:
             values[name] = listify(name, values[name])
     if _wants_refresh(given) and values.get("mode", "auto") == "auto":
         values["mode"] = "refresh"
+    values["per_row"] = bool(values.get("per_row") or values.get("row_index"))
     if values.get("features") is not None:
         values["features"] = as_features(values["features"])
+    if named := [name for name in ("cache_file_name", "cache_file_names") if given.get(name)]:
+        values["notes"] = (f"{named[0]}= is ignored. cache_dir= moves the cache, and save_to_disk writes a folder.",)
     return _checked(Options(**values))
 
 
@@ -116,7 +133,9 @@ def _checked(options: Options) -> Options:
         at_least(name, getattr(options, name), least)
     if options.batch_size is not None and not hasattr(options.batch_size, "__index__"):
         raise BadType(f"batch_size must be a whole number or None, not {options.batch_size!r}.")
-    for name, kind in (("name", str), ("new_fingerprint", str), ("fn_kwargs", Mapping), ("hash_funcs", Mapping)):
+    check_max_failures(options.max_failures)
+    kinds = {"name": str, "new_fingerprint": str, "row_index": str, "fn_kwargs": Mapping, "hash_funcs": Mapping}
+    for name, kind in kinds.items():
         if not isinstance(value := getattr(options, name), kind | None):
             raise BadType(f"{name} must be a {'str' if kind is str else 'dict'}, not {type(value).__name__}.")
     if options.executor is not None and (not hasattr(options.executor, "submit") or isinstance(options.executor, type)):

@@ -27,6 +27,11 @@ class Run:
     store: Cache | None = None
     step: StepName | None = None
     size: int = 0
+    function: str = ""
+    inputs: tuple[str, ...] = ()  # The fingerprints of the splits that went in and came out: the pipeline's edges.
+    outputs: tuple[str, ...] = ()
+    rows_in: int | None = None
+    rows_out: int | None = None
 
 
 class Display(Protocol):

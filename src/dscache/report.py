@@ -55,6 +55,7 @@ class Failure:
     row: int
     error: str
     split: str | None = None
+    path: str | None = None  # The file that the row names, if any.
 
     def __str__(self) -> str:
         return printable(f"row {self.row}{f' of {self.split}' if self.split else ''}: {self.error}")
@@ -81,6 +82,8 @@ class Report:
     action: str = "computed"  # Or "written", "would be computed", or STOPPED.
     rows_left: int = 0  # Not reached, because the step stopped.
     reason: str = ""  # Why there was work although nothing changed, such as "first run".
+    accept_token: str | None = None  # Set if an earlier version of the step has rows that this one lacks.
+    rows_changed: int | None = None  # After an edit: the rows whose result differs from the version before.
 
     @property
     def stopped(self) -> bool:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from types import FrameType
@@ -24,6 +26,16 @@ class Cell:
 cell: Cell | None = None
 namespace: dict[str, Any] | None = None  # While set, steps called from it are labelled by the variable assigned.
 inside_step: ContextVar[bool] = ContextVar("inside_step", default=False)
+
+
+@contextmanager
+def in_step() -> Iterator[None]:
+    """Calls of `Dataset` methods inside a step's function are its own business."""
+    token = inside_step.set(True)
+    try:
+        yield
+    finally:
+        inside_step.reset(token)
 
 
 def with_cell(options: dict[str, Any]) -> dict[str, Any]:

@@ -186,7 +186,8 @@ def test_no_secret_reaches_the_cache(cache, monkeypatch):
         raise ValueError(f"refused {os.environ['SERVICE_API_KEY']}")
 
     monkeypatch.setenv("SERVICE_API_KEY", "sk-abcdefghijklmnopqrstuvwx12345678")
-    cached_map(numbers(1), ask, on_error="skip")
+    with pytest.raises(DscacheError, match="refused <hidden>"):
+        cached_map(numbers(1), ask, on_error="skip")
     assert not [path for path in Path(cache).rglob("*") if path.is_file() and b"abcdefghijklmnop" in path.read_bytes()]
 
 
@@ -238,7 +239,7 @@ def test_halves_of_a_batch_serve_only_while_it_still_fails(tmp_path):
 
 
 def test_a_skipped_key_error_shows_its_key():
-    cached_map(numbers(1), lambda row: {"x": row["typo"]}, on_error="skip")
+    cached_map(numbers(2), lambda row: {"x": row["n"] or row["typo"]}, on_error="skip")
     assert last().failures[0].error == "KeyError: 'typo'"
 
 

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from support import last, numbers, on_disk
 
 from dscache import cached_filter, cached_map
-from dscache.engine import assemble
+from dscache.assemble import columns as assemble
 
 FEATURES = Features(
     {
@@ -166,6 +166,9 @@ def test_results_equal_stock_cold_warm_and_pickled(rows, more, step, edits, form
                 stock = (given_.filter if is_filter else given_.map)(function, **options, load_from_cache_file=False)
             except Exception:
                 continue  # Where only dscache succeeds, test_differences.py says what it gives.
+            if options.get("drop_last_batch") and len(data) < options["batch_size"]:
+                assert len(cached_map(given_, function, **options)) == 0  # Stock returns those rows unprocessed.
+                continue
             for warm in (False, True):
                 ours = (cached_filter if is_filter else cached_map)(
                     given_, function, **options, cache_dir=folder + "/c"

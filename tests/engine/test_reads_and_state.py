@@ -12,7 +12,7 @@ from datasets import Audio, Dataset, Features, Image, List
 from support import called, calls, last, numbers, picture, switched
 
 from dscache import DscacheError, cached_filter, cached_map
-from dscache.engine.job import Watch
+from dscache.execute.state import Watch
 
 
 @pytest.fixture(autouse=True)

@@ -14,8 +14,9 @@ from datasets import Dataset, DatasetDict, concatenate_datasets, load_from_disk
 from support import bytes_in, called, calls, last, numbers, on_disk, switched
 
 from dscache import cached_filter, cached_map
-from dscache.engine import job, merge
-from dscache.engine.step import Step
+from dscache.execute import chunker
+from dscache.execute.call import Loop
+from dscache.store import chunks, merge
 
 
 def shout(row):
@@ -139,9 +140,9 @@ def test_an_interrupt_while_committing_waits_for_the_commit(monkeypatch):
         signal.raise_signal(signal.SIGINT)
         return write(*arguments)
 
-    write = job.write_chunk
+    write = chunks.write_chunk
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(job, "write_chunk", interrupted)
+        patch.setattr(chunks, "write_chunk", interrupted)
         cached_map(numbers(50), shout)
     assert (calls(), mapped(numbers(50))) == (50, 0)
 
@@ -200,9 +201,9 @@ def test_stock_steps_after_a_refresh_are_not_stale():
 
 
 def test_a_long_job_merges_its_small_chunks(monkeypatch, cache):
-    monkeypatch.setattr(job, "CHUNK_SECONDS", 0)
+    monkeypatch.setattr(chunker, "CHUNK_SECONDS", 0)
     monkeypatch.setattr(merge, "MOST_SMALL", 8)
-    monkeypatch.setattr("dscache.engine.calls.BURST_SECONDS", 0)
+    monkeypatch.setattr("dscache.execute.call.LOOP_SECONDS", 0)
     assert mapped(numbers(60)) == 60
     assert len(list(cache.glob("recipes/*/chunks/*.arrow"))) <= 8
     assert mapped(numbers(60).shuffle(seed=0)) == 0
@@ -220,8 +221,8 @@ def test_thousands_of_scattered_calls_run_in_bulk(monkeypatch):
         return {"x": 2 * row["n"]}
 
     cached_map(numbers(20_000).select(range(0, 20_000, 2)), double)
-    stretches, perform = [], Step.perform
-    monkeypatch.setattr(Step, "perform", lambda *arguments: stretches.append(perform(*arguments)))
+    stretches, perform = [], Loop.run
+    monkeypatch.setattr(Loop, "run", lambda *arguments: stretches.append(perform(*arguments)))
     assert cached_map(numbers(20_000), double)["x"][:] == list(range(0, 40_000, 2))
     assert (last().rows_computed, len(stretches) < 1000) == (10_000, True)
 

@@ -17,7 +17,7 @@ import pytest
 from support import called, calls, calls_so_far, finish, last, numbers, run, start, tags, wait_for
 
 from dscache import DscacheError, cached_map
-from dscache.engine.workers import local
+from dscache.execute.workers import local
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
 
@@ -126,8 +126,8 @@ def test_a_map_at_import_time_runs_the_loaded_code_and_does_not_hang(method, tmp
 JOB = """
     import json, os, sys, time, dscache
     from support import called, numbers
-    from dscache.engine import job
-    job.CHUNK_SECONDS = 0.2
+    from dscache.execute import chunker
+    chunker.CHUNK_SECONDS = 0.2
 
     def work(row):
         called(os.getpid())

@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 from datasets import Dataset, DatasetDict
 
 from dscache import options as opts
-from dscache import scope
-from dscache.engine import run
-from dscache.engine.step import Step
+from dscache import run, scope
 from dscache.errors import BadType, BadValue, suggest
 from dscache.report import Report
+from dscache.sources.dataset import DatasetSource
+from dscache.step import MapStep
 from dscache.tables.view import DatasetView
 
 Data = TypeVar("Data", Dataset, DatasetDict)
@@ -68,8 +68,8 @@ def _run(dataset: Any, function: Any, options: dict[str, Any], *, is_filter: boo
     return DatasetDict(zip(dataset, results)) if isinstance(dataset, DatasetDict) else results[0]
 
 
-def _step(dataset: Any, function: Any, given: dict[str, Any], caller: str, *, is_filter: bool) -> Step:
-    sources = _sources(dataset, caller)
+def _step(dataset: Any, function: Any, given: dict[str, Any], caller: str, *, is_filter: bool) -> MapStep:
+    views = _views(dataset, caller)
     options = opts.parse(given, opts.FILTER if is_filter else opts.MAP, caller)
     if function is None and options.new_fingerprint:
         options = replace(options, mode="cached-only")
@@ -82,12 +82,12 @@ def _step(dataset: Any, function: Any, given: dict[str, Any], caller: str, *, is
         )
     if options.with_split and not isinstance(dataset, DatasetDict):
         raise BadValue("with_split=True needs a DatasetDict. Leave it out for a single Dataset.")
-    for source in sources:
-        _check_columns(source, options)
-    return Step(sources, function, options, is_filter)
+    for view in views:
+        _check_columns(view, options)
+    return MapStep(function, options, DatasetSource(views), is_filter)
 
 
-def _sources(dataset: Any, caller: str) -> list[DatasetView]:
+def _views(dataset: Any, caller: str) -> list[DatasetView]:
     splits = dataset.items() if isinstance(dataset, DatasetDict) else [(None, dataset)]
     for _, split in splits:
         if not isinstance(split, Dataset):
@@ -103,14 +103,14 @@ def _sources(dataset: Any, caller: str) -> list[DatasetView]:
     return [DatasetView(split, None if name is None else str(name)) for name, split in splits]
 
 
-def _check_columns(source: DatasetView, options: opts.Options) -> None:
+def _check_columns(view: DatasetView, options: opts.Options) -> None:
     for argument in ("input_columns", "remove_columns"):
         for name in getattr(options, argument) or ():
-            if name not in source.features:
-                owner = f"the split {source.split!r}" if source.split else "the dataset"
+            if name not in view.features:
+                owner = f"the split {view.split!r}" if view.split else "the dataset"
                 raise BadValue(
-                    f"{argument} names {name!r}, but {owner} has the columns {list(source.features)}."
-                    + suggest(name, source.features)
+                    f"{argument} names {name!r}, but {owner} has the columns {list(view.features)}."
+                    + suggest(name, view.features)
                 )
 
 

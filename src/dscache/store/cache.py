@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import os
-import re
+import shutil
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import platformdirs
 
+from dscache import contents
 from dscache.errors import BadType, StorageError
 from dscache.files import listed, read_json, read_sealed, removed_after, temporary_in, write_json, write_sealed, writing
+from dscache.store import format
+from dscache.store.format import FORMAT, KEY, RowCheck
 
-FORMAT = 1
-KEY = re.compile(r"[0-9a-f]{32}")
+__all__ = ["FORMAT", "KEY", "Cache", "Version", "refuse_newer"]
+
 MARKER = "dscache.json"
 
 
@@ -36,6 +41,9 @@ class Cache:
     def digests(self) -> Path:
         return self.root / "digests"
 
+    def keeping_digests(self, *, read_only: bool = False) -> AbstractContextManager[None]:
+        return contents.kept_in(self.digests, read_only=read_only)
+
     def version(self, key: str) -> Version:
         return Version(self, key)
 
@@ -44,7 +52,7 @@ class Cache:
 
     def create(self) -> None:
         if not read_json(self.root / MARKER):
-            write_json(self.root / MARKER, {"format": FORMAT}, sync=False)
+            write_json(self.root / MARKER, format.dump_marker(), sync=False)
 
 
 @dataclass(frozen=True)
@@ -66,6 +74,9 @@ class Version:
     def results(self) -> Path:
         return self.folder / "results"
 
+    def exists(self) -> bool:
+        return self.folder.exists()
+
     def recipe(self) -> dict[str, Any] | None:
         return read_sealed(self.folder / "recipe.json")
 
@@ -81,11 +92,40 @@ class Version:
     def state(self) -> list[str]:
         """What the function was once seen to change. Chunks of such a recipe are never reused."""
         path = self.folder / "state.json"
-        return list((read_json(path) or {}).get("names") or ["what it captured"]) if path.exists() else []
+        return format.load_state(read_json(path)) if path.exists() else []
 
     def mark_stateful(self, names: list[str]) -> None:
         with writing(self.store.root):
-            write_json(self.folder / "state.json", {"names": names})
+            write_json(self.folder / "state.json", format.dump_state(names))
+
+    def refreshing_since(self) -> int | None:
+        """The start of a refresh that has not finished."""
+        return format.load_refresh(read_sealed(self.folder / "refresh.json"))
+
+    def mark_refreshing(self, since: int) -> None:
+        with writing(self.store.root):
+            write_sealed(self.folder / "refresh.json", format.dump_refresh(since))
+
+    def mark_refreshed(self) -> None:
+        with suppress(OSError):
+            (self.folder / "refresh.json").unlink()
+
+    def row_check(self) -> RowCheck | None:
+        return format.load_row_check(read_sealed(self.folder / "rows.json"))
+
+    def mark_rows_checked(self, check: RowCheck) -> None:
+        with writing(self.store.root):
+            write_sealed(self.folder / "rows.json", format.dump_row_check(check))
+
+    @contextmanager
+    def scratch(self) -> Iterator[Version]:
+        """An empty version with the same key, for calls that are only compared and then thrown away."""
+        with writing(self.store.root):
+            root = temporary_in(self.folder)
+        try:
+            yield Cache(root).version(self.key)
+        finally:
+            shutil.rmtree(root, ignore_errors=True)
 
 
 def refuse_newer(found: object, folder: Path, otherwise: str) -> None:

@@ -2,78 +2,93 @@
 
 from __future__ import annotations
 
-import math
-import re
-import time
+import os
+import shutil
 from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from dscache.files import listed, read_sealed, write_sealed, writing
+from dscache.files import listed, read_sealed, removed_after, temporary_in, write_sealed, writing
+from dscache.observe.reads import Read
+from dscache.store import format
 from dscache.store.cache import Version
+from dscache.store.format import CALLS, CHUNK_NAME, FACTS, ROWS, SHAPE, Legend, Manifest, RunId
 from dscache.store.streams import StreamFile, is_intact, read_stream
 from dscache.tables import arrays
-
-NAME = re.compile(r"(run|refresh)-(\d+)-[0-9a-f]{32}")
-SHAPE = "shape"
-SPLIT = -1  # In place of a count of outputs: this batch failed, and its halves are calls of their own.
-CALLS = pa.schema(
-    {
-        "low": pa.uint64(),
-        "high": pa.uint64(),
-        "start": pa.int64(),
-        "length": pa.int32(),
-        "outputs": pa.int32(),
-        "signature": pa.int64(),
-        "reads": pa.large_string(),
-    }
-)
-Legend = dict[str, dict[str, Any]]  # "signatures", "shapes" and "variants", each by its id.
 
 
 @dataclass(frozen=True)
 class Content:
-    """What a chunk holds, or a part of it on the way there."""
+    """Some finished calls, on their way into a chunk."""
 
     calls: pa.RecordBatch
     outputs: list[pa.RecordBatch]
     legend: Legend
     seconds: float
     use_json: bool | None = None  # Set if mixed types were met, so that the option made a difference.
+    rows: pa.Array | None = None  # The column `ROWS`, if these calls have it.
+
+    @property
+    def nbytes(self) -> int:
+        return int(self.calls.nbytes + sum(batch.nbytes for batch in self.outputs))
 
 
 @dataclass(frozen=True)
-class Chunk:
-    """A manifest."""
+class Chunk(Manifest):
+    """A manifest, and the way to the file that it vouches for."""
 
     folder: Path
-    run: int  # Calls of lower runs are used first. A refresh has a negative one.
-    size: int
-    checksum: str
-    rows: int
-    calls_at: int
-    seconds: float
-    reads: list[list[str]]
-    legend: Legend
-    use_json: bool | None
 
     @property
     def path(self) -> Path:
-        return self.folder / f"{'refresh' if self.run < 0 else 'run'}-{abs(self.run)}-{self.checksum}.arrow"
+        return self.folder / f"{self.stem}.arrow"
 
     @property
     def manifest(self) -> Path:
-        return self.path.with_suffix(".json")
+        return self.folder / f"{self.stem}.json"
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        return self.legend.get(FACTS, {})
+
+    def with_facts(self, facts: dict[str, Any]) -> Chunk:
+        return replace(self, legend={**self.legend, FACTS: {**self.facts, **facts}})
 
     def calls(self, name: str) -> pa.Array:
         """One column of its calls."""
+        return self._row_calls(name) if format.AS_ROWS in self.facts else self._stored_calls(name)
+
+    def _stored_calls(self, name: str) -> pa.Array:
         column = arrays.join(read_stream(self.path, self.calls_at, [CALLS.get_field_index(name)])[0].chunks)
         return pa.array(np.cumsum(column.to_numpy())) if name == "start" else column
+
+    def batch_rows(self) -> pa.Array | None:
+        """The column `ROWS` of its calls, if it has one."""
+        calls = read_stream(self.path, self.calls_at)
+        return arrays.join(calls[ROWS.name].chunks) if ROWS.name in calls.column_names else None
+
+    def _row_calls(self, name: str) -> pa.Array:
+        """A batch becomes a call for each row. One that kept nothing about its rows stays, and matches no row."""
+        rows, stored = self.batch_rows(), self._stored_calls(name)
+        if rows is None:
+            return stored
+        is_spread = ~arrays.null_mask(rows)
+        counts = np.where(is_spread, np.diff(arrays.offsets_of(rows)), 1)
+        batch_of = np.repeat(np.arange(len(rows)), counts)
+        places = np.flatnonzero(is_spread[batch_of])
+        column = stored.take(batch_of)
+        if name == "signature":
+            return column
+        if name == "start":
+            return pa.array(arrays.ranges(stored.to_numpy(), counts))
+        is_count = name in ("length", "outputs")
+        own = pa.array(np.ones(len(places), np.int32)) if is_count else rows.flatten().field(name)
+        others = np.flatnonzero(~is_spread[batch_of])
+        return arrays.interleave([(places, own), (others, column.take(others))], len(column), column.type)
 
     def outputs(self) -> pa.Table:
         return read_stream(self.path)
@@ -87,39 +102,54 @@ class Chunk:
     def content(self) -> Content:
         outputs = self.outputs()
         columns = {**dict(zip(outputs.column_names, outputs.columns)), SHAPE: self.shapes(outputs)}
-        calls = pa.record_batch(list(map(self.calls, CALLS.names)), schema=CALLS)
-        return Content(calls, pa.table(columns).to_batches(), self.legend, self.seconds, self.use_json)
+        calls = pa.record_batch(list(map(self._stored_calls, CALLS.names)), schema=CALLS)
+        batches = pa.table(columns).to_batches()
+        return Content(calls, batches, self.legend, self.seconds, self.use_json, self.batch_rows())
 
 
-def write_chunk(version: Version, run: int, parts: Sequence[Content], reads: Sequence[Sequence[str]]) -> Chunk:
-    legend: Legend = {"signatures": {}, "shapes": {}, "variants": {}}
-    for part in parts:
-        for table, entries in part.legend.items():
-            legend[table].update(entries)
-    batches = [batch for part in parts for batch in part.outputs if batch.num_rows]
+def write_chunk(version: Version, run: RunId, contents: Sequence[Content], reads: Sequence[Read]) -> Chunk:
+    legend = _joined_legend(contents)
+    batches = [batch for content in contents for batch in content.outputs if batch.num_rows]
     columns = {field.name: field.type for batch in batches for field in batch.schema}
     schema = pa.schema({name: kind for name, kind in columns.items() if name != SHAPE or len(legend["shapes"]) > 1})
-    calls = pa.Table.from_batches([part.calls for part in parts], CALLS).combine_chunks()
-    calls = calls.set_column(2, "start", pa.array(np.diff(calls["start"].to_numpy(), prepend=0)))  # Packs to nothing.
+    calls = _joined_calls(contents)
     with writing(version.store.root), StreamFile(version.chunks) as file:
         file.append(schema, arrays.rebatch([_padded(batch, schema) for batch in batches if len(schema)]))
         calls_at = file.size
-        file.append(CALLS, calls.to_batches(), compress=True)
-        manifest: dict[str, Any] = {
-            "run": run,
-            "size": file.size,
-            "checksum": file.checksum,
-            "rows": sum(batch.num_rows for batch in batches),
-            "calls_at": calls_at,
-            "seconds": sum(part.seconds for part in parts),
-            "reads": [list(read) for read in reads],
-            "legend": legend,
-            "use_json": next((part.use_json for part in parts if part.use_json is not None), None),
-        }
-        chunk = Chunk(version.chunks, **manifest)
+        file.append(calls.schema, calls.to_batches(), compress=True)
+        chunk = Chunk(
+            run=run,
+            size=file.size,
+            checksum=file.checksum,
+            rows=sum(batch.num_rows for batch in batches),
+            calls_at=calls_at,
+            seconds=sum(content.seconds for content in contents),
+            reads=list(reads),
+            legend=legend,
+            use_json=next((content.use_json for content in contents if content.use_json is not None), None),
+            folder=version.chunks,
+        )
         file.publish(chunk.path)
-        write_sealed(chunk.manifest, manifest)
+        write_sealed(chunk.manifest, format.dump_manifest(chunk))
     return chunk
+
+
+def _joined_legend(contents: Sequence[Content]) -> Legend:
+    legend: Legend = {"signatures": {}, "shapes": {}, "variants": {}}
+    for content in contents:
+        for table, entries in content.legend.items():
+            legend.setdefault(table, {}).update(entries)
+    return legend
+
+
+def _joined_calls(contents: Sequence[Content]) -> pa.Table:
+    calls = pa.Table.from_batches([content.calls for content in contents], CALLS).combine_chunks()
+    steps = np.diff(calls["start"].to_numpy(), prepend=0)  # Differences compress to almost nothing.
+    calls = calls.set_column(CALLS.get_field_index("start"), "start", pa.array(steps))
+    if all(content.rows is None for content in contents):
+        return calls
+    rows = [pa.nulls(len(each.calls), ROWS.type) if each.rows is None else each.rows for each in contents]
+    return calls.append_column(ROWS, arrays.join(rows))
 
 
 def _padded(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
@@ -128,16 +158,32 @@ def _padded(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
     return pa.RecordBatch.from_arrays(columns, schema=schema)
 
 
+def copy_chunk(chunk: Chunk, version: Version, run: RunId) -> Chunk:
+    """Give another version the same calls. Where files can be linked, that takes no space."""
+    copy = replace(chunk, run=run, folder=version.chunks)
+    with writing(version.store.root), removed_after(temporary_in(version.chunks)) as temporary:
+        try:
+            os.link(chunk.path, temporary)
+        except OSError:
+            shutil.copyfile(chunk.path, temporary)
+        os.replace(temporary, copy.path)
+        write_sealed(copy.manifest, format.dump_manifest(copy))
+    return copy
+
+
 def manifests(version: Version) -> list[Path]:
-    return [path for path in listed(version.chunks) if path.suffix == ".json" and NAME.fullmatch(path.stem)]
+    return [path for path in listed(version.chunks) if path.suffix == ".json" and CHUNK_NAME.fullmatch(path.stem)]
 
 
-def read_chunk(manifest: Path) -> Chunk | None:
-    body = read_sealed(manifest)
-    if not body or body.keys() != {field.name for field in fields(Chunk)} - {"folder"}:
-        return None
-    chunk = Chunk(manifest.parent, **body)
-    return chunk if chunk.manifest == manifest else None
+def runs(version: Version) -> set[RunId]:
+    """The runs that have written chunks, from the names of the files alone."""
+    names = (path.stem.split("-") for path in manifests(version))
+    return {RunId(int(started), kind == "refresh") for kind, started, _ in names}
+
+
+def read_chunk(path: Path) -> Chunk | None:
+    manifest = format.load_manifest(read_sealed(path) or {})
+    return Chunk(**vars(manifest), folder=path.parent) if manifest and manifest.stem == path.stem else None
 
 
 def load_chunks(version: Version) -> tuple[list[Chunk], int]:
@@ -147,38 +193,15 @@ def load_chunks(version: Version) -> tuple[list[Chunk], int]:
         chunk = read_chunk(manifest)
         if chunk and is_intact(chunk.path, chunk.size, chunk.checksum):
             sound.append(chunk)
-        else:
-            damaged += manifest.exists()  # Otherwise it has just been merged.
-    since = refreshing_since(version)
-    return sorted(sound, key=lambda chunk: (-chunk.run >= since, chunk.run)), damaged
+        elif manifest.exists():  # Otherwise it has just been merged.
+            damaged += 1
+    since = version.refreshing_since()
+    return sorted(sound, key=lambda chunk: _precedence(chunk.run, since)), damaged
 
 
-def refreshing_since(version: Version) -> float:
-    """The start of a refresh that has not finished, or infinity. Its calls replace no others until it has."""
-    return (read_sealed(version.folder / "refresh.json") or {}).get("since", math.inf)  # type: ignore[no-any-return]
-
-
-def is_half_refreshed(version: Version) -> bool:
-    """Whether an unfinished refresh has earlier calls to replace."""
-    since = refreshing_since(version)
-    return since < math.inf and any(int(path.stem.split("-")[1]) < since for path in manifests(version))
-
-
-def finish_refresh(version: Version) -> None:
-    with suppress(OSError):
-        (version.folder / "refresh.json").unlink()
-
-
-def last_refresh(version: Version, before: float = math.inf) -> int:
-    names = (NAME.fullmatch(path.stem) for path in manifests(version) if path.name.startswith("refresh"))
-    return max((int(name[2]) for name in names if name and int(name[2]) < before), default=0)
-
-
-def new_run(version: Version, *, refresh: bool) -> int:
-    if not refresh:
-        return time.time_ns()
-    started = max(time.time_ns(), last_refresh(version) + 1)
-    if refreshing_since(version) > started:
-        with writing(version.store.root):
-            write_sealed(version.folder / "refresh.json", {"since": started})
-    return -started
+def _precedence(run: RunId, refreshing_since: int | None) -> tuple[int, int]:
+    """Finished refreshes come first, the newest leading. Then other runs, oldest first. An unfinished one is last."""
+    if not run.is_refresh:
+        return 1, run.started
+    is_unfinished = refreshing_since is not None and run.started >= refreshing_since
+    return 2 if is_unfinished else 0, -run.started

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from dscache.errors import DscacheError, StorageError
 from dscache.files import is_writable, listed
-from dscache.store import inventory, locks
+from dscache.store import history, inventory, locks
 from dscache.store.cache import KEY, Cache
 from dscache.store.chunks import read_chunk
 from dscache.store.history import Record
@@ -181,9 +181,7 @@ def _delete_version(entry: Entry, *, keep_data: bool) -> None:
 
 def forget(store: Cache, records: list[Record]) -> None:
     for record in records:
-        with suppress(OSError):
-            record.path(store).unlink()
-            record.path(store).parent.rmdir()
+        history.forget(store, record)
 
 
 def _tidy(store: Cache, busy: set[str]) -> None:

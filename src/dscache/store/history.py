@@ -2,74 +2,62 @@
 
 from __future__ import annotations
 
-import os
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
-from dscache.files import digest_json, listed, modified, read_sealed, write_sealed
+from dscache.files import listed, modified, read_sealed, write_sealed
 from dscache.report import Report
-from dscache.store.cache import KEY, Cache
+from dscache.store import format
+from dscache.store.cache import Cache
+from dscache.store.format import KEY, Record, StepName
+
+__all__ = ["Record", "StepName", "find", "forget", "records", "save"]
 
 KEPT_FAILURES = 1000
+_FURTHER = ".facts"
 
 
-@dataclass(frozen=True)
-class StepName:
-    id: str
-    project: str
-    label: str
-    function: str
-
-    @classmethod
-    def here(cls, label: str, function: str) -> StepName:
-        project = os.getcwd()
-        return cls(digest_json([project, label, function]), os.path.basename(project), label, function)
-
-    @property
-    def is_here(self) -> bool:
-        return self == self.here(self.label, self.function)
-
-
-@dataclass(frozen=True)
-class Record:
-    step: StepName
-    key: str
-    time: float
-    finished: bool
-    rows: int
-    fingerprints: list[str]  # Of the result's splits.
-    traits: list[str]  # Digests of the function's own code, the input, and the input's column names.
-    report: Report
-    last_work: Report  # The latest report that was not a hit, which has the reasons.
-
-    def path(self, store: Cache) -> Path:
-        return store.root / "steps" / self.step.id / f"{self.key}.json"
+def _path(store: Cache, step: StepName, key: str) -> Path:
+    return store.root / "steps" / step.id / f"{key}.json"
 
 
 def save(store: Cache, record: Record) -> None:
     """History only explains results, so a folder that cannot take it still serves them."""
-    reports = {name: getattr(record, name) for name in ("report", "last_work")}
-    short = {name: replace(report, failures=report.failures[:KEPT_FAILURES]) for name, report in reports.items()}
+    body, further = format.dump_record(
+        replace(record, report=_short(record.report), last_work=_short(record.last_work))
+    )
+    path = _path(store, record.step, record.key)
     with suppress(OSError):
-        write_sealed(record.path(store), asdict(replace(record, **short)), sync=False)
+        write_sealed(path.with_suffix(_FURTHER), further, sync=False)
+        write_sealed(path, body, sync=False)
+
+
+def _short(report: Report) -> Report:
+    return replace(report, failures=report.failures[:KEPT_FAILURES])
+
+
+def forget(store: Cache, record: Record) -> None:
+    path = _path(store, record.step, record.key)
+    for remove in (path.unlink, path.with_suffix(_FURTHER).unlink, path.parent.rmdir):
+        with suppress(OSError):
+            remove()
 
 
 def _read(path: Path) -> Record | None:
-    body = read_sealed(path) if path.suffix == ".json" else None
+    body = read_sealed(path)
     if not body or not KEY.fullmatch(path.stem) or (body["key"], body["step"]["id"]) != (path.stem, path.parent.name):
         return None
-    reports = {name: Report.from_json(body[name]) for name in ("report", "last_work")}
-    return Record(**{**body, **reports, "step": StepName(**body["step"])})
+    return format.load_record(body, read_sealed(path.with_suffix(_FURTHER)))
 
 
 def find(store: Cache, step: StepName, key: str) -> Record | None:
-    return _read(store.root / "steps" / step.id / f"{key}.json")
+    return _read(_path(store, step, key))
 
 
 def records(store: Cache, step: StepName | None = None, most: int | None = None) -> list[Record]:
     """Newest first. `most` picks by the times of the files, and so saves reading a long history."""
     folders = [store.root / "steps" / step.id] if step else listed(store.root / "steps")
-    paths = [path for folder in folders for path in listed(folder)]
+    paths = [path for folder in folders for path in listed(folder) if path.suffix == ".json"]
     chosen = sorted(paths, key=modified)[-most:] if most and len(paths) > most else paths
     return sorted(filter(None, map(_read, chosen)), key=lambda record: -record.time)

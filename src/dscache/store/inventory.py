@@ -14,11 +14,12 @@ from dscache.contents import checksum
 from dscache.files import TEMPORARY, listed, modified, read_sealed
 from dscache.store import chunks, history
 from dscache.store.cache import KEY, Cache, Version
+from dscache.store.format import CHUNK_NAME
 from dscache.store.history import Record
 from dscache.store.streams import is_intact
 
 KEPT_RESULTS = 8  # Older layouts of a version go with the debris. They can be assembled again without a call.
-_FACTS = ("recipe.json", "state.json", "refresh.json")
+_FACTS = ("recipe.json", "state.json", "refresh.json", "rows.json")
 _STOCK = re.compile(r"cache-[\w.-]+\.arrow|tmp[a-z0-9_]{8}")
 
 
@@ -76,7 +77,7 @@ def own_files(version: Version) -> list[Path]:
     if any(folder.is_symlink() for folder in (version.folder, version.chunks, version.results)):
         return []
     files = [path for path in listed(version.folder) if path.name in _FACTS or is_temporary(path)]
-    for folder, name in ((version.chunks, chunks.NAME), (version.results, KEY)):
+    for folder, name in ((version.chunks, CHUNK_NAME), (version.results, KEY)):
         for path in listed(folder):
             ours = path.suffix in (".arrow", ".json") and name.fullmatch(path.stem)
             if ours or is_temporary(path) or _is_stock(path):

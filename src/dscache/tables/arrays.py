@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-SLAB_BYTES = 8 << 20
+BLOCK_BYTES = 8 << 20
 SMALL_BYTES = 1 << 20
-SLAB_ROWS = 1 << 15
+BLOCK_ROWS = 1 << 15
 JOIN_BYTES = 64 << 20  # More than this stays in pieces, well clear of Arrow's 2 GiB.
 ROW_BYTES = 2**31 - 2  # What one Arrow value can hold.
 
@@ -127,8 +127,8 @@ def cuts(weights: np.ndarray, limit: int | None = None, most: int | None = None)
     """Consecutive runs that weigh at most `limit` and hold at most `most` items. A heavier item stands alone."""
     total, start = running(weights), 0
     while start < len(weights):
-        fits = int(np.searchsorted(total, total[start] + (limit or SLAB_BYTES), side="right")) - 1
-        stop = min(max(fits, start + 1), start + (most or SLAB_ROWS))
+        fits = int(np.searchsorted(total, total[start] + (limit or BLOCK_BYTES), side="right")) - 1
+        stop = min(max(fits, start + 1), start + (most or BLOCK_ROWS))
         yield slice(start, stop)
         start = stop
 

@@ -27,7 +27,7 @@ def fill(rows: Iterator[Any], first: int, limit: int | None = None) -> Buffer:
     """The next rows, or none at the end. Where they are cut depends on the rows alone, never on time."""
     taken: list[dict[str, Any]] = []
     weights: list[int] = []
-    room = limit or arrays.SLAB_BYTES
+    room = limit or arrays.BLOCK_BYTES
     for row in rows:
         if not isinstance(row, Mapping) or not all(isinstance(name, str) for name in row):
             raise BadType(

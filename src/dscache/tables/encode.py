@@ -269,7 +269,7 @@ def weights(values: Values) -> np.ndarray:
         return np.full(len(values), values[:1].nbytes, np.int64)
     if len(values) and type(values[0]) is str:
         with suppress(TypeError):  # Short texts, the usual case, need no weight each.
-            if (total := sum(map(len, values))) < arrays.SLAB_BYTES:
+            if (total := sum(map(len, values))) < arrays.BLOCK_BYTES:
                 return np.full(len(values), total // len(values) + 4, np.int64)
     kinds = set(map(type, values))
     if kinds <= {int, float, bool, NoneType}:

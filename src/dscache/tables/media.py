@@ -65,8 +65,7 @@ def _backed(storage: pa.Array) -> np.ndarray:
     return np.flatnonzero(arrays.null_mask(content) & ~arrays.null_mask(path))
 
 
-def backing(storage: pa.Array) -> tuple[np.ndarray, list[str]]:
-    """The places of the values that are only a path, and those paths."""
+def _backing(storage: pa.Array) -> tuple[np.ndarray, list[str]]:
     places = _backed(storage)
     return places, storage.field("path").take(places).to_pylist() if len(places) else []
 
@@ -79,7 +78,7 @@ def count_paths(array: pa.Array, feature: hf.Feature) -> np.ndarray:
 def paths(array: pa.Array, feature: hf.Feature) -> Iterator[tuple[int, str]]:
     """The row and path of every file that a column names and does not hold."""
     for _, storage, rows in find(array, feature, np.arange(len(array))):
-        places, names = backing(storage)
+        places, names = _backing(storage)
         yield from zip(rows[places].tolist(), names)
 
 
@@ -96,7 +95,7 @@ def embed(array: pa.Array, feature: hf.Feature, contents: Mapping[str, pa.Buffer
     if not is_media(feature):
         items, offsets = arrays.unnest(array)
         return arrays.nest(embed(items, feature.feature, contents), offsets, nulls).cast(array.type)
-    places, names = backing(array)
+    places, names = _backing(array)
     if not names:
         return array
     content = [value.as_buffer() if value.is_valid else None for value in array.field("bytes")]

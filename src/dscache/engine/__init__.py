@@ -1,1 +1,0 @@
-"""Running a step: plan what is missing, call, commit, assemble."""

@@ -1,0 +1,182 @@
+"""Calling the user's function in a plain loop. All else is done only every few milliseconds, for many calls at once."""
+
+from __future__ import annotations
+
+import gc
+import inspect
+import random
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from dscache.execute.chunker import Chunker
+from dscache.execute.inputs import BY_COLUMN, Inputs, is_about_placeholder
+from dscache.execute.rows import Tracked, filled, plain_rows, tracked_rows
+from dscache.observe.hooks import observe
+from dscache.observe.reads import Read
+from dscache.sources.block import Block
+from dscache.step import MapStep
+from dscache.tables import arrays
+
+LOOP_SECONDS = 0.02  # Outputs take time to make, so this also bounds the bytes that wait as Python objects.
+QUICK_SECONDS = 0.25  # A loop that ends within this leaves too little garbage to be worth collecting.
+_jitter = random.Random()
+
+Call = Callable[[Any], Any]
+
+
+@dataclass
+class Finished:
+    """Calls of one block that have returned or raised."""
+
+    inputs: Inputs
+    calls: Sequence[int] | np.ndarray = ()  # Those that returned, one for each output.
+    outputs: list[Any] = field(default_factory=list)
+    errors: dict[int, BaseException] = field(default_factory=dict)
+    reads: dict[int, list[Read]] = field(default_factory=dict)
+    seconds: float = 0.0
+
+
+Encode = Callable[[Finished], int]  # Takes finished calls to the chunker, and returns the bytes of their outputs.
+
+
+def is_async(function: Any) -> bool:
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+
+
+def bind(step: MapStep, inputs: Inputs, rank: int | None) -> Call:
+    """The call for a row: `function(row or *input_columns, indices, rank, split, **fn_kwargs)`."""
+    function, options, block = step.function, step.options, inputs.block
+    names, kwargs, by_column = options.input_columns, options.fn_kwargs, inputs.format in BY_COLUMN
+    last = [value for value, given in ((rank, options.with_rank), (block.view.split, options.with_split)) if given]
+    if by_column and names is None and not (options.with_indices or last or kwargs):
+        return function  # type: ignore[no-any-return]
+    indices, bounds = step.indices(block.rows).tolist(), block.bounds.tolist()
+
+    def call(row: Tracked) -> Any:
+        given = row if by_column else inputs.whole(names, row.call)
+        arguments = [given] if names is None else [given[name] for name in names]
+        if options.with_indices:
+            arguments.append(indices[bounds[row.call] : bounds[row.call + 1]] if block.batched else indices[row.call])
+        return function(*arguments, *last, **kwargs)
+
+    return call
+
+
+def retries(row: Tracked, count: int) -> Iterator[float]:
+    """The pause before each further try. Asking for one undoes what the failed try did to its row."""
+    for attempt in range(count):
+        row.edits = None
+        row.inputs.release([row.call])
+        yield float(min(0.1 * 2**attempt, 30) * _jitter.uniform(0.75, 1.25))
+
+
+def _retrying(call: Call, count: int) -> Call:
+    def patient(row: Tracked) -> Any:
+        pauses = retries(row, count)
+        while True:
+            try:
+                return call(row)
+            except Exception:
+                if (pause := next(pauses, None)) is None:
+                    raise
+            time.sleep(pause)
+
+    return patient
+
+
+class Loop:
+    """Runs calls in order. It pauses on time, on the bytes to expect, and at an error, to keep the calls before it."""
+
+    def __init__(self, step: MapStep, chunker: Chunker, encode: Encode, rank: int | None) -> None:
+        self._step, self._chunker, self._encode, self._rank = step, chunker, encode, rank
+        self._most = 1  # The first call stands alone: a wrong return type and changed state show at once.
+        self._is_quick = self._fills_rows = False
+
+    def run(self, blocks: Iterable[Block]) -> None:
+        for block in blocks:
+            inputs, start = Inputs(block, for_filter=self._step.is_filter), 0
+            call = bind(self._step, inputs, self._rank)
+            call = _retrying(call, self._step.options.retries) if self._step.options.retries else call
+            rows = self._rows(inputs, call, start)
+            while start < len(block):
+                with _rare_collections() if self._is_quick else nullcontext():
+                    stop, needs_values = self._call_some(call, inputs, start, islice(rows, self._most))
+                if needs_values:
+                    self._fills_rows = True
+                    rows = self._rows(inputs, call, stop)
+                start = stop
+                self._chunker.between_calls()
+
+    def _rows(self, inputs: Inputs, call: Call, start: int) -> Iterator[Any]:
+        if self._fills_rows:
+            return map(filled, tracked_rows(inputs, start))
+        return (plain_rows(call, inputs) if call is self._step.function else None) or tracked_rows(inputs)
+
+    def _call_some(self, call: Call, inputs: Inputs, start: int, rows: Iterable[Any]) -> tuple[int, bool]:
+        """Returns the next call, and whether that one has to be made again with all its values at hand."""
+        tally, clock = _Tally(inputs, start, self._encode), time.perf_counter
+        outputs, deadline, error = tally.outputs, tally.started + LOOP_SECONDS, None
+        with observe(self._step.options.ignore) as reads:
+            try:
+                with self._chunker.calling(tally.hand_in):
+                    for row in rows:
+                        output = call(row)
+                        if reads:
+                            tally.reads[start + len(outputs)] = reads.copy()
+                            reads.clear()
+                        outputs.append(output.copy() if type(output) is dict else output)  # It may reuse one dict.
+                        if clock() > deadline:
+                            break
+            except BaseException as caught:
+                error = caught
+        stop, self._is_quick = start + len(outputs), clock() - tally.started < QUICK_SECONDS
+        needs_values = error is not None and not self._fills_rows and is_about_placeholder(error)
+        if error is None or needs_values:
+            tally.hand_in()
+        else:
+            failed, stop = min(stop, len(inputs.block) - 1), stop + 1
+            tally.reads.setdefault(failed, []).extend(reads)
+            tally.hand_in({failed: error})
+        self._most = max(arrays.BLOCK_BYTES * (stop - start) // max(tally.bytes, 1), 1)
+        return stop, needs_values
+
+
+class _Tally:
+    """The outputs of a running loop. Another thread may hand in the first of them while the loop appends more."""
+
+    def __init__(self, inputs: Inputs, first: int, encode: Encode) -> None:
+        self.outputs: list[Any] = []
+        self.reads: dict[int, list[Read]] = {}
+        self.started, self.bytes = time.perf_counter(), 0
+        self._inputs, self._first, self._encode = inputs, first, encode
+        self._handed, self._since = 0, self.started
+
+    def hand_in(self, errors: dict[int, BaseException] | None = None) -> None:
+        outputs, first = self.outputs[self._handed :], self._first + self._handed
+        if outputs or errors:
+            self._handed += len(outputs)
+            seconds, self._since = time.perf_counter() - self._since, time.perf_counter()
+            calls = np.arange(first, first + len(outputs))
+            self.bytes += self._encode(Finished(self._inputs, calls, outputs, errors or {}, self.reads.copy(), seconds))
+            self.outputs[self._handed - len(outputs) : self._handed] = [None] * len(outputs)
+
+
+@contextmanager
+def _rare_collections() -> Iterator[None]:
+    """Outputs live until they are encoded. Collecting among them finds nothing, and soon walks the whole heap."""
+    before = gc.get_threshold()
+    ours = before[0] and threading.current_thread() is threading.main_thread()
+    try:
+        if ours:
+            gc.set_threshold(max(before[0], 50_000))
+        yield
+    finally:
+        if ours:
+            gc.set_threshold(*before)

@@ -1,0 +1,174 @@
+"""Calling an `async def`, on a loop in another thread, since a kernel's own loop is busy running the cell."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import queue
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future
+from functools import cache
+from typing import Any
+
+from dscache.execute.call import LOOP_SECONDS, Call, Encode, Finished, bind, retries
+from dscache.execute.chunker import Chunker
+from dscache.execute.inputs import Inputs
+from dscache.execute.rows import Tracked, tracked_rows
+from dscache.observe.hooks import observe
+from dscache.sources.block import Block
+from dscache.step import MapStep
+
+GRACE_SECONDS = 5.0  # After an error or SIGTERM, calls in flight get this long to finish and be kept.
+DRAIN_SECONDS = 8.0  # A stuck call holds up the others for no longer than this.
+WAITING = "Waiting for the calls in flight, to keep them. Interrupt again to stop at once."
+
+
+@cache
+def _loop(pid: int) -> asyncio.AbstractEventLoop:
+    """One loop for the life of a process, because clients and semaphores stay bound to the first that they meet."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="dscache-async", daemon=True).start()
+    return loop
+
+
+class Flight:
+    """Keeps `max_concurrency` calls in flight, and encodes them in the order in which they finish."""
+
+    def __init__(self, step: MapStep, chunker: Chunker, encode: Encode, rank: int | None) -> None:
+        self._step, self._chunker, self._encode, self._rank = step, chunker, encode, rank
+        self._waiting: Iterator[tuple[Call, Tracked]] = iter(())
+        self._flying: dict[tuple[int, int], Future[None]] = {}
+        self._landed: queue.SimpleQueue[Finished] = queue.SimpleQueue()
+        self._fatal: Finished | None = None
+        self._draining_since: float | None = None  # While set, no call is launched.
+        self._started = self._trusted_until = time.perf_counter()
+
+    def run(self, blocks: Iterable[Block]) -> None:
+        self._waiting, self._chunker.watch.in_flight = self._calls(blocks), True
+        self._draining_since = None
+        try:
+            while self._fatal is None and self._launch():
+                self._collect()
+                self._checkpoint()
+        except KeyboardInterrupt:
+            self._chunker.note(WAITING)
+            self._land(float("inf"))
+            raise
+        except BaseException:
+            self._land(GRACE_SECONDS)
+            raise
+        else:
+            self._land(GRACE_SECONDS)
+        finally:
+            for future in self._flying.values():
+                future.cancel()
+            self._chunker.watch.in_flight = bool(self._flying)
+        if self._fatal:
+            self._encode(self._fatal)
+
+    def _calls(self, blocks: Iterable[Block]) -> Iterator[tuple[Call, Tracked]]:
+        for block in blocks:
+            inputs = Inputs(block, for_filter=self._step.is_filter)
+            call = bind(self._step, inputs, self._rank)
+            yield from ((call, row) for row in tracked_rows(inputs))
+
+    def _launch(self) -> bool:
+        """Whether any call is in flight afterwards."""
+        while self._has_room() and (item := next(self._waiting, None)):
+            future = asyncio.run_coroutine_threadsafe(self._fly(*item), _loop(os.getpid()))
+            self._flying[id(item[1].inputs), item[1].call] = future
+        return bool(self._flying)
+
+    def _has_room(self) -> bool:
+        is_open = self._fatal is None and self._draining_since is None
+        return is_open and len(self._flying) < self._step.options.max_concurrency
+
+    async def _fly(self, call: Call, row: Tracked) -> None:
+        finished, started = Finished(row.inputs), time.perf_counter()
+        with observe(self._step.options.ignore) as reads:
+            try:
+                finished.outputs.append(await self._patiently(call, row))
+                finished.calls = [row.call]
+            except BaseException as error:
+                finished.errors[row.call] = error
+        finished.reads = {row.call: list(reads)} if reads else {}
+        finished.seconds = (time.perf_counter() - started) / max(len(self._flying), 1)
+        self._landed.put(finished)
+
+    async def _patiently(self, call: Call, row: Tracked) -> Any:
+        pauses = retries(row, self._step.options.retries)
+        while True:
+            try:
+                return await call(row)
+            except Exception:
+                if (pause := next(pauses, None)) is None:
+                    raise
+            await asyncio.sleep(pause)
+
+    def _collect(self) -> None:
+        """Encode the calls that finish within a few milliseconds. The first fatal error is held back."""
+        by_block: dict[int, Finished] = {}
+        until = time.perf_counter() + LOOP_SECONDS
+        while self._flying and (time.perf_counter() < until or not self._landed.empty()):
+            try:
+                one = self._landed.get(timeout=LOOP_SECONDS)
+            except queue.Empty:
+                break
+            self._flying.pop((id(one.inputs), [*one.calls, *one.errors][0]))
+            if any(map(self._is_fatal, one.errors.values())):
+                self._fatal = self._fatal or one
+            else:
+                _merge(by_block.setdefault(id(one.inputs), Finished(one.inputs)), one)
+            if time.perf_counter() < until and not one.errors:
+                self._launch()
+        for finished in by_block.values():
+            self._encode(finished)
+        with self._chunker.interrupts.allowed():
+            pass
+
+    def _is_fatal(self, error: BaseException) -> bool:
+        return self._step.options.on_error == "raise" or not isinstance(error, Exception)
+
+    def _land(self, seconds: float) -> None:
+        self._draining_since = time.perf_counter()
+        if self._flying and self._is_trusted():
+            self._chunker.commit()  # Whoever is stopping the step may not wait.
+        while self._flying and time.perf_counter() < self._draining_since + seconds:
+            self._collect()
+            if self._chunker.is_due and self._is_trusted():
+                self._chunker.commit()
+
+    def _is_trusted(self) -> bool:
+        return time.perf_counter() < self._trusted_until or self._chunker.watch.sees_nothing_new()
+
+    def _checkpoint(self) -> None:
+        """If calls in flight look like state, only a check after they have all landed can tell."""
+        chunker, now = self._chunker, time.perf_counter()
+        if self._draining_since is not None:
+            if not self._flying or now > self._draining_since + DRAIN_SECONDS:
+                self._check_landed()
+        elif chunker.is_due and self._is_trusted():
+            chunker.commit()
+        elif chunker.is_due:
+            self._draining_since = now
+            self._checkpoint()
+        chunker.between_calls()
+
+    def _check_landed(self) -> None:
+        """Draining costs throughput, so a check stands for as long again as the step has run."""
+        watch = self._chunker.watch
+        watch.in_flight = bool(self._flying)
+        watch.check()
+        watch.in_flight, self._draining_since = True, None
+        self._trusted_until = 2 * time.perf_counter() - self._started
+        self._chunker.commit()
+
+
+def _merge(finished: Finished, one: Finished) -> None:
+    finished.calls = [*finished.calls, *one.calls]
+    finished.outputs += one.outputs
+    finished.errors.update(one.errors)
+    finished.reads.update(one.reads)
+    finished.seconds += one.seconds

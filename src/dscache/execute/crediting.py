@@ -1,0 +1,110 @@
+"""Which of the files that were read belong to one call alone: those that its row names, and those that it made."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from dscache.execute.call import Finished
+from dscache.execute.outputs import Group
+from dscache.observe.credit import ReadCredit, Value, sample_texts, texts_in
+from dscache.observe.reads import Read, path_of, read_file
+from dscache.sources.block import Block
+from dscache.step import MapStep
+from dscache.tables import arrays, hf, media
+
+Reads = dict[int, list[Read]]  # By the number of a call in its block.
+
+
+class Crediting:
+    def __init__(self, step: MapStep, credit: ReadCredit) -> None:
+        self._step, self._credit = step, credit
+
+    def of_calls(self, finished: Finished) -> Reads:
+        """The reads that belong to each call alone. `ReadCredit` keeps the others."""
+        inputs, credit = finished.inputs, self._credit
+        has_media = any(media.holds(inputs.view.features[name]) for name in list(inputs))
+        if not (has_media or credit.has_named or any(map(credit.is_news, finished.reads.values()))):
+            return {}
+        calls = sorted({*map(int, finished.calls), *finished.errors})
+        own = (
+            (call, self._own(inputs.block, call, inputs.read_by(call), finished.reads.get(call, []))) for call in calls
+        )
+        return {call: reads for call, reads in own if reads}
+
+    def of_rows(self, finished: Finished, batches: Reads) -> Reads:
+        """What belongs to some batches, shared out among their rows."""
+        block, found = finished.inputs.block, {}
+        for call, reads in batches.items():
+            names, known = finished.inputs.read_by(call), _files(reads)
+            for row in range(block.bounds[call], block.bounds[call + 1]):
+                found[row] = self._media(block.by_row, row, names, known) + self._named(block.by_row, row, names, [])
+        return found
+
+    def _own(self, block: Block, call: int, names: list[str], seen: list[Read]) -> list[Read]:
+        own = self._media(block, call, names, _files(seen))
+        known = set(own)
+        return own + self._named(block, call, names, [read for read in seen if read not in known])
+
+    def _media(self, block: Block, call: int, names: list[str], known: dict[str | None, Read]) -> list[Read]:
+        paths = (path for name in names if media.holds(block.view.features[name]) for path in _paths(block, name, call))
+        return [known.get(path) or read_file(path) for path in map(media.resolved, paths)]
+
+    def _named(self, block: Block, call: int, names: list[str], seen: list[Read]) -> list[Read]:
+        if not (seen or self._credit.has_named):
+            return []
+        values: list[Value] = [(name, text) for name in names for text in _texts(block.arrow(name, call))]
+        if self._step.options.with_indices:
+            values += [("", str(index)) for index in self._step.indices(block.rows_of(call)).tolist()]
+        return self._credit.credit(seen, values)
+
+    def add_returned(self, group: Group, seen: Reads, own: Reads, made_by: np.ndarray | None = None) -> None:
+        """Add the files that calls made and named in their outputs. For rows, `made_by` has the batch of each."""
+        credit, bounds = self._credit, arrays.running(group.counts)
+        wrote = any(read.kind == "written" for found in seen.values() for read in found)
+        for values in group.columns.values():
+            if not isinstance(values, list):
+                continue
+            credit.note_place(samples := sample_texts(values))
+            if not (wrote or any(map(credit.is_new_file, samples))):
+                continue
+            makers = group.calls if made_by is None else made_by
+            for call, maker, start, stop in zip(group.calls.tolist(), makers.tolist(), bounds, bounds[1:]):
+                texts = (text for value in values[start:stop] for text in texts_in(value, numbers=False))
+                if made := credit.returned(texts, seen.get(maker, ())):
+                    own.setdefault(call, []).extend(made)
+
+
+def _files(reads: Sequence[Read]) -> dict[str | None, Read]:
+    return {path_of(read): read for read in reads if read.kind == "file"}
+
+
+def file_named(block: Block, call: int, read: list[str], error: BaseException) -> str | None:
+    """The file that a failed row names: in a column of media, or else in a text that the call read."""
+    for name in [*read, *block.view.features]:
+        if media.holds(block.view.features[name]) and (paths := _paths(block, name, call)):
+            return next((path for path in paths if os.path.basename(path) in str(error)), paths[0])
+    texts = [text for name in read for text in _texts(block.arrow(name, call)) if "." in text or os.sep in text]
+    blamed = str(getattr(error, "filename", None) or "")
+    named = (text for text in texts if os.path.isfile(text) or blamed.endswith(text))
+    return next((blamed if blamed.endswith(text) else text for text in named), None)
+
+
+def _paths(block: Block, name: str, call: int) -> list[str]:
+    column = block.arrow(name, call)
+    found = (media.paths(chunk, block.view.features[name]) for chunk in getattr(column, "chunks", [column]))
+    return [path for paths in found for _, path in paths if not hf.is_remote_url(path)]
+
+
+def _texts(array: pa.Array | pa.ChunkedArray, depth: int = 0) -> Iterator[str]:
+    """The strings and ids in a column, which may name files."""
+    for chunk in map(arrays.plain, getattr(array, "chunks", [array])):
+        if pa.types.is_struct(chunk.type):
+            yield from (text for field in chunk.flatten() for text in _texts(field, depth))
+        elif arrays.is_list(chunk.type):
+            yield from _texts(chunk.flatten(), depth + 1)
+        elif arrays.is_text(chunk.type) or (pa.types.is_integer(chunk.type) and (not depth or len(chunk) < 64)):
+            yield from (text for value in chunk.to_pylist() for text in texts_in(value))

@@ -1,0 +1,186 @@
+"""Turning finished calls into the content of a chunk, or into the error that they end in."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from itertools import chain
+
+import numpy as np
+import pyarrow as pa
+
+from dscache.code.secrets import error_text
+from dscache.errors import BadType, BadValue, DscacheError
+from dscache.execute import pack, per_row, refusals
+from dscache.execute.call import Finished
+from dscache.execute.chunker import Chunker
+from dscache.execute.crediting import Crediting, Reads, file_named
+from dscache.execute.inputs import Inputs
+from dscache.execute.outputs import Group, grouped
+from dscache.plan.signatures import digest_block
+from dscache.sources.block import Block
+from dscache.step import MapStep
+from dscache.store.chunks import Content
+from dscache.store.format import ALONE, CALLS, FACTS, HALVED, ROWS, Legend, short_id
+from dscache.tables import arrays, encode
+
+MOST_REFUSED = 32  # Outputs that cannot be stored are sought by halving. After this many, the rest are given up.
+ROWS_SHARE = 0.03  # Of the calls' time, for digesting the rows of batches in case `per_row` is added later.
+ROWS_ALLOWANCE_SECONDS = 0.005
+
+
+@dataclass
+class _Encoding:
+    """Some finished calls, and what has been found out about them."""
+
+    finished: Finished
+    reads: Reads
+    bytes: int = 0
+    refused: list[tuple[int, DscacheError]] = field(default_factory=list)
+
+
+class Encoder:
+    def __init__(self, step: MapStep, chunker: Chunker) -> None:
+        self._step, self._options, self._chunker = step, step.options, chunker
+        self._crediting, self._modes = Crediting(step, chunker.credit), set[str]()
+        self._seconds_for_rows = ROWS_ALLOWANCE_SECONDS
+        self.halves: list[Block] = []  # Of batches that failed and may be skipped. They are still to be called.
+
+    def encode(self, finished: Finished) -> int:
+        """Hand the calls to the chunker, and return the bytes of their outputs."""
+        inputs, calls = finished.inputs, np.asarray(finished.calls, np.int64)
+        encoding = _Encoding(finished, self._crediting.of_calls(finished))
+        if len(calls):
+            self._keep(encoding, calls, finished.outputs)
+        for call, error in encoding.refused[:1]:
+            raise refusals.with_place(error, self._place(inputs.block, call))
+        refusals.refuse_some_none(self._modes)
+        for call, caught in finished.errors.items():
+            self._set_aside(encoding, call, caught)
+        inputs.release(chain(map(int, calls), finished.errors))
+        return encoding.bytes
+
+    def _place(self, block: Block, call: int) -> str:
+        positions = block.rows_of(call) + block.offset
+        first = int(positions.min())
+        if arrays.is_run(positions):
+            return self._step.source.place(first, first + len(positions))
+        return f"a batch of {len(positions)} rows, from {self._step.source.place(first, first + 1)} on"
+
+    def _set_aside(self, encoding: _Encoding, call: int, error: BaseException) -> None:
+        inputs, block = encoding.finished.inputs, encoding.finished.inputs.block
+        if not isinstance(error, Exception):
+            raise error
+        path = file_named(block, call, inputs.read_by(call), error) if block.lengths[call] == 1 else None
+        if self._options.on_error == "raise":
+            raise refusals.with_place(error, self._place(block, call) + _hint(inputs, call, error, path))
+        if block.lengths[call] == 1:
+            self._chunker.fail(self._step.failure(int(block.starts[call]) + block.offset, error_text(error), path))
+            return
+        self.halves.append(block.halved([call]))
+        if not self._step.per_row:
+            calls = np.array([call])
+            table, legend = self._calls(inputs, calls, block, calls, np.array([HALVED]), encoding.reads)
+            self._chunker.add(Content(table, [], {**legend, "variants": {}}, 0.0), 0)
+
+    def _keep(self, encoding: _Encoding, calls: np.ndarray, outputs: list[object]) -> None:
+        """An output that cannot be stored must not take its neighbours with it."""
+        kept: list[np.ndarray] = []
+        try:
+            for group in list(grouped(encoding.finished.inputs, calls, outputs, self._options)):
+                for small, weights in _cut(group):
+                    self._add(encoding, small, weights)
+                    kept.append(small.calls)
+        except (BadType, BadValue) as error:
+            if len(calls) == 1:
+                encoding.refused.append((int(calls[0]), error))
+                return
+            left = np.flatnonzero(~np.isin(calls, np.concatenate([calls[:0], *kept])))
+            for half in np.array_split(left, [len(left) // 2]):
+                if len(half) and len(encoding.refused) < MOST_REFUSED:
+                    self._keep(encoding, calls[half], [outputs[place] for place in half])
+
+    def _add(self, encoding: _Encoding, group: Group, weights: np.ndarray) -> None:
+        finished, block, made = encoding.finished, encoding.finished.inputs.block, group.calls
+        self._refuse_columns(block, group)
+        seconds, rows = finished.seconds * len(made) / len(finished.calls), None
+        if self._step.per_row:
+            group = per_row.by_row(self._step, block, group)
+            table, legend = self._row_calls(encoding, made, group)
+        else:
+            self._crediting.add_returned(group, finished.reads, encoding.reads)
+            table, legend = self._calls(finished.inputs, made, block, made, group.counts, encoding.reads)
+            rows = self._batch_rows(encoding, group, seconds) if block.batched else None
+        packer = pack.Packer(self._options.features, use_json=self._options.use_json)
+        batches = packer.batches(group.shape, group.columns, weights)
+        content = Content(table, batches, {**packer.legend, **legend}, seconds, packer.use_json, rows)
+        self._chunker.add(content, int(block.lengths[made].sum()))
+        self._modes.add(group.shape.mode)
+        encoding.bytes += int(weights.sum())
+
+    def _refuse_columns(self, block: Block, group: Group) -> None:
+        columns = group.shape.columns(block.view.features, self._options.remove_columns)
+        encode.refuse_other_columns(columns, self._options.features)
+        for place in np.flatnonzero(group.counts != block.lengths[group.calls])[:1]:
+            refusals.refuse_uneven(columns, block.lengths[group.calls[place]], group.counts[place])
+
+    def _row_calls(self, encoding: _Encoding, batches: np.ndarray, rows: Group) -> tuple[pa.RecordBatch, Legend]:
+        finished, block = encoding.finished, encoding.finished.inputs.block
+        made_by = np.repeat(batches, block.lengths[batches])
+        credited = {call: encoding.reads[call] for call in batches.tolist() if call in encoding.reads}
+        reads = self._crediting.of_rows(finished, credited)
+        self._crediting.add_returned(rows, finished.reads, reads, made_by)
+        table, legend = self._calls(finished.inputs, made_by, block.by_row, rows.calls, rows.counts, reads)
+        return table, {**legend, FACTS: {ALONE: True}} if self._step.alone else legend
+
+    def _batch_rows(self, encoding: _Encoding, group: Group, seconds: float) -> pa.Array | None:
+        """What the rows of some batches would be as calls, unless finding that out costs more than it could save."""
+        block, started = encoding.finished.inputs.block, time.perf_counter()
+        lengths = block.lengths[group.calls]
+        self._seconds_for_rows += ROWS_SHARE * seconds
+        is_slow = seconds > per_row.WORTH_KEEPING_SECONDS * lengths.sum()
+        if (group.counts != lengths).any() or not (is_slow or self._seconds_for_rows > 0):
+            return None
+        rows = replace(group, calls=block.places_of(group.calls), counts=np.ones(lengths.sum(), np.int64))
+        table, _ = self._row_calls(encoding, group.calls, rows)
+        fields = list(ROWS.type.value_type)
+        values = pa.StructArray.from_arrays([table[field.name] for field in fields], fields=fields)
+        self._seconds_for_rows -= time.perf_counter() - started
+        return pa.LargeListArray.from_arrays(arrays.running(lengths), values)
+
+    def _calls(
+        self, inputs: Inputs, made_by: np.ndarray, block: Block, calls: np.ndarray, counts: np.ndarray, reads: Reads
+    ) -> tuple[pa.RecordBatch, Legend]:
+        """The stored form of some calls of `block`. `made_by` has the real call behind each, in `inputs`."""
+        digests, ids = np.empty((2, len(calls)), np.uint64), np.empty(len(calls), np.int64)
+        signatures: dict[str, object] = {}
+        for signature, places in inputs.signatures(made_by):
+            digests[:, places] = digest_block(self._step, block, signature, calls[places])
+            ids[places] = number = short_id(signature.to_json())
+            signatures[str(number)] = signature.to_json()
+        own = pa.nulls(len(calls), pa.large_string())
+        if reads:
+            own = self._chunker.own_reads([reads.get(call, ()) for call in calls.tolist()])
+        columns = [*digests, block.starts[calls] + block.offset, block.lengths[calls], counts, ids, own]
+        return pa.record_batch(columns, schema=CALLS), {"signatures": signatures}
+
+
+def _hint(inputs: Inputs, call: int, error: Exception, path: str | None) -> str:
+    name = error.args[0] if isinstance(error, KeyError) and error.args else None
+    if isinstance(name, str) and name not in inputs.view.features and name in inputs.asked.get(call, ()):
+        return f", which has the columns {list(inputs.view.features)}"
+    return f", which names {path}" if path and path not in str(error) else ""
+
+
+def _cut(group: Group) -> Iterator[tuple[Group, np.ndarray]]:
+    """Runs of calls whose outputs are small enough to convert together, with the weight of each output row."""
+    bounds = arrays.running(group.counts)
+    weights = pack.weights(group.columns, int(bounds[-1]))
+    if weights.sum() <= arrays.BLOCK_BYTES:
+        yield group, weights
+        return
+    for cut in arrays.cuts(np.diff(arrays.running(weights)[bounds]), most=len(group.calls)):
+        rows = slice(int(bounds[cut.start]), int(bounds[cut.stop]))
+        columns = {name: values[rows] for name, values in group.columns.items()}
+        yield Group(group.shape, group.calls[cut], group.counts[cut], columns), weights[rows]

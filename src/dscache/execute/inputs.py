@@ -1,0 +1,185 @@
+"""The values that calls get, made on demand, with a note of which call looked at what."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Iterable, Iterator
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+from datasets import ClassLabel, Value
+
+from dscache.sources.block import Block
+from dscache.store.format import Signature
+from dscache.tables import arrays, hf, media
+
+
+class _Absent:
+    def __repr__(self) -> str:
+        return "<a value that dscache loads on demand>"
+
+
+DELETED: Any = _Absent()  # Also what code in C finds, if it goes around the methods of a row.
+LISTED = None  # Among the names that a call asked about: it listed them all.
+BY_COLUMN = (None, "numpy", "torch", "tensorflow", "jax")  # Other formats take all columns at once.
+
+
+def is_about_placeholder(error: BaseException) -> bool:
+    """Whether code in C, such as `pa.array([row])`, went around the methods of a row and failed on what it found."""
+    return isinstance(error, Exception) and (repr(DELETED) in str(error) or _Absent.__name__ in str(error))
+
+
+class Inputs(dict[str, tuple[Any, bytearray]]):
+    """Maps each loaded column of a block to its value for each call, and to a flag for each call that has read it."""
+
+    def __init__(self, block: Block, *, for_filter: bool) -> None:
+        super().__init__()
+        self.block, self.view, self.batched, self.for_filter = block, block.view, block.batched, for_filter
+        self.asked: dict[int, set[str | None]] = {}
+        self.edits: dict[int, dict[str, Any]] = {}
+        self.format = self.view.format["_format_type"]
+        self.placeholders = dict.fromkeys(self.view.features, DELETED)
+        options = self.view.format["_format_kwargs"]
+        self._formatter = self.format and hf.formatter(self.format, options, self.view.dataset.features)
+
+    def read_by(self, call: int) -> list[str]:
+        return [name for name, (_, readers) in list(self.items()) if readers[call]]
+
+    def signatures(self, calls: np.ndarray) -> Iterator[tuple[Signature, np.ndarray]]:
+        """Each signature among some finished calls, with their places in `calls`."""
+        readers = {name: np.frombuffer(seen, np.uint8)[calls] for name, (_, seen) in sorted(self.items())}
+        labels = np.zeros(len(calls), np.int64)
+        if self.asked:
+            kinds: dict[frozenset[str | None], int] = {}
+            asked = (frozenset(self.asked.get(call, ())) for call in calls.tolist())
+            labels = np.array([kinds.setdefault(names, len(kinds)) for names in asked], np.int64)
+        for flags in readers.values():
+            if flags.any() and not flags.all():
+                labels = np.unique(labels * 2 + flags, return_inverse=True)[1]
+        for _, places in arrays.groups(labels):
+            read = tuple(name for name, flags in readers.items() if flags[places[0]])
+            yield self._signature(read, self.asked.get(int(calls[places[0]]), set())), places
+
+    def _signature(self, read: tuple[str, ...], asked: set[str | None]) -> Signature:
+        if not read:  # It may draw a random number or ask a server, so the whole row tells it from other calls.
+            return Signature(tuple(sorted(self.view.features)), (), True)
+        if LISTED in asked:
+            return Signature(read, (), True)
+        return Signature(read, tuple(sorted(name for name in asked if name is not None and name not in read)), False)
+
+    def _is_flat(self, name: str) -> bool:
+        feature = self.view.features[name]
+        return isinstance(feature, Value | ClassLabel) and not hf.needs_decoding(feature)
+
+    def is_eager(self, name: str) -> bool:
+        """Whether the values of a column are made for all calls at once. A filter's changes to them do not count."""
+        if self.batched or self.format or name in self.block.heavy:
+            return False
+        return self._is_flat(name) or (self.for_filter and not hf.needs_decoding(self.view.features[name]))
+
+    def __missing__(self, name: str) -> tuple[Any, bytearray]:
+        if name not in self.placeholders:
+            raise KeyError(name)
+        values: Any = OnDemand(partial(self._load, name), watched=not self.for_filter, flat=self._is_flat(name))
+        if self.is_eager(name):
+            values = _python(self.block.column(name))
+        return self.setdefault(name, (values, bytearray(len(self.block))))
+
+    def _load(self, name: str, call: int) -> Any:
+        if self.format:
+            return self._formatted([name], call)[name]
+        values, feature = _python(self.block.arrow(name, call)), self.view.features[name]
+        if hf.needs_decoding(feature):
+            values = [None if value is None else hf.decode(feature, value) for value in values]
+        return values if self.batched else values[0]
+
+    def _formatted(self, names: list[str], call: int) -> Any:
+        table = pa.table(
+            {name: _as_stored(self.block.in_place(name, call), self.view.column(name).type) for name in names}
+        )
+        if self.batched or not self.for_filter:
+            return self._formatter(table, query_type="batch" if self.batched else "row")
+        batch = self._formatter.format_batch(table)  # As `Dataset.filter`, which takes its rows from batches.
+        return {name: batch[name][0] for name in getattr(batch, "column_names", getattr(batch, "columns", batch))}
+
+    def whole(self, names: tuple[str, ...] | None, call: int) -> Any:
+        """A table, a frame or the output of a transform. We cannot see into those, so all columns count as read."""
+        self.ask(call, LISTED if names is None else names[0])
+        chosen = [name for name in self.view.features if names is None or name in names]
+        for name in chosen:
+            self[name][1][call] = 1
+        return self._formatted(chosen, call)
+
+    def ask(self, call: int, name: object) -> None:
+        if name is LISTED or isinstance(name, str):
+            self.asked.setdefault(call, set()).add(name)
+
+    def on_demand(self) -> dict[str, OnDemand]:
+        return {name: values for name, (values, _) in list(self.items()) if isinstance(values, OnDemand) and values}
+
+    def release(self, calls: Iterable[int]) -> None:
+        """Forget the values of finished or failed calls, and what was done to them."""
+        held: list[dict[int, Any]] = [
+            found for values in self.on_demand().values() for found in (values, values.before)
+        ]
+        for call in calls if held or self.edits else ():
+            for found in (*held, self.edits):
+                found.pop(call, None)
+
+
+def _as_stored(array: Any, kind: pa.DataType) -> Any:
+    """A slice of an `Array2D` column has lost its type."""
+    return kind.wrap_array(array) if array.type != kind and isinstance(kind, pa.ExtensionType) else array
+
+
+def _python(array: Any) -> Any:
+    quick = arrays.is_text(array.type) or (pa.types.is_integer(array.type) and not array.null_count)
+    return array.to_numpy(zero_copy_only=False).tolist() if quick else array.to_pylist()
+
+
+class OnDemand(dict[int, Any]):
+    """Values that are costly to make or can be changed in place."""
+
+    def __init__(self, load: Any, *, watched: bool, flat: bool) -> None:
+        super().__init__()
+        self._load, self._watched, self._flat = load, watched, flat
+        self.before: dict[int, object] = {}
+
+    def __missing__(self, call: int) -> Any:
+        value = self[call] = self._load(call)
+        if self._watched:
+            self.before[call] = self._snapshot(value)
+        return value
+
+    def changed(self, call: int) -> bool:
+        now = self._snapshot(self[call])
+        try:
+            return now != self.before[call]
+        except (ValueError, TypeError, RuntimeError):  # A list of plain values now holds an array.
+            return True
+
+    def _snapshot(self, value: Any) -> object:
+        if self._flat and type(value) is list:
+            return value.copy()
+        hasher = xxhash.xxh3_128()
+        pickler = _Snapshot(SimpleNamespace(write=hasher.update), 4)
+        pickler.fast = True
+        pickler.dump(value)
+        return hasher.digest()
+
+
+class _Snapshot(pickle.Pickler):
+    def reducer_override(self, obj: Any) -> Any:
+        if obj is str:
+            return NotImplemented
+        if media.is_image(obj):
+            return str, ((obj.mode, obj.size, obj.getpalette(), xxhash.xxh3_128_digest(obj.tobytes())),)
+        if hasattr(obj, "__array__") and not isinstance(obj, type):
+            array = np.asarray(hf.to_python(obj))
+            content = array.tolist() if array.dtype.hasobject else xxhash.xxh3_128_digest(array.tobytes())
+            return str, ((array.shape, content),)
+        return str, (id(obj),)  # Dates, decimals and decoders cannot be changed.

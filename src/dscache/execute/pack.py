@@ -1,0 +1,134 @@
+"""Output values as record batches, with each value under the type that it would have had alone."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from datasets import List, Value
+
+from dscache.errors import BadValue
+from dscache.store.format import SHAPE, Legend, Shape, short_id
+from dscache.tables import arrays, encode, hf
+from dscache.tables.encode import Encoded, Inference, Mixed, Values
+
+COMPACT = {"input_ids": "int32", "attention_mask": "int8", "token_type_ids": "int8", "special_tokens_mask": "int8"}
+MOST_KINDS = 16  # Beyond this, as with dicts that count words, one variant takes all.
+Alike = tuple[np.ndarray, Encoded, bool]  # Rows, their values, and whether those came with a type.
+
+
+class Packer:
+    def __init__(self, features: Any, *, use_json: bool) -> None:
+        self._features, self._use_json = features or {}, use_json
+        self.legend: Legend = {"shapes": {}, "variants": {}}
+        self.use_json: bool | None = None
+
+    def batches(self, shape: Shape, columns: dict[str, Values], weights: np.ndarray) -> list[pa.RecordBatch]:
+        """`columns` has the values of the keys of `shape` that are not kept from the input."""
+        if len(weights) and weights.sum() <= arrays.JOIN_BYTES // 2:
+            return [self._batch(shape, columns, len(weights))]
+        cuts = arrays.cuts(weights, arrays.JOIN_BYTES // 2, len(weights))
+        return [self._batch(shape, {name: v[cut] for name, v in columns.items()}, cut.stop - cut.start) for cut in cuts]
+
+    def _batch(self, shape: Shape, columns: dict[str, Values], rows: int) -> pa.RecordBatch:
+        stored: dict[str, pa.Array] = {}
+        choices: dict[str, np.ndarray] = {}
+        labels = np.zeros(rows, np.int64)
+        for name, values in columns.items():
+            variants = self._variants(name, values)
+            choices[name] = np.zeros(rows, np.int64)
+            for variant, pieces in variants.items():
+                stored[str(variant)] = arrays.interleave(pieces, rows, pieces[0][1].type)
+                for places, _ in pieces:
+                    choices[name][places] = variant
+            if len(variants) > 1:
+                labels = labels * len(variants) + np.unique(choices[name], return_inverse=True)[1]
+                labels = np.unique(labels, return_inverse=True)[1]
+        shapes = np.zeros(rows, np.int64)
+        for _, places in arrays.groups(labels):
+            chosen = (
+                e._replace(variant=str(choices[e.name][places[0]])) if e.name in columns else e for e in shape.keys
+            )
+            shapes[places] = self._register("shapes", replace(shape, keys=tuple(chosen)).to_json())
+        return pa.record_batch({**stored, SHAPE: pa.array(shapes)})
+
+    def _register(self, table: str, entry: list[Any]) -> int:
+        number = short_id(entry)
+        self.legend[table][str(number)] = entry
+        return number
+
+    def _variants(self, name: str, values: Values) -> dict[int, list[tuple[np.ndarray, pa.Array]]]:
+        variants: dict[int, list[tuple[np.ndarray, pa.Array]]] = {}
+        try:
+            for places, (array, feature), typed in self._alike(name, values):
+                variant = self._register("variants", [name, hf.dump_feature(feature), typed])
+                variants.setdefault(variant, []).append((places, array))
+        except encode.ERRORS as error:
+            wanted = f" as {self._features[name]}" if name in self._features else ""
+            raise BadValue(
+                f"The column {name!r} cannot be stored{wanted}: {error}. Return numbers, strings, bytes, arrays, "
+                "images, or lists and dicts of those, or pass features= that fit."
+            ) from error
+        return variants
+
+    def _alike(self, name: str, values: Values) -> Iterator[Alike]:
+        everyone, feature = np.arange(len(values)), self._features.get(name)
+        if isinstance(values, pa.ChunkedArray):
+            feature = hf.feature_of(values.type) if feature is None else feature
+            array = arrays.join(values.chunks)
+            same = array.type == hf.arrow_type(feature) and name not in self._features
+            yield everyone, Encoded(array if same else hf.cast_array_to_feature(array, feature), feature), True
+        elif feature is not None:
+            yield everyone, Encoded(encode.encode_as(values, feature), feature), True
+        else:
+            try:
+                yield everyone, *self._infer(name, values, strict=True)
+            except Mixed:
+                yield from self._by_kind(name, values)
+
+    def _by_kind(self, name: str, values: Values) -> Iterator[Alike]:
+        kinds: dict[object, list[int]] = {}
+        for place, value in enumerate(values):
+            kinds.setdefault((encode.kind_of(value), name in COMPACT and _overflows(name, value)), []).append(place)
+        for places in kinds.values() if len(kinds) <= MOST_KINDS else [list(range(len(values)))]:
+            yield np.array(places), *self._infer(name, [values[place] for place in places], strict=False)
+
+    def _infer(self, name: str, values: Values, *, strict: bool) -> tuple[Encoded, bool]:
+        inference = Inference(strict=strict, use_json=self._use_json)
+        encoded = inference.build(values)
+        self.use_json = self._use_json if inference.mixed else self.use_json
+        if name in COMPACT and (feature := _compact(encoded.feature, COMPACT[name])):
+            try:
+                encoded = Encoded(encoded.array.cast(hf.arrow_type(feature)), feature)
+            except pa.ArrowInvalid:
+                if strict:
+                    raise Mixed from None
+        return encoded, inference.typed
+
+
+def _compact(feature: hf.Feature, dtype: str, depth: int = 0) -> hf.Feature | None:
+    """`datasets` stores a tokenizer's columns in smaller integers."""
+    if isinstance(feature, List) and depth < 2:
+        inner = _compact(feature.feature, dtype, depth + 1)
+        return inner and List(inner)
+    return Value(dtype) if feature == Value("int64") else None
+
+
+def _overflows(name: str, value: Any) -> bool:
+    try:
+        return bool((np.asarray(value).astype(COMPACT[name]) != value).any())
+    except encode.ERRORS:
+        return False
+
+
+def weights(columns: dict[str, Values], rows: int) -> np.ndarray:
+    total = np.zeros(rows, np.int64)
+    for values in columns.values():
+        is_arrow = isinstance(values, pa.ChunkedArray)
+        total += (
+            arrays.Column(values.chunks, values.type).measure(np.arange(rows)) if is_arrow else encode.weights(values)
+        )
+    return total

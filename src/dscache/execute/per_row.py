@@ -1,0 +1,109 @@
+"""Under `per_row`: gathering rows into batches, and telling which outputs belong to which row."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from dscache.errors import BadValue, suggest
+from dscache.execute.outputs import Group
+from dscache.sources.block import Block
+from dscache.sources.dataset import cut_by_size
+from dscache.step import MapStep
+from dscache.tables import arrays
+from dscache.tables.encode import Values
+from dscache.tables.view import DatasetView
+
+WINDOW_BATCHES = 256  # Rows are sorted by size among this many batches.
+WINDOW_ROWS = 1 << 16
+WORTH_KEEPING_SECONDS = 10e-6  # For each row of a plain batch. Above this, its digest is always kept.
+WORTH_SORTING_SECONDS = 100e-6  # For each row. A quicker function gains less than putting its rows back in order costs.
+
+
+class CannotPair(Exception):
+    """A batch came back with another count of rows, and nothing says which row gave which."""
+
+
+class Batcher:
+    """Batches rows in order at first. If the function is slow, it goes on with rows of similar size together."""
+
+    def __init__(self, step: MapStep, *, may_sort: bool) -> None:
+        self._step, self._may_sort = step, may_sort and not step.alone
+        self._read: set[str] = set()  # The columns that calls have read so far.
+        self._rows, self._seconds = 0, 0.0
+
+    def ran(self, rows: int, seconds: float, read: list[str]) -> None:
+        self._rows, self._seconds = self._rows + rows, self._seconds + seconds
+        self._read.update(read)
+
+    def blocks(self, calls: np.ndarray) -> Iterator[Block]:
+        for view, offset, own in self._step.source.by_split(calls):
+            rows = own[:, 0]
+            size = 1 if self._step.alone else self._step.batch_size or len(rows)
+            while len(rows):
+                count = size * (max(min(WINDOW_BATCHES, WINDOW_ROWS // size), 1) if self._rows else 1)
+                yield from self._window(view, offset, rows[:count], size)
+                rows = rows[count:]
+
+    def _window(self, view: DatasetView, offset: int, rows: np.ndarray, size: int) -> Iterator[Block]:
+        if self._may_sort and self._seconds > WORTH_SORTING_SECONDS * self._rows:
+            weights = view.sizes(self._read & view.features.keys(), rows)
+            rows = rows[np.argsort(-weights, kind="stable")]  # The largest first, so a lack of memory shows early.
+        starts = np.arange(0, len(rows), size)
+        bounds = np.r_[starts, len(rows)]
+        sizes = {name: np.add.reduceat(view.sizes([name], rows), starts) for name in view.features}
+        for cut, heavy in cut_by_size(sizes, lengths := np.diff(bounds)):
+            yield Block(view, offset, rows[bounds[cut.start] : bounds[cut.stop]], lengths[cut], True, heavy)
+
+
+def by_row(step: MapStep, block: Block, batches: Group) -> Group:
+    """The same outputs, with each row of `block.by_row` as a call of its own."""
+    rows, lengths = block.places_of(batches.calls), block.lengths[batches.calls]
+    if (name := step.options.row_index) and not step.is_filter and batches.counts.any():
+        places = row_places(batches, name, lengths)
+        owners = places + np.repeat(arrays.running(lengths)[:-1], batches.counts)
+        columns = batches.columns
+        if (np.diff(owners) < 0).any():
+            order = np.argsort(owners, kind="stable")
+            columns = {name: _reordered(values, order) for name, values in columns.items()}
+        return Group(batches.shape, rows, np.bincount(owners, minlength=len(rows)), columns)
+    if step.alone:
+        return Group(batches.shape, rows, batches.counts, batches.columns)
+    if (batches.counts == lengths).all():
+        return Group(batches.shape, rows, np.ones(len(rows), np.int64), batches.columns)
+    if name:
+        return Group(batches.shape, rows, np.zeros(len(rows), np.int64), batches.columns)
+    raise CannotPair
+
+
+def row_places(batches: Group, name: str, lengths: np.ndarray) -> np.ndarray:
+    """For each output row, the place of its input row in the batch."""
+    if name not in batches.columns:
+        raise BadValue(
+            f"row_index names {name!r}, but the function returned the columns {list(batches.columns)}."
+            + (suggest(name, batches.columns) or " Return that column too, and do not pop it.")
+        )
+    places = _numbers(batches.columns[name])
+    if places is None or (places < 0).any() or (places >= np.repeat(lengths, batches.counts)).any():
+        raise BadValue(
+            f"The column {name!r}, which row_index names, must give for each output row the place of its input row in "
+            f"the batch: a whole number from 0 to {int(lengths.max()) - 1}."
+        )
+    return places
+
+
+def _numbers(values: Any) -> np.ndarray | None:
+    try:
+        numbers = np.asarray(values)
+    except ValueError:
+        return None
+    return numbers.astype(np.int64) if numbers.ndim == 1 and numbers.dtype.kind in "iu" else None
+
+
+def _reordered(values: Values, order: np.ndarray) -> Values:
+    if isinstance(values, np.ndarray | pa.ChunkedArray):
+        return values.take(order, 0) if isinstance(values, np.ndarray) else values.take(order)
+    return [values[place] for place in order.tolist()]

@@ -1,0 +1,149 @@
+"""The one task that every kind of worker runs: do some calls, commit them, and answer with a small reply."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import random
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from dscache import keys
+from dscache.errors import DscacheError
+from dscache.execute.caller import new_credit, performing
+from dscache.execute.job import Job, Receipt
+from dscache.execute.state import StateFound, Watch
+from dscache.observe.credit import ReadCredit
+from dscache.ship.pack import pack
+from dscache.ship.unpack import unpack
+
+
+class WorkerTraceback(Exception):
+    """Shown as the cause of an error that was raised in a worker."""
+
+
+@dataclass(frozen=True)
+class Crash:
+    """An error as text, with its pickle where it has one."""
+
+    module: str
+    name: str
+    message: str
+    place: str
+    trace: str
+    pickled: bytes
+
+    @classmethod
+    def of(cls, error: BaseException) -> Crash:
+        try:
+            pickled = pickle.dumps(error)
+        except Exception:
+            pickled = b""
+        kind, trace = type(error), "".join(traceback.format_exception(error))
+        return cls(kind.__module__, kind.__qualname__, str(error), getattr(error, "dscache_place", ""), trace, pickled)
+
+    def error(self) -> BaseException:
+        """The same type if this process can make one with the same message."""
+        error: BaseException
+        for make in (self._by_pickle, self._by_name):
+            with suppress(Exception):
+                if isinstance(error := make(), BaseException) and str(error) == self.message:
+                    break
+        else:
+            place = "" if self.place in self.message else f" (at {self.place})"
+            error = DscacheError(f"A worker raised {self.name}: {self.message}{place}\n\n{self.trace}")
+        vars(error)["dscache_place"] = self.place
+        error.__cause__ = WorkerTraceback(f"\n{self.trace}")
+        return error
+
+    def _by_pickle(self) -> Any:
+        return pickle.loads(self.pickled)
+
+    def _by_name(self) -> Any:
+        kind: Any = sys.modules[self.module]
+        for name in self.name.split("."):
+            kind = getattr(kind, name)
+        return kind.__new__(kind, self.message)
+
+
+@dataclass
+class Reply:
+    receipt: Receipt = field(default_factory=Receipt)
+    seconds: float = 0.0
+    check_seconds: float = 0.0
+    crash: Crash | None = None
+    error: BaseException | None = None  # From a thread, where it needs no packing.
+
+
+class Stopped(BaseException):
+    """The step has ended, so nobody waits for this task."""
+
+
+@dataclass(frozen=True)
+class Runner:
+    """What a worker keeps of a job between tasks."""
+
+    job: Job
+    credit: ReadCredit
+    watch: Watch
+
+    @classmethod
+    def of(cls, job: Job, capture: keys.Capture) -> Runner:
+        credit = new_credit(job.step, capture)
+        return cls(job, credit, Watch(capture, credit, _give_up))
+
+    @classmethod
+    def unpack(cls, payload: bytes) -> Runner:
+        job: Job = unpack(payload)
+        capture = job.step.describe()
+        if capture.recipe.key != job.recipe.key:
+            changes = keys.compare(job.recipe, capture.recipe)
+            raise DscacheError(
+                f"A worker would not run what was hashed here: {'; '.join(change.headline for change in changes[:3])}. "
+                "Install the same versions of libraries on the workers, pass ignore= for what may differ, or run the "
+                "step without workers."
+            )
+        capture.clear_caches()
+        return cls.of(job, capture)
+
+    def perform(self, calls: np.ndarray, rank: int | None, wanted: Callable[[], bool] = lambda: True) -> Reply:
+        reply, started = Reply(), time.perf_counter()
+
+        def receive(receipt: Receipt) -> None:
+            reply.receipt.add(receipt)
+            if not wanted():
+                raise Stopped
+
+        try:
+            with performing(self.job, self.credit, self.watch, rank, receive) as perform:
+                perform(calls)
+        except BaseException as error:
+            reply.error = error
+        return replace(reply, seconds=time.perf_counter() - started, check_seconds=self.watch.cost)
+
+
+def _give_up(names: list[str]) -> None:
+    raise StateFound(*names)
+
+
+def portable(reply: Reply) -> Reply:
+    return replace(reply, crash=Crash.of(reply.error), error=None) if reply.error else reply
+
+
+def payload_of(job: Job) -> bytes:
+    return pack(replace(job, step=replace(job.step, options=replace(job.step.options, executor=None))))
+
+
+def reseed() -> None:
+    """A forked worker would repeat its parent's draws, and a spawned one those of a seed that was set on import."""
+    random.seed()
+    np.random.seed()
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(int.from_bytes(os.urandom(7), "little"))

@@ -1,0 +1,51 @@
+"""What the stages of one run share."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from dscache import scope
+from dscache.keys import Capture
+from dscache.progress import Progress
+from dscache.run.reasons import Past
+from dscache.step import Step
+from dscache.step.recipe import function_name
+from dscache.store import locks
+from dscache.store.cache import Cache, Version
+
+
+@dataclass(frozen=True)
+class Context:
+    step: Step
+    capture: Capture
+    version: Version
+    past: Past
+    progress: Progress
+    read_only: bool = False  # Nothing is written, and nothing is shown.
+
+    def note(self, text: str, *, urgent: bool = False) -> None:
+        self.progress.note(text, urgent=urgent and not self.read_only)
+
+    def lease(self, version: Version) -> None:
+        if not self.read_only:
+            locks.lease(version)
+
+    def create_version(self) -> None:
+        self.lease(self.version)
+        self.version.create(self.capture.recipe.to_json())
+
+
+def new_progress(step: Step) -> Progress:
+    return Progress(step.options.name or function_name(step.function), step.rows)
+
+
+def describe(step: Step, cache: Cache, progress: Progress, *, read_only: bool = False) -> Context:
+    """Work out the step's recipe, and so the version that holds its calls."""
+    capture = step.describe()
+    scope.check_ignored(capture.unmatched)
+    version = cache.version(capture.recipe.key)
+    past = Past.of(step, progress.name, capture.recipe, version)
+    progress.notes += [*step.options.notes, *capture.notes]
+    if past.own and past.own.fingerprints and past.own.fingerprints == step.source.fingerprints:
+        progress.note("The input is this step's own last result, so the function is applied on top of itself.")
+    return Context(step, capture, version, past, progress, read_only)

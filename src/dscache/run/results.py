@@ -1,0 +1,82 @@
+"""The two ends of a run: a result that is stored already, and one that has just been finished."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager, suppress
+from dataclasses import replace
+
+from datasets import Dataset
+
+from dscache.assemble import assemble, load
+from dscache.files import digest_json
+from dscache.observe.credit import IN_DOUBT
+from dscache.report import Report
+from dscache.run import verdicts
+from dscache.run.compute import Outcome
+from dscache.run.context import Context
+from dscache.store import locks, refreshes, results
+from dscache.store.results import Result
+
+
+def alone_on(context: Context) -> AbstractContextManager[None]:
+    """Wait for any other process that is computing this step on this input."""
+
+    def on_wait(holder: str) -> None:
+        context.note(f"Waiting for {holder}, which is computing this step.", urgent=True)
+
+    return locks.exclusive(locks.step_lock(context.version, context.step.source.identity), on_wait)
+
+
+def _result_name(context: Context) -> str:
+    step = context.step
+    return digest_json([step.source.identity, step.arrangement, refreshes.last_finished(context.version)])
+
+
+def stored_result(context: Context) -> Result | None:
+    version, name = context.version, _result_name(context)
+    if refreshes.is_half_done(version):
+        context.note("A refresh stopped early, so the earlier results stand. --refresh resumes it.")
+    if version.state() or not results.has(version, name):
+        return None
+    context.lease(version)
+    return results.recall(version, name)
+
+
+def recall(context: Context) -> list[Dataset] | None:
+    """A full hit, with no pass over the rows."""
+    result = stored_result(context)
+    return _deliver(context, result, verdicts.hit_report(context, result.rows, result.seconds)) if result else None
+
+
+def keep(context: Context, outcome: Outcome) -> Result:
+    """Assemble the result, and remember its layout if the same input will give the same again."""
+    version, plan = context.version, outcome.plan
+    if not version.exists():
+        with suppress(OSError):
+            context.create_version()
+    if not refreshes.is_half_done(version):
+        version.mark_refreshed()  # One that replaces nothing has been completed by this run.
+    result = assemble(context.step, plan, version)
+    if any(read.digest == IN_DOUBT for read in plan.reads):
+        context.note("A file changed while the function was reading it, so the calls in doubt are not kept.")
+    elif not outcome.failures and not version.state() and not context.step.options.reuse_previous:
+        results.remember(version, _result_name(context), result, plan.reads)
+    return result
+
+
+def finish(context: Context, result: Result, outcome: Outcome) -> list[Dataset]:
+    if outcome.why is None:
+        return _deliver(context, result, verdicts.hit_report(context, result.rows, result.seconds))
+    computed = result.rows - outcome.reused
+    report = verdicts.work_report(context, outcome.why, outcome.reused, computed, outcome.seconds_saved)
+    return _deliver(context, result, replace(report, failures=outcome.failures))
+
+
+def _deliver(context: Context, result: Result, report: Report) -> list[Dataset]:
+    datasets, layout = load(context.step, result.layout), result.layout
+    report = replace(report, seconds=context.progress.seconds, notes=(*report.notes, *layout.notes))
+    fingerprints = [split.fingerprint if split else "" for split in layout.splits]
+    verdicts.record(context, report, fingerprints)
+    context.past.pass_on(fingerprints)
+    verdicts.announce(context, report, datasets, sum(file.size for file in layout.files))
+    return datasets

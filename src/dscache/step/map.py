@@ -1,0 +1,102 @@
+"""A map or a filter."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from dscache import keys
+from dscache.options import Options
+from dscache.report import Failure
+from dscache.sources.dataset import DatasetSource
+from dscache.sources.spans import Spans
+from dscache.step.recipe import describe, feature_texts
+from dscache.tables.view import DatasetView
+
+
+@dataclass(frozen=True)
+class MapStep:
+    function: Any
+    options: Options
+    source: DatasetSource
+    is_filter: bool = False
+    alone: bool = False  # Under `per_row`: the function gets one row at a time.
+    numbers: np.ndarray | None = None  # If the source is a selection of one split: the numbers of its rows there.
+
+    @property
+    def batch_size(self) -> int:
+        """0 stands for a whole split."""
+        return max(int(self.options.batch_size or 0), 0) if self.options.batched else 1
+
+    @property
+    def per_row(self) -> bool:
+        return self.options.per_row and self.options.batched
+
+    @property
+    def stores_batches(self) -> bool:
+        """Otherwise each row is stored as a call, however the function gets it."""
+        return self.options.batched and not self.per_row
+
+    def called_rows(self, view: DatasetView) -> int:
+        drops = self.options.batched and self.options.drop_last_batch and self.batch_size
+        return view.rows - view.rows % self.batch_size if drops else view.rows
+
+    @property
+    def rows(self) -> int:
+        return sum(map(self.called_rows, self.source.views))
+
+    @cached_property
+    def calls(self) -> Spans:
+        size = self.batch_size if self.stores_batches else 1
+        splits = zip(self.source.views, self.source.offsets.tolist())
+        return Spans.of_runs((start, start + self.called_rows(view), size or view.rows) for view, start in splits)
+
+    @property
+    def arrangement(self) -> list[object]:
+        """The options that shape the result without touching a call."""
+        options = self.options
+        formats = [view.format["_format_columns"] for view in self.source.views]
+        shaping = [options.drop_last_batch, options.try_original_type, int(options.writer_batch_size), options.use_json]
+        found: list[object] = [options.remove_columns, formats, shaping, options.batched and options.on_error]
+        if self.per_row and (options.row_index or options.drop_last_batch):
+            found.append(self.batch_size)
+        if options.distinct:
+            found.append("distinct")
+        return found
+
+    @cached_property
+    def _formats(self) -> dict[str | None, Any]:
+        """One entry for all splits if they agree."""
+        formats = {v.split: (v.format["_format_type"], v.format["_format_kwargs"]) for v in self.source.views}
+        first: object = next(iter(formats.values()), (None, {}))
+        return {None: first} if all(found == first for found in formats.values()) else formats
+
+    def split_seen(self, view: DatasetView) -> str | None:
+        """The name of a split, if it can make a difference to a call."""
+        return view.split if self.options.with_split or None not in self._formats else None
+
+    def indices(self, rows: np.ndarray) -> np.ndarray:
+        """What `with_indices` shows for some rows of a split."""
+        return rows if self.numbers is None else self.numbers[rows]
+
+    def describe(self) -> keys.Capture:
+        options, formats = self.options, self._formats
+        switches = ("batched", "with_indices", "with_rank", "with_split")
+        settings: dict[str, Any] = {name: bool(getattr(options, name)) for name in switches} | {
+            "filter": self.is_filter,
+            "batch_size": self.stores_batches and (self.batch_size or "all rows"),
+            "per_row": self.per_row,
+            "row_index": self.per_row and options.row_index,
+            "input_columns": options.input_columns and list(options.input_columns),
+            "fn_kwargs": dict(options.fn_kwargs),
+            "features": feature_texts(options),
+            "format": formats if None not in formats else formats[None][0] and formats[None],
+        }
+        return describe(self.function, settings, options)
+
+    def failure(self, position: int, error: str, path: str | None = None) -> Failure:
+        view, row = self.source.locate(position)
+        return Failure(row, error, view.split, path)

@@ -1,0 +1,34 @@
+"""What every kind of step does to get its recipe."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from dscache import keys
+from dscache.options import Options
+from dscache.tables import hf
+
+
+def describe(function: Any, settings: dict[str, Any], options: Options) -> keys.Capture:
+    """Settings at their defaults stay out of the recipe, so that adding an option changes no key."""
+    return keys.describe(
+        function,
+        {name: value for name, value in settings.items() if value},
+        ignore=options.ignore,
+        depends_on=options.depends_on,
+        hash_funcs=options.hash_funcs,
+        new_fingerprint=options.new_fingerprint,
+    )
+
+
+def feature_texts(options: Options) -> dict[str, str]:
+    return {name: hf.dump_feature(feature) for name, feature in (options.features or {}).items()}
+
+
+def function_name(function: Any) -> str:
+    if function is None:
+        return "step"
+    while isinstance(function, functools.partial):
+        function = function.func
+    return str(getattr(function, "__name__", type(function).__name__))

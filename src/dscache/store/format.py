@@ -1,0 +1,372 @@
+"""Every record that the cache stores, field by field. `docs/format.md` describes them.
+
+Releases share caches, and the first takes a record with a field too many for damaged. So a record never gains a field:
+new facts go into new files, or into a chunk's legend.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from dscache.files import digest_json
+from dscache.observe.reads import Read
+from dscache.report import Change, Failure, Report
+
+FORMAT = 1
+KEY = re.compile(r"[0-9a-f]{32}")
+Json = dict[str, Any]
+
+
+# Chunks.
+
+CHUNK_NAME = re.compile(r"(run|refresh)-(\d+)-[0-9a-f]{32}")
+SHAPE = "shape"  # The column that gives each output row's shape, in a chunk that has several.
+HALVED = -1  # In place of a count of outputs: this batch failed, and its halves are calls of their own.
+CALLS = pa.schema(
+    {
+        "low": pa.uint64(),
+        "high": pa.uint64(),
+        "start": pa.int64(),
+        "length": pa.int32(),
+        "outputs": pa.int32(),
+        "signature": pa.int64(),
+        "reads": pa.large_string(),
+    }
+)
+# One more column of the calls, for batches with one output for each row: what each row would be as a call of its own.
+ROWS = pa.field("rows", pa.large_list(pa.struct([CALLS.field("low"), CALLS.field("high"), CALLS.field("reads")])))
+Legend = dict[str, Json]  # The tables "signatures", "shapes" and "variants", by id. Later ones are named below.
+FACTS = "facts"  # A table of the legend that says how the chunk came about, with these entries:
+ALONE = "alone"  # Its rows were computed one at a time.
+AS_ROWS = "as rows"  # It holds the batches of another version, and serves their rows.
+ACCEPTED = "accepted"  # It was carried over: {"from": key, "token": ..., "time": nanoseconds, "change": ...}.
+
+
+def short_id(value: object) -> int:
+    """The id of an entry in a legend."""
+    return int(digest_json(value)[:15], 16)
+
+
+class RunId(NamedTuple):
+    """The run that wrote a chunk."""
+
+    started: int  # In nanoseconds.
+    is_refresh: bool = False
+
+
+@dataclass(frozen=True)
+class Manifest:
+    run: RunId
+    size: int
+    checksum: str
+    rows: int
+    calls_at: int
+    seconds: float
+    reads: list[Read]
+    legend: Legend
+    use_json: bool | None
+
+    @property
+    def stem(self) -> str:
+        return f"{'refresh' if self.run.is_refresh else 'run'}-{self.run.started}-{self.checksum}"
+
+
+def dump_manifest(manifest: Manifest) -> Json:
+    return {
+        "run": -manifest.run.started if manifest.run.is_refresh else manifest.run.started,
+        "size": manifest.size,
+        "checksum": manifest.checksum,
+        "rows": manifest.rows,
+        "calls_at": manifest.calls_at,
+        "seconds": manifest.seconds,
+        "reads": [list(read) for read in manifest.reads],
+        "legend": manifest.legend,
+        "use_json": manifest.use_json,
+    }
+
+
+def load_manifest(body: Json) -> Manifest | None:
+    try:
+        run, reads = RunId(abs(body["run"]), body["run"] < 0), [Read(*read) for read in body["reads"]]
+        return Manifest(**{**body, "run": run, "reads": reads})
+    except (KeyError, TypeError):
+        return None
+
+
+def dump_reads(reads: Iterable[Read]) -> str | None:
+    """The `reads` of one call."""
+    unique = list(dict.fromkeys(reads))
+    return json.dumps(unique) if unique else None
+
+
+def load_reads(text: str) -> list[Read]:
+    return [Read(*read) for read in json.loads(text)]
+
+
+@dataclass(frozen=True)
+class Signature:
+    """The columns that a call read, the other names that it tested, and whether it listed all names."""
+
+    read: tuple[str, ...]
+    tested: tuple[str, ...]
+    listed: bool
+
+    def to_json(self) -> list[Any]:
+        return [list(self.read), list(self.tested), self.listed]
+
+    @classmethod
+    def from_json(cls, data: list[Any]) -> Signature:
+        return cls(tuple(data[0]), tuple(data[1]), data[2])
+
+
+Mode = Literal["merge", "replace", "table", "none"]
+KEPT = ""  # In place of a variant: the input's own value.
+
+
+class OutputKey(NamedTuple):
+    name: str
+    variant: str
+    returned: bool  # A returned key outlives `remove_columns`. One that was only assigned to the row does not.
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The keys that a call set and deleted. Under "merge", the other columns come from today's input."""
+
+    mode: Mode
+    keys: tuple[OutputKey, ...] = ()
+    deleted: tuple[str, ...] = ()
+
+    def to_json(self) -> list[Any]:
+        return [self.mode, [list(key) for key in self.keys], list(self.deleted)]
+
+    @classmethod
+    def from_json(cls, data: list[Any]) -> Shape:
+        return cls(data[0], tuple(OutputKey(*key) for key in data[1]), tuple(data[2]))
+
+    def columns(self, inputs: Collection[str], removed: Collection[str]) -> dict[str, str]:
+        """The variant of each column of the output row."""
+        passed = (name for name in inputs if self.mode == "merge" and name not in removed and name not in self.deleted)
+        own = {key.name: key.variant for key in self.keys if key.returned or key.name not in removed}
+        return {**dict.fromkeys(passed, KEPT), **own}
+
+
+class Buffers(NamedTuple):
+    """A generator's rows are stored a buffer at a time, each as one call, in columns that are named for maps."""
+
+    attempt: np.ndarray  # Tells one go at a part from another.
+    number: np.ndarray  # From 1.
+    total: np.ndarray  # The count of buffers, on the last of an attempt. Otherwise 0.
+
+    @classmethod
+    def of(cls, calls: Any) -> Buffers:
+        return cls(calls["signature"], calls["start"], calls["length"])
+
+
+def buffer_call(digest: np.ndarray, attempt: int, number: int, rows: int, reads: pa.Array) -> pa.RecordBatch:
+    """A buffer with no rows is the last of its attempt."""
+    numbers = {"start": number, "length": 0 if rows else number, "outputs": rows, "signature": attempt}
+    return pa.record_batch([*digest, *(np.array([value]) for value in numbers.values()), reads], schema=CALLS)
+
+
+# Results.
+
+
+class Extent(NamedTuple):
+    """Consecutive rows of a column in one of a layout's files."""
+
+    file: int
+    column: str
+    offset: int
+    length: int
+
+
+@dataclass(frozen=True)
+class SplitLayout:
+    """Where the columns of one split lie. A column without extents is the input's own, `copies` times over."""
+
+    features: dict[str, str]
+    columns: dict[str, list[Extent]]
+    fingerprint: str
+    indices: int | None = None
+    copies: int = 1
+
+
+class ResultRecord(NamedTuple):
+    splits: list[SplitLayout | None]
+    files: list[tuple[str, int, str]]  # The path inside the version's folder, the size and the checksum.
+    notes: list[str]
+    reads: list[Read]
+    rows: int
+    seconds: float
+
+
+def dump_result(record: ResultRecord) -> Json:
+    return {
+        "tables": [split and _dump_split(split) for split in record.splits],
+        "files": record.files,
+        "notes": record.notes,
+        "reads": record.reads,
+        "rows": record.rows,
+        "seconds": record.seconds,
+    }
+
+
+def _dump_split(split: SplitLayout) -> Json:
+    return {name: getattr(split, name) for name in ("features", "columns", "fingerprint", "indices", "copies")}
+
+
+def load_result(body: Json) -> ResultRecord:
+    splits = [table and _load_split(table) for table in body["tables"]]
+    reads = [Read(*read) for read in body["reads"]]
+    return ResultRecord(splits, body["files"], body["notes"], reads, body["rows"], body["seconds"])
+
+
+def _load_split(table: Json) -> SplitLayout:
+    columns = {name: [Extent(*extent) for extent in extents] for name, extents in table["columns"].items()}
+    return SplitLayout(table["features"], columns, table["fingerprint"], table["indices"], table["copies"])
+
+
+# History.
+
+
+@dataclass(frozen=True)
+class StepName:
+    id: str
+    project: str
+    label: str
+    function: str
+
+    @classmethod
+    def here(cls, label: str, function: str) -> StepName:
+        project = os.getcwd()
+        return cls(digest_json([project, label, function]), os.path.basename(project), label, function)
+
+    @property
+    def is_here(self) -> bool:
+        return self == self.here(self.label, self.function)
+
+
+class Traits(NamedTuple):
+    """Digests that tell a step from others of the same name."""
+
+    code: str
+    input: str
+    columns: str
+
+
+@dataclass(frozen=True)
+class Record:
+    """The latest run of a step under one key."""
+
+    step: StepName
+    key: str
+    time: float
+    finished: bool
+    rows: int
+    fingerprints: list[str]  # Of the result's splits.
+    traits: Traits
+    report: Report
+    last_work: Report  # The latest report that was not a hit, which has the reasons.
+    inputs: list[str] = field(default_factory=list)  # The fingerprints of the input's splits.
+
+
+_REPORTS = ("report", "last_work")
+_REPORT_FIELDS = ("name", "status", "rows_reused", "rows_computed", "seconds", "seconds_saved", "action", "rows_left")
+_LATER_REPORT_FIELDS = ("accept_token", "rows_changed")
+_CHANGE_FIELDS = ("kind", "name", "detail", "route", "where", "verb")
+
+
+def dump_record(record: Record) -> tuple[Json, Json]:
+    """The record as every release reads it, and the further facts that lie beside it."""
+    body = {
+        "step": _pick(record.step, ("id", "project", "label", "function")),
+        **_pick(record, ("key", "time", "finished", "rows", "fingerprints", "traits")),
+        **{name: _dump_report(getattr(record, name)) for name in _REPORTS},
+    }
+    further = _pick(record, ("time", "inputs"))
+    for name in _REPORTS:
+        report = getattr(record, name)
+        further[name] = {**_pick(report, _LATER_REPORT_FIELDS), "paths": [failure.path for failure in report.failures]}
+    return body, further
+
+
+def _dump_report(report: Report) -> Json:
+    return {
+        **_pick(report, (*_REPORT_FIELDS, "notes", "reason")),
+        "failures": [_pick(failure, ("row", "error", "split")) for failure in report.failures],
+        "changes": [_pick(change, _CHANGE_FIELDS) for change in report.changes],
+    }
+
+
+def load_record(body: Json, further: Json | None) -> Record:
+    """Further facts count only if they are of the same run."""
+    further = further if further and further["time"] == body["time"] else {}
+    reports = {name: _load_report(body[name], further.get(name, {})) for name in _REPORTS}
+    nested = {"step": StepName(**body["step"]), "traits": Traits(*body["traits"]), **reports}
+    return Record(**{**body, **nested}, inputs=further.get("inputs", []))
+
+
+def _load_report(body: Json, further: Json) -> Report:
+    failures = [Failure(**failure) for failure in body["failures"]]
+    if paths := further.get("paths"):
+        failures = [replace(failure, path=path) for failure, path in zip(failures, paths)]
+    later: Json = {name: further.get(name) for name in _LATER_REPORT_FIELDS}
+    return Report(
+        **{name: body[name] for name in (*_REPORT_FIELDS, "reason")},
+        **later,
+        failures=tuple(failures),
+        changes=tuple(Change(**{**change, "route": tuple(change["route"])}) for change in body["changes"]),
+        notes=tuple(body["notes"]),
+    )
+
+
+def _pick(value: object, names: Iterable[str]) -> Json:
+    return {name: getattr(value, name) for name in names}
+
+
+# Facts about a version. `recipe.json` is `Recipe.to_json`, and a saved dataset's record is in `export`.
+
+
+def dump_marker() -> Json:
+    return {"format": FORMAT}
+
+
+def dump_state(names: list[str]) -> Json:
+    return {"names": names}
+
+
+def load_state(body: Json | None) -> list[str]:
+    """That the file is there is enough, even if it cannot be read."""
+    return list((body or {}).get("names") or ["what it captured"])
+
+
+def dump_refresh(since: int) -> Json:
+    return {"since": since}
+
+
+def load_refresh(body: Json | None) -> int | None:
+    return int(body["since"]) if body else None
+
+
+class RowCheck(NamedTuple):
+    """What the check of `per_row` found. It is stored only if the statement held."""
+
+    samples: bool = False  # The function differs from itself.
+    alone: bool = False  # Its rows cannot be told apart in a batch.
+
+
+def dump_row_check(check: RowCheck) -> Json:
+    return {"samples": check.samples, "alone": check.alone}
+
+
+def load_row_check(body: Json | None) -> RowCheck | None:
+    return RowCheck(body["samples"], body["alone"]) if body else None

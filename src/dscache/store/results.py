@@ -1,0 +1,93 @@
+"""Finished results. Where each column lies is stored, so that a full hit needs no pass over the rows."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from dscache.files import listed, read_sealed, scratch_folder, write_sealed, writing
+from dscache.observe.reads import Read, holds
+from dscache.store import format
+from dscache.store.cache import Version
+from dscache.store.format import ResultRecord, SplitLayout
+from dscache.store.streams import StreamFile, is_intact
+
+_OWN_FILE = re.compile(r"(chunks|results)/[\w-]+\.arrow")
+
+
+class File(NamedTuple):
+    path: Path
+    size: int
+    checksum: str
+
+
+@dataclass
+class Layout:
+    splits: list[SplitLayout | None] = field(default_factory=list)  # None stands for the input, unchanged.
+    files: list[File] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def add(self, file: File) -> int:
+        """The number by which extents name the file."""
+        if file not in self.files:
+            self.files.append(file)
+        return self.files.index(file)
+
+
+@dataclass(frozen=True)
+class Result:
+    layout: Layout
+    rows: int
+    seconds: float
+
+
+def write_columns(version: Version | None, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> File:
+    """Store columns that no chunk holds as they are. Without a version, they last as long as this process."""
+    folder = version.results if version else scratch_folder()
+    try:
+        opened = StreamFile(folder)
+    except OSError:  # A read-only cache still serves its calls.
+        opened = StreamFile(folder := scratch_folder())
+    with writing(version.store.root if version else folder), opened as file:
+        file.append(schema, batches)
+        file.publish(path := folder / f"{file.checksum}.arrow")
+    return File(path, file.size, file.checksum)
+
+
+def remember(version: Version, name: str, result: Result, reads: list[Read]) -> None:
+    layout = result.layout
+    if all(file.path.is_relative_to(version.folder) for file in layout.files):
+        files = [(path.relative_to(version.folder).as_posix(), size, checksum) for path, size, checksum in layout.files]
+        record = ResultRecord(layout.splits, files, layout.notes, [*dict.fromkeys(reads)], result.rows, result.seconds)
+        with suppress(OSError):
+            write_sealed(version.results / f"{name}.json", format.dump_result(record), sync=False)
+
+
+def has(version: Version, name: str) -> bool:
+    return (version.results / f"{name}.json").exists()
+
+
+def recall(version: Version, name: str) -> Result | None:
+    """The stored result, if its files are sound and all that its calls read is still as it was."""
+    body = read_sealed(version.results / f"{name}.json")
+    record = format.load_result(body) if body else None
+    if not record or not all(_OWN_FILE.fullmatch(file[0]) for file in record.files):
+        return None
+    files = [File(version.folder / path, size, checksum) for path, size, checksum in record.files]
+    if not all(is_intact(*file) for file in files) or not all(map(holds, record.reads)):
+        return None
+    return Result(Layout(record.splits, files, record.notes), record.rows, record.seconds)
+
+
+def forget_all(version: Version) -> None:
+    """Have every result assembled again from its calls. Datasets that are open keep their files."""
+    for path in listed(version.results):
+        if path.suffix == ".json":
+            with suppress(OSError):
+                path.unlink()
