@@ -27,6 +27,7 @@ from dscache.keys.values import HashFuncs, check_hashers
 from dscache.keys.walk import STEP, Walk, qualified
 from dscache.observe import reads
 from dscache.observe.reads import Read
+from dscache.report import Change
 
 Root = tuple[str, str, str, Any]  # Kind, name, label, value.
 _outlines: dict[tuple[str, str, str], dict[str, str]] = {}
@@ -94,7 +95,7 @@ def describe(
     """The recipe of calling `function` with `options`. Raises `UnhashableError`."""
     check_hashers(hash_funcs or {})
     ignore = [ignore] if isinstance(ignore, str) else list(ignore)
-    reads.module_digests.clear()
+    digest_module.cache_clear()
     with _hashing():
         if new_fingerprint is None:
             roots: list[Root] = [("value", _name_of(function), STEP, function)]
@@ -122,6 +123,7 @@ def fingerprint(obj: object) -> str:
         return _walk([("value", _name_of(obj), STEP, obj)], (), None, None, names).key()
 
 
+@functools.cache  # Emptied for each step, so that a module is hashed once and not for every row.
 def digest_module(name: str) -> str:
     """All of a module that a function imports while it runs, or `module:name` for a class that it unpickles."""
     try:
@@ -131,7 +133,11 @@ def digest_module(name: str) -> str:
     return _walk([("value", name, "the module", module)], (), None, origin.project_root(), {"getattr"}).key()
 
 
-reads.digest_module = digest_module
+def _explain_module(read: Read) -> Change:
+    return Change("function", read.name, "the function imports this module while it runs")
+
+
+reads.register("module", digest_module, _explain_module)
 
 
 @contextmanager

@@ -20,6 +20,7 @@ from dscache.keys.breakdown import Breakdown, Kind
 from dscache.keys.ignoring import Ignored
 from dscache.keys.slots import FILLS, Absent, Fill, Slot
 from dscache.keys.values import REGISTERED, Hasher, HashFuncs, Node, Opaque
+from dscache.observe.wrappers import original
 
 # Stored keys name our own functions by these modules, wherever the functions live.
 _NAMES_IN_KEYS = {
@@ -224,7 +225,7 @@ def is_importable(value: Any) -> bool:
         return False
     for name in value.__qualname__.split("."):
         found = getattr(found, name, None)
-    return getattr(found, "__func__", found) is value
+    return original(getattr(found, "__func__", found)) is original(value)
 
 
 def _unhashable(element: Element, path: str, value: Any, reason: Exception) -> UnhashableError:

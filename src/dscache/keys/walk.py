@@ -16,7 +16,6 @@ from dscache.keys import members
 from dscache.keys.breakdown import Breakdown
 from dscache.keys.graph import Element, Graph
 from dscache.keys.slots import Absent, Slot
-from dscache.observe import wrappers
 
 IGNORED, STEP = "ignored", "the function"
 _DEEPEST_METHOD = 4  # Objects that call each other in a ring would make paths without end.
@@ -133,7 +132,6 @@ class Walk(Graph):
         top = name.partition(".")[0]
         if top and user_module(top, namespace) is None:
             self.library(name if origin.library_of(name).count(".") == name.count(".") else top, is_loaded=False)
-            wrappers.wanted.update({name} & wrappers.NATIVE.keys())
         user_module(name, namespace)
 
     def _chain(self, chain: Chain, function: FunctionType) -> str:

@@ -14,9 +14,9 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from dscache.code.origin import project_root
+from dscache.observe.reads import IN_DOUBT as IN_DOUBT
 from dscache.observe.reads import Read, holds, path_of, read_file, read_place
 
-IN_DOUBT = "changed while it was in use"  # As a digest, it never holds.
 _WORDS = re.compile(r"[^\W_]+")
 _PENDING = 64
 Value = tuple[str, str]  # A column, and one of its values as text.

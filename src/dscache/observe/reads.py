@@ -2,29 +2,33 @@
 
 from __future__ import annotations
 
+import glob
 import os
 import re
 import stat
+import sys
 from collections.abc import Callable
-from contextvars import ContextVar
-from typing import Any, NamedTuple
+from fnmatch import fnmatchcase
+from typing import NamedTuple
 
-from dscache import contents, files
+from dscache import contents
 from dscache.code import origin
+from dscache.contents import Status, status_of
+from dscache.files import digest_json
 from dscache.muting import unobserved
 from dscache.report import Change
 
 MISSING = "missing"
+IN_DOUBT = "changed while it was in use"  # As a digest, it never holds.
 ALL_VARIABLES = "*"
-observer: ContextVar[Any] = ContextVar("dscache observer", default=None)
-module_digests: dict[str, str] = {}  # Emptied for each step, so that a module is hashed once and not for every row.
-digest_module: Callable[[str], str] = str  # `keys`, which knows how to hash code, sets this as dscache is imported.
+ARGUMENTS = "sys.argv"
+_LITTER = {"__pycache__", ".ipynb_checkpoints", ".DS_Store"}  # Python, Jupyter and macOS leave these on their own.
 
 
 class Read(NamedTuple):
-    """`kind` is a key of `_PROBES`, "written", or "listing" with the pattern of the names that count.
+    """`kind` is in one of the tables below, "written", or "listing" with the pattern of the names that count.
 
-    While `stamp` is the file's, its content need not be hashed.
+    While `stamp` is the file's, its content need not be hashed. Only the digest means anything on another machine.
     """
 
     kind: str
@@ -33,20 +37,39 @@ class Read(NamedTuple):
     stamp: str = ""
 
 
+class _Named(NamedTuple):
+    digest: Callable[[str], str]
+    explain: Callable[[Read], Change]
+
+
+def register(kind: str, digest: Callable[[str], str], explain: Callable[[Read], Change]) -> None:
+    """Add a kind of read that is not of a path: how to get a name's digest now, and what to say if it differs."""
+    _NAMED[kind] = _Named(digest, explain)
+
+
+def is_path(kind: str) -> bool:
+    return kind not in _NAMED
+
+
 def name_of(path: str) -> str:
     """A relative path stays relative, as the function will open it that way again."""
-    if os.path.isabs(path):
-        return origin.portable(os.path.normpath(path) if ".." not in path else path, origin.project_root())
-    return (os.path.normpath(path) if ".." not in path else path).replace(os.sep, "/")
+    tidy = path if ".." in path else os.path.normpath(path)  # After a link, ".." does not undo the name before it.
+    return origin.portable(tidy, origin.project_root()) if os.path.isabs(path) else tidy.replace(os.sep, "/")
 
 
 def path_of(read: Read) -> str | None:
     """The absolute path on this machine, or None if the read is not of a path."""
-    if read.kind in ("env", "module"):
+    if not is_path(read.kind):
         return None
     if read.name.startswith(origin.PROJECT):
         return origin.project_root() + read.name[len(origin.PROJECT) :].replace("/", os.sep)
     return read.name if os.path.isabs(read.name) else os.path.join(os.getcwd(), read.name.replace("/", os.sep))
+
+
+def shown(name: str) -> str:
+    if name.startswith(origin.PROJECT):
+        return name.removeprefix(origin.PROJECT).lstrip("/") or "."
+    return name
 
 
 def read_file(path: str | os.PathLike[str]) -> Read:
@@ -60,111 +83,151 @@ def read_place() -> Read:
     return probe("place", origin.project_root())
 
 
+def content(path: str) -> str:
+    """The digest of a file, or of all that a folder holds."""
+    return _digest("file", path, status_of(path))
+
+
 def probe(kind: str, target: str) -> Read:
-    if kind in ("env", "module"):
-        return Read(kind, target, _PROBES[kind](target, None))
-    status = _status(target)
-    if status is None:
-        return Read(kind, name_of(target), MISSING)
-    stamp = (
-        contents.stamp(status) if kind == "file" and stat.S_ISREG(status.st_mode) and contents.settled(status) else ""
-    )
+    if not is_path(kind):
+        return Read(kind, target, _NAMED[kind].digest(target))
+    status, stamp = status_of(target), ""
+    if kind == "file" and status and stat.S_ISREG(status.st_mode) and contents.settled(status):
+        stamp = contents.stamp(status)
     return Read(kind, name_of(target), _digest(kind, target, status), stamp)
 
 
 def holds(read: Read) -> bool:
     """Whether reading it again would give the same."""
+    if read.kind == "written":
+        return True
     with unobserved():
-        if read.kind not in _PROBES and not read.kind.startswith("listing"):
-            return read.kind == "written"
         if (path := path_of(read)) is None:
-            return _PROBES[read.kind](read.name, None) == read.digest
-        if (status := _status(path)) is None:
-            return read.digest == MISSING
-        return read.stamp == contents.stamp(status) or _digest(read.kind, path, status) == read.digest
+            now = _NAMED[read.kind].digest(read.name)
+            return now == read.digest or (read.kind == "default" and now == MISSING)
+        status = status_of(path)
+        if status and read.stamp == contents.stamp(status):
+            return True
+        return _digest(read.kind, path, status) == read.digest
 
 
 def read_change(read: Read) -> Change:
     """The reason to give when a read no longer holds."""
-    name, path = shown(read.name), path_of(read)
     if read.kind == "place":
         return Change("file", "the project", "the function returns paths inside it", verb="moved")
-    if read.kind == "module":
-        return Change("function", name, "the function imports this module while it runs")
     with unobserved():
-        is_gone = read.name not in (*os.environ, ALL_VARIABLES) if path is None else _status(path) is None
-    if path is None:
-        verb = "was set" if read.digest == MISSING else "was unset" if is_gone else "changed"
-        return Change("env", "the environment" if name == ALL_VARIABLES else name, "", verb=verb)
-    verb = "appeared" if read.digest == MISSING else "is gone" if is_gone else "changed"
-    is_listing = read.kind.startswith("listing") and verb == "changed"
-    return Change("file", name, "it holds other names" if is_listing else "", verb=verb)
+        if (path := path_of(read)) is None:
+            return _NAMED[read.kind].explain(read)
+        is_gone = read.kind not in _OF_NAMES and status_of(path) is None
+    if read.digest == MISSING or is_gone:
+        return Change("file", shown(read.name), "", verb="appeared" if read.digest == MISSING else "is gone")
+    return Change("file", shown(read.name), _DETAILS.get(read.kind.partition(" ")[0], ""))
 
 
-def shown(name: str) -> str:
-    return name.removeprefix(origin.PROJECT).lstrip("/") or "." if name.startswith(origin.PROJECT) else name
+def variable_digest(name: str, value: str | None) -> str:
+    return MISSING if value is None else digest_json([name, value])
 
 
-def content(path: str) -> str:
-    """The digest of a file, or of all that a folder holds."""
-    status = _status(path)
-    return _digest("file", path, status) if status else MISSING
-
-
-def _status(path: str) -> os.stat_result | None:
+def _digest(kind: str, path: str, status: Status | None) -> str:
     try:
-        return os.stat(path)
-    except (OSError, ValueError):
-        return None
-
-
-def _digest(kind: str, path: str, status: os.stat_result) -> str:
-    try:
+        if kind in _OF_NAMES:
+            return _OF_NAMES[kind](path)
+        if status is None:
+            return MISSING if kind in _OF_FILES or kind.startswith("listing") else "unknown"
         if kind.startswith("listing"):
             pattern = re.compile(kind.partition(" ")[2], re.IGNORECASE)
-            return files.digest_json(_visible(list(filter(pattern.match, os.listdir(path)))))
-        return _PROBES[kind](path, status)
+            return digest_json(_visible(list(filter(pattern.match, os.listdir(path)))))
+        return _OF_FILES[kind](path, status) if kind in _OF_FILES else "unknown"  # A later version wrote it.
     except OSError:
         return "unreadable"
 
 
-def _file(path: str, status: Any) -> str:
+def _content(path: str, status: Status) -> str:
     if not stat.S_ISDIR(status.st_mode):
         return contents.digest_file(path, status) if stat.S_ISREG(status.st_mode) else "special"
-    found, visited = [], set()
+    paths, visited = list[str](), set()
     for folder, folders, names in os.walk(path, followlinks=True):
         is_new = os.path.realpath(folder) not in visited
         visited.add(os.path.realpath(folder))
         folders[:] = _visible(folders) if is_new else []
-        for file in (os.path.join(folder, name) for name in _visible(names)):
-            found.append([os.path.relpath(file, path).replace(os.sep, "/"), probe("file", file).digest])
-    return files.digest_json(found)
+        paths += (os.path.join(folder, name) for name in _visible(names))
+    return _joint_digest(paths, path)
+
+
+def _joint_digest(paths: list[str], start: str) -> str:
+    names = (os.path.relpath(path, start).replace(os.sep, "/") for path in paths)
+    digests = (digest or content(path) for path, digest in zip(paths, contents.digest_files(paths)))
+    return digest_json(list(zip(names, digests)))
 
 
 def _visible(names: list[str]) -> list[str]:
-    """Python and Jupyter leave these behind on their own."""
-    return sorted(set(names) - {"__pycache__", ".ipynb_checkpoints", ".DS_Store"})
+    return sorted(set(names) - _LITTER)
 
 
-def _variable(name: str, *_: Any) -> str:
-    if name == ALL_VARIABLES:
-        return files.digest_json(sorted(os.environ))
-    value = os.environ.get(name)
-    return MISSING if value is None else files.digest_json([name, value])
+def _matches(pattern: str) -> str:
+    """The names and contents of the files that a glob pattern matches."""
+    start = os.path.dirname(pattern)
+    while start != os.path.dirname(start) and not os.path.isdir(start):
+        start = os.path.dirname(start)
+    found = glob.glob(glob.escape(start) + pattern[len(start) :], recursive=True)
+    return _joint_digest(sorted(filter(os.path.isfile, found)), start or os.curdir)
 
 
-def _module(name: str, *_: Any) -> str:
-    if name not in module_digests:
-        module_digests[name] = digest_module(name)
-    return module_digests[name]
+def _destination(path: str) -> str:
+    """Where a path leads after every link on its way, and what it says if it is a link itself."""
+    root = origin.project_root()
+    text = os.readlink(path) if os.path.islink(path) else ""
+    return digest_json([origin.portable(os.path.realpath(path), os.path.realpath(root)), origin.portable(text, root)])
 
 
-_PROBES: dict[str, Callable[[str, Any], str]] = {
-    "file": _file,
+def _journal(path: str) -> str:
+    """SQLite makes an empty one whenever a database is open, which means the same as none."""
+    status = status_of(path)
+    return _content(path, status) if status and status.st_size else MISSING
+
+
+def _variable(name: str) -> str:
+    return digest_json(sorted(os.environ)) if name == ALL_VARIABLES else variable_digest(name, os.environ.get(name))
+
+
+def _variables(pattern: str) -> str:
+    """Those whose names, in upper case, match a pattern."""
+    found = sorted((name.upper(), value) for name, value in os.environ.items() if fnmatchcase(name.upper(), pattern))
+    return digest_json(found) if found else MISSING
+
+
+def _explain_variable(read: Read) -> Change:
+    if read.name == ALL_VARIABLES:
+        return Change("env", "the environment", "")
+    if read.digest == MISSING:
+        return Change("env", read.name, "", verb="was set")
+    is_unset = _NAMED[read.kind].digest(read.name) == MISSING
+    return Change("env", read.name, "", verb="was unset" if is_unset else "changed")
+
+
+def _arguments(name: str) -> str:
+    """`sys.argv` stands for all that follow the program's name, and `sys.argv[1]` for one."""
+    given = [origin.portable(str(text), origin.project_root()) for text in sys.argv]
+    if given and "ipykernel" in given[0]:  # Each kernel is given the name of another connection file.
+        given = ["ipykernel"]
+    if name == ARGUMENTS:
+        return digest_json(given[1:])
+    index = int(name.removeprefix(ARGUMENTS).strip("[]"))
+    return digest_json(given[index]) if -len(given) <= index < len(given) else MISSING
+
+
+_OF_FILES: dict[str, Callable[[str, Status], str]] = {
+    "file": _content,
     "exists": lambda _, status: "folder" if stat.S_ISDIR(status.st_mode) else "file",
     "size": lambda _, status: str(status.st_size),
     "time": lambda _, status: f"{status.st_size}:{status.st_mtime_ns}",
-    "place": lambda path, *_: files.digest_json(path),
-    "env": _variable,
-    "module": _module,
+    "place": lambda path, _: digest_json(path),
 }
+_OF_NAMES: dict[str, Callable[[str], str]] = {"glob": _matches, "link": _destination, "journal": _journal}
+_NAMED = {
+    "env": _Named(_variable, _explain_variable),
+    "default": _Named(_variable, _explain_variable),  # The function sets this variable, so it may also be unset.
+    "variables": _Named(_variables, _explain_variable),
+    "arguments": _Named(_arguments, lambda read: Change("env", read.name, "")),
+}
+_DETAILS = {"listing": "it holds other names", "glob": "the files that it matches differ", "link": "it leads elsewhere"}

@@ -1,198 +1,199 @@
-"""Thin wrappers around the ways of reading that raise no audit event. They stay in place, and idle between steps."""
+"""Puts wrappers around the ways of reading that raise no audit event, and takes every one of them away again."""
 
 from __future__ import annotations
 
-import builtins
+import ctypes
 import functools
-import importlib
-import os
-import pathlib
-import sys
-import threading
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+import gc
+import inspect
+import operator
+import pkgutil
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from dscache.code import modules
-from dscache.muting import is_muted
-from dscache.observe.reads import ALL_VARIABLES, observer
-
-Report = Callable[[str, Any], None]
-STARTER = "_dscache_observer"
-ORIGINAL = "_dscache_original"
-# Module -> callables whose first argument is a path that native code reads. ">" marks one that writes there.
-NATIVE = {
-    "av": "open",
-    "cv2": "imread VideoCapture >imwrite",
-    "fasttext": "load_model",
-    "h5py": "File.__init__",
-    "lxml.etree": "parse",
-    "onnxruntime": "InferenceSession.__init__",
-    "polars": "read_csv read_ipc read_json read_ndjson read_parquet scan_csv scan_ipc scan_ndjson scan_parquet",
-    "pyarrow": "memory_map input_stream OSFile",
-    "pyarrow.csv": "read_csv open_csv",
-    "pyarrow.dataset": "dataset",
-    "pyarrow.feather": "read_table read_feather",
-    "pyarrow.ipc": "RecordBatchFileReader.__init__ RecordBatchStreamReader.__init__",
-    "pyarrow.json": "read_json open_json",
-    "pyarrow.parquet": "ParquetFile.__init__ ParquetDataset.__init__ >ParquetWriter.__init__",
-    "rasterio": "open",
-    "safetensors": "safe_open",
-    "safetensors.numpy": "load_file",
-    "safetensors.torch": "load_file",
-    "sentencepiece": "SentencePieceProcessor.LoadFromFile",
-    "soundfile": "SoundFile.__init__",
-    "tokenizers": "Tokenizer.from_file",
-    "torchcodec.decoders": "AudioDecoder.__init__ VideoDecoder.__init__",
-    "xarray": "open_dataset open_dataarray open_zarr",
-}
-wanted: set[str] = set()  # Modules that a function about to run imports itself.
-_import_taps: dict[Any, Any] = {}
-_installed: set[str] = set()
-_lock = threading.RLock()
-_module_count = [0]
+Function = Callable[..., Any]
+Wrap = Callable[[Function], Function]  # Given the plain callable, makes what to call in its place.
+_ORIGINAL = "_dscache_original"
+_IMMUTABLE_TYPE = 1 << 8
+_LONGEST_TUPLE = 100  # A longer one holds data.
+_UNSET: Any = object()
+_undo: list[Callable[[], None]] = []
+_stand_ins: dict[int, StandIn] = {}  # By the id of what each stands for.
 
 
-def install(report: Report) -> None:
-    if _module_count[0] == len(sys.modules) and not wanted:
-        return
-    with _lock:
-        for name in ("standard", *wanted, *(name for name in NATIVE if name in sys.modules)):
-            if name not in _installed:
-                _installed.add(name)
-                with suppress(ImportError):
-                    _tap_library(name, report) if name in NATIVE else _tap_standard(report)
-        wanted.clear()
-        _module_count[0] = len(sys.modules)
+class StandIn:
+    """Takes the place of a function or class, and passes for it: code that runs during a step may keep hold of it."""
+
+    __slots__ = ("__weakref__", "__wrapped__", "_dscache_call", "_dscache_place")
+
+    def __init__(self, plain: Any, call: Function, place: str) -> None:
+        self.__wrapped__, self._dscache_call, self._dscache_place = plain, call, place
+
+    __call__ = property(operator.attrgetter("_dscache_call"))  # Unlike a method, this adds no frame to the stack.
+    __class__ = property(lambda self: type(self.__wrapped__))
+
+    def __getattribute__(self, name: str) -> Any:
+        is_own = name not in ("__doc__", "__module__") and name in vars(StandIn)
+        return object.__getattribute__(self, name) if is_own else getattr(self.__wrapped__, name)
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        binds = instance is not None and hasattr(type(self.__wrapped__), "__get__")
+        return MethodType(self, instance) if binds else self
+
+    def __eq__(self, other: object) -> bool:
+        return original(other) is self.__wrapped__
+
+    def __hash__(self) -> int:
+        return hash(self.__wrapped__)
+
+    def __repr__(self) -> str:
+        return repr(self.__wrapped__)
+
+    def __reduce_ex__(self, _protocol: Any) -> tuple[Any, ...]:
+        if self._dscache_place:  # Pickle would refuse the plain one, as its name now gives another object.
+            return pkgutil.resolve_name, (self._dscache_place,)
+        return operator.getitem, ((self.__wrapped__,), 0)
+
+    def __mro_entries__(self, _bases: Any) -> tuple[type]:
+        return (self.__wrapped__,)
+
+    def __instancecheck__(self, instance: Any) -> bool:
+        return isinstance(instance, self.__wrapped__)
+
+    def __subclasscheck__(self, cls: Any) -> bool:
+        return issubclass(original(cls), self.__wrapped__)
+
+    def __or__(self, other: Any) -> Any:
+        return self.__wrapped__ | original(other)
+
+    def __ror__(self, other: Any) -> Any:
+        return other | self.__wrapped__
 
 
 def original(value: Any) -> Any:
-    """What a tap stands for. A key must not depend on whether the taps are in place yet."""
-    return vars(value).get(ORIGINAL, value) if type(value) in (type(install), _Constructor) else value
+    """What a wrapper stands for. A key must not depend on whether the wrappers are in place."""
+    if type(value) is StandIn:
+        return value.__wrapped__
+    if type(value) is FunctionType:
+        wrapper, plain = vars(value).get(_ORIGINAL, (None, None))
+        return plain if wrapper is value else value  # `functools.wraps` copies the mark to other functions.
+    return getattr(value, _ORIGINAL) if _ORIGINAL in vars(type(value)) else value
 
 
-def _tap_standard(report: Report) -> None:
-    for name in ("stat", "lstat", "access"):
-        plain = getattr(os, name)
-        tap = _replace(os, name, _before(plain, report, "stat"))
-        for supported in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks, os.supports_effective_ids):
-            supported.update([tap] if plain in supported else [])
-    if accessor := getattr(pathlib, "_NormalAccessor", None):  # Python 3.10 binds os.stat early.
-        accessor.stat = staticmethod(os.stat)
-    for name in ("exists", "isfile", "isdir", "lexists"):  # Windows has these in C.
-        if type(plain := getattr(os.path, name)) is type(len):
-            _replace(os.path, name, _before(plain, report, "stat"))
-    environ: Any = type(os.environ)
-    environ.__getitem__ = _before(environ.__getitem__, report, "env", position=1)
-    environ.__iter__ = _before(environ.__iter__, lambda *_: report("env", ALL_VARIABLES), "env")
-    bootstrap = sys.modules["importlib._bootstrap"]  # Every import_module, however it was imported, comes here.
-    vars(bootstrap)["_gcd_import"] = _after_import(bootstrap._gcd_import, report)
-    _follow_threads()
+def wrap(owner: Any, path: str, make: Wrap) -> None:
+    """Wrap a module's function, or with `Class.method` a method. One that this version of it lacks is passed over."""
+    with suppress(AttributeError):
+        *holders, name = path.split(".")
+        owner = original(functools.reduce(getattr, holders, owner))
+        if isinstance(owner, type):
+            _wrap_method(owner, name, make)
+            return
+        plain = original(getattr(owner, name))
+        if issubclass(type(plain), type) and not plain.__flags__ & _IMMUTABLE_TYPE:
+            _wrap_method(plain, "__init__", make)
+        elif callable(plain):
+            replace(owner, name, stand_in(plain, make, f"{owner.__name__}:{name}"))
 
 
-def tap_imports(report: Report, is_on: bool) -> None:
-    """Only while a function runs, since every import statement in the process passes through this tap."""
-    plain = original(builtins.__import__)
-    if plain not in _import_taps:
-        _import_taps[plain] = _after_import(plain, report)
-    builtins.__import__ = _import_taps[plain] if is_on else plain
+def stand_in(plain: Any, make: Wrap, place: str = "") -> StandIn:
+    if id(plain) not in _stand_ins:
+        _stand_ins[id(plain)] = StandIn(plain, make(plain), place)
+    return _stand_ins[id(plain)]
 
 
-def _tap_library(module_name: str, report: Report) -> None:
-    module = importlib.import_module(module_name)
-    for entry in NATIVE[module_name].split():
-        holder, _, name = entry.lstrip(">").rpartition(".")
-        with suppress(AttributeError, TypeError):  # Another version of the library may lack it, or forbid this.
-            owner = getattr(module, holder) if holder else module
-            plain = getattr(owner, name)
-            is_method = bool(holder) and type(vars(owner).get(name)) is type(install)
-            tap = _before(plain, report, "write" if entry.startswith(">") else "read", int(is_method))
-            if isinstance(plain, type):
-                tap = _Constructor(name, (), {ORIGINAL: plain, "make": staticmethod(tap), "__module__": module_name})
-            _replace(owner, name, staticmethod(tap) if holder and not is_method else tap)
+def _wrap_method(cls: type, name: str, make: Wrap) -> None:
+    member = inspect.getattr_static(cls, name)
+    kind = type(member) if type(member) in (staticmethod, classmethod) else None
+    plain = member.__func__ if kind else getattr(cls, name)
+    if name in vars(cls) and original(plain) is not plain:
+        return
+    if not kind and (not hasattr(type(member), "__get__") or getattr(plain, "__self__", None) is cls):
+        kind = staticmethod  # A static or class method that is written in C.
+    # A class that does all in `__new__` has the `__init__` of `object`, which then refuses arguments.
+    wrapper = make((lambda *_, **__: None) if plain is object.__init__ else original(plain))
+    functools.update_wrapper(wrapper, plain)
+    setattr(wrapper, _ORIGINAL, (wrapper, original(plain)))
+    replace(cls, name, kind(wrapper) if kind else wrapper)
 
 
-class _Constructor(type):
-    """Stands for a native class whose constructor reads, and still answers `isinstance` and attribute lookups."""
-
-    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-        return cls.make(*args, **kwargs)
-
-    def __instancecheck__(cls, instance: Any) -> bool:
-        return isinstance(instance, original(cls))
-
-    def __getattr__(cls, name: str) -> Any:
-        return getattr(original(cls), name)
+def replace(owner: ModuleType | type, name: str, value: Any) -> None:
+    """Set an attribute until `restore`."""
+    _swap(lambda: vars(owner).get(name, _UNSET), functools.partial(_set, owner, name), value)
 
 
-def _replace(owner: Any, name: str, tap: Any) -> Any:
-    """Also where the user's modules have imported it with `from`."""
-    plain = getattr(owner, name)
-    setattr(owner, name, tap)
-    if type(tap) is type(install) and isinstance(owner, type(sys)):
-        tap.__module__, tap.__qualname__ = owner.__name__, name  # Where pickle will look for it.
-    for namespace in (*modules.user_namespaces(), *map(vars, modules.copies)):
-        namespace.update({alias: tap for alias, value in list(namespace.items()) if value is plain})
-    return tap
+def _swap(get: Callable[[], Any], put: Callable[[Any], None], new: Any) -> None:
+    """What others put there in the meantime stays: an import hook that a function installs, or a test's mock."""
+    if (old := get()) is not new:
+        _undo.append(lambda: put(old) if get() is new else None)
+        put(new)
 
 
-def _before(plain: Any, report: Report, what: str, position: int = 0) -> Any:
-    @functools.wraps(plain, updated=())
-    def tap(*args: Any, **kwargs: Any) -> Any:
-        if not is_muted() and kwargs.get("dir_fd") is None:
-            mode = kwargs.get("mode", args[position + 1] if len(args) > position + 1 else None)
-            writes = what == "read" and isinstance(mode, str) and mode[:1] in ("w", "x")
-            report("write" if writes else what, args[position] if len(args) > position else _path_in(kwargs))
-        return plain(*args, **kwargs)
-
-    setattr(tap, ORIGINAL, plain)
-    return tap
-
-
-def _path_in(keywords: dict[str, Any]) -> Any:
-    return next((value for value in keywords.values() if isinstance(value, str | os.PathLike)), None)
+def _set(owner: Any, name: str, value: Any) -> None:
+    if not isinstance(owner, type):
+        _put(vars(owner), name, value)
+    elif owner.__flags__ & _IMMUTABLE_TYPE:  # Such as pyarrow's file systems, whose instances may exist already.
+        _put(gc.get_referents(vars(owner))[0], name, value)
+        ctypes.pythonapi.PyType_Modified(ctypes.py_object(owner))
+    elif value is _UNSET:
+        delattr(owner, name)
+    else:
+        setattr(owner, name, value)
 
 
-def _after_import(plain: Any, report: Report) -> Any:
-    @functools.wraps(plain)
-    def tap(name: str, *args: Any, **kwargs: Any) -> Any:
-        frame = sys._getframe()
-        caller = (frame.f_back or frame).f_code  # An import statement in a function is in its key already.
-        is_call = plain.__name__ == "_gcd_import" or "__import__" in caller.co_names or caller.co_name == "<module>"
-        try:
-            module = plain(name, *args, **kwargs)
-            name = getattr(module, "__name__", name) if plain.__name__ == "_gcd_import" else name
-            return module
-        finally:
-            if is_call and caller.co_name != "find_class":
-                report("module", name)
-
-    setattr(tap, ORIGINAL, plain)
-    return tap
+def _put(namespace: dict[Any, Any], key: Any, value: Any) -> None:
+    if value is _UNSET:
+        del namespace[key]
+    else:
+        namespace[key] = value
 
 
-def _follow_threads() -> None:
-    start = threading.Thread.start
-    submit: Any = ThreadPoolExecutor.submit
-
-    @functools.wraps(start)
-    def started(thread: threading.Thread) -> None:
-        if current := observer.get() or getattr(threading.current_thread(), STARTER, None):
-            setattr(thread, STARTER, current)
-        start(thread)
-
-    @functools.wraps(submit)
-    def submitted(pool: ThreadPoolExecutor, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        current = observer.get() or getattr(threading.current_thread(), STARTER, None)
-        return submit(pool, *([_run_observed, current] if current else []), function, *args, **kwargs)
-
-    threading.Thread.start, ThreadPoolExecutor.submit = started, submitted  # type: ignore[method-assign,assignment]
+def wrap_copies(holders: Iterable[Any]) -> None:
+    """Also wrap what `from os import stat` or `{"csv": pl.read_csv}` took before the step."""
+    for holder in holders:
+        for value, get, put in _places(holder):
+            if (wrapped := _wrapped(value)) is not value:
+                _swap(get, put, wrapped)
 
 
-def _run_observed(current: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    token = observer.set(current)
-    try:
-        return function(*args, **kwargs)
-    finally:
-        observer.reset(token)
+def _places(holder: Any) -> Iterable[tuple[Any, Callable[[], Any], Callable[[Any], None]]]:
+    """Each value in a holder that may be a reader, with ways to get and set it."""
+    cls, partial = type(holder), functools.partial
+    if issubclass(cls, dict):
+        for key, value in list(dict.items(holder)):
+            yield value, partial(dict.get, holder, key), partial(dict.__setitem__, holder, key)
+    elif cls is list:
+        for index, value in enumerate(holder):
+            yield value, partial(_item, holder, index), partial(holder.__setitem__, index)
+    elif issubclass(cls, type):
+        for name, value in list(vars(holder).items()):
+            yield value, partial(vars(holder).get, name), partial(_set, holder, name)
+    elif cls is partial:
+        yield holder.func, lambda: holder.func, lambda new: holder.__setstate__((new, *holder.__reduce__()[2][1:]))
+    elif name := {CellType: "cell_contents", FunctionType: "__defaults__"}.get(cls):
+        with suppress(ValueError):  # An empty cell.
+            yield getattr(holder, name), partial(getattr, holder, name), partial(setattr, holder, name)
+
+
+def _item(items: list[Any], index: int) -> Any:
+    return items[index] if index < len(items) else _UNSET
+
+
+def _wrapped(value: Any) -> Any:
+    if type(value) is staticmethod and id(value.__func__) in _stand_ins:
+        return staticmethod(_stand_ins[id(value.__func__)])
+    if type(value) is tuple and any(id(item) in _stand_ins for item in value[:_LONGEST_TUPLE]):
+        return tuple(map(_wrapped, value))
+    return _stand_ins.get(id(value), value)
+
+
+def restore(namespaces: Iterable[dict[str, Any]]) -> None:
+    """Undo everything. `namespaces` may have taken wrappers with `from` while they were in place."""
+    while _undo:
+        with suppress(ValueError):
+            _undo[-1]()
+        _undo.pop()
+    _stand_ins.clear()
+    for namespace in namespaces:
+        namespace.update({name: original(it) for name, it in list(namespace.items()) if type(it) is StandIn})

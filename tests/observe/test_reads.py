@@ -1,7 +1,5 @@
 import asyncio
 import os
-import pickle
-import shutil
 import sys
 import threading
 from multiprocessing.pool import ThreadPool
@@ -116,16 +114,6 @@ def test_an_unrelated_thread_does_not_count_but_a_pool_does(code):
     with ThreadPool(1) as pool:
         found = seen(lambda: (go.set(), other.join(), pool.map(lambda name: os.path.exists(name), ["mine"])))
     assert found == [("exists", "mine")]
-
-
-def test_tapped_functions_behave_and_hash_as_before(code):
-    seen(int)
-    path = code.write("a.txt", "")
-    shutil.copy2(path, "b.txt", follow_symlinks=False)
-    assert pickle.loads(pickle.dumps(os.stat)) is os.stat
-    assert keys.fingerprint(os.stat) == keys.fingerprint(os.stat.__wrapped__)
-    with observe(), pytest.raises(TypeError):
-        os.stat(None)
 
 
 def test_native_readers_are_seen(code):

@@ -1,0 +1,87 @@
+"""Who is reading: the user's code, a library on its behalf, or something that only happens to run inside the call."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from types import FrameType
+from typing import NamedTuple
+
+from dscache.code import origin
+
+_WRAPPERS = os.path.dirname(os.path.abspath(__file__)) + os.sep
+# Packages that only pass on the question of whoever called them.
+_RELAYS = {"os", "genericpath", "posixpath", "ntpath", "pathlib", "glob", "collections", "_collections_abc", "string"}
+# Modules that call whatever function the user hands them.
+RUNNERS = {"threading", "concurrent.futures.thread", "multiprocessing.pool", "multiprocess.pool"}
+# Packages that fetch the user's settings. What they ask about, the user asks about.
+_SETTINGS = {
+    *("decouple", "dotenv", "dynaconf", "environ", "environs", "hydra", "omegaconf", "pydantic", "pydantic_settings"),
+    *("absl", "argparse", "click", "configargparse", "fire", "optparse", "typer", "tyro"),
+}
+# Packages and functions that show source, probe the system or take locks, whoever called them.
+_BYSTANDERS = {
+    *("coverage", "inspect", "logging", "traceback", "warnings", "_py_warnings"),
+    *("mimetypes", "platform", "tempfile", "fasteners", "filelock", "portalocker"),
+}
+_BYSTANDING_FUNCTIONS = {"rmtree", "find_spec", "distributions", "find_library"}
+
+
+def package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
+class Asker(NamedTuple):
+    """The code that wants to know, and the standard function through which it asked, if any."""
+
+    frame: FrameType | None
+    through: str
+    is_user: bool
+
+    @property
+    def package(self) -> str:
+        return package_of(self.frame) if self.frame else ""
+
+
+@dataclass(frozen=True)
+class Callers:
+    """The stack, from the inside out, up to where dscache called the function or else to the start of the thread."""
+
+    frames: list[FrameType]
+    is_under_dscache: bool
+
+    @classmethod
+    def starting_at(cls, frame: FrameType | None) -> Callers:
+        frames = []
+        while frame is not None:
+            filename = frame.f_code.co_filename
+            if not filename.startswith(origin.OWN):
+                frames.append(frame)
+            elif not filename.startswith(_WRAPPERS):
+                break
+            frame = frame.f_back
+        return cls(frames, frame is not None)
+
+    @property
+    def are_importing(self) -> bool:
+        return any(frame.f_code.co_name == "_find_and_load" for frame in self.frames)
+
+    @property
+    def are_bystanders(self) -> bool:
+        for frame in self.frames:
+            if origin.is_user_code(frame):
+                return False
+            if package_of(frame) in _BYSTANDERS or frame.f_code.co_name in _BYSTANDING_FUNCTIONS:
+                return True
+        return False
+
+    @property
+    def asker(self) -> Asker:
+        through = ""
+        for frame in self.frames:
+            if origin.is_user_code(frame):
+                return Asker(frame, through, True)
+            if (package := package_of(frame)) not in _RELAYS:
+                return Asker(frame, through, package in _SETTINGS or frame.f_globals.get("__name__") in RUNNERS)
+            through = frame.f_code.co_name
+        return Asker(None, through, False)

@@ -1,0 +1,40 @@
+"""Brings what a wrapper or the audit hook saw to a handler, once for each call that it concerns."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from dscache import muting
+from dscache.observe import threads
+from dscache.observe.callers import Callers
+from dscache.observe.wrappers import Function, Wrap
+
+Handler = Callable[..., None]  # Takes a recorder, the callers, and the arguments of the call that was seen.
+
+
+def report(handler: Handler, /, *args: Any, **kwargs: Any) -> None:
+    if muting.is_muted() or not ((own := threads.own_recorder()) or threads.may_serve()):
+        return
+    with muting.unobserved():
+        callers = Callers.starting_at(sys._getframe(1))
+        if not callers.are_importing:  # An import counts as a module, not by what it reads.
+            for recorder in threads.listeners(own, callers):
+                with suppress(OSError, ValueError, TypeError):  # A bad argument is for the real call to refuse.
+                    handler(recorder, callers, *args, **kwargs)
+
+
+def before(handler: Handler) -> Wrap:
+    """A wrapper that reports a call and then makes it."""
+
+    def wrap(plain: Function) -> Function:
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            report(handler, *args, **kwargs)
+            return plain(*args, **kwargs)
+
+        return wrapper
+
+    return wrap

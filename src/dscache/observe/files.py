@@ -1,0 +1,225 @@
+"""Files and folders that Python's own functions open, list, test or resolve."""
+
+from __future__ import annotations
+
+import importlib.util
+import linecache
+import os
+from collections.abc import Iterator
+from fnmatch import translate
+from types import ModuleType
+from typing import Any
+
+from dscache.code import origin
+from dscache.observe import reads, wrappers
+from dscache.observe.callers import Asker, Callers, package_of
+from dscache.observe.events import Handler, before, report
+from dscache.observe.recorder import Recorder
+from dscache.observe.wrappers import Function
+
+_LISTERS = {"scandir", "_scandir", "_iterdir", "_listdir"}
+_NOT_QUESTIONS = {"makedirs", "mkdir", "touch", "realpath", "resolve"}  # They call `stat` on their way.
+_CACHING_STANDARD_MODULES = {"filecmp", "gettext"}  # They keep what they have read, and then only look for the file.
+
+
+def _opened(recorder: Recorder, callers: Callers, target: Any, _mode: Any, flags: int) -> None:
+    if isinstance(target, int) or flags & getattr(os, "O_DIRECTORY", 0):
+        return
+    path = os.fsdecode(target)
+    is_bytecode = "__pycache__" in path
+    if os.path.isdir(path) or (is_bytecode and flags & os.O_WRONLY):
+        return
+    is_lock = path.endswith(".lock") and flags & os.O_CREAT
+    if flags & (os.O_TRUNC | os.O_EXCL):
+        recorder.made(path)
+    elif flags & os.O_WRONLY:
+        recorder.appended_to(path)
+    elif not callers.are_bystanders and not is_lock:
+        recorder.read("file", importlib.util.source_from_cache(path) if is_bytecode else path)
+
+
+def _opened_in_folder(recorder: Recorder, callers: Callers, path: Any, flags: int, *_: Any, dir_fd: Any = None) -> None:
+    """The audit event of `os.open` leaves out the folder that the path starts from."""
+    if dir_fd is not None and not callers.are_bystanders and (whole := _located(recorder, path, dir_fd)):
+        _opened(recorder, callers, whole, None, flags)
+
+
+def _located(recorder: Recorder, path: Any, dir_fd: int | None) -> str | None:
+    if dir_fd is None:
+        return os.fsdecode(path)
+    try:
+        return os.path.normpath(os.path.join(os.readlink(f"/proc/self/fd/{dir_fd}"), os.fsdecode(path)))
+    except OSError:
+        recorder.doubt(os.fsdecode(path))
+        return None
+
+
+def _listed(recorder: Recorder, callers: Callers, target: Any) -> None:
+    if callers.frames and package_of(callers.frames[0]) != "importlib" and not callers.are_bystanders:
+        folder = _located(recorder, ".", target) if isinstance(target, int) else os.fsdecode(target or ".")
+        if folder:
+            recorder.read(f"listing {_pattern(callers)}".strip(), folder)
+
+
+def _pattern(callers: Callers) -> str:
+    """When a glob lists a folder, only the names that match count. Each Python keeps the pattern elsewhere."""
+    frame = next((frame for frame in callers.frames if frame.f_code.co_name not in _LISTERS), None)
+    if frame is None or package_of(frame) not in ("glob", "pathlib"):
+        return ""
+    if frame.f_code.co_name == "_glob1":
+        return translate(os.fsdecode(frame.f_locals["pattern"]))
+    inside = frame.f_locals if frame.f_code.co_name in ("_select_from", "select_wildcard") else {}
+    match = inside.get("match") or getattr(inside.get("self"), "match", None)
+    return str(getattr(getattr(match, "__self__", None), "pattern", ""))
+
+
+def _tested(recorder: Recorder, callers: Callers, path: Any, *_: Any, dir_fd: int | None = None, **__: Any) -> None:
+    asker = callers.asker
+    if asker.frame is None or asker.through in _NOT_QUESTIONS or callers.are_bystanders or isinstance(path, int):
+        return
+    if (whole := _located(recorder, path, dir_fd)) is None:
+        return
+    if asker.is_user:
+        recorder.read(_question(asker, whole), whole)
+    elif _may_go_on_to_read(asker, whole):
+        recorder.guess(whole)
+
+
+def _question(asker: Asker, path: str) -> str:
+    """The kind of read that has the answer which the user's code is after."""
+    names = asker.frame.f_code.co_names if asker.frame else ()
+    if asker.through in ("getmtime", "getctime") or any("mtime" in name or "st_ctime" in name for name in names):
+        return "time"
+    if asker.through in ("islink", "is_symlink"):
+        return "link"
+    return "size" if asker.through in ("", "stat", "lstat", "getsize") and os.path.isfile(path) else "exists"
+
+
+def _may_go_on_to_read(asker: Asker, path: str) -> bool:
+    """A library that looks at a file often reads it next in native code, or uses a copy that it has kept."""
+    if origin.is_standard(asker.package) and asker.package not in _CACHING_STANDARD_MODULES:
+        return False
+    return os.path.isfile(path) and not path.endswith(".py")  # Compilers look at source, which is in the key.
+
+
+def _resolved(recorder: Recorder, callers: Callers, path: Any, **_: Any) -> None:
+    path, root = os.fsdecode(path), origin.project_root()
+    leads_to = origin.portable(os.path.realpath(path), os.path.realpath(root))
+    if leads_to != origin.portable(os.path.abspath(path), root) and not callers.are_bystanders:
+        recorder.read("link", path)
+
+
+def _link_read(recorder: Recorder, callers: Callers, path: Any, *, dir_fd: int | None = None) -> None:
+    is_resolving = any(frame.f_code.co_name == "realpath" for frame in callers.frames)
+    if not is_resolving and not callers.are_bystanders and (whole := _located(recorder, path, dir_fd)):
+        recorder.read("link", whole)
+
+
+def _lines_taken(recorder: Recorder, callers: Callers, filename: str, *_: Any, **__: Any) -> None:
+    """`linecache` goes on serving the lines that it has, also after an edit."""
+    kept: Any = linecache.cache.get(filename, ())
+    if len(kept) == 4 and kept[1] is not None and not callers.are_bystanders:
+        size, modified, _, path = kept
+        if os.path.exists(path) and (size, modified) == (os.path.getsize(path), os.path.getmtime(path)):
+            recorder.read("file", path)
+        else:
+            recorder.doubt(path)
+
+
+def _folder_made(recorder: Recorder, callers: Callers, target: Any, *_: Any) -> None:
+    recorder.forget_absence(reads.name_of(os.fsdecode(target)))
+    if any(package_of(frame) == "tempfile" for frame in callers.frames[:2]):
+        recorder.add_scratch(os.fsdecode(target))
+
+
+def _renamed(recorder: Recorder, _: Callers, old: Any, new: Any, *__: Any) -> None:
+    recorder.read("file", os.fsdecode(old))
+    recorder.made(os.fsdecode(new))
+
+
+def _library_loaded(recorder: Recorder, callers: Callers, name: Any) -> None:
+    if name and callers.frames and any(map(origin.is_user_code, callers.frames[:3])) and os.path.isfile(name):
+        recorder.read("file", os.fsdecode(name))
+
+
+class _Entry:
+    """An `os.DirEntry` whose `stat` is seen."""
+
+    __class__ = os.DirEntry  # type: ignore[assignment]
+
+    def __init__(self, entry: os.DirEntry[Any]) -> None:
+        self._entry = entry
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_entry"), name)
+
+    def __fspath__(self) -> Any:
+        return self._entry.path
+
+    def __repr__(self) -> str:
+        return repr(self._entry)
+
+    def stat(self, *, follow_symlinks: bool = True) -> os.stat_result:
+        report(_tested, self._entry.path)
+        return self._entry.stat(follow_symlinks=follow_symlinks)
+
+
+class _Entries:
+    def __init__(self, entries: Any) -> None:
+        self._entries, self.close = entries, entries.close
+
+    def __iter__(self) -> Iterator[_Entry]:
+        return self
+
+    def __next__(self) -> _Entry:
+        return _Entry(next(self._entries))
+
+    def __enter__(self) -> _Entries:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _watch_entries(scandir: Function) -> Function:
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        askers: list[Asker] = []
+        report(lambda _, callers: askers.append(callers.asker))
+        entries = scandir(*args, **kwargs)
+        return _Entries(entries) if any(asker.is_user and not asker.through for asker in askers) else entries
+
+    return wrapper
+
+
+def _wrap_os(module: ModuleType) -> None:
+    for name in ("stat", "lstat", "access"):
+        wrappers.wrap(module, name, before(_tested))
+    for name in ("exists", "isfile", "isdir", "islink", "lexists"):  # Windows has these in C.
+        if type(getattr(os.path, name)) is type(len):
+            wrappers.wrap(os.path, name, before(_tested))
+    wrappers.wrap(os.path, "realpath", before(_resolved))
+    wrappers.wrap(module, "readlink", before(_link_read))
+    wrappers.wrap(module, "open", before(_opened_in_folder))
+    wrappers.wrap(module, "scandir", _watch_entries)
+
+
+def _wrap_early_copies(module: ModuleType) -> None:
+    """Some Pythons bind `os.stat` and the like to a class of `pathlib` or `glob`, as they import it."""
+    wrappers.wrap_copies(vars(module)[name] for name in ("_NormalAccessor", "_StringGlobber") if name in vars(module))
+
+
+EVENTS: dict[str, Handler] = {
+    "open": _opened,
+    "os.listdir": _listed,
+    "os.scandir": _listed,
+    "os.mkdir": _folder_made,
+    "os.rename": _renamed,
+    "os.remove": lambda recorder, _, target, *__: recorder.removed(os.fsdecode(target)),
+    "ctypes.dlopen": _library_loaded,
+}
+WRAPPERS = {
+    "os": _wrap_os,
+    "glob": _wrap_early_copies,
+    "pathlib": _wrap_early_copies,
+    "linecache": lambda module: wrappers.wrap(module, "getlines", before(_lines_taken)),
+}

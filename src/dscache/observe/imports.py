@@ -1,0 +1,73 @@
+"""The user's modules that a call imports by name or unpickles from. An import statement is in the key already."""
+
+from __future__ import annotations
+
+import builtins
+import sys
+from collections.abc import Callable
+from functools import partial
+from types import CodeType
+from typing import Any
+
+from dscache.code import origin
+from dscache.code.bytecode import user_module
+from dscache.observe import wrappers
+from dscache.observe.callers import Callers
+from dscache.observe.events import Handler, report
+from dscache.observe.recorder import Recorder
+from dscache.observe.wrappers import Function
+
+
+def wrap_imports(after_each: Callable[[], None]) -> None:
+    """`after_each` runs before the importing code can use what it has imported."""
+    wrappers.wrap(builtins, "__import__", partial(_watch_statements, after_each))
+    # Every `import_module` comes here, however it was itself imported.
+    wrappers.wrap(sys.modules["importlib._bootstrap"], "_gcd_import", partial(_watch_calls, after_each))
+
+
+def _watch_statements(after_each: Callable[[], None], plain: Function) -> Function:
+    def imported(name: str, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        try:
+            return plain(name, *args, **kwargs)
+        finally:
+            after_each()
+            caller = sys._getframe(1).f_code if sys._getframe().f_back else None
+            if caller and _imports_by_name(caller):
+                report(_imported, name)
+
+    return imported
+
+
+def _imports_by_name(code: CodeType) -> bool:
+    """Code that is run from a text or a file has no key. Unpickling needs one class, not the whole module."""
+    return code.co_name == "<module>" or ("__import__" in code.co_names and code.co_name != "find_class")
+
+
+def _watch_calls(after_each: Callable[[], None], plain: Function) -> Function:
+    def imported(name: str, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        try:
+            module = plain(name, *args, **kwargs)
+            name = getattr(module, "__name__", name)
+            return module
+        finally:
+            after_each()
+            report(_imported, name)
+
+    return imported
+
+
+def _imported(recorder: Recorder, callers: Callers, name: str) -> None:
+    """A module that could not be imported counts if the user's code asked for it, since it may appear."""
+    module = sys.modules.get(name)
+    if origin.is_user_module(module) if module else any(map(origin.is_user_code, callers.frames[:2])):
+        recorder.read("module", name)
+
+
+def _unpickled(recorder: Recorder, _: Callers, module: str, name: str) -> None:
+    if user_module(module, {}):
+        recorder.read("module", f"{module}:{name}")
+
+
+EVENTS: dict[str, Handler] = {"pickle.find_class": _unpickled}

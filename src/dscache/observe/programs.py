@@ -1,0 +1,138 @@
+"""Subprocesses. What one reads cannot be seen, so the files that its command names count in its place."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+import shutil
+import stat
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+from types import ModuleType
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+from dscache import contents, muting
+from dscache.observe import settings, wrappers
+from dscache.observe.callers import Callers
+from dscache.observe.events import report
+from dscache.observe.recorder import Recorder
+from dscache.observe.wrappers import Function
+
+_SEPARATORS = re.compile(r"""[\s"'=,;|<>&()@]+|:(?!\\)""")  # As in `--input=a.txt`, `@list.txt` and `sh -c "wc <a"`.
+_QUOTING = re.compile(r"""["'\\]""")
+_VARIABLES = re.compile(r"\$\{?([A-Za-z_]\w*)")
+# Installed programs do not count, since they differ between machines that should share results.
+_INSTALLED = (
+    *("/bin/", "/sbin/", "/usr/bin/", "/usr/sbin/", "/usr/local/bin/", "/opt/homebrew/", "/nix/store/"),
+    *("C:\\Windows\\", "C:\\Program Files", os.path.dirname(sys.executable) + os.sep),
+)
+_FOLDER_ENTRIES = 200  # A named folder is checked before and after each run, so a larger one would outlast the run.
+_MOST_WORDS = 10_000  # More than that are a text, not paths.
+
+
+class _Named(NamedTuple):
+    """A path in a command, and its stamp before the program ran."""
+
+    recorder: Recorder
+    path: str
+    stamp: str | None
+
+
+_running: WeakKeyDictionary[Any, list[_Named]] = WeakKeyDictionary()
+
+
+def _starting(recorder: Recorder, callers: Callers, named: list[_Named], command: Any, folder: Any) -> None:
+    if callers.are_bystanders:
+        return
+    is_line = isinstance(command, str | bytes | os.PathLike)
+    arguments = [os.fsdecode(argument) for argument in ([command] if is_line else command)]
+    for name in _VARIABLES.findall(arguments[0]) if is_line else ():
+        settings.note_variable(recorder, name)
+    for word in dict.fromkeys(islice(_words(arguments), _MOST_WORDS)):
+        path = os.path.join(os.fsdecode(folder or ""), os.path.expanduser(os.path.expandvars(word)))
+        if not os.path.abspath(path).startswith(_INSTALLED):
+            named.append(_Named(recorder, path, stamp := _stamp(path)))
+            if stamp:
+                recorder.guess(path)
+            elif is_line and "*" in word:
+                recorder.read("glob", path)
+
+
+def _words(arguments: list[str]) -> Iterator[str]:
+    """Whatever may be a path: the program, each argument, and the words in it."""
+    yield from filter(None, [shutil.which(arguments[0].partition(" ")[0])] if arguments else [])
+    for argument in arguments:
+        words = [argument, argument.partition("=")[2], *_SEPARATORS.split(argument)]
+        if _QUOTING.search(argument):
+            lexer = shlex.shlex(argument, posix=True, punctuation_chars=True)
+            lexer.whitespace_split = True
+            with suppress(ValueError):  # A quote that is never closed.
+                words += lexer
+        yield from filter(None, words)
+
+
+def _stamp(path: str) -> str | None:
+    """None for what is missing, special, the working folder or one above it, or a large folder."""
+    status = contents.status_of(path)
+    if status is None or not stat.S_ISDIR(status.st_mode):
+        return contents.stamp(status) if status and stat.S_ISREG(status.st_mode) else None
+    if os.path.join(os.getcwd(), "").startswith(os.path.join(os.path.abspath(path), "")):
+        return None
+    inside = (os.path.join(parent, name) for parent, folders, names in os.walk(path) for name in (*folders, *names))
+    entries = list(islice(inside, _FOLDER_ENTRIES + 1))
+    statuses = filter(None, map(contents.status_of, sorted(entries)))
+    return " ".join(["folder", *map(contents.stamp, statuses)]) if len(entries) <= _FOLDER_ENTRIES else None
+
+
+def _ended(named: list[_Named]) -> None:
+    """What the program has written was its output, and no input."""
+    with muting.unobserved():
+        for recorder, path, stamp in named:
+            if _stamp(path) != stamp:
+                recorder.made(path)
+            if stamp and not os.path.lexists(path):
+                recorder.removed(path)
+
+
+def _watch_start(start: Function) -> Function:
+    def started(process: Any, args: Any, *rest: Any, **options: Any) -> None:
+        __tracebackhide__ = True
+        args = list(args) if isinstance(args, Iterator) else args
+        report(_starting, _running.setdefault(process, []), args, options.get("cwd"))
+        start(process, args, *rest, **options)
+
+    return started
+
+
+def _watch_end(wait: Function) -> Function:
+    def waited(process: Any, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        if (code := wait(process, *args, **kwargs)) is not None:
+            _ended(_running.pop(process, []))
+        return code
+
+    return waited
+
+
+def _watch_system(system: Function) -> Function:
+    def ran(command: Any) -> Any:
+        report(_starting, named := list[_Named](), command, None)
+        code = system(command)
+        _ended(named)
+        return code
+
+    return ran
+
+
+def _wrap_subprocess(module: ModuleType) -> None:
+    wrappers.wrap(module, "Popen.__init__", _watch_start)
+    wrappers.wrap(module, "Popen.wait", _watch_end)
+    wrappers.wrap(module, "Popen.poll", _watch_end)
+    wrappers.wrap(os, "system", _watch_system)
+
+
+WRAPPERS = {"subprocess": _wrap_subprocess}

@@ -1,0 +1,108 @@
+"""The list of a call's reads, less the files that the call made itself and those that never count."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from copy import copy
+from fnmatch import fnmatchcase
+
+from dscache.code import origin
+from dscache.observe import reads
+from dscache.observe.reads import IN_DOUBT, MISSING, Read
+
+_SYSTEM = ("/proc/", "/sys/", "/dev/", "/etc/ssl/", "/usr/share/zoneinfo/")
+_LOOK_BACK = 64  # A file is written soon after it was looked for. Going further back would make long calls quadratic.
+
+
+class Recorder:
+    def __init__(self, ignore: Iterable[str]) -> None:
+        self.reads: list[Read] = []  # The caller may empty it between calls.
+        self.ignore = tuple(ignore)
+        self._folder = os.getcwd()
+        self._scratch: set[str] = set()
+        self._guesses: dict[str, list[Read]] = {}
+
+    def successor(self) -> Recorder:
+        """One with no reads yet, for which the same files count."""
+        successor = copy(self)
+        successor.reads = []
+        return successor
+
+    def read(self, kind: str, target: str) -> Read | None:
+        """Note what a path or name gives now, unless it does not count."""
+        if reads.is_path(kind):
+            if not self._counts(target) or self._is_scratch(target):
+                return None
+            target = self._findable(target)
+        elif target in self.ignore or target.partition("[")[0] in self.ignore:
+            return None
+        self.reads.append(read := reads.probe(kind, target))
+        return read
+
+    def guess(self, path: str) -> None:
+        """A file that may be about to be read unseen. If it is overwritten instead, it was no input."""
+        if read := self.read("file", path):
+            self._guesses.setdefault(read.name, []).append(read)
+
+    def doubt(self, path: str) -> None:
+        """Something was read that cannot be checked later, so the call must not be reused."""
+        if self._counts(path):
+            self.reads.append(Read("file", reads.name_of(path), IN_DOUBT))
+
+    def made(self, path: str) -> None:
+        """A file that is written and read back is scratch. One that was looked for first is a cache, and will count."""
+        if not self._counts(path):
+            return
+        name = reads.name_of(self._findable(path))
+        self._withdraw(self._guesses.pop(name, []))
+        if not self.forget_absence(name):
+            self.add_scratch(path)
+        self.reads.append(Read("written", name, ""))
+
+    def appended_to(self, path: str) -> None:
+        self.reads.append(Read("written", reads.name_of(self._findable(path)), ""))
+
+    def removed(self, path: str) -> None:
+        """A file that the function writes and then removes was scratch after all."""
+        name = reads.name_of(self._findable(path))
+        if Read("written", name, "") in self.reads[-_LOOK_BACK:]:
+            self.reads[:] = [read for read in self.reads if read.name != name]
+
+    def add_scratch(self, path: str) -> None:
+        self._scratch.add(os.path.abspath(path))
+
+    def forget_absence(self, name: str) -> bool:
+        """The function creates what has this name, so its absence until now is no input. True if it had looked."""
+        absent = [read for read in self.reads[-_LOOK_BACK:] if (read.name, read.digest) == (name, MISSING)]
+        self._withdraw(absent)
+        return bool(absent)
+
+    def _withdraw(self, unwanted: list[Read]) -> None:
+        """By identity, since an equal read may be a true one."""
+        if identities := set(map(id, unwanted)):
+            self.reads[-_LOOK_BACK:] = [read for read in self.reads[-_LOOK_BACK:] if id(read) not in identities]
+
+    def _findable(self, path: str) -> str:
+        """After the function has changed the working folder, a relative path would later mean another file."""
+        return path if os.getcwd() == self._folder else os.path.abspath(path)
+
+    def _is_scratch(self, path: str) -> bool:
+        if not self._scratch:
+            return False
+        path = os.path.abspath(path)
+        while path not in self._scratch and path != os.path.dirname(path):
+            path = os.path.dirname(path)
+        return path in self._scratch
+
+    def _counts(self, path: str) -> bool:
+        path = os.path.abspath(path)
+        if (path.startswith(_SYSTEM) and not path.startswith("/dev/shm/")) or origin.is_installed(path):
+            return False
+        return not any(_means(name, path) for name in self.ignore)
+
+
+def _means(name: str, path: str) -> bool:
+    """Whether an `ignore=` name means this file: by the end of its path, as a pattern, or as a folder above it."""
+    name = os.path.normpath(name)
+    return fnmatchcase(path, "*" + os.sep + name) or (path + os.sep).startswith(os.path.abspath(name) + os.sep)

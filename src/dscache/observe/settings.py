@@ -1,0 +1,132 @@
+"""Environment variables and the command line, as the user's code or a settings library reads them."""
+
+from __future__ import annotations
+
+import glob
+import os
+import sys
+from collections import UserDict
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Any
+
+from dscache.observe import reads, wrappers
+from dscache.observe.callers import Callers
+from dscache.observe.events import Handler, before, report
+from dscache.observe.reads import ALL_VARIABLES, ARGUMENTS, Read
+from dscache.observe.recorder import Recorder
+
+_COPIERS = {"pydantic_settings", "dotenv"}  # They copy all variables. Wrappers below tell which ones they then use.
+_set_by_functions: dict[str, str] = {}  # The digest of each variable that a running step has set.
+
+
+def note_variable(recorder: Recorder, name: str) -> None:
+    is_own = name in _set_by_functions and _set_by_functions[name] == reads.variable_digest(name, os.environ.get(name))
+    recorder.read("default" if is_own else "env", name)
+
+
+def forget() -> None:
+    _set_by_functions.clear()
+
+
+def _variable_read(recorder: Recorder, callers: Callers, _environ: Any, name: Any = ALL_VARIABLES) -> None:
+    asker = callers.asker
+    if asker.is_user and (asker.package not in _COPIERS or asker.through == "__contains__"):
+        note_variable(recorder, os.fsdecode(name))
+
+
+def _variable_set(recorder: Recorder, _: Callers, key: Any, value: Any) -> None:
+    """After `load_dotenv()` or `setdefault`, a call holds where the variable has that value, or none yet."""
+    name = os.fsdecode(key)
+    digest = _set_by_functions[name] = reads.variable_digest(name, os.fsdecode(value))
+    if recorder.forget_absence(name):
+        recorder.reads.append(Read("default", name, digest))
+
+
+def _field_read(recorder: Recorder, _: Callers, source: Any, field: Any, field_name: str) -> None:
+    """pydantic-settings looks a field up under each of its names, in any case, and under those of its own fields."""
+    try:
+        names = [glob.escape(name.upper()) for _, name, _ in source._extract_field_info(field, field_name)]
+        nested = [f"{name}{source.env_nested_delimiter}*" for name in names if source.env_nested_delimiter]
+    except AttributeError:  # Another version keeps the names elsewhere.
+        names, nested = ["?*"], []
+    for pattern in (*names, *nested):
+        recorder.read("variables", pattern)
+
+
+def _argument_read(recorder: Recorder, callers: Callers, index: Any = None) -> None:
+    asker = callers.asker
+    is_for_usage = index == 0 and asker.package == "argparse"
+    if asker.is_user and not is_for_usage:
+        recorder.read("arguments", f"{ARGUMENTS}[{index}]" if isinstance(index, int) else ARGUMENTS)
+
+
+class _Arguments(list[str]):
+    """Stands for `sys.argv`, and keeps the plain list up to date."""
+
+    _dscache_original: list[str] = []  # noqa: RUF012
+
+    def __getitem__(self, index: Any) -> Any:
+        report(_argument_read, index)
+        return super().__getitem__(index)
+
+    def __reduce_ex__(self, _protocol: Any) -> tuple[Any, ...]:
+        return list, (self[:],)
+
+
+def _reporting(name: str) -> Any:
+    def method(self: _Arguments, *args: Any, **kwargs: Any) -> Any:
+        report(_argument_read)
+        result = getattr(list, name)(self, *args, **kwargs)
+        self._dscache_original[:] = list.copy(self)
+        return result
+
+    return method
+
+
+_LIST_METHODS = """__add__ __contains__ __delitem__ __eq__ __iadd__ __iter__ __len__ __ne__ __repr__ __reversed__
+    __setitem__ append clear copy count extend index insert pop remove reverse sort"""
+for _name in _LIST_METHODS.split():
+    setattr(_Arguments, _name, _reporting(_name))
+
+
+class _MockedVariables(UserDict[str, str]):
+    """Stands for the plain dict that a test has put in place of `os.environ`."""
+
+    _dscache_original = property(lambda self: self.data)
+
+    def __getitem__(self, name: str) -> str:
+        report(_variable_read, self, name)
+        return self.data[name]
+
+    def __contains__(self, name: object) -> bool:
+        report(_variable_read, self, name)
+        return name in self.data
+
+    def __iter__(self) -> Iterator[str]:
+        report(_variable_read, self)
+        return iter(self.data)
+
+
+def wrap_process() -> None:
+    wrappers.wrap(os, "_Environ.__getitem__", before(_variable_read))
+    wrappers.wrap(os, "_Environ.__iter__", before(_variable_read))
+    if type(mocked := vars(os).get("environ")) is dict:
+        variables = _MockedVariables()
+        variables.data = mocked
+        wrappers.replace(os, "environ", variables)
+    if type(plain := vars(sys).get("argv")) is list:
+        arguments = _Arguments(plain)
+        arguments._dscache_original = plain
+        wrappers.replace(sys, "argv", arguments)
+
+
+def _wrap_dotenv(module: ModuleType) -> None:
+    wrappers.wrap(module, "Variable.resolve", before(lambda recorder, _, it, *__: note_variable(recorder, it.name)))
+
+
+EVENTS: dict[str, Handler] = {"os.putenv": _variable_set}
+WRAPPERS = {
+    "pydantic_settings": lambda module: wrappers.wrap(module, "EnvSettingsSource.get_field_value", before(_field_read)),
+    "dotenv.variables": _wrap_dotenv,
+}

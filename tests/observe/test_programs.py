@@ -1,0 +1,61 @@
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+from support import last, numbers
+
+from dscache import cached_map
+from dscache.observe.hooks import observe
+
+pytestmark = pytest.mark.skipif(os.name != "posix", reason="runs sh, cat and cp")
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda: subprocess.check_output(["cat", "notes/a b.txt"]),
+        lambda: subprocess.run(["cat", Path("a b.txt")], cwd="notes", capture_output=True).stdout,
+        lambda: subprocess.check_output(["dd", "if=notes/a b.txt", "status=none"]),
+        lambda: subprocess.getoutput("cat <'notes/a b.txt' | sort"),
+        lambda: subprocess.check_output(["sh", "-c", 'cat "notes/a b.txt"']),
+        lambda: subprocess.getoutput("cat notes/*.txt"),
+        lambda: subprocess.check_output(["grep", "-r", "o", "notes"]),
+        lambda: os.system("grep -q one 'notes/a b.txt'"),
+    ],
+)
+def test_a_file_that_a_command_names_counts(code, follows, read):
+    code.write("notes/a b.txt", "one")
+    follows(read, lambda: code.write("notes/a b.txt", "two"), harmless=lambda: code.write("other.txt", ""))
+
+
+@pytest.mark.parametrize("program", ["bin/tool", "tool"])
+def test_a_program_of_the_users_counts(code, follows, monkeypatch, program):
+    monkeypatch.setenv("PATH", os.path.abspath("bin"), prepend=os.pathsep)
+    code.write("bin/tool", "#!/bin/sh\necho one").chmod(0o755)
+    follows(lambda: subprocess.check_output([program]), lambda: code.write("bin/tool", "#!/bin/sh\necho two"))
+
+
+def test_a_variable_in_a_shell_line_counts(follows, monkeypatch):
+    monkeypatch.setenv("BIRD", "owl")
+    follows(lambda: subprocess.getoutput("echo $BIRD"), lambda: monkeypatch.setenv("BIRD", "swan"))
+
+
+def test_installed_programs_and_the_working_folder_do_not_count(code):
+    with observe() as reads:
+        subprocess.run(["ls", ".", "..", "/"], capture_output=True)
+    assert reads == []
+
+
+@pytest.mark.parametrize("left_over", [False, True])
+def test_what_a_program_writes_is_no_input(code, left_over):
+    def convert(row):
+        subprocess.run(["cp", f"{row['n']}.txt", "out.txt"], check=True)
+        return {"out": Path("out.txt").read_text()}
+
+    for name in ("0", "1", "2", "out" if left_over else "other"):
+        code.write(f"{name}.txt", name * 2)
+    cached_map(numbers(3), convert)
+    code.write("1.txt", "new")
+    assert cached_map(numbers(3), convert)["out"][:] == ["00", "new", "22"]
+    assert last().rows_computed == 1
