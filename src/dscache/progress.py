@@ -24,7 +24,7 @@ class Run:
 
     report: Report
     recipe: Recipe | None = None
-    store: Cache | None = None
+    cache: Cache | None = None
     step: StepName | None = None
     size: int = 0
     function: str = ""

@@ -66,8 +66,8 @@ def by_step(entries: Sequence[Entry]) -> dict[StepName, list[Use]]:
     return dict(steps)
 
 
-def ls(store: Cache, _: argparse.Namespace) -> Answer:
-    return describe(inventory.entries(store), str(store.root))
+def ls(cache: Cache, _: argparse.Namespace) -> Answer:
+    return describe(inventory.entries(cache), str(cache.root))
 
 
 def describe(entries: Sequence[Entry], place: str) -> Answer:

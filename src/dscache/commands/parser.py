@@ -1,4 +1,4 @@
-"""The commands' names and flags. A new command is a function `(store, arguments) -> Answer` and a line here."""
+"""The commands' names and flags. A new command is a function `(cache, arguments) -> Answer` and a line here."""
 
 from __future__ import annotations
 

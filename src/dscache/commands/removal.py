@@ -21,8 +21,8 @@ from dscache.units import parse_age, parse_size
 SHORTEST_KEY = 6  # Fewer characters could be a mistyped name.
 
 
-def rm(store: Cache, arguments: argparse.Namespace) -> Answer:
-    name, entries = arguments.step, inventory.entries(store)
+def rm(cache: Cache, arguments: argparse.Namespace) -> Answer:
+    name, entries = arguments.step, inventory.entries(cache)
     records = [record for entry in entries for record in entry.records]
     keys = {entry.version.key for entry in entries if len(name) >= SHORTEST_KEY and entry.version.key.startswith(name)}
     steps = {record.step for record in names.named(records, name)}
@@ -34,14 +34,14 @@ def rm(store: Cache, arguments: argparse.Namespace) -> Answer:
         choices = sorted(map(names.full_name, steps))
         raise BadValue(f"Several steps have the function {name!r}. Name one of them: {', '.join(choices)}.")
     if steps:
-        return remove_steps(store, steps, dry_run=arguments.dry_run)
+        return remove_steps(cache, steps, dry_run=arguments.dry_run)
     if keys:
-        return remove_versions(store, keys, dry_run=arguments.dry_run)
+        return remove_versions(cache, keys, dry_run=arguments.dry_run)
     raise names.unknown(name, records)
 
 
-def gc(store: Cache, arguments: argparse.Namespace) -> Answer:
-    return clean_up(store, **limits(arguments), dry_run=arguments.dry_run)
+def gc(cache: Cache, arguments: argparse.Namespace) -> Answer:
+    return clean_up(cache, **limits(arguments), dry_run=arguments.dry_run)
 
 
 def limits(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -53,27 +53,27 @@ def limits(arguments: argparse.Namespace) -> dict[str, Any]:
     return {"max_size": max_size, "older_than": older_than, "keep": arguments.keep}
 
 
-def clean_up(store: Cache, *, dry_run: bool, **limits: Any) -> Answer:
-    entries = inventory.entries(store)
-    return _describe(cleanup.collect(store, **limits, dry_run=dry_run), entries, dry_run)
+def clean_up(cache: Cache, *, dry_run: bool, **limits: Any) -> Answer:
+    entries = inventory.entries(cache)
+    return _describe(cleanup.collect(cache, **limits, dry_run=dry_run), entries, dry_run)
 
 
-def remove_versions(store: Cache, keys: Collection[str], *, dry_run: bool) -> Answer:
-    entries = inventory.entries(store)
+def remove_versions(cache: Cache, keys: Collection[str], *, dry_run: bool) -> Answer:
+    entries = inventory.entries(cache)
     chosen = [entry for entry in entries if entry.version.key in keys]
-    return _describe(cleanup.remove(store, chosen, dry_run=dry_run), entries, dry_run)
+    return _describe(cleanup.remove(cache, chosen, dry_run=dry_run), entries, dry_run)
 
 
-def remove_steps(store: Cache, steps: Collection[StepName], *, dry_run: bool) -> Answer:
+def remove_steps(cache: Cache, steps: Collection[StepName], *, dry_run: bool) -> Answer:
     """A version that another step uses too stays, and only stops being listed under these steps."""
-    entries = inventory.entries(store)
+    entries = inventory.entries(cache)
     used = [entry for entry in entries if any(record.step in steps for record in entry.records)]
     own = [entry for entry in used if all(record.step in steps for record in entry.records)]
     shared = [entry for entry in used if entry not in own]
-    answer = _describe(cleanup.remove(store, own, dry_run=dry_run), entries, dry_run)
+    answer = _describe(cleanup.remove(cache, own, dry_run=dry_run), entries, dry_run)
     unlisted = [record for entry in shared for record in entry.records if record.step in steps]
     if not dry_run:
-        cleanup.forget(store, unlisted)
+        cleanup.forget(cache, unlisted)
     titles = _titles(entries)
     lines = [answer.text, *(_stays(entry, steps, titles, dry_run) for entry in shared)]
     kept = [{"name": record.step.label, "key": record.key} for record in unlisted]

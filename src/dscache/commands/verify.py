@@ -12,10 +12,10 @@ from dscache.store.cache import Cache
 REPAIR = "Steps compute such calls again, and `dscache gc` removes the files"
 
 
-def verify(store: Cache, _: argparse.Namespace) -> Answer:
-    entries = inventory.entries(store)
+def verify(cache: Cache, _: argparse.Namespace) -> Answer:
+    entries = inventory.entries(cache)
     damage = [
-        {"name": entry.label, "file": path.relative_to(store.root).as_posix(), "problem": problem}
+        {"name": entry.label, "file": path.relative_to(cache.root).as_posix(), "problem": problem}
         for entry in entries
         for path, problem in inventory.damage(entry.version)
     ]

@@ -11,8 +11,8 @@ from dscache.store.cache import Cache
 from dscache.store.history import Record
 
 
-def why(store: Cache, arguments: argparse.Namespace) -> Answer:
-    records = history.records(store)
+def why(cache: Cache, arguments: argparse.Namespace) -> Answer:
+    records = history.records(cache)
     found = _latest_of_each(records, arguments.step) if arguments.step else _latest(records)
     if not found:
         return Answer("No step has run yet.", None)

@@ -79,7 +79,7 @@ class Storage:
         self._offer("", None)
 
     def update(self) -> None:
-        self._store = next((run.store for run in reversed(progress.runs) if run.store), None) or Cache.open()
+        self._store = next((run.cache for run in reversed(progress.runs) if run.cache), None) or Cache.open()
         self.entries = inventory.entries(self._store)
         self._list.value, self._targets = str(views.storage(self.entries)), {}
         self._targets = {text: partial(removal.clean_up, self._store, **limits) for text, limits in CLEAN_UPS.items()}

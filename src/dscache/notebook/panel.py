@@ -125,7 +125,7 @@ class Panel:
         selected = self._selected or next(iter(runs), None)
         self._draw_rows(runs, selected)
         if selected and selected is not self._described:  # Drawing it again would close what the user has opened.
-            records = history.records(selected.store, selected.step) if selected.store and selected.step else []
+            records = history.records(selected.cache, selected.step) if selected.cache and selected.step else []
             self._detail.value, self._described = str(views.detail(selected, records)), selected
 
     def _draw_rows(self, runs: list[Run], selected: Run | None) -> None:

@@ -60,7 +60,7 @@ class Past:
     @classmethod
     def of(cls, step: Step, label: str, recipe: keys.Recipe, version: Version) -> Past:
         name = _name(step, label, version.key)
-        return cls(step, recipe, version, name, history.find(version.store, name, version.key))
+        return cls(step, recipe, version, name, history.find(version.cache, name, version.key))
 
     def pass_on(self, fingerprints: list[str]) -> None:
         """Let the steps that take this result know what led to it."""
@@ -77,7 +77,7 @@ class Past:
 
     @cached_property
     def _named_alike(self) -> list[Record]:
-        return history.records(self.version.store, self.name, MOST_RECORDS)
+        return history.records(self.version.cache, self.name, MOST_RECORDS)
 
     @property
     def records(self) -> list[Record]:
@@ -92,7 +92,7 @@ class Past:
         return list(dropwhile(lambda record: record.traits.code != self.traits.code, records)) or records
 
     def recipe_of(self, record: Record) -> keys.Recipe | None:
-        stored = self.version.store.version(record.key).recipe()
+        stored = self.version.cache.version(record.key).recipe()
         return keys.Recipe.from_json(stored) if stored else None
 
     def unfinished(self) -> list[Version]:
@@ -102,7 +102,7 @@ class Past:
         for record in self._likeliest([record for record in self._named_alike if record.key != self.recipe.key]):
             if record.finished:
                 break
-            recipe, version = self.recipe_of(record), self.version.store.version(record.key)
+            recipe, version = self.recipe_of(record), self.version.cache.version(record.key)
             same = recipe and options == {
                 (part.name, part.digest) for part in recipe.ingredients if part.kind == "option"
             }
@@ -112,7 +112,7 @@ class Past:
 
     def had_state(self) -> bool:
         """Whether the last run changed something that the function still captures."""
-        names = {name for record in self.records[:1] for name in self.version.store.version(record.key).state()}
+        names = {name for record in self.records[:1] for name in self.version.cache.version(record.key).state()}
         return any(part.name in names for part in self.recipe.ingredients)
 
     def explain(self, plan: Plan) -> Why:

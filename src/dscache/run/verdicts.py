@@ -58,7 +58,7 @@ def record(context: Context, report: Report, fingerprints: list[str] | None = No
         last_work=past.own.last_work if past.own and report.status == "hit" else report,
         inputs=step.source.fingerprints,
     )
-    history.save(context.version.store, entry)
+    history.save(context.version.cache, entry)
 
 
 def announce(context: Context, report: Report, datasets: Sequence[Dataset] = (), size: int = 0) -> None:
@@ -66,7 +66,7 @@ def announce(context: Context, report: Report, datasets: Sequence[Dataset] = (),
     run = Run(
         report,
         context.capture.recipe,
-        context.version.store,
+        context.version.cache,
         context.past.name,
         size,
         function=function_name(step.function),

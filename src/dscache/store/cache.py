@@ -33,9 +33,9 @@ class Cache:
         folder = cache_dir or os.environ.get("DSCACHE_DIR") or platformdirs.user_cache_dir("dscache", appauthor=False)
         if not isinstance(folder, str | os.PathLike):
             raise BadType(f"cache_dir must be a path, not {type(folder).__name__}.")
-        store = cls(Path(os.path.abspath(os.path.expanduser(folder))))
-        refuse_newer((read_json(store.root / MARKER) or {}).get("format"), store.root, "set DSCACHE_DIR")
-        return store
+        cache = cls(Path(os.path.abspath(os.path.expanduser(folder))))
+        refuse_newer((read_json(cache.root / MARKER) or {}).get("format"), cache.root, "set DSCACHE_DIR")
+        return cache
 
     @property
     def digests(self) -> Path:
@@ -59,12 +59,12 @@ class Cache:
 class Version:
     """All that is stored under one recipe."""
 
-    store: Cache
+    cache: Cache
     key: str
 
     @property
     def folder(self) -> Path:
-        return self.store.root / "recipes" / self.key
+        return self.cache.root / "recipes" / self.key
 
     @property
     def chunks(self) -> Path:
@@ -82,8 +82,8 @@ class Version:
 
     def create(self, recipe: dict[str, Any]) -> None:
         """Raises before any work is done if the folder cannot be written."""
-        with writing(self.store.root):
-            self.store.create()
+        with writing(self.cache.root):
+            self.cache.create()
             with removed_after(temporary_in(self.chunks)) as probe:
                 probe.write_bytes(b"0")
             if self.recipe() is None:
@@ -95,7 +95,7 @@ class Version:
         return format.load_state(read_json(path)) if path.exists() else []
 
     def mark_stateful(self, names: list[str]) -> None:
-        with writing(self.store.root):
+        with writing(self.cache.root):
             write_json(self.folder / "state.json", format.dump_state(names))
 
     def refreshing_since(self) -> int | None:
@@ -103,7 +103,7 @@ class Version:
         return format.load_refresh(read_sealed(self.folder / "refresh.json"))
 
     def mark_refreshing(self, since: int) -> None:
-        with writing(self.store.root):
+        with writing(self.cache.root):
             write_sealed(self.folder / "refresh.json", format.dump_refresh(since))
 
     def mark_refreshed(self) -> None:
@@ -114,13 +114,13 @@ class Version:
         return format.load_row_check(read_sealed(self.folder / "rows.json"))
 
     def mark_rows_checked(self, check: RowCheck) -> None:
-        with writing(self.store.root):
+        with writing(self.cache.root):
             write_sealed(self.folder / "rows.json", format.dump_row_check(check))
 
     @contextmanager
     def scratch(self) -> Iterator[Version]:
         """An empty version with the same key, for calls that are only compared and then thrown away."""
-        with writing(self.store.root):
+        with writing(self.cache.root):
             root = temporary_in(self.folder)
         try:
             yield Cache(root).version(self.key)

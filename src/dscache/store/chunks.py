@@ -113,7 +113,7 @@ def write_chunk(version: Version, run: RunId, contents: Sequence[Content], reads
     columns = {field.name: field.type for batch in batches for field in batch.schema}
     schema = pa.schema({name: kind for name, kind in columns.items() if name != SHAPE or len(legend["shapes"]) > 1})
     calls = _joined_calls(contents)
-    with writing(version.store.root), StreamFile(version.chunks) as file:
+    with writing(version.cache.root), StreamFile(version.chunks) as file:
         file.append(schema, arrays.rebatch([_padded(batch, schema) for batch in batches if len(schema)]))
         calls_at = file.size
         file.append(calls.schema, calls.to_batches(), compress=True)
@@ -161,7 +161,7 @@ def _padded(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
 def copy_chunk(chunk: Chunk, version: Version, run: RunId) -> Chunk:
     """Give another version the same calls. Where files can be linked, that takes no space."""
     copy = replace(chunk, run=run, folder=version.chunks)
-    with writing(version.store.root), removed_after(temporary_in(version.chunks)) as temporary:
+    with writing(version.cache.root), removed_after(temporary_in(version.chunks)) as temporary:
         try:
             os.link(chunk.path, temporary)
         except OSError:

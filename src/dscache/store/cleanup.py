@@ -42,14 +42,14 @@ def configured_cap() -> int | None:
     return parse_size(text, "DSCACHE_MAX_SIZE") if text else None
 
 
-def apply_cap(store: Cache, cap: int) -> None:
-    files = (path for version in store.versions() for path in inventory.own_files(version))
-    if is_writable(store.root / "recipes") and sum(map(inventory.size_of, files)) > cap:
-        collect(store, max_size=cap)
+def apply_cap(cache: Cache, cap: int) -> None:
+    files = (path for version in cache.versions() for path in inventory.own_files(version))
+    if is_writable(cache.root / "recipes") and sum(map(inventory.size_of, files)) > cap:
+        collect(cache, max_size=cap)
 
 
 def collect(
-    store: Cache,
+    cache: Cache,
     *,
     max_size: int | None = None,
     older_than: float | None = None,
@@ -58,7 +58,7 @@ def collect(
     dry_run: bool = False,
 ) -> Sweep:
     """Remove debris, then versions by age, by count for each step, and least recently used first down to a size."""
-    entries, busy, sweep = inventory.entries(store), _busy(store), Sweep()
+    entries, busy, sweep = inventory.entries(cache), _busy(cache), Sweep()
     debris = {entry.version: inventory.debris(entry.version) for entry in entries if entry.version.key not in busy}
     loose = {version: sum(map(inventory.size_of, paths)) for version, paths in debris.items()}
     total, surplus = sum(entry.size for entry in entries) - sum(loose.values()), _surplus(entries, keep)
@@ -79,7 +79,7 @@ def collect(
     sweep.debris = [path for paths in debris.values() for path in paths]
     sweep.freed, sweep.left = sum(entry.size for entry in entries) - total, total
     if not dry_run and entries:
-        _carry_out(store, sweep)
+        _carry_out(cache, sweep)
     return sweep
 
 
@@ -125,24 +125,24 @@ def _surplus(entries: list[Entry], keep: int | None) -> set[str]:
     return {entry.version.key for entry in entries if entry.records or not keep} - wanted
 
 
-def _refuse_read_only(store: Cache) -> None:
-    if not is_writable(store.root / "recipes"):
-        raise StorageError(f"Nothing can be removed from {store.root}, which is read-only. Check its permissions.")
+def _refuse_read_only(cache: Cache) -> None:
+    if not is_writable(cache.root / "recipes"):
+        raise StorageError(f"Nothing can be removed from {cache.root}, which is read-only. Check its permissions.")
 
 
-def _carry_out(store: Cache, sweep: Sweep) -> None:
-    _refuse_read_only(store)
-    with locks.exclusive(locks.store_lock(store)):
-        busy = locks.leased_by_others(store, tidy=True) | locks.running(store)
+def _carry_out(cache: Cache, sweep: Sweep) -> None:
+    _refuse_read_only(cache)
+    with locks.exclusive(locks.cache_lock(cache)):
+        busy = locks.leased_by_others(cache, tidy=True) | locks.running(cache)
         for entry in [entry for entry in sweep.removed if entry.version.key in busy]:  # Taken up since we looked.
             sweep.removed.remove(entry)
             sweep.in_use.append(entry)
         for entry in sweep.removed:
             _delete_version(entry, keep_data=False)
         for path in sweep.debris:
-            if _key_of(store, path) not in busy and not _has_manifest(path):
+            if _key_of(cache, path) not in busy and not _has_manifest(path):
                 _delete(path)
-        _tidy(store, busy)
+        _tidy(cache, busy)
 
 
 def _has_manifest(path: Path) -> bool:
@@ -152,13 +152,13 @@ def _has_manifest(path: Path) -> bool:
     return bool(chunk and not stateful and is_intact(chunk.path, chunk.size, chunk.checksum))
 
 
-def remove(store: Cache, entries: list[Entry], *, dry_run: bool = False) -> Sweep:
+def remove(cache: Cache, entries: list[Entry], *, dry_run: bool = False) -> Sweep:
     """Forget versions, so that their steps compute again. Files that are in use wait for a later clean-up."""
-    _refuse_read_only(store)
-    with locks.exclusive(locks.store_lock(store)):
-        if running := [entry for entry in entries if entry.version.key in locks.running(store)]:
+    _refuse_read_only(cache)
+    with locks.exclusive(locks.cache_lock(cache)):
+        if running := [entry for entry in entries if entry.version.key in locks.running(cache)]:
             raise DscacheError(f"{running[0].label} is being computed right now. Remove it when that has ended.")
-        busy = _busy(store)
+        busy = _busy(cache)
         sweep = Sweep(list(entries), [entry for entry in entries if entry.version.key in busy])
         sweep.freed = sum(entry.size for entry in entries if entry.version.key not in busy)
         for entry in [] if dry_run else entries:
@@ -173,24 +173,24 @@ def _delete_version(entry: Entry, *, keep_data: bool) -> None:
     ):
         if path.suffix == ".json" or not keep_data:  # Manifests first, so that a crash here leaves only debris.
             _delete(path)
-    forget(version.store, entry.records)
+    forget(version.cache, entry.records)
     for folder in (version.chunks, version.results, version.folder):
         with suppress(OSError):
             folder.rmdir()
 
 
-def forget(store: Cache, records: list[Record]) -> None:
+def forget(cache: Cache, records: list[Record]) -> None:
     for record in records:
-        history.forget(store, record)
+        history.forget(cache, record)
 
 
-def _tidy(store: Cache, busy: set[str]) -> None:
+def _tidy(cache: Cache, busy: set[str]) -> None:
     """Locks that nobody holds, and temporary files of long ago."""
-    for path in listed(store.root / "locks"):
+    for path in listed(cache.root / "locks"):
         ours = all(map(KEY.fullmatch, path.stem.split("-"))) and path.suffix in (".lock", ".json")
         if ours and path.name[:32] not in busy and not locks.is_held(path.with_suffix(".lock")):
             _delete(path)
-    for folder in (store.root, store.digests, store.root / "locks", store.root / "live", *listed(store.root / "steps")):
+    for folder in (cache.root, cache.digests, cache.root / "locks", cache.root / "live", *listed(cache.root / "steps")):
         for path in filter(inventory.is_temporary, listed(folder)):
             with suppress(OSError):
                 if time.time() - path.stat().st_mtime > STALE_SECONDS:
@@ -204,17 +204,17 @@ def _delete(path: Path) -> None:
         path.unlink()
 
 
-def _key_of(store: Cache, path: Path) -> str | None:
-    recipes = store.root / "recipes"
+def _key_of(cache: Cache, path: Path) -> str | None:
+    recipes = cache.root / "recipes"
     return path.relative_to(recipes).parts[0] if path.is_relative_to(recipes) else None
 
 
-def _busy(store: Cache) -> set[str]:
+def _busy(cache: Cache) -> set[str]:
     """The keys that live processes use. For this one, that is what its datasets still have mapped."""
-    busy = locks.leased_by_others(store) | locks.running(store)
+    busy = locks.leased_by_others(cache) | locks.running(cache)
     if tables := sys.modules.get("datasets.table"):
         gc.collect()
         mapped = {found.path for found in gc.get_objects() if type(found) is tables.MemoryMappedTable and vars(found)}
-        real = Cache(store.root.resolve())
+        real = Cache(cache.root.resolve())
         busy.update(filter(None, (_key_of(real, Path(path).resolve()) for path in mapped)))
     return busy

@@ -18,16 +18,16 @@ KEPT_FAILURES = 1000
 _FURTHER = ".facts"
 
 
-def _path(store: Cache, step: StepName, key: str) -> Path:
-    return store.root / "steps" / step.id / f"{key}.json"
+def _path(cache: Cache, step: StepName, key: str) -> Path:
+    return cache.root / "steps" / step.id / f"{key}.json"
 
 
-def save(store: Cache, record: Record) -> None:
+def save(cache: Cache, record: Record) -> None:
     """History only explains results, so a folder that cannot take it still serves them."""
     body, further = format.dump_record(
         replace(record, report=_short(record.report), last_work=_short(record.last_work))
     )
-    path = _path(store, record.step, record.key)
+    path = _path(cache, record.step, record.key)
     with suppress(OSError):
         write_sealed(path.with_suffix(_FURTHER), further, sync=False)
         write_sealed(path, body, sync=False)
@@ -37,8 +37,8 @@ def _short(report: Report) -> Report:
     return replace(report, failures=report.failures[:KEPT_FAILURES])
 
 
-def forget(store: Cache, record: Record) -> None:
-    path = _path(store, record.step, record.key)
+def forget(cache: Cache, record: Record) -> None:
+    path = _path(cache, record.step, record.key)
     for remove in (path.unlink, path.with_suffix(_FURTHER).unlink, path.parent.rmdir):
         with suppress(OSError):
             remove()
@@ -51,13 +51,13 @@ def _read(path: Path) -> Record | None:
     return format.load_record(body, read_sealed(path.with_suffix(_FURTHER)))
 
 
-def find(store: Cache, step: StepName, key: str) -> Record | None:
-    return _read(_path(store, step, key))
+def find(cache: Cache, step: StepName, key: str) -> Record | None:
+    return _read(_path(cache, step, key))
 
 
-def records(store: Cache, step: StepName | None = None, most: int | None = None) -> list[Record]:
+def records(cache: Cache, step: StepName | None = None, most: int | None = None) -> list[Record]:
     """Newest first. `most` picks by the times of the files, and so saves reading a long history."""
-    folders = [store.root / "steps" / step.id] if step else listed(store.root / "steps")
+    folders = [cache.root / "steps" / step.id] if step else listed(cache.root / "steps")
     paths = [path for folder in folders for path in listed(folder) if path.suffix == ".json"]
     chosen = sorted(paths, key=modified)[-most:] if most and len(paths) > most else paths
     return sorted(filter(None, map(_read, chosen)), key=lambda record: -record.time)

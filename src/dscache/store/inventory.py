@@ -37,13 +37,13 @@ class Entry:
         return self.records[0].step.label if self.records else "(unnamed)"
 
 
-def entries(store: Cache) -> list[Entry]:
+def entries(cache: Cache) -> list[Entry]:
     """Most recently used first."""
     records = defaultdict(list)
-    for record in history.records(store):
+    for record in history.records(cache):
         records[record.key].append(record)
     found = []
-    for version in store.versions():
+    for version in cache.versions():
         with suppress(OSError):
             if files := own_files(version):
                 own = records[version.key]

@@ -75,23 +75,23 @@ def is_held(path: Path) -> bool:
 
 def step_lock(version: Version, identity: str) -> Path:
     """One lock for a recipe and an input, so that ranks with a shard each do not wait for each other."""
-    return version.store.root / "locks" / f"{version.key}-{identity}.lock"
+    return version.cache.root / "locks" / f"{version.key}-{identity}.lock"
 
 
-def running(store: Cache) -> set[str]:
+def running(cache: Cache) -> set[str]:
     """The keys that are being computed now."""
-    holders = (path for path in listed(store.root / "locks") if path.suffix == ".json")
+    holders = (path for path in listed(cache.root / "locks") if path.suffix == ".json")
     return {path.name[:32] for path in holders if is_held(path.with_suffix(".lock"))}
 
 
-def store_lock(store: Cache) -> Path:
+def cache_lock(cache: Cache) -> Path:
     """Held while a lease grows and while files are removed, so that neither overtakes the other."""
-    return store.root / "locks" / "store.lock"
+    return cache.root / "locks" / "store.lock"
 
 
 class _Lease:
-    def __init__(self, store: Cache) -> None:
-        self.path = store.root / "live" / f"{uuid.uuid4().hex}.json"
+    def __init__(self, cache: Cache) -> None:
+        self.path = cache.root / "live" / f"{uuid.uuid4().hex}.json"
         self.keys: set[str] = set()
         self.path.parent.mkdir(parents=True, exist_ok=True)
         self.lock = FileLock(self.path.with_suffix(".lock"), thread_local=False)
@@ -113,25 +113,25 @@ _leases: dict[tuple[int, Cache], _Lease] = {}
 _guard = threading.Lock()
 
 
-def _own(store: Cache) -> _Lease | None:
-    lease = _leases.get((os.getpid(), store))
+def _own(cache: Cache) -> _Lease | None:
+    lease = _leases.get((os.getpid(), cache))
     return lease if lease and lease.path.exists() else None
 
 
 def lease(version: Version) -> None:
     """Keep clean-up in other processes away from a recipe's files for as long as this process lives."""
-    own = _own(version.store)
+    own = _own(version.cache)
     if own and version.key in own.keys:
         return
-    with _guard, suppress(*_UNAVAILABLE), exclusive(store_lock(version.store)):
-        own = _leases[os.getpid(), version.store] = _own(version.store) or _Lease(version.store)
+    with _guard, suppress(*_UNAVAILABLE), exclusive(cache_lock(version.cache)):
+        own = _leases[os.getpid(), version.cache] = _own(version.cache) or _Lease(version.cache)
         own.write(own.keys | {version.key})
 
 
-def leased_by_others(store: Cache, *, tidy: bool = False) -> set[str]:
+def leased_by_others(cache: Cache, *, tidy: bool = False) -> set[str]:
     """The keys that other live processes use. `tidy` removes the leases of dead ones."""
-    own, keys = _own(store), set()
-    for path in listed(store.root / "live"):
+    own, keys = _own(cache), set()
+    for path in listed(cache.root / "live"):
         if path.suffix != ".json" or not KEY.fullmatch(path.stem) or (own and path == own.path):
             continue
         if is_held(path.with_suffix(".lock")):

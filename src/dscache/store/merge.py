@@ -36,10 +36,10 @@ def _is_small(chunk: Chunk) -> bool:
 
 def _merge(version: Version, chunks: list[Chunk]) -> Chunk:
     merged = write_chunk(version, chunks[0].run, [chunk.content() for chunk in chunks], chunks[0].reads)
-    with suppress(OSError), locks.exclusive(locks.store_lock(version.store)):
+    with suppress(OSError), locks.exclusive(locks.cache_lock(version.cache)):
         for chunk in chunks:
             chunk.manifest.unlink()
-        if version.key not in locks.leased_by_others(version.store):  # Otherwise they are left to clean-up.
+        if version.key not in locks.leased_by_others(version.cache):  # Otherwise they are left to clean-up.
             for chunk in chunks:
                 chunk.path.unlink()
     return merged

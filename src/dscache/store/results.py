@@ -54,7 +54,7 @@ def write_columns(version: Version | None, schema: pa.Schema, batches: Iterable[
         opened = StreamFile(folder)
     except OSError:  # A read-only cache still serves its calls.
         opened = StreamFile(folder := scratch_folder())
-    with writing(version.store.root if version else folder), opened as file:
+    with writing(version.cache.root if version else folder), opened as file:
         file.append(schema, batches)
         file.publish(path := folder / f"{file.checksum}.arrow")
     return File(path, file.size, file.checksum)

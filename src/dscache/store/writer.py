@@ -35,4 +35,4 @@ class Writer:
         return [chunk for chunk in found if chunk and chunk.run == self.run]
 
     def keeping_digests(self) -> AbstractContextManager[None]:
-        return self.version.store.keeping_digests()
+        return self.version.cache.keeping_digests()

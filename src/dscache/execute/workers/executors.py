@@ -98,7 +98,7 @@ class Remote(_Borrowed):
             self.width = max(sum(self._client.nthreads().values()), 1)
 
     def __enter__(self) -> Remote:
-        with writing(self._job.writer.version.store.root):
+        with writing(self._job.writer.version.cache.root):
             self._ticket = temporary_in(self._job.writer.version.chunks)
             self._ticket.write_bytes(b"")
         return self
@@ -122,7 +122,7 @@ class Remote(_Borrowed):
         if isinstance(reply, Reply):
             return reply
         if not reply.sees_folder:
-            root = self._job.writer.version.store.root
+            root = self._job.writer.version.cache.root
             raise DscacheError(
                 f"The worker {reply.worker} cannot see or write the cache folder {root}. Set "
                 "DSCACHE_DIR or cache_dir= to a folder that every worker has under the same path."
