@@ -7,6 +7,7 @@ background, under the theme's own text, so they suit light and dark alike.
 from __future__ import annotations
 
 import html
+import re
 from collections.abc import Iterable, Sequence
 
 from dscache.report import Change, Failure, plural, printable
@@ -22,6 +23,7 @@ CODE = "font-family:var(--jp-code-font-family,monospace);font-size:12px"
 QUIET = "opacity:.72"
 MOST_LINES = 60
 LONGEST_FAILURE = 300  # Characters. An error may quote a whole document.
+_QUANTITY = re.compile(r"(\b\d[\d.,]{0,20} (?:ms|s|min|h|[kMGT]?B(?:/s)?|rows/s)\b)")
 
 
 class Html(str):
@@ -84,9 +86,15 @@ def _line(line: str, diff: bool) -> Html:
     colour = {"+": "hit", "-": "failed"}.get(line[:1]) if diff else None
     return tag(
         "span",
-        line + "\n",
+        (line if diff else unbroken(line), "\n"),
         style="display:block;padding:0 8px" + (f";background:{tint(colour, 0.18)}" if colour else ""),
     )
+
+
+def unbroken(text: str) -> Html:
+    """A sentence in which no line ends between a number and its unit."""
+    pieces = _QUANTITY.split(text)  # Every second piece is a quantity.
+    return join(tag("span", piece, style="white-space:nowrap") if n % 2 else piece for n, piece in enumerate(pieces))
 
 
 def quiet(*text: str) -> Html:

@@ -12,43 +12,69 @@ from support import free_port, lab_flags, listens, wait_for
 
 BROWSER = os.environ.get("DSCACHE_BROWSER") or shutil.which("chromium") or shutil.which("chromium-browser")
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.once,
     pytest.mark.skipif(
         not BROWSER and not os.environ.get("DSCACHE_REQUIRE_BROWSER"),
         reason="no browser: install Chromium, or set DSCACHE_BROWSER to its path",
     ),
 ]
-HELPER = 'STOPWORDS = {"a", "the"}\n\n\ndef clean(text):\n    words = [w for w in text.split() if w not in STOPWORDS]\n'
-HELPER += '    return " ".join(words).lower()\n'
-CELLS = [
-    """%load_ext dscache
+WIDE, NARROW = {"width": 1150, "height": 2400}, {"width": 480, "height": 2400}
+HELPER = """def clean(text):
+    words = [word for word in text.split() if word != "<br>"]
+    return " ".join(words).lower()
+"""
+EDITED = HELPER.replace('word != "<br>"', 'word not in ("<br>", "&nbsp;")')
+SETUP = """%load_ext dscache
 import os, time, cleaning
-from datasets import Dataset
-raw = Dataset.from_dict({"text": [f"the line {n}" for n in range(12_000)]})
+from datasets import Dataset, Image
+from PIL import Image as Picture, ImageOps
+things = ["kettle", "lamp", "backpack", "keyboard", "tent"]
+views = ["works as promised <br> and looks good", "broke in a week", "is fine, <b>but</b> &nbsp; a little loud"]
+reviews = Dataset.from_dict({"text": [f"The {things[n % 5]} {views[n % 3]} (order {n})" for n in range(12_000)]})
+for n in range(6):
+    fractal = Picture.effect_mandelbrot((160, 120), (-2 + n / 5, -1, 1 - n / 4, 1), 40)
+    ImageOps.colorize(fractal, "navy", "white", "orange", midpoint=50).save(f"{n}.png")
+open("6.png", "w").close()
+photos = Dataset.from_dict({"image": [f"{n}.png" for n in range(7)]}).cast_column("image", Image())
+def tidy(row):
+    return {"clean": cleaning.clean(row["text"])}
+def is_long(row):
+    return len(row["clean"]) > 52
 def tokenize(row):
-    return {"words": cleaning.clean(row["text"]).split()}
-%dscache panel""",
-    """%%cached_map
-def embed(row, index):
-    time.sleep(0.004)
+    return {"words": row["clean"].split()}
+def score(row, index):
+    time.sleep(0.003)
     while index == 150 and os.system("test -e go"):
         time.sleep(0.05)
-    return {"size": len(row["text"])}
-embedded = raw.select(range(300)).map(embed, with_indices=True)""",
-    "%%cached_map\ntokenized = raw.map(tokenize)",
-    "pass",
-    "%%cached_map\ntokenized = raw.map(tokenize)",
-    """%%cached_map --on-error skip
-embedded = raw.select(range(400)).map(embed, with_indices=True)
-scores = raw.select(range(40)).map(lambda row: {"score": 1 / int(row["text"][-1])})
-tokenized = raw.map(tokenize)""",
-]
+    return {"score": len(row["clean"]) / 100}
+def shrink(row):
+    return {"small": row["image"].resize((80, 60)).convert(mode)}
+mode = "RGB"
+%dscache panel"""
+CLEAN = "cleaned = reviews.map(tidy)"
+CELLS = {
+    "setup": SETUP,
+    "clean": f"%%cached_map\n{CLEAN}",
+    "rest": """%%cached_map
+long = cleaned.filter(is_long)
+tokenized = long.shuffle(seed=0).map(tokenize)
+scored_by_the_large_model = cleaned.select(range(300)).map(score, with_indices=True)""",
+    "shrink": "%%cached_map --on-error skip\nthumbnails = photos.map(shrink)",
+    "grey": 'mode = "L"',
+    "preview": f"%%cached_map\n{CLEAN}",
+    "stricter": """%%cached_map
+def is_long(row):
+    return len(row["clean"]) > 55
+long = cleaned.filter(is_long)""",
+}
 
 
 @pytest.fixture
 def lab(tmp_path):
-    notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, CELLS)))
+    notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, CELLS.values())))
     notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
+    notebook.cells[0].metadata.jupyter = {"source_hidden": True}
     nbformat.write(notebook, tmp_path / "demo.ipynb")
     (tmp_path / "cleaning.py").write_text(HELPER)
     port = free_port()
@@ -64,73 +90,141 @@ def lab(tmp_path):
         server.wait(60)
 
 
-def test_the_panel_is_live_explains_reloads_and_cleans_up(lab, tmp_path, cache):
+class User:
+    """Someone at JupyterLab."""
+
+    def __init__(self, page):
+        self.page, self.panel = page, page.locator(".dsc")
+        self.detail, self.notebook = self.panel.locator(".dsc-detail"), page.locator(".jp-NotebookPanel")
+
+    def command(self, name, **arguments):
+        self.page.evaluate(
+            "async ([name, args]) => { await jupyterapp.commands.execute(name, args) }", [name, arguments]
+        )
+
+    def run(self, *names, wait=True):
+        """Returns the output of the last of these cells."""
+        for cell in map(list(CELLS).index, names):
+            self.page.evaluate("cell => { jupyterapp.shell.currentWidget.content.activeCellIndex = cell }", cell)
+            if wait:
+                self.command("notebook:run-cell")
+            else:
+                self.page.evaluate("() => { jupyterapp.commands.execute('notebook:run-cell') }")
+        return self.page.locator(".jp-Cell").nth(cell).locator(".jp-OutputArea")
+
+    def press(self, name):
+        self.panel.get_by_role("button", name=name, exact=True).first.click()
+
+    def box(self, name):
+        return self.panel.locator(f'.dsc-box[title="{name}"]')
+
+    def picture(self, name, part=None):
+        if folder := os.environ.get("DSCACHE_SCREENSHOTS"):
+            self.page.mouse.move(0, 0)
+            self.page.wait_for_timeout(1200)
+            (part or self.panel).screenshot(path=Path(folder, f"{name}.png"))
+
+
+@pytest.fixture
+def user(lab):
     from playwright.sync_api import expect, sync_playwright
 
     expect.set_options(timeout=60_000)
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=BROWSER, args=["--disable-background-networking"])
-        page = browser.new_page(viewport={"width": 1150, "height": 2200}, device_scale_factor=1.5)
+        page = browser.new_page(viewport=WIDE, device_scale_factor=1.5 if "DSCACHE_SCREENSHOTS" in os.environ else 1)
+        page.set_default_timeout(60_000)
         page.goto(lab)
-        panel = page.locator(".dsc")
-
-        def command(name, **arguments):
-            page.evaluate("([name, args]) => { jupyterapp.commands.execute(name, args) }", [name, arguments])
-
-        def run(cell):
-            page.evaluate("cell => { jupyterapp.shell.currentWidget.content.activeCellIndex = cell }", cell)
-            command("notebook:run-cell")
-
-        def picture(name, part=panel):
-            if folder := os.environ.get("DSCACHE_SCREENSHOTS"):
-                page.mouse.move(0, 0)
-                page.wait_for_timeout(1500)
-                part.screenshot(path=Path(folder, f"{name}.png"))
-
         page.wait_for_function(
             "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status == 'idle'"
         )
-        run(0)
-        expect(panel).to_contain_text("No step has run yet")
-        picture("empty")
+        someone = User(page)
+        someone.command("application:toggle-left-area")
+        yield someone
 
-        run(1)
-        expect(panel.locator(".dsc-step")).to_contain_text("of 300 rows")
-        expect(panel.locator(".dsc-step")).to_contain_text("running")
-        picture("running", page.locator(".jp-NotebookPanel"))
-        (tmp_path / "go").touch()
-        run(2)
-        expect(panel).to_contain_text("12,000 computed")
 
-        (tmp_path / "cleaning.py").write_text(HELPER.replace("lower", "casefold"))
-        run(3)
-        expect(panel).to_contain_text("not reloaded; affects tokenized")
-        picture("edited")
-        panel.get_by_role("button", name="Reload edited modules").click()
-        expect(panel).not_to_contain_text("not reloaded")
-        run(4)
-        run(5)
-        expect(panel.locator(".dsc-detail")).to_contain_text("Nothing in its key changed")
+def expect(locator):
+    from playwright import sync_api
 
-        panel.get_by_role("button", name="Show tokenized, miss").first.click()
-        expect(panel.locator(".dsc-detail")).to_contain_text("tokenize → cleaning.clean")
-        expect(panel.locator(".dsc-detail pre")).to_contain_text('+    return " ".join(words).casefold()')
-        picture("light")
-        picture("notebook", page.locator(".jp-NotebookPanel"))
+    return sync_api.expect(locator)
 
-        panel.locator("select").select_option(label="All but each step's latest version")
-        panel.get_by_role("button", name="Preview clean-up").click()
-        expect(panel).to_contain_text("Would remove 1 version")
-        for summary in panel.locator("summary").all()[:3]:
-            summary.click()
-        command("apputils:change-theme", theme="JupyterLab Dark")
-        expect(page.locator("body")).to_have_attribute("data-jp-theme-light", "false")
-        picture("dark")
-        command("application:toggle-left-area")
-        page.set_viewport_size({"width": 520, "height": 2200})
-        picture("narrow")
-        assert panel.evaluate("panel => panel.scrollWidth <= panel.clientWidth")
 
-        panel.get_by_role("button", name="Confirm removal").click()
-        expect(panel).to_contain_text("Removed 1 version")
-        assert len(list(cache.glob("recipes/*"))) == 3
+def test_a_user_follows_an_edit_from_the_file_to_the_rows(user, tmp_path, cache):
+    run_the_pipeline(user, tmp_path)
+    find_the_steps_that_an_edit_reaches(user, tmp_path)
+    read_the_changed_rows(user)
+    clean_up_in_the_dark_and_in_a_narrow_window(user, cache)
+    read_the_panel_without_its_kernel(user)
+
+
+def run_the_pipeline(user, folder):
+    user.run("setup")
+    expect(user.panel).to_contain_text("No step has run yet")
+    user.picture("empty")
+    user.run("clean")
+    user.run("rest", wait=False)
+    expect(user.panel.locator(".dsc-running")).to_contain_text("of 300 rows")
+    user.picture("running", user.notebook)
+    (folder / "go").touch()
+    user.run("shrink")
+    expect(user.box("thumbnails")).to_contain_text("7 → 6 rows")
+    expect(user.page.locator(".dsc-still")).to_be_hidden()
+    assert user.panel.locator("svg.dsc-across").bounding_box() == user.panel.locator(".dsc-grid").bounding_box()
+
+
+def find_the_steps_that_an_edit_reaches(user, folder):
+    (folder / "cleaning.py").write_text(EDITED)
+    expect(user.panel).to_contain_text("not reloaded; affects cleaned, and after that long, tokenized, scored")
+    expect(user.box("cleaned")).to_contain_text("code edited")
+    expect(user.box("tokenized")).to_contain_text("affected")
+    expect(user.box("thumbnails").locator(".dsc-warning")).to_have_count(0)
+    user.picture("edited")
+    user.press("Reload edited modules")
+    expect(user.panel).not_to_contain_text("not reloaded")
+
+
+def read_the_changed_rows(user):
+    user.run("preview")
+    user.run("clean")
+    expect(user.box("long")).to_contain_text("input changed")
+    user.run("rest", "grey", "shrink")
+    user.press("Select cleaned")
+    expect(user.detail).to_contain_text("tidy → cleaning.clean")
+    user.picture("light")
+    user.run("stricter")
+
+
+def clean_up_in_the_dark_and_in_a_narrow_window(user, cache):
+    user.panel.locator("select").select_option(label="All but each step's latest version")
+    user.press("Preview clean-up")
+    expect(user.panel).to_contain_text("Would remove")
+    user.command("apputils:change-theme", theme="JupyterLab Dark")
+    expect(user.page.locator("body")).to_have_attribute("data-jp-theme-light", "false")
+    user.press("Select thumbnails")
+    user.panel.locator(".dsc-list summary").first.click()
+    user.picture("dark")
+    user.page.set_viewport_size(NARROW)
+    for tab in ("Pipeline", "Runs"):
+        user.press(tab)
+        user.picture(f"narrow-{tab}")
+        cut = "all => all.filter(part => part.scrollWidth > part.clientWidth + 1).map(part => part.textContent)"
+        assert user.page.locator(".dsc, .dsc :is(.dsc-box-rows, .dsc-step > *, .dsc-row > *)").evaluate_all(cut) == []
+    user.page.set_viewport_size(WIDE)
+    user.picture("runs")
+    before = len(list(cache.glob("recipes/*")))
+    user.press("Confirm removal")
+    expect(user.panel).to_contain_text("Removed")
+    assert len(list(cache.glob("recipes/*"))) < before
+
+
+def read_the_panel_without_its_kernel(user):
+    still = user.page.locator(".dsc-still")
+    user.page.evaluate("() => jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+    expect(still).to_be_visible()
+    expect(user.panel).to_be_hidden()
+    user.picture("restarted", user.notebook)
+    user.command("docmanager:save")
+    user.page.reload()
+    expect(still.locator('.dsc-box[title="cleaned"]')).to_be_visible()
+    expect(user.page.get_by_text("Loading widget").or_(user.page.get_by_text("model not found"))).to_be_hidden()
+    user.picture("reopened", user.notebook)

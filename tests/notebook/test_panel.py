@@ -1,13 +1,15 @@
-import gc
 import re
 
 import ipywidgets as widgets
 import pytest
-from support import calls, numbers, wait_for
+from support import bytes_in, called, calls, numbers, wait_for
 
 import dscache
 from dscache import progress
+from dscache.cli import main
 from dscache.notebook import panel as panel_module
+from dscache.notebook.panel import pacing
+from dscache.report import size
 
 MARKUP = "<img src=x onerror=alert(1)>"
 
@@ -15,6 +17,7 @@ MARKUP = "<img src=x onerror=alert(1)>"
 @pytest.fixture
 def panel(monkeypatch):
     monkeypatch.setattr(progress, "runs", [])
+    monkeypatch.setattr(pacing, "REST", 0)
     yield dscache.panel()
     for shown in list(panel_module._shown):
         shown.close()
@@ -39,8 +42,18 @@ def press(panel, label, index=0):
     [w for w in everything(panel) if isinstance(w, widgets.Button) and w.description.startswith(label)][index].click()
 
 
+def choose(panel, label):
+    next(w for w in everything(panel) if isinstance(w, widgets.Dropdown)).value = label
+    press(panel, "Preview clean-up")
+
+
 def scale(factor, rows=3, **options):
-    return dscache.cached_map(numbers(rows), lambda row: {"x": row["n"] * factor}, **{"name": "scaled", **options})
+    def times(row):
+        called()
+        return {"x": row["n"] * factor}
+
+    dscache.cached_map(numbers(rows), times, **{"name": "scaled", **options})
+    return calls()
 
 
 def test_an_empty_panel_says_what_to_do(panel):
@@ -58,34 +71,109 @@ def test_it_follows_the_newest_step_until_another_is_selected(panel):
 
 def test_users_text_stays_text(panel):
     def fail(row):
-        raise ValueError(label)
+        if row["n"]:
+            raise ValueError(label)
+        return {"x": label}
 
     for label in ("plain", MARKUP):  # noqa: B007
-        dscache.cached_map(numbers(1), fail, name=MARKUP, on_error="skip")
+        dscache.cached_map(numbers(2), fail, name=MARKUP, on_error="skip")
     assert "<img" not in html(panel)
     assert html(panel).count("&lt;img") > 4
-
-
-def test_removal_needs_a_preview_and_a_confirmation(panel, cache):
-    scale(2), scale(3)
-    gc.collect()
-    next(w for w in everything(panel) if isinstance(w, widgets.Dropdown)).value = "All but each step's latest version"
-    press(panel, "Preview clean-up")
-    assert "Would remove 1 version" in text(panel)
-    press(panel, "Cancel")
-    assert len(list(cache.glob("recipes/*"))) == 2
-    press(panel, "Preview clean-up")
-    press(panel, "Confirm removal")
-    assert ("Removed 1 version" in text(panel), len(list(cache.glob("recipes/*"))), calls()) == (True, 1, 0)
 
 
 def test_a_thousand_runs_take_no_more_widgets_and_can_be_paged(panel):
     for _ in range(7):
         scale(2)
-    count, size = len(list(everything(panel))), len(html(panel))
+    count, length = len(list(everything(panel))), len(html(panel))
     progress.runs.extend(progress.runs[-1:] * 993)
     progress.notify()
     press(panel, "Older")
     wait_for(lambda: "7 to 12 of 1,000" in text(panel))
     assert len(list(everything(panel))) == count
-    assert len(html(panel)) < size * 1.1
+    assert len(html(panel)) < length * 1.1
+
+
+def test_an_undone_edit_is_not_called_unchanged(panel):
+    scale(2), scale(3), scale(2)
+    assert "Nothing in its key changed" not in text(panel)
+    assert all(part in text(panel) for part in ("a version that the cache already had", "3 -&gt; 2"))
+
+
+def test_a_step_in_the_graph_can_be_selected_and_lists_all_its_failures(panel):
+    def every_third(row):
+        return {"x": 1 / (row["n"] % 3)}
+
+    data = dscache.cached_map(numbers(330), every_third, name="ds", on_error="skip")
+    dscache.cached_filter(data, lambda row: row["n"] < 9, name="ds")
+    assert all(part in text(panel) for part in ("330 → 220 rows", "220 → 6 rows"))
+    assert "failed rows" not in text(panel)
+    press(panel, "Select ds:every_third")
+    assert all(part in text(panel) for part in ("110 failed rows", "row 297 ZeroDivisionError"))
+    press(panel, "Next failures")
+    assert "row 327 ZeroDivisionError" in text(panel)
+
+
+def test_removal_needs_a_preview_and_a_confirmation(panel, cache):
+    scale(2), scale(3)
+    choose(panel, "All but each step's latest version")
+    assert "Would remove 1 version" in text(panel)
+    press(panel, "Cancel")
+    assert len(list(cache.glob("recipes/*"))) == 2
+    press(panel, "Preview clean-up")
+    press(panel, "Confirm removal")
+    assert "Removed 1 version" in text(panel)
+    assert (scale(3), scale(2)) == (0, 3)
+    assert "Removed" not in text(panel)
+
+
+def test_removing_a_step_spares_the_version_that_another_step_shares(panel, cache):
+    scale(2, name="train"), scale(2, name="test")
+    total = size(bytes_in(cache / "recipes"))
+    assert f"1 version, {total} test times 3 rows · 1 version {total}" in text(panel)
+    assert "train times 3 rows · 1 version shared" in text(panel)
+    choose(panel, "Step test")
+    assert "The step train uses" in text(panel)
+    press(panel, "Confirm removal")
+    assert "test times" not in text(panel)
+    assert scale(2, name="train") == 0
+
+
+def test_storage_marks_an_unfinished_version_and_keeps_the_finished_one(panel):
+    scale(2)
+    with pytest.raises(TypeError):
+        scale(None)
+    assert "2 versions unfinished" in text(panel)
+    choose(panel, "All but each step's latest version")
+    assert "Nothing to remove" in text(panel)
+
+
+def test_a_confirmation_goes_by_the_cache_as_it_is_then(panel, monkeypatch):
+    scale(2)
+    choose(panel, "Step scaled")
+    main(["rm", "scaled"])
+    press(panel, "Confirm removal")
+    assert all(part in text(panel) for part in ("Nothing to remove", "The cache is empty"))
+
+    scale(2)
+    choose(panel, "Step scaled")
+    with monkeypatch.context() as elsewhere:
+        elsewhere.setattr(progress, "watchers", [])
+        scale(3)
+    press(panel, "Confirm removal")
+    assert "nothing was removed. Would remove 2 versions" in text(panel)
+
+
+def test_a_kernel_leaves_a_still_and_notices_a_saved_module_between_cells(kernel):
+    (kernel.folder / "words.py").write_text("STOP = {'a'}\n")
+    (kernel.folder / "tidy.py").write_text("from words import STOP\ndef clean(row):\n    return {'x': len(STOP)}\n")
+    kernel.run("%load_ext dscache\nimport dscache, support, tidy\nraw = support.numbers(3)")
+    assert "Run its cell" in kernel.run("panel = dscache.panel()\npanel").html
+    cell = "%%cached_map\ncleaned = raw.map(tidy.clean)\nkept = cleaned.shuffle(0).filter(lambda row: row['n'])"
+    still = kernel.run(cell).html.rpartition('class="dsc-unstyled"')[2]
+    assert re.findall(r"<td[^>]*>([^<]+)</td>", still)[4:7] == ["kept", "cleaned", "3 → 2 rows"]
+
+    (kernel.folder / "words.py").write_text("STOP = {'a', 'the'}\n")
+    while "not reloaded; affects cleaned, and after that kept" not in str(kernel.client.get_iopub_msg(timeout=60)):
+        pass
+    assert "code edited" in kernel.run("%dscache reload\nprint(panel._still)").text
+    assert "code edited" not in kernel.run(cell).html

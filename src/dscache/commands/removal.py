@@ -19,6 +19,7 @@ from dscache.store.inventory import Entry
 from dscache.units import parse_age, parse_size
 
 SHORTEST_KEY = 6  # Fewer characters could be a mistyped name.
+Among = Collection[str] | None  # After a preview, the keys that it listed. No other version goes.
 
 
 def rm(cache: Cache, arguments: argparse.Namespace) -> Answer:
@@ -53,31 +54,35 @@ def limits(arguments: argparse.Namespace) -> dict[str, Any]:
     return {"max_size": max_size, "older_than": older_than, "keep": arguments.keep}
 
 
-def clean_up(cache: Cache, *, dry_run: bool, **limits: Any) -> Answer:
+def clean_up(cache: Cache, *, dry_run: bool, among: Among = None, **limits: Any) -> Answer:
     entries = inventory.entries(cache)
-    return _describe(cleanup.collect(cache, **limits, dry_run=dry_run), entries, dry_run)
+    return _describe(cleanup.collect(cache, **limits, among=among, dry_run=dry_run), entries, dry_run)
 
 
-def remove_versions(cache: Cache, keys: Collection[str], *, dry_run: bool) -> Answer:
+def remove_versions(cache: Cache, keys: Collection[str], *, dry_run: bool, among: Among = None) -> Answer:
     entries = inventory.entries(cache)
-    chosen = [entry for entry in entries if entry.version.key in keys]
+    chosen = [entry for entry in _allowed(entries, among) if entry.version.key in keys]
     return _describe(cleanup.remove(cache, chosen, dry_run=dry_run), entries, dry_run)
 
 
-def remove_steps(cache: Cache, steps: Collection[StepName], *, dry_run: bool) -> Answer:
+def remove_steps(cache: Cache, steps: Collection[StepName], *, dry_run: bool, among: Among = None) -> Answer:
     """A version that another step uses too stays, and only stops being listed under these steps."""
     entries = inventory.entries(cache)
-    used = [entry for entry in entries if any(record.step in steps for record in entry.records)]
+    used = [entry for entry in _allowed(entries, among) if any(record.step in steps for record in entry.records)]
     own = [entry for entry in used if all(record.step in steps for record in entry.records)]
     shared = [entry for entry in used if entry not in own]
     answer = _describe(cleanup.remove(cache, own, dry_run=dry_run), entries, dry_run)
     unlisted = [record for entry in shared for record in entry.records if record.step in steps]
     if not dry_run:
         cleanup.forget(cache, unlisted)
-    titles = _titles(entries)
-    lines = [answer.text, *(_stays(entry, steps, titles, dry_run) for entry in shared)]
+    known = titles(entries)
+    lines = [answer.text, *(_stays(entry, steps, known, dry_run) for entry in shared)]
     kept = [{"name": record.step.label, "key": record.key} for record in unlisted]
     return replace(answer, text="\n".join(lines), data={**answer.data, "shared": kept})
+
+
+def _allowed(entries: Sequence[Entry], among: Among) -> list[Entry]:
+    return [entry for entry in entries if among is None or entry.version.key in among]
 
 
 def _stays(entry: Entry, steps: Collection[StepName], titles: dict[StepName, str], dry_run: bool) -> str:
@@ -88,7 +93,7 @@ def _stays(entry: Entry, steps: Collection[StepName], titles: dict[StepName, str
     return f"The step {other} uses {key} too, so it stays. `rm {key}` removes it. {unlisted}"
 
 
-def _titles(entries: Sequence[Entry]) -> dict[StepName, str]:
+def titles(entries: Sequence[Entry]) -> dict[StepName, str]:
     """Names that tell all the cache's steps apart."""
     short = names.short_names(record.step for entry in entries for record in entry.records)
     return {step: one_line(name if step.is_here else f"{name} in {step.project}") for step, name in short.items()}
@@ -96,10 +101,10 @@ def _titles(entries: Sequence[Entry]) -> dict[StepName, str]:
 
 def _describe(sweep: cleanup.Sweep, entries: Sequence[Entry], dry_run: bool) -> Answer:
     """Each version that goes is named with every step that uses it."""
-    titles = _titles([*entries, *sweep.removed, *sweep.in_use])
+    known = titles([*entries, *sweep.removed, *sweep.in_use])
 
     def users(entry: Entry) -> list[str]:
-        return [titles[record.step] for record in entry.records] or [entry.label]
+        return [known[record.step] for record in entry.records] or [entry.label]
 
     def listed(found: Sequence[Entry]) -> list[dict[str, Any]]:
         return [{"name": entry.label, **Use.latest(entry).to_json(), "steps": users(entry)} for entry in found]

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from dscache import progress, scope
-from dscache.notebook import hook, magics, shell, verdict
+from dscache.notebook import edits, hook, magics, shell, verdict
 
 
 def load_ipython_extension(ipython: Any) -> None:
@@ -18,10 +18,12 @@ def load_ipython_extension(ipython: Any) -> None:
     shell.set_completer(ipython, "%dscache", magics.complete_line)
     progress.new_display = verdict.RichDisplay if shell.has_front_end(ipython) else partial(progress.TextDisplay, print)
     hook.install(ipython)
+    edits.watch()
 
 
 def unload_ipython_extension(ipython: Any) -> None:
     hook.remove(ipython)
+    edits.unwatch()
     hook.in_cell = False
     progress.new_display, scope.namespace = progress.TextDisplay, None
     for magic in ("%%cached_map", "%dscache"):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-from collections import defaultdict
 from functools import partial
 from typing import Any
 
@@ -11,7 +10,6 @@ from dscache import progress
 from dscache.code import modules
 
 in_cell = False
-_WORDS = {"edited": "edited, not reloaded", "missing": "file is missing"}
 
 
 def _around_cell(starting: bool, *_: object) -> None:
@@ -39,16 +37,3 @@ def remove(shell: Any) -> None:
     for event, callback in _CALLBACKS.items():
         if callback in shell.events.callbacks[event]:
             shell.events.unregister(event, callback)
-
-
-def module_states() -> list[tuple[modules.ModuleState, list[str]]]:
-    """Each of the user's modules, with the steps whose latest key reaches it."""
-    steps = defaultdict(list)
-    for name, recipe in {run.report.name: run.recipe for run in progress.runs if run.recipe}.items():
-        for module in recipe.modules:
-            steps[module].append(name)
-    return [(found, steps[found.name]) for found in modules.states()]
-
-
-def state_text(found: modules.ModuleState) -> str:
-    return _WORDS.get(found.state, found.state) + (f": {found.detail}" if found.detail else "")

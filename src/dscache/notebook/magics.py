@@ -19,8 +19,9 @@ from dscache.commands import names
 from dscache.commands.answers import table
 from dscache.commands.parser import answer
 from dscache.errors import DryRunStop, DscacheError
-from dscache.notebook import flags, hook, shell, verdict
+from dscache.notebook import edits, flags, shell, verdict
 from dscache.notebook.body import Body
+from dscache.notebook.pipeline import Pipeline
 from dscache.options import disabled
 from dscache.store.cache import Cache
 from dscache.store.history import records
@@ -112,7 +113,12 @@ class DscacheMagics(Magics):  # type: ignore[misc]
             print("The panel needs a notebook. Here, use %dscache why, %dscache ls and %dscache modules.")
 
     def _modules(self) -> None:
-        rows = [(found.name, hook.state_text(found), ", ".join(steps)) for found, steps in hook.module_states()]
+        pipeline = Pipeline().catch_up()
+        step_names = pipeline.names()
+        rows = [
+            (reach.module.name, reach.state, ", ".join(step_names[step] for step in reach.steps))
+            for reach in edits.reaches(pipeline)
+        ]
         print(table([("module", "state", "steps"), *rows]) if rows else "None of your modules is imported.")
 
     def _reload(self) -> None:

@@ -46,9 +46,8 @@ class RichDisplay:
 
 
 def _verdict(name: str, badge: Html, summary: str, details: Iterable[Html]) -> Html:
-    head = tag(
-        "div", tag("b", name, style="margin-right:6px"), " ", badge, " ", tag("span", summary, style="margin-left:6px")
-    )
+    sentence = tag("span", markup.unbroken(summary), style="margin-left:6px")
+    head = tag("div", tag("b", name, style="margin-right:6px"), " ", badge, " ", sentence)
     return tag("div", head, details, style=_FRAME, class_="dscache-verdict")
 
 

@@ -1,0 +1,122 @@
+"""The selected run: its reasons, what it did to the rows, its failures, its key and its other versions."""
+
+from __future__ import annotations
+
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+
+import ipywidgets as widgets
+
+from dscache import keys, markup
+from dscache.commands.listing import SHORT_KEY
+from dscache.keys import Ingredient, Recipe
+from dscache.markup import Html, join, quiet, tag
+from dscache.notebook import verdict
+from dscache.notebook.panel.parts import MOST, Pager, div, fold, more, row, show, span
+from dscache.progress import Run
+from dscache.report import Failure, ago, duration, plural
+from dscache.store import history
+from dscache.store.history import Record
+
+FAILURES_PAGE = 100
+SLOW_TO_HASH = 0.005  # Seconds.
+DEEPEST_INDENT = 8
+
+
+class Detail:
+    def __init__(self) -> None:
+        self._run: Run | None = None
+        self._story, self._failures, self._rest = widgets.HTML(), widgets.HTML(), widgets.HTML()
+        self._pager = Pager(FAILURES_PAGE, "Previous failures", "Next failures", self._draw_failures)
+        self.widget = widgets.VBox([self._story, self._failures, self._pager.widget, self._rest])
+        show(self.widget.add_class("dsc-detail"), False)
+
+    @property
+    def html(self) -> Html:
+        return div("detail", Html(self._story.value + self._failures.value))
+
+    def draw(self, name: str, run: Run, previous: Run | None) -> None:
+        """`previous` is the same step's run before this one."""
+        if run is self._run:  # Drawing it again would close what the user has opened.
+            return
+        self._run, self._pager.page = run, 0
+        records = history.records(run.cache, run.step) if run.cache and run.step else []
+        own = next((record for record in records if run.recipe and record.key == run.recipe.key), None)
+        self._story.value = str(join(_title(name, run), _reasons(run, previous, own), markup.notes(run.report.notes)))
+        self._draw_failures()
+        self._rest.value = str(join(_key(run.recipe), _other_versions([r for r in records if r is not own])))
+        show(self.widget, True)
+
+    def _draw_failures(self) -> None:
+        failures = self._run.report.failures if self._run else ()
+        lines = div("list", map(_failure, self._pager.cut(failures)))
+        self._failures.value = str(fold(plural(len(failures), "failed row"), lines, is_open=True)) if failures else ""
+
+
+def _title(name: str, run: Run) -> Html:
+    return div("title", tag("b", name), " ", verdict.status(run.report), " ", markup.unbroken(run.report.summary))
+
+
+def _reasons(run: Run, previous: Run | None, own: Record | None) -> Html:
+    if run.report.status != "hit":
+        return verdict.reasons(run.report, most=MOST, shortest_route=2)
+    if own is None or own.last_work.status == "hit":
+        return _why_it_hit(run, previous)
+    last_work = [markup.unbroken(own.last_work.summary), verdict.reasons(own.last_work, most=MOST, shortest_route=2)]
+    return join(_why_it_hit(run, previous), fold("When it last computed", last_work))
+
+
+def _why_it_hit(run: Run, previous: Run | None) -> Html:
+    if previous is None or previous.recipe is None or run.recipe is None:
+        return quiet("The cache had all its rows.")
+    changes = keys.compare(previous.recipe, run.recipe)
+    if not changes:
+        return quiet("Nothing in its key changed.")
+    shown = (markup.change(change, headline=True, shortest_route=2) for change in changes[:MOST])
+    return join(quiet("Its key changed since the run before, to a version that the cache already had."), shown)
+
+
+def _failure(failure: Failure) -> Html:
+    place = f"row {failure.row} of {failure.split}" if failure.split else f"row {failure.row}"
+    error = " ".join(failure.error.split())[: markup.LONGEST_FAILURE]
+    file = tag("div", span("code", failure.path)) if failure.path else Html()
+    return div("failure", span("number", place), tag("div", file, error))
+
+
+def _other_versions(records: Sequence[Record]) -> Html:
+    if not records:
+        return Html()
+    lines = (
+        row(span("code", r.key[:SHORT_KEY]), markup.unbroken(r.last_work.summary), ago(time.time() - r.time))
+        for r in records[:MOST]
+    )
+    return fold(plural(len(records), "other version"), div("list", lines, more(len(records), MOST, "version")))
+
+
+def _key(recipe: Recipe | None) -> Html:
+    if recipe is None:
+        return Html()
+    count = len(recipe.ingredients)
+    return fold(f"What the key holds ({plural(count, 'part')})", div("list", _tree(recipe), more(count, MOST, "part")))
+
+
+def _tree(recipe: Recipe) -> list[Html]:
+    """Each part under the one that reaches it. Those that are slow to hash always make the list."""
+    listed = set(sorted(recipe.ingredients, key=lambda part: part.seconds < SLOW_TO_HASH)[:MOST])
+    children, routes = defaultdict(list), {part.route for part in listed}
+    for part in filter(listed.__contains__, recipe.ingredients):
+        children[part.route[:-1] if part.route[:-1] in routes else ()].append(part)
+    lines, waiting = [], [(part, 0) for part in reversed(children.pop((), []))]
+    while waiting:
+        part, depth = waiting.pop()
+        lines.append(_part(part, depth))
+        waiting += [(child, depth + 1) for child in reversed(children.pop(part.route, []))]
+    return lines
+
+
+def _part(part: Ingredient, depth: int) -> Html:
+    name = tag("span", part.name, class_="dsc-code", style=f"padding-left:{min(depth, DEEPEST_INDENT)}em")
+    about = part.where if part.kind in ("function", "class") else part.text.partition("\n")[0][:120]
+    cost = f"hashed in {duration(part.seconds)}" if part.seconds >= SLOW_TO_HASH else ""
+    return row(name, " · ".join(filter(None, [part.kind, about])), cost)

@@ -1,0 +1,173 @@
+"""The pipeline as boxes and arrows, with an unseen button over each step."""
+
+from __future__ import annotations
+
+import re
+import sys
+import uuid
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import ipywidgets as widgets
+from IPython import get_ipython
+
+from dscache.markup import Html, join, quiet, tag
+from dscache.notebook import verdict
+from dscache.notebook.panel import placing
+from dscache.notebook.panel.parts import button, div, show, span
+from dscache.notebook.panel.placing import ACROSS, DOWN, Direction, Place
+from dscache.notebook.pipeline import Pipeline, step_id
+from dscache.progress import Run
+from dscache.report import duration, one_line, plural
+
+MOST_STEPS = 24
+SHORTEST_SHARED = 6  # Characters. Cutting fewer than these from a name gains nothing.
+NARROWEST_BOX, CHARACTER_WIDTH, BOX_PADDING = 140, 7, 16  # Pixels.
+WARNINGS = {"edited": "code edited", "follows": "affected", "behind": "input changed"}
+
+
+@dataclass(frozen=True)
+class Box:
+    """A step, or a dataset that no step made."""
+
+    name: str
+    rows: str
+    parents: Sequence[str] = ()
+    run: Run | None = None
+    warning: str = ""  # A key of WARNINGS.
+
+
+def row_counts(run: Run) -> str:
+    if run.rows_in is None or run.rows_out is None or run.rows_in == run.rows_out:
+        count = run.rows_out if run.rows_in is None else run.rows_in
+        return "" if count is None else plural(count, "row")
+    return f"{run.rows_in:,} → {plural(run.rows_out, 'row')}"
+
+
+class Graph:
+    def __init__(self, select: Callable[[Run], None]) -> None:
+        self.boxes: dict[str, Box] = {}
+        self.html = Html()
+        self.css_class = f"dsc-graph-{uuid.uuid4().hex[:8]}"  # Several panels may share a page.
+        self._select, self._steps = select, list[Run]()
+        self._variables: dict[tuple[str, ...], str] = {}
+        self._picture, self._rest = widgets.HTML(), widgets.HTML()
+        self._buttons = [button("", partial(self._clicked, n)).add_class(f"dsc-slot-{n}") for n in range(MOST_STEPS)]
+        grid = widgets.Box([self._picture, *self._buttons]).add_class("dsc-grid")
+        scroller = widgets.Box([grid]).add_class("dsc-graph").add_class(self.css_class)
+        self.widget = widgets.VBox([scroller, self._rest])
+
+    def _clicked(self, number: int) -> None:
+        self._select(self._steps[number])
+
+    def draw(self, pipeline: Pipeline, outdated: Collection[str], selected: Run | None) -> None:
+        self.boxes = self._boxes(pipeline, outdated)
+        steps = [(box.name, box.run) for box in self.boxes.values() if box.run]
+        self._steps = [run for _, run in steps]
+        self.html = _picture(self.boxes, self.css_class, step_id(selected) if selected else None)
+        self._picture.value = str(self.html)
+        for number, widget in enumerate(self._buttons):
+            show(widget, number < len(steps))
+        for widget, (name, _) in zip(self._buttons, steps):
+            widget.description, widget.tooltip = f"Select {one_line(name)}", one_line(name)
+        left_out = len(pipeline.nodes) - len(steps)
+        self._rest.value = str(quiet(f"Runs has {plural(left_out, 'earlier step')} too.")) if left_out else ""
+        show(self.widget, bool(steps))
+
+    def _boxes(self, pipeline: Pipeline, outdated: Collection[str]) -> dict[str, Box]:
+        """The steps that ran last, and after them their inputs."""
+        names, shown = pipeline.names(), _latest_steps(pipeline)
+        warnings = dict.fromkeys(pipeline.behind(), "behind") | dict.fromkeys(pipeline.after(outdated), "follows")
+        warnings |= dict.fromkeys(outdated, "edited")
+        steps, inputs = {}, {}
+        for step, node in pipeline.nodes.items():
+            if step in shown:
+                run, parents = node.run, [parent for parent in node.parents if parent in shown]
+                if run.inputs and not parents:
+                    parents = [f"input {run.inputs}"]
+                    inputs[parents[0]] = Box(self._variable(run.inputs), plural(run.rows_in or 0, "row"))
+                steps[step] = Box(names[step], row_counts(run), parents, run, warnings.get(step, ""))
+        return steps | inputs
+
+    def _variable(self, fingerprints: tuple[str, ...]) -> str:
+        """The name is kept, since the variable may hold something else by the time of the next drawing."""
+        if fingerprints not in self._variables:
+            self._variables[fingerprints] = next((name for name, own in _datasets() if own == fingerprints), "input")
+        return self._variables[fingerprints]
+
+
+def _latest_steps(pipeline: Pipeline) -> set[str]:
+    if len(pipeline.nodes) <= MOST_STEPS:
+        return set(pipeline.nodes)
+    return set(list(dict.fromkeys(map(step_id, reversed(pipeline.runs))))[:MOST_STEPS])
+
+
+def _datasets() -> Iterator[tuple[str, tuple[str, ...]]]:
+    """The notebook's datasets, each with the fingerprints of its splits."""
+    from dscache.tables.hf import fingerprint_of  # A step has run, so `datasets` is loaded by now.
+
+    shell, datasets = get_ipython(), sys.modules["datasets"]
+    for name, value in list(shell.user_ns.items()) if shell else ():
+        if type(value) is datasets.Dataset and not name.startswith("_"):
+            yield name, (fingerprint_of(value),)
+        elif type(value) is datasets.DatasetDict and not name.startswith("_"):
+            splits = {split: fingerprint_of(data) for split, data in value.items() if type(data) is datasets.Dataset}
+            yield name, tuple(splits.values())
+            yield from ((f'{name}["{split}"]', (fingerprint,)) for split, fingerprint in splits.items())
+
+
+def _picture(boxes: Mapping[str, Box], css_class: str, selected: str | None) -> Html:
+    """It holds the graph in both directions. It runs across the panel if it fits there, and down it otherwise."""
+    if not boxes:
+        return Html()
+    parents, warned = {key: box.parents for key, box in boxes.items()}, [key for key in boxes if boxes[key].warning]
+    places = {direction: placing.place(parents, direction) for direction in (ACROSS, DOWN)}
+    arrows = [placing.arrows(parents, places[direction], direction, warned) for direction in places]
+    width = max(NARROWEST_BOX, *(CHARACTER_WIDTH * len(box.rows) + BOX_PADDING for box in boxes.values()))
+    across, down = (_rules(f".{css_class}", list(boxes), places[way], way, width) for way in (ACROSS, DOWN))
+    columns, _ = placing.extent(places[ACROSS], ACROSS)
+    style = f"{down} @container (min-width: {columns * width / (1 - 2 * ACROSS.margin):.0f}px) {{ {across} }}"
+    names = [box.name for box in boxes.values()]
+    drawn = {key: _box(box, slot, key == selected, names) for slot, (key, box) in enumerate(boxes.items())}
+    return join(tag("style", Html(style)), arrows, (drawn[key] for key in places[ACROSS]))
+
+
+def _rules(graph: str, slots: Sequence[str], places: Mapping[str, Place], direction: Direction, width: int) -> str:
+    """The CSS variables by which style.css lays out one direction. A box and its button share a slot."""
+    columns, rows = placing.extent(places, direction)
+    looks = "".join(f"--{name}: var(--{name}-{direction.name});" for name in ("height", "widest", "x-gap", "y-gap"))
+    rules = [
+        f"{graph} {{ --columns: {columns}; --rows: {rows}; --box-width: {width}px; {looks} }}",
+        f"{graph} .dsc-arrows {{ display: none }} {graph} .dsc-{direction.name} {{ display: block }}",
+    ]
+    for slot, key in enumerate(slots):
+        column, row = direction.point(places[key].depth, places[key].lane)
+        rules.append(f"{graph} .dsc-slot-{slot} {{ --column: {column}; --row: {row} }}")
+    return " ".join(rules)
+
+
+def _name(name: str, names: Sequence[str]) -> Html:
+    """A name that is too long for its box first loses the words that it shares with another name."""
+    others = [other for other in names if other != name]
+    word_ends = (found.end() for found in re.finditer(r"[\W_]", name))
+    split = max((end for end in word_ends if any(other.startswith(name[:end]) for other in others)), default=0)
+    if split < SHORTEST_SHARED:
+        return div("box-name", tag("span", name))
+    return div("box-name", span("shared", name[:split]), tag("span", name[split:]))
+
+
+def _box(box: Box, slot: int, is_selected: bool, names: Sequence[str]) -> Html:
+    content = [_name(box.name, names), div("box-rows", box.rows)]
+    classes = ["dsc-box", f"dsc-slot-{slot}"]
+    if box.run:
+        report = box.run.report
+        content.append(div("box-status", verdict.status(report), span("number", duration(report.seconds))))
+    else:
+        classes.append("dsc-input")
+    if box.warning:
+        content.append(span("warning", WARNINGS[box.warning]))
+        classes.append(f"dsc-{box.warning}")
+    if is_selected:
+        classes.append("dsc-selected")
+    return tag("div", content, class_=" ".join(classes), title=box.name)

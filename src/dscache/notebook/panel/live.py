@@ -1,0 +1,134 @@
+"""Puts the panel's parts together, and keeps them current. Its number of widgets is fixed, however many steps run."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import ipywidgets as widgets
+
+from dscache import progress
+from dscache.markup import join
+from dscache.notebook import edits, hook
+from dscache.notebook.edits import Reach
+from dscache.notebook.panel import pacing, runs, still
+from dscache.notebook.panel.detail import Detail
+from dscache.notebook.panel.graph import Graph
+from dscache.notebook.panel.modules import Modules
+from dscache.notebook.panel.pacing import Paced
+from dscache.notebook.panel.parts import button, set_class
+from dscache.notebook.panel.storage import Storage
+from dscache.notebook.pipeline import Pipeline, step_id
+from dscache.progress import Run
+
+PATIENCE_SECONDS = 1  # Between cells a job may run this much before its time, so only a very large cache has to wait.
+SHORTEST_WAIT = 0.05
+
+
+class Panel:
+    def __init__(self) -> None:
+        self.is_live = True
+        self._pipeline = Pipeline()
+        self._reaches: list[Reach] = []
+        self._selected: Run | None = None  # None follows the newest.
+        self._lock = threading.RLock()
+        self._timer: threading.Timer | None = None
+        self._totals, self._running = widgets.HTML(), widgets.HTML()
+        self._graph, self._runs = Graph(self._select), runs.RunList(self._select, self._redraw)
+        self._detail, self._modules, self._storage = Detail(), Modules(progress.notify), Storage()
+        self._views = {"Pipeline": self._graph.widget, "Runs": self._runs.widget}
+        self._tabs = {name: button(name, partial(self._open, name)) for name in self._views}
+        tabs = widgets.HBox(list(self._tabs.values())).add_class("dsc-tabs")
+        steps = [tabs, self._running, *self._views.values(), self._detail.widget]
+        self.widget = still.Frame([self._totals, *steps, self._modules.widget, self._storage.widget])
+        self._scanning, self._drawing = Paced(self._storage.scan), Paced(self._draw)
+        self._open("Pipeline")
+        with self._guarded():
+            self._reaches = edits.reaches(self._pipeline.catch_up())
+        self._update()
+        progress.watchers.append(self._on_change)
+        pacing.poll(self._look_outside, lambda: self.is_live)
+
+    def close(self) -> None:
+        if self.is_live:
+            self.is_live = False
+            progress.watchers.remove(self._on_change)
+            self.widget.retire()
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        """Clicks, steps and the timer come from different threads, and a display must never fail a step."""
+        with self._lock:
+            try:
+                yield
+            except Exception:
+                logging.getLogger("dscache").debug("The panel failed to draw", exc_info=True)
+
+    def _on_change(self) -> None:
+        self._storage.drop_old_message()
+        self._update()
+
+    def _update(self) -> None:
+        """Inside a cell, drawing is paced so that many quick steps stay quick. A timer draws what that leaves."""
+        jobs = [self._drawing] if progress.running else [self._scanning, self._drawing]
+        patience = 0 if hook.in_cell else PATIENCE_SECONDS
+        waits = [job.wait for job in jobs]
+        for job, wait in zip(jobs, waits):
+            if wait <= patience:
+                with self._guarded():
+                    job.run()
+        with self._lock:
+            if max(waits) > patience and self._timer is None:
+                self._timer = threading.Timer(max(*waits, SHORTEST_WAIT), self._catch_up)
+                self._timer.daemon = True
+                self._timer.start()
+
+    def _catch_up(self) -> None:
+        with self._lock:
+            self._timer = None
+            if self.is_live:
+                self._update()
+
+    def _look_outside(self) -> None:
+        """An editor may have saved a module, or a terminal may have tidied the cache."""
+        with self._guarded():
+            if _is_idle() and (self._storage.is_outdated() or edits.reaches(self._pipeline) != self._reaches):
+                self._update()
+
+    def _draw(self) -> None:
+        pipeline = self._pipeline.catch_up()
+        finished, names = pipeline.runs, pipeline.names()
+        selected = self._selected or (finished[-1] if finished else None)
+        if _is_idle():
+            self._reaches = edits.reaches(pipeline)
+        totals = runs.totals(finished, self._storage.size)
+        self._totals.value = str(totals)
+        running = join(map(runs.running, list(progress.running)))
+        self._running.value = str(running if running or finished else runs.NO_STEP_YET)
+        self._graph.draw(pipeline, {step for reach in self._reaches for step in reach.outdated}, selected)
+        self._runs.draw(finished, names, selected)
+        self._modules.draw(self._reaches, pipeline)
+        if selected:
+            self._detail.draw(names[step_id(selected)], selected, pipeline.previous.get(selected))
+        if _is_idle():
+            self.widget.set_still(still.draw(totals, self._graph, self._detail.html))
+
+    def _redraw(self) -> None:
+        with self._guarded():
+            self._draw()
+
+    def _select(self, run: Run) -> None:
+        self._selected = None if run is self._pipeline.runs[-1] else run
+        self._redraw()
+
+    def _open(self, chosen: str) -> None:
+        for name, view in self._views.items():
+            set_class(view, "dsc-behind-tab", name != chosen)
+            set_class(self._tabs[name], "dsc-selected", name == chosen)
+
+
+def _is_idle() -> bool:
+    return not hook.in_cell and not progress.running

@@ -1,0 +1,180 @@
+"""What the cache holds, and removal after a preview."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import ipywidgets as widgets
+
+from dscache import markup, progress
+from dscache.commands import removal
+from dscache.commands.answers import Answer
+from dscache.commands.listing import Use, by_step
+from dscache.errors import DscacheError
+from dscache.markup import Html, join, quiet, tag
+from dscache.notebook.panel.parts import MOST, button, controls, div, fold, heading, more, row, show, span
+from dscache.report import ago, plural, size
+from dscache.store import inventory
+from dscache.store.cache import Cache
+from dscache.store.history import StepName
+from dscache.store.inventory import Entry
+
+MOST_VERSIONS = 20  # Of each step.
+CLEAN_UPS: dict[str, dict[str, Any]] = {
+    "Leftover files only": {},
+    "All but each step's latest version": {"keep": 1},
+    "Everything unused for 30 days": {"older_than": 30 * 86400},
+}
+CHANGED = "The cache has changed since the preview, so nothing was removed."
+Removal = Callable[..., Answer]  # It takes `dry_run`.
+
+
+@dataclass(frozen=True)
+class Offer:
+    """A removal, with what its preview said."""
+
+    remove: Removal
+    preview: Answer
+
+    @property
+    def losses(self) -> set[tuple[str, str]]:
+        """Each version that a step would lose."""
+        data = self.preview.data
+        removed = {(version["key"], step) for version in data["removed"] for step in version["steps"]}
+        return removed | {(version["key"], version["name"]) for version in data.get("shared", ())}
+
+    @property
+    def is_empty(self) -> bool:
+        return not self.losses and not self.preview.data["leftovers"]
+
+
+class Storage:
+    def __init__(self) -> None:
+        self.size = 0
+        self._cache = Cache.open()
+        self._keys: list[str] = []
+        self._contents: set[tuple[str, StepName]] = set()
+        self._removals: dict[str, Removal] = {}
+        self._offer: Offer | None = None
+        self._list, self._message = widgets.HTML(), widgets.HTML().add_class("dsc-preview")
+        self._choice = widgets.Dropdown(options=list(CLEAN_UPS))
+        self._choice.observe(lambda _: self._say(""), "value")
+        self._ask = controls(self._choice, button("Preview clean-up", self._preview))
+        confirm = button("Confirm removal", self._remove, button_style="danger")
+        self._confirm = controls(confirm, button("Cancel", lambda: self._say("")))
+        self.widget = widgets.VBox([self._list, self._ask, self._message, self._confirm])
+        self._say("")
+
+    def is_outdated(self) -> bool:
+        """A quick look at whether another process has added or removed a version."""
+        return self._keys != [version.key for version in self._cache.versions()]
+
+    def scan(self) -> None:
+        self._cache = next((run.cache for run in reversed(progress.runs) if run.cache), None) or Cache.open()
+        self._keys = [version.key for version in self._cache.versions()]
+        entries = inventory.entries(self._cache)
+        steps, titles = by_step(entries), removal.titles(entries)
+        self.size = sum(entry.size for entry in entries)
+        self._list.value = str(_listing(steps, titles, entries))
+        self._set_choices(steps, titles)
+        contents = {(use.entry.version.key, step) for step, uses in steps.items() for use in uses}
+        if contents != self._contents:
+            self._contents = contents
+            self._say("")
+        show(self._ask, bool(entries))
+
+    def drop_old_message(self) -> None:
+        """A preview stays while it is true, since it waits for an answer."""
+        if self._offer is None:
+            self._say("")
+
+    def _set_choices(self, steps: Mapping[StepName, Sequence[Use]], titles: Mapping[StepName, str]) -> None:
+        cache = self._cache
+        self._removals = {text: partial(removal.clean_up, cache, **limits) for text, limits in CLEAN_UPS.items()}
+        for step, uses in list(steps.items())[:MOST]:
+            title = titles.get(step, step.label)
+            if step in titles:
+                self._removals[f"Step {title}"] = partial(removal.remove_steps, cache, {step})
+            for use in uses[:MOST_VERSIONS]:
+                remove = partial(removal.remove_versions, cache, {use.entry.version.key})
+                self._removals[f"Version {use.short_key} of {title}"] = remove
+        if list(self._removals) != list(self._choice.options):
+            chosen, self._choice.options = self._choice.value, list(self._removals)
+            self._choice.value = chosen if chosen in self._removals else self._choice.options[0]
+
+    def _say(self, text: str, offer: Offer | None = None) -> None:
+        self._offer = None if offer is None or offer.is_empty else offer
+        self._message.value = str(markup.code(text, most=None)) if text else ""
+        show(self._confirm, self._offer is not None)
+
+    def _preview(self) -> None:
+        remove = self._removals[self._choice.value]
+        try:
+            offer = Offer(remove, remove(dry_run=True))
+        except DscacheError as error:
+            self._say(str(error))
+        else:
+            self._say(offer.preview.text, offer)
+
+    def _remove(self) -> None:
+        if self._offer is None:  # A second click, before the button went.
+            return
+        try:
+            outcome, new_offer = _carry_out(self._offer)
+        except DscacheError as error:
+            outcome, new_offer = str(error), None
+        self.scan()
+        progress.notify()
+        self._say(outcome, new_offer)
+
+
+def _carry_out(offer: Offer) -> tuple[str, Offer | None]:
+    """Nothing goes that the preview did not name. If more would go by now, that is a new preview."""
+    now = Offer(offer.remove, offer.remove(dry_run=True))
+    if now.losses <= offer.losses:
+        return offer.remove(dry_run=False, among={key for key, _ in offer.losses}).text, None
+    return f"{CHANGED}\n{now.preview.text}", now
+
+
+def _listing(steps: Mapping[StepName, Sequence[Use]], titles: Mapping[StepName, str], entries: Sequence[Entry]) -> Html:
+    if not steps:
+        return join(heading("Storage"), quiet("The cache is empty."))
+    largest_first = sorted(steps, key=lambda step: -_own_size(steps[step]))
+    folds = (_step(titles.get(step, step.label), steps[step], titles) for step in largest_first[:MOST])
+    total = f"{plural(len(entries), 'version')}, {size(sum(entry.size for entry in entries))}"
+    return join(heading("Storage", total), div("list", folds, more(len(steps), MOST, "step")))
+
+
+def _owner(use: Use) -> StepName:
+    """A shared version counts once, under the step that used it last."""
+    return Use.latest(use.entry).step
+
+
+def _own_size(uses: Sequence[Use]) -> int:
+    return sum(use.entry.size for use in uses if _owner(use) == use.step)
+
+
+def _step(title: str, uses: Sequence[Use], titles: Mapping[StepName, str]) -> Html:
+    latest, own = uses[0], _own_size(uses)
+    name = tag("span", span("name", title), " ", span("function", latest.step.function))
+    about = _facts(latest, plural(len(uses), "version"))
+    versions = (_version(use, titles) for use in uses[:MOST_VERSIONS])
+    return fold(row(name, about, size(own) if own else "shared"), versions, more(len(uses), MOST_VERSIONS, "version"))
+
+
+def _version(use: Use, titles: Mapping[StepName, str]) -> Html:
+    used = f"used {ago(time.time() - use.time)}"
+    if _owner(use) == use.step:
+        return row(span("code", use.short_key), _facts(use, used), size(use.entry.size))
+    return row(span("code", use.short_key), _facts(use, f"{used} · counted under {titles[_owner(use)]}"), "shared")
+
+
+def _facts(use: Use, rest: str) -> Html:
+    if use.record is None:
+        return join(f"no step lists it · {rest}")
+    unfinished = Html() if use.finished else join(" ", markup.badge("unfinished", "miss"))
+    return join(span("share", plural(use.rows, "row")), f" · {rest}", unfinished)

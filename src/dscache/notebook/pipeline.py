@@ -1,0 +1,101 @@
+"""This process's steps as a graph: which step's result each one read."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from dscache import progress
+from dscache.commands.names import short_names
+from dscache.progress import Run
+
+
+def step_id(run: Run) -> str:
+    """A save has no history in the cache, so its name stands for it."""
+    return run.step.id if run.step else f"save {run.report.name}"
+
+
+@dataclass(frozen=True)
+class Node:
+    """A step's latest run. `parents` has, for each step that it read from, the run that gave that result."""
+
+    run: Run
+    parents: dict[str, Run]
+
+
+@dataclass
+class Pipeline:
+    """Follows `progress.runs`, looking at each run once."""
+
+    runs: list[Run] = field(default_factory=list)
+    nodes: dict[str, Node] = field(default_factory=dict)  # By step, in the order of their first runs.
+    previous: dict[Run, Run] = field(default_factory=dict)  # The same step's run before each run.
+    _by_fingerprint: dict[str, Run] = field(default_factory=dict)
+    _by_file: dict[str, Run] = field(default_factory=dict)
+    _by_folder: dict[str, Run] = field(default_factory=dict)
+    _by_count: dict[tuple[str, int | None], Run] = field(default_factory=dict)
+
+    def catch_up(self) -> Pipeline:
+        for run in progress.runs[len(self.runs) :]:
+            self.runs.append(run)
+            self._add(run)
+        return self
+
+    def _add(self, run: Run) -> None:
+        step = step_id(run)
+        parents = {step_id(maker): maker for maker in self._makers(run)}
+        if earlier := self.nodes.get(step):
+            self.previous[run] = earlier.run
+            if any(step == parent or step in self.ancestors(parent) for parent in parents):
+                parents = earlier.parents  # A cell such as `ds = ds.map(f)` ran again, on what it had made.
+        self.nodes[step] = Node(run, parents)
+        self._by_fingerprint.update(dict.fromkeys(set(run.outputs) - set(run.inputs), run))
+        for path in set(run.output_files) - set(run.input_files):
+            self._by_file[path] = self._by_folder[os.path.dirname(path)] = run
+        if run.output_files and run.rows_out != run.rows_in:
+            self._by_count[os.path.dirname(run.output_files[0]), run.rows_out] = run
+
+    def _makers(self, run: Run) -> list[Run]:
+        """A stock step such as `shuffle` changes the fingerprint, but keeps the files or writes beside them."""
+        if run.inputs and all(fingerprint in self._by_fingerprint for fingerprint in run.inputs):
+            return [self._by_fingerprint[fingerprint] for fingerprint in run.inputs]
+        known = [path for path in run.input_files if path in self._by_file]
+        other_folders = set(map(os.path.dirname, run.input_files)) - set(map(os.path.dirname, known))
+        makers = {self._by_file[path] for path in known}
+        makers |= {self._by_folder[folder] for folder in other_folders if folder in self._by_folder}
+        # A filter's only file lists its rows, and a shuffle replaces that list. The number of rows still tells.
+        if run.input_files and (alike := self._by_count.get((os.path.dirname(run.input_files[0]), run.rows_in))):
+            makers.add(alike)
+        further_up = {ancestor for maker in makers for ancestor in self.ancestors(step_id(maker))}
+        return sorted((maker for maker in makers if step_id(maker) not in further_up), key=step_id)
+
+    def ancestors(self, step: str) -> set[str]:
+        found: set[str] = set()
+        waiting = [step]
+        while waiting:
+            new = self.nodes[waiting.pop()].parents.keys() - found
+            found |= new
+            waiting += new
+        return found
+
+    def after(self, steps: Iterable[str]) -> list[str]:
+        """The other steps that read from these, directly or not."""
+        given = set(steps)
+        return [step for step in self.nodes if given and step not in given and given & self.ancestors(step)]
+
+    def behind(self) -> set[str]:
+        """The steps whose input was made by a step that has given another result since."""
+        direct = {
+            step
+            for step, node in self.nodes.items()
+            for parent, maker in node.parents.items()
+            if self.nodes[parent].run.outputs not in (maker.outputs, ())
+        }
+        return {*direct, *self.after(direct)}
+
+    def names(self) -> dict[str, str]:
+        """By step: a name that tells it from the others, and that the commands accept."""
+        short = short_names(node.run.step for node in self.nodes.values() if node.run.step)
+        runs = {step: node.run for step, node in self.nodes.items()}
+        return {step: short[run.step] if run.step else run.report.name for step, run in runs.items()}
