@@ -27,11 +27,12 @@ class Run:
     cache: Cache | None = None
     step: StepName | None = None
     size: int = 0
-    function: str = ""
     inputs: tuple[str, ...] = ()  # The fingerprints of the splits that went in and came out: the pipeline's edges.
     outputs: tuple[str, ...] = ()
     rows_in: int | None = None
     rows_out: int | None = None
+    input_files: tuple[str, ...] = ()  # What those splits map, which outlasts a stock step such as `shuffle`.
+    output_files: tuple[str, ...] = ()
 
 
 class Display(Protocol):

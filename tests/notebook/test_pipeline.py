@@ -1,12 +1,12 @@
 """Which step read from which, and where their boxes go."""
 
 import pytest
-from datasets import DatasetDict, concatenate_datasets, load_from_disk
+from datasets import DatasetDict, concatenate_datasets
 from hypothesis import given
 from hypothesis import strategies as st
-from support import numbers, on_disk
+from support import numbers, on_disk, picture
 
-from dscache import cached_filter, cached_map, progress, save_to_disk
+from dscache import cached_filter, cached_map, from_folder, from_generator, progress
 from dscache.notebook.panel.placing import ACROSS, DOWN, extent, place
 from dscache.notebook.pipeline import Pipeline
 
@@ -57,13 +57,18 @@ def test_steps_are_linked_through_a_stock_map_that_writes_beside_a_result():
     assert edges() == {"a": [], "b": ["a"]}
 
 
-def test_a_step_can_read_from_several_and_from_a_save(tmp_path):
+def test_a_step_can_read_from_several():
     one, other = add(numbers(2), "x", name="one"), add(numbers(3), "x", 2, name="other")
     add(DatasetDict(train=one, test=other), "splits")
-    save_to_disk(add(concatenate_datasets([one, other]), "joined"), tmp_path / "saved")
-    add(load_from_disk(tmp_path / "saved"), "loaded")
-    both = ["one", "other"]
-    assert edges() == {"one": [], "other": [], "splits": both, "joined": both, "saved": ["joined"], "loaded": ["saved"]}
+    add(concatenate_datasets([one, other]), "joined")
+    assert edges() == {"one": [], "other": [], "splits": ["one", "other"], "joined": ["one", "other"]}
+
+
+def test_a_folder_and_a_generator_start_pipelines(tmp_path):
+    picture(tmp_path / "1.png")
+    add(from_folder(tmp_path), "a")
+    add(from_generator(lambda: iter([{"n": 1}]), name="made").shuffle(seed=0), "b")
+    assert edges() == {tmp_path.name: [], "a": [tmp_path.name], "made": [], "b": ["made"]}
 
 
 def test_a_cell_that_runs_on_its_own_result_makes_no_circle():

@@ -12,6 +12,7 @@ from dscache import contents, scope
 from dscache import options as opts
 from dscache.errors import BadType, BadValue, StorageError, suggest
 from dscache.progress import Progress, Run
+from dscache.run.ends import with_ends
 from dscache.sources.folder.load import Request, load
 from dscache.store import listings
 from dscache.store.cache import Cache
@@ -59,7 +60,7 @@ def from_folder(
         loaded = load(request, before, progress)
         if loaded.listing is not before and not keeps_nothing:
             listings.write(cache, subject, loaded.listing)
-        progress.finish(Run(loaded.report))
+        progress.finish(with_ends(Run(loaded.report), [], [loaded.dataset]))
     return loaded.dataset
 
 

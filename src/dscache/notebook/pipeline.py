@@ -9,11 +9,13 @@ from dataclasses import dataclass, field
 from dscache import progress
 from dscache.commands.names import short_names
 from dscache.progress import Run
+from dscache.report import LOADED
 
 
 def step_id(run: Run) -> str:
-    """A save has no history in the cache, so its name stands for it."""
-    return run.step.id if run.step else f"save {run.report.name}"
+    """A save or a folder has no history in the cache, so its name stands for it."""
+    kind = "folder" if run.report.action == LOADED else "save"
+    return run.step.id if run.step else f"{kind} {run.report.name}"
 
 
 @dataclass(frozen=True)

@@ -11,11 +11,11 @@ from datasets import Dataset
 from dscache.progress import Run
 from dscache.report import STOPPED, Failure, Report
 from dscache.run.context import Context
+from dscache.run.ends import with_ends
 from dscache.run.reasons import Why
-from dscache.step.recipe import function_name
+from dscache.sources.dataset import DatasetSource
 from dscache.store import history
 from dscache.store.format import Record
-from dscache.tables import hf
 
 
 def hit_report(context: Context, rows: int, seconds_saved: float) -> Report:
@@ -62,17 +62,7 @@ def record(context: Context, report: Report, fingerprints: list[str] | None = No
 
 
 def announce(context: Context, report: Report, datasets: Sequence[Dataset] = (), size: int = 0) -> None:
-    step = context.step
-    run = Run(
-        report,
-        context.capture.recipe,
-        context.version.cache,
-        context.past.name,
-        size,
-        function=function_name(step.function),
-        inputs=tuple(step.source.fingerprints),
-        outputs=tuple(map(hf.fingerprint_of, datasets)),
-        rows_in=step.rows,
-        rows_out=sum(map(len, datasets)) if datasets else None,
-    )
-    context.progress.finish(run)
+    source = context.step.source
+    read = [view.dataset for view in source.views] if isinstance(source, DatasetSource) else []
+    run = Run(report, context.capture.recipe, context.version.cache, context.past.name, size)
+    context.progress.finish(with_ends(run, read, datasets))

@@ -17,7 +17,7 @@ from dscache.notebook.panel.parts import MOST, Pager, div, fold, more, row, show
 from dscache.progress import Run
 from dscache.report import Failure, ago, duration, plural
 from dscache.store import history
-from dscache.store.history import Record
+from dscache.store.format import Record
 
 FAILURES_PAGE = 100
 SLOW_TO_HASH = 0.005  # Seconds.

@@ -20,7 +20,7 @@ from dscache.notebook.panel.parts import MOST, button, controls, div, fold, head
 from dscache.report import ago, plural, size
 from dscache.store import inventory
 from dscache.store.cache import Cache
-from dscache.store.history import StepName
+from dscache.store.format import StepName
 from dscache.store.inventory import Entry
 
 MOST_VERSIONS = 20  # Of each step.
