@@ -18,7 +18,6 @@ from dscache.api.map import cached_filter, cached_map
 from dscache.api.save import save_to_disk
 from dscache.code.origin import is_user_code
 from dscache.options import disabled
-from dscache.tables import hf
 
 _STOCK: Any = object()  # From a route: this call is not for us.
 _reasons: set[object] = set()
@@ -33,9 +32,9 @@ def _step(cached: Callable[..., Any]) -> Callable[..., Any]:
     return route
 
 
-def _save(self: Any, storage_options: object = None, **options: Any) -> Any:
+def _save(self: Any, **options: Any) -> Any:
     path = options.pop("dataset_path", None) or options.pop("dataset_dict_path", None)
-    if storage_options or not isinstance(path, str | os.PathLike) or hf.is_remote_url(os.fspath(path)):
+    if not isinstance(path, str | os.PathLike):
         return _STOCK
     save_to_disk(self, path, **options)
     return None
@@ -77,7 +76,7 @@ def _switch(reason: object, on: bool) -> None:
 
 
 def enable() -> None:
-    """Send every `map`, `filter`, `from_generator` and local `save_to_disk` in your own code through dscache.
+    """Send every `map`, `filter`, `from_generator` and `save_to_disk` in your own code through dscache.
 
     >>> dscache.enable()
     >>> tokenized = dataset.map(tokenize, batched=True)

@@ -1,181 +1,133 @@
-"""Stretches of rows, cut by their real bytes, and read only when a shard needs them."""
+"""Rows measured by their real bytes, files included, and handed out in order with a short look ahead."""
 
 from __future__ import annotations
 
-import os
 import stat
 import time
-from collections import defaultdict
+from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
-import pyarrow as pa
 
-from dscache.code.secrets import error_text
-from dscache.contents import settled, stamp
-from dscache.errors import BadValue, DscacheError, StorageError
-from dscache.export.feeds import Feed, Stretch
-from dscache.files import digest_json
-from dscache.report import size
-from dscache.tables import arrays, decodable, hf, media
-from dscache.tables.digests import digest_chunks
+from dscache import contents
+from dscache.export.feeds import Stretch
+from dscache.export.problems import is_url
+from dscache.export.records import Features
+from dscache.tables import arrays, hf
 
-BATCH_BYTES = 8 << 20
-
-
-@dataclass(frozen=True)
-class Settings:
-    shard_bytes: int
-    num_shards: int | None
-    readers: int
-    skip: bool
-    check_media: bool
-
-
-class Problems(dict[int, str]):
-    """Bad rows, by their number in the split. Unless they may be skipped, the first one is an error."""
-
-    def __init__(self, settings: Settings, split: str | None) -> None:
-        super().__init__()
-        self._skip, self._split = settings.skip, split
-
-    def add(self, row: int, text: str, kind: type[DscacheError] = StorageError) -> None:
-        if not self._skip:
-            where = f"row {row}" + (f" of {self._split}" if self._split else "")
-            raise kind(
-                f'Cannot save {where}: {text}. Mend or remove it, or pass on_error="skip" to leave such rows out.'
-            )
-        self.setdefault(row, text)
+BATCH_BYTES = 8 << 20  # The most that is read into memory at once, unless one row is larger.
+_LOOK_AHEAD_BYTES = 2 * BATCH_BYTES  # The rows of a stored batch can have measured a little differently back then.
+_SETTLE_SECONDS = 0.025  # One tick of a usual file system's clock.
 
 
 @dataclass(frozen=True)
 class Batch:
+    """Consecutive rows of a stretch, with the files that they name in the order of their rows."""
+
     stretch: Stretch
-    rows: np.ndarray  # In the stretch.
-    paths: list[tuple[int, str]]
-    problems: Problems
-    bytes: int
-    shard: int | None  # Set under `num_shards`.
-    digest: str
+    first: int
+    offsets: np.ndarray  # The running total of the rows' bytes, which is one longer than the rows.
+    owners: np.ndarray
+    paths: np.ndarray
+    statuses: np.ndarray
 
-    def load(self, settings: Settings) -> pa.RecordBatch:
-        """With the files embedded, and without the rows that turn out to be bad."""
-        features, contents = self.stretch.features, self._read(settings.readers)
-        if settings.check_media:
-            rows = self._sound_rows()
-            for name, array in self.stretch.take(rows).items():
-                self._check(array, features[name], rows, contents)
-        columns = self.stretch.take(self._sound_rows())
-        embedded = [media.embed(array, features[name], contents) for name, array in columns.items()]
-        return pa.record_batch(embedded, schema=pa.schema({name: hf.arrow_type(features[name]) for name in columns}))
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
 
-    def _sound_rows(self) -> np.ndarray:
-        return self.rows[~np.isin(self.stretch.first + self.rows, list(self.problems))]
+    @property
+    def features(self) -> Features:
+        return self.stretch.features
 
-    def _read(self, readers: int) -> dict[str, pa.Buffer]:
-        wanted = [(row, path) for row, path in self.paths if self.stretch.first + row not in self.problems]
-        paths = list(dict.fromkeys(path for _, path in wanted))
-        with ThreadPoolExecutor(max(readers, 1)) as pool:
-            found = dict(zip(paths, pool.map(_read, paths) if readers > 1 else map(_read, paths)))
-        for row, path in wanted:
-            if isinstance(error := found[path], Exception):
-                self.problems.add(self.stretch.first + row, _unreadable(path, error))
-        return {path: content for path, content in found.items() if isinstance(content, pa.Buffer)}
+    @property
+    def rows(self) -> np.ndarray:
+        return np.arange(self.first, self.first + len(self))
 
-    def _check(self, array: pa.Array, feature: hf.Feature, rows: np.ndarray, contents: dict[str, pa.Buffer]) -> None:
-        for kind, storage, owners in media.find(array, feature, rows):
-            for row, value in zip(owners.tolist(), storage.to_pylist()):
-                if not value or (value["bytes"] is None and value["path"] is None):
-                    continue
-                path, content = value["path"], value["bytes"]
-                try:
-                    decodable.check(kind, contents[path].to_pybytes() if content is None else content, path)
-                except (DscacheError, ImportError):
-                    raise
-                except Exception as error:
-                    text = f"{path or 'its ' + type(kind).__name__.lower()} does not decode ({error_text(error)})"
-                    self.problems.add(self.stretch.first + row, text, BadValue)
+    @property
+    def sizes(self) -> np.ndarray:
+        return np.diff(self.offsets)
+
+    @property
+    def bytes(self) -> int:
+        return int(self.offsets[-1] - self.offsets[0])
+
+    def cut(self, start: int, stop: int) -> Batch:
+        """Copies nothing."""
+        files = slice(*np.searchsorted(self.owners, [self.first + start, self.first + stop]))
+        owners, paths, statuses = self.owners[files], self.paths[files], self.statuses[files]
+        return Batch(self.stretch, self.first + start, self.offsets[start : stop + 1], owners, paths, statuses)
+
+    def rows_within(self, limit: int) -> int:
+        """How many of the first rows fit. A larger row stands alone."""
+        return max(int(np.searchsorted(self.offsets, self.offsets[0] + limit, side="right")) - 1, 1)
 
 
-def _read(path: str) -> pa.Buffer | Exception:
-    """Into Arrow's pool, which reuses its pages. Fresh ones for each file would cost more than the read."""
+def measure(stretch: Stretch) -> Batch:
+    """A file that cannot be found counts as empty here. Reading it tells what is wrong."""
+    order = np.argsort(stretch.owners, kind="stable")
+    owners, paths = stretch.owners[order], np.array(stretch.paths, object)[order]
+    statuses = [contents.status_of(local(path)) for path in paths]
+    sizes = stretch.sizes.copy()
+    np.add.at(sizes, owners - stretch.first, np.fromiter(map(_size, paths, statuses), np.int64, len(paths)))
+    _let_settle(statuses)
+    return Batch(stretch, stretch.first, arrays.running(sizes), owners, paths, np.fromiter(statuses, object))
+
+
+def local(path: str) -> str:
+    return path.removeprefix("file://")
+
+
+def _size(path: str, status: contents.Status | None) -> int:
+    if status:
+        return status.st_size if stat.S_ISREG(status.st_mode) else 0
     try:
-        if hf.is_remote_url(path):
-            with hf.xopen(path, "rb") as remote:
-                return pa.py_buffer(remote.read())
-        with open(media.resolved(path), "rb") as file:
-            buffer = pa.allocate_buffer(os.fstat(file.fileno()).st_size)
-            return buffer.slice(0, file.readinto(buffer))
-    except Exception as error:
-        return error
+        return int(hf.xgetsize(path) or BATCH_BYTES) if is_url(path) else 0
+    except Exception:
+        return 0
 
 
-def _unreadable(path: str, error: Exception) -> str:
-    return f"{path} cannot be read ({getattr(error, 'strerror', None) or error_text(error)})"
+def _let_settle(statuses: list[contents.Status | None]) -> None:
+    """The digest of a file that was written just now is not kept, so the next save would have to open it again."""
+    newest = max(filter(None, statuses), key=lambda status: status.st_ctime_ns, default=None)
+    if newest and not contents.settled(newest):
+        time.sleep(_SETTLE_SECONDS)
 
 
-def measure(stretch: Stretch, problems: Problems) -> tuple[np.ndarray, dict[int, list[str]]]:
-    """The real bytes of each row, and the stamps of its files."""
-    sizes, stamps = stretch.sizes.copy(), defaultdict(list)
-    for row, path in sorted(stretch.paths):
-        try:
-            length, mark = _size_and_stamp(path)
-        except Exception as error:
-            problems.add(stretch.first + row, _unreadable(path, error))
-        else:
-            sizes[row] += length
-            stamps[row].append(mark)
-    for row in np.flatnonzero(sizes > arrays.ROW_BYTES).tolist():
-        files = ", ".join([path for owner, path in stretch.paths if owner == row][:3])
-        text = f"it takes {size(sizes[row])}{f' with {files}' * bool(files)}, and one Arrow row holds at most 2 GiB"
-        problems.add(stretch.first + row, text, BadValue)
-    sizes[[row - stretch.first for row in problems]] = 0
-    return sizes, stamps
+class Cursor:
+    """The rows of a split that are still to be saved."""
 
+    def __init__(self, stretches: Iterator[Stretch]) -> None:
+        self.position = 0
+        self._coming = map(measure, stretches)
+        self._ahead: deque[Batch] = deque()
 
-def _size_and_stamp(path: str) -> tuple[int, str]:
-    if hf.is_remote_url(path):
-        length = int(hf.xgetsize(path) or BATCH_BYTES)
-        return length, str(length)
-    status = os.stat(media.resolved(path))
-    if not stat.S_ISREG(status.st_mode):
-        raise OSError(0, "not a file")
-    while not settled(status) and status.st_size < arrays.ROW_BYTES:  # Or a write right now could go unseen.
-        time.sleep(0.01)
-    return status.st_size, stamp(status)
+    def head(self) -> Batch | None:
+        """The next rows, as far as their stretch goes."""
+        return self._at(0)
 
+    def peek(self, skip: int, count: int) -> list[Batch] | None:
+        """Rows further on. None if there are too few of them, or if they are too large to have been one batch."""
+        found: list[Batch] = []
+        index, start, stop = 0, self.position + skip, self.position + skip + count
+        while start < stop:
+            if not (batch := self._at(index)):
+                return None
+            if start < (end := min(batch.first + len(batch), stop)):
+                found.append(batch.cut(start - batch.first, end - batch.first))
+                start = end
+            if count > 1 and sum(piece.bytes for piece in found) > _LOOK_AHEAD_BYTES:
+                return None
+            index += 1
+        return found
 
-def batches(feed: Feed, settings: Settings) -> Iterator[Batch]:
-    limit = BATCH_BYTES if settings.num_shards else max(min(BATCH_BYTES, settings.shard_bytes // 8), 1)
-    edges = _shard_edges(feed.length, settings.num_shards)
-    counts = [settings.num_shards, feed.length] if edges else []
-    options = [settings.shard_bytes, counts, settings.skip, settings.check_media]
-    for stretch in feed.stretches():
-        found, paths = Problems(settings, feed.split), defaultdict(list)
-        sizes, stamps = measure(stretch, found)
-        header = digest_json([options, {name: hf.dump_feature(feature) for name, feature in stretch.features.items()}])
-        for row, path in stretch.paths:
-            paths[row].append(path)
-        shards = np.searchsorted(edges, stretch.first + np.arange(len(sizes)), side="right")
-        for shard, members in arrays.groups(shards):
-            for rows in (members[cut] for cut in arrays.cuts(sizes[members], limit)):
-                problems, numbers = Problems(settings, feed.split), rows.tolist() if stamps or found else []
-                problems.update({row: found[row] for row in (stretch.first + n for n in numbers) if row in found})
-                marks, place = [stamps.get(row) for row in numbers], [stretch.first + int(rows[0]), len(rows)]
-                digest = digest_json([header, place, _content(stretch, rows[sizes[rows] > 0]), marks, problems])
-                own = [(row, path) for row in numbers for path in paths.get(row, ())]
-                yield Batch(stretch, rows, own, problems, int(sizes[rows].sum()), shard if edges else None, digest)
+    def advance(self, count: int) -> None:
+        self.position += count
+        while self._ahead and (head := self._ahead[0]).first < self.position:
+            self._ahead.popleft()
+            if self.position < head.first + len(head):
+                self._ahead.appendleft(head.cut(self.position - head.first, len(head)))
 
-
-def _content(stretch: Stretch, rows: np.ndarray) -> object:
-    return stretch.identity or [digest_chunks([array]) for array in stretch.take(rows).values()]
-
-
-def _shard_edges(length: int | None, count: int | None) -> list[int]:
-    """As `Dataset.shard` cuts."""
-    if not count or not length:
-        return []
-    each, extra = divmod(length, count)
-    return [each * (index + 1) + min(index + 1, extra) for index in range(count)]
+    def _at(self, index: int) -> Batch | None:
+        if index == len(self._ahead) and (batch := next(self._coming, None)):
+            self._ahead.append(batch)
+        return self._ahead[index] if index < len(self._ahead) else None

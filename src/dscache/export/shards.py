@@ -1,190 +1,158 @@
-"""Writing batches into shards, and recognising the shards that are already there."""
+"""Writing rows into shards of the right size, and noting what each one holds."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, field
-from pathlib import Path
-from typing import Any
+from dataclasses import replace
+from itertools import repeat
 
 import pyarrow as pa
 
 from dscache.errors import BadValue
-from dscache.export.batches import Batch, Settings
-from dscache.export.feeds import Features
-from dscache.files import listed, read_sealed, write_sealed
-from dscache.progress import Progress
-from dscache.store.streams import StreamFile, is_intact, read_batches
+from dscache.export.digests import anchors, by_content, span_digest
+from dscache.export.embed import Piece
+from dscache.export.feeds import Columns
+from dscache.export.places import Place, ShardFile
+from dscache.export.records import Content, Features, Shard, Span, feature_texts
 from dscache.tables import hf, widen
 
+# A shard under this share of the limit joins new rows beside it. Otherwise each edit would leave one more small file.
+SMALL_SHARE = 0.25
 
-@dataclass(frozen=True)
-class Shard:
-    """`batches` has the digest and the skipped rows of each record batch. Shards that `datasets` wrote have none."""
 
-    filename: str
-    features: dict[str, str]
-    size: int = 0
-    checksum: str = ""
-    modified: int = 0
-    batches: list[list[Any]] = field(default_factory=list)
-
-    def find(self, *folders: Path) -> Path:
-        return next(
-            (folder / self.filename for folder in folders if (folder / self.filename).exists()),
-            folders[0] / self.filename,
-        )
-
-    def is_sound(self, *folders: Path) -> bool:
+def converted(columns: Columns, rows: int, own: Features, wanted: Features) -> Columns:
+    """Raises `Misfit`, with the name of the column."""
+    result = {}
+    for name, feature in wanted.items():
         try:
-            status = (path := self.find(*folders)).stat()
-        except OSError:
-            return False
-        untouched = (status.st_size, status.st_mtime_ns) == (self.size, self.modified)
-        return untouched or is_intact(path, self.size, self.checksum)
+            result[name] = widen.convert(columns[name] if name in own else pa.nulls(rows), own.get(name), feature)
+        except widen.Misfit as error:
+            raise widen.Misfit(f"The column {name!r} has no one type: {error}") from error
+    return result
 
 
-def texts(features: Features) -> dict[str, str]:
-    return {name: hf.dump_feature(feature) for name, feature in features.items()}
+class Tally:
+    """Works out the `Content` of a shard from its pieces."""
+
+    def __init__(self) -> None:
+        self.bytes = 0
+        self._spans: list[Span] = []
+        self._anchor: int | None = None
+
+    def add(self, piece: Piece) -> None:
+        if not self._spans and piece.source_rows and 0 not in piece.skipped:
+            self._anchor = int(anchors({name: array[:1] for name, array in piece.contents.items()}, 1)[0])
+        self._spans.append(Span(span_digest(piece.contents), piece.source_rows, piece.skipped, piece.checked))
+        self.bytes += piece.bytes
+
+    def content(self, limit: int | None) -> Content:
+        return Content(self._spans, self._anchor, self.bytes, limit)
 
 
-class _Open:
-    def __init__(self, folder: Path, features: Features, number: int | None) -> None:
-        self.features, self.number, self.bytes = features, number, 0
-        self.batches: list[list[Any]] = []
-        self.file = StreamFile(folder)
+def stored_piece(batch: pa.RecordBatch, own: Features, wanted: Features, skipped: list[int], checked: bool) -> Piece:
+    """A record batch of a shard, under the features that are wanted now."""
+    try:
+        columns = converted(dict(zip(batch.schema.names, batch.columns)), len(batch), own, wanted)
+    except widen.Misfit as error:
+        raise BadValue(f"{error}. Pass features= that fit.") from error
+    return Piece(wanted, columns, by_content(columns, wanted, {}), len(batch) + len(skipped), skipped, checked)
+
+
+class _OpenShard:
+    def __init__(self, file: ShardFile, features: Features) -> None:
+        self.file, self.features, self.tally = file, features, Tally()
         self._schema = hf.schema_of(features)
-        self._writer = pa.ipc.new_stream(self.file, self._schema)
+        self._writer = pa.ipc.new_stream(file, self._schema)
 
-    def write(self, batch: pa.RecordBatch, features: Features) -> None:
-        columns = []
-        for name, target in self.features.items():
-            try:
-                found = batch[name] if name in features else pa.nulls(len(batch))
-                columns.append(widen.convert(found, features.get(name), target))
-            except widen.Misfit as error:
-                raise BadValue(f"The column {name!r} has no one type: {error}. Pass features= that fit.") from error
-        self._writer.write_batch(pa.record_batch(columns, schema=self._schema))
-        self.bytes += batch.nbytes
+    def write(self, piece: Piece) -> None:
+        self._writer.write_batch(pa.record_batch([piece.columns[name] for name in self.features], schema=self._schema))
+        self.tally.add(piece)
 
-    def close(self, folder: Path, index: int) -> Shard:
+    def close(self, number: int, limit: int | None) -> Shard:
         self._writer.close()
-        path = folder / f"data-{index:05d}-{self.file.checksum[:16]}.arrow"
-        self.file.publish(path)
-        shard = Shard(
-            path.name, texts(self.features), self.file.size, self.file.checksum, path.stat().st_mtime_ns, self.batches
-        )
-        write_sealed(path.with_suffix(".json"), asdict(shard))
-        return shard
+        filename, texts = f"data-{number:05d}-{self.file.checksum[:16]}.arrow", feature_texts(self.features)
+        return Shard(filename, texts, self.file.size, self.file.checksum, self.tally.content(limit))
 
 
 class ShardWriter(ExitStack):
-    """Follows a known shard for as long as the batches match it, and writes only from where they do not."""
+    """The shards of one split, in order. With a `limit` of 0, only `end_shard` ends one."""
 
-    def __init__(self, staged: Path, target: Path, saved: list[Shard], settings: Settings, progress: Progress) -> None:
+    def __init__(self, place: Place, split: str, limit: int, before_writing: Callable[[], None]) -> None:
         super().__init__()
         self.shards: list[Shard] = []
-        self.failures: list[tuple[int, str]] = []
-        self._folders, self._settings, self._progress = (staged, target), settings, progress
-        waiting = filter(
-            None,
-            (read_sealed(path) for path in listed(staged) if path.name.startswith("data-") and path.suffix == ".json"),
-        )
-        self._known = {
-            shard.batches[0][0]: shard for shard in [*saved, *(Shard(**body) for body in waiting)] if shard.batches
-        }
-        self._open: _Open | None = None
-        self._following: Shard | None = None
-        self._matched: list[tuple[Features, int | None]] = []
+        self.written: set[str] = set()
+        self._place, self._split, self._limit, self._before_writing = place, split, limit, before_writing
+        self._open: _OpenShard | None = None
 
-    def add(self, batch: Batch) -> None:
-        if self._following and self._following.batches[len(self._matched)][0] != batch.digest:
-            self._leave()
-        if self._open and self._is_full(self._open, batch):
-            self._close()
-        if not self._open and not self._following:
-            known = self._known.get(batch.digest)
-            self._following = known if known and known.is_sound(*self._folders) else None
-        if self._following:
-            self._follow(self._following, batch)
+    def keep(self, shard: Shard) -> None:
+        """Take over a shard that is there already."""
+        assert shard.content
+        if self._open and self._would_join(shard, self._open.features, self._open.tally.bytes):
+            self.copy(shard, shard.content.spans, self._open.features)
         else:
-            self._write(batch)
+            self.end_shard()
+            self.shards.append(replace(shard, content=replace(shard.content, limit=self._limit)))
 
-    def knows(self, batch: Batch) -> bool:
-        following = self._following and self._following.batches[len(self._matched)][0]
-        return batch.digest == following or batch.digest in self._known
+    def copy(self, shard: Shard, spans: list[Span], features: Features) -> None:
+        """Write the first spans of a shard again. Their source rows may have been readable only once."""
+        for piece in self._pieces(shard, features, spans):
+            self.write(piece)
 
-    def _is_full(self, shard: _Open, batch: Batch) -> bool:
-        large = batch.shard is None and shard.bytes + batch.bytes > self._settings.shard_bytes
-        return (
-            large or shard.number != batch.shard or (batch.shard is None and shard.features != batch.stretch.features)
-        )
+    def write(self, piece: Piece) -> None:
+        if self._limit and not self._open and len(piece.skipped) == piece.source_rows:
+            return  # Skipped rows alone are not worth a shard.
+        self._make_room(piece)
+        (self._open or self._start(piece.features)).write(piece)
 
-    def _follow(self, shard: Shard, batch: Batch) -> None:
-        failures = shard.batches[len(self._matched)][1]
-        self.failures += map(tuple, failures)
-        self._progress.reused += len(batch.rows) - len(failures)
-        self._progress.total_bytes = self._progress.total_bytes and self._progress.total_bytes - batch.bytes
-        self._progress.advance(failed=len(failures))
-        self._matched.append((batch.stretch.features, batch.shard))
-        if len(self._matched) == len(shard.batches):
+    def end_shard(self) -> None:
+        if self._open:
+            self.shards.append(self._close(self._open, self._limit))
+
+    def with_features(self, shards: list[Shard], features: Features) -> list[Shard]:
+        """The shards with one schema. Those from before a column was widened are written again."""
+        self.shards = []
+        for shard in shards:
+            if list(shard.features.items()) != list(feature_texts(features).items()):
+                shard = self._close(self._reopen(shard, features), shard.content.limit if shard.content else None)
             self.shards.append(shard)
-            self._following, self._matched = None, []
+        return self.shards or [self._close(self._start(features), self._limit)]  # `load_from_disk` needs one file.
 
-    def _leave(self) -> None:
-        """The batches that did match may not be readable again, so they are copied from the known shard."""
-        if self._following:
-            features, number = self._matched[-1]
-            self._copy(self._following, features, len(self._matched), number)
-        self._following, self._matched = None, []
+    def _make_room(self, piece: Piece) -> None:
+        opened = self._open
+        if opened and opened.features != piece.features:
+            self.end_shard()
+            if not self._limit:  # Under `num_shards` it may not end here.
+                self._reopen(self.shards.pop(), piece.features)
+        elif opened and self._limit and piece.bytes and opened.tally.bytes + piece.bytes > self._limit:
+            self.end_shard()
+        elif not opened and self.shards and self._would_join(self.shards[-1], piece.features, piece.bytes):
+            self._reopen(self.shards.pop(), piece.features)
 
-    def _copy(self, shard: Shard, features: Features, count: int | None, number: int | None = None) -> None:
-        opened, own = (
-            self._start(features, number),
-            {name: hf.load_feature(text) for name, text in shard.features.items()},
-        )
-        for batch in read_batches(shard.find(*self._folders))[:count]:
-            opened.write(batch, own)
-        opened.batches = shard.batches[:count]
+    def _would_join(self, shard: Shard, features: Features, other_bytes: int) -> bool:
+        if not shard.content or shard.content.bytes >= SMALL_SHARE * self._limit:
+            return False
+        return shard.content.bytes + other_bytes <= self._limit and shard.loaded_features == features
 
-    def _start(self, features: Features, number: int | None) -> _Open:
-        self._open = _Open(self._folders[0], features, number)
-        self.enter_context(self._open.file)
+    def _reopen(self, shard: Shard, features: Features) -> _OpenShard:
+        opened = self._start(features)
+        for piece in self._pieces(shard, features, shard.content.spans if shard.content else None):
+            opened.write(piece)
+        return opened
+
+    def _pieces(self, shard: Shard, features: Features, spans: list[Span] | None) -> Iterator[Piece]:
+        own, batches = shard.loaded_features, self._place.record_batches(self._split, shard)
+        for span, batch in zip(repeat(None) if spans is None else spans, batches):
+            yield stored_piece(batch, own, features, span.skipped if span else [], bool(span and span.checked))
+
+    def _start(self, features: Features) -> _OpenShard:
+        self._before_writing()
+        self._open = _OpenShard(self.enter_context(self._place.new_shard(self._split)), features)
         return self._open
 
-    def _write(self, batch: Batch) -> None:
-        if self._open and self._open.features != batch.stretch.features:  # Under `num_shards` it cannot just end here.
-            self._close()
-            self._copy(self.shards.pop(), batch.stretch.features, None, batch.shard)
-        shard = self._open or self._start(batch.stretch.features, batch.shard)
-        loaded = batch.load(self._settings)
-        shard.write(loaded, batch.stretch.features)
-        shard.batches.append([batch.digest, sorted(map(list, batch.problems.items()))])
-        self.failures += batch.problems.items()
-        self._progress.advance(len(batch.rows) - len(batch.problems), len(batch.problems), batch.bytes)
-
-    def _close(self) -> None:
-        if self._open:
-            self.shards.append(self._open.close(self._folders[0], len(self.shards)))
+    def _close(self, opened: _OpenShard, limit: int | None) -> Shard:
+        shard = opened.close(len(self.shards), limit)
+        self._place.add_shard(self._split, shard, opened.file)
         self._open = None
-
-    def finish(self) -> list[Shard]:
-        self._leave()
-        self._close()
-        shards, self.shards = self.shards, []
-        return shards
-
-    def unify(self, shards: Iterable[Shard], features: Features) -> list[Shard]:
-        """The shards with one schema. Those from before a column was widened are written again."""
-        wanted = list(texts(features).items())
-        for shard in shards:
-            if list(shard.features.items()) == wanted:
-                self.shards.append(shard)
-            else:
-                self._copy(shard, features, None)
-                self._close()
-        if not self.shards:  # `load_from_disk` needs one file, however empty.
-            self._start(features, None).write(pa.record_batch({}), {})
-            self._close()
-        return self.shards
+        self.written.add(shard.filename)
+        return shard

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import groupby
@@ -12,9 +13,10 @@ from typing import Any
 import datasets
 import numpy as np
 import pyarrow as pa
-from datasets import Dataset, Features
+from datasets import Dataset, Features, IterableDataset
 from datasets.features import features as _features
 from datasets.formatting import get_formatter
+from datasets.iterable_dataset import FormattedExamplesIterable, _BaseExamplesIterable
 from datasets.table import ConcatenationTable, InMemoryTable, MemoryMappedTable, cast_array_to_feature
 from datasets.utils.file_utils import is_remote_url, xgetsize, xopen
 from datasets.utils.py_utils import asdict, convert_file_size_to_int
@@ -141,3 +143,93 @@ def _joined(bands: list[list[MemoryMappedTable]], features: Features) -> pa.Tabl
 def schema_of(features: dict[str, Feature]) -> pa.Schema:
     """With the features in its metadata, so that a file can be opened on its own."""
     return Features(features).arrow_schema
+
+
+def files_of(dataset: Dataset) -> list[str]:
+    """The files that a pickled dataset would open."""
+    tables = [*(block for band in blocks_of(dataset) for block in band), dataset._indices]
+    return [table.path for table in tables if isinstance(table, MemoryMappedTable)]
+
+
+def take_rows_from(dataset: Dataset, equal: Dataset) -> None:
+    """Let a dataset read from the files of one with the same rows and features."""
+    dataset._data, dataset._indices = equal._data, equal._indices
+
+
+def carry_position(source: IterableDataset, derived: IterableDataset) -> None:
+    """Each method of a stream forgets its `set_epoch` and `load_state_dict`."""
+    derived.set_epoch(source.epoch)
+    derived._starting_state_dict = source._starting_state_dict
+
+
+def decodes_last(stream: IterableDataset) -> bool:
+    """False if a `map` or `filter` has decoded the values already, so that switching decoding off comes too late."""
+    return bool(stream._ex_iterable.iter_arrow) or not stream._ex_iterable.is_typed
+
+
+OnDecodingError = Callable[[int, dict[str, Any], Exception], None]
+
+
+def iterate_past_decoding_errors(stream: IterableDataset, on_error: OnDecodingError) -> Iterator[Any]:
+    """As iterating, but a row that cannot be decoded for a `map` or `filter` goes to `on_error`, with its number."""
+    if stream._ex_iterable.iter_arrow:  # No such step is in it.
+        return (row for row in stream)
+    return (row for _, row in _going_on(stream._prepare_ex_iterable_for_iteration(), on_error))
+
+
+def _going_on(stage: Any, on_error: OnDecodingError) -> Any:
+    """A copy of the stages of a stream, with a guard around each one that decodes."""
+    stage = copy.copy(stage)
+    for name, value in list(vars(stage).items()):
+        if isinstance(value, _BaseExamplesIterable):
+            setattr(stage, name, _going_on(value, on_error))
+        elif isinstance(value, list) and value and isinstance(value[0], _BaseExamplesIterable):
+            setattr(stage, name, [_going_on(inner, on_error) for inner in value])
+    decodes = isinstance(stage, FormattedExamplesIterable) and stage.features and needs_decoding(stage.features)
+    return _DecodingGuard(stage, on_error) if decodes else stage
+
+
+class _DecodingGuard:
+    """An error ends the generator of a stage. So this starts it again, on an input that goes on where it was."""
+
+    def __init__(self, stage: Any, on_error: OnDecodingError) -> None:
+        self._stage, self._on_error = stage, on_error
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stage, name)
+
+    def __iter__(self) -> Iterator[Any]:
+        stage = copy.copy(self._stage)
+        rows = stage.ex_iterable = _SingleRows(self._stage.ex_iterable)
+        while True:
+            try:
+                yield from stage
+                return
+            except Exception as error:
+                if rows.current is None or isinstance(error, ImportError):  # No fault of a row's.
+                    raise
+                row, rows.current = rows.current, None
+                self._on_error(rows.count - 1, row.to_pylist()[0] if isinstance(row, pa.Table) else row, error)
+
+
+class _SingleRows:
+    """The input of a stage, a row at a time. `current` is None while the input itself is at work."""
+
+    def __init__(self, inner: Any) -> None:
+        self.is_typed, self.iter_arrow = inner.is_typed, inner.iter_arrow and self.__iter__
+        self._iter_arrow = self.__iter__
+        self.count = 0
+        self.current: Any = None
+        if inner.iter_arrow:
+            self._rows = ((key, table.slice(row, 1)) for key, table in inner.iter_arrow() for row in range(len(table)))
+        else:
+            self._rows = (item for item in inner)
+
+    def __iter__(self) -> _SingleRows:
+        return self
+
+    def __next__(self) -> tuple[Any, Any]:
+        self.current = None
+        key, self.current = next(self._rows)
+        self.count += 1
+        return key, self.current

@@ -65,7 +65,8 @@ def _backed(storage: pa.Array) -> np.ndarray:
     return np.flatnonzero(arrays.null_mask(content) & ~arrays.null_mask(path))
 
 
-def _backing(storage: pa.Array) -> tuple[np.ndarray, list[str]]:
+def backing(storage: pa.Array) -> tuple[np.ndarray, list[str]]:
+    """The places of the values that are only a path, and those paths."""
     places = _backed(storage)
     return places, storage.field("path").take(places).to_pylist() if len(places) else []
 
@@ -78,7 +79,7 @@ def count_paths(array: pa.Array, feature: hf.Feature) -> np.ndarray:
 def paths(array: pa.Array, feature: hf.Feature) -> Iterator[tuple[int, str]]:
     """The row and path of every file that a column names and does not hold."""
     for _, storage, rows in find(array, feature, np.arange(len(array))):
-        places, names = _backing(storage)
+        places, names = backing(storage)
         yield from zip(rows[places].tolist(), names)
 
 
@@ -95,7 +96,7 @@ def embed(array: pa.Array, feature: hf.Feature, contents: Mapping[str, pa.Buffer
     if not is_media(feature):
         items, offsets = arrays.unnest(array)
         return arrays.nest(embed(items, feature.feature, contents), offsets, nulls).cast(array.type)
-    places, names = _backing(array)
+    places, names = backing(array)
     if not names:
         return array
     content = [value.as_buffer() if value.is_valid else None for value in array.field("bytes")]

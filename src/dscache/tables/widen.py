@@ -105,11 +105,11 @@ def _convert(array: pa.Array, source: hf.Feature, target: hf.Feature) -> pa.Arra
     if array.null_count == len(array):
         return pa.nulls(len(array), kind)
     if is_json(target):
-        return to_json([_decoded(value, source) for value in array.to_pylist()])
+        return to_json([parse_json(value, source) for value in array.to_pylist()])
     if media.is_media(target):
         return _to_media(array, target)
     if is_json(source):
-        parsed = Inference(strict=False).build([_decoded(value, source) for value in array.to_pylist()])
+        parsed = Inference(strict=False).build([parse_json(value, source) for value in array.to_pylist()])
         return _convert(parsed.array, parsed.feature, target)
     array, source, nulls = arrays.plain(array), _as_value(source), arrays.null_mask(array)
     if isinstance(target, dict) and isinstance(source, dict):
@@ -131,12 +131,12 @@ def _convert(array: pa.Array, source: hf.Feature, target: hf.Feature) -> pa.Arra
     raise Misfit(f"{source} does not fit {target}")
 
 
-def _decoded(value: object, feature: hf.Feature) -> object:
+def parse_json(value: object, feature: hf.Feature) -> object:
     """Parse the JSON inside a value exactly, which the decoder of `datasets` does not do for floats."""
     if isinstance(value, dict) and isinstance(feature, dict):
-        return {name: _decoded(item, feature[name]) for name, item in value.items()}
+        return {name: parse_json(item, feature[name]) for name, item in value.items()}
     if isinstance(value, list) and hasattr(feature, "feature"):
-        return [_decoded(item, feature.feature) for item in value]
+        return [parse_json(item, feature.feature) for item in value]
     return json.loads(value) if isinstance(value, str) and is_json(feature) else value
 
 

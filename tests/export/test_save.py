@@ -26,10 +26,10 @@ from datasets import (
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image as Pil
+from saving import shards
 from support import finish, last, numbers, on_disk, picture, run, start
 
 from dscache import DscacheError, save_to_disk
-from dscache.export import target
 from dscache.tables import buffers
 
 LEAVES = [
@@ -90,15 +90,6 @@ def test_what_was_saved_is_what_loads(data, column, limit):
             save_to_disk(rows, "out", features=features, max_shard_size=limit)
             loaded = load_from_disk("out")
             assert (loaded.features, loaded.data.to_pylist()) == (features, expected)
-
-
-@pytest.fixture(autouse=True)
-def _in_a_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
-def shards(path="out"):
-    return {(file.name, file.stat().st_ino) for file in Path(path).rglob("*.arrow")}
 
 
 def test_rows_may_hold_paths_bytes_images_arrays_and_audio_samples():
@@ -184,97 +175,6 @@ def test_an_interrupted_stream_keeps_its_finished_shards_and_the_old_dataset(mon
     assert save_to_disk(rows(None), "out", max_shard_size=160)["n"][:] == list(range(100))
     assert finished < shards()
     assert not [name for name in os.listdir("out") if name.startswith(".")]
-
-
-class Killed(BaseException):
-    pass
-
-
-@pytest.mark.once
-@pytest.mark.parametrize("exchange", [True, False])
-@pytest.mark.parametrize(
-    ("old", "new"), [(None, "one"), ("one", "one"), ("two", "two"), ("one", "two"), ("two", "one"), (None, "two")]
-)
-def test_a_stop_at_any_change_of_a_name_leaves_the_old_or_the_new_dataset(old, new, exchange, monkeypatch):
-    def dataset(kind, first):
-        data = numbers(4, first).rename_column("n", f"n{first}")
-        return data if kind == "one" else DatasetDict({"train": data, f"test{first}": data})
-
-    def content(data):
-        return {name: split[:] for name, split in data.items()} if isinstance(data, dict) else data[:]
-
-    def mortal(function):
-        def wrapper(*arguments, **options):
-            left[0] -= 1
-            if left[0] < 0:
-                raise Killed
-            return function(*arguments, **options)
-
-        return wrapper
-
-    if not exchange:
-        monkeypatch.setattr(target, "_exchange", lambda *_: False)
-    monkeypatch.setattr(os, "fsync", lambda _: None)
-    may_vanish = old is None or (
-        (old, new) != ("one", "one") and not (exchange and sys.platform in ("linux", "darwin"))
-    )
-    for steps in range(200):
-        path, left = f"out{steps}", [steps]
-        if old:
-            dataset(old, 0).save_to_disk(path)
-        try:
-            with monkeypatch.context() as patch:
-                for name in ("replace", "link", "unlink", "rmdir"):
-                    patch.setattr(os, name, mortal(getattr(os, name)))
-                patch.setattr("dscache.store.locks.exclusive", lambda *_: open(os.devnull))  # noqa: SIM115
-                save_to_disk(dataset(new, 10), path, num_shards=2)
-            break
-        except Killed:
-            pass
-        try:
-            assert content(load_from_disk(path)) in (old and content(dataset(old, 0)), content(dataset(new, 10)))
-        except FileNotFoundError:
-            assert may_vanish
-        assert content(save_to_disk(dataset(new, 10), path, num_shards=2)) == content(dataset(new, 10))
-        assert len(shards(path)) == (2 if new == "one" else 4)
-    assert 3 < steps < 199
-
-
-def test_a_dataset_can_replace_the_one_that_it_came_from():
-    numbers(10).save_to_disk("out")
-    derived = load_from_disk("out").filter(lambda row: row["n"] % 2)
-    assert save_to_disk(derived, "out")["n"][:] == [1, 3, 5, 7, 9]
-    assert (len(shards()), "load_from_disk" in last().notes[0]) == (1, True)
-
-
-@pytest.mark.parametrize("saved", [False, True])
-@pytest.mark.parametrize("name", ["notes.txt", "state.json.bak", "mine.arrow", "folder/file"])
-def test_a_folder_that_holds_anything_else_is_refused(name, saved):
-    if saved:
-        save_to_disk(numbers(2), "out")
-    Path("out", name).parent.mkdir(parents=True, exist_ok=True)
-    Path("out", name).write_text("mine")
-    with pytest.raises(DscacheError, match="not part of a saved dataset"):
-        save_to_disk(numbers(3), "out")
-    assert Path("out", name).read_text() == "mine"
-
-
-def test_append_adds_shards_once():
-    numbers(3).save_to_disk("out")
-    before = shards()
-    for _ in range(2):
-        assert save_to_disk(numbers(2, start=3), "out", append=True)["n"][:] == [0, 1, 2, 3, 4]
-    assert before < shards()
-    assert save_to_disk([{"text": None, "n": 5}], "out", append=True)[5] == {"n": 5, "text": None}
-    for rows in ([{"other": 1}], [{"n": "x", "text": "y"}], DatasetDict(train=numbers(1))):
-        with pytest.raises(DscacheError, match="append"):
-            save_to_disk(rows, "out", append=True)
-    assert len(load_from_disk("out")) == 6
-
-
-def test_appended_paths_take_the_saved_feature():
-    save_to_disk([{"image": picture("a.png")}], "out", features=Features(image=Image()))
-    assert save_to_disk([{"image": picture("b.png", side=8)}], "out", append=True)[1]["image"].size == (8, 8)
 
 
 @pytest.mark.parametrize("feature", [Image(), Audio(decode=False)], ids=["image", "audio"])
@@ -373,15 +273,6 @@ def test_saves_to_one_folder_take_turns_whatever_their_caches(tmp_path):
     savers = [start(tmp_path, code, who, env={"DSCACHE_DIR": str(tmp_path / who)}) for who in "abc"]
     assert [finish(saver)[0] for saver in savers] == ["True\n"] * 3
     assert os.listdir("data") == ["out"]
-
-
-def test_an_unfinished_save_does_not_make_a_neighbour_ours():
-    with pytest.raises(ZeroDivisionError):
-        save_to_disk(({"n": 1 / (5000 - n)} for n in range(5001)), "out")
-    numbers(3).save_to_disk("out/mine")
-    with pytest.raises(DscacheError, match="not part of a saved dataset"):
-        save_to_disk(numbers(2), "out")
-    assert len(load_from_disk("out/mine")) == 3
 
 
 def test_a_used_up_iterator_or_files_that_are_all_gone_do_not_cost_the_saved_rows():

@@ -1,0 +1,142 @@
+"""All that a save stores besides its rows: the `_dscache` record in `state.json`, and notes of unfinished work."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from dscache.store.cache import FORMAT
+from dscache.tables import hf
+
+STATE, INFO, SPLITS = "state.json", "dataset_info.json", "dataset_dict.json"
+PARTIAL = ".dscache-partial"
+SWITCH = "switch.json"  # In PARTIAL, while the new dataset takes the place of the old one.
+SHARD_NOTE = ".shard"  # The suffix of the record of a finished shard in PARTIAL. The first release used `.json`.
+ROOT = ""  # The split of a dataset that has none, since its files lie in the folder itself.
+MALFORMED = (KeyError, IndexError, TypeError, ValueError, AttributeError)  # What reading a damaged record raises.
+
+Features = dict[str, hf.Feature]
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Span:
+    """The source rows behind one record batch of a shard."""
+
+    digest: str  # Of the rows that were stored.
+    rows: int  # With the skipped ones.
+    skipped: list[int]  # Their places in the span.
+    checked: bool  # Whether its media were found to decode.
+
+
+@dataclass(frozen=True)
+class Content:
+    """What lets a later save recognise the rows of a shard, wherever in its source they are by then."""
+
+    spans: list[Span]
+    anchor: int | None  # The digest of the first row, to search for. None if that row was skipped.
+    bytes: int
+    limit: int | None  # The `max_shard_size` that it was cut for: 0 under `num_shards`, None if unknown.
+
+    @property
+    def source_rows(self) -> int:
+        return sum(span.rows for span in self.spans)
+
+    @property
+    def stored_rows(self) -> int:
+        return sum(span.rows - len(span.skipped) for span in self.spans)
+
+
+@dataclass(frozen=True)
+class Shard:
+    """One Arrow file. If `datasets` wrote it, it has no size, checksum or content."""
+
+    filename: str
+    features: dict[str, str]
+    size: int = 0
+    checksum: str = ""
+    content: Content | None = None
+    batches: list[Any] = field(default_factory=list)  # The first release's digest and failures for each record batch.
+
+    @property
+    def loaded_features(self) -> Features:
+        return {name: hf.load_feature(text) for name, text in self.features.items()}
+
+    def entry(self) -> Json:
+        """The first release takes any other field for an error, so the content is stored apart."""
+        return {name: getattr(self, name) for name in ("filename", "features", "size", "checksum", "batches")}
+
+    def note(self) -> Json:
+        return {**self.entry(), "content": asdict(self.content) if self.content else None}
+
+    @classmethod
+    def from_json(cls, entry: Json, content: Json | None) -> Shard:
+        found = None
+        if content:
+            spans = [Span(**span) for span in content["spans"]]
+            found = Content(spans, content["anchor"], content["bytes"], content["limit"])
+        return cls(entry["filename"], entry["features"], entry["size"], entry["checksum"], found, entry["batches"])
+
+
+@dataclass(frozen=True)
+class Saved:
+    """One split. `appended` counts the shards at its end that the last save added with `append=True`."""
+
+    shards: list[Shard]
+    state: Json
+    info: Json
+    appended: int = 0
+
+    @property
+    def filenames(self) -> list[str]:
+        return [shard.filename for shard in self.shards]
+
+    def state_json(self) -> Json:
+        record = {
+            "format": FORMAT,
+            "appended": self.appended,
+            "shards": [shard.entry() for shard in self.shards],
+            "contents": {shard.filename: asdict(shard.content) for shard in self.shards if shard.content},
+        }
+        return {**self.state, "_data_files": [{"filename": name} for name in self.filenames], "_dscache": record}
+
+    @classmethod
+    def from_json(cls, state: Json, info: Json) -> Saved | None:
+        """None unless `state` has a sound record of just the files that it names."""
+        try:
+            record = state["_dscache"]
+            contents = record.get("contents", {})
+            shards = [Shard.from_json(entry, contents.get(entry["filename"])) for entry in record["shards"]]
+            saved = cls(shards, state, info, int(record["appended"]))
+        except MALFORMED:
+            return None
+        return saved if saved.filenames == data_files(state) else None
+
+
+@dataclass(frozen=True)
+class Switch:
+    """The last stage of a save, noted before it starts, so that the next save can finish it."""
+
+    splits: dict[str, Json]  # For each new split, the content of its STATE and INFO.
+    replaced: dict[str, list[str]]  # For each old split that loses files, the files that it had.
+
+    @classmethod
+    def from_json(cls, body: Json | None) -> Switch:
+        return cls((body or {}).get("splits", {}), (body or {}).get("replaced", {}))
+
+
+def data_files(state: Json | None) -> list[str] | None:
+    """None if this is not the `state.json` of a dataset."""
+    try:
+        return None if state is None else [str(file["filename"]) for file in state["_data_files"]]
+    except MALFORMED:
+        return None
+
+
+def format_of(state: Json) -> object:
+    record = state.get("_dscache")
+    return record.get("format") if isinstance(record, dict) else None
+
+
+def feature_texts(features: Features) -> dict[str, str]:
+    return {name: hf.dump_feature(feature) for name, feature in features.items()}
