@@ -73,7 +73,7 @@ class Gathered:
                 origin = self.origins[number]
                 array = origin.column.take(positions[places])
                 if forced and origin.feature != target:
-                    pieces.append((places, hf.cast_array_to_feature(array, target)))
+                    pieces.append((places, widen.cast(array, origin.feature, target)))
                 else:
                     pieces.append((places, widen.convert(array, origin.feature, target)))
         return arrays.interleave(pieces, len(positions), hf.arrow_type(target))

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from dscache import scope
+from dscache.execute import file_names
 from dscache.execute.call import Finished, Loop, is_async
 from dscache.execute.call_async import Flight
 from dscache.execute.call_generator import Attempt
@@ -39,7 +40,7 @@ def performing(
 ) -> Iterator[Perform]:
     """Gives a function that runs calls. Whatever has finished is committed on the way out."""
     step, chunker = job.step, Chunker(job.writer, credit, watch, receive)
-    with scope.in_step(), job.writer.keeping_digests(), chunker.collecting():
+    with scope.in_step(), job.writer.keeping_digests(), chunker.collecting(), file_names.watching():
         if isinstance(step, GeneratorStep):
             yield lambda calls: _generate(step, calls, chunker)
         else:

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
+from itertools import filterfalse, product
 
 import numpy as np
 import pyarrow as pa
 
 from dscache.execute.call import Finished
+from dscache.execute.decoding import files_of, paths_of
+from dscache.execute.inputs import Inputs
 from dscache.execute.outputs import Group
 from dscache.observe.credit import ReadCredit, Value, sample_texts, texts_in
-from dscache.observe.reads import Read, path_of, read_file
+from dscache.observe.reads import Read, holds, path_of, read_file
 from dscache.sources.block import Block
 from dscache.step import MapStep
-from dscache.tables import arrays, hf, media
+from dscache.store.format import Signature
+from dscache.tables import arrays, media
 
 Reads = dict[int, list[Read]]  # By the number of a call in its block.
 
@@ -26,32 +30,28 @@ class Crediting:
     def of_calls(self, finished: Finished) -> Reads:
         """The reads that belong to each call alone. `ReadCredit` keeps the others."""
         inputs, credit = finished.inputs, self._credit
-        has_media = any(media.holds(inputs.view.features[name]) for name in list(inputs))
-        if not (has_media or credit.has_named or any(map(credit.is_news, finished.reads.values()))):
+        if not (credit.has_named or any(map(credit.is_news, finished.reads.values()))):
             return {}
         calls = sorted({*map(int, finished.calls), *finished.errors})
-        own = (
-            (call, self._own(inputs.block, call, inputs.read_by(call), finished.reads.get(call, []))) for call in calls
-        )
+        own = ((call, self._own(inputs, call, finished.reads.get(call, []))) for call in calls)
         return {call: reads for call, reads in own if reads}
 
-    def of_rows(self, finished: Finished, batches: Reads) -> Reads:
+    def of_rows(self, finished: Finished, batches: Iterable[int]) -> Reads:
         """What belongs to some batches, shared out among their rows."""
         block, found = finished.inputs.block, {}
-        for call, reads in batches.items():
-            names, known = finished.inputs.read_by(call), _files(reads)
+        for call in batches:
+            names = finished.inputs.read_by(call)
             for row in range(block.bounds[call], block.bounds[call + 1]):
-                found[row] = self._media(block.by_row, row, names, known) + self._named(block.by_row, row, names, [])
+                found[row] = self._named(block.by_row, row, names, [])
         return found
 
-    def _own(self, block: Block, call: int, names: list[str], seen: list[Read]) -> list[Read]:
-        own = self._media(block, call, names, _files(seen))
-        known = set(own)
-        return own + self._named(block, call, names, [read for read in seen if read not in known])
-
-    def _media(self, block: Block, call: int, names: list[str], known: dict[str | None, Read]) -> list[Read]:
-        paths = (path for name in names if media.holds(block.view.features[name]) for path in _paths(block, name, call))
-        return [known.get(path) or read_file(path) for path in map(media.resolved, paths)]
+    def _own(self, inputs: Inputs, call: int, seen: list[Read]) -> list[Read]:
+        """Reads of the call's own media are left to `media_reads`."""
+        block, names, decoding = inputs.block, inputs.read_by(call), inputs.decoding
+        observed = [name for name in _with_media(inputs, call) if name not in decoding.columns or not decoding.is_quiet]
+        files = {path for name in observed for path in files_of(block, name, call)} if seen else set()
+        others = [read for read in seen if read.kind != "file" or path_of(read) not in files]
+        return self._named(block, call, names, others)
 
     def _named(self, block: Block, call: int, names: list[str], seen: list[Read]) -> list[Read]:
         if not (seen or self._credit.has_named):
@@ -78,25 +78,39 @@ class Crediting:
                     own.setdefault(call, []).extend(made)
 
 
-def _files(reads: Sequence[Read]) -> dict[str | None, Read]:
-    return {path_of(read): read for read in reads if read.kind == "file"}
+def media_reads(
+    finished: Finished, made_by: np.ndarray, block: Block, calls: np.ndarray, signature: Signature
+) -> Reads:
+    """The media files of some calls of `block`. `made_by` has the real call behind each.
+
+    A file that counts by content is part of the call's digest already. It is listed only if it has changed since it
+    was decoded, which puts the call in doubt.
+    """
+    inputs, found = finished.inputs, dict[int, list[Read]]()
+    if not any(media.holds(inputs.view.features[name]) for name in signature.read):
+        return found
+    for maker, places in arrays.groups(made_by):
+        known = {path_of(read): read for read in finished.reads.get(maker, ()) if read.kind == "file"}
+        known.update(inputs.decoding.files.get(maker, {}).items())
+        for call, name in product(calls[places].tolist(), _with_media(inputs, maker)):
+            reads = [known.get(path) or read_file(path) for path in files_of(block, name, call)]
+            found.setdefault(call, []).extend(filterfalse(holds, reads) if name in signature.by_content else reads)
+    return {call: reads for call, reads in found.items() if reads}
+
+
+def _with_media(inputs: Inputs, call: int) -> list[str]:
+    return [name for name in inputs.read_by(call) if media.holds(inputs.view.features[name])]
 
 
 def file_named(block: Block, call: int, read: list[str], error: BaseException) -> str | None:
     """The file that a failed row names: in a column of media, or else in a text that the call read."""
     for name in [*read, *block.view.features]:
-        if media.holds(block.view.features[name]) and (paths := _paths(block, name, call)):
+        if media.holds(block.view.features[name]) and (paths := paths_of(block, name, call)):
             return next((path for path in paths if os.path.basename(path) in str(error)), paths[0])
     texts = [text for name in read for text in _texts(block.arrow(name, call)) if "." in text or os.sep in text]
     blamed = str(getattr(error, "filename", None) or "")
     named = (text for text in texts if os.path.isfile(text) or blamed.endswith(text))
     return next((blamed if blamed.endswith(text) else text for text in named), None)
-
-
-def _paths(block: Block, name: str, call: int) -> list[str]:
-    column = block.arrow(name, call)
-    found = (media.paths(chunk, block.view.features[name]) for chunk in getattr(column, "chunks", [column]))
-    return [path for paths in found for _, path in paths if not hf.is_remote_url(path)]
 
 
 def _texts(array: pa.Array | pa.ChunkedArray, depth: int = 0) -> Iterator[str]:

@@ -12,18 +12,18 @@ import pyarrow as pa
 
 from dscache.code.secrets import error_text
 from dscache.errors import BadType, BadValue, DscacheError
-from dscache.execute import pack, per_row, refusals
+from dscache.execute import file_names, pack, per_row, refusals
 from dscache.execute.call import Finished
 from dscache.execute.chunker import Chunker
-from dscache.execute.crediting import Crediting, Reads, file_named
+from dscache.execute.crediting import Crediting, Reads, file_named, media_reads
 from dscache.execute.inputs import Inputs
 from dscache.execute.outputs import Group, grouped
-from dscache.plan.signatures import digest_block
+from dscache.plan.signatures import digest_block, stays_audio
 from dscache.sources.block import Block
 from dscache.step import MapStep
 from dscache.store.chunks import Content
 from dscache.store.format import ALONE, CALLS, FACTS, HALVED, ROWS, Legend, short_id
-from dscache.tables import arrays, encode
+from dscache.tables import arrays, audio, encode, hf
 
 MOST_REFUSED = 32  # Outputs that cannot be stored are sought by halving. After this many, the rest are given up.
 ROWS_SHARE = 0.03  # Of the calls' time, for digesting the rows of batches in case `per_row` is added later.
@@ -36,6 +36,8 @@ class _Encoding:
 
     finished: Finished
     reads: Reads
+    looks: int  # The count of `file_names`. Storing an image as its path is a look at that too.
+    as_audio: tuple[str, ...] = ()  # Of the group that is being added.
     bytes: int = 0
     refused: list[tuple[int, DscacheError]] = field(default_factory=list)
 
@@ -50,7 +52,7 @@ class Encoder:
     def encode(self, finished: Finished) -> int:
         """Hand the calls to the chunker, and return the bytes of their outputs."""
         inputs, calls = finished.inputs, np.asarray(finished.calls, np.int64)
-        encoding = _Encoding(finished, self._crediting.of_calls(finished))
+        encoding = _Encoding(finished, self._crediting.of_calls(finished), file_names.looks())
         if len(calls):
             self._keep(encoding, calls, finished.outputs)
         for call, error in encoding.refused[:1]:
@@ -81,7 +83,8 @@ class Encoder:
         self.halves.append(block.halved([call]))
         if not self._step.per_row:
             calls = np.array([call])
-            table, legend = self._calls(inputs, calls, block, calls, np.array([HALVED]), encoding.reads)
+            encoding.as_audio = ()
+            table, legend = self._calls(encoding, calls, block, calls, np.array([HALVED]), encoding.reads)
             self._chunker.add(Content(table, [], {**legend, "variants": {}}, 0.0), 0)
 
     def _keep(self, encoding: _Encoding, calls: np.ndarray, outputs: list[object]) -> None:
@@ -107,17 +110,28 @@ class Encoder:
         seconds, rows = finished.seconds * len(made) / len(finished.calls), None
         if self._step.per_row:
             group = per_row.by_row(self._step, block, group)
+        sounds = self._sounds(block, group)
+        packer = pack.Packer(self._options.features or sounds, use_json=self._options.use_json)
+        batches = packer.batches(group.shape, group.columns, weights)
+        encoding.looks, encoding.as_audio = file_names.looks(), tuple(sounds)
+        if self._step.per_row:
             table, legend = self._row_calls(encoding, made, group)
         else:
             self._crediting.add_returned(group, finished.reads, encoding.reads)
-            table, legend = self._calls(finished.inputs, made, block, made, group.counts, encoding.reads)
+            table, legend = self._calls(encoding, made, block, made, group.counts, encoding.reads)
             rows = self._batch_rows(encoding, group, seconds) if block.batched else None
-        packer = pack.Packer(self._options.features, use_json=self._options.use_json)
-        batches = packer.batches(group.shape, group.columns, weights)
         content = Content(table, batches, {**packer.legend, **legend}, seconds, packer.use_json, rows)
         self._chunker.add(content, int(block.lengths[made].sum()))
         self._modes.add(group.shape.mode)
         encoding.bytes += int(weights.sum())
+
+    def _sounds(self, block: Block, group: Group) -> dict[str, hf.Feature]:
+        """The columns of audio that get samples. As lists of numbers, those would be stored a second time as WAV."""
+        view, names = block.view, () if self._options.features else group.columns
+        overwritten = {name: view.features[name] for name in names if stays_audio(self._step, view, name)}
+        return {
+            name: feature for name, feature in overwritten.items() if audio.are_samples(group.columns[name], feature)
+        }
 
     def _refuse_columns(self, block: Block, group: Group) -> None:
         columns = group.shape.columns(block.view.features, self._options.remove_columns)
@@ -128,10 +142,9 @@ class Encoder:
     def _row_calls(self, encoding: _Encoding, batches: np.ndarray, rows: Group) -> tuple[pa.RecordBatch, Legend]:
         finished, block = encoding.finished, encoding.finished.inputs.block
         made_by = np.repeat(batches, block.lengths[batches])
-        credited = {call: encoding.reads[call] for call in batches.tolist() if call in encoding.reads}
-        reads = self._crediting.of_rows(finished, credited)
+        reads = self._crediting.of_rows(finished, [call for call in batches.tolist() if call in encoding.reads])
         self._crediting.add_returned(rows, finished.reads, reads, made_by)
-        table, legend = self._calls(finished.inputs, made_by, block.by_row, rows.calls, rows.counts, reads)
+        table, legend = self._calls(encoding, made_by, block.by_row, rows.calls, rows.counts, reads)
         return table, {**legend, FACTS: {ALONE: True}} if self._step.alone else legend
 
     def _batch_rows(self, encoding: _Encoding, group: Group, seconds: float) -> pa.Array | None:
@@ -150,18 +163,27 @@ class Encoder:
         return pa.LargeListArray.from_arrays(arrays.running(lengths), values)
 
     def _calls(
-        self, inputs: Inputs, made_by: np.ndarray, block: Block, calls: np.ndarray, counts: np.ndarray, reads: Reads
+        self,
+        encoding: _Encoding,
+        made_by: np.ndarray,
+        block: Block,
+        calls: np.ndarray,
+        counts: np.ndarray,
+        reads: Reads,
     ) -> tuple[pa.RecordBatch, Legend]:
-        """The stored form of some calls of `block`. `made_by` has the real call behind each, in `inputs`."""
+        """The stored form of some calls of `block`. `made_by` has the real call behind each."""
         digests, ids = np.empty((2, len(calls)), np.uint64), np.empty(len(calls), np.int64)
         signatures: dict[str, object] = {}
-        for signature, places in inputs.signatures(made_by):
+        media: Reads = {}
+        for seen, places in encoding.finished.inputs.signatures(made_by, encoding.looks):
+            signature = replace(seen, as_audio=encoding.as_audio)
             digests[:, places] = digest_block(self._step, block, signature, calls[places])
+            media |= media_reads(encoding.finished, made_by[places], block, calls[places], signature)
             ids[places] = number = short_id(signature.to_json())
             signatures[str(number)] = signature.to_json()
         own = pa.nulls(len(calls), pa.large_string())
-        if reads:
-            own = self._chunker.own_reads([reads.get(call, ()) for call in calls.tolist()])
+        if reads or media:
+            own = self._chunker.own_reads([[*media.get(call, ()), *reads.get(call, ())] for call in calls.tolist()])
         columns = [*digests, block.starts[calls] + block.offset, block.lengths[calls], counts, ids, own]
         return pa.record_batch(columns, schema=CALLS), {"signatures": signatures}
 

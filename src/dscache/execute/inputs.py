@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import pickle
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -13,6 +14,7 @@ import pyarrow as pa
 import xxhash
 from datasets import ClassLabel, Value
 
+from dscache.execute.decoding import Decoding
 from dscache.sources.block import Block
 from dscache.store.format import Signature
 from dscache.tables import arrays, hf, media
@@ -41,6 +43,7 @@ class Inputs(dict[str, tuple[Any, bytearray]]):
         self.block, self.view, self.batched, self.for_filter = block, block.view, block.batched, for_filter
         self.asked: dict[int, set[str | None]] = {}
         self.edits: dict[int, dict[str, Any]] = {}
+        self.decoding = Decoding(block)
         self.format = self.view.format["_format_type"]
         self.placeholders = dict.fromkeys(self.view.features, DELETED)
         options = self.view.format["_format_kwargs"]
@@ -49,20 +52,25 @@ class Inputs(dict[str, tuple[Any, bytearray]]):
     def read_by(self, call: int) -> list[str]:
         return [name for name, (_, readers) in list(self.items()) if readers[call]]
 
-    def signatures(self, calls: np.ndarray) -> Iterator[tuple[Signature, np.ndarray]]:
-        """Each signature among some finished calls, with their places in `calls`."""
+    def signatures(self, calls: np.ndarray, looks: int) -> Iterator[tuple[Signature, np.ndarray]]:
+        """Each signature among some finished calls, with their places in `calls`. `looks` is from `file_names`."""
         readers = {name: np.frombuffer(seen, np.uint8)[calls] for name, (_, seen) in sorted(self.items())}
         labels = np.zeros(len(calls), np.int64)
         if self.asked:
             kinds: dict[frozenset[str | None], int] = {}
             asked = (frozenset(self.asked.get(call, ())) for call in calls.tolist())
             labels = np.array([kinds.setdefault(names, len(kinds)) for names in asked], np.int64)
-        for flags in readers.values():
+        unnamed = np.zeros(len(calls), bool)
+        if not self.decoding.columns.isdisjoint(readers):
+            unnamed[:] = [self.decoding.saw_only_content(call, looks) for call in calls.tolist()]
+        for flags in (*readers.values(), unnamed):
             if flags.any() and not flags.all():
                 labels = np.unique(labels * 2 + flags, return_inverse=True)[1]
         for _, places in arrays.groups(labels):
             read = tuple(name for name, flags in readers.items() if flags[places[0]])
-            yield self._signature(read, self.asked.get(int(calls[places[0]]), set())), places
+            by_content = tuple(name for name in read if unnamed[places[0]] and name in self.decoding.columns)
+            signature = self._signature(read, self.asked.get(int(calls[places[0]]), set()))
+            yield replace(signature, by_content=by_content), places
 
     def _signature(self, read: tuple[str, ...], asked: set[str | None]) -> Signature:
         if not read:  # It may draw a random number or ask a server, so the whole row tells it from other calls.
@@ -94,16 +102,18 @@ class Inputs(dict[str, tuple[Any, bytearray]]):
             return self._formatted([name], call)[name]
         values, feature = _python(self.block.arrow(name, call)), self.view.features[name]
         if hf.needs_decoding(feature):
-            values = [None if value is None else hf.decode(feature, value) for value in values]
+            with self.decoding.of([name], call):
+                values = [None if value is None else hf.decode(feature, value) for value in values]
         return values if self.batched else values[0]
 
     def _formatted(self, names: list[str], call: int) -> Any:
         table = pa.table(
             {name: _as_stored(self.block.in_place(name, call), self.view.column(name).type) for name in names}
         )
-        if self.batched or not self.for_filter:
-            return self._formatter(table, query_type="batch" if self.batched else "row")
-        batch = self._formatter.format_batch(table)  # As `Dataset.filter`, which takes its rows from batches.
+        with self.decoding.of(names, call):
+            if self.batched or not self.for_filter:
+                return self._formatter(table, query_type="batch" if self.batched else "row")
+            batch = self._formatter.format_batch(table)  # As `Dataset.filter`, which takes its rows from batches.
         return {name: batch[name][0] for name in getattr(batch, "column_names", getattr(batch, "columns", batch))}
 
     def whole(self, names: tuple[str, ...] | None, call: int) -> Any:
@@ -124,10 +134,11 @@ class Inputs(dict[str, tuple[Any, bytearray]]):
     def release(self, calls: Iterable[int]) -> None:
         """Forget the values of finished or failed calls, and what was done to them."""
         held: list[dict[int, Any]] = [
-            found for values in self.on_demand().values() for found in (values, values.before)
+            found for values in self.on_demand().values() for found in (values, values.before, values.frames)
         ]
-        for call in calls if held or self.edits else ():
-            for found in (*held, self.edits):
+        others: list[dict[int, Any]] = [self.edits, self.decoding.files]
+        for call in calls if held or any(others) else ():
+            for found in (*held, *others):
                 found.pop(call, None)
 
 
@@ -148,36 +159,48 @@ class OnDemand(dict[int, Any]):
         super().__init__()
         self._load, self._watched, self._flat = load, watched, flat
         self.before: dict[int, object] = {}
+        self.frames: dict[int, dict[int, tuple[int, object]]] = {}
 
     def __missing__(self, call: int) -> Any:
         value = self[call] = self._load(call)
         if self._watched:
-            self.before[call] = self._snapshot(value)
+            self.frames[call] = {}
+            self.before[call] = self._snapshot(value, call)
         return value
 
     def changed(self, call: int) -> bool:
-        now = self._snapshot(self[call])
+        now = self._snapshot(self[call], call)
         try:
             return now != self.before[call]
         except (ValueError, TypeError, RuntimeError):  # A list of plain values now holds an array.
             return True
 
-    def _snapshot(self, value: Any) -> object:
+    def _snapshot(self, value: Any, call: int) -> object:
         if self._flat and type(value) is list:
             return value.copy()
         hasher = xxhash.xxh3_128()
         pickler = _Snapshot(SimpleNamespace(write=hasher.update), 4)
-        pickler.fast = True
+        pickler.fast, pickler.frames = True, self.frames[call]
         pickler.dump(value)
         return hasher.digest()
 
 
 class _Snapshot(pickle.Pickler):
+    frames: dict[int, tuple[int, object]]  # By an image's id: the frame that it was first on, and what that showed.
+
+    def _shown(self, image: Any) -> object:
+        """Turning to another page of a TIFF or frame of a GIF is reading the image, not changing it."""
+        frame, shown = self.frames.get(id(image), (image.tell(), None))
+        if image.tell() == frame:
+            shown = image.mode, image.size, image.getpalette(), xxhash.xxh3_128_digest(image.tobytes())
+            self.frames.setdefault(id(image), (frame, shown))
+        return shown
+
     def reducer_override(self, obj: Any) -> Any:
         if obj is str:
             return NotImplemented
         if media.is_image(obj):
-            return str, ((obj.mode, obj.size, obj.getpalette(), xxhash.xxh3_128_digest(obj.tobytes())),)
+            return str, (self._shown(obj),)
         if hasattr(obj, "__array__") and not isinstance(obj, type):
             array = np.asarray(hf.to_python(obj))
             content = array.tolist() if array.dtype.hasobject else xxhash.xxh3_128_digest(array.tobytes())

@@ -16,13 +16,13 @@ from dscache.errors import BadType, BadValue
 from dscache.execute.inputs import DELETED, Inputs, OnDemand
 from dscache.execute.rows import Tracked
 from dscache.options import Options
+from dscache.plan.signatures import FRAMES
 from dscache.store.format import KEPT, Mode, OutputKey, Shape
 from dscache.tables import hf, media
 from dscache.tables.encode import Values, flatten
 
 KEEP = "keep"  # The one column of a filter.
 SET = "set"  # In place of a variant, until the values are packed.
-FRAMES = ("arrow", "pandas", "polars")
 
 
 @dataclass(frozen=True)

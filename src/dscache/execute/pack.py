@@ -12,7 +12,7 @@ from datasets import List, Value
 
 from dscache.errors import BadValue
 from dscache.store.format import SHAPE, Legend, Shape, short_id
-from dscache.tables import arrays, encode, hf
+from dscache.tables import arrays, encode, hf, widen
 from dscache.tables.encode import Encoded, Inference, Mixed, Values
 
 COMPACT = {"input_ids": "int32", "attention_mask": "int8", "token_type_ids": "int8", "special_tokens_mask": "int8"}
@@ -80,7 +80,11 @@ class Packer:
             feature = hf.feature_of(values.type) if feature is None else feature
             array = arrays.join(values.chunks)
             same = array.type == hf.arrow_type(feature) and name not in self._features
-            yield everyone, Encoded(array if same else hf.cast_array_to_feature(array, feature), feature), True
+            yield (
+                everyone,
+                Encoded(array if same else widen.cast(array, hf.feature_of(array.type), feature), feature),
+                True,
+            )
         elif feature is not None:
             yield everyone, Encoded(encode.encode_as(values, feature), feature), True
         else:

@@ -8,7 +8,7 @@ import numpy as np
 
 from dscache.plan.calls import Calls
 from dscache.plan.plan import Done, Plan, in_order
-from dscache.plan.signatures import digest_calls, signatures_in
+from dscache.plan.signatures import digest_calls, has_large_types, signatures_in
 from dscache.sources.spans import Spans, halves
 from dscache.step import GeneratorStep, MapStep, Step
 from dscache.store.chunks import Chunk
@@ -21,6 +21,7 @@ Found = tuple[Done, np.ndarray, Spans]  # The finished calls, their places among
 def match(step: Step, chunks: list[Chunk], wanted: Spans | None = None) -> Plan:
     """The plan for all of a step's calls, or for the `wanted` ones. Earlier chunks are used first."""
     wanted = step.calls if wanted is None else wanted
+    step.source.media_files.stamp_all()
     stored = Calls([chunk for chunk in chunks if chunk.use_json in (None, step.options.use_json)])
     is_generator = isinstance(step, GeneratorStep)
     if not len(stored) or not len(wanted):
@@ -75,6 +76,9 @@ def _look_up(step: MapStep, stored: Calls, free: np.ndarray, calls: np.ndarray) 
         wanted = digest_calls(step, signatures[number], calls if unfound.all() else calls[unfound])
         places = free if len(groups) == 1 else free[members]
         found[unfound] = stored.look_up(wanted, places, share=step.options.distinct)
+        if has_large_types(step, signatures[number]) and (unfound := found < 0).any():
+            wanted = digest_calls(step, signatures[number], calls[unfound], as_typed=True)
+            found[unfound] = stored.look_up(wanted, places, share=step.options.distinct)
     return found
 
 

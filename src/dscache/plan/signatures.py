@@ -1,16 +1,24 @@
-"""The digest of a call: of the values in the columns that it read, and of all else that it could see."""
+"""The digest of a call: of the values in the columns that it read, and of all else that it could see.
+
+Equal values are equal calls. A `string` counts as a `large_string` does, and decoded media count by their bytes,
+wherever those lie. A call that saw a file's name has a signature without `by_content`, which counts the path.
+"""
 
 from __future__ import annotations
 
 import numpy as np
 import pyarrow as pa
+from datasets import Audio
 
 from dscache.files import digest_json
 from dscache.sources.block import Block
 from dscache.step import MapStep
 from dscache.store.chunks import Chunk
 from dscache.store.format import Signature
-from dscache.tables import arrays, digests
+from dscache.tables import arrays, digests, equal, hf, media
+from dscache.tables.view import DatasetView
+
+FRAMES = ("arrow", "pandas", "polars")  # Formats that show a function how values are stored.
 
 
 def signatures_in(chunks: list[Chunk]) -> dict[int, Signature]:
@@ -18,27 +26,75 @@ def signatures_in(chunks: list[Chunk]) -> dict[int, Signature]:
     return {int(number): Signature.from_json(data) for number, data in stored.items()}
 
 
-def digest_calls(step: MapStep, signature: Signature, calls: np.ndarray) -> digests.Digests:
-    """For calls in order of position. Those on a split that lacks a column get zeros, which match nothing."""
+def columns_by_content(chunks: list[Chunk]) -> set[str]:
+    signatures = (data for chunk in chunks for data in chunk.legend["signatures"].values())
+    return {name for data in signatures if data for name in Signature.from_json(data).by_content}
+
+
+def hides_names(view: DatasetView, name: str) -> bool:
+    """Whether a column's media reach a function decoded, so that it sees their paths only if it asks for them."""
+    return view.format["_format_type"] not in FRAMES and equal.is_decoded_media(view.features[name])
+
+
+def stays_audio(step: MapStep, view: DatasetView, name: str) -> bool:
+    """Whether samples that are returned under a column's name are stored as the audio that the column held."""
+    keeps_type = step.options.try_original_type or not step.options.batched
+    return keeps_type and media.holds(view.features.get(name), lambda leaf: isinstance(leaf, Audio))
+
+
+def has_large_types(step: MapStep, signature: Signature) -> bool:
+    """If so, calls are also looked up `as_typed`: the first release told large strings and lists from plain ones."""
+    return any(_has_large_types(view, signature) for view in step.source.views)
+
+
+def digest_calls(step: MapStep, signature: Signature, calls: np.ndarray, *, as_typed: bool = False) -> digests.Digests:
+    """For calls in order of position. Where the signature does not fit a split they get zeros, which match nothing."""
     found, start = np.zeros((2, len(calls)), np.uint64), 0
     for block in step.source.blocks(calls, batched=step.stores_batches, names=signature.read):
-        if all(name in block.view.features for name in signature.read):
-            found[:, start : start + len(block)] = digest_block(step, block, signature, np.arange(len(block)))
+        if _has_large_types(block.view, signature) if as_typed else _fits(step, block.view, signature):
+            everyone = np.arange(len(block))
+            found[:, start : start + len(block)] = digest_block(step, block, signature, everyone, as_typed=as_typed)
         start += len(block)
     return found
 
 
-def digest_block(step: MapStep, block: Block, signature: Signature, calls: np.ndarray) -> digests.Digests:
+def _fits(step: MapStep, view: DatasetView, signature: Signature) -> bool:
+    return (
+        all(name in view.features for name in signature.read)
+        and all(hides_names(view, name) for name in signature.by_content)
+        and all(stays_audio(step, view, name) for name in signature.as_audio)
+    )
+
+
+def _has_large_types(view: DatasetView, signature: Signature) -> bool:
+    if signature.by_content or signature.as_audio or not all(name in view.features for name in signature.read):
+        return False
+    return any(_feature_text(view, name) != view.feature_texts[name] for name in signature.read)
+
+
+def _feature_text(view: DatasetView, name: str) -> str:
+    plain = equal.plain_feature(view.features[name])
+    is_as_typed = view.format["_format_type"] in FRAMES or plain == view.features[name]
+    return view.feature_texts[name] if is_as_typed else hf.dump_feature(plain)
+
+
+def digest_block(
+    step: MapStep, block: Block, signature: Signature, calls: np.ndarray, *, as_typed: bool = False
+) -> digests.Digests:
     view = block.view
-    header = [
-        [[name, view.feature_texts[name]] for name in signature.read],
+    header: list[object] = [
+        [[name, view.feature_texts[name] if as_typed else _feature_text(view, name)] for name in signature.read],
         [[name, name in view.features] for name in signature.tested],
         list(view.features) if signature.listed else None,
         step.split_seen(view),
     ]
+    if signature.as_audio:
+        header.append(signature.as_audio)
     state = digests.seeded(digest_json(header), len(calls))
     for name in signature.read:
         for cut, column in block.pieces(name, calls):
+            if name in signature.by_content:
+                column = _by_content(column, view.features[name])
             if isinstance(column, pa.ChunkedArray):
                 digests.absorb_pieces(state[:, cut], column.chunks)
             else:
@@ -49,3 +105,11 @@ def digest_block(step: MapStep, block: Block, signature: Signature, calls: np.nd
     if step.options.with_indices:
         digests.absorb(state, step.indices(block.starts[calls]))
     return state
+
+
+def _by_content(column: pa.Array | pa.ChunkedArray, feature: hf.Feature) -> pa.Array | pa.ChunkedArray:
+    """A batch that came in pieces because of its embedded files is whole again, as it is when they are paths."""
+    if not isinstance(column, pa.ChunkedArray):
+        return equal.by_content(column, feature)
+    pieces = pa.chunked_array([equal.by_content(chunk, feature) for chunk in column.chunks])
+    return arrays.join(pieces.chunks) if pieces.nbytes <= arrays.JOIN_BYTES else pieces

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from dscache.plan import Plan, match
 from dscache.report import plural
 from dscache.run.context import Context
+from dscache.run.edited_media import edited_since
 from dscache.run.reasons import Why
 from dscache.store import chunks, refreshes
 from dscache.store.cache import Version
@@ -83,7 +84,8 @@ def _explained(context: Context, plan: Plan) -> Explained:
             "keeps the rows that it had done.",
             urgent=True,
         )
-    return Explained(**_fields(plan), why=context.past.explain(plan))
+    edited = edited_since(context.past.own, context.step, plan)
+    return Explained(**_fields(plan), why=context.past.explain(replace(plan, broken=[*plan.broken, *edited])))
 
 
 def _fields(plan: Plan) -> dict[str, Any]:

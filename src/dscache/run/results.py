@@ -10,6 +10,8 @@ from datasets import Dataset
 from dscache.assemble import assemble, load
 from dscache.files import digest_json
 from dscache.observe.credit import IN_DOUBT
+from dscache.plan import Plan
+from dscache.plan.signatures import columns_by_content
 from dscache.report import Report
 from dscache.run import verdicts
 from dscache.run.compute import Outcome
@@ -39,7 +41,7 @@ def stored_result(context: Context) -> Result | None:
     if version.state() or not results.has(version, name):
         return None
     context.lease(version)
-    return results.recall(version, name)
+    return results.recall(version, name, context.step.source.media_files.holds)
 
 
 def recall(context: Context) -> list[Dataset] | None:
@@ -60,8 +62,14 @@ def keep(context: Context, outcome: Outcome) -> Result:
     if any(read.digest == IN_DOUBT for read in plan.reads):
         context.note("A file changed while the function was reading it, so the calls in doubt are not kept.")
     elif not outcome.failures and not version.state() and not context.step.options.reuse_previous:
-        results.remember(version, _result_name(context), result, plan.reads)
+        _remember(context, result, plan)
     return result
+
+
+def _remember(context: Context, result: Result, plan: Plan) -> None:
+    media = context.step.source.media_files.reads(columns_by_content(plan.chunks))
+    if media is not None:
+        results.remember(context.version, _result_name(context), result, [*plan.reads, *media])
 
 
 def finish(context: Context, result: Result, outcome: Outcome) -> list[Dataset]:

@@ -10,6 +10,7 @@ import numpy as np
 
 from dscache.files import digest_json
 from dscache.sources.block import Block
+from dscache.sources.media_files import MediaFiles
 from dscache.tables import arrays, hf
 from dscache.tables.view import DatasetView
 
@@ -28,6 +29,10 @@ class DatasetSource:
     @cached_property
     def identity(self) -> str:
         return digest_json([view.identity for view in self.views])
+
+    @cached_property
+    def media_files(self) -> MediaFiles:
+        return MediaFiles(self.views)
 
     @property
     def columns(self) -> list[str]:

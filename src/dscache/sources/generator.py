@@ -9,6 +9,7 @@ from typing import Any
 
 from dscache.errors import BadValue
 from dscache.files import digest_json
+from dscache.sources.media_files import MediaFiles
 
 Arguments = dict[str, Any]
 
@@ -33,6 +34,10 @@ class GeneratorSource:
     @property
     def columns(self) -> list[str]:
         return []
+
+    @property
+    def media_files(self) -> MediaFiles:
+        return MediaFiles([])
 
     @property
     def fingerprints(self) -> list[str]:

@@ -113,18 +113,24 @@ def load_reads(text: str) -> list[Read]:
 
 @dataclass(frozen=True)
 class Signature:
-    """The columns that a call read, the other names that it tested, and whether it listed all names."""
+    """The columns that a call read, the other names that it tested, and whether it listed all names.
+
+    The first release ignores the last two fields. It finds other digests for calls that have them, and misses.
+    """
 
     read: tuple[str, ...]
     tested: tuple[str, ...]
     listed: bool
+    by_content: tuple[str, ...] = ()  # The columns, among those read, of whose media it saw no path.
+    as_audio: tuple[str, ...] = ()  # The columns of audio that it overwrote with samples, which are stored as WAV.
 
     def to_json(self) -> list[Any]:
-        return [list(self.read), list(self.tested), self.listed]
+        more = [list(self.by_content), list(self.as_audio)] if self.by_content or self.as_audio else []
+        return [list(self.read), list(self.tested), self.listed, *more]
 
     @classmethod
     def from_json(cls, data: list[Any]) -> Signature:
-        return cls(tuple(data[0]), tuple(data[1]), data[2])
+        return cls(tuple(data[0]), tuple(data[1]), data[2], *map(tuple, data[3:5]))
 
 
 Mode = Literal["merge", "replace", "table", "none"]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,7 +12,7 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from dscache.files import listed, read_sealed, scratch_folder, write_sealed, writing
-from dscache.observe.reads import Read, holds
+from dscache.observe.reads import Read
 from dscache.store import format
 from dscache.store.cache import Version
 from dscache.store.format import ResultRecord, SplitLayout
@@ -73,7 +73,7 @@ def has(version: Version, name: str) -> bool:
     return (version.results / f"{name}.json").exists()
 
 
-def recall(version: Version, name: str) -> Result | None:
+def recall(version: Version, name: str, holds: Callable[[Read], bool]) -> Result | None:
     """The stored result, if its files are sound and all that its calls read is still as it was."""
     body = read_sealed(version.results / f"{name}.json")
     record = format.load_result(body) if body else None

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from datasets import Audio, List
 
 from dscache.errors import BadValue, DscacheError
 from dscache.tables import hf
@@ -25,6 +26,19 @@ def soundfile() -> Any:
 
 def has_samples(value: object) -> bool:
     return isinstance(value, Mapping) and value.get("array") is not None
+
+
+def are_samples(values: object, feature: hf.Feature) -> bool:
+    """Whether a column's values are all `{"array", "sampling_rate"}`, in lists where the feature has lists."""
+    present = [value for value in values if value is not None] if isinstance(values, list) else []
+    if isinstance(feature, List):
+        is_lists = all(isinstance(value, list) for value in present)
+        return is_lists and are_samples([item for value in present for item in value], feature.feature)
+    return isinstance(feature, Audio) and bool(present) and all(map(_is_only_samples, present))
+
+
+def _is_only_samples(value: Any) -> bool:
+    return has_samples(value) and value.keys() - {"path"} == {"array", "sampling_rate"}
 
 
 def wav(value: Mapping[str, Any]) -> bytes:

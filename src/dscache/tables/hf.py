@@ -25,6 +25,7 @@ __all__ = ["asdict", "cast_array_to_feature", "convert_file_size_to_int", "is_re
 
 Feature = Any
 Json: Any = getattr(datasets, "Json", None)  # Not in older releases.
+DECODER_SOURCE = "_hf_encoded"  # Where a decoder of audio or video keeps its path and bytes.
 NO_FORMAT: dict[str, Any] = {
     "_format_type": None,
     "_format_kwargs": {},

@@ -34,11 +34,18 @@ def encode(image: Any) -> dict[str, Any]:
     """An image that still is what it was opened from is stored as that: a path, or the same bytes."""
     if isinstance(image, EncodedImage):
         return dict(image)
-    if (path := getattr(image, "filename", "")) and _still_shows(image, path):
-        return {"bytes": None, "path": os.fspath(path)}
+    opened_from = vars(image).get("filename")  # Asking for the attribute would make the result depend on the name.
+    if opened_from is None or (opened_from and not _still_shows(image, opened_from)):
+        return _pixels(image)
+    if image.filename:
+        return {"bytes": None, "path": os.fspath(image.filename)}
     stream = getattr(image, "fp", None)  # PIL lets go of it once the pixels are loaded.
     if isinstance(stream, io.BytesIO) and not stream.closed and _still_shows(image, io.BytesIO(stream.getvalue())):
         return {"bytes": stream.getvalue(), "path": None}
+    return _pixels(image)
+
+
+def _pixels(image: Any) -> dict[str, Any]:
     return {"bytes": Image().encode_example(_detached(image))["bytes"], "path": None}
 
 
@@ -55,7 +62,7 @@ def _still_shows(image: Any, source: Any) -> bool:
 
 def _detached(image: Any) -> Any:
     """Of an opened image, `datasets` would store just the file's name, or the pixels without their rotation."""
-    if not hasattr(image, "filename"):
+    if "filename" not in vars(image):
         return image
     import PIL.ImageOps
 

@@ -68,7 +68,9 @@ def _backed(storage: pa.Array) -> np.ndarray:
 def backing(storage: pa.Array) -> tuple[np.ndarray, list[str]]:
     """The places of the values that are only a path, and those paths."""
     places = _backed(storage)
-    return places, storage.field("path").take(places).to_pylist() if len(places) else []
+    if not len(places):
+        return places, []
+    return places, storage.field("path").take(places).to_numpy(zero_copy_only=False).tolist()
 
 
 def count_paths(array: pa.Array, feature: hf.Feature) -> np.ndarray:
@@ -117,6 +119,17 @@ def _binary(values: list[pa.Buffer | None]) -> pa.Array:
             writer.write(value)
     valid = pa.array([value is not None for value in values]).buffers()[1]
     return pa.Array.from_buffers(pa.binary(), len(values), [valid, pa.py_buffer(offsets), data])
+
+
+def is_local(path: str) -> bool:
+    return "://" not in path or not hf.is_remote_url(path.removeprefix("file://"))
+
+
+def local_files(paths: list[str]) -> list[str]:
+    """What `os.stat` takes. Plain paths, the usual case, cost no pass in Python."""
+    if "://" not in "".join(paths):
+        return paths
+    return [path.removeprefix("file://") for path in paths if is_local(path)]
 
 
 def resolved(path: str) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from datasets import Dataset, DatasetDict
@@ -55,14 +56,15 @@ def load(request: Request, before: Listing | None, progress: Progress) -> Loaded
     wants_labels = False if described and request.labels is None else request.labels
     labels = layout.find_labels(listing.names, wants_labels, bool(splits), account)
     columns = rows.columns_of(root, listing.names, (request.column or choice.kind, feature), labels, described)
-    report = _report(progress, changes(before, listing), account, _failures(names, account))
+    report = _report(progress, changes(before, listing), account, _failures(root, names, account))
     return Loaded(rows.dataset_of(columns, listing, splits), listing, report)
 
 
-def _failures(names: list[str], account: Account) -> tuple[Failure, ...]:
+def _failures(root: str, names: list[str], account: Account) -> tuple[Failure, ...]:
     """Each has the row that it would have had, in the folder as a whole, if no file had failed."""
     wanted = sorted({*names, *account.failures}) if account.failures else []
-    return tuple(Failure(row, account.failures[name]) for row, name in enumerate(wanted) if name in account.failures)
+    failed = ((row, name) for row, name in enumerate(wanted) if name in account.failures)
+    return tuple(Failure(row, account.failures[name], path=str(Path(root, name))) for row, name in failed)
 
 
 def _report(progress: Progress, found: Changes, account: Account, failures: tuple[Failure, ...]) -> Report:

@@ -1,0 +1,53 @@
+"""What decoding media for a call lets it see: the content of some files and, only if it asks, their names."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
+
+from dscache.execute import file_names
+from dscache.muting import unobserved
+from dscache.observe.reads import Read, read_file
+from dscache.plan.signatures import hides_names
+from dscache.sources.block import Block
+from dscache.tables import media
+
+TRANSFORM = "custom"  # The format of `with_transform`, under which the user's code runs while values are made.
+
+
+class Decoding:
+    """For the calls of one block."""
+
+    def __init__(self, block: Block) -> None:
+        self._block = block
+        self.columns = {name for name in block.view.features if hides_names(block.view, name)}
+        self.is_quiet = block.view.format["_format_type"] != TRANSFORM
+        self.files: dict[int, dict[str, Read]] = {}  # For each call, as they were before they were decoded.
+        self._looks_before: dict[int, int] = {}
+        self._is_watched: dict[str, bool] = {}
+
+    def of(self, names: Iterable[str], call: int) -> AbstractContextManager[None]:
+        """Around the making of a call's values. The decoder's own reads of the files are not the function's."""
+        decoded = self.columns.intersection(names)
+        for name in decoded:
+            if name not in self._is_watched:
+                self._is_watched[name] = file_names.watch(self._block.view.features[name])
+            self._looks_before.setdefault(call, file_names.looks())
+            files = self.files.setdefault(call, {})
+            files.update({path: read_file(path) for path in files_of(self._block, name, call) if path not in files})
+        return unobserved() if decoded and self.is_quiet else nullcontext()
+
+    def saw_only_content(self, call: int, looks: int) -> bool:
+        """`looks` is the count of `file_names`, taken after the call's outputs were stored."""
+        return self._looks_before.get(call) == looks and all(self._is_watched.values())
+
+
+def paths_of(block: Block, name: str, call: int) -> list[str]:
+    """The local paths in a call's part of a column, as they are written there."""
+    column = block.arrow(name, call)
+    found = (media.paths(chunk, block.view.features[name]) for chunk in getattr(column, "chunks", [column]))
+    return [path for paths in found for _, path in paths if media.is_local(path)]
+
+
+def files_of(block: Block, name: str, call: int) -> list[str]:
+    return list(map(media.resolved, paths_of(block, name, call)))
