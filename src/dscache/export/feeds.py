@@ -112,8 +112,8 @@ class _DatasetReader:
     features: Features
 
     def windows(self) -> Iterator[np.ndarray]:
-        for first in range(0, self.source.rows, arrays.SLAB_ROWS):
-            yield np.arange(first, min(first + arrays.SLAB_ROWS, self.source.rows))
+        for first in range(0, self.source.rows, arrays.BLOCK_ROWS):
+            yield np.arange(first, min(first + arrays.BLOCK_ROWS, self.source.rows))
 
     def stretches(self) -> Iterator[Stretch]:
         for rows in self.windows():
