@@ -3,6 +3,7 @@ import os
 import shutil
 import sys
 import tempfile
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -26,10 +27,11 @@ from datasets import (
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image as Pil
-from saving import shards
+from saving import FILES, put, shards, stamps
 from support import finish, last, numbers, on_disk, picture, run, start
 
-from dscache import DscacheError, save_to_disk
+from dscache import DscacheError, save_to_disk, scope
+from dscache.errors import CacheMiss, DryRunStop
 from dscache.tables import buffers
 
 LEAVES = [
@@ -206,6 +208,8 @@ def test_a_bad_file_is_an_error_with_its_row_and_path_or_is_skipped(bad, message
         (DatasetDict(), {}, "no splits"),
         ({"train": []}, {"num_shards": {"trian": 2}}, "Did you mean 'train'"),
         ([], {"max_shard_size": "big"}, "not a size"),
+        ([], {"max_failures": -1}, "max_failures must be"),
+        ([], {"storage_options": "key"}, "must be a dict"),
         ([{"x": object()}], {}, "'x' cannot be stored"),
     ],
 )
@@ -284,3 +288,45 @@ def test_a_used_up_iterator_or_files_that_are_all_gone_do_not_cost_the_saved_row
             save_to_disk(source, "out", features=features, on_error="skip")
     assert len(load_from_disk("out")) == 1
     assert len(save_to_disk([], "out")) == 0
+
+
+@pytest.mark.parametrize("append", [False, True])
+def test_a_save_in_which_every_row_of_a_split_fails_is_an_error_also_the_first_time(append):
+    source = {"train": [{"image": put("a.png", 0)}], "test": [{"image": "gone.png"}]}
+    with pytest.raises(DscacheError, match=r"Every row failed \(row 0 of test"):
+        save_to_disk(source, "out", features=FILES, on_error="skip", append=append)
+    assert not os.path.exists("out/dataset_dict.json")
+
+
+@pytest.mark.parametrize("kind", [list, iter])
+@pytest.mark.parametrize(("too_few", "enough"), [(1, 2), (0.1, 0.2)])
+def test_too_many_failures_stop_a_save_and_keep_the_saved_rows(too_few, enough, kind):
+    rows = [{"image": put(f"{n}.png", n)} for n in range(10)]
+    save_to_disk(rows, "out", features=FILES)
+    os.remove("2.png")
+    os.remove("7.png")
+    with pytest.raises(DscacheError, match=f"2 rows failed.*max_failures={too_few}"):
+        save_to_disk(kind(rows), "out", features=FILES, on_error="skip", max_failures=too_few)
+    assert len(load_from_disk("out")) == 10
+    assert len(save_to_disk(kind(rows), "out", features=FILES, on_error="skip", max_failures=enough)) == 8
+    assert [failure.path for failure in last().failures] == ["2.png", "7.png"]
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
+def test_a_pipe_among_the_files_is_an_error_and_no_hang():
+    save_to_disk(rows := [{"image": put("a.png", 0)}], "out", features=FILES)
+    os.remove("a.png")
+    os.mkfifo("a.png")
+    with pytest.raises(DscacheError, match="not a file"):
+        save_to_disk(rows, "out", features=FILES)
+
+
+@pytest.mark.parametrize("rows", [range(40), range(1, 40), range(10, 40), range(41)], ids=str)
+@pytest.mark.parametrize(("mode", "stop"), [("dry-run", DryRunStop), ("cached-only", CacheMiss)])
+def test_a_cell_that_may_not_write_changes_no_shard(mode, stop, rows, monkeypatch):
+    save_to_disk([{"n": n} for n in range(40)], "out", max_shard_size=80)
+    before = stamps("out")
+    monkeypatch.setattr(scope, "cell", scope.Cell({"mode": mode}))
+    with nullcontext() if rows == range(40) else pytest.raises(stop):
+        save_to_disk([{"n": n} for n in rows], "out", max_shard_size=80)
+    assert stamps("out") == before

@@ -25,7 +25,10 @@ from dscache.export.places import Place
 from dscache.export.records import ROOT
 from dscache.export.remote import RemoteFolder
 from dscache.export.split import Settings
+from dscache.failures import check_max_failures
 from dscache.progress import Progress, Run
+from dscache.run.ends import with_ends
+from dscache.store.cache import Cache
 from dscache.units import parse_size
 
 _LOCAL_SCHEME = re.compile(r"^(file|local)://")
@@ -43,6 +46,7 @@ def save_to_disk(
     storage_options: Mapping[str, Any] | None = None,
     append: bool = False,
     on_error: str = "raise",
+    max_failures: int | float | None = None,
     check_media: bool = False,
 ) -> Any:
     """Stream rows into a self-contained folder, with media files embedded, and return them memory-mapped.
@@ -52,8 +56,8 @@ def save_to_disk(
 
     `source` is a `Dataset`, a `DatasetDict`, their iterable forms, or any iterable of rows. Saving to the same folder
     again writes only the shards whose rows changed, so an interrupted save resumes. `append=True` adds to what is
-    there. `on_error="skip"` leaves out rows whose file cannot be read or, with `check_media=True`, does not decode.
-    `num_proc` threads read the files.
+    there. `on_error="skip"` leaves out rows whose file cannot be read or, with `check_media=True`, does not decode,
+    up to `max_failures` of them. `num_proc` threads read the files.
 
     `path` may be an fsspec URL such as "s3://bucket/name", with `storage_options` for its driver. Then nothing is
     returned, since that would download the dataset.
@@ -63,33 +67,36 @@ def save_to_disk(
         sharding = {"num_shards": num_shards} if num_shards else {"max_shard_size": max_shard_size}
         source.save_to_disk(path, **sharding, num_proc=num_proc, storage_options=storage_options)
         return _load(place)
-    cell = scope.with_cell({"on_error": None if on_error == "raise" else on_error})
+    cell = scope.with_cell({"on_error": None if on_error == "raise" else on_error, "max_failures": max_failures})
     opts.choose("on_error", cell["on_error"] or "raise", ("raise", "skip"))
     opts.at_least("num_proc", num_proc or 0, 0)
+    check_max_failures(cell["max_failures"])
     settings = Settings(
         shard_bytes=max(parse_size(max_shard_size or "500MB", "max_shard_size"), 1),
         readers=num_proc or 1,
         append=append,
         skip=cell["on_error"] == "skip",
+        max_failures=cell["max_failures"],
         check_media=check_media,
         mode=cell.get("mode", "auto"),
     )
     feeds = _feeds(source, None if features is None else opts.as_features(features), num_shards)
-    return _save(feeds, place, settings, cell.get("name") or place.name)
+    return _save(feeds, place, settings, Cache.open(cell.get("cache_dir")), cell.get("name") or place.name)
 
 
-def _save(feeds: list[Feed], place: Place, settings: Settings, name: str) -> Any:
+def _save(feeds: list[Feed], place: Place, settings: Settings, cache: Cache, name: str) -> Any:
     def on_wait(holder: str) -> None:
         progress.note(f"Waiting for {holder}, which is saving here.", urgent=True)
 
     lengths = [feed.length for feed in feeds]
     with Progress(name, None if None in lengths else sum(filter(None, lengths))) as progress, place.locked(on_wait):
-        report = Save(feeds, place, settings, progress).run()
+        report = Save(feeds, place, settings, cache, progress).run()
         loaded = _load(place)
         if loaded is not None:
             for note in mend_sources(feeds, loaded, holds_just_them=not settings.append and not report.failures):
                 progress.note(note)
-        progress.finish(Run(replace(report, notes=tuple(progress.notes)), size=progress.written))
+        run = Run(replace(report, notes=tuple(progress.notes)), size=progress.written)
+        progress.finish(with_ends(run, [feed.rows for feed in feeds], [loaded]))
         return loaded
 
 

@@ -80,17 +80,14 @@ class Packer:
             feature = hf.feature_of(values.type) if feature is None else feature
             array = arrays.join(values.chunks)
             same = array.type == hf.arrow_type(feature) and name not in self._features
-            yield (
-                everyone,
-                Encoded(array if same else widen.cast(array, hf.feature_of(array.type), feature), feature),
-                True,
-            )
-        elif feature is not None:
-            yield everyone, Encoded(encode.encode_as(values, feature), feature), True
+            array = array if same else widen.cast(array, hf.feature_of(array.type), feature)
+            yield everyone, Encoded(array, feature), True
         else:
             try:
-                yield everyone, *self._infer(name, values, strict=True)
+                yield everyone, *self._encode(name, values, strict=True)
             except Mixed:
+                if feature is not None:
+                    raise
                 yield from self._by_kind(name, values)
 
     def _by_kind(self, name: str, values: Values) -> Iterator[Alike]:
@@ -98,13 +95,13 @@ class Packer:
         for place, value in enumerate(values):
             kinds.setdefault((encode.kind_of(value), name in COMPACT and _overflows(name, value)), []).append(place)
         for places in kinds.values() if len(kinds) <= MOST_KINDS else [list(range(len(values)))]:
-            yield np.array(places), *self._infer(name, [values[place] for place in places], strict=False)
+            yield np.array(places), *self._encode(name, [values[place] for place in places], strict=False)
 
-    def _infer(self, name: str, values: Values, *, strict: bool) -> tuple[Encoded, bool]:
+    def _encode(self, name: str, values: Values, *, strict: bool) -> tuple[Encoded, bool]:
         inference = Inference(strict=strict, use_json=self._use_json)
-        encoded = inference.build(values)
+        encoded = encode.encode_column(values, self._features.get(name), inference)
         self.use_json = self._use_json if inference.mixed else self.use_json
-        if name in COMPACT and (feature := _compact(encoded.feature, COMPACT[name])):
+        if name in COMPACT and name not in self._features and (feature := _compact(encoded.feature, COMPACT[name])):
             try:
                 encoded = Encoded(encoded.array.cast(hf.arrow_type(feature)), feature)
             except pa.ArrowInvalid:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from datasets import Dataset, IterableDataset, Value
+from datasets import Dataset, IterableDataset
 
 from dscache.errors import BadValue
 from dscache.export.iterables import stored_rows
@@ -91,13 +91,13 @@ class Feed:
 
     def _encode(self, name: str, values: list[Any], first: int) -> pa.Array:
         """Widens the column's feature as far as these values need."""
+        declared, use_json = (self.hints if self.is_inferred else self.features).get(name), hf.Json is not None
         try:
-            if not self.is_inferred or name in self.hints:
-                self.features[name] = feature = self.hints.get(name) or self.features[name]
-                return encode.encode_as(values, feature)
-            use_json, before = hf.Json is not None, self.features.get(name, Value("null"))
-            array, feature = encode.Inference(strict=False, use_json=use_json).build(values)
-            self.features[name] = widen.widen(before, feature, use_json=use_json)
+            array, feature = encode.encode_column(values, declared, encode.Inference(strict=False, use_json=use_json))
+            if declared is not None:
+                self.features[name] = declared
+                return array
+            self.features[name] = widen.widen(self.features.get(name, widen.NULL), feature, use_json=use_json)
             return widen.convert(array, feature, self.features[name])
         except encode.ERRORS as error:
             raise BadValue(

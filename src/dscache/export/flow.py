@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import replace
 from posixpath import join
 
-from dscache import contents
 from dscache.errors import CacheMiss, DryRunStop
 from dscache.export import append, existing, switch, unchanged
 from dscache.export.batches import measure
@@ -23,22 +22,23 @@ from dscache.store.saves import last_save, note_save
 
 
 class Save:
-    def __init__(self, feeds: list[Feed], place: Place, settings: Settings, progress: Progress) -> None:
+    def __init__(self, feeds: list[Feed], place: Place, settings: Settings, cache: Cache, progress: Progress) -> None:
         self._feeds, self._place, self._settings, self._progress = feeds, place, settings, progress
-        self._skipped = {feed.split: Skipped(feed.split, settings.skip, progress) for feed in feeds}
-        self._cache = Cache.open()
+        self._cache, self._skipped = cache, Skipped(settings.skip, settings.max_failures, progress)
+        self._is_dry_run = settings.mode == DRY_RUN
 
     def run(self) -> Report:
         """The caller holds the place's lock."""
-        with contents.kept_in(self._cache.digests):
+        with self._cache.keeping_digests(read_only=self._is_dry_run):
             before, reason = self._look_at_place()
             if not any(before.values()):
                 self._survey()
             splits = {name: saved for name, saved in before.items() if saved and self._settings.append}
             for feed in self._feeds:
                 splits[feed.split] = self._save_split(feed, before[feed.split])
+            self._skipped.check_share(self._progress.reused + self._progress.done)
             is_changed = bool(switch.changed_splits(self._place, splits))
-            if is_changed and self._settings.mode == DRY_RUN:
+            if is_changed:
                 self._before_writing()
             with self._place.writing():
                 switch.publish(self._place, splits)
@@ -69,19 +69,19 @@ class Save:
             for batch in map(measure, feed.stretches()):
                 total += batch.bytes
                 for problem in () if self._settings.skip else evident_problems(batch):
-                    self._skipped[feed.split].add(problem)
+                    self._skipped.add(feed.split, problem)
         self._progress.total_bytes = total
 
     def _save_split(self, feed: Feed, before: Saved | None) -> Saved:
-        progress, skipped = self._progress, self._skipped[feed.split]
+        progress = self._progress
         reused, done = progress.reused, progress.done
-        work = SplitSave(feed, before, self._place, self._settings, skipped, progress)
+        work = SplitSave(feed, before, self._place, self._settings, self._skipped, progress)
         identity = unchanged.identify(feed, self._settings)  # First, so that a file edited meanwhile is a change.
         if identity and before and self._is_unchanged(feed, identity, before):
             outcome = Outcome(work.described(before.shards, feed.features, fresh=0), feed.length or 0)
         else:
             outcome = work.run(self._before_writing)
-            if identity and not skipped.failures:
+            if identity and not self._skipped.of(feed.split) and not self._is_dry_run:
                 note_save(self._cache, self._folder_of(feed), unchanged.outcome_digest(identity, outcome.saved))
         progress.reused, progress.done = reused + outcome.rows_reused, done + outcome.rows_written
         return outcome.saved
@@ -99,7 +99,7 @@ class Save:
     def _before_writing(self) -> None:
         if self._settings.mode == "cached-only":
             raise CacheMiss(f"{self._place} does not hold these rows. Run it without --cached-only to write them.")
-        if self._settings.mode == DRY_RUN:
+        if self._is_dry_run:
             report = self._report("the folder does not hold these rows", "would be written", is_changed=True)
             rest = max((self._progress.total or 0) - report.rows_reused, 0)
             self._progress.finish(Run(replace(report, status="miss", rows_computed=rest)), keep=False)
@@ -110,6 +110,5 @@ class Save:
         status: Status = "miss"
         if progress.reused:
             status = "partial" if progress.done or is_changed else "hit"
-        failures = tuple(failure for skipped in self._skipped.values() for failure in skipped.failures)
-        counts = (progress.reused, progress.done, failures, progress.seconds)
+        counts = (progress.reused, progress.done, tuple(self._skipped.failures), progress.seconds)
         return Report(progress.name, status, *counts, notes=tuple(progress.notes), action=action, reason=reason)

@@ -68,7 +68,7 @@ class Follower:
 
     def _pass(self, match: Match) -> Match:
         for problem in match.problems:
-            self.skipped.add(problem)
+            self.skipped.add(self.feed.split, problem)
         self.cursor.advance(match.span.rows)
         self.progress.reused += match.span.rows - len(match.problems)
         self.progress.advance()
@@ -77,7 +77,7 @@ class Follower:
     def _write(self, batch: Batch) -> None:
         piece, problems = self.loader.load(batch)
         for problem in problems:
-            self.skipped.add(problem)
+            self.skipped.add(self.feed.split, problem)
         with self.place.writing():  # Not around reading the source, whose own errors pass through as they are.
             self.writer.write(piece)
         self.cursor.advance(len(batch))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import datasets
 from datasets import Dataset, DatasetInfo, IterableDataset
@@ -33,6 +34,7 @@ class Settings:
     readers: int
     append: bool
     skip: bool
+    max_failures: int | float | None
     check_media: bool
     mode: str
 
@@ -103,15 +105,16 @@ class SplitSave:
         return list(writer.shards)
 
     def _stretches(self, old_features: Features) -> Iterator[Stretch]:
-        for stretch in self.feed.stretches(self.skipped.add if self.settings.skip else None):
+        skip = partial(self.skipped.add, self.feed.split) if self.settings.skip else None
+        for stretch in self.feed.stretches(skip):
             append.joined(old_features, stretch.features)  # Refuses rows that do not fit before they are written.
             yield stretch
 
     def _refuse_to_lose_rows(self) -> None:
         """An empty list or dataset is meant to be empty. No rows for another reason must not cost the saved ones."""
         outcome = f"so {self.place} is left as it is. To save no rows, pass an empty list."
-        if self.skipped.failures:
-            raise BadValue(f"Every row failed ({self.skipped.failures[0]}), {outcome}")
+        if failures := self.skipped.of(self.feed.split):
+            raise BadValue(f"Every row failed ({failures[0]}), {outcome}")
         if isinstance(self.feed.rows, Iterator) and self.before and not self.settings.append:
             raise BadValue(f"The iterator gave no rows, and may have been used up, {outcome}")
 

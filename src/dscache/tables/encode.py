@@ -231,6 +231,14 @@ def to_json(values: Values, otherwise: Callable[[Any], Any] = _listed) -> pa.Arr
     return pa.ExtensionArray.from_storage(pa.json_(), pa.array(texts, pa.string()))
 
 
+def encode_column(values: Values, feature: hf.Feature | None, inference: Inference) -> Encoded:
+    """The one way from a column of Python values to Arrow: under the user's feature if any, and else under its own."""
+    if feature is None:
+        return inference.build(values)
+    inference.typed = True
+    return Encoded(encode_as(values, feature), feature)
+
+
 def encode_as(values: Values, feature: hf.Feature) -> pa.Array:
     """The values as the feature that the user asked for, converted as `datasets` would."""
     if media.is_media(feature):
