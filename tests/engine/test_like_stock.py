@@ -3,6 +3,7 @@
 import json
 import pickle
 import tempfile
+from functools import partial
 
 import datasets
 import numpy as np
@@ -10,11 +11,11 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 from datasets import Array2D, ClassLabel, Dataset, DatasetDict, Features, List, Value, concatenate_datasets
-from hypothesis import assume, given, settings
+from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 from support import last, numbers, on_disk
 
-from dscache import cached_filter, cached_map
+from dscache import DscacheError, cached_filter, cached_map
 from dscache.assemble import columns as assemble
 
 FEATURES = Features(
@@ -61,6 +62,19 @@ def delete(row):
     return {"moved": row.pop("text")}
 
 
+def divide(row):
+    return {"share": 12 // int(row["n"])}
+
+
+def copy_batch(batch):
+    return {**batch, "first": [str(batch["text"][0])] * len(batch["text"])}
+
+
+def one_value(batch):
+    """Too short for a batch of several rows, unless the other columns are removed."""
+    return {"first": [int(batch["n"][0])]}
+
+
 ROW_MAPS = [
     lambda row: {"upper": row["text"].upper()},
     lambda row: {"text": row["text"] + "!", "n": row["n"] + 1},
@@ -80,13 +94,15 @@ ROW_MAPS = [
     assign,
     edit_in_place,
     delete,
+    divide,
     None,
 ]
 BATCH_MAPS = [
     lambda batch: {"size": [len(text) for text in batch["text"]]},
     lambda batch: {"n": [n + 1 for n in batch["n"]], "rows": [len(batch["n"])] * len(batch["n"])},
     lambda batch: {"total": np.cumsum(batch["x"]), "attention_mask": [[1, 0]] * len(batch["x"])},
-    lambda batch: {**batch, "first": [str(batch["text"][0])] * len(batch["text"])},
+    copy_batch,
+    one_value,
     lambda batch: {name: list(batch[name]) * 2 for name in batch},
     lambda batch: {name: [v for v, n in zip(batch[name], batch["n"]) if n > 1] for name in batch},
     lambda batch: pa.table({"only": [int(n) for n in batch["n"]][:2]}),
@@ -140,7 +156,27 @@ def assert_same(ours, stock):
     assert ours.with_format(None).to_list() == stock.with_format(None).to_list()
 
 
+def assert_fails_too_or_keeps_the_values(our_step, stock_step, function, error):
+    """`datasets` refuses a 2-D array over a list column, which dscache stores as the lists that it holds."""
+
+    def with_lists(*arguments):
+        return {name: v.tolist() if isinstance(v, np.ndarray) else v for name, v in function(*arguments).items()}
+
+    if "1-dimensional array" in str(error):
+        assert our_step(function).with_format(None).to_list() == stock_step(with_lists).with_format(None).to_list()
+    else:
+        with pytest.raises((type(error), DscacheError)):
+            our_step(function)
+
+
+ONE_ROW = {"text": "a", "n": 0, "x": 0.5, "tags": [1], "meta": {"a": 0, "b": "p"}, "label": 0, "maybe": None}
+PLAIN = {"rows": [ONE_ROW] * 2, "more": [ONE_ROW], "edits": [], "stored": False, "share": False}
+
+
 @settings(max_examples=max(settings.default.max_examples, 150))
+@example(step=(False, copy_batch, {"batched": True}), form={"type": "numpy"}, **PLAIN)
+@example(step=(False, divide, {}), form={}, **PLAIN)
+@example(step=(False, one_value, {"batched": True}), form={}, **PLAIN)
 @given(
     rows=st.lists(ROW, min_size=1, max_size=7),
     more=st.lists(ROW, min_size=1, max_size=2),
@@ -162,17 +198,18 @@ def test_results_equal_stock_cold_warm_and_pickled(rows, more, step, edits, form
         for edit in [None, *edits]:
             data = EDITS[edit](data, Dataset.from_list(more, features=FEATURES)) if edit else data
             given_ = data.with_format(**form)
+            stock_step = partial(given_.filter if is_filter else given_.map, **options, load_from_cache_file=False)
+            our_step = partial(cached_filter if is_filter else cached_map, given_, **options, cache_dir=folder + "/c")
             try:
-                stock = (given_.filter if is_filter else given_.map)(function, **options, load_from_cache_file=False)
-            except Exception:
-                continue  # Where only dscache succeeds, test_differences.py says what it gives.
-            if options.get("drop_last_batch") and len(data) < options["batch_size"]:
-                assert len(cached_map(given_, function, **options)) == 0  # Stock returns those rows unprocessed.
+                stock = stock_step(function)
+            except Exception as error:
+                assert_fails_too_or_keeps_the_values(our_step, stock_step, function, error)
+                continue
+            if options.get("drop_last_batch") and len(data) < (options["batch_size"] or 0):
+                assert len(our_step(function)) == 0  # Stock returns those rows unprocessed.
                 continue
             for warm in (False, True):
-                ours = (cached_filter if is_filter else cached_map)(
-                    given_, function, **options, cache_dir=folder + "/c"
-                )
+                ours = our_step(function)
                 assert not warm or last().status == "hit"
                 assert_same(ours, stock)
                 assert_same(pickle.loads(pickle.dumps(ours)), stock)
