@@ -7,7 +7,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from dscache import keys as _keys  # noqa: F401  (It remembers the text of modules from here on.)
+from dscache.code import modules as _modules
 from dscache.errors import CacheMiss, DscacheError, UnhashableError
+from dscache.notebook import shell as _shell
 from dscache.report import Report
 
 if TYPE_CHECKING:
@@ -38,6 +40,8 @@ __all__ = [
     "register_hasher",
     "save_to_disk",
 ]
+
+_modules.patchers.append(_shell.autoreloaded_file)  # Also in a notebook that never loads the extension.
 
 # Importing `datasets` takes a second, which `%load_ext` and the command line should not wait for.
 _HOMES = {

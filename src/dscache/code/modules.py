@@ -7,10 +7,10 @@ import graphlib
 import importlib
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, Literal
 from weakref import WeakSet
 
@@ -41,6 +41,7 @@ class _Loaded:
 
 _loaded: dict[str, _Loaded] = {}
 copies: WeakSet[ModuleType] = WeakSet()  # Those that `unpack` built.
+patchers: list[Callable[[FrameType], str | None]] = []  # Each names the module file that a frame is patching, if any.
 _users: dict[str, ModuleType] = {}
 _names: set[str] = set()
 
@@ -230,10 +231,8 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
     if event == "exec":
         with suppress(Exception):
             caller, path = sys._getframe(1), arguments[0].co_filename
-            if str(caller.f_globals.get("__name__")).endswith(".deduperreload"):
-                path = caller.f_locals["ns"].__file__
-            elif caller.f_code.co_name != "_call_with_frames_removed":
-                return
+            if caller.f_code.co_name != "_call_with_frames_removed":
+                path = next(filter(None, (patched_file(caller) for patched_file in patchers)), "")
             if path.endswith(".py") and origin.is_user_file(path):
                 _load(path)
 

@@ -1,13 +1,11 @@
-"""Every use of a private or undocumented part of IPython."""
+"""Every use of a private or undocumented part of IPython. `import dscache` loads this file, but not IPython."""
 
 from __future__ import annotations
 
 import ast
 from collections.abc import Callable
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
-
-from IPython.core.completer import IPCompleter
 
 
 def has_front_end(shell: Any) -> bool:
@@ -40,6 +38,8 @@ def magics_expression(magics: Any) -> str:
 
 def set_completer(shell: Any, magic: str, complete: Callable[[str], list[str]] | None) -> None:
     """`complete` gets the text before the cursor."""
+    from IPython.core.completer import IPCompleter
+
     if not isinstance(shell.Completer, IPCompleter):
         return
     shell.strdispatchers.get("complete_command", shell.Completer.custom_completers).strs.pop(magic, None)
@@ -52,3 +52,10 @@ def remove_magics(shell: Any, magics: Any) -> None:
         for name in names:
             shell.magics_manager.magics[kind].pop(name, None)
     shell.magics_manager.registry.pop(magics.__name__, None)
+
+
+def autoreloaded_file(frame: FrameType) -> str | None:
+    """The file of the module whose functions `%autoreload` is patching in this frame, without running it again."""
+    if str(frame.f_globals.get("__name__")).endswith(".deduperreload"):
+        return str(frame.f_locals["ns"].__file__)
+    return None

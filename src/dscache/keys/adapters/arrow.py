@@ -48,9 +48,9 @@ def _arrow_blocks(pyarrow: Any, array: Any) -> Iterator[Any]:
 @adapts("datasets.Dataset")
 def _dataset(dataset: Any) -> Breakdown:
     """By content: its own fingerprint can stay the same over different rows."""
-    blocks = getattr(dataset.data, "blocks", [[dataset.data]])
-    tables = [[(content(str(t.path)), t.replays) if hasattr(t, "path") else t.table for t in row] for row in blocks]
-    return made_of("dataset", tables, dataset._indices, dataset.features, dataset.format, dataset._indexes)
+    from dscache.tables import hf  # It imports `datasets`, which `import dscache` must not wait for.
+
+    return made_of("dataset", *hf.makings_of(dataset, content))
 
 
 @adapts("pyarrow.FileSystemDataset")
