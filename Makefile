@@ -16,12 +16,14 @@ test: $(VENV)/.has-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 	@$(BIN)/python -m compileall -q src tests/*.py
 	$(BIN)/pytest -n 2 -m "not slow" $(ARGS)
 
+# Every topic, or one with TOPIC=save. ARGS alone names benchmarks in bench.py.
+TOPIC ?= $(if $(ARGS),bench,$(filter-out common,$(basename $(notdir $(sort $(wildcard benchmarks/*.py))))))
 bench: $(VENV)/.has-dev
-	$(BIN)/python benchmarks/bench.py $(ARGS)
-	$(if $(ARGS),,$(BIN)/python benchmarks/scale.py)
+	@for topic in $(TOPIC); do echo "== $$topic"; $(BIN)/python benchmarks/$$topic.py $(ARGS) || exit; done
 
 stress: $(VENV)/.has-dev
 	$(BIN)/python tests/stress.py $(or $(ARGS),200)
