@@ -1,6 +1,10 @@
+import gc
+import inspect
 import os
+import re
 import shutil
 import signal
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -13,6 +17,7 @@ settings.register_profile(
 )
 settings.register_profile("long", settings.get_profile("quick"), derandomize=False, max_examples=2000)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+_frozen = {"modules": 0}
 
 
 @pytest.fixture(autouse=True)
@@ -63,8 +68,26 @@ def s3(s3_server, monkeypatch):
         yield bucket
 
 
+@pytest.fixture(autouse=True)
+def _libraries_are_no_garbage():
+    """A full collection takes a second once torch is loaded, and clean-up makes one. So what is loaded is set aside."""
+    if len(sys.modules) > _frozen["modules"] + 100:
+        _frozen["modules"] = len(sys.modules)
+        gc.collect()
+        gc.freeze()
+
+
+def turn(item):
+    """Tests of `num_proc` go first: once torch or polars is loaded, a worker is spawned, which takes seconds."""
+    text = item.nodeid + inspect.getsource(item.function)
+    text += str(item.callspec.params.get("options")) if hasattr(item, "callspec") else ""
+    loads_them = re.search("torch|polars|transformers|iterable", text, re.IGNORECASE)
+    return 0 if "num_proc" in text and not loads_them else 1
+
+
 @pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
 def pytest_collection_modifyitems(items):
+    items.sort(key=turn)
     for item in items:
         if "s3_server" in item.fixturenames:
             item.add_marker(pytest.mark.slow)

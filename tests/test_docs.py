@@ -131,7 +131,13 @@ def test_every_make_target_in_the_docs_has_a_test():
 @needs_make
 @pytest.mark.once
 @pytest.mark.parametrize(
-    ("target", "sign"), [("test", "passed"), ("bench", "autoreload"), ("stress", "0 wrong"), ("notebooks", "partial")]
+    ("target", "sign"),
+    [
+        pytest.param("test", "passed", marks=pytest.mark.slow),  # Within `make test`, it would only repeat its caller.
+        ("bench", "autoreload"),
+        ("stress", "0 wrong"),
+        ("notebooks", "partial"),
+    ],
 )
 def test_a_make_target_runs(target, sign, clone):
     assert sign in call(make(target, QUICK_ARGS[target]), ROOT if target == "test" else clone)

@@ -24,7 +24,7 @@ from contextlib import suppress
 from pathlib import Path
 
 # macOS has `fork`, but its system libraries do not survive one.
-CAN_FORK = sys.platform == "linux" and not os.environ.get("DSCACHE_TEST_FRESH")
+CAN_FORK = sys.platform == "linux"
 LONGEST_REQUEST = 1 << 20
 # Python or a library reads variables with these prefixes once, as it starts.
 READ_AT_START = ("PYTHON", "LANG", "LC_", "HF_", "ARROW_", "NPY_", "OMP_", "OPENBLAS_", "FSSPEC_", "USE_", "MALLOC_")
@@ -39,7 +39,8 @@ class Parents:
 
     def suit(self, env):
         """Whether a fork would behave like a new interpreter in this environment."""
-        return CAN_FORK and _read_at_start(env) == _read_at_start(self._env)
+        is_wanted = CAN_FORK and not os.environ.get("DSCACHE_TEST_FRESH")
+        return is_wanted and _read_at_start(env) == _read_at_start(self._env)
 
     def start(self, arguments, **options):
         return next(self._turns).start(arguments, **options)
