@@ -228,6 +228,12 @@ def test_reading_the_pages_of_an_image_leaves_them_all_in_the_column(tmp_path, e
     assert result["pages"][0] == [10, 20, 30] and result.data["image"] == data.data["image"]
 
 
+def test_a_function_may_close_its_image(photos):
+    data = from_folder(photos)
+    result = cached_map(data, lambda row: {**shade(row), "closed": row["image"].close()})
+    assert result["shade"][:] == true_shades(result) and result.data["image"] == data.data["image"]
+
+
 def cut_in_six(batch):
     samples, rate = soundfile.read(batch["path"][0], dtype="float32")
     return {"audio": [{"array": part, "sampling_rate": rate} for part in np.split(samples, 6)]}

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from dscache.execute.call import Finished
-from dscache.execute.decoding import files_of, paths_of
+from dscache.execute.decoding import paths_of
 from dscache.execute.inputs import Inputs
 from dscache.execute.outputs import Group
 from dscache.observe.credit import ReadCredit, Value, sample_texts, texts_in
@@ -49,7 +49,7 @@ class Crediting:
         """Reads of the call's own media are left to `media_reads`."""
         block, names, decoding = inputs.block, inputs.read_by(call), inputs.decoding
         observed = [name for name in _with_media(inputs, call) if name not in decoding.columns or not decoding.is_quiet]
-        files = {path for name in observed for path in files_of(block, name, call)} if seen else set()
+        files = {path for name in observed for path in decoding.files_of(name, block.bounds[call : call + 2])}
         others = [read for read in seen if read.kind != "file" or path_of(read) not in files]
         return self._named(block, call, names, others)
 
@@ -93,7 +93,8 @@ def media_reads(
         known = {path_of(read): read for read in finished.reads.get(maker, ()) if read.kind == "file"}
         known.update(inputs.decoding.files.get(maker, {}).items())
         for call, name in product(calls[places].tolist(), _with_media(inputs, maker)):
-            reads = [known.get(path) or read_file(path) for path in files_of(block, name, call)]
+            files = inputs.decoding.files_of(name, block.bounds[call : call + 2])
+            reads = [known.get(path) or read_file(path) for path in files]
             found.setdefault(call, []).extend(filterfalse(holds, reads) if name in signature.by_content else reads)
     return {call: reads for call, reads in found.items() if reads}
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 
+import numpy as np
+
 from dscache.execute import file_names
 from dscache.muting import unobserved
 from dscache.observe.reads import Read, read_file
@@ -25,6 +27,7 @@ class Decoding:
         self.files: dict[int, dict[str, Read]] = {}  # For each call, as they were before they were decoded.
         self._looks_before: dict[int, int] = {}
         self._is_watched: dict[str, bool] = {}
+        self._files_by_row: dict[str, dict[int, list[str]]] = {}
 
     def of(self, names: Iterable[str], call: int) -> AbstractContextManager[None]:
         """Around the making of a call's values. The decoder's own reads of the files are not the function's."""
@@ -33,9 +36,15 @@ class Decoding:
             if name not in self._is_watched:
                 self._is_watched[name] = file_names.watch(self._block.view.features[name])
             self._looks_before.setdefault(call, file_names.looks())
-            files = self.files.setdefault(call, {})
-            files.update({path: read_file(path) for path in files_of(self._block, name, call) if path not in files})
+            files, rows = self.files.setdefault(call, {}), self._block.bounds[call : call + 2]
+            files.update({path: read_file(path) for path in self.files_of(name, rows) if path not in files})
         return unobserved() if decoded and self.is_quiet else nullcontext()
+
+    def files_of(self, name: str, rows: np.ndarray) -> list[str]:
+        """The local files that a column names from one place in the block up to another, as absolute paths."""
+        if name not in self._files_by_row:
+            self._files_by_row[name] = _files_by_row(self._block.by_row, name)
+        return [path for row in range(*rows.tolist()) for path in self._files_by_row[name].get(row, ())]
 
     def saw_only_content(self, call: int, looks: int) -> bool:
         """`looks` is the count of `file_names`, taken after the call's outputs were stored."""
@@ -49,5 +58,10 @@ def paths_of(block: Block, name: str, call: int) -> list[str]:
     return [path for paths in found for _, path in paths if media.is_local(path)]
 
 
-def files_of(block: Block, name: str, call: int) -> list[str]:
-    return list(map(media.resolved, paths_of(block, name, call)))
+def _files_by_row(rows: Block, name: str) -> dict[int, list[str]]:
+    found: dict[int, list[str]] = {}
+    for cut, column in rows.pieces(name, np.arange(len(rows))):
+        for row, path in media.paths(column, rows.view.features[name]):
+            if media.is_local(path):
+                found.setdefault((cut.start or 0) + row, []).append(media.resolved(path))
+    return found

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import pickle
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
@@ -189,11 +190,12 @@ class _Snapshot(pickle.Pickler):
     frames: dict[int, tuple[int, object]]  # By an image's id: the frame that it was first on, and what that showed.
 
     def _shown(self, image: Any) -> object:
-        """Turning to another page of a TIFF or frame of a GIF is reading the image, not changing it."""
+        """Turning to another page of a TIFF or frame of a GIF, or closing the image, does not change it."""
         frame, shown = self.frames.get(id(image), (image.tell(), None))
-        if image.tell() == frame:
-            shown = image.mode, image.size, image.getpalette(), xxhash.xxh3_128_digest(image.tobytes())
-            self.frames.setdefault(id(image), (frame, shown))
+        with suppress(ValueError):  # It is closed.
+            if image.tell() == frame:
+                shown = image.mode, image.size, image.getpalette(), xxhash.xxh3_128_digest(image.tobytes())
+                self.frames.setdefault(id(image), (frame, shown))
         return shown
 
     def reducer_override(self, obj: Any) -> Any:
