@@ -45,7 +45,7 @@ def with_cell(options: dict[str, Any]) -> dict[str, Any]:
         cell.steps += 1
         for name, value in cell.flags.items():
             own = merged.get(name)
-            if own is not None and name in ("ignore", "depends_on"):
+            if own is not None and name in ("ignore", "depends_on", "accept"):
                 merged[name] = [*listify(name, own), *value]
             elif own is None or name == "mode":
                 merged[name] = value

@@ -13,7 +13,7 @@ from dscache import run, scope
 from dscache.errors import BadType
 from dscache.step import GeneratorStep
 
-_OWN = opts.CONTROLS - {"retries", "max_concurrency", "per_row", "row_index", "distinct"}
+_OWN = opts.CONTROLS - {"retries", "max_concurrency"}
 _STOCK = {"features", "keep_in_memory", "num_proc", "writer_batch_size", "on_mixed_types"}
 _BUILDER = {"config_name", "dataset_name", "hash", "base_path", "token", "repo_id", "data_dir", "storage_options"}
 _BUILDER |= {"info", "version", "description", "data_files"}

@@ -31,8 +31,13 @@ def cached_map(dataset: Data, function: Callable[..., Any] | None = None, **opti
     depends_on       values to add to the key; a Path stands for its content
     hash_funcs       {Type: fn}, to key objects of a type by fn(obj)
     mode             "refresh", "verify" or "cached-only"
+    per_row          a batched function treats each row on its own, so rows are reused singly
+    row_index        with per_row, the returned column that has each output's place in the batch
+    distinct         equal calls share one result
+    accept           the token of a harmless change, whose earlier rows then serve
     reuse_previous   keep the rows that a crashed run of earlier code had done
     on_error         "skip" drops and reports rows whose call raises
+    max_failures     with "skip", the count or share of failed rows at which to raise
     retries          further tries for a failing call
     max_concurrency  calls in flight for an `async def` (16)
     executor         a concurrent.futures.Executor or a Dask Client

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import argparse
+import time
 
 from dscache.commands import names
 from dscache.commands.answers import Answer
-from dscache.store import history
+from dscache.report import printable
+from dscache.store import history, refreshes
 from dscache.store.cache import Cache
+from dscache.store.format import dump_acceptance
 from dscache.store.history import Record
 
 
@@ -18,7 +21,8 @@ def why(cache: Cache, arguments: argparse.Namespace) -> Answer:
         return Answer("No step has run yet.", None)
     latest = found[-1]
     data = {**latest.report.to_json(), "key": latest.key, "last_work": latest.last_work.to_json()}
-    return Answer("\n\n".join(map(_reasons, found)), data)
+    data["accepted"] = [dump_acceptance(it) for it in refreshes.acceptances(cache.version(latest.key))]
+    return Answer("\n\n".join(_reasons(record) + _accepted(cache, record) for record in found), data)
 
 
 def _latest(records: list[Record]) -> list[Record]:
@@ -38,3 +42,11 @@ def _reasons(record: Record) -> str:
     if record.report.status == "hit" and record.last_work.status != "hit":
         return f"{record.report}\n\nWhen it last computed:\n{record.last_work}"
     return str(record.report)
+
+
+def _accepted(cache: Cache, record: Record) -> str:
+    lines = [""]
+    for accepted in refreshes.acceptances(cache.version(record.key)):
+        when = time.strftime("%Y-%m-%d at %H:%M", time.localtime(accepted.time / 1e9))
+        lines.append(printable(f"Accepted on {when} with --accept {accepted.token}: {accepted.change}"))
+    return "\n".join(lines)

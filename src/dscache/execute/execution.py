@@ -41,12 +41,15 @@ class Execution:
         self._credit = new_credit(job.step, capture)
         self._watch = Watch(capture, self._credit, self._on_state)
         self._watch.names = state
-        self._per_row = isinstance(job.step, MapStep) and job.step.per_row
-        self._in_order = not self._per_row  # No call has run ahead of one that is missing or reused.
+        # Gathered batches are never in order. Otherwise: no call has run ahead of one that is missing or reused.
+        self._in_order = not (isinstance(job.step, MapStep) and job.step.per_row)
 
-    def run(self, *, suspect_state: bool = False) -> Plan:
-        """The plan with every call finished but those that were skipped."""
-        options = self._step.options
+    def run(self, *, suspect_state: bool = False, in_order: bool = True) -> Plan:
+        """The plan with its missing calls finished, but for those that were skipped.
+
+        Without `in_order`, these calls are only some of those that a plain loop would make.
+        """
+        options, self._in_order = self._step.options, self._in_order and in_order
         self._capture.clear_caches()
         on_threads = isinstance(options.executor, ThreadPoolExecutor)
         if self._watch.names or (on_threads and suspect_state) or not options.has_workers:
@@ -106,7 +109,8 @@ class Execution:
         self._watch.charge(STRETCH_SECONDS)
         reused = self.reused.next_finished(int(missing.listed(first, first + 1)[0, 0]))
         stop = len(missing) if reused is None else missing.count_before(reused)
-        if stop < len(missing) and (self._per_row or not self._watch.affordable or is_async(self._step.function)):
+        can_look = self._in_order and self._watch.affordable and not is_async(self._step.function)
+        if stop < len(missing) and not can_look:
             self._in_order = False
             return len(missing)
         return stop

@@ -80,6 +80,13 @@ def cell_parser() -> Parser:
         parser.add_argument(f"--{mode}", dest="modes", action="append_const", const=mode, help=summary)
     parser.add_argument("--reuse-previous", action="store_true", help="keep the rows that a crashed run had done")
     parser.add_argument("--on-error", choices=("raise", "skip"), help="skip drops and reports rows that fail")
+    parser.add_argument("--max-failures", metavar="N", type=_count_or_share, help="stop skipping after N, or 1%%")
+    parser.add_argument("--per-row", action="store_true", help="the batched function treats each row on its own")
+    parser.add_argument("--row-index", metavar="COLUMN", type=unquoted, help="gives each output's place in the batch")
+    parser.add_argument(
+        "--accept", metavar="TOKEN", type=unquoted, **many, help="this change is harmless: keep the rows"
+    )
+    parser.add_argument("--distinct", action="store_true", help="equal calls share one result")
     parser.add_argument("--executor", metavar="EXPR", help="a concurrent.futures.Executor or a Dask Client")
     return parser
 
@@ -121,10 +128,20 @@ def cell_options(arguments: argparse.Namespace, namespace: dict[str, Any]) -> di
         "depends_on": [_evaluate("--depends-on", text, namespace) for text in arguments.depends_on or ()],
         "mode": modes[0] if modes else None,
         "reuse_previous": arguments.reuse_previous,
-        "on_error": arguments.on_error,
+        **{name: getattr(arguments, name) for name in ("on_error", "per_row", "row_index", "accept", "distinct")},
     }
     executor = {"executor": _evaluate("--executor", arguments.executor, namespace)} if arguments.executor else {}
-    return {name: value for name, value in options.items() if value} | executor
+    limit = {} if arguments.max_failures is None else {"max_failures": arguments.max_failures}
+    return {name: value for name, value in options.items() if value} | executor | limit
+
+
+def _count_or_share(text: str) -> int | float:
+    try:
+        if text.endswith("%"):
+            return float(text[:-1]) / 100
+        return float(text) if "." in text else int(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"give a count such as 100, or a share such as 0.01, not {text}") from None
 
 
 def _evaluate(flag: str, text: str, namespace: dict[str, Any]) -> Any:

@@ -1,19 +1,22 @@
-"""Having the missing calls run, and keeping the user told."""
+"""The stage in which missing calls are made, and the verdict if it stops early."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
+from dscache.code.secrets import error_text
 from dscache.errors import DscacheError
-from dscache.execute import Execution, Job
-from dscache.execute.job import Receipt
+from dscache.execute import loops
+from dscache.execute.call import is_async
 from dscache.execute.refusals import place_of
-from dscache.failures import EARLY_FAILURES, FailureLimit
 from dscache.plan import Plan
 from dscache.report import Failure
 from dscache.run import verdicts
 from dscache.run.context import Context
-from dscache.run.planning import Explained, state_note
+from dscache.run.monitor import Monitor
+from dscache.run.planning import explain_plan
 from dscache.run.reasons import Why
 from dscache.store import chunks
 from dscache.store.writer import Writer
@@ -30,69 +33,43 @@ class Outcome:
     failures: tuple[Failure, ...] = ()
 
 
-def compute(context: Context, plan: Explained, writer: Writer | None = None) -> Outcome:
+def compute(context: Context, plan: Plan, writer: Writer | None = None) -> Outcome:
     if not len(plan.missing):
         return Outcome(plan, plan.rows, plan.seconds)
+    why = explain_plan(context, plan)
     context.create_version()
     context.progress.reused = plan.rows
-    verdicts.record(context, verdicts.stopped_report(context, plan.why))  # What is found if this process is killed.
+    verdicts.record(context, verdicts.stopped_report(context, why))  # What is found if this process is killed.
     monitor = Monitor(context)
     try:
-        finished, reused = monitor.execute(plan, writer or Writer(context.version))
+        with _blaming_the_loop(context):
+            finished = monitor.execute(plan, writer or Writer(context.version))
         if finished.is_empty:
             monitor.limit.refuse_all_failed(monitor.failures())
     except BaseException as error:
         context.note(_crash_note(context, error))
-        report = verdicts.stopped_report(context, plan.why, monitor.failures())
+        report = verdicts.stopped_report(context, why, monitor.failures())
         verdicts.record(context, report)
         verdicts.announce(context, report)
         raise
-    return Outcome(finished, reused.rows, reused.seconds, plan.why, monitor.failures())
+    reused = finished.rows - monitor.computed(finished)
+    saved = plan.seconds if reused == plan.rows else finished.seconds * reused / max(finished.rows, 1)
+    return Outcome(finished, reused, saved, why, monitor.failures())
 
 
-class Monitor:
-    """Follows running calls: it shows their progress, stores their state, and stops them if too many fail."""
-
-    def __init__(self, context: Context) -> None:
-        step = context.step
-        unit, total = ("part", len(step.calls)) if step.rows is None else ("row", step.rows)
-        self.limit = FailureLimit(step.options.max_failures, total, unit)
-        self._context, self._progress, self._failures = context, context.progress, list[Failure]()
-
-    def execute(self, plan: Plan, writer: Writer) -> tuple[Plan, Plan]:
-        """The finished plan, and the calls in it that were reused."""
-        context, done = self._context, self._progress.done
-        job = Job(context.step, context.capture.recipe, writer)
-        execution = Execution(job, context.capture, plan, self, context.version.state())
-        try:
-            return execution.run(suspect_state=context.past.had_state()), execution.reused
-        except BaseException:
-            self._progress.done = done + execution.rows_kept()
-            raise
-
-    def failures(self) -> tuple[Failure, ...]:
-        splits = [view.split for view in getattr(self._context.step.source, "views", ())] or [None]
-        return tuple(sorted(self._failures, key=lambda failure: (splits.index(failure.split), failure.row)))
-
-    def received(self, receipt: Receipt) -> None:
-        before = len(self._failures)
-        self._failures += receipt.failures
-        self._progress.advance(receipt.rows, len(receipt.failures))
-        for note in receipt.notes:
-            self._context.note(note, urgent=True)
-        if before < EARLY_FAILURES <= len(self._failures) and not self._progress.done:
-            self._context.note(self.limit.early_warning(self._failures), urgent=True)
-        if receipt.failures:
-            self.limit.check(self._failures)
-
-    def found_state(self, names: list[str]) -> None:
-        self._context.version.mark_stateful(names)
-        self._context.note(state_note(names), urgent=True)
-
-    def starts_over(self, reused: Plan) -> None:
-        self._progress.reused = reused.rows
-        if reused.missing.rows == self._context.step.calls.rows:
-            self._progress.done, self._progress.failed, self._failures = 0, 0, []
+@contextmanager
+def _blaming_the_loop(context: Context) -> Iterator[None]:
+    """A client that a cell has awaited may work or not. If a call fails, that is the likely cause."""
+    step = context.step
+    name = loops.tied_to_running_loop(step.function, step.options.fn_kwargs) if is_async(step.function) else None
+    if name:
+        context.note(loops.advice(name), urgent=True)
+    try:
+        yield
+    except Exception as error:
+        if name and place_of(error) and not isinstance(error, DscacheError):
+            raise DscacheError(f"The function raised {error_text(error)}. {loops.advice(name)}") from error
+        raise
 
 
 def _crash_note(context: Context, error: BaseException) -> str:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from dscache import scope
 from dscache.keys import Capture
 from dscache.progress import Progress
 from dscache.run.reasons import Past
-from dscache.step import Step
+from dscache.step import MapStep, Step
 from dscache.step.recipe import function_name
 from dscache.store import locks
 from dscache.store.cache import Cache, Version
@@ -44,6 +44,8 @@ def describe(step: Step, cache: Cache, progress: Progress, *, read_only: bool = 
     capture = step.describe()
     scope.check_ignored(capture.unmatched)
     version = cache.version(capture.recipe.key)
+    if isinstance(step, MapStep) and step.per_row and version.state():  # It runs as a plain loop over batches would.
+        step = replace(step, options=replace(step.options, row_index=None), whole_batches=True)
     past = Past.of(step, progress.name, capture.recipe, version)
     progress.notes += [*step.options.notes, *capture.notes]
     if past.own and past.own.fingerprints and past.own.fingerprints == step.source.fingerprints:

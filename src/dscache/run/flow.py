@@ -13,11 +13,13 @@ from dscache.execute.interrupts import unwinding_on_sigterm
 from dscache.execute.refusals import place_of
 from dscache.options import DRY_RUN
 from dscache.progress import Run
+from dscache.run.carrying import as_if_carried_over, carry_over
 from dscache.run.compute import compute
 from dscache.run.context import Context, describe, new_progress
 from dscache.run.forecast import forecast
 from dscache.run.planning import make_plan, plan_refresh
 from dscache.run.results import alone_on, finish, keep, recall
+from dscache.run.row_check import check_rows
 from dscache.run.verify import verify
 from dscache.step import Step
 from dscache.store import cleanup, refreshes
@@ -50,7 +52,7 @@ def serve(context: Context) -> list[Dataset]:
     with alone_on(context):
         if datasets := recall(context):  # Another process may have finished it while this one waited.
             return datasets
-        plan = make_plan(context)
+        plan = carry_over(context, make_plan(context))
         outcome = compute(context, plan)
         return finish(context, keep(context, outcome), outcome)
 
@@ -58,6 +60,7 @@ def serve(context: Context) -> list[Dataset]:
 def refresh(context: Context) -> list[Dataset]:
     with alone_on(context):
         plan = plan_refresh(context)
+        check_rows(context)
         context.create_version()
         outcome = compute(context, plan, Writer(context.version, refreshes.begin(context.version)))
         context.version.mark_refreshed()
@@ -66,7 +69,7 @@ def refresh(context: Context) -> list[Dataset]:
 
 def serve_and_verify(context: Context) -> list[Dataset]:
     with alone_on(context):
-        outcome = compute(context, make_plan(context))
+        outcome = compute(context, carry_over(context, make_plan(context)))
         result = keep(context, outcome)
         return finish(context, result, verify(context, outcome, result))
 
@@ -90,7 +93,7 @@ def dry_run(context: Context) -> list[Dataset]:
     if datasets := recall(context):
         return datasets
     if len((plan := make_plan(context)).missing):
-        context.progress.finish(Run(forecast(context, plan)), keep=False)
+        context.progress.finish(Run(forecast(context, as_if_carried_over(context, plan))), keep=False)
         raise DryRunStop
     outcome = compute(context, plan)
     return finish(context, keep(context, outcome), outcome)

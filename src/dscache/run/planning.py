@@ -2,24 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields, replace
-from typing import Any
+from dataclasses import replace
 
 from dscache.plan import Plan, match
 from dscache.report import plural
+from dscache.run.accept import offer
+from dscache.run.batch_rows import suggest_per_row
 from dscache.run.context import Context
-from dscache.run.edited_media import edited_since
 from dscache.run.reasons import Why
+from dscache.run.stored import usable_chunks
 from dscache.store import chunks, refreshes
-from dscache.store.cache import Version
 from dscache.store.chunks import Chunk
-
-
-@dataclass(frozen=True)
-class Explained(Plan):
-    """A plan, and why it leaves work to do."""
-
-    why: Why = Why()  # noqa: RUF009
 
 
 def state_note(names: list[str]) -> str:
@@ -29,30 +22,19 @@ def state_note(names: list[str]) -> str:
     )
 
 
-def make_plan(context: Context) -> Explained:
+def make_plan(context: Context) -> Plan:
     if names := context.version.state():
         context.note(state_note(names), urgent=True)
-        return _explained(context, match(context.step, []))
-    return _explained(context, _with_previous(context, usable_chunks(context, context.version)))
+        return match(context.step, [])
+    return _with_previous(context, usable_chunks(context, context.version))
 
 
-def plan_refresh(context: Context) -> Explained:
+def plan_refresh(context: Context) -> Plan:
     """A refresh can only use what an unfinished one has done."""
     if context.version.state():
         return make_plan(context)
     done = refreshes.done_so_far(context.version, usable_chunks(context, context.version))
-    return _explained(context, _with_previous(context, done))
-
-
-def usable_chunks(context: Context, version: Version) -> list[Chunk]:
-    if version.exists():
-        context.lease(version)
-    sound, damaged = chunks.load_chunks(version)
-    if damaged:
-        context.note(
-            f"{plural(damaged, 'damaged chunk')} in the cache could not be used; `dscache gc` removes such files."
-        )
-    return sound
+    return _with_previous(context, done)
 
 
 def _with_previous(context: Context, own: list[Chunk]) -> Plan:
@@ -68,15 +50,17 @@ def _with_previous(context: Context, own: list[Chunk]) -> Plan:
     elif len(plan.missing):
         context.note(
             "--reuse-previous (reuse_previous=True) found no rows to keep. It takes only those of a run that stopped "
-            "early, with the same options.",
+            "early, with the same options. After one that finished or skipped rows, --accept carries them over.",
             urgent=True,
         )
     return plan
 
 
-def _explained(context: Context, plan: Plan) -> Explained:
-    if not len(plan.missing):
-        return Explained(**_fields(plan))
+def explain_plan(context: Context, plan: Plan) -> Why:
+    """Why some calls are missing. Notes offer the ways to have fewer."""
+    why = context.past.explain(plan)
+    if context.step.options.mode == "refresh" or context.version.state():
+        return why
     starts_over = plan.is_empty and not context.step.options.reuse_previous
     if starts_over and any(map(chunks.manifests, context.past.unfinished())):
         context.note(
@@ -84,9 +68,5 @@ def _explained(context: Context, plan: Plan) -> Explained:
             "keeps the rows that it had done.",
             urgent=True,
         )
-    edited = edited_since(context.past.own, context.step, plan)
-    return Explained(**_fields(plan), why=context.past.explain(replace(plan, broken=[*plan.broken, *edited])))
-
-
-def _fields(plan: Plan) -> dict[str, Any]:
-    return {field.name: getattr(plan, field.name) for field in fields(Plan)}
+    suggest_per_row(context, plan)
+    return replace(why, accept_token=offer(context, plan))

@@ -13,8 +13,9 @@ from dscache.code.secrets import redact
 from dscache.errors import DscacheError
 from dscache.plan import match
 from dscache.report import plural
-from dscache.run.compute import Monitor, Outcome
+from dscache.run.compute import Outcome
 from dscache.run.context import Context
+from dscache.run.monitor import Monitor
 from dscache.step import MapStep
 from dscache.store.results import Result
 from dscache.store.writer import Writer
@@ -30,7 +31,7 @@ def verify(context: Context, outcome: Outcome, result: Result) -> Outcome:
     step, calls = context.step, outcome.plan.finished()
     context.progress.reused = context.progress.done = 0
     with context.version.scratch() as scratch:
-        again, _ = Monitor(context).execute(match(step, [], calls), Writer(scratch))
+        again = Monitor(context).execute(match(step, [], calls), Writer(scratch))
         splits = [view.split for view in step.source.views] if isinstance(step, MapStep) else [None]
         fresh = load(step, assemble(step, again, scratch).layout)
         for cached, new, split in zip(load(step, result.layout), fresh, splits):

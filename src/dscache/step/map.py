@@ -24,6 +24,7 @@ class MapStep:
     source: DatasetSource
     is_filter: bool = False
     alone: bool = False  # Under `per_row`: the function gets one row at a time.
+    whole_batches: bool = False  # Under `per_row`: batches are stored whole after all, though the key stays.
     numbers: np.ndarray | None = None  # If the source is a selection of one split: the numbers of its rows there.
 
     @property
@@ -33,7 +34,7 @@ class MapStep:
 
     @property
     def per_row(self) -> bool:
-        return self.options.per_row and self.options.batched
+        return self.options.per_row and self.options.batched and not self.whole_batches
 
     @property
     def stores_batches(self) -> bool:
@@ -87,9 +88,9 @@ class MapStep:
         switches = ("batched", "with_indices", "with_rank", "with_split")
         settings: dict[str, Any] = {name: bool(getattr(options, name)) for name in switches} | {
             "filter": self.is_filter,
-            "batch_size": self.stores_batches and (self.batch_size or "all rows"),
-            "per_row": self.per_row,
-            "row_index": self.per_row and options.row_index,
+            "batch_size": options.batched and not options.per_row and (self.batch_size or "all rows"),
+            "per_row": options.batched and options.per_row,
+            "row_index": options.batched and options.row_index,
             "input_columns": options.input_columns and list(options.input_columns),
             "fn_kwargs": dict(options.fn_kwargs),
             "features": feature_texts(options),

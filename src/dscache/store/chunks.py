@@ -71,6 +71,11 @@ class Chunk(Manifest):
         calls = read_stream(self.path, self.calls_at)
         return arrays.join(calls[ROWS.name].chunks) if ROWS.name in calls.column_names else None
 
+    def rows_in_batches(self) -> int:
+        """How many rows it could serve singly."""
+        rows = self.batch_rows()
+        return 0 if rows is None else len(rows.flatten())
+
     def _row_calls(self, name: str) -> pa.Array:
         """A batch becomes a call for each row. One that kept nothing about its rows stays, and matches no row."""
         rows, stored = self.batch_rows(), self._stored_calls(name)

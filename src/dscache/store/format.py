@@ -47,7 +47,7 @@ Legend = dict[str, Json]  # The tables "signatures", "shapes" and "variants", by
 FACTS = "facts"  # A table of the legend that says how the chunk came about, with these entries:
 ALONE = "alone"  # Its rows were computed one at a time.
 AS_ROWS = "as rows"  # It holds the batches of another version, and serves their rows.
-ACCEPTED = "accepted"  # It was carried over: {"from": key, "token": ..., "time": nanoseconds, "change": ...}.
+ACCEPTED = "accepted"  # It was carried over from another version: an `Acceptance`.
 
 
 def short_id(value: object) -> int:
@@ -99,6 +99,21 @@ def load_manifest(body: Json) -> Manifest | None:
         return Manifest(**{**body, "run": run, "reads": reads})
     except (KeyError, TypeError):
         return None
+
+
+class Acceptance(NamedTuple):
+    earlier: str  # The key that the rows were computed under.
+    token: str
+    time: int  # In nanoseconds.
+    change: str
+
+
+def dump_acceptance(acceptance: Acceptance) -> Json:
+    return _pick(acceptance, ("earlier", "token", "time", "change"))
+
+
+def load_acceptance(facts: Json) -> Acceptance | None:
+    return Acceptance(**facts[ACCEPTED]) if ACCEPTED in facts else None
 
 
 def dump_reads(reads: Iterable[Read]) -> str | None:

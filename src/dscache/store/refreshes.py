@@ -7,7 +7,7 @@ import time
 from dscache.store import chunks
 from dscache.store.cache import Version
 from dscache.store.chunks import Chunk
-from dscache.store.format import RunId
+from dscache.store.format import Acceptance, RunId, load_acceptance
 
 
 def begin(version: Version) -> RunId:
@@ -36,3 +36,15 @@ def done_so_far(version: Version, stored: list[Chunk]) -> list[Chunk]:
     """The chunks of an unfinished refresh."""
     since = version.refreshing_since()
     return [chunk for chunk in stored if since is not None and chunk.run.is_refresh and chunk.run.started >= since]
+
+
+def without_undone(version: Version, stored: list[Chunk]) -> list[Chunk]:
+    """A finished refresh undoes every change that was accepted before it."""
+    refreshed = last_finished(version)
+    return [chunk for chunk in stored if not (found := load_acceptance(chunk.facts)) or found.time > refreshed]
+
+
+def acceptances(version: Version) -> list[Acceptance]:
+    """The accepted changes that stand, oldest first."""
+    stored = without_undone(version, list(filter(None, map(chunks.read_chunk, chunks.manifests(version)))))
+    return sorted({found for chunk in stored if (found := load_acceptance(chunk.facts))}, key=lambda found: found.time)

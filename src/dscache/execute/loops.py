@@ -1,0 +1,55 @@
+"""Finding what an async function shares with the event loop of the cell, which stands still while a step runs."""
+
+from __future__ import annotations
+
+import asyncio
+import gc
+import inspect
+from collections.abc import Mapping
+from contextlib import suppress
+from types import FrameType, FunctionType, ModuleType
+from typing import Any
+
+from dscache.code.origin import is_user_function
+
+MOST_OBJECTS = 100_000  # A client's connections lie within a few thousand.
+MOST_ITEMS = 1000  # A larger container holds data.
+
+
+def tied_to_running_loop(function: Any, arguments: Mapping[str, Any]) -> str | None:
+    """The name of something that the function reaches, and that was awaited on the loop of this thread."""
+    try:
+        loop = asyncio.get_running_loop()
+    except RuntimeError:
+        return None
+    seen: set[int] = set()
+    waiting: list[tuple[str, Any]] = [("the function", function), *arguments.items()]
+    for name, value in waiting:
+        if value is loop:
+            return name
+        if id(value) not in seen and len(waiting) < MOST_OBJECTS:
+            seen.add(id(value))
+            waiting += _inside(name, value)
+    return None
+
+
+def _inside(name: str, value: Any) -> list[tuple[str, Any]]:
+    kind = type(value)
+    if kind is FunctionType:
+        with suppress(ValueError):  # A cell of its closure is empty.
+            names = inspect.getclosurevars(value) if is_user_function(value) else None
+            return [*names.nonlocals.items(), *names.globals.items()] if names else []
+    is_shared = issubclass(kind, type | ModuleType | FrameType | FunctionType | asyncio.AbstractEventLoop)
+    if is_shared or kind.__module__.split(".")[0] in ("logging", "ipykernel", "IPython"):
+        return []
+    if kind in (list, tuple, dict, set) and len(value) > MOST_ITEMS:
+        return []
+    return [(name, part) for part in gc.get_referents(value) if gc.is_tracked(part)]
+
+
+def advice(name: str) -> str:
+    return (
+        f"A cell has awaited {name}, which ties such a client's connections to the notebook's event loop. That loop "
+        f"stands still during a step, so its calls would hang or fail. Create {name} anew and do not await it before "
+        "the step. To try a few rows first, use --preview."
+    )

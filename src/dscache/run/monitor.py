@@ -1,0 +1,96 @@
+"""Having calls run, and following them."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from dscache.execute import Execution, Job
+from dscache.execute.job import Receipt
+from dscache.execute.per_row import CannotPair
+from dscache.failures import EARLY_FAILURES, FailureLimit
+from dscache.plan import Plan, match
+from dscache.report import Failure
+from dscache.run.context import Context
+from dscache.run.distinct import in_rounds
+from dscache.run.planning import state_note
+from dscache.run.stored import goes_alone
+from dscache.step import MapStep, Step
+from dscache.store import results
+from dscache.store.format import RowCheck
+from dscache.store.writer import Writer
+
+ONE_AT_A_TIME = (
+    "A batch came back with another count of rows, so the function gets one row at a time. If it returns a column with "
+    "each output's place in the batch, --row-index COLUMN (row_index=) keeps the batches."
+)
+
+
+class Monitor:
+    """Follows running calls: it shows their progress, stores their state, and stops them if too many fail."""
+
+    def __init__(self, context: Context) -> None:
+        step = context.step
+        unit, total = ("part", len(step.calls)) if step.rows is None else ("row", step.rows)
+        self.limit = FailureLimit(step.options.max_failures, total, unit)
+        self._context, self._progress, self._failures = context, context.progress, list[Failure]()
+
+    def execute(self, plan: Plan, writer: Writer) -> Plan:
+        """The plan with every call finished, but for those that were skipped."""
+        step, version = self._context.step, self._context.version
+        if isinstance(step, MapStep) and step.per_row and goes_alone(version, plan.chunks):
+            self._context.note(ONE_AT_A_TIME, urgent=True)
+            step = replace(step, alone=True)
+        try:
+            if isinstance(step, MapStep) and step.options.distinct and not version.state():
+                return in_rounds(step, plan, lambda some: self._execute(step, some, writer, in_order=False))
+            return self._execute(step, plan, writer, in_order=True)
+        except CannotPair:
+            version.mark_rows_checked((version.row_check() or RowCheck())._replace(alone=True))
+            results.forget_all(version)
+            self._context.note("The rows that had been paired with outputs by position are dropped.")
+            self.starts_over(plan := match(step, []))
+            return self.execute(plan, writer)
+
+    def _execute(self, step: Step, plan: Plan, writer: Writer, *, in_order: bool) -> Plan:
+        context, done = self._context, self._progress.done
+        job = Job(step, context.capture.recipe, writer)
+        execution = Execution(job, context.capture, plan, self, context.version.state())
+        self._reuses(plan)
+        try:
+            return execution.run(suspect_state=context.past.had_state(), in_order=in_order)
+        except BaseException:
+            self._progress.done = done + execution.rows_kept()
+            raise
+
+    def _reuses(self, plan: Plan) -> None:
+        self._progress.reused = plan.rows - self._progress.done
+
+    def failures(self) -> tuple[Failure, ...]:
+        splits = [view.split for view in getattr(self._context.step.source, "views", ())] or [None]
+        return tuple(sorted(self._failures, key=lambda failure: (splits.index(failure.split), failure.row)))
+
+    def computed(self, finished: Plan) -> int:
+        """How many of the finished rows this run has paid for."""
+        if self._context.step.rows is None:  # A part that failed has yielded rows too.
+            return finished.rows - self._progress.reused
+        return self._progress.done
+
+    def received(self, receipt: Receipt) -> None:
+        before = len(self._failures)
+        self._failures += receipt.failures
+        self._progress.advance(receipt.rows, len(receipt.failures))
+        for note in receipt.notes:
+            self._context.note(note, urgent=True)
+        if before < EARLY_FAILURES <= len(self._failures) and not self._progress.done:
+            self._context.note(self.limit.early_warning(self._failures), urgent=True)
+        if receipt.failures:
+            self.limit.check(self._failures)
+
+    def found_state(self, names: list[str]) -> None:
+        self._context.version.mark_stateful(names)
+        self._context.note(state_note(names), urgent=True)
+
+    def starts_over(self, reused: Plan) -> None:
+        self._progress.reused = reused.rows
+        if reused.missing.rows == self._context.step.calls.rows:
+            self._progress.done, self._progress.failed, self._failures = 0, 0, []

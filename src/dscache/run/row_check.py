@@ -1,0 +1,141 @@
+"""Checking the statement of `per_row`: a few rows must give the same together as each does alone."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from itertools import chain
+
+import numpy as np
+
+from dscache.code.secrets import error_text
+from dscache.errors import DscacheError
+from dscache.run.context import Context
+from dscache.run.trials import Difference, Rows, difference, outputs, produced, trial
+from dscache.sources.dataset import DatasetSource
+from dscache.step import MapStep
+from dscache.store.format import RowCheck
+from dscache.tables import arrays, hf
+from dscache.tables.view import DatasetView
+
+# Where the tried rows stand by size. These 5 together, each alone, and then 6 of those again make 16 rows at most.
+QUANTILES = (0.5, 0.0, 1.0, 0.25, 0.75)
+SPARE_QUANTILES = (0.4, 0.1, 0.9)  # For when the first rows fail.
+MEASURED_ROWS = 512
+SAMPLES = (
+    "The function gave two results for the same rows, so it samples, and --per-row could not be checked. "
+    "A hit keeps the earlier draws."
+)
+UNCHECKED = "--per-row (per_row=True) has not been checked, since the rows that were tried for it failed."
+
+
+def check_rows(context: Context) -> bool:
+    """Whether the statement is known to hold. It is checked once for a key, and raises if it is false."""
+    step = context.step
+    if not (isinstance(step, MapStep) and step.per_row):
+        return False
+    if context.version.row_check():
+        return True
+    view = max(step.source.views, key=step.called_rows)
+    if step.batch_size == 1 or step.called_rows(view) < 2:
+        return False  # No row has any company yet.
+    context.create_version()
+    for quantiles in (QUANTILES, SPARE_QUANTILES):
+        if check := _Check(context, step, view, _choose(step, view, quantiles)).run():
+            context.version.mark_rows_checked(check)
+            if check.samples:
+                context.note(SAMPLES, urgent=True)
+            return True
+    context.note(UNCHECKED)
+    return False
+
+
+def _choose(step: MapStep, view: DatasetView, quantiles: tuple[float, ...]) -> np.ndarray:
+    rows = np.unique(np.linspace(0, step.called_rows(view) - 1, MEASURED_ROWS).astype(np.int64))
+    by_size = rows[np.argsort(view.sizes(step.options.input_columns or view.features, rows), kind="stable")]
+    quantiles = quantiles[1:3] if step.batch_size == 2 else quantiles[: step.batch_size or None]
+    return np.array(list(dict.fromkeys(by_size[round(share * (len(rows) - 1))] for share in quantiles)))
+
+
+@dataclass(frozen=True)
+class _Tried:
+    """The output rows of a batch and of single rows. None stands for a call that did not finish."""
+
+    together: Rows | None
+    alone: list[Rows | None]
+    error: Exception | None
+
+
+@dataclass(frozen=True)
+class _Check:
+    context: Context
+    step: MapStep
+    view: DatasetView
+    rows: np.ndarray
+
+    def run(self) -> RowCheck | None:
+        """None if the rows fail even together."""
+        tried = self._try(self.rows)
+        if tried.together is None:
+            return None
+        if None in tried.alone:
+            self._refuse_failure(tried.alone.index(None))
+            return None
+        alone = [rows or [] for rows in tried.alone]
+        cannot_pair = not self.step.options.row_index and any(len(rows) != 1 for rows in alone)
+        if (found := difference(tried.together, list(chain.from_iterable(alone)))) is None:
+            return RowCheck(alone=cannot_pair)
+        owner = int(np.searchsorted(arrays.running(list(map(len, alone)))[1:-1], found.row, side="right"))
+        again = self._try(self.rows[[owner]])
+        if again.together is None or again.alone[0] is None:
+            return None
+        if difference(tried.together, again.together) or difference(alone[owner], again.alone[0]):
+            return RowCheck(samples=True, alone=cannot_pair)
+        raise self._refusal(owner, found.describe("in a batch", "alone"), self._fix(found, tried.together))
+
+    def _refuse_failure(self, place: int) -> None:
+        again = self._try(self.rows[[place]])
+        if again.together is not None and again.error:
+            fix = "Make it work for a batch of one row"
+            raise self._refusal(place, f"it works in a batch and raises {error_text(again.error)} alone", fix)
+
+    def _try(self, singles: np.ndarray) -> _Tried:
+        step, lengths = self._selection(np.r_[self.rows, singles]), [len(self.rows), *[1] * len(singles)]
+        bounds = arrays.running(lengths)
+        calls = np.stack([bounds[:-1], bounds[1:]], 1)
+        with trial(self.context, step, calls) as done:
+            found = [outputs(step, done.chunks, call[None], done.scratch, produced(done.chunks)) for call in calls]
+        together, *alone = [None if rows is None else self._without_index(rows) for rows in found]
+        return _Tried(together, alone, done.error)
+
+    def _selection(self, rows: np.ndarray) -> MapStep:
+        """The step on some rows, in batches as they are given. Other splits stay, empty, as they count in the key."""
+        views = []
+        for view in self.step.source.views:
+            chosen = rows.tolist() if view is self.view else []
+            dataset = view.dataset.select(chosen, keep_in_memory=True, new_fingerprint=hf.fingerprint_of(view.dataset))
+            views.append(DatasetView(dataset, view.split))
+        options = replace(self.step.options, drop_last_batch=False, batch_size=None)
+        return replace(self.step, source=DatasetSource(views), options=options, whole_batches=True, numbers=rows)
+
+    def _without_index(self, rows: Rows) -> Rows:
+        name = self.step.options.row_index
+        if not all(isinstance(row.get(name or ""), int) for row in rows):
+            return rows
+        ordered = sorted(rows, key=lambda row: row[name or ""])
+        return [{column: value for column, value in row.items() if column != name} for row in ordered]
+
+    def _fix(self, found: Difference, together: Rows) -> str:
+        places = [row.get(found.column or "") for row in together]
+        if all(type(place) is int for place in places) and found.second == 0 and found.first < len(self.rows):
+            return f"If that column is the row's place in the batch, pass --row-index {found.column} (row_index=)"
+        return (
+            "Padding to the longest row, statistics of the batch and a row's place in it all do this. Pad to a fixed "
+            "length or not at all, and take statistics beforehand"
+        )
+
+    def _refusal(self, place: int, finding: str, fix: str) -> DscacheError:
+        split = f" of {self.view.split}" if self.view.split else ""
+        return DscacheError(
+            f"--per-row (per_row=True) says that the function treats each row on its own, but for row "
+            f"{self.rows[place]}{split}, {finding}. {fix}. Or leave the flag out, and whole batches are reused."
+        )

@@ -1,0 +1,124 @@
+"""Making a few calls only to look at what they give. Nothing of a trial is kept."""
+
+from __future__ import annotations
+
+import reprlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from dscache.assemble import assemble, load
+from dscache.code.secrets import redact
+from dscache.execute import Execution, Job
+from dscache.execute.job import Receipt
+from dscache.execute.outputs import KEEP
+from dscache.execute.refusals import place_of
+from dscache.plan import Plan, match
+from dscache.run.context import Context
+from dscache.run.rounding import same
+from dscache.sources.spans import Spans
+from dscache.step import MapStep, Step
+from dscache.store.cache import Version
+from dscache.store.chunks import Chunk
+from dscache.store.format import KEPT, Shape
+from dscache.store.writer import Writer
+from dscache.tables import hf, media
+from dscache.tables.view import DatasetView
+
+Rows = list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Trial:
+    """The chunks of the calls that finished, and the error of the first that did not."""
+
+    scratch: Version
+    chunks: list[Chunk]
+    error: Exception | None
+
+
+@contextmanager
+def trial(context: Context, step: Step, calls: np.ndarray) -> Iterator[Trial]:
+    step = replace(step, options=replace(step.options, on_error="raise"))
+    with context.version.scratch() as scratch:
+        job, error = Job(step, context.capture.recipe, Writer(scratch)), None
+        try:
+            Execution(job, context.capture, match(step, [], Spans.of(calls)), _Quiet(context), []).run(in_order=False)
+        except Exception as caught:
+            if not place_of(caught):
+                raise
+            error = caught
+        yield Trial(scratch, job.writer.written(), error)
+
+
+@dataclass(frozen=True)
+class _Quiet:
+    context: Context
+
+    def received(self, receipt: Receipt) -> None:
+        self.context.progress.advance()
+
+    def found_state(self, names: list[str]) -> None:
+        self.context.version.mark_stateful(names)
+
+    def starts_over(self, reused: Plan) -> None:
+        """A trial reuses nothing."""
+
+
+def outputs(step: Step, chunks: list[Chunk], calls: np.ndarray, scratch: Version, names: set[str]) -> Rows | None:
+    """Some columns of the output rows of some calls, or None if the chunks lack one of those calls."""
+    plan = match(step, chunks, Spans.of(calls))
+    if len(plan.missing):
+        return None
+    if isinstance(step, MapStep):  # A filter's answers are read as a column.
+        step = replace(step, is_filter=False, options=replace(step.options, row_index=None))
+    layout = assemble(step, plan, scratch).layout
+    views = [DatasetView(dataset) for dataset, split in zip(load(step, layout), layout.splits) if split]
+    return [row for view in views for row in _rows(view, [name for name in view.features if name in names])]
+
+
+def _rows(view: DatasetView, names: list[str]) -> Rows:
+    rows: Rows = [{} for _ in range(view.rows)]
+    for name in names if rows else ():
+        feature = view.features[name]
+        is_json = hf.needs_decoding(feature) and not media.holds(feature)
+        for row, value in zip(rows, view.take(name, np.arange(view.rows)).to_pylist()):
+            row[name] = hf.decode(feature, value) if is_json and value is not None else value
+    return rows
+
+
+def produced(chunks: list[Chunk]) -> set[str]:
+    """The columns that calls have set or deleted."""
+    shapes = [Shape.from_json(shape) for chunk in chunks for shape in chunk.legend["shapes"].values()]
+    names = {key.name for shape in shapes for key in shape.keys if key.variant != KEPT}
+    return names.union(*(shape.deleted for shape in shapes))
+
+
+@dataclass(frozen=True)
+class Difference:
+    row: int  # Among the rows that were compared.
+    column: str | None  # None stands for the count of rows.
+    first: Any
+    second: Any
+
+    def describe(self, first_case: str, second_case: str) -> str:
+        first, second = (redact(reprlib.repr(value)) for value in (self.first, self.second))
+        what = "the count of output rows" if self.column is None else f"the column {self.column!r}"
+        lengths = ""
+        if isinstance(self.first, list) and isinstance(self.second, list) and len(self.first) != len(self.second):
+            lengths = f" (lengths {len(self.first)} and {len(self.second)})"
+        return f"{what} is {first} {first_case} and {second} {second_case}{lengths}"
+
+
+def difference(first: Rows, second: Rows) -> Difference | None:
+    for number, (one, other) in enumerate(zip(first, second)):
+        for name in {**one, **other}:
+            if not same(one.get(name), other.get(name)):
+                is_filter = one.keys() == {KEEP} and isinstance(one[KEEP], bool)
+                return Difference(number, "kept" if is_filter else name, one.get(name), other.get(name))
+    if len(first) != len(second):
+        return Difference(min(len(first), len(second)), None, len(first), len(second))
+    return None
