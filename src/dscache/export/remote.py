@@ -7,27 +7,25 @@ from __future__ import annotations
 
 import json
 import posixpath
-import re
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
-from urllib.parse import parse_qsl, unquote
 
 import pyarrow as pa
 import xxhash
 from fsspec.core import url_to_fs
 
 from dscache import files
-from dscache.code.secrets import is_secret_name, redact
+from dscache.code.secrets import redact
+from dscache.code.urls import secrets_of, shown_url
 from dscache.errors import StorageError
 from dscache.export.places import Place
 from dscache.export.records import Json, Shard
 
 _BLOCK_BYTES = 4 << 20
-_LOGIN = re.compile(r"(?<=://)([^/:@]*:.*|[^/]*)@")  # A secret key may hold a slash.
 
 
 class LocalCopy:
@@ -58,9 +56,9 @@ class LocalCopy:
 
 class RemoteFolder(Place):
     def __init__(self, url: str, storage_options: Mapping[str, Any]) -> None:
-        self.location = _LOGIN.sub("", url).split("?")[0].rstrip("/")
+        self.location = shown_url(url)
         self.name = posixpath.basename(self.location)
-        self._secrets = sorted({*_secrets_of_url(url), *_secrets_of_options(storage_options)}, key=len, reverse=True)
+        self._secrets = secrets_of(url, storage_options)
         self._listings: dict[str, dict[str, int | None]] = {}
         with self._asking():
             self._fs, self._root = url_to_fs(url, **storage_options)
@@ -169,20 +167,3 @@ class RemoteFolder(Place):
                 fix = "Install its fsspec driver, as with `pip install s3fs` or `pip install gcsfs`."
             cause = redact(f"{type(error).__name__}: {error}", self._secrets).rstrip(".: ")
             raise StorageError(f"Cannot save to {self}: {cause}. {fix}") from None
-
-
-def _secrets_of_url(url: str) -> Iterator[str]:
-    address, _, query = url.partition("?")
-    for login in _LOGIN.findall(address):
-        password = login.partition(":")[2] or login
-        yield from filter(None, (login, password, unquote(password)))
-    yield from _secrets_of_options(dict(parse_qsl(query)))
-
-
-def _secrets_of_options(options: Mapping[str, Any], is_secret: bool = False) -> Iterator[str]:
-    for name, value in options.items():
-        hidden = is_secret or is_secret_name(str(name)) or name in ("connection_string", "sig")
-        if isinstance(value, Mapping):
-            yield from _secrets_of_options(value, hidden)
-        elif isinstance(value, str) and value and hidden:
-            yield value

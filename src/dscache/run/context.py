@@ -10,7 +10,7 @@ from dscache.progress import Progress
 from dscache.run.reasons import Past
 from dscache.step import MapStep, Step
 from dscache.step.recipe import function_name
-from dscache.store import locks
+from dscache.store import leases
 from dscache.store.cache import Cache, Version
 
 
@@ -28,7 +28,7 @@ class Context:
 
     def lease(self, version: Version) -> None:
         if not self.read_only:
-            locks.lease(version)
+            leases.lease(version)
 
     def create_version(self) -> None:
         self.lease(self.version)

@@ -22,7 +22,7 @@ from dscache.run.results import alone_on, finish, keep, recall
 from dscache.run.row_check import check_rows
 from dscache.run.verify import verify
 from dscache.step import Step
-from dscache.store import cleanup, refreshes
+from dscache.store import cleanup, leases, refreshes
 from dscache.store.cache import Cache
 from dscache.store.writer import Writer
 
@@ -34,7 +34,7 @@ def run(step: Step) -> list[Dataset]:
     try:
         with unwinding_on_sigterm(), cache.keeping_digests(), new_progress(step) as progress:
             context = describe(step, cache, progress)
-            with scope.in_step():
+            with scope.in_step(), leases.during_step(cache):
                 datasets = MODES[step.options.mode](context)
     except (Exception, KeyboardInterrupt) as error:
         if place_of(error) is not None or isinstance(error, KeyboardInterrupt | DscacheError):

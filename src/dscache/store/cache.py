@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import platformdirs
 
 from dscache import contents
-from dscache.errors import BadType, StorageError
+from dscache.code.urls import shown_url
+from dscache.errors import BadType, BadValue, StorageError
 from dscache.files import listed, read_json, read_sealed, removed_after, temporary_in, write_json, write_sealed, writing
 from dscache.store import format
 from dscache.store.format import FORMAT, KEY, RowCheck
@@ -21,6 +24,7 @@ from dscache.store.format import FORMAT, KEY, RowCheck
 __all__ = ["FORMAT", "KEY", "Cache", "Version", "refuse_newer"]
 
 MARKER = "dscache.json"
+_URL = re.compile(r"[A-Za-z][\w+.-]+:[/:]")  # `Path` leaves one slash of the two. One letter is a drive.
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,7 @@ class Cache:
         folder = cache_dir or os.environ.get("DSCACHE_DIR") or platformdirs.user_cache_dir("dscache", appauthor=False)
         if not isinstance(folder, str | os.PathLike):
             raise BadType(f"cache_dir must be a path, not {type(folder).__name__}.")
-        cache = cls(Path(os.path.abspath(os.path.expanduser(folder))))
+        cache = cls(Path(os.path.abspath(os.path.expanduser(_local(os.fspath(folder))))))
         refuse_newer((read_json(cache.root / MARKER) or {}).get("format"), cache.root, "set DSCACHE_DIR")
         return cache
 
@@ -126,6 +130,18 @@ class Version:
             yield Cache(root).version(self.key)
         finally:
             shutil.rmtree(root, ignore_errors=True)
+
+
+def _local(folder: str) -> str:
+    if folder.startswith("file://"):
+        return unquote(folder.removeprefix("file://"))
+    if _URL.match(folder):
+        url = shown_url(re.sub(r":/+", "://", folder, count=1))
+        raise BadValue(
+            f"The cache must be a local folder, since results are memory-mapped, and {url} is a URL. Leave cache_dir "
+            "and DSCACHE_DIR as they were, and keep a copy there with dscache.set_remote(URL) or DSCACHE_REMOTE."
+        )
+    return folder
 
 
 def refuse_newer(found: object, folder: Path, otherwise: str) -> None:

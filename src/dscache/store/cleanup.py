@@ -2,25 +2,23 @@
 
 from __future__ import annotations
 
-import gc
 import os
 import shutil
-import sys
 import time
 from collections import Counter, defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from dscache.errors import DscacheError, StorageError
 from dscache.files import is_writable, listed
-from dscache.store import history, inventory, locks
+from dscache.store import history, inventory, leases, locks
 from dscache.store.cache import KEY, Cache
-from dscache.store.chunks import read_chunk
+from dscache.store.debris import debris
 from dscache.store.history import Record
 from dscache.store.inventory import Entry
-from dscache.store.streams import is_intact
+from dscache.store.leases import InUse
 from dscache.units import parse_size
 
 STALE_SECONDS = 3600  # A temporary file outside any version has no owner to ask.
@@ -58,9 +56,9 @@ def collect(
     dry_run: bool = False,
 ) -> Sweep:
     """Remove debris, then versions by age, by count for each step, and least recently used first down to a size."""
-    entries, busy, sweep = inventory.entries(cache), _busy(cache), Sweep()
-    debris = {entry.version: inventory.debris(entry.version) for entry in entries if entry.version.key not in busy}
-    loose = {version: sum(map(inventory.size_of, paths)) for version, paths in debris.items()}
+    entries, use, sweep = inventory.entries(cache), leases.in_use(cache), Sweep()
+    leftovers = {entry.version: _unused_debris(entry, use) for entry in entries}
+    loose = {version: sum(map(inventory.size_of, paths)) for version, paths in leftovers.items()}
     total, surplus = sum(entry.size for entry in entries) - sum(loose.values()), _surplus(entries, keep)
     successors, gone = _unfinished_successors(entries), set[str]()
     for entry in _in_order_of_removal(entries, successors):
@@ -69,18 +67,28 @@ def collect(
             continue
         is_old = older_than is not None and time.time() - entry.used > older_than
         if is_old or entry.version.key in surplus or (max_size is not None and total > max_size):
-            if entry.version.key in busy:
+            if entry.version.key in use.keys:
                 sweep.in_use.append(entry)
                 continue
             sweep.removed.append(entry)
             gone.add(entry.version.key)
             total -= entry.size - loose[entry.version]
-            del debris[entry.version]
-    sweep.debris = [path for paths in debris.values() for path in paths]
+            del leftovers[entry.version]
+    sweep.debris = [path for paths in leftovers.values() for path in paths]
     sweep.freed, sweep.left = sum(entry.size for entry in entries) - total, total
     if not dry_run and entries:
         _carry_out(cache, sweep)
     return sweep
+
+
+def _unused_debris(entry: Entry, use: InUse) -> list[Path]:
+    if entry.version.key in use.whole:
+        return []
+    if entry.version.key not in use.keys:
+        return debris(entry)
+    # A process that holds a result may be running a stock step on it, which writes beside it.
+    finished = (path for path in debris(entry) if not inventory.is_stock(path) and not inventory.is_temporary(path))
+    return [path for path in finished if path not in use.files]
 
 
 def _unfinished_successors(entries: list[Entry]) -> dict[str, set[str]]:
@@ -133,23 +141,23 @@ def _refuse_read_only(cache: Cache) -> None:
 def _carry_out(cache: Cache, sweep: Sweep) -> None:
     _refuse_read_only(cache)
     with locks.exclusive(locks.cache_lock(cache)):
-        busy = locks.leased_by_others(cache, tidy=True) | locks.running(cache)
-        for entry in [entry for entry in sweep.removed if entry.version.key in busy]:  # Taken up since we looked.
+        use = leases.in_use(cache, tidy=True)
+        for entry in [entry for entry in sweep.removed if entry.version.key in use.keys]:  # Taken up since we looked.
             sweep.removed.remove(entry)
             sweep.in_use.append(entry)
         for entry in sweep.removed:
             _delete_version(entry, keep_data=False)
-        for path in sweep.debris:
-            if _key_of(cache, path) not in busy and not _has_manifest(path):
-                _delete(path)
-        _tidy(cache, busy)
+        chosen = set(sweep.debris)
+        for entry in inventory.entries(cache):  # A process may have come and gone since, and finished a file.
+            if not chosen.isdisjoint(inventory.own_files(entry.version)):
+                for path in _records_first(chosen.intersection(_unused_debris(entry, use))):
+                    _delete(path)
+        _tidy(cache)
 
 
-def _has_manifest(path: Path) -> bool:
-    """A chunk that was finished by a process that has come and gone since we looked."""
-    chunk = read_chunk(path.with_suffix(".json")) if path.parent.name == "chunks" else None
-    stateful = (path.parent.parent / "state.json").exists()
-    return bool(chunk and not stateful and is_intact(chunk.path, chunk.size, chunk.checksum))
+def _records_first(paths: Iterable[Path]) -> list[Path]:
+    """In this order, a crash in between leaves only debris. `state.json` guards chunks, so it goes last."""
+    return sorted(paths, key=lambda path: (path.name == "state.json", path.suffix != ".json"))
 
 
 def remove(cache: Cache, entries: list[Entry], *, dry_run: bool = False) -> Sweep:
@@ -158,7 +166,7 @@ def remove(cache: Cache, entries: list[Entry], *, dry_run: bool = False) -> Swee
     with locks.exclusive(locks.cache_lock(cache)):
         if running := [entry for entry in entries if entry.version.key in locks.running(cache)]:
             raise DscacheError(f"{running[0].label} is being computed right now. Remove it when that has ended.")
-        busy = _busy(cache)
+        busy = leases.in_use(cache).keys
         sweep = Sweep(list(entries), [entry for entry in entries if entry.version.key in busy])
         sweep.freed = sum(entry.size for entry in entries if entry.version.key not in busy)
         for entry in [] if dry_run else entries:
@@ -168,10 +176,8 @@ def remove(cache: Cache, entries: list[Entry], *, dry_run: bool = False) -> Swee
 
 def _delete_version(entry: Entry, *, keep_data: bool) -> None:
     version = entry.version
-    for path in sorted(
-        inventory.own_files(version), key=lambda path: (path.name == "state.json", path.suffix != ".json")
-    ):
-        if path.suffix == ".json" or not keep_data:  # Manifests first, so that a crash here leaves only debris.
+    for path in _records_first(inventory.own_files(version)):
+        if path.suffix == ".json" or not keep_data:
             _delete(path)
     forget(version.cache, entry.records)
     for folder in (version.chunks, version.results, version.folder):
@@ -184,12 +190,11 @@ def forget(cache: Cache, records: list[Record]) -> None:
         history.forget(cache, record)
 
 
-def _tidy(cache: Cache, busy: set[str]) -> None:
+def _tidy(cache: Cache) -> None:
     """Locks that nobody holds, and temporary files of long ago."""
     for path in listed(cache.root / "locks"):
-        ours = all(map(KEY.fullmatch, path.stem.split("-"))) and path.suffix in (".lock", ".json")
-        if ours and path.name[:32] not in busy and not locks.is_held(path.with_suffix(".lock")):
-            _delete(path)
+        if all(map(KEY.fullmatch, path.stem.split("-"))) and path.suffix in (".lock", ".json"):
+            locks.clear(path.with_suffix(".lock"))
     for folder in (cache.root, cache.digests, cache.root / "locks", cache.root / "live", *listed(cache.root / "steps")):
         for path in filter(inventory.is_temporary, listed(folder)):
             with suppress(OSError):
@@ -202,19 +207,3 @@ def _delete(path: Path) -> None:
         shutil.rmtree(path, ignore_errors=True)
     with suppress(OSError):
         path.unlink()
-
-
-def _key_of(cache: Cache, path: Path) -> str | None:
-    recipes = cache.root / "recipes"
-    return path.relative_to(recipes).parts[0] if path.is_relative_to(recipes) else None
-
-
-def _busy(cache: Cache) -> set[str]:
-    """The keys that live processes use. For this one, that is what its datasets still have mapped."""
-    busy = locks.leased_by_others(cache) | locks.running(cache)
-    if tables := sys.modules.get("datasets.table"):
-        gc.collect()
-        mapped = {found.path for found in gc.get_objects() if type(found) is tables.MemoryMappedTable and vars(found)}
-        real = Cache(cache.root.resolve())
-        busy.update(filter(None, (_key_of(real, Path(path).resolve()) for path in mapped)))
-    return busy

@@ -1,4 +1,4 @@
-"""What a cache folder holds: versions with their steps and sizes, debris, and damage."""
+"""What a cache folder holds: versions with their steps and sizes, and damage."""
 
 from __future__ import annotations
 
@@ -11,15 +11,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dscache.contents import checksum
-from dscache.files import TEMPORARY, listed, modified, read_sealed
-from dscache.store import chunks, history
+from dscache.files import TEMPORARY, listed, read_sealed
+from dscache.store import history
 from dscache.store.cache import KEY, Cache, Version
 from dscache.store.format import CHUNK_NAME
 from dscache.store.history import Record
-from dscache.store.streams import is_intact
 
-KEPT_RESULTS = 8  # Older layouts of a version go with the debris. They can be assembled again without a call.
-_FACTS = ("recipe.json", "state.json", "refresh.json", "rows.json")
+FACT_FILES = ("recipe.json", "state.json", "refresh.json", "rows.json")
 _STOCK = re.compile(r"cache-[\w.-]+\.arrow|tmp[a-z0-9_]{8}")
 
 
@@ -67,7 +65,7 @@ def is_temporary(path: Path) -> bool:
     return path.suffix == TEMPORARY and bool(KEY.fullmatch(path.stem))
 
 
-def _is_stock(path: Path) -> bool:
+def is_stock(path: Path) -> bool:
     """Written by `datasets` for a step that followed one of ours."""
     return bool(_STOCK.fullmatch(path.name))
 
@@ -76,27 +74,13 @@ def own_files(version: Version) -> list[Path]:
     """Only files with the names that we give. Nothing else is ever counted or removed."""
     if any(folder.is_symlink() for folder in (version.folder, version.chunks, version.results)):
         return []
-    files = [path for path in listed(version.folder) if path.name in _FACTS or is_temporary(path)]
+    files = [path for path in listed(version.folder) if path.name in FACT_FILES or is_temporary(path)]
     for folder, name in ((version.chunks, CHUNK_NAME), (version.results, KEY)):
         for path in listed(folder):
             ours = path.suffix in (".arrow", ".json") and name.fullmatch(path.stem)
-            if ours or is_temporary(path) or _is_stock(path):
+            if ours or is_temporary(path) or is_stock(path):
                 files.append(path)
     return files
-
-
-def debris(version: Version) -> list[Path]:
-    """What no hit needs: the remains of crashes, damaged chunks, old layouts, and the files of stock steps."""
-    needed = {version.folder / name for name in _FACTS}
-    if not version.state():
-        for chunk in chunks.load_chunks(version)[0]:
-            needed |= {chunk.path, chunk.manifest}
-        results = [path for path in listed(version.results) if path.suffix == ".json"]
-        for path in sorted(results, key=modified)[-KEPT_RESULTS:]:
-            files = [(version.folder / name, *rest) for name, *rest in (read_sealed(path) or {}).get("files", [])]
-            if read_sealed(path) and all(is_intact(*file) for file in files):  # type: ignore[call-arg, arg-type, unused-ignore]
-                needed |= {path, *(file[0] for file in files)}
-    return [path for path in own_files(version) if path not in needed]
 
 
 def damage(version: Version) -> Iterator[tuple[Path, str]]:
@@ -106,7 +90,7 @@ def damage(version: Version) -> Iterator[tuple[Path, str]]:
             yield path, "does not match its seal"
         elif path.suffix == ".json" and path.parent == version.chunks and not path.with_suffix(".arrow").exists():
             yield path.with_suffix(".arrow"), "is missing"
-        elif path.suffix == ".arrow" and not _is_stock(path) and _checksum(path) not in (path.stem[-32:], None):
+        elif path.suffix == ".arrow" and not is_stock(path) and _checksum(path) not in (path.stem[-32:], None):
             with suppress(OSError):
                 os.utime(path)  # Damage from the disk itself leaves the stamp as it was, and the stamp is trusted.
             yield path, "does not match its checksum"

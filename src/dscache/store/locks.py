@@ -1,76 +1,147 @@
-"""Who is computing what, and which recipes live processes use. The system frees a lock when its holder dies."""
+"""Who is computing what. A lock is an open file, so the system frees it when its holder closes it or dies.
+
+Python code that releases a lock can be interrupted before its first line. Closing a file at the end of a `with` block
+runs no Python code, which is why this module hands out plain files and not the objects of a lock library.
+"""
 
 from __future__ import annotations
 
-import atexit
+import io
 import os
 import socket
-import threading
-import uuid
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+import sys
+import time
+import weakref
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
+from dscache.errors import StorageError
 from dscache.files import listed, read_json, write_json
-from dscache.store.cache import KEY, Cache, Version
+from dscache.store.cache import Cache, Version
 
-_UNAVAILABLE = (OSError, NotImplementedError)  # A read-only folder, or a file system without locks.
+POLL_SECONDS = 0.02
+NOTICE_SECONDS = 0.25  # A shorter wait is not worth a message.
+BRIEF_SECONDS = 30.0  # For locks that are held for moments. After this long, the holder is suspended or stuck.
+_held: weakref.WeakSet[io.FileIO] = weakref.WeakSet()
+
+if sys.platform == "win32":
+    import msvcrt
+
+    def _lock(file: io.FileIO, *, shared: bool) -> None:
+        msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
+
+else:
+    import fcntl
+
+    def _lock(file: io.FileIO, *, shared: bool) -> None:
+        fcntl.flock(file.fileno(), (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+
+    def _close_inherited() -> None:
+        """A forked child would keep its parent's locks held, also after the parent has died."""
+        for file in list(_held):
+            file.close()
+
+    os.register_at_fork(after_in_child=_close_inherited)
 
 
-@contextmanager
-def exclusive(path: Path, on_wait: Callable[[str], None] | None = None) -> Iterator[None]:
-    """Hold a lock, and tell `on_wait` who has it meanwhile. Where there are no locks, work is at worst done twice."""
-    lock, holder = FileLock(path, thread_local=False), path.with_suffix(".json")
+def exclusive(path: Path, on_wait: Callable[[str], None] | None = None) -> AbstractContextManager[object]:
+    """Take a lock for a `with` block. Where there are no locks, the block runs anyway: at worst, work is done twice.
+
+    With `on_wait`, this waits for as long as the holder lives, and says who that is. Without, the wait is brief.
+    """
+    file, started = None, time.monotonic()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        while not _acquire_in_place(lock):
-            if on_wait and (found := read_json(holder)):
-                on_wait(f"process {found.get('pid')} on {found.get('host')}")
+        while not (file := take(path)):
+            _wait(path, time.monotonic() - started, on_wait)
+        weakref.finalize(file, _clear_in, os.getpid(), path)
         if on_wait:
-            write_json(holder, {"pid": os.getpid(), "host": socket.gethostname()}, sync=False)
-    except _UNAVAILABLE:
-        pass
+            with suppress(OSError):
+                write_json(path.with_suffix(".json"), holder(), sync=False)
+        return file
+    except BaseException as error:
+        if file:
+            file.close()
+        if isinstance(error, StorageError) or not isinstance(error, OSError):
+            raise
+    _remove(path)
+    return nullcontext()
+
+
+def _wait(path: Path, waited: float, on_wait: Callable[[str], None] | None) -> None:
+    if on_wait is None and waited > BRIEF_SECONDS:
+        raise StorageError(f"Another process holds {path} and does not let go. Resume or end it, and try again.")
+    if on_wait and waited > NOTICE_SECONDS and (found := read_json(path.with_suffix(".json"))):
+        on_wait(f"process {found.get('pid')} on {found.get('host')}")
+    time.sleep(POLL_SECONDS)
+
+
+def holder() -> dict[str, object]:
+    return {"pid": os.getpid(), "host": socket.gethostname()}
+
+
+def take(path: Path) -> io.FileIO | None:
+    """The locked file, or None if someone else has it. Raises OSError if the folder is read-only or has no locks."""
+    file = None
     try:
-        yield
-    finally:
-        if lock.is_locked:
-            if on_wait:
-                _remove(holder)
-            _remove(path)
-            lock.release()
+        file = io.FileIO(path, "a")
+        _held.add(file)
+        if _try_lock(file, shared=False) and _is_at(file, path):
+            return file
+        file.close()
+        return None
+    except BaseException:
+        if file:
+            file.close()
+        raise
 
 
-def _acquire_in_place(lock: FileLock) -> bool:
-    """A lock on a file that its last holder has removed would exclude nobody."""
-    with open(lock.lock_file, "a") as witness:
-        if not _acquire(lock, 0.25):
-            return False
-        with suppress(FileNotFoundError):
-            if os.path.samestat(os.fstat(witness.fileno()), os.stat(lock.lock_file)):
-                return True
-    lock.release()
-    return False
-
-
-def _acquire(lock: FileLock, seconds: float) -> bool:
+def _try_lock(file: io.FileIO, *, shared: bool) -> bool:
     try:
-        lock.acquire(timeout=seconds, poll_interval=0.02)
-    except Timeout:
+        _lock(file, shared=shared)
+    except (BlockingIOError, PermissionError):
         return False
     return True
 
 
-def is_held(path: Path) -> bool:
-    lock = FileLock(path, thread_local=False)
+def _is_at(file: io.FileIO, path: Path) -> bool:
+    """A lock on a file that its last holder has removed would exclude nobody."""
     try:
-        if not _acquire(lock, 0):
-            return True
-    except _UNAVAILABLE:
-        return True
-    lock.release()
-    return False
+        return os.path.samestat(os.fstat(file.fileno()), os.stat(path))
+    except FileNotFoundError:
+        return False
+
+
+def is_held(path: Path) -> bool | None:
+    """None if there is no telling, as on a file system without locks."""
+    try:
+        with io.FileIO(path) as file:
+            return not _try_lock(file, shared=True)
+    except FileNotFoundError:
+        return False
+    except OSError:
+        return None
+
+
+def clear(path: Path) -> None:
+    """Remove a lock's files, unless someone holds it."""
+    with suppress(OSError), take(path) or nullcontext() as file:
+        if file:
+            _remove(path.with_suffix(".json"))
+            if sys.platform == "win32":
+                file.close()  # Windows removes only a file that nobody has open, which is just as safe.
+            _remove(path)
+
+
+def _clear_in(process: int, path: Path) -> None:
+    if process == os.getpid() and path.exists():
+        clear(path)
+
+
+def _remove(path: Path) -> None:
+    with suppress(OSError):
+        path.unlink()
 
 
 def step_lock(version: Version, identity: str) -> Path:
@@ -87,61 +158,3 @@ def running(cache: Cache) -> set[str]:
 def cache_lock(cache: Cache) -> Path:
     """Held while a lease grows and while files are removed, so that neither overtakes the other."""
     return cache.root / "locks" / "store.lock"
-
-
-class _Lease:
-    def __init__(self, cache: Cache) -> None:
-        self.path = cache.root / "live" / f"{uuid.uuid4().hex}.json"
-        self.keys: set[str] = set()
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        self.lock = FileLock(self.path.with_suffix(".lock"), thread_local=False)
-        self.lock.acquire(timeout=5)
-        atexit.register(self._end, os.getpid())
-
-    def write(self, keys: set[str]) -> None:
-        write_json(self.path, {"keys": sorted(keys)}, sync=False)
-        self.keys = keys
-
-    def _end(self, owner: int) -> None:
-        if owner == os.getpid():
-            _remove(self.path)
-            self.lock.release()
-            _remove(self.path.with_suffix(".lock"))
-
-
-_leases: dict[tuple[int, Cache], _Lease] = {}
-_guard = threading.Lock()
-
-
-def _own(cache: Cache) -> _Lease | None:
-    lease = _leases.get((os.getpid(), cache))
-    return lease if lease and lease.path.exists() else None
-
-
-def lease(version: Version) -> None:
-    """Keep clean-up in other processes away from a recipe's files for as long as this process lives."""
-    own = _own(version.cache)
-    if own and version.key in own.keys:
-        return
-    with _guard, suppress(*_UNAVAILABLE), exclusive(cache_lock(version.cache)):
-        own = _leases[os.getpid(), version.cache] = _own(version.cache) or _Lease(version.cache)
-        own.write(own.keys | {version.key})
-
-
-def leased_by_others(cache: Cache, *, tidy: bool = False) -> set[str]:
-    """The keys that other live processes use. `tidy` removes the leases of dead ones."""
-    own, keys = _own(cache), set()
-    for path in listed(cache.root / "live"):
-        if path.suffix != ".json" or not KEY.fullmatch(path.stem) or (own and path == own.path):
-            continue
-        if is_held(path.with_suffix(".lock")):
-            keys.update((read_json(path) or {}).get("keys", ()))
-        elif tidy:
-            _remove(path)
-            _remove(path.with_suffix(".lock"))
-    return keys
-
-
-def _remove(path: Path) -> None:
-    with suppress(OSError):
-        path.unlink()

@@ -7,7 +7,7 @@ from itertools import groupby
 
 import numpy as np
 
-from dscache.store import locks
+from dscache.store import leases, locks
 from dscache.store.cache import Version
 from dscache.store.chunks import Chunk, write_chunk
 from dscache.tables import arrays
@@ -39,7 +39,7 @@ def _merge(version: Version, chunks: list[Chunk]) -> Chunk:
     with suppress(OSError), locks.exclusive(locks.cache_lock(version.cache)):
         for chunk in chunks:
             chunk.manifest.unlink()
-        if version.key not in locks.leased_by_others(version.cache):  # Otherwise they are left to clean-up.
+        if version.key not in leases.of_others(version.cache).keys:  # Otherwise they are left to clean-up.
             for chunk in chunks:
                 chunk.path.unlink()
     return merged

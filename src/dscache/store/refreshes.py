@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import time
+from collections import defaultdict
+
+import numpy as np
 
 from dscache.store import chunks
 from dscache.store.cache import Version
 from dscache.store.chunks import Chunk
-from dscache.store.format import Acceptance, RunId, load_acceptance
+from dscache.store.format import HALVED, Acceptance, RunId, load_acceptance
 
 
 def begin(version: Version) -> RunId:
@@ -30,6 +33,40 @@ def is_half_done(version: Version) -> bool:
     """Whether an unfinished refresh has earlier calls to replace."""
     since = version.refreshing_since()
     return since is not None and any(run.started < since for run in chunks.runs(version))
+
+
+def replaced(stored: list[Chunk], finished: int) -> list[Chunk]:
+    """The chunks whose every call a later refresh has made again. `finished` is when the last finished one began."""
+    by_run = defaultdict(list)
+    for chunk in stored if finished else ():
+        by_run[chunk.run].append(chunk)
+    found, renewed = [], np.empty(0, np.uint64)
+    for run in sorted(by_run, key=lambda run: (not run.is_refresh, -run.started)):
+        if run.started > finished and run.is_refresh:
+            continue
+        own = np.concatenate([_finished_calls(chunk) for chunk in by_run[run]])
+        digests, counts = np.unique(own, return_counts=True)
+        # Equal calls each keep a result of their own, so it takes as many new ones to replace them.
+        left = digests[counts > _count_in(renewed, digests)]
+        found += [chunk for chunk in by_run[run] if _is_within(chunk, renewed, left)]
+        if run.is_refresh:
+            renewed = np.sort(np.concatenate([renewed, own[np.isin(own, left)]]))
+    return found
+
+
+def _is_within(chunk: Chunk, renewed: np.ndarray, left: np.ndarray) -> bool:
+    digests = chunk.calls("low").to_numpy()[chunk.calls("outputs").to_numpy() != HALVED]
+    return len(digests) > 0 and bool(_count_in(renewed, digests).all() and not _count_in(left, digests).any())
+
+
+def _count_in(ordered: np.ndarray, digests: np.ndarray) -> np.ndarray:
+    return np.asarray(np.searchsorted(ordered, digests, "right") - np.searchsorted(ordered, digests))
+
+
+def _finished_calls(chunk: Chunk) -> np.ndarray:
+    """Half the digest of each finished call. Of a generator's part, only the last buffer counts."""
+    is_finished = (chunk.calls("length").to_numpy() > 0) & (chunk.calls("outputs").to_numpy() != HALVED)
+    return np.asarray(chunk.calls("low").to_numpy()[is_finished])
 
 
 def done_so_far(version: Version, stored: list[Chunk]) -> list[Chunk]:

@@ -1,0 +1,53 @@
+"""The files of a version that no hit needs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from dscache.files import listed, modified, read_sealed
+from dscache.store import chunks, format, inventory, refreshes
+from dscache.store.cache import Version
+from dscache.store.format import ResultRecord
+from dscache.store.inventory import Entry
+from dscache.store.streams import is_intact
+
+# A layout that goes can be assembled again without a call.
+KEPT_LAYOUTS = 8
+SMALL_COPY_BYTES = 64 << 10  # A layout with more of its own stays only while it is a step's latest result.
+
+
+def debris(entry: Entry) -> list[Path]:
+    """The remains of crashes, damaged and replaced chunks, old layouts, and the files of stock steps."""
+    version = entry.version
+    needed = {version.folder / name for name in inventory.FACT_FILES}
+    if not version.state():
+        sound = chunks.load_chunks(version)[0]
+        replaced = {chunk.stem for chunk in refreshes.replaced(sound, refreshes.last_finished(version))}
+        needed |= {path for chunk in sound if chunk.stem not in replaced for path in (chunk.path, chunk.manifest)}
+        for files in _wanted_layouts(entry):
+            if all(path in needed for path in files if path.parent == version.chunks):
+                needed.update(files)
+    return [path for path in inventory.own_files(version) if path not in needed]
+
+
+def _wanted_layouts(entry: Entry) -> Iterator[list[Path]]:
+    """The record and the files of each."""
+    version, latest = entry.version, [record.fingerprints for record in entry.records]
+    paths = sorted((path for path in listed(version.results) if path.suffix == ".json"), key=modified, reverse=True)
+    for age, path in enumerate(paths):
+        if not (body := read_sealed(path)):
+            continue
+        record = format.load_result(body)
+        is_latest = [split.fingerprint if split else "" for split in record.splits] in latest
+        is_cheap = age < KEPT_LAYOUTS and _own_bytes(record) < SMALL_COPY_BYTES
+        if (is_latest or is_cheap) and _is_sound(version, record):
+            yield [path, *(version.folder / name for name, _, _ in record.files)]
+
+
+def _own_bytes(record: ResultRecord) -> int:
+    return sum(size for name, size, _ in record.files if name.startswith("results/"))
+
+
+def _is_sound(version: Version, record: ResultRecord) -> bool:
+    return all(is_intact(version.folder / name, size, checksum) for name, size, checksum in record.files)
