@@ -20,7 +20,7 @@ from dscache.store import locks, refreshes, results
 from dscache.store.results import Result
 
 
-def alone_on(context: Context) -> AbstractContextManager[None]:
+def alone_on(context: Context) -> AbstractContextManager[object]:
     """Wait for any other process that is computing this step on this input."""
 
     def on_wait(holder: str) -> None:

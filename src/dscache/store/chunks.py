@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from dscache.files import listed, read_sealed, removed_after, temporary_in, write_sealed, writing
+from dscache.files import read_sealed, removed_after, temporary_in, write_sealed, writing
 from dscache.observe.reads import Read
 from dscache.store import format
 from dscache.store.cache import Version
@@ -177,13 +177,27 @@ def copy_chunk(chunk: Chunk, version: Version, run: RunId) -> Chunk:
 
 
 def manifests(version: Version) -> list[Path]:
-    return [path for path in listed(version.chunks) if path.suffix == ".json" and CHUNK_NAME.fullmatch(path.stem)]
+    return [version.chunks / f"{stem}.json" for stem in stems(version)]
+
+
+def stems(version: Version) -> list[str]:
+    """The names of the chunks that have a manifest. Every hit asks for them, so no paths are made."""
+    try:
+        names = sorted(os.listdir(version.chunks))
+    except OSError:
+        return []
+    found = (name.removesuffix(".json") for name in names if name.endswith(".json"))
+    return list(filter(CHUNK_NAME.fullmatch, found))
 
 
 def runs(version: Version) -> set[RunId]:
     """The runs that have written chunks, from the names of the files alone."""
-    names = (path.stem.split("-") for path in manifests(version))
-    return {RunId(int(started), kind == "refresh") for kind, started, _ in names}
+    return set(map(run_of, stems(version)))
+
+
+def run_of(stem: str) -> RunId:
+    kind, started, _ = stem.split("-")
+    return RunId(int(started), kind == "refresh")
 
 
 def read_chunk(path: Path) -> Chunk | None:
@@ -201,10 +215,10 @@ def load_chunks(version: Version) -> tuple[list[Chunk], int]:
         elif manifest.exists():  # Otherwise it has just been merged.
             damaged += 1
     since = version.refreshing_since()
-    return sorted(sound, key=lambda chunk: _precedence(chunk.run, since)), damaged
+    return sorted(sound, key=lambda chunk: precedence(chunk.run, since)), damaged
 
 
-def _precedence(run: RunId, refreshing_since: int | None) -> tuple[int, int]:
+def precedence(run: RunId, refreshing_since: int | None) -> tuple[int, int]:
     """Finished refreshes come first, the newest leading. Then other runs, oldest first. An unfinished one is last."""
     if not run.is_refresh:
         return 1, run.started

@@ -7,8 +7,6 @@ from pathlib import Path
 
 from dscache.files import listed, modified, read_sealed
 from dscache.store import chunks, format, inventory, refreshes
-from dscache.store.cache import Version
-from dscache.store.format import ResultRecord
 from dscache.store.inventory import Entry
 from dscache.store.streams import is_intact
 
@@ -33,21 +31,13 @@ def debris(entry: Entry) -> list[Path]:
 
 def _wanted_layouts(entry: Entry) -> Iterator[list[Path]]:
     """The record and the files of each."""
-    version, latest = entry.version, [record.fingerprints for record in entry.records]
+    version, latest = entry.version, [record.fingerprints for record in entry.records if record.finished]
     paths = sorted((path for path in listed(version.results) if path.suffix == ".json"), key=modified, reverse=True)
     for age, path in enumerate(paths):
         if not (body := read_sealed(path)):
             continue
-        record = format.load_result(body)
-        is_latest = [split.fingerprint if split else "" for split in record.splits] in latest
-        is_cheap = age < KEPT_LAYOUTS and _own_bytes(record) < SMALL_COPY_BYTES
-        if (is_latest or is_cheap) and _is_sound(version, record):
-            yield [path, *(version.folder / name for name, _, _ in record.files)]
-
-
-def _own_bytes(record: ResultRecord) -> int:
-    return sum(size for name, size, _ in record.files if name.startswith("results/"))
-
-
-def _is_sound(version: Version, record: ResultRecord) -> bool:
-    return all(is_intact(version.folder / name, size, checksum) for name, size, checksum in record.files)
+        files, fingerprints = format.load_result_outline(body)
+        own_bytes = sum(size for name, size, _ in files if name.startswith("results/"))
+        is_wanted = fingerprints in latest or (age < KEPT_LAYOUTS and own_bytes < SMALL_COPY_BYTES)
+        if is_wanted and all(is_intact(version.folder / name, size, checksum) for name, size, checksum in files):
+            yield [path, *(version.folder / name for name, _, _ in files)]

@@ -251,6 +251,11 @@ def load_result(body: Json) -> ResultRecord:
     return ResultRecord(splits, body["files"], body["notes"], reads, body["rows"], body["seconds"])
 
 
+def load_result_outline(body: Json) -> tuple[list[tuple[str, int, str]], list[str]]:
+    """Of any record in `results/`: its files, and the fingerprints of its splits as history has them."""
+    return body.get("files", []), [table["fingerprint"] if table else "" for table in body.get("tables", [])]
+
+
 def _load_split(table: Json) -> SplitLayout:
     columns = {name: [Extent(*extent) for extent in extents] for name, extents in table["columns"].items()}
     return SplitLayout(table["features"], columns, table["fingerprint"], table["indices"], table["copies"])

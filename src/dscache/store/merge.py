@@ -14,6 +14,7 @@ from dscache.tables import arrays
 
 SMALL_BYTES = 16 << 20
 MOST_SMALL = 64
+ROW_BYTES = 64  # The least that a row counts for. Calls take far more memory to merge than disk to keep.
 
 
 def merge_small(version: Version, chunks: list[Chunk]) -> list[Chunk]:
@@ -25,13 +26,17 @@ def merge_small(version: Version, chunks: list[Chunk]) -> list[Chunk]:
         chunks, lambda chunk: (_is_small(chunk), chunk.reads, chunk.use_json, chunk.facts)
     ):
         run = list(members)
-        for cut in arrays.cuts(np.array([chunk.size for chunk in run]), 2 * SMALL_BYTES if small else 1):
+        for cut in arrays.cuts(np.array(list(map(_weight, run))), 2 * SMALL_BYTES if small else 1):
             merged.append(run[cut.start] if cut.stop - cut.start == 1 else _merge(version, run[cut]))
     return merged
 
 
+def _weight(chunk: Chunk) -> int:
+    return max(chunk.size, ROW_BYTES * chunk.rows)
+
+
 def _is_small(chunk: Chunk) -> bool:
-    return chunk.size < SMALL_BYTES and len(chunk.legend["variants"]) < 32
+    return _weight(chunk) < SMALL_BYTES and len(chunk.legend["variants"]) < 32
 
 
 def _merge(version: Version, chunks: list[Chunk]) -> Chunk:
