@@ -119,7 +119,7 @@ def test_ipython_still_has_the_private_names_that_dscache_uses(shell):
 def test_autoreload_still_patches_functions_where_dscache_looks():
     if IPython.version_info < (9,):
         pytest.skip("autoreload patches single functions from IPython 9 on")
-    advice = f"IPython {IPython.__version__} has changed autoreload. Adapt `autoreloaded_file` in {SHELL}."
+    advice = f"IPython {IPython.__version__} has changed autoreload. Adapt `autoreloaded_module` in {SHELL}."
     assert has("IPython.extensions.deduperreload.deduperreload", ["DeduperReloader"]), advice
     methods = vars(pkgutil.resolve_name("IPython.extensions.deduperreload.deduperreload.DeduperReloader")).values()
     codes = [method.__code__ for method in methods if hasattr(method, "__code__")]

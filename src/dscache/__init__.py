@@ -41,7 +41,7 @@ __all__ = [
     "save_to_disk",
 ]
 
-_modules.patchers.append(_shell.autoreloaded_file)  # Also in a notebook that never loads the extension.
+_modules.patchers.append(_shell.autoreloaded_module)  # Also in a notebook that never loads the extension.
 
 # Importing `datasets` takes a second, which `%load_ext` and the command line should not wait for.
 _HOMES = {

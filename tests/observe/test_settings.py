@@ -8,7 +8,7 @@ import pytest
 from support import last, numbers
 
 from dscache import cached_map
-from dscache.observe.hooks import observe, watching
+from dscache.observe.hooks import observe
 from dscache.observe.reads import holds
 
 
@@ -101,7 +101,7 @@ def test_a_variable_that_the_function_loads_holds_until_the_file_or_the_shell_sa
     dotenv = pytest.importorskip("dotenv")
 
     def in_a_new_process(**variables):
-        with mock.patch.dict(os.environ, variables), watching():
+        with mock.patch.dict(os.environ, variables):
             birds = cached_map(numbers(3), lambda row: {"out": dotenv.load_dotenv(".env") and os.environ["BIRD"]})
         return birds["out"][0], last().status
 

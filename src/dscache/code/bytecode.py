@@ -18,6 +18,8 @@ from dscache.code.source import nested
 
 SHIPPED = "__dscache_modules__"  # In a worker, the key in a function's builtins of the modules that came with it.
 Op = tuple[str, Any]
+_STORES = ("STORE_NAME", "STORE_GLOBAL", "STORE_FAST", "STORE_DEREF")
+_ENDS = ("STORE_", "POP_", "RETURN_", "UNPACK_", "PRINT_EXPR", "FOR_ITER", "YIELD_")  # Each uses a result up.
 
 
 class Access(NamedTuple):
@@ -90,10 +92,16 @@ def _strings(value: Any) -> list[str]:
 
 def _scopes(code: CodeType, free: frozenset[str]) -> Iterator[tuple[list[Op], frozenset[str]]]:
     """The instructions of each nested scope, with the names that there mean the outermost closure's cells."""
-    yield [op for instruction in dis.get_instructions(code) for op in _plain(instruction)], free
+    yield _ops(code), free
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _scopes(constant, free & set(constant.co_freevars))
+
+
+def _ops(code: CodeType, after: int = -1) -> list[Op]:
+    """The instructions past an offset. Everything in this file reads bytecode through here."""
+    instructions = (instruction for instruction in dis.get_instructions(code) if instruction.offset > after)
+    return [op for instruction in instructions for op in _plain(instruction)]
 
 
 def _plain(instruction: dis.Instruction) -> list[Op]:
@@ -101,7 +109,9 @@ def _plain(instruction: dis.Instruction) -> list[Op]:
     name, value = instruction.opname, instruction.argval
     if name in ("EXTENDED_ARG", "NOP"):
         return []
-    if "FAST" in name and isinstance(value, tuple):
+    if instruction.opcode in dis.hasjrel or instruction.opcode in dis.hasjabs:
+        return [("JUMP", name)]
+    if "FAST" in name and isinstance(value, tuple):  # Two instructions in one.
         return [(name.split("_")[0] + "_FAST", value[0]), ("LOAD_FAST" if "_LOAD" in name else "STORE_FAST", value[1])]
     if name.startswith("LOAD_FAST"):
         return [("LOAD_FAST", value)]
@@ -122,7 +132,8 @@ def _find_imports(ops: list[Op], aliases: dict[str, set[Chain]], imports: set[st
             last = Chain("import", module if listed else module.partition(".")[0])
         elif op == "IMPORT_FROM":
             last = Chain("import", module, (Access(value),) if listed else ())
-            imports.update([module + "." * (not module.endswith(".")) + value] if listed else [])
+            if listed:  # The name may be that of a module inside.
+                imports.add(f"{module}{value}" if module.endswith(".") else f"{module}.{value}")
         elif op.startswith("STORE_") and last.root:
             aliases.setdefault(value, set()).add(last)
             last = Chain("import", "")
@@ -204,31 +215,23 @@ def only_subscripts(code: CodeType) -> tuple[str, ...]:
     """The names in `row["name"]`, if the row has no other use and each name is first read before any branch."""
     if not code.co_argcount or {"locals", "vars", "eval", "exec", "query", "breakpoint"} & set(code.co_names):
         return ()
-    row, names, branched = code.co_varnames[0], dict[str, None](), False
-    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
-    for step, key, action in zip(steps, [*steps[1:], None], [*steps[2:], None, None]):
-        branched |= step.opcode in dis.hasjrel or step.opcode in dis.hasjabs
-        variables = step.argval if isinstance(step.argval, tuple) else (step.argval,)
-        if step.opname == "LOAD_CONST" or row not in variables:
-            continue
-        loaded = re.search(r"LOAD_FAST(_BORROW|_CHECK)?$", step.opname) and row not in variables[:-1]
-        subscript = action and (action.opname == "BINARY_SUBSCR" or action.argrepr == "[]")
-        if not (loaded and subscript and key and key.opname == "LOAD_CONST" and isinstance(key.argval, str)):
-            return ()
-        if branched and key.argval not in names:
-            return ()
-        names[key.argval] = None
+    row, ops = code.co_varnames[0], _ops(code)
+    names, branched = dict[str, None](), False
+    for index, (op, value) in enumerate(ops):
+        branched |= op == "JUMP"
+        if op.endswith("_FAST") and value == row:
+            first = _steps(ops, index + 1)[:1] if op == "LOAD_FAST" else ()
+            if not first or not first[0].is_item or (branched and first[0].key not in names):
+                return ()
+            names[first[0].key] = None
     return () if row in code.co_cellvars else tuple(names)
-
-
-_STORES = ("STORE_NAME", "STORE_GLOBAL", "STORE_FAST", "STORE_DEREF")
-_ENDS = ("STORE_", "POP_", "RETURN_", "UNPACK_", "PRINT_EXPR", "FOR_ITER", "YIELD_")
 
 
 def assigned_name(frame: FrameType) -> str | None:
     """The variable that will take the result of the call that a frame is making."""
-    for instruction in dis.get_instructions(frame.f_code):
-        if instruction.offset > frame.f_lasti and instruction.opname.startswith(_ENDS):
-            name = instruction.argval[0] if isinstance(instruction.argval, tuple) else instruction.argval
-            return str(name) if instruction.opname.startswith(_STORES) and name.isidentifier() else None
+    for op, value in _ops(frame.f_code, after=frame.f_lasti):
+        if op in _STORES:
+            return str(value) if value.isidentifier() else None
+        if (value if op == "JUMP" else op).startswith(_ENDS):
+            return None
     return None

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import ast
-import graphlib
-import importlib
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, Literal
@@ -16,8 +14,6 @@ from weakref import WeakSet
 
 from dscache import contents
 from dscache.code import origin, source
-from dscache.code.bytecode import absolute
-from dscache.errors import DscacheError
 from dscache.muting import unobserved
 
 State = Literal["current", "reloaded", "edited", "missing"]
@@ -41,9 +37,10 @@ class _Loaded:
 
 _loaded: dict[str, _Loaded] = {}
 copies: WeakSet[ModuleType] = WeakSet()  # Those that `unpack` built.
-patchers: list[Callable[[FrameType], str | None]] = []  # Each names the module file that a frame is patching, if any.
+patchers: list[Callable[[FrameType], ModuleType | None]] = []  # Each gives the module that a frame is patching, if any.
 _users: dict[str, ModuleType] = {}
 _names: set[str] = set()
+_once_held: dict[str, set[tuple[str, int]]] = {}
 
 
 def refresh() -> None:
@@ -86,6 +83,33 @@ def loaded_text(path: str) -> str | None:
     return _loaded[path].text if path in _loaded else None
 
 
+def current_text(module: ModuleType) -> str:
+    path = _path(module)
+    return (source.read_text(path) or "") if path else ""
+
+
+def note_values(namespace: dict[str, Any]) -> None:
+    """A module's variables are about to be replaced. Ids are enough, and keep nothing large alive."""
+    held = _once_held.setdefault(str(namespace.get("__name__")), set())
+    held.update((name, id(value)) for name, value in list(namespace.items()))
+
+
+def once_held(module_name: str, name: str, value: object) -> bool:
+    return (name, id(value)) in _once_held.get(module_name, ())
+
+
+@contextmanager
+def forgotten_on_error(module: ModuleType) -> Iterator[None]:
+    """A reload that fails leaves the module with the text that it had."""
+    path = str(_path(module))
+    loaded = _loaded[path]
+    try:
+        yield
+    except Exception:
+        _loaded[path] = loaded
+        raise
+
+
 def is_superseded(code: CodeType) -> bool:
     """Whether a function's module has been loaded again since, with other code under its name."""
     loaded = _loaded.get(code.co_filename)
@@ -123,11 +147,15 @@ def _compare(module: ModuleType, path: str, loaded: _Loaded) -> tuple[State, str
         return "edited", ""
     # It may have been edited before tracking began, or loaded from bytecode that Python took for fresh.
     loaded.verified = loaded.verified or all(_comes_from(loaded.text, code) for code in _own_code(module, path))
-    return ("edited" if not loaded.verified else "reloaded" if loaded.reloaded else "current"), ""
+    if not loaded.verified:
+        return "edited", ""
+    return ("reloaded" if loaded.reloaded else "current"), ""
 
 
 def _dump(text: str) -> str:
-    return ast.dump(tree) if (tree := source.parse(text)) else text
+    with suppress(RecursionError):
+        return ast.dump(tree) if (tree := source.parse(text)) else text
+    return text
 
 
 def _own_code(module: ModuleType, path: str) -> list[CodeType]:
@@ -148,93 +176,28 @@ def _syntax_error(text: str, path: str) -> str:
             ast.parse(text)
     except (SyntaxError, ValueError) as error:
         return f"syntax error at {os.path.basename(path)}:{getattr(error, 'lineno', 1)}: {error.args[0]}"
+    except RecursionError:  # Python can compile a longer chain of branches than it can give a tree for.
+        pass
     return ""
-
-
-def reload_edited(namespace: dict[str, Any]) -> list[str]:
-    """Reload the edited modules, those that others import first, and rebind names imported from them with `from`."""
-    edited = {state.name: state for state in states() if state.state == "edited"}
-    if broken := [state for state in edited.values() if state.detail]:
-        raise DscacheError(f"{broken[0].name} has a {broken[0].detail}. Nothing was reloaded: the old code still runs.")
-    importlib.invalidate_caches()
-    order = _in_dependency_order(edited)
-    for name in order:
-        before = _reload(sys.modules[name])
-        for target in {id(target): target for target in (namespace, *user_namespaces())}.values():
-            _rebind(target, name, before, namespace)
-    return order
-
-
-def _in_dependency_order(edited: dict[str, ModuleState]) -> list[str]:
-    needs: dict[str, set[str]] = {}
-    for name, module in user_modules().items():
-        text = source.read_text(path) if (path := _path(module)) else None
-        imports = list(_imports(text or "", vars(module)))
-        needs[name] = {other for base, item, _ in imports for other in (base, f"{base}.{item}")} - {name}
-    while True:
-        try:
-            return [name for name in graphlib.TopologicalSorter(needs).static_order() if name in edited]
-        except graphlib.CycleError as error:
-            needs[error.args[1][1]].discard(error.args[1][0])
-
-
-def _imports(text: str, namespace: dict[str, Any]) -> Iterator[tuple[str, str, str]]:
-    """Module, name and alias of each import. The name is empty for a plain `import`."""
-    tree = source.parse(text) if "import" in text else None
-    for node in ast.walk(tree) if tree else ():
-        if isinstance(node, ast.Import):
-            yield from ((item.name, "", "") for item in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            base = absolute("." * node.level + (node.module or ""), namespace)
-            yield from ((base, item.name, item.asname or item.name) for item in node.names)
-
-
-def _reload(module: ModuleType) -> dict[str, Any]:
-    before, path = dict(vars(module)), str(_path(module))
-    loaded = _loaded[path]
-    with suppress(OSError, KeyError, TypeError):  # Bytecode passes for fresh after an edit within the same second.
-        os.unlink(before["__cached__"])
-    try:
-        importlib.reload(module)
-    except Exception as error:
-        vars(module).clear()
-        vars(module).update(before)
-        _loaded[path] = loaded
-        raise DscacheError(f"Reloading {module.__name__} raised {error!r}. Its old code still runs.") from error
-    return before
-
-
-def _rebind(target: dict[str, Any], name: str, before: dict[str, Any], namespace: dict[str, Any]) -> None:
-    """Update what `target` took from module `name`, and pass that on to whoever took it from `target`."""
-    after = vars(sys.modules[name])
-    if target is after:
-        return
-    texts = [loaded_text(str(target.get("__file__"))) or "", *target.get("_ih", ())]
-    taken = [(item, alias) for text in texts for base, item, alias in _imports(text, target) if base == name]
-    pairs = {pair for pair in taken if pair[0] != "*"}
-    # Equal small constants are one object, so without a statement to go by they must also have the same name.
-    if ("*", "*") in taken or not any(texts):
-        pairs |= {(item, item) for item in before if not item.startswith("__")}
-    own = {id(v): item for item, v in before.items() if isinstance(v, type | FunctionType) and v.__module__ == name}
-    pairs |= {(own[id(value)], alias) for alias, value in target.items() if id(value) in own}
-    old = dict(target)
-    for item, alias in pairs:
-        if item in before and item in after and target.get(alias, pairs) is before[item]:
-            target[alias] = after[item]
-    if target.get("__name__") in sys.modules and any(target[alias] is not value for alias, value in old.items()):
-        for other in (namespace, *user_namespaces()):
-            _rebind(other, target["__name__"], old, namespace)
 
 
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
     """Read a module's file at the moment when it runs, or when autoreload patches it."""
     if event == "exec":
         with suppress(Exception):
-            caller, path = sys._getframe(1), arguments[0].co_filename
-            if caller.f_code.co_name != "_call_with_frames_removed":
-                path = next(filter(None, (patched_file(caller) for patched_file in patchers)), "")
-            if path.endswith(".py") and origin.is_user_file(path):
-                _load(path)
+            caller = sys._getframe(1)
+            if caller.f_code.co_name == "_call_with_frames_removed":
+                _about_to_run(caller.f_locals["args"][1], arguments[0])
+            for module in filter(None, (patched_by(caller) for patched_by in patchers)):
+                _about_to_run(vars(module), arguments[0])
+
+
+def _about_to_run(namespace: dict[str, Any], code: CodeType) -> None:
+    path = namespace["__file__"]
+    if path.endswith(".py") and origin.is_user_file(path):
+        note_values(namespace)
+        if loaded := _load(path):
+            source.remember_text(code.co_filename, loaded.text)  # Autoreload names a property's file "<string>".
 
 
 sys.addaudithook(_audit)

@@ -1,15 +1,21 @@
-"""Keeps credentials out of what is stored and shown."""
+"""Keeps credentials out of what is stored and shown. They are known by their name, by their form, or as copies."""
 
 from __future__ import annotations
 
-import ast
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
+from itertools import islice
+from traceback import walk_tb
+from types import ModuleType
 from typing import Any
 
 HIDDEN = "<hidden>"
+SHORTEST = 6  # Hiding every copy of a shorter text would hide ordinary words.
+_MOST_ITEMS = 100  # A larger container holds data, not settings.
+_MOST_FRAMES = 30
+_ERROR_CHARACTERS = 2000
 _WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _SECRET = re.compile(
     r"auth|authorization|bearer|cookies?|credentials?|creds|dsn|pass|passphrase|pwd|signature"
@@ -17,6 +23,9 @@ _SECRET = re.compile(
 )
 # A word that makes the "token" or "key" beside it a matter of text processing: pad_token, text_key.
 _HARMLESS = {"bos", "cls", "column", "eos", "error", "label", "mask", "pad", "sep", "sort", "special", "text", "unk"}
+# And those that make it a credential for certain, even in the plural: HF_TOKENS, but not max_tokens.
+_CERTAIN = re.compile(r"(access|api|bot|gh|github|gitlab|hf|hub|oauth|private|refresh|session|slack)_?(key|token)s?\b")
+_RANDOM = re.compile(r"(?<![\w/.-])(?=[\w-]{0,80}[a-z])(?=[\w-]{0,80}[A-Z])(?=[\w-]{0,80}\d[A-Za-z])[\w-]{10,}")
 _FORMS = re.compile(
     r"""\b(?:sk|pk|rk|hf|gh[pousr]|github_pat|glpat|xox[a-z]|gsk|r8|pypi|npm)[-_](?=[\w-]*[A-Z\d]|[a-z]{20})[\w-]{12,}
     | \bsk-[\w-]{8,} | \b(?:AKIA|ASIA)[A-Z\d]{12,} | \bAIza[\w-]{20,} | \beyJ[\w-]{8,}\.[\w.-]{8,}
@@ -26,66 +35,106 @@ _FORMS = re.compile(
     re.VERBOSE,
 )
 _IN_URL = re.compile(r"(://(?:[^\s/:@]*:)?)[^\s/]+(?=@)")
-_SPACED = re.compile(r"""(?i)((?:password|secret|api[_-]?key): |--[\w-]*(?:password|secret|key|token) )[^\s\\"']+""")
+_SPACED = re.compile(
+    r"""(?i)((?:password|passwd|secret|api[_ -]?key)(?::| =) |--[\w-]*(?:password|secret|key|token) )[^\s\\"'{}]+"""
+)
 _QUOTED = re.compile(
     r"""\b(\w[\w-]{0,60})(["']?\]?\s*(?::[\w |.\[\]]+=|==?|:|(?<=["']),)\s*[(\[]?[bfr]?)("+|'+)(.+?)\3"""
 )
-_BARE = re.compile(r"(?<=[?&;\s\"'-])(\w{1,60})=(?!<)([^\s&;,\"'()\[\]{}]+)(?![\w(\[])")
+_BARE = re.compile(r"(?<=[?&;#\s\"'-])(\w{1,60})=(?!<)([^\s&;,\"'()\[\]{}]+)(?![\w(\[])")
+_remembered: set[str] = set()
 
 
 @lru_cache(maxsize=4096)
 def is_secret_name(name: str) -> bool:
     """Whether a name suggests a credential, by whole words: `HF_TOKEN` does, `tokenizer_name` does not."""
-    words = [word.lower() for word in _WORDS.findall(name)]
-    return any(
-        (found := _SECRET.fullmatch(word)) and not (found["vague"] and _HARMLESS & {*words[max(at - 1, 0) : at + 2]})
-        for at, word in enumerate(words)
-    )
+    words = _words(name)
+    for at, word in enumerate(words):
+        beside = set(words[max(at - 1, 0) : at + 2])
+        if (found := _SECRET.fullmatch(word)) and not (found["vague"] and beside & _HARMLESS):
+            return True
+    return bool(_CERTAIN.search("_".join(words)))
+
+
+def is_certain(name: str) -> bool:
+    """`api_key` and `password` name nothing but credentials. `key` and `token` mostly name other things."""
+    words = _words(name)
+    matches = filter(None, map(_SECRET.fullmatch, words))
+    return bool(_CERTAIN.search("_".join(words))) or any(not found["vague"] for found in matches)
+
+
+def _words(name: str) -> list[str]:
+    return [word.lower() for word in _WORDS.findall(name)]
 
 
 def secrets_in(namespaces: Iterable[Mapping[str, Any]]) -> list[str]:
-    """The values of the variables that are named like credentials. Their copies may go by any name."""
-    names = ((namespace, name) for namespace in namespaces for name in list(namespace) if name != "PWD")
-    values = (namespace.get(name) for namespace, name in names if type(name) is str and is_secret_name(name))
-    return [value for value in values if type(value) is str and len(value) >= 6]
+    """What variables hold under a credential's name: themselves, or in a list, an entry or an attribute."""
+    found = []
+    for namespace in namespaces:
+        for name in [name for name in list(namespace) if type(name) is str and name != "PWD"]:
+            value = namespace.get(name)
+            if type(value) is str:
+                found += [value] if is_secret_name(name) and len(value) >= SHORTEST else []
+            elif not name.startswith("__"):
+                found += _held(name, value, depth=3)
+    return found
+
+
+def _held(name: str, value: Any, depth: int) -> Iterator[str]:
+    if type(value) is str:
+        if len(value) >= SHORTEST and is_secret_name(name) and (is_certain(name) or _RANDOM.fullmatch(value)):
+            yield value
+    elif type(value) in (list, tuple, set, frozenset):
+        for item in list(islice(value, _MOST_ITEMS)) if depth and is_secret_name(name) else ():
+            yield from _held(name, item, depth - 1)
+    elif depth and len(entries := _entries(value)) <= _MOST_ITEMS:
+        for key, item in list(entries.items()):
+            if type(key) is str:  # In `API_KEYS = {"main": ...}` the name of the whole stands for each entry.
+                yield from _held(name if type(value) is dict and is_secret_name(name) else key, item, depth - 1)
+
+
+def _entries(value: Any) -> dict[Any, Any]:
+    """A dict itself, or an object's attributes. No code of the object runs."""
+    cls = type(value)
+    if cls is dict:
+        return value  # type: ignore[no-any-return]
+    if not cls.__dictoffset__ or issubclass(cls, ModuleType | type):
+        return {}
+    try:
+        entries = object.__getattribute__(value, "__dict__")
+    except (AttributeError, TypeError):
+        return {}
+    return entries if type(entries) is dict else {}
+
+
+def remember(secret: object) -> None:
+    """From now on this process hides the text wherever it appears, since an error message may repeat it."""
+    if type(secret) is str and len(secret) >= SHORTEST:
+        _remembered.add(secret)
 
 
 def redact(text: str, secrets: Iterable[str] = ()) -> str:
     """`text` with whatever looks like a credential hidden."""
-    for secret in (*secrets_in([os.environ]), *secrets):
+    for secret in sorted({*secrets_in([os.environ]), *secrets}, key=len, reverse=True):
         text = text.replace(secret, HIDDEN)
-    return _SPACED.sub(rf"\1{HIDDEN}", _redact_forms(text, bare=True))
+    return hide_in_prose(hide_forms(text))
 
 
-def redact_source(text: str, tree: ast.AST) -> str:
-    """The same for code, where a literal may stand further from the name that it is given to."""
-    for node in ast.walk(tree):
-        for name, value in _namings(node):
-            for literal in _literals(value) if is_secret_name(name) else ():
-                text = re.sub(rf"""(?<=["']){re.escape(literal)}(?=["'])""", HIDDEN, text)
-    return _redact_forms(text, bare=False)
-
-
-def _namings(node: ast.AST) -> list[tuple[str, Any]]:
-    if isinstance(node, ast.Dict):
-        return [(str(getattr(key, "value", "")), value) for key, value in zip(node.keys, node.values)]
-    if isinstance(node, ast.Assign | ast.AnnAssign):
-        return [(ast.unparse(node.targets[0] if isinstance(node, ast.Assign) else node.target), node.value)]
-    return [(node.arg or "", node.value)] if isinstance(node, ast.keyword) else []
-
-
-def _literals(node: Any) -> list[str]:
-    """The strings that an expression's value may be or hold, apart from short ones."""
-    if isinstance(node, ast.Tuple | ast.List | ast.Set | ast.Dict | ast.BoolOp | ast.BinOp | ast.IfExp):
-        return [text for child in ast.iter_child_nodes(node) for text in _literals(child)]
-    return [node.value] if isinstance(node, ast.Constant) and type(node.value) is str and len(node.value) >= 6 else []
-
-
-def _redact_forms(text: str, *, bare: bool) -> str:
-    """Hide by form and by a name nearby. `bare` also takes `name=value` without quotes, which in code is no literal."""
+def hide_forms(text: str) -> str:
+    """Hide what has a credential's form, or stands in quotes after its name. This much is safe in code too."""
     text = _IN_URL.sub(rf"\1{HIDDEN}", _FORMS.sub(HIDDEN, text))
-    text = _QUOTED.sub(_hide_quoted, text)
-    return _BARE.sub(lambda found: _hide_bare(found, bare), text)
+    return _QUOTED.sub(_hide_quoted, text)
+
+
+def hide_in_prose(text: str) -> str:
+    """Hide the word after `password=` or `password: `, which in code would be a variable."""
+    return _SPACED.sub(rf"\1{HIDDEN}", _BARE.sub(_hide_bare, text))
+
+
+def hide_random_words(text: str, context: str) -> str:
+    """Where a credential is spoken of, a jumble of letters and digits is likely to be it."""
+    is_spoken_of = _RANDOM.search(text) and any(map(is_secret_name, re.findall(r"\w{1,60}", context)))
+    return _RANDOM.sub(HIDDEN, text) if is_spoken_of else text
 
 
 def _hide_quoted(found: re.Match[str]) -> str:
@@ -93,10 +142,20 @@ def _hide_quoted(found: re.Match[str]) -> str:
     return f"{name}{between}{quote}{HIDDEN if is_secret_name(name) else _QUOTED.sub(_hide_quoted, value)}{quote}"
 
 
-def _hide_bare(found: re.Match[str], anywhere: bool) -> str:
-    in_url = found.string[found.start() - 1] in "?&;"
-    return f"{found[1]}={HIDDEN}" if (anywhere or in_url) and is_secret_name(found[1]) else found[0]
+def _hide_bare(found: re.Match[str]) -> str:
+    return f"{found[1]}={HIDDEN}" if is_secret_name(found[1]) else found[0]
 
 
 def error_text(error: BaseException) -> str:
-    return f"{type(error).__name__}: {redact(str(error))}".removesuffix(": ")[:2000]
+    """An error's type and message, less the credentials that were at hand where it was raised."""
+    message = str(error)[: 4 * _ERROR_CHARACTERS]  # More than is kept, so that no credential is cut in two.
+    message = redact(message, [*_remembered, *_at_hand(error)])
+    return f"{type(error).__name__}: {hide_random_words(message, message)}".removesuffix(": ")[:_ERROR_CHARACTERS]
+
+
+def _at_hand(error: BaseException) -> Iterator[str]:
+    for frame, _ in islice(walk_tb(error.__traceback__), _MOST_FRAMES):
+        if not str(frame.f_globals.get("__name__")).startswith("dscache."):
+            named = {name: frame.f_globals.get(name) for name in frame.f_code.co_names}
+            for name, value in (*named.items(), *list(frame.f_locals.items())):
+                yield from _held(str(name), value, depth=3)

@@ -20,12 +20,14 @@ from types import CodeType
 from typing import Any
 
 from dscache.code import syntax
-from dscache.code.secrets import redact_source
+from dscache.code.literals import redact_source
 from dscache.files import digest_json
 
 Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 _LAZY_ANNOTATIONS = __future__.annotations.compiler_flag
 _CALLING_FLAGS = 0x3AC  # *args, **kwargs, and the kinds of generator and coroutine.
+_UNUSED_LINE = 1_000_000
+_VERSIONS_KEPT = 20  # Of each file, for functions that outlive a reload.
 _searching = threading.RLock()
 _texts: dict[str, list[str]] = {}
 _sources: dict[int, tuple[CodeType, SourceCode]] = {}
@@ -46,7 +48,7 @@ class SourceCode:
 
 def remember_text(filename: str, text: str) -> None:
     known = _texts.setdefault(filename, [])
-    known[:] = [text, *(other for other in known if other != text)][:20]
+    known[:] = [text, *(other for other in known if other != text)][:_VERSIONS_KEPT]
 
 
 def read_text(filename: str) -> str | None:
@@ -106,7 +108,10 @@ def find_in(text: str, code: CodeType) -> SourceCode | None:
 
 
 def digests_in(text: str, name: str) -> set[str]:
-    return {_source(text, node).digest for node, _, _ in _definitions(text).get(name, [])}
+    """Empty also for a function that is nested too deeply to walk. That one counts by its bytecode."""
+    with suppress(RecursionError):
+        return {_source(text, node).digest for node, _, _ in _definitions(text).get(name, [])}
+    return set()
 
 
 @lru_cache(maxsize=64)
@@ -160,7 +165,7 @@ def _compiled_at(tree: ast.Module | None, node: Definition, flags: int) -> list[
         return found
     # Lambdas that share a line are told apart by moving this one to a line of its own.
     lines = node.lineno, node.end_lineno
-    node.lineno, node.end_lineno = 1_000_000, 1_000_001
+    node.lineno, node.end_lineno = _UNUSED_LINE, _UNUSED_LINE + 1
     try:
         return _compile.__wrapped__(tree, flags).get((name, node.lineno), [])
     finally:
@@ -208,4 +213,16 @@ def _source(text: str, node: Definition) -> SourceCode:
     body = [node.body] if isinstance(node.body, ast.expr) else syntax.without_docstring(node.body)
     bare, documented = (digest_json([shape, syntax.form(body, docs)]) for docs in (False, True))
     uses = syntax.passed(body), syntax.effects(body), syntax.flows(node, body), syntax.annotating(body)
-    return SourceCode(bare, documented, digest_json(shown), redact_source(shown, node), node.lineno, *uses)
+    safe = redact_source(shown, node, lambda name: _parameters(text).get(name, []))
+    return SourceCode(bare, documented, digest_json(shown), safe, node.lineno, *uses)
+
+
+@lru_cache(maxsize=64)
+def _parameters(text: str) -> dict[str, list[str]]:
+    """By the name of a function or class: the parameters that a call fills in order."""
+    found = {}
+    for name, definitions in _definitions(text).items():
+        for node, top, _ in definitions:
+            called = getattr(top, "name", name) if name == "__init__" else name
+            found[called] = syntax.positional(node.args)
+    return found

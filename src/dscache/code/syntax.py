@@ -82,7 +82,7 @@ def effects(body: list[Any]) -> frozenset[tuple[str, bool]]:
 def flows(function: Any, body: list[Any]) -> frozenset[tuple[str, str]]:
     """Pairs of a name and one that is made from it. An argument of a call goes by `name(0)` or `name(keyword)`."""
     outer, name, arguments = _declared(body), getattr(function, "name", "<lambda>"), function.args
-    ordered = [item.arg for item in (*arguments.posonlyargs, *arguments.args) if item.arg not in ("self", "cls")]
+    ordered = positional(arguments)
     found = {(f"{name}({index})", item) for index, item in enumerate(ordered)}
     found |= {(f"{name}({item})", item) for item in (*ordered, *(item.arg for item in arguments.kwonlyargs))}
     for node in _nodes(body):
@@ -97,6 +97,10 @@ def flows(function: Any, body: list[Any]) -> frozenset[tuple[str, str]]:
     return frozenset(found)
 
 
+def positional(arguments: ast.arguments) -> list[str]:
+    return [item.arg for item in (*arguments.posonlyargs, *arguments.args) if item.arg not in ("self", "cls")]
+
+
 def _nodes(trees: list[Any]) -> list[Any]:
     return [node for tree in trees if tree for node in ast.walk(tree)]
 
@@ -107,7 +111,8 @@ def _declared(body: list[Any]) -> set[str]:
 
 def _place(target: Any, outer: set[str]) -> str:
     """What outlives the call starts with a dot, so that `model = self.model` is no assignment to the attribute."""
-    return "." * (not isinstance(target, ast.Name) or target.id in outer) + _last_name(target)
+    is_local = isinstance(target, ast.Name) and target.id not in outer
+    return _last_name(target) if is_local else f".{_last_name(target)}"
 
 
 def _last_name(node: Any) -> str:

@@ -19,6 +19,7 @@ from dscache.execute.per_row import Batcher
 from dscache.execute.state import Watch
 from dscache.keys import Capture
 from dscache.observe.credit import ReadCredit
+from dscache.observe.hooks import watching
 from dscache.sources.block import Block
 from dscache.step import GeneratorStep, MapStep, Step
 
@@ -40,7 +41,14 @@ def performing(
 ) -> Iterator[Perform]:
     """Gives a function that runs calls. Whatever has finished is committed on the way out."""
     step, chunker = job.step, Chunker(job.writer, credit, watch, receive)
-    with scope.in_step(), job.writer.keeping_digests(), chunker.collecting(), file_names.watching():
+    arguments = step.source.shared if isinstance(step, GeneratorStep) else step.options.fn_kwargs
+    with (
+        scope.in_step(),
+        job.writer.keeping_digests(),
+        chunker.collecting(),
+        file_names.watching(),
+        watching(step.function, arguments),
+    ):
         if isinstance(step, GeneratorStep):
             yield lambda calls: _generate(step, calls, chunker)
         else:

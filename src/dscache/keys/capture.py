@@ -15,6 +15,7 @@ from typing import Any
 
 from dscache import muting
 from dscache.code import modules, origin, source
+from dscache.code.lineage import Lineage
 from dscache.code.secrets import secrets_in
 from dscache.errors import BadValue
 from dscache.files import digest_json
@@ -43,9 +44,10 @@ class Capture:
     def __init__(self, walk: Walk, ignore: Sequence[str]) -> None:
         self._walk = walk
         self._watcher = state.Watcher(walk, ignore)
-        reached = tuple(sorted(name for name in walk.modules if name and qualified(name, "")))
+        lineage = _lineage(walk)
+        reached = tuple(sorted(name for name in walk.modules | lineage.modules if name and qualified(name, "")))
         self.recipe = Recipe(walk.key(), tuple(_ingredients(walk)), reached)
-        self.notes = tuple(dict.fromkeys(_notes(walk, reached)))
+        self.notes = tuple(dict.fromkeys([*_notes(walk, reached), *lineage.notes()]))
         self.unmatched = walk.ignored.unmatched(walk.strings, walk.stored, bool(walk.names & {"environ", "getenv"}))
         self.reads = tuple(dict.fromkeys(read for fill in walk.fills.values() if fill.stands for read in fill.reads))
         walk.hasher.release()
@@ -239,6 +241,15 @@ def _outline(element: Element, walk: Walk, secrets: list[str]) -> dict[str, str]
             _outlines.clear()
         _outlines[key] = outline(element.name, element.at, element.subject, walk.hasher, walk.root, secrets)
     return _outlines[key]
+
+
+def _lineage(walk: Walk) -> Lineage:
+    lineage = Lineage()
+    for element in walk.code_elements:
+        if element.kind == "function":
+            lineage.add_function(element.subject)
+    lineage.add_values(element.subject for element in walk.elements.values() if element.slot is None)
+    return lineage
 
 
 def _notes(walk: Walk, reached: Sequence[str]) -> Iterator[str]:

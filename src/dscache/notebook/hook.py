@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from dscache import progress
-from dscache.code import modules
+from dscache.code import modules, reloading
 
 in_cell = False
 
@@ -37,3 +37,11 @@ def remove(shell: Any) -> None:
     for event, callback in _CALLBACKS.items():
         if callback in shell.events.callbacks[event]:
             shell.events.unregister(event, callback)
+
+
+def reload_edited(namespace: dict[str, Any]) -> list[str]:
+    """A module may map at its top level. Left to stock `datasets`, that would give rows from before the edit."""
+    from dscache.api.reroute import rerouting  # This imports `datasets`, which loading the extension does not.
+
+    with rerouting():
+        return reloading.reload_edited(namespace)

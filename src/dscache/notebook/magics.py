@@ -14,12 +14,11 @@ from IPython.display import display
 
 import dscache
 from dscache import progress, scope
-from dscache.code import modules
 from dscache.commands import names
 from dscache.commands.answers import table
 from dscache.commands.parser import answer
 from dscache.errors import DryRunStop, DscacheError
-from dscache.notebook import edits, flags, shell, verdict
+from dscache.notebook import edits, flags, hook, shell, verdict
 from dscache.notebook.body import Body
 from dscache.notebook.pipeline import Pipeline
 from dscache.options import disabled
@@ -122,7 +121,7 @@ class DscacheMagics(Magics):  # type: ignore[misc]
         print(table([("module", "state", "steps"), *rows]) if rows else "None of your modules is imported.")
 
     def _reload(self) -> None:
-        reloaded = modules.reload_edited(self.shell.user_ns)
+        reloaded = hook.reload_edited(self.shell.user_ns)
         print(f"Reloaded {', '.join(reloaded)}." if reloaded else "No module has been edited.")
 
     def _on(self) -> None:

@@ -54,8 +54,8 @@ def remove_magics(shell: Any, magics: Any) -> None:
     shell.magics_manager.registry.pop(magics.__name__, None)
 
 
-def autoreloaded_file(frame: FrameType) -> str | None:
-    """The file of the module whose functions `%autoreload` is patching in this frame, without running it again."""
+def autoreloaded_module(frame: FrameType) -> Any:
+    """The module whose functions `%autoreload` is patching in this frame, without running it again."""
     if str(frame.f_globals.get("__name__")).endswith(".deduperreload"):
-        return str(frame.f_locals["ns"].__file__)
+        return frame.f_locals["ns"]
     return None

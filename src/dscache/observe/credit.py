@@ -14,8 +14,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from dscache.code.origin import project_root
-from dscache.observe.reads import IN_DOUBT as IN_DOUBT
-from dscache.observe.reads import Read, holds, path_of, read_file, read_place
+from dscache.observe.reads import IN_DOUBT, Read, holds, path_of, read_file, read_place
 
 _WORDS = re.compile(r"[^\W_]+")
 _PENDING = 64

@@ -9,7 +9,7 @@ from datasets import Dataset
 
 from dscache.assemble import assemble, load
 from dscache.files import digest_json
-from dscache.observe.credit import IN_DOUBT
+from dscache.observe.reads import IN_DOUBT
 from dscache.plan import Plan
 from dscache.plan.signatures import columns_by_content
 from dscache.report import Report

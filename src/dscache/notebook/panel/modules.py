@@ -8,8 +8,8 @@ import ipywidgets as widgets
 from IPython import get_ipython
 
 from dscache import markup
-from dscache.code import modules
 from dscache.markup import Html, join, quiet
+from dscache.notebook import hook
 from dscache.notebook.edits import Reach
 from dscache.notebook.panel.parts import MOST, button, controls, div, heading, more, row, show, span
 from dscache.notebook.pipeline import Pipeline
@@ -33,7 +33,7 @@ class Modules:
     def _reload(self) -> None:
         shell, problem = get_ipython(), ""
         try:
-            modules.reload_edited(shell.user_ns if shell else {})
+            hook.reload_edited(shell.user_ns if shell else {})
         except Exception as error:  # A click has no cell to fail.
             problem = str(markup.notes([str(error)]))
         self._on_reload()

@@ -11,6 +11,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
 from dscache.code import modules
+from dscache.code.reloading import reload_edited
 from dscache.errors import DscacheError
 from dscache.keys import compare, describe, fingerprint
 
@@ -92,7 +93,7 @@ def test_each_kind_of_reload_gives_the_key_of_a_fresh_import(shell, code, reload
     before = shell.capture()
     edit(code, old, new)
     if reload == "dscache":
-        assert modules.reload_edited(shell.user_ns) == ["tools"]
+        assert reload_edited(shell.user_ns) == ["tools"]
     shell.run("import importlib; importlib.reload(tools)" if reload == "importlib" else "pass")
     after = shell.capture()
     [change] = compare(before.recipe, after.recipe)
@@ -108,7 +109,7 @@ def test_a_syntax_error_leaves_the_old_code_and_its_key(shell, code):
     before = shell.capture().recipe.key
     edit(code, "def other():", "def other(:")
     with pytest.raises(DscacheError, match=r"tools\.py:5"):
-        modules.reload_edited(shell.user_ns)
+        reload_edited(shell.user_ns)
     assert shell.capture().recipe.key == before
     assert "syntax error" in shell.capture().notes[0]
 
@@ -117,7 +118,7 @@ def test_an_error_while_reloading_leaves_the_old_code(shell, code):
     shell.run(CELL)
     edit(code, "LIMIT = 3", "LIMIT = 4; 1 / 0")
     with pytest.raises(DscacheError, match="ZeroDivisionError"):
-        modules.reload_edited(shell.user_ns)
+        reload_edited(shell.user_ns)
     assert (sys.modules["tools"].LIMIT, state("tools")[0]) == (3, "edited")
 
 
@@ -136,7 +137,7 @@ def test_reloading_rebinds_imported_names_in_dependency_order(shell, code):
     shell.run("from relay import LIMIT as size, clean\nfrom a_top import DOUBLE\nLIMIT = 3")
     edit(code, "= 3", "= 4")
     edit(code, "* 2", "* 10", "a_top.py")
-    assert modules.reload_edited(shell.user_ns) == ["tools", "a_top"]
+    assert reload_edited(shell.user_ns) == ["tools", "a_top"]
     assert [shell.user_ns[name] for name in ("size", "DOUBLE", "LIMIT")] == [4, 40, 3]
     assert shell.user_ns["clean"] is sys.modules["tools"].clean
 
@@ -172,3 +173,101 @@ def test_a_module_edited_before_tracking_began_is_not_taken_for_its_file(code):
         assert describe(importlib.reload(tools).clean, {}).recipe.key != old.recipe.key
     """
     subprocess.run([sys.executable, "-B", "-c", script % TOOLS.replace("lower", "upper")], check=True)
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "from tools import LIMIT\ndef fn(row):\n    return LIMIT",
+        "from tools import LIMIT as size\nfn = lambda row, size=size: size",
+        "from tools import *\ndef fn(row):\n    return LIMIT",
+        "import tools\nDOUBLE = tools.LIMIT * 2\ndef fn(row):\n    return DOUBLE",
+        "%%time\nfrom relay import LIMIT\ndef fn(row):\n    return LIMIT",
+        "from relay import cut as fn",
+        "import relay\ndef fn(row):\n    return relay.DOUBLE",
+        "import functools\nfrom tools import LIMIT\nfn = functools.partial(round, ndigits=LIMIT)",
+    ],
+)
+def test_an_edit_to_a_constant_that_was_imported_with_from_gets_a_note(shell, code, cell):
+    code.write("relay.py", "from tools import LIMIT\nDOUBLE = LIMIT * 2\ndef cut(text):\n    return text[:LIMIT]")
+    shell.run(cell)
+    assert ("tools" in shell.capture().recipe.modules, shell.capture().notes) == (True, ())
+    edit(code, "= 3", "= 4")
+    [note] = shell.capture().notes
+    assert "tools.py is newer" in note
+
+
+def test_a_name_that_was_imported_and_then_assigned_is_the_notebooks_own(shell, code):
+    shell.run("from tools import LIMIT\ndef fn(row):\n    return LIMIT")
+    shell.run("LIMIT = 3")
+    edit(code, "= 3", "= 4")
+    assert (shell.capture().recipe.modules, shell.capture().notes) == ((), ())
+    reload_edited(shell.user_ns)
+    assert shell.user_ns["LIMIT"] == 3
+
+
+def test_a_constant_that_another_kind_of_reload_left_behind_gets_a_note_until_it_is_renewed(shell, code):
+    code.write("sizes.py", "SIZES, NAMES = [1], ['a']")
+    shell.run_cell("from sizes import NAMES, SIZES\ndef fn(row):\n    return SIZES, NAMES", store_history=False)
+    edit(code, "[1]", "[2]", "sizes.py")
+    importlib.reload(sys.modules["sizes"])
+    [note] = shell.capture().notes
+    assert "SIZES was imported before sizes was reloaded" in note
+    assert reload_edited(shell.user_ns) == []
+    assert (shell.user_ns["SIZES"], shell.capture().notes) == ([2], ())
+
+
+def test_a_module_that_made_a_value_from_an_edited_one_is_reloaded_too(shell, code):
+    code.write("derived.py", "from tools import LIMIT\nDOUBLE = LIMIT * 2")
+    code.write("patient.py", "from tools import LIMIT\ndef double():\n    return LIMIT * 2")
+    shell.run("from derived import DOUBLE\nfrom patient import double")
+    edit(code, "= 3", "= 4")
+    assert reload_edited(shell.user_ns) == ["tools", "derived"]
+    assert (shell.user_ns["DOUBLE"], shell.user_ns["double"]()) == (8, 8)
+
+
+def test_a_map_at_the_top_of_a_reloaded_module_gives_the_edited_rows(shell, code):
+    code.write("rows.json", '[{"text": "a"}]')
+    code.write(
+        "prep.py",
+        """
+        import datasets
+        def mark(row):
+            return {"text": row["text"] + "1"}
+        data = datasets.Dataset.from_json("rows.json").map(mark)
+        """,
+    )
+    shell.run("%load_ext dscache\nimport prep")
+    for old, new in ("12", "23"):
+        edit(code, old, new, "prep.py")
+        shell.run("%dscache reload")
+        assert shell.user_ns["prep"].data["text"][0] == f"a{new}"
+
+
+@pytest.mark.parametrize("decorator", ["property", "functools.cached_property"])
+def test_a_property_that_autoreload_patched_has_the_key_of_a_fresh_import(shell, code, decorator):
+    pytest.importorskip("IPython.extensions.autoreload", reason="that of IPython 7 needs Python 3.11 or older")
+    code.write("prep.py", f"import functools\nclass Prep:\n    @{decorator}\n    def tag(self):\n        return 'old'")
+    cell = "import prep\ndef fn(row):\n    return prep.Prep().tag"
+    shell.run("%load_ext autoreload\n%autoreload 2")
+    shell.run(cell)
+    edit(code, "old", "newer", "prep.py")
+    shell.run("assert fn(0) == 'newer'")
+    patched = shell.capture().recipe.key
+    del sys.modules["prep"]
+    shell.run(cell)
+    assert shell.capture().recipe.key == patched
+
+
+@pytest.mark.parametrize("name", ["double", "name_of"])
+def test_a_file_with_a_long_chain_of_branches_has_keys_that_follow_its_edits(code, name):
+    def text(last):
+        branches = "".join(f"    elif n == {n}:\n        return {n}\n" for n in (*range(1, 400), last))
+        return f"def name_of(n):\n    if n < 0:\n        return 0\n{branches}def double(n):\n    return n * {last}\n"
+
+    def key(text):
+        return describe(getattr(code.load(text), name), {}).recipe.key
+
+    assert key(text(500)) == key("# A comment\n" + text(500)) != key(text(501))
+    edit(code, "501", "502", "work.py")
+    assert state("work") == ("edited", "")

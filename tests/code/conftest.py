@@ -1,0 +1,1 @@
+from keys.conftest import code  # noqa: F401
