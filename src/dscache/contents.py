@@ -22,7 +22,7 @@ Status = os.stat_result
 _BLOCK_BYTES = 1 << 20
 _FILES_IN_MEMORY = 50_000  # About 20 MB. The stored table serves the rest.
 _FINE_TICK_NS = 20_000_000  # Linux and Windows advance file times every 1 to 16 ms.
-_COARSE_TICK_NS = 2_000_000_000  # FAT, and some network file systems, count whole seconds or pairs of them.
+COARSE_TICK_NS = 2_000_000_000  # FAT, and some network file systems, count whole seconds or pairs of them.
 _STATUSES_AT_A_TIME = 256  # So few that they do not set off Python's garbage collector.
 _STAMP_FIELDS = attrgetter("st_size", "st_mtime_ns", "st_ctime_ns", "st_ino")
 _TIMES = attrgetter("st_mtime_ns"), attrgetter("st_ctime_ns")
@@ -48,7 +48,7 @@ def stamp(status: Status) -> str:
 
 def settled(status: Status) -> bool:
     """Whether another write would change the stamp. It might not within one tick of the file system's clock."""
-    tick = _FINE_TICK_NS if status.st_ctime_ns % 1_000_000_000 else _COARSE_TICK_NS
+    tick = _FINE_TICK_NS if status.st_ctime_ns % 1_000_000_000 else COARSE_TICK_NS
     now = time.time_ns()
     return abs(now - status.st_mtime_ns) > tick and abs(now - status.st_ctime_ns) > tick
 

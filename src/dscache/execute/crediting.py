@@ -13,7 +13,8 @@ from dscache.execute.call import Finished
 from dscache.execute.decoding import paths_of
 from dscache.execute.inputs import Inputs
 from dscache.execute.outputs import Group
-from dscache.observe.credit import ReadCredit, Value, sample_texts, texts_in
+from dscache.observe.claims import Value
+from dscache.observe.credit import ReadCredit, sample_texts, texts_in
 from dscache.observe.reads import Read, holds, path_of, read_file
 from dscache.sources.block import Block
 from dscache.step import MapStep

@@ -2,37 +2,36 @@
 
 from __future__ import annotations
 
-import json
 import os
-import re
+import sys
 import threading
 import time
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
 from dscache.code.origin import project_root
+from dscache.contents import COARSE_TICK_NS
+from dscache.observe.claims import Claim, Claimants, Value
 from dscache.observe.reads import IN_DOUBT, Read, holds, path_of, read_file, read_place
 
-_WORDS = re.compile(r"[^\W_]+")
-_PENDING = 64
-Value = tuple[str, str]  # A column, and one of its values as text.
-
-
-class Claim(NamedTuple):
-    """A value that appears in a path. `pattern` is the rest of the path, or empty if the value names the file."""
-
-    value: Value
-    pattern: str
+_PROOF = 2  # One value in a path may be chance. Two that fill the same blank are design.
+_ENOUGH_VALUES = 8  # Counting on to here ranks a true pattern above one that a few values fit by chance.
+_OUTRIGHT = _ENOUGH_VALUES + 1  # A value that is the file's path outranks every pattern.
+_MOST_UNDECIDED = 64  # Each new read goes through them all. The oldest beyond these is shared, which is always safe.
+_LONGEST_PATH = 1024  # A longer text is prose.
+_LONGEST_EXTENSION = 12  # Only a text that ends like a file's name is worth a look at the disk.
+_SAMPLED_VALUES, _SAMPLED_TEXTS = 8, 4  # A column holds paths throughout or not at all, so a few values tell.
+Answer = tuple[str, ...]  # A read without its stamp.
 
 
 class ReadCredit:
-    """A file that is read once may be kept in memory, so a call also depends on the reads before it.
+    """A file that is read once may be kept in memory, so a call also depends on the reads before it: they are shared.
 
     Those of a file that a value names go only to the calls with that value. An id that merely appears in a path may
-    be chance, until a second id appears in a path of the same pattern.
+    be chance, so the read is undecided, and shared, until a second id appears in a path of the same pattern.
     """
 
     def __init__(self, known: Iterable[Read], *, shares: bool, remembers: bool, by_folder: bool = False) -> None:
@@ -40,15 +39,15 @@ class ReadCredit:
 
         `remembers` says that the function has a memo, which may serve a file to a call that never opens it.
         """
-        self.shares, self._remembers = shares, remembers
-        self._shared = {read[:3]: read for read in known}
-        self._columns: defaultdict[str, list[Read]] = defaultdict(list)  # The reads that each column names.
-        self._named: defaultdict[Value, dict[tuple[str, ...], Read]] = defaultdict(dict)
-        self._patterns: dict[tuple[str, str], set[str]] = {}
-        self._pending: dict[Read, list[Claim]] = {}
-        self._by_folder, self._lock = by_folder, threading.Lock()
+        self.shares, self._remembers, self._by_folder = shares, remembers, by_folder
+        self._shared = {_answer(read): read for read in known}
+        self._undecided: dict[Read, list[Claim]] = {}
+        self._named: defaultdict[Value, dict[Answer, Read]] = defaultdict(dict)
+        self._named_by_column: defaultdict[str, list[Read]] = defaultdict(list)
+        self._fitting: defaultdict[tuple[str, str], set[str]] = defaultdict(set)  # Values, by column and pattern.
+        self._lock = threading.Lock()
         self._root = os.path.join(project_root(), "")
-        self._since = time.time_ns() - 2_000_000_000
+        self._started = time.time_ns() - COARSE_TICK_NS  # As the slowest clock of a file system would have it.
 
     @property
     def has_named(self) -> bool:
@@ -56,89 +55,75 @@ class ReadCredit:
 
     def shared(self) -> list[Read]:
         with self._lock:
-            return [*self._shared.values(), *self._pending] if self.shares else []
+            return [*self._shared.values(), *self._undecided] if self.shares else []
 
     def is_news(self, reads: Iterable[Read]) -> bool:
-        return any(read[:3] not in self._shared for read in reads)
+        return any(_answer(read) not in self._shared for read in reads)
 
     def credit(self, reads: Iterable[Read], values: Sequence[Value]) -> list[Read]:
         """Note the reads of a call with these values, and return the ones that are its own."""
         with self._lock:
-            fresh = [read for read in reads if read.kind != "written" and read[:3] not in self._shared]
-            index = _index(values) if fresh else {}
-            for read in fresh:
-                self._assign(read, list(self._claims(read, index)))
+            if fresh := [read for read in reads if read.kind != "written" and _answer(read) not in self._shared]:
+                claimants = Claimants(values, by_folder=self._by_folder)
+                for read in fresh:
+                    self._add(read, claimants.claims_on(path) if (path := path_of(read)) else [])
             values = self._remembered(values) if self._remembers else values
             return [read for value in values if value in self._named for read in self._named[value].values()]
 
     def _remembered(self, values: Sequence[Value]) -> list[Value]:
         """A memo serves a file that another column named, or one that we cannot tell from this call's values."""
-        found = dict.fromkeys([*values, *((column, text) for column in self._columns for _, text in values)])
-        for column in self._columns.keys() - {value[0] for value in values if self._named.get(value)}:
-            self._shared.update((read[:3], read) for read in self._columns.pop(column))
+        columns = self._named_by_column
+        found = dict.fromkeys([*values, *((column, text) for column in columns for _, text in values)])
+        for column in columns.keys() - {value[0] for value in values if self._named.get(value)}:
+            self._shared.update((_answer(read), read) for read in columns.pop(column))
         return list(found)
 
-    def _assign(self, read: Read, claims: list[Claim]) -> None:
-        for value, pattern in claims:
-            if pattern and len(seen := self._patterns.setdefault((value[0], pattern), set())) < 8:
-                seen.add(value[1])
-            self._named[value][read[:3]] = read
-        self._pending[read] = claims
-        for waiting, its_claims in list(self._pending.items()):
+    def _add(self, read: Read, claims: list[Claim]) -> None:
+        for (column, text), pattern in claims:
+            if pattern and len(fitting := self._fitting[column, pattern]) < _ENOUGH_VALUES:
+                fitting.add(text)
+            self._named[column, text][_answer(read)] = read
+        self._undecided[read] = claims
+        for waiting, its_claims in list(self._undecided.items()):
             best = max(its_claims, key=self._support, default=None)
-            confirmed = best is not None and self._support(best) > 1
-            if confirmed or best is None or len(self._pending) > _PENDING:
-                del self._pending[waiting]
-                for value in {claim.value for claim in its_claims} - ({best.value} if best and confirmed else set()):
-                    self._named[value].pop(waiting[:3], None)
-                if not confirmed:
-                    self._shared[waiting[:3]] = waiting
-                elif best and self._remembers:
-                    self._columns[best.value[0]].append(waiting)
+            if best and self._support(best) >= _PROOF:
+                self._decide(waiting, owner=best.value)
+            elif best is None or len(self._undecided) > _MOST_UNDECIDED:
+                self._decide(waiting, owner=None)
 
     def _support(self, claim: Claim) -> int:
-        return len(self._patterns[claim.value[0], claim.pattern]) if claim.pattern else 9
+        return len(self._fitting[claim.value[0], claim.pattern]) if claim.pattern else _OUTRIGHT
 
-    def _claims(self, read: Read, index: Mapping[str, list[Value]]) -> Iterator[Claim]:
-        path = path_of(read)
-        if path is None:
-            return
-        name = os.path.basename(path)
-        if exact := [value for value in index.get(name, ()) if "." in name or os.path.abspath(value[1]) == path]:
-            yield from (Claim(value, "") for value in exact if _ends_with(path, value[1]) or len(exact) == 1)
-            return
-        words = list(_WORDS.finditer(path))[-12:]
-        for first, left in enumerate(words):
-            for right in words[first:]:
-                text = path[left.start() : right.end()]
-                for value in index.get(_plain(text), ()) or index.get(_plain(text.lstrip(_LETTERS)), ()):
-                    if self._by_folder and path.startswith(os.path.abspath(value[1]) + os.sep):
-                        yield Claim(value, "")
-                    for count in (1, -1):  # It may be in the path again by design, or by chance.
-                        yield Claim(value, path[: left.start()] + path[left.start() :].replace(text, "\0", count))
+    def _decide(self, read: Read, owner: Value | None) -> None:
+        for loser in {claim.value for claim in self._undecided.pop(read)} - {owner}:
+            self._named[loser].pop(_answer(read), None)
+        if owner is None:
+            self._shared[_answer(read)] = read
+        elif self._remembers:
+            self._named_by_column[owner[0]].append(read)
 
     def returned(self, texts: Iterable[str], reads: Iterable[Read]) -> list[Read]:
         """The files that a call made and named in its output, which must still be there for a hit."""
-        written = sorted(path for read in reads if read.kind == "written" and (path := path_of(read)))
-        backwards, paths = sorted(path[::-1] for path in written), []
+        written = _Written(path for read in reads if read.kind == "written" and (path := path_of(read)))
+        paths: list[str] = []
         for text in texts:
-            ending = os.sep + os.path.normpath(text).lstrip(os.sep)
-            paths += [path[::-1] for path in _starting_with(backwards, ending[::-1])]
-            whole = os.path.abspath(text)
-            paths += [path for path in _starting_with(written, whole)[:1] if path == whole]
-            paths += _starting_with(written, whole + os.sep) + [text] * self.is_new_file(text)
+            paths += written.named_by(text)
+            if self.is_new_file(text):
+                paths.append(text)
         return list(dict.fromkeys(read_file(path) for path in paths))
 
     def note_place(self, texts: Iterable[str]) -> None:
         """Paths in a key count relative to the project, so one that is returned in full ties the calls to its place."""
         if any(text.startswith(self._root) for text in texts):
             with self._lock:
-                self._shared.setdefault((place := read_place())[:3], place)
+                self._shared.setdefault(_answer(place := read_place()), place)
 
     def is_new_file(self, text: str) -> bool:
         """Native writers such as `torch.save` open files unseen."""
         try:
-            return "." in text[-12:] and os.path.isfile(text) and os.stat(text).st_mtime_ns > self._since
+            return (
+                "." in text[-_LONGEST_EXTENSION:] and os.path.isfile(text) and os.stat(text).st_mtime_ns > self._started
+            )
         except (OSError, ValueError):
             return False
 
@@ -146,37 +131,38 @@ class ReadCredit:
         return [read if holds(read) else read._replace(digest=IN_DOUBT, stamp="") for read in reads]
 
 
-_LETTERS = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ"
+def _answer(read: Read) -> Answer:
+    return read.kind, read.name, read.digest
 
 
-def _plain(text: str) -> str:
-    return (text.lstrip("0") or "0") if text.isdigit() else text
+class _Written:
+    """The paths that a call wrote to, sorted both ways, since a batch may write and return thousands."""
+
+    def __init__(self, paths: Iterable[str]) -> None:
+        self._forwards = sorted(paths)
+        self._backwards = sorted(path[::-1] for path in self._forwards)
+
+    def named_by(self, text: str) -> list[str]:
+        """Those that end with a text, are the path that it is, or lie in the folder that it is."""
+        ending, whole = os.sep + os.path.normpath(text).lstrip(os.sep), os.path.abspath(text)
+        found = [path[::-1] for path in _starting_with(self._backwards, ending[::-1])]
+        found += [path for path in _starting_with(self._forwards, whole)[:1] if path == whole]
+        return found + _starting_with(self._forwards, whole + os.sep)
 
 
 def _starting_with(ordered: list[str], prefix: str) -> list[str]:
-    return ordered[bisect_left(ordered, prefix) : bisect_left(ordered, prefix + "\U0010ffff")]
-
-
-def _ends_with(path: str, text: str) -> bool:
-    return path == os.path.abspath(text) or path.endswith(os.sep + os.path.normpath(text).lstrip(os.sep))
-
-
-def _index(values: Sequence[Value]) -> dict[str, list[Value]]:
-    index = defaultdict(list)
-    for value in values:
-        name = os.path.basename(os.path.normpath(value[1]))
-        for text in {name, _plain(os.path.splitext(name)[0])}:
-            index[text].append(value)
-    return index
+    return ordered[bisect_left(ordered, prefix) : bisect_left(ordered, prefix + chr(sys.maxunicode))]
 
 
 def texts_in(value: Any, *, numbers: bool = True) -> Iterator[str]:
     """The short strings, paths and ids in a value."""
     if isinstance(value, str | os.PathLike):
         text = os.fsdecode(value)
-        yield from [text] * (0 < len(text) < 1024 and "\0" not in text and "\n" not in text)
+        if 0 < len(text) < _LONGEST_PATH and "\0" not in text and "\n" not in text:
+            yield text
     elif isinstance(value, int):
-        yield from [str(value)] * numbers
+        if numbers:
+            yield str(value)
     elif isinstance(value, Mapping):
         for item in value.values():
             yield from texts_in(item, numbers=numbers)
@@ -187,13 +173,5 @@ def texts_in(value: Any, *, numbers: bool = True) -> Iterator[str]:
 
 def sample_texts(values: list[Any]) -> list[str]:
     """From a few of a column's values, which is enough to tell whether it holds paths."""
-    return [text for value in values[:: max(len(values) // 8, 1)] for text in islice(texts_in(value, numbers=False), 4)]
-
-
-def dump_reads(reads: Iterable[Read]) -> str | None:
-    unique = list(dict.fromkeys(reads))
-    return json.dumps(unique) if unique else None
-
-
-def load_reads(text: str) -> list[Read]:
-    return [Read(*read) for read in json.loads(text)]
+    sampled = values[:: max(len(values) // _SAMPLED_VALUES, 1)]
+    return [text for value in sampled for text in islice(texts_in(value, numbers=False), _SAMPLED_TEXTS)]
