@@ -13,10 +13,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from operator import attrgetter
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import xxhash
 
-from dscache.stamps import StampTable
+if TYPE_CHECKING:
+    from dscache.stamps import StampTable
 
 Status = os.stat_result
 _BLOCK_BYTES = 1 << 20
@@ -33,6 +35,8 @@ _tables: list[StampTable] = []  # The last one is in use.
 @contextmanager
 def kept_in(folder: Path, *, read_only: bool = False) -> Iterator[None]:
     """Inside the block, digests are also looked up in a folder, and kept there for later processes."""
+    from dscache.stamps import StampTable  # It needs numpy and pyarrow, for which `import dscache` does not wait.
+
     _tables.append(table := StampTable(folder, read_only=read_only))
     try:
         yield

@@ -44,7 +44,7 @@ class Claimants:
     def _inside(self, path: str) -> Iterator[Claim]:
         for start, text in _runs_of_words(path):
             number = text.lstrip(string.ascii_letters)  # As in `item7`.
-            for value in self._by_name.get(_without_padding(text)) or self._by_name.get(_without_padding(number), ()):
+            for value in self._by_name.get(_without_padding(text)) or self._by_name.get(_without_padding(number)) or []:
                 if self._by_folder and path.startswith(os.path.abspath(value[1]) + os.sep):
                     yield Claim(value, "")
                 # It may be in the path again by design, or by chance.
