@@ -14,6 +14,7 @@ from dscache.errors import BadValue
 from dscache.store.format import SHAPE, Legend, Shape, short_id
 from dscache.tables import arrays, encode, hf, widen
 from dscache.tables.encode import Encoded, Inference, Mixed, Values
+from dscache.tables.weights import weights_of
 
 COMPACT = {"input_ids": "int32", "attention_mask": "int8", "token_type_ids": "int8", "special_tokens_mask": "int8"}
 MOST_KINDS = 16  # Beyond this, as with dicts that count words, one variant takes all.
@@ -129,7 +130,5 @@ def weights(columns: dict[str, Values], rows: int) -> np.ndarray:
     total = np.zeros(rows, np.int64)
     for values in columns.values():
         is_arrow = isinstance(values, pa.ChunkedArray)
-        total += (
-            arrays.Column(values.chunks, values.type).measure(np.arange(rows)) if is_arrow else encode.weights(values)
-        )
+        total += arrays.Column(values.chunks, values.type).measure(np.arange(rows)) if is_arrow else weights_of(values)
     return total

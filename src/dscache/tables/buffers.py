@@ -11,7 +11,8 @@ import numpy as np
 from datasets import LargeList, List, Value
 
 from dscache.errors import BadType
-from dscache.tables import arrays, encode, hf, images
+from dscache.tables import arrays, hf, images
+from dscache.tables.weights import weight_of
 
 MOST_ROWS = 4096
 _FIXED = {str, int, float, bool, bytes, type(None)}
@@ -34,7 +35,7 @@ def fill(rows: Iterator[Any], first: int, limit: int | None = None) -> Buffer:
                 f"Row {first + len(taken)} is a {type(row).__name__}. Each row must be a dict from column names to "
                 'values, such as {"text": "..."}.'
             )
-        weights.append(encode.weight(row))
+        weights.append(weight_of(row))
         room -= weights[-1]
         taken.append({name: _own(value) for name, value in row.items()} if room > 0 else dict(row))
         if room <= 0 or len(taken) == MOST_ROWS:

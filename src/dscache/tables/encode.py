@@ -49,7 +49,7 @@ class Inference:
     def build(self, values: Values, depth: int = 0) -> Encoded:
         """`depth` is below 2 only where `datasets` recognises images: at the top, and in one list."""
         if isinstance(values, np.ndarray):
-            return self._from_array(values) if _is_numeric(values) else self.build(_items(values), depth)
+            return self._from_array(values) if is_numeric(values) else self.build(_items(values), depth)
         if len(values) and type(values[0]) is str:
             with suppress(*ERRORS):  # Arrow checks that all are text as it goes, which saves a pass.
                 if (array := pa.array(values)).type == pa.string():
@@ -68,7 +68,7 @@ class Inference:
         present = [value for value in values if value is not None]
         if depth < 2 and all(map(media.is_image, present)):
             return Encoded(pa.array([media.encode(value, Image()) for value in values], media.STORAGE), Image())
-        if kinds == {np.ndarray} and all(map(_is_numeric, present)) and len(set(map(kind_of, present))) == 1:
+        if kinds == {np.ndarray} and all(map(is_numeric, present)) and len(set(map(kind_of, present))) == 1:
             return self._from_arrays(present, nulls)
         simpler = [simplified(value) for value in values]
         if any(new is not old for new, old in zip(simpler, values)):
@@ -160,7 +160,7 @@ def flatten(lists: list[Any]) -> tuple[list[Any], np.ndarray]:
     return items, arrays.running(np.fromiter(map(len, lists), np.int64, len(lists)))
 
 
-def _is_numeric(array: np.ndarray) -> bool:
+def is_numeric(array: np.ndarray) -> bool:
     return array.ndim > 0 and array.dtype.kind in "biufmM" and not isinstance(array, np.ma.MaskedArray)
 
 
@@ -173,7 +173,7 @@ def simplified(value: Any) -> Any:
     if value is None or type(value) in _SCALARS or type(value) in _LISTS or type(value) is dict:
         return value
     if isinstance(value, np.ndarray):
-        return value[()] if not value.ndim else np.asarray(value) if _is_numeric(value) else _items(value)
+        return value[()] if not value.ndim else np.asarray(value) if is_numeric(value) else _items(value)
     if media.is_image(value):
         return media.encode(value, Image())
     if isinstance(value, pa.Scalar):
@@ -269,38 +269,6 @@ def encode_as(values: Values, feature: hf.Feature) -> pa.Array:
 def _encodes_itself(feature: hf.Feature) -> bool:
     plain = isinstance(feature, Value | ClassLabel) or hasattr(feature, "shape")
     return not plain and hasattr(feature, "encode_example")
-
-
-def weights(values: Values) -> np.ndarray:
-    """About how many bytes each value takes in Arrow, known before it is converted."""
-    if isinstance(values, np.ndarray) and _is_numeric(values):
-        return np.full(len(values), values[:1].nbytes, np.int64)
-    if len(values) and type(values[0]) is str:
-        with suppress(TypeError):  # Short texts, the usual case, need no weight each.
-            if (total := sum(map(len, values))) < arrays.BLOCK_BYTES:
-                return np.full(len(values), total // len(values) + 4, np.int64)
-    kinds = set(map(type, values))
-    if kinds <= {int, float, bool, NoneType}:
-        return np.full(len(values), 8, np.int64)
-    if kinds <= {str, bytes}:
-        return np.fromiter(map(len, values), np.int64, len(values))
-    if kinds == {list} and values[0] and type(values[0][0]) in (int, float):
-        return 8 * np.fromiter(map(len, values), np.int64, len(values))
-    return np.fromiter(map(weight, values), np.int64, len(values))
-
-
-def weight(value: Any) -> int:
-    if isinstance(value, str | bytes | bytearray):
-        return len(value)
-    if isinstance(value, list | tuple):
-        return 8 * len(value) if value and isinstance(value[0], int | float) else sum(map(weight, value))
-    if value is None or isinstance(value, int | float):
-        return 8
-    if isinstance(value, Mapping):
-        return sum(map(weight, value.values()))
-    if media.is_image(value):
-        return int(value.width * value.height * len(value.getbands()))
-    return int(getattr(value, "nbytes", 8))
 
 
 def refuse_other_columns(names: Collection[str], features: Collection[str] | None) -> None:

@@ -1,0 +1,46 @@
+"""About how many bytes Python values will take in Arrow, known before they are converted."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from dscache.tables import arrays, media
+from dscache.tables.encode import NoneType, Values, is_numeric
+
+NUMBER_BYTES = 8
+OFFSET_BYTES = 4  # Beside each text.
+
+
+def weights_of(values: Values) -> np.ndarray:
+    if isinstance(values, np.ndarray) and is_numeric(values):
+        return np.full(len(values), values[:1].nbytes, np.int64)
+    if len(values) and type(values[0]) is str:
+        with suppress(TypeError):  # Short texts, the usual case, need no weight each.
+            if (total := sum(map(len, values))) < arrays.BLOCK_BYTES:
+                return np.full(len(values), total // len(values) + OFFSET_BYTES, np.int64)
+    kinds = set(map(type, values))
+    if kinds <= {int, float, bool, NoneType}:
+        return np.full(len(values), NUMBER_BYTES, np.int64)
+    if kinds <= {str, bytes}:
+        return np.fromiter(map(len, values), np.int64, len(values))
+    if kinds == {list} and values[0] and type(values[0][0]) in (int, float):
+        return NUMBER_BYTES * np.fromiter(map(len, values), np.int64, len(values))
+    return np.fromiter(map(weight_of, values), np.int64, len(values))
+
+
+def weight_of(value: Any) -> int:
+    if isinstance(value, str | bytes | bytearray):
+        return len(value)
+    if isinstance(value, list | tuple):
+        return NUMBER_BYTES * len(value) if value and isinstance(value[0], int | float) else sum(map(weight_of, value))
+    if value is None or isinstance(value, int | float):
+        return NUMBER_BYTES
+    if isinstance(value, Mapping):
+        return sum(map(weight_of, value.values()))
+    if media.is_image(value):
+        return int(value.width * value.height * len(value.getbands()))
+    return int(getattr(value, "nbytes", NUMBER_BYTES))
