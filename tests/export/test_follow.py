@@ -2,8 +2,11 @@ import os
 import shutil
 import tempfile
 import time
+from datetime import datetime
+from decimal import Decimal
 from pathlib import Path
 
+import numpy as np
 import pytest
 from datasets import Dataset, DatasetDict, load_dataset, load_from_disk
 from hypothesis import given, settings
@@ -169,3 +172,24 @@ def test_checking_media_later_rewrites_only_the_shard_of_a_bad_file():
     assert len(save_to_disk(data, "out", max_shard_size=3500, check_media=True, on_error="skip")) == 11
     assert last().rows_computed == 3
     assert len(save_to_disk(data, "out", max_shard_size=3500)) == 12
+
+
+ODD_VALUES = {
+    "decimal": lambda n: Decimal(n) / 4 + 1000,
+    "time": lambda n: datetime(2020, 1, 1 + n),
+    "bool": lambda n: n % 3 == 0,
+    "nothing": lambda n: None,
+    "empty dict": lambda n: {},
+    "nested": lambda n: [{"a": [n] * (n % 3), "b": None}] if n % 4 else None,
+    "array": lambda n: np.full((2, 3), n, np.float16),
+}
+
+
+@pytest.mark.parametrize("kind", ODD_VALUES)
+def test_rows_of_any_type_are_recognised_after_a_shift(kind):
+    rows = [{"n": n, "x": ODD_VALUES[kind](n)} for n in range(24)]
+    whole = save_to_disk(rows, "whole")
+    save_to_disk(whole.select(range(1, 24)), "out", max_shard_size=whole.data.nbytes // 3)
+    before = shards()
+    assert save_to_disk(whole, "out", max_shard_size=whole.data.nbytes // 3)[:] == whole[:]
+    assert len(before) > 2 and before <= shards()

@@ -83,8 +83,9 @@ def test_a_file_that_a_stream_cannot_decode_for_its_own_step_is_skipped(step, or
 def test_a_fault_of_the_function_or_of_every_file_is_not_skipped():
     stream = Dataset.from_dict({"image": [picture("a.png")]}).cast_column("image", Image()).to_iterable_dataset()
     save_to_disk(stream, "out")
-    with pytest.raises(ZeroDivisionError):
+    with pytest.raises(ZeroDivisionError) as caught:
         save_to_disk(stream.map(lambda row: 1 / 0).filter(bool), "out", on_error="skip")
+    assert "cached_map" in caught.value.__notes__[0]
     put("a.png", 0)
     with pytest.raises(DscacheError, match="Every row failed"):
         save_to_disk(stream.map(dict), "out", on_error="skip")

@@ -216,3 +216,13 @@ def test_s3_takes_a_large_shard_in_bounded_memory(s3):
     with Peak() as peak:
         save_to_disk(dataset_of(paths), s3.url)
     assert (s3.files.du(s3.path) > 400_000_000, peak.bytes < 250_000_000) == (True, True), peak.bytes
+
+
+def test_a_url_that_forbids_removing_does_not_pass_off_the_old_dataset_as_the_new(url, monkeypatch):
+    def refuse(*_):
+        raise PermissionError
+
+    save_to_disk(numbers(1), url)
+    monkeypatch.setattr(MemoryFileSystem, "rm_file", refuse)
+    with pytest.raises(DscacheError, match="cannot be removed"):
+        save_to_disk(DatasetDict(train=numbers(2)), url)

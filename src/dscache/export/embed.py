@@ -19,12 +19,10 @@ from dscache.errors import BadValue, DscacheError
 from dscache.export.batches import Batch, local
 from dscache.export.digests import by_content
 from dscache.export.feeds import Columns
-from dscache.export.problems import Problem, is_url, shown
+from dscache.export.problems import FILES_NAMED, Problem, is_url, shown
 from dscache.export.records import Features
 from dscache.report import size
 from dscache.tables import arrays, decodable, hf, media
-
-_FILES_NAMED = 3  # In the message about a row that is too large.
 
 
 @dataclass(frozen=True)
@@ -109,8 +107,9 @@ def evident_problems(batch: Batch) -> list[Problem]:
 
 
 def too_large(batch: Batch) -> Iterator[Problem]:
-    for row, length in zip(batch.rows[batch.sizes > arrays.ROW_BYTES], batch.sizes[batch.sizes > arrays.ROW_BYTES]):
-        paths = [shown(path) for path in batch.paths[batch.owners == row][:_FILES_NAMED]]
+    is_too_large = batch.sizes > arrays.ROW_BYTES
+    for row, length in zip(batch.rows[is_too_large], batch.sizes[is_too_large]):
+        paths = [shown(path) for path in batch.paths[batch.owners == row][:FILES_NAMED]]
         files = f" with {', '.join(paths)}" if paths else ""
         text = f"it takes {size(length)}{files}, and one Arrow row holds at most 2 GiB"
         yield Problem(int(row), text, paths[0] if paths else None, BadValue)

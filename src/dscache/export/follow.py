@@ -37,9 +37,10 @@ class Follower:
     def cut_at(self, ends: list[int]) -> None:
         """One shard up to each of these rows."""
         for end in ends:
-            if head := self.cursor.head():
-                rows = end - self.cursor.position
-                any(self._follow(known) for known in self.known.candidates(head) if known.content.source_rows == rows)
+            rows, head = end - self.cursor.position, self.cursor.head()
+            for known in self.known.candidates(head) if head else ():
+                if known.content.source_rows == rows and self._follow(known):
+                    break
             while self.cursor.position < end and (head := self.cursor.head()):
                 self._write(head.cut(0, min(head.rows_within(BATCH_BYTES), end - self.cursor.position)))
             with self.place.writing():

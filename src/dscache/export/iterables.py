@@ -8,10 +8,15 @@ from typing import Any
 from datasets import IterableDataset
 
 from dscache.code.secrets import error_text
-from dscache.errors import BadValue
-from dscache.export.problems import Problem, shown
+from dscache.errors import BadValue, DscacheError
+from dscache.export.problems import FILES_NAMED, Problem, shown
 from dscache.export.records import Features
 from dscache.tables import hf, media, widen
+
+_CANNOT_GO_ON = (
+    'on_error="skip" cannot help here, since a stream ends at an error in its own code. If a function fails on some '
+    'rows, save the stream without it, then apply it with dscache.cached_map(saved, function, on_error="skip").'
+)
 
 
 def stored_rows(rows: Any, skip: Callable[[Problem], None] | None) -> Iterable[Mapping[str, Any]]:
@@ -24,7 +29,7 @@ def stored_rows(rows: Any, skip: Callable[[Problem], None] | None) -> Iterable[M
         stream = stream.decode(False)
         texts = {name: feature for name, feature in features.items() if media.holds(feature, _is_decoded_json)}
     hf.carry_position(rows, stream)
-    found = hf.iterate_past_decoding_errors(stream, _as_problem(skip)) if skip else iter(stream)
+    found = _skipping(stream, skip) if skip else iter(stream)
     return _parsed(found, texts) if texts else found
 
 
@@ -41,13 +46,19 @@ def _parsed(rows: Iterator[Mapping[str, Any]], features: Features) -> Iterator[M
         yield {**row, **{name: widen.parse_json(row[name], feature) for name, feature in features.items()}}
 
 
-def _as_problem(skip: Callable[[Problem], None]) -> Callable[[int, Any, Exception], None]:
+def _skipping(stream: IterableDataset, skip: Callable[[Problem], None]) -> Iterator[Mapping[str, Any]]:
     def on_error(number: int, row: Any, error: Exception) -> None:
-        path = next(_paths_in(row), None)
-        subject = shown(path) if path else "its media"
-        skip(Problem(number, f"{subject} does not decode ({error_text(error)})", path, BadValue))
+        paths = list(_paths_in(row))
+        subject = " or ".join(map(shown, paths[:FILES_NAMED])) or "its media"
+        skip(Problem(number, f"{subject} does not decode ({error_text(error)})", next(iter(paths), None), BadValue))
 
-    return on_error
+    try:
+        yield from hf.iterate_past_decoding_errors(stream, on_error)
+    except DscacheError:
+        raise
+    except Exception as error:
+        error.__notes__ = [*getattr(error, "__notes__", ()), _CANNOT_GO_ON]  # type: ignore[attr-defined, unused-ignore]
+        raise
 
 
 def _paths_in(value: Any) -> Iterator[str]:

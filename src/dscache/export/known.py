@@ -57,7 +57,7 @@ class KnownShards:
         """The shards that may start at the next row, the likeliest first."""
         expected, self._expected = self._expected, None
         found = [known for _, known in islice(self._starts(head.cut(0, 1)), MOST_TRIES)]
-        if expected in self._left and expected:
+        if expected and expected in self._left:
             found = [expected, *(known for known in found if known is not expected)]
         return sorted(found, key=lambda known: not known.is_unfinished)
 
@@ -80,7 +80,7 @@ class KnownShards:
         if not batches:
             return None
         skipped = batches[0].first + np.array(span.skipped, np.int64)
-        pieces = [self._contents(batch, np.setdiff1d(batch.rows, skipped, True), features) for batch in batches]
+        pieces = [self._contents(batch, batch.rows[~np.isin(batch.rows, skipped)], features) for batch in batches]
         found = [piece for piece in pieces if piece is not None]
         if len(found) < len(pieces):
             return None

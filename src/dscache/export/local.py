@@ -48,7 +48,10 @@ class LocalFolder(Place):
     def remove(self, file: str) -> None:
         path = self.path / file
         with suppress(OSError):  # Windows keeps a file that is still mapped.
-            path.rmdir() if path.is_dir() else path.unlink()
+            if path.is_dir():
+                path.rmdir()
+            else:
+                path.unlink()
 
     def new_shard(self, split: str) -> StreamFile:
         return StreamFile(self.path / PARTIAL / split)
@@ -88,6 +91,7 @@ class LocalFolder(Place):
         token = _saving_to.set((*_saving_to.get(), self.path))
         try:
             with locks.exclusive(self._beside(".lock"), on_wait):  # Not in the cache, which savers may not share.
+                shutil.rmtree(self._beside("-swap"), ignore_errors=True)  # What a killed `in_one_step` left.
                 yield
         finally:
             _saving_to.reset(token)
@@ -96,7 +100,6 @@ class LocalFolder(Place):
         """Change a copy that is made of links, then exchange the two folders."""
         spare = self._beside("-swap")
         try:
-            shutil.rmtree(spare, ignore_errors=True)
             if Path.cwd().is_relative_to(self.path) or self._holds_much_else():
                 return False
             shutil.copytree(self.path, spare, symlinks=True, copy_function=os.link)

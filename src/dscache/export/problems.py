@@ -10,6 +10,8 @@ from dscache.failures import FailureLimit
 from dscache.progress import Progress
 from dscache.report import Failure
 
+FILES_NAMED = 3  # Of one row, in a message.
+
 
 @dataclass(frozen=True)
 class Problem:

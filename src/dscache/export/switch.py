@@ -37,6 +37,9 @@ def publish(place: Place, splits: dict[str, Saved]) -> None:
             return
         place.remove(SPLITS)  # A mix of two datasets must not load.
     _carry_out(place, switch)
+    place.look_again()
+    if splits_in(place) != list(splits):
+        raise StorageError(f"The old dataset in {place} cannot be removed. Allow that, or choose another path.")
 
 
 def finish_stopped_switch(place: Place) -> None:

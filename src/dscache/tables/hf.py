@@ -14,9 +14,9 @@ import datasets
 import numpy as np
 import pyarrow as pa
 from datasets import Dataset, Features, IterableDataset
+from datasets import iterable_dataset as _stages
 from datasets.features import features as _features
 from datasets.formatting import get_formatter
-from datasets.iterable_dataset import FormattedExamplesIterable, _BaseExamplesIterable
 from datasets.table import ConcatenationTable, InMemoryTable, MemoryMappedTable, cast_array_to_feature
 from datasets.utils.file_utils import is_remote_url, xgetsize, xopen
 from datasets.utils.py_utils import asdict, convert_file_size_to_int
@@ -192,12 +192,13 @@ def _going_on(stage: Any, on_error: OnDecodingError) -> Any:
     """A copy of the stages of a stream, with a guard around each one that decodes."""
     stage = copy.copy(stage)
     for name, value in list(vars(stage).items()):
-        if isinstance(value, _BaseExamplesIterable):
+        if isinstance(value, _stages._BaseExamplesIterable):
             setattr(stage, name, _going_on(value, on_error))
-        elif isinstance(value, list) and value and isinstance(value[0], _BaseExamplesIterable):
+        elif isinstance(value, list) and value and isinstance(value[0], _stages._BaseExamplesIterable):
             setattr(stage, name, [_going_on(inner, on_error) for inner in value])
-    decodes = isinstance(stage, FormattedExamplesIterable) and stage.features and needs_decoding(stage.features)
-    return _DecodingGuard(stage, on_error) if decodes else stage
+    if isinstance(stage, _stages.FormattedExamplesIterable) and stage.features and needs_decoding(stage.features):
+        return _DecodingGuard(stage, on_error)
+    return stage
 
 
 class _DecodingGuard:
