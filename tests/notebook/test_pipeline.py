@@ -1,12 +1,12 @@
 """Which step read from which, and where their boxes go."""
 
 import pytest
-from datasets import DatasetDict, concatenate_datasets
+from datasets import DatasetDict, concatenate_datasets, load_from_disk
 from hypothesis import given
 from hypothesis import strategies as st
 from support import numbers, on_disk, picture
 
-from dscache import cached_filter, cached_map, from_folder, from_generator, progress
+from dscache import cached_filter, cached_map, from_folder, from_generator, progress, save_to_disk
 from dscache.notebook.panel.placing import ACROSS, DOWN, extent, place
 from dscache.notebook.pipeline import Pipeline
 
@@ -62,6 +62,12 @@ def test_a_step_can_read_from_several():
     add(DatasetDict(train=one, test=other), "splits")
     add(concatenate_datasets([one, other]), "joined")
     assert edges() == {"one": [], "other": [], "splits": ["one", "other"], "joined": ["one", "other"]}
+
+
+def test_a_save_links_what_it_saved_to_what_loads_it(tmp_path):
+    save_to_disk(add(numbers(2), "a"), tmp_path / "saved")
+    add(load_from_disk(tmp_path / "saved"), "b")
+    assert edges() == {"a": [], "saved": ["a"], "b": ["saved"]}
 
 
 def test_a_folder_and_a_generator_start_pipelines(tmp_path):

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 
 from dscache import progress
@@ -73,18 +74,16 @@ class Pipeline:
         return sorted((maker for maker in makers if step_id(maker) not in further_up), key=step_id)
 
     def ancestors(self, step: str) -> set[str]:
-        found: set[str] = set()
-        waiting = [step]
-        while waiting:
-            new = self.nodes[waiting.pop()].parents.keys() - found
-            found |= new
-            waiting += new
-        return found
+        return _reached([step], lambda child: self.nodes[child].parents)
 
-    def after(self, steps: Iterable[str]) -> list[str]:
+    def after(self, steps: Collection[str]) -> list[str]:
         """The other steps that read from these, directly or not."""
-        given = set(steps)
-        return [step for step in self.nodes if given and step not in given and given & self.ancestors(step)]
+        children = defaultdict(list)
+        for step, node in self.nodes.items():
+            for parent in node.parents:
+                children[parent].append(step)
+        later = _reached(steps, children.__getitem__).difference(steps)
+        return [step for step in self.nodes if step in later]
 
     def behind(self) -> set[str]:
         """The steps whose input was made by a step that has given another result since."""
@@ -101,3 +100,12 @@ class Pipeline:
         short = short_names(node.run.step for node in self.nodes.values() if node.run.step)
         runs = {step: node.run for step, node in self.nodes.items()}
         return {step: short[run.step] if run.step else run.report.name for step, run in runs.items()}
+
+
+def _reached(starts: Iterable[str], neighbours: Callable[[str], Iterable[str]]) -> set[str]:
+    found, waiting = set[str](), list(starts)
+    while waiting:
+        new = set(neighbours(waiting.pop())) - found
+        found |= new
+        waiting += new
+    return found

@@ -1,0 +1,49 @@
+"""The first two tutorials hold what their text promises about a second Run All and about a restart."""
+
+import re
+from pathlib import Path
+
+import nbformat
+import pytest
+
+NOTEBOOKS = Path(__file__).parents[2] / "notebooks"
+TIMES = re.compile(r"(, saved| in|about) [\d.]+ (ms|s)\b")
+
+
+def code_cells(name):
+    return [cell.source for cell in nbformat.read(NOTEBOOKS / f"{name}.ipynb", 4).cells if cell.cell_type == "code"]
+
+
+def run_all(kernel, cells):
+    """What each cell with a step or a diff printed."""
+    printed = [(cell, kernel.run(cell).text) for cell in cells]
+    return [TIMES.sub("", text).strip() for cell, text in printed if re.match("%%cached_map|%dscache (why|diff)", cell)]
+
+
+def statuses(story):
+    return re.findall(r"^\w+ +(hit|miss|partial) ", "\n".join(story), re.MULTILINE)
+
+
+def test_the_quickstart_tells_one_story_twice_and_hits_after_a_restart(kernel):
+    cells = code_cells("01-quickstart")
+    kernel.run("import datasets; datasets.disable_progress_bars()")
+    story = run_all(kernel, cells)
+    assert statuses(story) == ["miss", "hit", "hit", "miss", "partial", "hit"]
+    assert run_all(kernel, cells) == story
+    kernel.restart()
+    data = next(cell for cell in cells if "def prepare" in cell)
+    assert run_all(kernel, [cells[0], data, cells[-1]]) == story[-1:]
+
+
+@pytest.mark.slow
+@pytest.mark.once
+def test_tokenizing_tells_one_story_twice_and_explains_after_a_restart(kernel):
+    pytest.importorskip("transformers")
+    cells = code_cells("02-tokenizing")
+    kernel.run("import datasets; datasets.disable_progress_bars()")
+    story = run_all(kernel, cells)
+    assert statuses(story)[:3] == ["miss", "miss", "hit"]
+    assert "STOPWORDS changed" in story[-1]
+    assert run_all(kernel, cells) == story
+    kernel.restart()
+    assert run_all(kernel, [cells[0], cells[-1]]) == story[-1:]
