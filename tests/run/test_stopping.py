@@ -71,7 +71,7 @@ def test_a_failed_row_names_its_file(tmp_path):
 
 STUCK = """
     import sys, time
-    from support import called, numbers
+    from support import called, numbers, switched
     import dscache
     from dscache.execute import chunker
 
@@ -79,11 +79,11 @@ STUCK = """
 
     def ask(row):
         called()
-        if row["n"] == 7 and getattr(sys, "_stuck", False):
+        if row["n"] == 7 and switched("stuck"):
             time.sleep(600)
         return {"m": row["n"]}
 
-    sys._stuck = sys.argv[2] == "stuck"
+    sys._test_switch_stuck = sys.argv[2] == "stuck"
     assert dscache.cached_map(numbers(10), ask)["m"][:] == list(range(10))
 """
 

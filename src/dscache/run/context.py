@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any
 
 from dscache import scope
 from dscache.keys import Capture
@@ -12,6 +14,8 @@ from dscache.step import MapStep, Step
 from dscache.step.recipe import function_name
 from dscache.store import leases
 from dscache.store.cache import Cache, Version
+
+_ARGUMENTS = ("with_split", "with_indices", "with_rank")
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,8 @@ def new_progress(step: Step) -> Progress:
 
 def describe(step: Step, cache: Cache, progress: Progress, *, read_only: bool = False) -> Context:
     """Work out the step's recipe, and so the version that holds its calls."""
+    if isinstance(step, MapStep) and step.function is None:
+        step = _as_stored(step, cache)
     capture = step.describe()
     scope.check_ignored(capture.unmatched)
     version = cache.version(capture.recipe.key)
@@ -51,3 +57,13 @@ def describe(step: Step, cache: Cache, progress: Progress, *, read_only: bool = 
     if past.own and past.own.fingerprints and past.own.fingerprints == step.source.fingerprints:
         progress.note("The input is this step's own last result, so the function is applied on top of itself.")
     return Context(step, capture, version, past, progress, read_only)
+
+
+def _as_stored(step: MapStep, cache: Cache) -> MapStep:
+    """Who loads a result by its `new_fingerprint` alone need not say which further arguments its function took."""
+    for switches in product((False, True), repeat=len(_ARGUMENTS)):
+        switched_on: dict[str, Any] = {name: True for name, is_on in zip(_ARGUMENTS, switches) if is_on}
+        variant = replace(step, options=replace(step.options, **switched_on))
+        if cache.version(variant.describe().recipe.key).exists():
+            return variant
+    return step
