@@ -1,14 +1,19 @@
 import filecmp
+import importlib.metadata
 import linecache
 import os
+import re
+import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from support import last, numbers, picture
 
-from dscache import cached_map, contents
+from dscache import cached_map, contents, from_generator
 from dscache.observe.hooks import observe
 from dscache.observe.reads import IN_DOUBT, Read, holds, read_file
+from dscache.sources import generator
 
 
 def point(link, target):
@@ -151,3 +156,37 @@ def test_a_read_from_another_machine_holds_by_content(code):
 
 def test_a_kind_of_read_from_a_later_version_never_holds(code):
     assert not holds(Read("colour", "a.txt", "missing"))
+
+
+def test_a_look_at_the_installed_packages_is_no_read(code):
+    with observe() as reads:
+        importlib.metadata.entry_points(group="none")
+    assert reads == []
+
+
+def lines(files):
+    for file in files:
+        yield from ({"text": line} for line in Path(file).read_text().splitlines())
+
+
+def generated(kind=str):
+    return from_generator(lines, gen_kwargs={"files": [kind(Path(name).absolute()) for name in "ab"]})["text"][:]
+
+
+@pytest.mark.parametrize("kind", [str, Path])
+def test_a_generator_over_the_projects_files_hits_in_a_copy_and_checks_the_copys_files(code, monkeypatch, kind):
+    code.write("a", "one")
+    code.write("b", "two")
+    generated(kind)
+    monkeypatch.chdir(shutil.copytree(code.folder, code.folder.with_name("copy")))
+    assert (generated(kind), last().status) == (["one", "two"], "hit")
+    Path("b").write_text("three")
+    assert (generated(kind), last().rows_computed) == (["one", "three"], 1)
+
+
+def test_parts_that_are_stored_under_their_full_paths_still_hit(code):
+    code.write("a", "one")
+    code.write("b", "two")
+    with mock.patch.object(generator, "_project_paths", lambda: re.compile("(?!)")):
+        generated()
+    assert (generated(), last().status) == (["one", "two"], "hit")

@@ -24,7 +24,8 @@ _BYSTANDERS = {
     *("coverage", "inspect", "logging", "traceback", "warnings", "_py_warnings"),
     *("mimetypes", "platform", "tempfile", "fasteners", "filelock", "portalocker"),
 }
-_BYSTANDING_FUNCTIONS = {"rmtree", "find_spec", "distributions", "find_library"}
+_BYSTANDING_FUNCTIONS = {"rmtree", "find_spec", "find_library"}
+_PACKAGE_METADATA = ("importlib.metadata", "importlib_metadata")
 
 
 def package_of(frame: FrameType) -> str:
@@ -71,7 +72,8 @@ class Callers:
         for frame in self.frames:
             if origin.is_user_code(frame):
                 return False
-            if package_of(frame) in _BYSTANDERS or frame.f_code.co_name in _BYSTANDING_FUNCTIONS:
+            is_about_packages = str(frame.f_globals.get("__name__")).startswith(_PACKAGE_METADATA)
+            if is_about_packages or package_of(frame) in _BYSTANDERS or frame.f_code.co_name in _BYSTANDING_FUNCTIONS:
                 return True
         return False
 

@@ -19,6 +19,7 @@ from dscache.observe.wrappers import Function
 
 _LISTERS = {"scandir", "_scandir", "_iterdir", "_listdir"}
 _NOT_QUESTIONS = {"makedirs", "mkdir", "touch", "realpath", "resolve"}  # They call `stat` on their way.
+_NEVER_GUESSED = (".py", ".lock", "lock.mdb")  # Compilers look at source, which is in the key. Locks hold no data.
 _CACHING_STANDARD_MODULES = {"filecmp", "gettext"}  # They keep what they have read, and then only look for the file.
 
 
@@ -99,7 +100,7 @@ def _may_go_on_to_read(asker: Asker, path: str) -> bool:
     """A library that looks at a file often reads it next in native code, or uses a copy that it has kept."""
     if origin.is_standard(asker.package) and asker.package not in _CACHING_STANDARD_MODULES:
         return False
-    return os.path.isfile(path) and not path.endswith(".py")  # Compilers look at source, which is in the key.
+    return os.path.isfile(path) and not path.endswith(_NEVER_GUESSED)
 
 
 def _resolved(recorder: Recorder, callers: Callers, path: Any, **_: Any) -> None:

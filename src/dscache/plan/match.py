@@ -85,10 +85,11 @@ def _look_up(step: MapStep, stored: Calls, free: np.ndarray, calls: np.ndarray) 
 def _match_parts(step: GeneratorStep, stored: Calls, parts: np.ndarray) -> Found:
     """A part is found by the last buffer of an attempt, and then takes all its buffers."""
     attempts = _whole_attempts(Buffers.of(stored))
-    wanted = np.concatenate(
-        [digests.seeded("0" * 32, 0), *(digests.seeded(step.source.digests[n], 1) for n in parts)], 1
-    )
-    found = stored.look_up(wanted, np.array(list(attempts), np.int64))
+    lasts, found = np.array(list(attempts), np.int64), np.full(len(parts), -1)
+    for digest_of in (step.source.digests.__getitem__, step.source.digest_in_place):
+        if len(lasts) and (unfound := found < 0).any():
+            wanted = np.concatenate([digests.seeded(digest_of(part), 1) for part in parts[unfound].tolist()], 1)
+            found[unfound] = stored.look_up(wanted, lasts[~np.isin(lasts, found)])
     buffers = [attempts[last] for last in found[found >= 0].tolist()]
     places = np.array([place for attempt in buffers for place in attempt], np.int64)
     starts, missing = np.repeat(parts[found >= 0], list(map(len, buffers))), parts[found < 0]

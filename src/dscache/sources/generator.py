@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from dscache.code import origin
 from dscache.errors import BadValue
 from dscache.files import digest_json
 from dscache.sources.media_files import MediaFiles
@@ -25,7 +28,14 @@ class GeneratorSource:
     def of(cls, kwargs: Arguments, digest: Callable[[Arguments, int], str]) -> GeneratorSource:
         """`digest` is for the parts that hold more than plain values."""
         parts = (_part(kwargs, number) for number in range(_count_parts(kwargs)))
-        return cls(kwargs, [digest_json(repr(p)) if _is_plain(p) else digest(p, n) for n, p in enumerate(parts)])
+        portable = partial(_project_paths().sub, origin.PROJECT)
+        digests = [digest_json(portable(repr(p))) if _is_plain(p) else digest(p, n) for n, p in enumerate(parts)]
+        return cls(kwargs, digests)
+
+    def digest_in_place(self, number: int) -> str:
+        """Format 1 also has parts that are stored under their full paths, from before a project could move."""
+        part = self.part(number)
+        return digest_json(repr(part)) if _is_plain(part) else self.digests[number]
 
     @property
     def identity(self) -> str:
@@ -53,6 +63,13 @@ class GeneratorSource:
 
     def place(self, start: int, stop: int) -> str:
         return f"part {start} to part {stop - 1}" if stop - start > 1 else f"part {start}"
+
+
+def _project_paths() -> re.Pattern[str]:
+    """Finds the project's place at the start of a string or a path, in a `repr`."""
+    root = origin.project_root()
+    spellings = "|".join(map(re.escape, (repr(root)[1:-1], Path(root).as_posix())))
+    return re.compile(rf"""(?<=['"])(?:{spellings})(?=[\\/'"])""")
 
 
 def _count_parts(kwargs: Arguments) -> int:
