@@ -9,6 +9,7 @@ from dscache.report import plural
 from dscache.run.accept import offer
 from dscache.run.batch_rows import suggest_per_row
 from dscache.run.context import Context
+from dscache.run.edited_media import edited_since
 from dscache.run.reasons import Why
 from dscache.run.stored import usable_chunks
 from dscache.store import chunks, refreshes
@@ -58,7 +59,8 @@ def _with_previous(context: Context, own: list[Chunk]) -> Plan:
 
 def explain_plan(context: Context, plan: Plan) -> Why:
     """Why some calls are missing. Notes offer the ways to have fewer."""
-    why = context.past.explain(plan)
+    edited = edited_since(context.past.own, context.step, plan)
+    why = context.past.explain(replace(plan, broken=[*plan.broken, *edited]))
     if context.step.options.mode == "refresh" or context.version.state():
         return why
     starts_over = plan.is_empty and not context.step.options.reuse_previous
