@@ -49,33 +49,12 @@ def _note_new_runs() -> None:
 
 def _texts(run: Run) -> dict[str, str | None]:
     if run not in _ran_with:
-        _ran_with[run] = {name: _loaded_text(name) for name in _modules_of(run)}
+        _ran_with[run] = {name: _loaded_text(name) for name in (run.recipe.modules if run.recipe else ())}
     return _ran_with[run]
 
 
 def _loaded_text(name: str) -> str | None:
-    return modules.loaded_text(str(_namespace(name).get("__file__")))
-
-
-def _namespace(name: str) -> dict[str, object]:
-    return getattr(sys.modules.get(name), "__dict__", {})
-
-
-def _modules_of(run: Run) -> set[str]:
-    """A key names a constant by the module that uses it, so the module that it was imported from is looked up."""
-    if run.recipe is None:
-        return set()
-    values = [part.name.rpartition(".") for part in run.recipe.ingredients if part.kind == "value"]
-    homes = {home for holder, _, name in values for home in _homes(holder or "__main__", name)}
-    return {*run.recipe.modules, *homes}
-
-
-def _homes(holder: str, name: str) -> list[str]:
-    """The user's modules that have this very value under this name."""
-    own = _namespace(holder)
-    if name not in own:
-        return []
-    return [other for other, module in modules.user_modules().items() if vars(module).get(name, own) is own[name]]
+    return modules.loaded_text(getattr(sys.modules.get(name), "__file__", None) or "")
 
 
 def reaches(pipeline: Pipeline) -> list[Reach]:

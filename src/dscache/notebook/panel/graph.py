@@ -24,6 +24,8 @@ from dscache.report import duration, one_line, plural
 MOST_STEPS = 24
 SHORTEST_SHARED = 6  # Characters. Cutting fewer than these from a name gains nothing.
 NARROWEST_BOX, CHARACTER_WIDTH, BOX_PADDING = 140, 7, 16  # Pixels.
+FLAT_BOX_EXTRA = 270  # Pixels, for the name and the status beside the rows.
+MEASURES = ("height", "widest", "x-gap", "y-gap", "part")
 WARNINGS = {"edited": "code edited", "follows": "affected", "behind": "input changed"}
 
 
@@ -118,27 +120,42 @@ def _datasets() -> Iterator[tuple[str, tuple[str, ...]]]:
 
 
 def _picture(boxes: Mapping[str, Box], css_class: str, selected: str | None) -> Html:
-    """It holds the graph in both directions. It runs across the panel if it fits there, and down it otherwise."""
+    """It has the arrows for both directions, and its style sheet shows those that fit."""
     if not boxes:
         return Html()
     parents, warned = {key: box.parents for key, box in boxes.items()}, [key for key in boxes if boxes[key].warning]
     places = {direction: placing.place(parents, direction) for direction in (ACROSS, DOWN)}
     arrows = [placing.arrows(parents, places[direction], direction, warned) for direction in places]
-    width = max(NARROWEST_BOX, *(CHARACTER_WIDTH * len(box.rows) + BOX_PADDING for box in boxes.values()))
-    across, down = (_rules(f".{css_class}", list(boxes), places[way], way, width) for way in (ACROSS, DOWN))
-    columns, _ = placing.extent(places[ACROSS], ACROSS)
-    style = f"{down} @container (min-width: {columns * width / (1 - 2 * ACROSS.margin):.0f}px) {{ {across} }}"
     names = [box.name for box in boxes.values()]
     drawn = {key: _box(box, slot, key == selected, names) for slot, (key, box) in enumerate(boxes.items())}
-    return join(tag("style", Html(style)), arrows, (drawn[key] for key in places[ACROSS]))
+    return join(_style(f".{css_class}", boxes, places), arrows, (drawn[key] for key in places[ACROSS]))
 
 
-def _rules(graph: str, slots: Sequence[str], places: Mapping[str, Place], direction: Direction, width: int) -> str:
-    """The CSS variables by which style.css lays out one direction. A box and its button share a slot."""
-    columns, rows = placing.extent(places, direction)
-    looks = "".join(f"--{name}: var(--{name}-{direction.name});" for name in ("height", "widest", "x-gap", "y-gap"))
+def _style(graph: str, boxes: Mapping[str, Box], places: Mapping[Direction, Mapping[str, Place]]) -> Html:
+    """The graph runs across the panel if it fits there. Otherwise it runs down, in flat boxes if those fit."""
+    width = max(NARROWEST_BOX, *(CHARACTER_WIDTH * len(box.rows) + BOX_PADDING for box in boxes.values()))
+    across, down = (_grid(graph, list(boxes), places[direction], direction) for direction in (ACROSS, DOWN))
+    width_across = placing.extent(places[ACROSS], ACROSS)[0] * width / (1 - 2 * ACROSS.margin)
+    width_flat = placing.extent(places[DOWN], DOWN)[0] * (width + FLAT_BOX_EXTRA)
     rules = [
-        f"{graph} {{ --columns: {columns}; --rows: {rows}; --box-width: {width}px; {looks} }}",
+        f"{graph} {{ --box-width: {width}px }} {down} {_look(graph, 'down')}",
+        f"@container (min-width: {width_flat}px) {{ {_look(graph, 'flat')} }}",
+        f"@container (min-width: {width_across:.0f}px) {{ {across} {_look(graph, 'across')} }}",
+    ]
+    return tag("style", Html(" ".join(rules)))
+
+
+def _look(graph: str, name: str) -> str:
+    """Picks one of the sets of measures in style.css."""
+    variables = "".join(f"--{measure}: var(--{measure}-{name});" for measure in MEASURES)
+    return f"{graph} {{ {variables} }}"
+
+
+def _grid(graph: str, slots: Sequence[str], places: Mapping[str, Place], direction: Direction) -> str:
+    """A box and the button over it share a slot."""
+    columns, rows = placing.extent(places, direction)
+    rules = [
+        f"{graph} {{ --columns: {columns}; --rows: {rows} }}",
         f"{graph} .dsc-arrows {{ display: none }} {graph} .dsc-{direction.name} {{ display: block }}",
     ]
     for slot, key in enumerate(slots):
