@@ -128,9 +128,9 @@ class Loop:
                 with self._chunker.calling(tally.hand_in):
                     for row in rows:
                         output = call(row)
-                        if reads:
-                            tally.reads[start + len(outputs)] = reads.copy()
-                            reads.clear()
+                        if reads:  # Other threads may be appending to them.
+                            tally.reads[start + len(outputs)] = own = reads.copy()
+                            del reads[: len(own)]
                         outputs.append(output.copy() if type(output) is dict else output)  # It may reuse one dict.
                         if clock() > deadline:
                             break

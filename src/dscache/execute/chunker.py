@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager
 
 import pyarrow as pa
@@ -16,7 +17,7 @@ from dscache.muting import unobserved
 from dscache.observe.credit import ReadCredit
 from dscache.observe.reads import Read
 from dscache.report import Failure
-from dscache.store.chunks import Content
+from dscache.store.chunks import Chunk, Content
 from dscache.store.format import dump_reads
 from dscache.store.writer import Writer
 
@@ -38,6 +39,7 @@ class Chunker:
         self._bytes, self._opened = 0, time.perf_counter()
         self._turn = threading.Lock()  # The timer gets it only while the user's function runs.
         self._hand_in: Callable[[], None] = lambda: None
+        self._writing: Future[Chunk] | None = None
         self._timer_error: Exception | None = None
 
     @contextmanager
@@ -53,6 +55,7 @@ class Chunker:
                     self.watch.check()
                     self.commit()
                 finally:
+                    self._await_writing()
                     self._report()
 
     @contextmanager
@@ -120,11 +123,29 @@ class Chunker:
         self._report()
 
     def commit(self) -> None:
+        """Writing and syncing leave Python free, so they go on beside the next calls. One chunk at a time."""
         contents, self._contents, self._bytes, self._variants = self._contents, [], 0, set()
+        self._await_writing()
         if contents:
-            self._receipt.chunks.append(self._writer.commit(contents, self.credit.confirmed(self.credit.shared())))
+            self._writing = Future()
+            arguments = (self._writing, contents, self.credit.confirmed(self.credit.shared()))
+            threading.Thread(target=self._write, args=arguments, name="dscache-writer").start()
         self._opened = time.perf_counter()
 
+    def _write(self, written: Future[Chunk], contents: list[Content], reads: list[Read]) -> None:
+        try:
+            with unobserved():
+                written.set_result(self._writer.commit(contents, reads))
+        except BaseException as error:
+            written.set_exception(error)
+
+    def _await_writing(self) -> None:
+        writing, self._writing = self._writing, None
+        if writing:
+            self._receipt.chunks.append(writing.result())
+
     def _report(self) -> None:
+        if self._writing and self._writing.done():
+            self._await_writing()
         receipt, self._receipt = self._receipt, Receipt()
         self._receive(receipt)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -29,7 +30,19 @@ def weights_of(values: Values) -> np.ndarray:
         return np.fromiter(map(len, values), np.int64, len(values))
     if kinds == {list} and values[0] and type(values[0][0]) in (int, float):
         return NUMBER_BYTES * np.fromiter(map(len, values), np.int64, len(values))
+    if kinds == {list} and values[0] and type(values[0][0]) is str and (found := _short_texts(values)) is not None:
+        return found
     return np.fromiter(map(weight_of, values), np.int64, len(values))
+
+
+def _short_texts(lists: list[list[Any]]) -> np.ndarray | None:
+    """Lists of words, if they are small enough together that none needs a weight of its own."""
+    try:
+        total = sum(map(len, chain.from_iterable(lists)))
+    except TypeError:
+        return None
+    counts = np.fromiter(map(len, lists), np.int64, len(lists))
+    return counts * (total // int(counts.sum()) + OFFSET_BYTES) if total < arrays.BLOCK_BYTES else None
 
 
 def weight_of(value: Any) -> int:
