@@ -91,15 +91,35 @@ def test_another_home_folder_counts(code, follows, monkeypatch):
     follows(lambda: Path("~/words.txt").expanduser().read_text(), lambda: monkeypatch.setenv("HOME", "bo"))
 
 
-def test_a_template_that_jinja_has_kept_counts(code, follows):
+@pytest.mark.parametrize("auto_reload", [True, False])
+def test_a_template_that_jinja_has_kept_counts(code, auto_reload):
+    def rendered():
+        loader = jinja2.Environment(loader=jinja2.FileSystemLoader("prompts"), auto_reload=auto_reload)
+        loader.get_template("ask.txt").render()
+        return cached_map(numbers(2), lambda row: {"out": loader.get_template("ask.txt").render()})["out"][0]
+
     jinja2 = pytest.importorskip("jinja2")
-    code.write("prompts/ask.txt", "one")
-    loader = jinja2.Environment(loader=jinja2.FileSystemLoader("prompts"))
-    loader.get_template("ask.txt")
+    code.write("prompts/ask.txt", "{% include 'part.txt' %}")
+    code.write("prompts/part.txt", "one")
+    assert (rendered(), rendered(), last().status) == ("one", "one", "hit"), str(last())
+    code.write("prompts/part.txt", "three")
+    assert rendered() == "three"
+
+
+@pytest.mark.parametrize("whole", [os.path.abspath, lambda name: Path(name).resolve(), lambda name: Path.cwd() / name])
+def test_a_path_that_is_made_from_the_working_folder_follows_it(code, follows, whole):
+    for name in ("train", "test"):
+        code.write(f"{name}/words.txt", name)
+    os.chdir("train")
+    follows(lambda: Path(whole("words.txt")).read_text(), lambda: os.chdir("../test"))
+
+
+def test_the_login_that_a_client_finds_for_itself_does_not_count(code, monkeypatch):
+    requests = pytest.importorskip("requests")
+    monkeypatch.setenv("NETRC", str(code.write(".netrc", "machine 127.0.0.1 login ann password made-up")))
     with observe() as reads:
-        loader.get_template("ask.txt")
-    code.write("prompts/ask.txt", "three")
-    assert not all(map(holds, reads))
+        assert requests.utils.get_netrc_auth("http://127.0.0.1/") == ("ann", "made-up")
+    assert reads == []
 
 
 def test_files_that_filecmp_has_compared_before_count(code, follows):

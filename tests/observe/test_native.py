@@ -201,6 +201,15 @@ def test_a_function_of_another_compiled_library_counts_if_it_is_named_like_a_rea
         assert notices_the_edit(read, lambda: code.write("a.mesh", "two"))
 
 
+def test_a_file_behind_a_librarys_warm_cache_counts(code, library):
+    library.lexicon = functools.cache(lambda path: Path(path).read_text())
+    code.write("a.txt", "one")
+    module = code.load("import shapes\ndef read():\n    return shapes.lexicon('a.txt')")
+    module.read()
+    with watching(module.read):
+        assert notices_the_edit(module.read, lambda: code.write("a.txt", "two"))
+
+
 def test_a_table_that_is_written_and_read_back_is_scratch(code):
     def convert(row):
         pa.csv.write_csv(pa.table({"n": [row["n"]]}), "step.csv")

@@ -1,5 +1,7 @@
+import multiprocessing
 import os
 import subprocess
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -59,3 +61,21 @@ def test_what_a_program_writes_is_no_input(code, left_over):
     code.write("1.txt", "new")
     assert cached_map(numbers(3), convert)["out"][:] == ["00", "new", "22"]
     assert last().rows_computed == 1
+
+
+@pytest.mark.parametrize("copy", [lambda: {**os.environ, "LC_ALL": "C"}, lambda: os.environ.copy()])
+def test_a_copy_of_the_variables_for_a_program_counts_by_those_that_the_code_names(follows, monkeypatch, copy):
+    def read():
+        variables = copy()
+        return subprocess.check_output(["echo", variables.get("BIRD", "owl")], env=variables)
+
+    follows(read, lambda: monkeypatch.setenv("BIRD", "swan"), harmless=lambda: monkeypatch.setenv("UNRELATED", "1"))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize("pool", [ProcessPoolExecutor, multiprocessing.Pool])
+def test_a_file_that_a_task_for_another_process_names_counts(code, pool):
+    code.write("a.txt", "one")
+    with pool(1) as processes, observe() as reads:
+        assert list(processes.map(Path.read_text, [Path("a.txt")])) == ["one"]
+    assert [read.name for read in reads] == ["a.txt"]

@@ -110,3 +110,14 @@ def test_a_variable_that_the_function_loads_holds_until_the_file_or_the_shell_sa
     assert in_a_new_process(BIRD="swan") == ("swan", "miss")
     code.write(".env", "BIRD=wren")
     assert in_a_new_process() == ("wren", "miss")
+
+
+@pytest.mark.slow
+def test_the_address_that_a_client_takes_from_a_variable_counts_and_its_key_does_not(follows):
+    openai = pytest.importorskip("openai")
+    os.environ.update(OPENAI_API_KEY="made-up", OPENAI_BASE_URL="http://127.0.0.1:1/")
+    follows(
+        lambda: str(openai.OpenAI().base_url),
+        lambda: os.environ.update(OPENAI_BASE_URL="http://127.0.0.1:2/"),
+        harmless=lambda: os.environ.update(OPENAI_API_KEY="rotated"),
+    )

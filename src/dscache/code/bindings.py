@@ -52,8 +52,8 @@ def _cells(namespace: dict[str, Any]) -> list[str]:
     """The history has their order. `linecache` also has those that were run without history."""
     if not isinstance(history := namespace.get("In"), list):
         return []
-    entries: list[Any] = list(linecache.cache.values())
-    return [*("".join(entry[2]) for entry in entries if len(entry) == 4 and entry[1] is None), *map(str, history)]
+    names = [name for name in list(linecache.cache) if name.startswith("<ipython-input") or "ipykernel_" in name]
+    return [*map(source.cached_text, names), *map(str, history)]
 
 
 @lru_cache(maxsize=4096)

@@ -75,7 +75,7 @@ def remember_source(code: CodeType, source: SourceCode) -> None:
 
 def _candidates(filename: str) -> Iterator[str]:
     yield from _texts.get(filename, ())
-    if cell := _cached_text(filename):
+    if cell := cached_text(filename):
         yield cell
     if text := read_text(filename):
         remember_text(filename, text)
@@ -84,7 +84,7 @@ def _candidates(filename: str) -> Iterator[str]:
         yield from _magic_bodies()
 
 
-def _cached_text(filename: str) -> str:
+def cached_text(filename: str) -> str:
     entry: Any = linecache.cache.get(filename, ())
     return "".join(entry[2]) if len(entry) == 4 else ""
 
@@ -92,7 +92,7 @@ def _cached_text(filename: str) -> str:
 def _magic_bodies() -> Iterator[str]:
     """Code under `%%time` has no file. It is a string in the call that IPython made of its cell."""
     for filename in reversed(list(linecache.cache)):
-        if (cell := _cached_text(filename)).startswith("get_ipython().run_") and (tree := parse(cell)):
+        if (cell := cached_text(filename)).startswith("get_ipython().run_") and (tree := parse(cell)):
             strings = (node.value for node in ast.walk(tree) if isinstance(node, ast.Constant))
             yield from (string for string in strings if isinstance(string, str))
 

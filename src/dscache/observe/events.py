@@ -12,6 +12,7 @@ from dscache.observe import threads
 from dscache.observe.callers import Callers
 from dscache.observe.wrappers import Function, Wrap
 
+_BAD_ARGUMENTS = (OSError, ValueError, TypeError, LookupError, AttributeError)  # These are for the real call to raise.
 Handler = Callable[..., None]  # Takes a recorder, the callers, and the arguments of the call that was seen.
 
 
@@ -22,7 +23,7 @@ def report(handler: Handler, /, *args: Any, **kwargs: Any) -> None:
         callers = Callers.starting_at(sys._getframe(1))
         if not callers.are_importing:  # An import counts as a module, not by what it reads.
             for recorder in threads.listeners(own, callers):
-                with suppress(OSError, ValueError, TypeError):  # A bad argument is for the real call to refuse.
+                with suppress(*_BAD_ARGUMENTS):
                     handler(recorder, callers, *args, **kwargs)
 
 

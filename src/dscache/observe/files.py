@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib.util
-import linecache
 import os
 from collections.abc import Iterator
 from fnmatch import translate
@@ -20,6 +19,8 @@ from dscache.observe.wrappers import Function
 _LISTERS = {"scandir", "_scandir", "_iterdir", "_listdir"}
 _NOT_QUESTIONS = {"makedirs", "mkdir", "touch", "realpath", "resolve"}  # They call `stat` on their way.
 _NEVER_GUESSED = (".py", ".lock", "lock.mdb")  # Compilers look at source, which is in the key. Locks hold no data.
+_LOGINS = {".netrc", "_netrc", "credentials", "stored_tokens", "token"}
+_CLIENTS = {"aiohttp", "botocore", "huggingface_hub", "netrc", "requests"}
 _CACHING_STANDARD_MODULES = {"filecmp", "gettext"}  # They keep what they have read, and then only look for the file.
 
 
@@ -35,8 +36,13 @@ def _opened(recorder: Recorder, callers: Callers, target: Any, _mode: Any, flags
         recorder.made(path)
     elif flags & os.O_WRONLY:
         recorder.appended_to(path)
-    elif not callers.are_bystanders and not is_lock:
+    elif not callers.are_bystanders and not is_lock and not _is_a_clients_login(callers, path):
         recorder.read("file", importlib.util.source_from_cache(path) if is_bytecode else path)
+
+
+def _is_a_clients_login(callers: Callers, path: str) -> bool:
+    """A client counts by what it asks, and not by the credentials that it finds for itself."""
+    return os.path.basename(path) in _LOGINS and callers.asker.package in _CLIENTS
 
 
 def _opened_in_folder(recorder: Recorder, callers: Callers, path: Any, flags: int, *_: Any, dir_fd: Any = None) -> None:
@@ -82,7 +88,7 @@ def _tested(recorder: Recorder, callers: Callers, path: Any, *_: Any, dir_fd: in
         return
     if asker.is_user:
         recorder.read(_question(asker, whole), whole)
-    elif _may_go_on_to_read(asker, whole):
+    elif _may_go_on_to_read(asker, whole) and not _is_a_clients_login(callers, whole):
         recorder.guess(whole)
 
 
@@ -114,17 +120,6 @@ def _link_read(recorder: Recorder, callers: Callers, path: Any, *, dir_fd: int |
     is_resolving = any(frame.f_code.co_name == "realpath" for frame in callers.frames)
     if not is_resolving and not callers.are_bystanders and (whole := _located(recorder, path, dir_fd)):
         recorder.read("link", whole)
-
-
-def _lines_taken(recorder: Recorder, callers: Callers, filename: str, *_: Any, **__: Any) -> None:
-    """`linecache` goes on serving the lines that it has, also after an edit."""
-    kept: Any = linecache.cache.get(filename, ())
-    if len(kept) == 4 and kept[1] is not None and not callers.are_bystanders:
-        size, modified, _, path = kept
-        if os.path.exists(path) and (size, modified) == (os.path.getsize(path), os.path.getmtime(path)):
-            recorder.read("file", path)
-        else:
-            recorder.doubt(path)
 
 
 def _folder_made(recorder: Recorder, callers: Callers, target: Any, *_: Any) -> None:
@@ -199,6 +194,7 @@ def _wrap_os(module: ModuleType) -> None:
         if type(getattr(os.path, name)) is type(len):
             wrappers.wrap(os.path, name, before(_tested))
     wrappers.wrap(os.path, "realpath", before(_resolved))
+    wrappers.wrap(module, "getcwd", before(lambda recorder, _: recorder.expect_path_from_working_folder()))
     wrappers.wrap(module, "readlink", before(_link_read))
     wrappers.wrap(module, "open", before(_opened_in_folder))
     wrappers.wrap(module, "scandir", _watch_entries)
@@ -222,5 +218,4 @@ WRAPPERS = {
     "os": _wrap_os,
     "glob": _wrap_early_copies,
     "pathlib": _wrap_early_copies,
-    "linecache": lambda module: wrappers.wrap(module, "getlines", before(_lines_taken)),
 }

@@ -1,4 +1,4 @@
-"""Libraries that open files in native code, where Python's audit events do not reach."""
+"""Libraries that open files in native code, where Python's audit events do not reach: the known and the suspected."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from fnmatch import filter as matching
-from functools import partial
+from functools import cache, partial
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 from urllib.request import url2pathname
@@ -66,6 +66,7 @@ READERS = {
 _READING_NAME = re.compile(r"(?i:^|_|im)(read|load|open|from_file)(?![a-z])")
 _PATH_PARAMETER = re.compile(r"path|file|fname|source|src|uri|url|where|sink|dest|model|vocab|font|^name$")
 _OPEN_IN_PYTHON = {"datasets", "numpy", "pandas", "PIL", "scipy", "torch", "yaml"}  # So they need no wrapper.
+_CACHED = type(cache(int))
 _WRITING_MODE = re.compile(r"[wx][b+-]{0,2}")
 _LOOKS_LIKE_A_PATH = re.compile(r"\S*[./\\]\S*|.{1,1000}\.\w{1,10}")
 
@@ -149,8 +150,9 @@ def suspects(near_function: Iterable[Any]) -> list[tuple[str, Callable[[ModuleTy
     for found in near_function:
         if type(found) is FunctionType and origin.is_user_function(found):
             named.update(_library_attributes(found))
-        elif type(found) in (FunctionType, BuiltinFunctionType) and _READING_NAME.search(found.__name__):
-            named.add((str(found.__module__), found.__name__))
+        elif type(found) in (FunctionType, BuiltinFunctionType, _CACHED):
+            module, name = str(getattr(found, "__module__", "")), str(getattr(found, "__name__", ""))
+            named.update([(module, name)] if type(found) is _CACHED or _READING_NAME.search(name) else [])
     return [(module, partial(_wrap_suspect, name)) for module, name in sorted(named)]
 
 
@@ -159,17 +161,19 @@ def _library_attributes(function: FunctionType) -> Iterator[tuple[str, str]]:
         root = function.__globals__.get(chain.root) if chain.scope == "global" else None
         module = chain.root if chain.scope == "import" else root.__name__ if type(root) is ModuleType else ""
         for step in chain.steps if module else ():
-            if _READING_NAME.search(str(step.key)):
+            value = getattr(sys.modules.get(module), "__dict__", {}).get(step.key)
+            if type(value) is _CACHED or _READING_NAME.search(str(step.key)):
                 yield module, step.key
             module += f".{step.key}"
 
 
 def _wrap_suspect(name: str, module: ModuleType) -> None:
-    package = module.__name__.partition(".")[0]
-    if origin.is_standard(package) or package in _OPEN_IN_PYTHON or not _is_compiled(package):
+    """One that is written in Python reads unseen only if it has a cache."""
+    package, function = module.__name__.partition(".")[0], vars(module).get(name)
+    if origin.is_standard(package) or origin.is_user_module(module) or wrappers.original(function) is not function:
         return
-    function = vars(module).get(name)
-    if callable(function) and wrappers.original(function) is function and _takes_a_path(function):
+    is_native = callable(function) and package not in _OPEN_IN_PYTHON and _is_compiled(package)
+    if (is_native or type(function) is _CACHED) and _takes_a_path(function):
         wrappers.wrap(module, name, before(_guessing))
 
 

@@ -8,7 +8,7 @@ import shlex
 import shutil
 import stat
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import islice
 from types import ModuleType
@@ -18,8 +18,10 @@ from weakref import WeakKeyDictionary
 from dscache import contents, muting
 from dscache.observe import settings, wrappers
 from dscache.observe.callers import Callers
-from dscache.observe.events import report
+from dscache.observe.credit import texts_in
+from dscache.observe.events import before, report
 from dscache.observe.recorder import Recorder
+from dscache.observe.threads import POOL_METHODS
 from dscache.observe.wrappers import Function
 
 _SEPARATORS = re.compile(r"""[\s"'=,;|<>&()@]+|:(?!\\)""")  # As in `--input=a.txt`, `@list.txt` and `sh -c "wc <a"`.
@@ -102,6 +104,8 @@ def _watch_start(start: Function) -> Function:
     def started(process: Any, args: Any, *rest: Any, **options: Any) -> None:
         __tracebackhide__ = True
         args = list(args) if isinstance(args, Iterator) else args
+        if options.get("env") is not None:
+            report(settings.hand_on_copy)
         report(_starting, _running.setdefault(process, []), args, options.get("cwd"))
         start(process, args, *rest, **options)
 
@@ -135,4 +139,24 @@ def _wrap_subprocess(module: ModuleType) -> None:
     wrappers.wrap(os, "system", _watch_system)
 
 
-WRAPPERS = {"subprocess": _wrap_subprocess}
+def _task_sent(recorder: Recorder, _: Callers, /, *args: Any, **kwargs: Any) -> None:
+    """A task for a pool of processes, or a `Process` with its own."""
+    for text in texts_in([args, kwargs, getattr(args[0], "_args", ())], numbers=False):
+        if os.path.isfile(text):
+            recorder.guess(text)
+
+
+def _wrap_methods(*paths: str) -> Callable[[ModuleType], None]:
+    def wrap(module: ModuleType) -> None:
+        for path in paths:
+            wrappers.wrap(module, path, before(_task_sent))
+
+    return wrap
+
+
+WRAPPERS = {
+    "subprocess": _wrap_subprocess,
+    "concurrent.futures.process": _wrap_methods("ProcessPoolExecutor.submit"),
+    "multiprocessing.pool": _wrap_methods(*(f"Pool.{name}" for name in POOL_METHODS)),
+    "multiprocessing.process": _wrap_methods("BaseProcess.start"),
+}

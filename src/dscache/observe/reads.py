@@ -83,6 +83,10 @@ def read_place() -> Read:
     return probe("place", origin.project_root())
 
 
+def read_working_folder(folder: str) -> Read:
+    return Read("cwd", "the working folder", digest_json(origin.portable(folder, origin.project_root())))
+
+
 def content(path: str) -> str:
     """The digest of a file, or of all that a folder holds."""
     return _digest("file", path, status_of(path))
@@ -228,6 +232,7 @@ _NAMED = {
     "env": _Named(_variable, _explain_variable),
     "default": _Named(_variable, _explain_variable),  # The function sets this variable, so it may also be unset.
     "variables": _Named(_variables, _explain_variable),
+    "cwd": _Named(lambda _: read_working_folder(os.getcwd()).digest, lambda read: Change("file", read.name, "")),
     "arguments": _Named(_arguments, lambda read: Change("env", read.name, "")),
 }
 _DETAILS = {"listing": "it holds other names", "glob": "the files that it matches differ", "link": "it leads elsewhere"}

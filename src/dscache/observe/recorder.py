@@ -20,6 +20,7 @@ class Recorder:
         self.reads: list[Read] = []  # The caller may empty it between calls.
         self.ignore = tuple(ignore)
         self._folder = os.getcwd()
+        self._knows_folder = False
         self._scratch: set[str] = set()
         self._guesses: dict[str, list[Read]] = {}
 
@@ -34,11 +35,18 @@ class Recorder:
         if reads.is_path(kind):
             if not self._counts(target) or self._is_scratch(target):
                 return None
+            if self._knows_folder and target.startswith(os.path.join(self._folder, "")):
+                self._knows_folder = False
+                self.reads.append(reads.read_working_folder(self._folder))
             target = self._findable(target)
         elif target in self.ignore or target.partition("[")[0] in self.ignore:
             return None
         self.reads.append(read := reads.probe(kind, target))
         return read
+
+    def expect_path_from_working_folder(self) -> None:
+        """A full path that `abspath` or `resolve` made from a relative one means another file in another folder."""
+        self._knows_folder = True
 
     def guess(self, path: str) -> None:
         """A file that may be about to be read unseen. If it is overwritten instead, it was no input."""
@@ -67,7 +75,7 @@ class Recorder:
         """A file that the function writes and then removes was scratch after all."""
         name = reads.name_of(self._findable(path))
         if Read("written", name, "") in self.reads[-_LOOK_BACK:]:
-            self.reads[:] = [read for read in self.reads if read.name != name]
+            self._withdraw([read for read in self.reads if read.name == name], len(self.reads))
 
     def add_scratch(self, path: str) -> None:
         self._scratch.add(os.path.abspath(path))
@@ -78,10 +86,20 @@ class Recorder:
         self._withdraw(absent)
         return bool(absent)
 
-    def _withdraw(self, unwanted: list[Read]) -> None:
-        """By identity, since an equal read may be a true one."""
-        if identities := set(map(id, unwanted)):
-            self.reads[-_LOOK_BACK:] = [read for read in self.reads[-_LOOK_BACK:] if id(read) not in identities]
+    def withdraw_run(self, run: list[tuple[str, str]]) -> bool:
+        """Take back the latest reads that had these kinds and names, one after the other. False if there are none."""
+        for start in reversed(range(len(self.reads) - len(run) + 1)[-_LOOK_BACK:]):
+            if all(self.reads[start + offset][:2] == expected for offset, expected in enumerate(run)):
+                del self.reads[start : start + len(run)]
+                return True
+        return False
+
+    def _withdraw(self, unwanted: list[Read], look_back: int = _LOOK_BACK) -> None:
+        """By identity, since an equal read may be a true one. One by one, since other threads may be appending."""
+        identities = set(map(id, unwanted))
+        for index in reversed(range(len(self.reads))[-look_back:]) if identities else ():
+            if id(self.reads[index]) in identities:
+                del self.reads[index]
 
     def _findable(self, path: str) -> str:
         """After the function has changed the working folder, a relative path would later mean another file."""

@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
+from dscache.code import origin
+from dscache.code.bytecode import references
 from dscache.observe import reads, wrappers
 from dscache.observe.callers import Callers
 from dscache.observe.events import Handler, before, report
@@ -17,6 +19,9 @@ from dscache.observe.reads import ALL_VARIABLES, ARGUMENTS, Read
 from dscache.observe.recorder import Recorder
 
 _COPIERS = {"pydantic_settings", "dotenv"}  # They copy all variables. Wrappers below tell which ones they then use.
+_ADDRESSES = ("_API_BASE", "_API_VERSION", "_BASE_URL", "_ENDPOINT", "OLLAMA_HOST")  # They say whom a client asks.
+_READING = ("__add__", "__contains__", "__eq__", "__iter__", "__len__", "__repr__", "copy", "count", "index")
+_CHANGING = ("__delitem__", "__iadd__", "__setitem__", "append", "clear", "extend", "insert", "pop", "remove")
 _set_by_functions: dict[str, str] = {}  # The digest of each variable that a running step has set.
 
 
@@ -31,8 +36,19 @@ def forget() -> None:
 
 def _variable_read(recorder: Recorder, callers: Callers, _environ: Any, name: Any = ALL_VARIABLES) -> None:
     asker = callers.asker
-    if asker.is_user and (asker.package not in _COPIERS or asker.through == "__contains__"):
+    is_users = asker.is_user and (asker.package not in _COPIERS or asker.through == "__contains__")
+    is_an_address = asker.through in ("get", "getenv") and os.fsdecode(name).endswith(_ADDRESSES)
+    if is_users or is_an_address:
         note_variable(recorder, os.fsdecode(name))
+
+
+def hand_on_copy(recorder: Recorder, callers: Callers) -> None:
+    """Of a copy that was made for a subprocess, as in `{**os.environ, ...}`, only what the code names counts."""
+    copied = [("env", name) for name in (ALL_VARIABLES, *os.environ) if name not in recorder.ignore]
+    if recorder.withdraw_run(copied):
+        code = (frame.f_code for frame in callers.frames if origin.is_user_code(frame))
+        for name in {text for each in code for text in references(each).strings if text.isupper()}:
+            note_variable(recorder, name)
 
 
 def _variable_set(recorder: Recorder, _: Callers, key: Any, value: Any) -> None:
@@ -78,15 +94,14 @@ def _reporting(name: str) -> Any:
     def method(self: _Arguments, *args: Any, **kwargs: Any) -> Any:
         report(_argument_read)
         result = getattr(list, name)(self, *args, **kwargs)
-        self._dscache_original[:] = list.copy(self)
+        if name in _CHANGING:
+            self._dscache_original[:] = list.copy(self)
         return result
 
     return method
 
 
-_LIST_METHODS = """__add__ __contains__ __delitem__ __eq__ __iadd__ __iter__ __len__ __ne__ __repr__ __reversed__
-    __setitem__ append clear copy count extend index insert pop remove reverse sort"""
-for _name in _LIST_METHODS.split():
+for _name in (*_READING, *_CHANGING):
     setattr(_Arguments, _name, _reporting(_name))
 
 

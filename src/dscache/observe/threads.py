@@ -18,7 +18,7 @@ from dscache.observe.recorder import Recorder
 from dscache.observe.wrappers import Function
 
 _CHANNELS = (SimpleQueue, deque)  # Every other queue, condition and event holds a deque.
-_POOL_METHODS = ("apply_async", "imap", "imap_unordered", "map", "map_async", "starmap", "starmap_async")
+POOL_METHODS = ("apply_async", "imap", "imap_unordered", "map", "map_async", "starmap", "starmap_async")
 _current: ContextVar[Recorder | None] = ContextVar("dscache recorder", default=None)
 _active: list[Recorder] = []
 _between: list[Recorder] = []  # Takes what threads read ahead while no call runs, for the next call.
@@ -118,7 +118,7 @@ def _run_for(recorder: Recorder, task: Function, /, *args: Any, **kwargs: Any) -
 
 
 def _wrap_pool(module: ModuleType) -> None:
-    for name in _POOL_METHODS:
+    for name in POOL_METHODS:
         wrappers.wrap(module, f"ThreadPool.{name}", _follow_task)
 
 

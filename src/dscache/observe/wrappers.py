@@ -116,6 +116,8 @@ def _wrap_method(cls: type, name: str, make: Wrap) -> None:
     functools.update_wrapper(wrapper, plain)
     setattr(wrapper, _ORIGINAL, (wrapper, original(plain)))
     replace(cls, name, kind(wrapper) if kind else wrapper)
+    if type(member) is staticmethod:  # The user may hold it apart from its class.
+        stand_in(original(plain), make)
 
 
 def replace(owner: ModuleType | type, name: str, value: Any) -> None:
@@ -161,7 +163,7 @@ def _places(holder: Any) -> Iterable[tuple[Any, Callable[[], Any], Callable[[Any
     """Each value in a holder that may be a reader, with ways to get and set it."""
     cls, partial = type(holder), functools.partial
     if issubclass(cls, dict):
-        for key, value in list(dict.items(holder)):
+        for key, value in [entry for entry in list(dict.items(holder)) if _wrapped(entry[1]) is not entry[1]]:
             yield value, partial(dict.get, holder, key), partial(dict.__setitem__, holder, key)
     elif cls is list:
         for index, value in enumerate(holder):
