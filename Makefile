@@ -16,7 +16,7 @@ test: $(VENV)/.has-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/lint-imports --no-cache
+	$(BIN)/lint-imports --no-cache --no-logo
 	@$(BIN)/python -m compileall -q src tests/*.py
 	$(BIN)/pytest -n 2 -m "not slow" $(ARGS)
 

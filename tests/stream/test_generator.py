@@ -125,7 +125,7 @@ TILES = """
     import numpy as np, datasets, dscache
     from support import Peak
 
-    tiles = np.zeros((2048, 512, 512, 4), np.uint8)
+    tiles = np.ones((2048, 512, 512, 4), np.uint8)
     def rows():
         for tile in tiles:
             yield {"tile": tile}
