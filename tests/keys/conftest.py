@@ -4,7 +4,7 @@ import textwrap
 
 import pytest
 
-from dscache.keys import slots, values
+from dscache.keys import custom, getters, slots
 
 
 class Project:
@@ -34,11 +34,13 @@ def code(tmp_path, monkeypatch):
     monkeypatch.chdir(folder)
     monkeypatch.syspath_prepend(folder)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    hashers = dict(values.REGISTERED)
+    hashers = dict(custom.REGISTERED)
     yield Project(folder)
     for name, module in list(sys.modules.items()):
         if str(getattr(module, "__dict__", {}).get("__file__")).startswith(str(tmp_path)):
             del sys.modules[name]
     slots.FILLS.clear()
-    values.REGISTERED.clear()
-    values.REGISTERED.update(hashers)
+    slots.SETTLED_KEYS.clear()
+    getters.HELD.clear()
+    custom.REGISTERED.clear()
+    custom.REGISTERED.update(hashers)

@@ -251,3 +251,92 @@ def test_a_widget_counts_by_its_settings_and_a_progress_bar_not_at_all():
     ]
     boxes[1].children[1].value += 1
     assert fingerprint(boxes[0]) == fingerprint(boxes[1]) != fingerprint(boxes[2])
+
+
+def test_truncation_on_the_backend_counts_for_code_that_uses_the_backend(backend):
+    tokenizer = pytest.importorskip("transformers").PreTrainedTokenizerFast(tokenizer_object=backend)
+    functions = (lambda text: tokenizer(text)), (lambda text: tokenizer.backend_tokenizer.encode(text))
+    before = list(map(key, functions))
+    tokenizer.backend_tokenizer.enable_truncation(2)
+    assert [key(function) == old for function, old in zip(functions, before)] == [True, False]
+
+
+def test_a_tokenizer_counts_neither_by_its_folder_nor_by_a_pad_token_that_the_function_sets(backend, tmp_path):
+    transformers = pytest.importorskip("transformers")
+
+    def step(folder):
+        transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="_").save_pretrained(folder)
+        tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+
+        def fn(text):
+            tokenizer.pad_token = tokenizer.eos_token
+            return tokenizer(text, padding=True)
+
+        return fn, tokenizer
+
+    (fresh, tokenizer), (tried, _) = step(tmp_path / "one"), step(tmp_path / "two")
+    tried("owl")
+    capture = describe(fresh, {})
+    assert (capture.recipe.key, tokenizer.pad_token) == (key(tried), None)
+    fresh("owl")
+    assert capture.changed() == []
+
+
+def test_later_pages_of_an_image_count(tmp_path):
+    pil = pytest.importorskip("PIL.Image")
+
+    def pages(last):
+        pil.new("L", (2, 2)).save(tmp_path / "scan.tiff", save_all=True, append_images=[pil.new("L", (2, 2), last)])
+        with pil.open(tmp_path / "scan.tiff") as image:
+            digest = fingerprint(image)
+            image.seek(1)
+            assert image.getpixel((0, 0)) == last
+            return digest
+
+    assert pages(1) == pages(1) != pages(2)
+
+
+def test_a_table_that_a_library_builds_on_demand_does_not_count_but_one_that_it_reads_does(code, monkeypatch):
+    library = """
+        class Matcher:
+            def __init__(self):
+                self.words = ["a"]
+                self._table = None
+                self._list = None
+            def match(self, word):
+                if self._table is None:
+                    self._build()
+                return word in self._table
+            def _build(self):
+                self._table = set(self.words)
+            def _listed(self):
+                if self._list is None:
+                    self._list = open("site-packages/matching.py").read()
+    """
+    code.write("site-packages/matching.py", library)
+    monkeypatch.syspath_prepend(code.folder / "site-packages")
+    matcher = code.load("import matching\nmatcher = matching.Matcher()").matcher
+    before = fingerprint(matcher)
+    matcher.match("a")
+    assert fingerprint(matcher) == before
+    matcher._listed()
+    assert fingerprint(matcher) != before
+
+
+@pytest.mark.parametrize(
+    ("options", "counts"),
+    [
+        ({"headers": {"Authorization": "Bearer other"}}, False),
+        ({"params": {"access_token": "other"}}, False),
+        ({"auth": ("me", "other"), "timeout": 1}, False),
+        ({"base_url": "http://me:other@127.0.0.1"}, False),
+        ({"base_url": "http://127.0.0.1/v2"}, True),
+        ({"headers": {"X-Author": "other"}}, True),
+        ({"params": {"max_tokens": 1}}, True),
+        ({"follow_redirects": True}, True),
+    ],
+)
+def test_a_client_counts_by_where_and_what_it_asks(options, counts):
+    httpx = pytest.importorskip("httpx")
+    usual = {"base_url": "http://127.0.0.1", "verify": False}
+    assert (fingerprint(httpx.Client(**usual | options)) != fingerprint(httpx.Client(**usual))) == counts

@@ -156,3 +156,36 @@ def test_names_that_only_resemble_a_secret_are_shown(code, name):
 def test_redaction_keeps_the_rest_of_an_error():
     assert redact(f"HTTPError: 401 with token={SECRET} on row 3") == "HTTPError: 401 with token=<hidden> on row 3"
     assert redact("KeyError: 'label'") == "KeyError: 'label'"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "class C:\n def __init__(self, api_key): self._k = api_key\nc = C('{}')\nfn = lambda row: c",
+        "CONFIG = dict(api_key='{}')\nk = CONFIG['api_key']\nfn = lambda row: k",
+        "import functools\ndef ask(api_key, row): pass\nfn = functools.partial(ask, '{}')",
+        "API_KEYS = ['{}']\nfirst = API_KEYS[0]\nfn = lambda row: first",
+        "import types\nargs = types.SimpleNamespace(password='{}')\nit = ['-p', args.password]\nfn = lambda row: it",
+        "def make(token):\n return lambda row, k=token: token\nfn = make('{}')",
+    ],
+)
+def test_a_secret_is_hidden_wherever_a_value_carries_it(code, text):
+    before, after = (stored(code.load(text.format(SECRET + end)).fn) for end in "12")
+    assert compare(before, after)
+    assert SECRET not in json.dumps([before.to_json(), after.to_json(), repr(compare(before, after))])
+
+
+def as_released(recipe):
+    return Recipe.from_json({name: part for name, part in recipe.to_json().items() if name != "revisions"})
+
+
+def test_a_miss_that_only_a_newer_rule_explains_says_so(code, monkeypatch):
+    text = "CONFIG = dict(width={}, rate=1)\ndef cut(config): return config['width']\nfn = lambda row: cut(CONFIG)"
+    with monkeypatch.context() as released:
+        released.setattr("dscache.keys.configs.may_be_config", lambda *_: False)
+        before = as_released(stored(code.load(text.format(2)).fn))
+    [change] = compare(before, stored(code.load(text.format(2)).fn))
+    assert change.headline == "work.CONFIG is keyed by a newer rule"
+    assert "a config counts by the settings that are read" in change.detail
+    [change] = compare(before, stored(code.load(text.format(3)).fn))
+    assert (change.headline, "2 -> 3" in change.detail) == ("work.CONFIG changed", True)

@@ -6,6 +6,7 @@ import hmac
 import json
 import os
 import random
+import shutil
 import sqlite3
 import subprocess
 import sys
@@ -13,6 +14,7 @@ import threading
 import tracemalloc
 import weakref
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pyarrow as pa
@@ -296,3 +298,23 @@ def test_a_connection_that_a_method_does_not_use_is_no_obstacle():
             describe(steps.look_up, {})
         for name in ("self.database", "steps.database", "Steps.database"):
             assert describe(steps.look_up, {}, ignore=[name]).unmatched == {}
+
+
+def test_a_dataset_whose_file_was_replaced_counts_by_the_rows_that_it_shows(tmp_path):
+    import datasets
+
+    def saved(word):
+        shutil.rmtree(tmp_path / "table", ignore_errors=True)
+        datasets.Dataset.from_dict({"word": [word]}).save_to_disk(tmp_path / "table")
+        return datasets.load_from_disk(tmp_path / "table")
+
+    old, new = saved("old"), saved("new")
+    assert fingerprint(old) != fingerprint(new)
+
+
+@SEEDED
+@given(st.frozensets(st.lists(ATOMS | st.tuples(ATOMS), max_size=3).map(tuple), max_size=4))
+def test_tuples_hashed_in_bulk_get_the_digests_that_they_get_one_by_one(value):
+    with mock.patch("dscache.keys.flat.tuple_digests", return_value=None):
+        singly = fingerprint(value)
+    assert fingerprint(value) == singly

@@ -16,6 +16,7 @@ from dscache.execute.call import LOOP_SECONDS, Call, Encode, Finished, bind, ret
 from dscache.execute.chunker import Chunker
 from dscache.execute.inputs import Inputs
 from dscache.execute.rows import Tracked, tracked_rows
+from dscache.keys import ThreadSettings
 from dscache.observe.hooks import observe
 from dscache.sources.block import Block
 from dscache.step import MapStep
@@ -48,6 +49,7 @@ class Flight:
     def run(self, blocks: Iterable[Block]) -> None:
         self._waiting, self._chunker.watch.in_flight = self._calls(blocks), True
         self._draining_since = None
+        _loop(os.getpid()).call_soon_threadsafe(ThreadSettings.here().apply)
         try:
             while self._fatal is None and self._launch():
                 self._collect()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from dscache.keys import Recipe
+from dscache.keys import Recipe, ThreadSettings
 from dscache.report import Failure
 from dscache.step import Step
 from dscache.store.chunks import Chunk
@@ -16,6 +16,7 @@ class Job:
     step: Step
     recipe: Recipe
     writer: Writer
+    settings: ThreadSettings = field(default_factory=ThreadSettings.here)
 
 
 @dataclass

@@ -3,27 +3,23 @@
 from __future__ import annotations
 
 import copyreg
-import gc
-import marshal
-import operator
 import sys
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext, suppress
 from enum import Enum
 from functools import cached_property
-from itertools import islice
 from types import FunctionType, MemberDescriptorType
 from typing import Any, NamedTuple
 
 import xxhash
 
 from dscache.code import origin
+from dscache.keys import flat
+from dscache.keys.flat import ATOMS
 
-ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
-_PLAIN = ATOMS | {list, tuple, dict}
-_SLICE = 4096
-_BYTES = 1 << 22
+_NAMED_ENTRIES = 64  # A dict up to this size has a label for each entry. Part of stored keys.
+_PICKLE_HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__", "__getnewargs__", "__getnewargs_ex__", "__getattr__")
 
 
 class Kind(Enum):
@@ -42,6 +38,8 @@ class Breakdown(NamedTuple):
     kind: Kind = Kind.FIRM
     lenient: bool = False  # Whether a child that cannot be hashed counts by its type alone.
     unordered: bool = False
+    digests: Sequence[bytes] = ()  # Of more children of an unordered one, which were hashed in bulk.
+    revision: str = ""  # The newer rule that made it so, if any.
 
 
 def streamed(head: str, blocks: Iterable[Any], kind: Kind = Kind.FIRM) -> Breakdown:
@@ -55,23 +53,14 @@ def opaque(value: Any) -> Breakdown:
     return Breakdown(f"opaque {type(value).__qualname__}", kind=Kind.PLAIN)
 
 
-def atom(value: Any) -> bytes:
-    if isinstance(value, str | bytes) and len(value) > _BYTES:
-        blocks = (marshal.dumps(value[start : start + _BYTES], 2) for start in range(0, len(value), _BYTES))
-        return str(streamed("long", blocks).head).encode()
-    return marshal.dumps(value, 2)  # Later formats record which equal values are one object.
-
-
 def container(value: Any, root: bytes | None) -> Breakdown:
     """A list, tuple, dict or set. `root` is the project's folder: strings that hold it are looked at one by one."""
     head = f"{type(value).__name__}:{len(value)}"
     if isinstance(value, set | frozenset):
-        if set(map(type, value)) in ({str}, {int}, {bytes}):
-            return Breakdown(head, _slices(sorted(value), root))
-        return Breakdown(head, (("", item) for item in sorted(value, key=_rough)), unordered=True)
+        return _set(head, value, root)
     if not isinstance(value, dict):
         return Breakdown(head, _slices(value, root, indexed=True), Kind.PLAIN)
-    if len(value) <= 64 and all(type(key) is str for key in value):
+    if len(value) <= _NAMED_ENTRIES and all(type(key) is str for key in value):
         return Breakdown(head, [(f"[{key!a}]", item) for key, item in value.items()], Kind.PLAIN)
     halves = (
         Breakdown("keys", _slices(value, root), Kind.PLAIN),
@@ -80,29 +69,28 @@ def container(value: Any, root: bytes | None) -> Breakdown:
     return Breakdown(head, [("", half) for half in halves], Kind.PLAIN)
 
 
-def _slices(items: Iterable[Any], root: bytes | None, indexed: bool = False) -> Iterator[tuple[str, Any]]:
-    remaining, start = iter(items), 0
-    while part := list(islice(remaining, _SLICE)):
-        if _is_plain(part) and not (root and root in (data := marshal.dumps(part, 2))):
-            yield "", streamed("plain", [data if root else marshal.dumps(part, 2)], Kind.PLAIN)
+def _set(head: str, value: set[Any] | frozenset[Any], root: bytes | None) -> Breakdown:
+    types = set(map(type, value))
+    if types in ({str}, {int}, {bytes}):
+        return Breakdown(head, _slices(sorted(value), root))
+    digests, others = [], []
+    for part in flat.in_slices(value):
+        if found := flat.tuple_digests(part, root):
+            digests += found
         else:
-            yield from ((f"[{index}]" if indexed else "", item) for index, item in enumerate(part, start))
-        start += len(part)
+            others += part
+    if not types <= ATOMS:
+        others.sort(key=_rough)
+    return Breakdown(head, (("", item) for item in others), unordered=True, digests=digests)
 
 
-def _is_plain(level: list[Any]) -> bool:
-    """Whether these are atoms in a few levels of small containers, found with no loop in Python over the items."""
-    room = _BYTES
-    for _ in range(8):
-        types = set(map(type, level))
-        if not types <= _PLAIN:
-            return False
-        if not types <= {int, float} and (room := room - sum(map(operator.length_hint, level))) < 0:
-            return False
-        if types <= ATOMS:
-            return True
-        level = gc.get_referents(*level)
-    return False
+def _slices(items: Iterable[Any], root: bytes | None, indexed: bool = False) -> Iterator[tuple[str, Any]]:
+    for number, part in enumerate(flat.in_slices(items)):
+        if data := flat.plain_bytes(part, root):
+            yield "", streamed("plain", [data], Kind.PLAIN)
+        else:
+            numbered = enumerate(part, number * flat.SLICE_ITEMS)
+            yield from ((f"[{index}]" if indexed else "", item) for index, item in numbered)
 
 
 def _rough(item: Any) -> str:
@@ -155,10 +143,8 @@ def reduced(value: Any) -> tuple[dict[str, Any], list[Any]]:
 
 def library_kind(cls: Any) -> Kind:
     """Containers, iterators, generators and standard objects change only when the user's code changes them."""
-    if origin.is_standard(module := origin.module_of(cls)) and cls.__hash__ not in (
-        None,
-        object.__hash__,
-    ):  # A date, for one.
+    module = origin.module_of(cls)
+    if origin.is_standard(module) and cls.__hash__ not in (None, object.__hash__):  # A date, for one.
         return Kind.PLAIN
     is_basic = origin.is_standard(module) or module.startswith("numpy.random")
     is_firm = is_basic or hasattr(cls, "__contains__") or hasattr(cls, "__next__")
@@ -179,3 +165,11 @@ def hides_state(cls: type) -> bool:
 def native_content(value: Any) -> list[Any]:
     bases: list[Any] = [dict, list, tuple, set, frozenset, str, int, float]
     return [base(value) for base in bases if isinstance(value, base)]
+
+
+def is_only_its_dict(cls: type) -> bool:
+    """Whether pickle would save an instance's `__dict__` and nothing else."""
+    bases = cls.__mro__[:-1]
+    if cls in copyreg.dispatch_table or not all(map(origin.is_user_class, bases)):
+        return False
+    return not any(name in vars(base) for base in bases for name in (*_PICKLE_HOOKS, "__slots__", "__getattribute__"))

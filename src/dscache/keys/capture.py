@@ -6,51 +6,72 @@ import functools
 import gc
 import os
 import pkgutil
-import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import PurePath
-from types import FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType
 from typing import Any
 
 from dscache import muting
-from dscache.code import modules, origin, source
-from dscache.code.lineage import Lineage
-from dscache.code.secrets import secrets_in
+from dscache.code import origin
 from dscache.errors import BadValue
 from dscache.files import digest_json
-from dscache.keys import lazy, state
-from dscache.keys.graph import Element, is_importable
-from dscache.keys.outline import outline
-from dscache.keys.recipe import Ingredient, Recipe
-from dscache.keys.slots import Absent, forget_replaced_fills
-from dscache.keys.values import HashFuncs, check_hashers
+from dscache.keys import lazy, leftovers, seeds, settling, state, surroundings
+from dscache.keys.advice import advice
+from dscache.keys.custom import HashFuncs, check_hashers
+from dscache.keys.getters import Getters, forget_cleared
+from dscache.keys.ingredients import recipe_of
+from dscache.keys.notes import lineage_of, notes_on
+from dscache.keys.seeds import Seed
+from dscache.keys.slots import SETTLED_KEYS, forget_replaced_fills
 from dscache.keys.walk import STEP, Walk, qualified
 from dscache.observe import reads
 from dscache.observe.reads import Read
 from dscache.report import Change
 
+_latest = threading.local()  # The capture of the step that this thread is planning.
 Root = tuple[str, str, str, Any]  # Kind, name, label, value.
-_outlines: dict[tuple[str, str, str], dict[str, str]] = {}
+
+
+@dataclass(frozen=True)
+class _Survey:
+    """All that was reached from some roots."""
+
+    walk: Walk
+    getters: Getters
+    notes: list[str]
+    seeds: list[tuple[str, Seed]]
 
 
 class Capture:
     """A recipe, together with the live objects that it was made from.
 
-    `notes` are sentences for the verdict. `unmatched` has the `ignore=` names that match nothing, with the closest
-    ones. `reads` were made when a lazy value was loaded, and the function relies on them without repeating them.
+    `notes` are sentences for the verdict. `unmatched` has the `ignore=` names that match nothing, with close ones.
     """
 
-    def __init__(self, walk: Walk, ignore: Sequence[str]) -> None:
-        self._walk = walk
-        self._watcher = state.Watcher(walk, ignore)
-        lineage = _lineage(walk)
-        reached = tuple(sorted(name for name in walk.modules | lineage.modules if name and qualified(name, "")))
-        self.recipe = Recipe(walk.key(), tuple(_ingredients(walk)), reached)
-        self.notes = tuple(dict.fromkeys([*_notes(walk, reached), *lineage.notes()]))
+    def __init__(self, survey: Callable[[], _Survey], ignore: Sequence[str]) -> None:
+        self._survey_again = survey
+        self._survey = found = survey()
+        self._walk = walk = found.walk
+        self._watcher = state.Watcher(walk, ignore, found.getters)
+        self._settled_key = ""
+        lineage = lineage_of(walk)
+        self.recipe = recipe_of(walk, SETTLED_KEYS.get(key := walk.key(), key), lineage.modules)
+        self.notes = tuple(dict.fromkeys([*notes_on(walk, self.recipe.modules), *found.notes, *lineage.notes()]))
         self.unmatched = walk.ignored.unmatched(walk.strings, walk.stored, bool(walk.names & {"environ", "getenv"}))
-        self.reads = tuple(dict.fromkeys(read for fill in walk.fills.values() if fill.stands for read in fill.reads))
         walk.hasher.release()
+        walk.streamed.clear()
+        _latest.capture = weakref.ref(self)
+
+    @property
+    def reads(self) -> tuple[Read, ...]:
+        """What was read to load a value earlier. The function relies on it without reading it again."""
+        filled = (read for fill in self._walk.fills.values() if fill.stands for read in fill.reads)
+        with _hashing():
+            return tuple(dict.fromkeys([*filled, *self._survey.getters.reads()]))
 
     @property
     def has_caches(self) -> bool:
@@ -61,17 +82,21 @@ class Capture:
         return bool(self._walk.noted["sink"])
 
     def clear_caches(self) -> None:
-        """Empty the user's `functools` caches: they are not in the key, and may have been filled under old settings."""
-        for cache in self._walk.noted["cache"]:
-            if not is_importable(cache):
-                cache.cache_clear()
-        for slot in self._walk.noted["property"]:
-            slot.set(Absent)
+        """Drop the memos in the user's caches: they are not in the key, and may have been made under old settings."""
+        self._survey.getters.drop_memos()
 
     def changed(self, reads: Sequence[Read] = ()) -> list[str]:
         """The names of captured state that has changed. `reads` are those that a lazy value may have come from."""
         with _hashing():
-            return self._watcher.changed(reads)
+            settled = len(self._watcher.settled)
+            names = self._watcher.changed(reads)
+            seeds.keep(self._survey.seeds)
+            if names:
+                SETTLED_KEYS.pop(self._settled_key, None)
+            elif len(self._watcher.settled) > settled:
+                self._settled_key = self._survey_again().walk.key()
+                SETTLED_KEYS[self._settled_key] = self.recipe.key
+        return names
 
     def looks_unchanged(self) -> bool:
         """Whether nothing captured has changed since the last check. False in any doubt.
@@ -84,6 +109,14 @@ class Capture:
         except Exception:
             return False
 
+    def advice(self, names: Sequence[str]) -> str:
+        """What the user can do about state under these names, and what ignoring it would do."""
+        return advice(names, self._walk)
+
+    def digest_of_loaded(self, call: str) -> str:
+        with _hashing():
+            return self._survey.getters.digest_of(call)
+
 
 def describe(
     function: Any,
@@ -93,8 +126,12 @@ def describe(
     depends_on: Iterable[object] = (),
     hash_funcs: HashFuncs | None = None,
     new_fingerprint: str | None = None,
+    libraries: Sequence[str] = (),
 ) -> Capture:
-    """The recipe of calling `function` with `options`. Raises `UnhashableError`."""
+    """The recipe of calling `function` with `options`. Raises `UnhashableError`.
+
+    The settings of `libraries` count even if no code names them, as those of PIL do for a column of images.
+    """
     check_hashers(hash_funcs or {})
     ignore = [ignore] if isinstance(ignore, str) else list(ignore)
     digest_module.cache_clear()
@@ -108,7 +145,8 @@ def describe(
         roots += [_dependency(index, value) for index, value in enumerate(depends_on)]
         has_dependencies = any(label.startswith("dependency") for _, _, label, _ in roots)
         names = ["getattr"] if has_dependencies else []
-        capture = Capture(_walk(roots, ignore, hash_funcs, origin.project_root(), names), ignore)
+        implied = libraries if new_fingerprint is None else ()
+        capture = Capture(lambda: _survey(roots, ignore, hash_funcs, origin.project_root(), names, implied), ignore)
     if new_fingerprint is not None:
         capture.unmatched = {}
     return capture
@@ -122,7 +160,7 @@ def fingerprint(obj: object) -> str:
     """
     names = () if type(obj) is FunctionType else ("getattr",)
     with _hashing():
-        return _walk([("value", _name_of(obj), STEP, obj)], (), None, None, names).key()
+        return _survey([("value", _name_of(obj), STEP, obj)], (), None, None, names, None).walk.key()
 
 
 @functools.cache  # Emptied for each step, so that a module is hashed once and not for every row.
@@ -139,7 +177,17 @@ def _explain_module(read: Read) -> Change:
     return Change("function", read.name, "the function imports this module while it runs")
 
 
+def _digest_loaded(call: str) -> str:
+    capture = _latest.capture() if hasattr(_latest, "capture") else None
+    return capture.digest_of_loaded(call) if capture else reads.MISSING
+
+
+def _explain_loaded(read: Read) -> Change:
+    return Change("value", read.name, "what it gives differs from what was loaded before the stored calls")
+
+
 reads.register("module", digest_module, _explain_module)
+reads.register("loaded", _digest_loaded, _explain_loaded)
 
 
 @contextmanager
@@ -154,22 +202,67 @@ def _hashing() -> Iterator[None]:
             gc.enable()
 
 
-def _walk(
-    roots: list[Root], ignore: Sequence[str], hash_funcs: HashFuncs | None, root: str | None, names: Iterable[str] = ()
-) -> Walk:
-    """`names` count as mentioned. With "getattr" among them, any member of a class may be used."""
+def _survey(
+    roots: list[Root],
+    ignore: Sequence[str],
+    hash_funcs: HashFuncs | None,
+    root: str | None,
+    names: Iterable[str],
+    libraries: Sequence[str] | None,
+) -> _Survey:
+    """With no `libraries`, not even an empty list, this is no step, and the process around it does not count."""
     forget_replaced_fills()
-    refused: set[tuple[int, Any]] = set()
+    forget_cleared()
+
+    def digest(value: Any) -> str:
+        return _walk([("value", "it", STEP, value)], ignore, hash_funcs, root, {"getattr"}).key()
+
+    found: list[_Survey] = []
+
+    def complete(walk: Walk) -> None:
+        getters = Getters(walk, ignore, digest)
+        getters.add_to_key()
+        notes = leftovers.add_to_key(walk, digest)
+        if libraries is not None:
+            surroundings.add_patches(walk)
+            surroundings.add_settings(walk, libraries)
+        found[:] = [
+            _Survey(walk, getters, [*getters.notes, *notes], [] if libraries is None else surroundings.add_seeds(walk))
+        ]
+
+    _walk(roots, ignore, hash_funcs, root, names, complete)
+    return found[0]
+
+
+def _walk(
+    roots: list[Root],
+    ignore: Sequence[str],
+    hash_funcs: HashFuncs | None,
+    root: str | None,
+    names: Iterable[str],
+    complete: Callable[[Walk], None] = lambda _: None,
+) -> Walk:
+    """`names` count as mentioned. With "getattr" among them, any member of a class may be used.
+
+    How a value counts can depend on code that is reached after it. Then the walk is repeated with what it learned.
+    """
+    last = Walk(ignore, hash_funcs, root)
+    last.names = set(names)
     while True:
         walk = Walk(ignore, hash_funcs, root)
-        walk.refused, walk.step_name, walk.names = refused, roots[0][1], set(names)
+        walk.step_name, walk.names = roots[0][1], set(last.names)
+        walk.refused, walk.settled, walk.streamed = set(last.refused), dict(last.settled), last.streamed
         for kind, name, label, value in roots:
             if not (name.endswith("_kwargs") and walk.ignored.matches(name)):
                 walk.start(kind, name, label, value)
         walk.finish()
-        if (outdated := lazy.outdated_fills(walk, ignore)) <= refused:
+        complete(walk)
+        last.names |= walk.unmentioned & walk.names
+        last.refused |= lazy.outdated_fills(walk, ignore)
+        last.settled = settling.assignments(walk) | last.settled
+        is_known = last.refused == walk.refused and last.settled.keys() == walk.settled.keys()
+        if is_known and walk.unmentioned.isdisjoint(walk.names):
             return walk
-        refused = refused | outdated
 
 
 def _name_of(value: Any) -> str:
@@ -193,87 +286,3 @@ def _dependency(index: int, value: object) -> Root:
         f"dependency {index}",
         bytes.fromhex(digest_json(digest)),
     )
-
-
-def _ingredients(walk: Walk) -> Iterator[Ingredient]:
-    groups: dict[str, list[Element]] = {}
-    for element in walk.elements.values():
-        if element.kind != "method" and not _is_mere_name(element):
-            groups.setdefault(element.label.removesuffix(" defaults"), []).append(element)
-    secrets = secrets_in(modules.user_namespaces())
-    yield from (_ingredient(label, elements, walk, secrets) for label, elements in groups.items())
-    for name, element in walk.libraries.items():
-        if version := element.digest:
-            yield Ingredient(
-                "library", name, version, element.route, version, "", 0, element.label, {"": version}, {"": version}
-            )
-
-
-def _is_mere_name(element: Element) -> bool:
-    """A variable that only names one of the user's functions, classes or modules says nothing of its own."""
-    if element.kind != "value" or not isinstance(element.subject, FunctionType | type | ModuleType):
-        return False
-    is_same = element.slot is None or element.slot.key == element.subject.__name__.rpartition(".")[2]
-    return element.subject is Absent or (is_same and (bool(element.uses) or isinstance(element.subject, ModuleType)))
-
-
-def _ingredient(label: str, elements: list[Element], walk: Walk, secrets: list[str]) -> Ingredient:
-    first, entries = elements[0], dict[str, str]()
-    for element in elements:
-        entries |= _outline(element, walk, secrets) if element.node and element.kind != "file" else {}
-    text, where = entries.get("", "").partition("\0")[0], ""
-    if first.kind == "function":
-        code = first.subject.__code__
-        found = source.source_of(code)
-        text = found.text.replace(walk.root, origin.PROJECT) if walk.root else found.text
-        is_file = found.line and code.co_filename == first.subject.__globals__.get("__file__")
-        where = f"{os.path.basename(code.co_filename)}:{found.line}" if is_file else ""
-    digests = {element.id.removeprefix(label): element.digest for element in elements}
-    seconds = sum(element.seconds for element in elements)
-    digest = digest_json(sorted(digests.items()))
-    return Ingredient(first.kind, first.name, digest, first.route, text, where, seconds, label, digests, entries)
-
-
-def _outline(element: Element, walk: Walk, secrets: list[str]) -> dict[str, str]:
-    key = element.name, element.at, element.digest
-    if key not in _outlines:
-        if len(_outlines) > 2000:
-            _outlines.clear()
-        _outlines[key] = outline(element.name, element.at, element.subject, walk.hasher, walk.root, secrets)
-    return _outlines[key]
-
-
-def _lineage(walk: Walk) -> Lineage:
-    lineage = Lineage()
-    for element in walk.code_elements:
-        if element.kind == "function":
-            lineage.add_function(element.subject)
-    lineage.add_values(element.subject for element in walk.elements.values() if element.slot is None)
-    return lineage
-
-
-def _notes(walk: Walk, reached: Sequence[str]) -> Iterator[str]:
-    for module in filter(None, map(sys.modules.get, reached)):
-        if (found := modules.state_of(module)) and found.state == "edited":
-            fix = f"Fix the {found.detail}, then run" if found.detail else "Run"
-            yield (
-                f"{os.path.basename(found.path)} is newer than the loaded code, so the step uses the old code."
-                f" {fix} %dscache reload, or restart."
-            )
-    for element in walk.code_elements:
-        if element.kind == "function" and modules.is_superseded(element.subject.__code__):
-            yield (
-                f"{element.name} is from before its module was reloaded, so the step uses its old code."
-                " Import it again, or run the cell that made the object that holds it."
-            )
-    for fill in walk.fills.values():
-        if not fill.stands:
-            yield (
-                f"{lazy.name_of(fill.slot, walk)} was loaded before the latest changes, and the step uses it as it is."
-                " Set it to None to load it again."
-            )
-    if walk.noted["random"]:
-        yield (
-            "The function uses a global random generator, so a hit keeps the earlier draws."
-            ' For new ones, use --refresh (mode="refresh").'
-        )

@@ -5,11 +5,16 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from dscache.keys import lazy
+from xxhash import xxh3_128_digest
+
+from dscache.keys import flags, lazy
 from dscache.keys.breakdown import Kind
+from dscache.keys.flat import atom
 from dscache.keys.slots import Absent, Slot
 from dscache.keys.values import EMPTY, Node
 from dscache.keys.walk import Walk
+
+_RAISED = xxh3_128_digest(atom(False)), xxh3_128_digest(atom(True))
 
 
 class Filled(NamedTuple):
@@ -47,6 +52,9 @@ class Differences:
         if old.kind is Kind.EMPTY and slot and not soft and new is not EMPTY[Absent]:
             self.filled.append(Filled(slot, None if old is EMPTY[None] else Absent, name))
             return []
+        if (old.digest, new.digest) == _RAISED and slot and not soft and flags.is_setup_flag(slot.key, self.walk):
+            self.filled.append(Filled(slot, False, name))
+            return []
         if type(old.value) is dict and not soft and (added := self._lazy_entries(old, new)):
             self.filled += [Filled(Slot(old.value, key), Absent, name) for key in added]
             return []
@@ -81,5 +89,7 @@ class Differences:
     def _matters(self, label: str, now: Node) -> bool:
         """In a library object: an attribute that the user's code names, a fitted one, a public array, or the mode."""
         name = label[1:] if label.startswith(".") else "_"
+        if name == "backend_tokenizer":  # Its truncation and padding, which each call of the tokenizer sets.
+            return False
         is_learned = name.endswith("_") or name == "training" or (now.kind is Kind.FIRM and now.children is None)
         return name in self.walk.names or (is_learned and not name.startswith("_"))

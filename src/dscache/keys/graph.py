@@ -15,11 +15,12 @@ from dscache.code import origin
 from dscache.code.secrets import redact
 from dscache.errors import UnhashableError
 from dscache.files import digest_json
-from dscache.keys import adapters, members
+from dscache.keys import members, process, revisions
 from dscache.keys.breakdown import Breakdown, Kind
+from dscache.keys.custom import REGISTERED, HashFuncs
 from dscache.keys.ignoring import Ignored
-from dscache.keys.slots import FILLS, Absent, Fill, Slot
-from dscache.keys.values import REGISTERED, Hasher, HashFuncs, Node, Opaque
+from dscache.keys.slots import FILLS, Absent, Assignments, Fill, Slot
+from dscache.keys.values import Hasher, Node, Opaque
 from dscache.observe.wrappers import original
 
 # Stored keys name our own functions by these modules, wherever the functions live.
@@ -30,6 +31,7 @@ _NAMES_IN_KEYS = {
     "dscache.api.save": "dscache.stream.save",
     "dscache.progress": "dscache.engine.events",
 }
+_NOTED = ("cache", "property", "random", "sink", "training")
 
 
 @dataclass(eq=False)
@@ -48,6 +50,8 @@ class Element:
     slot: Slot | None = None
     node: Node | None = None
     seconds: float = 0.0
+    revision: str = ""  # A newer rule that decided its digest or links.
+    held: str = ""  # For a cached getter, a digest of the objects that it holds and that count.
 
     @property
     def id(self) -> str:
@@ -66,7 +70,10 @@ class Graph:
         self.names: set[str] = set()  # Every name that the reached code mentions.
         self.fills: dict[tuple[int, Any], Fill] = {}
         self.refused: set[tuple[int, Any]] = set()
-        self.noted: dict[str, list[Any]] = {"cache": [], "property": [], "random": [], "sink": []}
+        self.noted: dict[str, list[Any]] = {what: [] for what in _NOTED}
+        self.settled: Assignments = {}
+        self.streamed: dict[int, tuple[Any, Breakdown]] = {}  # Large data, so that a second walk need not read it.
+        self.unmentioned: set[str] = set()  # Attributes that were left out because no code had named them yet.
         self.hasher = Hasher(self)
         self.current = Element("", "", "", ())
         self.step_name = ""
@@ -109,6 +116,7 @@ class Graph:
             except Opaque as opaque:
                 raise _unhashable(element, *opaque.args) from None
             element.digest = element.node.digest.hex()
+            element.revision = element.revision or element.node.revision
 
         return self.add(kind, name, label, at, fill_in)
 
@@ -125,9 +133,14 @@ class Graph:
         twin.ignored, twin.libraries = copy.deepcopy(self.ignored), {}
         twin.names, twin.fills, twin.noted = set(self.names), dict(self.fills), {what: [] for what in self.noted}
         twin._labels, twin._taken, twin._versioned = dict(self._labels), self._taken.copy(), set(self._versioned)
+        twin.streamed, twin.unmentioned = {}, set()
         twin._library_classes = dict(self._library_classes)
         twin.filled_owners = {owner for owner, _ in list(FILLS)}
         return twin
+
+    def has_hashed(self, value: Any) -> bool:
+        is_known_class = isinstance(value, type) and value in self._library_classes
+        return is_known_class or id(value) in self._labels or self.hasher.known(value) is not None
 
     def key(self) -> str:
         elements = [*self.elements.values(), *(element for element in self.libraries.values() if element.digest)]
@@ -142,17 +155,28 @@ class Graph:
         )
         if name == "dscache" or self.ignored.matches(name):
             return
-        facts = element.subject = element.subject or {adapters.settings_of(name)}
+        facts = element.subject = element.subject or {process.with_version(name)}
         if not origin.is_standard(name) and (name, is_loaded) not in self._versioned:
             self._versioned.add((name, is_loaded))
             facts |= {origin.installed_version(name), origin.loaded_version(name) if is_loaded else ""}
         element.digest = ", ".join(sorted(filter(None, facts)))
+
+    @property
+    def is_ignoring(self) -> bool:
+        return bool(self.ignored)
+
+    def mentions(self, name: str) -> bool:
+        if name not in self.names:
+            self.unmentioned.add(name)
+        return name in self.names
 
     def skips(self, owner: Any, label: str, path: Callable[[], str]) -> bool:
         return bool(self.ignored) and self.ignored.matches_child(owner, label, path, self.step_name)
 
     def seen_as(self, slot: Slot, value: Any) -> Any:
         """What a slot's value stands for: emptiness, if a step filled it under the settings that hold now."""
+        if id(slot.owner) in self.settled and slot.key in (assigned := self.settled[id(slot.owner)][1]):
+            return assigned[slot.key]
         fill = FILLS.get(slot.identity)
         if fill is None or fill.value is not value:
             return value
@@ -210,8 +234,11 @@ class Graph:
             self.library(function.__module__)
             return f"{_NAMES_IN_KEYS.get(function.__module__, function.__module__)}.{function.__qualname__}"
         inside = [Slot(cell, "").get() for cell in function.__closure__ or ()]
-        inside += [function.__defaults__, function.__kwdefaults__, vars(function)]
-        return Breakdown(f"{module}.{function.__code__.co_name}", [("", part) for part in inside], Kind.LIBRARY, True)
+        own, revision = vars(function), ""
+        if own.get("statistics") and not self.mentions("statistics"):  # Those of a retrying decorator.
+            own, revision = own | {"statistics": {}}, revisions.SETUP
+        children = [("", part) for part in (*inside, function.__defaults__, function.__kwdefaults__, own)]
+        return Breakdown(f"{module}.{function.__code__.co_name}", children, Kind.LIBRARY, True, revision=revision)
 
 
 def _is_users_function(function: Any) -> bool:

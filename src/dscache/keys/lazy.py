@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Sequence
 from itertools import filterfalse
+from types import FunctionType
 from typing import Any
 
 from dscache.code import origin
@@ -17,12 +18,13 @@ from dscache.keys.values import Hasher, Node
 from dscache.keys.walk import Walk
 from dscache.observe import reads
 
-_OWNER = "the object that holds it"
+OWNER = "the object that holds it"
 
 
 def value_node(value: Any, walk: Walk, ignore: Sequence[str]) -> Node:
     graph = Graph(ignore, walk.hash_funcs, walk.root)
     graph.names |= walk.names
+    graph.settled = walk.settled
     return Hasher(graph).node("", value, lenient=True)
 
 
@@ -44,7 +46,7 @@ def is_overwritten(slot: Slot, walk: Walk) -> bool:
         is_direct = (f".{slot.key}", False) in source.effects and _assigns(element, slot) and _takes_arguments(element)
         if is_direct and (f"{element.subject.__name__}()", True) not in effects:
             return True
-    fed = _made_from_rows(sources, {name for name, _ in effects})
+    fed = made_from_rows(walk)
     return any(f".{slot.key}" in names and _assigns(element, slot) for element, names in fed.items())
 
 
@@ -54,8 +56,10 @@ def sources_in(walk: Walk) -> dict[Element, SourceCode]:
     }
 
 
-def _made_from_rows(sources: dict[Element, SourceCode], called: set[str]) -> dict[Element, set[str]]:
+def made_from_rows(walk: Walk) -> dict[Element, set[str]]:
     """By function. A row is the first argument of the step, and of whatever no reached code calls by name."""
+    sources = sources_in(walk)
+    called = {name for source in sources.values() for name, _ in source.effects}
     names = {element.subject.__code__.co_name: element.label == "function" for element in reversed(sources)}
     entries = (name for name, is_step in names.items() if is_step or f"{name}()" not in called)
     arguments = {f"{name}(0)" for name in ("__call__", *filterfalse(members.is_dunder, entries))}
@@ -69,6 +73,12 @@ def _made_from_rows(sources: dict[Element, SourceCode], called: set[str]) -> dic
             return fed
 
 
+def is_given_rows(functions: set[str], walk: Walk) -> bool:
+    """Whether a function under one of these names gets an argument that is made from a row."""
+    fed = (name for names in made_from_rows(walk).values() for name in names)
+    return not functions or any(name.endswith(")") and name.partition("(")[0] in functions for name in fed)
+
+
 def settings_of(slot: Slot, walk: Walk, hasher: Hasher) -> tuple[set[str], dict[str, str]]:
     """The code that filled a slot, and the digests of what it reaches. Given arguments, it may depend on anything."""
     functions = sources_in(walk)
@@ -79,6 +89,12 @@ def settings_of(slot: Slot, walk: Walk, hasher: Hasher) -> tuple[set[str], dict[
             for element in walk.elements.values()
             if element.kind != "option" or element.name.endswith("_kwargs")
         ]
+    return {element.id for element in loaders}, reached_from(loaders, walk) | _owner_digest(slot, hasher)
+
+
+def reached_from(loaders: list[Element], walk: Walk) -> dict[str, str]:
+    """The digests of these elements and of all that they use."""
+    functions = sources_in(walk)
     reached, names = dict.fromkeys(loaders), set[str]()
     pending = list(loaders)
     for element in pending:
@@ -86,8 +102,15 @@ def settings_of(slot: Slot, walk: Walk, hasher: Hasher) -> tuple[set[str], dict[
         methods = [other for other in walk.elements.values() if other.kind == "class" and other.at[1:] in names]
         pending += [other for other in (*element.uses, *methods) if other not in reached and _counts(other, names)]
         reached |= dict.fromkeys(pending)
-    settings = {element.id: element.digest for element in reached}
-    return {element.id for element in loaders}, settings | _owner_digest(slot, hasher)
+    return {element.id: element.digest + element.held for element in reached}
+
+
+def digests_in(walk: Walk) -> dict[str, str]:
+    return {element.id: element.digest + element.held for element in walk.elements.values()}
+
+
+def is_constructor(function: FunctionType) -> bool:
+    return function.__name__ in ("__init__", "__post_init__")
 
 
 def _counts(element: Element, names: set[str]) -> bool:
@@ -102,13 +125,12 @@ def _counts(element: Element, names: set[str]) -> bool:
 
 def _owner_digest(slot: Slot, hasher: Hasher) -> dict[str, str]:
     node = hasher.known(slot.owner)
-    return {_OWNER: node.digest.hex()} if node else {}
+    return {OWNER: node.digest.hex()} if node else {}
 
 
 def _assigns(element: Element, slot: Slot) -> bool:
     found = references(element.subject.__code__)
-    is_setup = element.subject.__name__ in ("__init__", "__post_init__")
-    return not is_setup and slot.key in found.stored | found.strings
+    return not is_constructor(element.subject) and slot.key in found.stored | found.strings
 
 
 def _takes_arguments(element: Element) -> bool:
@@ -125,7 +147,7 @@ def _is_foreign_method(element: Element, slot: Slot) -> bool:
 
 def outdated_fills(walk: Walk, ignore: Sequence[str]) -> set[tuple[int, Any]]:
     """The filled slots that loading afresh would not fill the same."""
-    now = {element.id: element.digest for element in walk.elements.values()}
+    now = digests_in(walk)
     for identity, fill in walk.fills.items():
         current = now | _owner_digest(fill.slot, walk.hasher)
         fill.stands = (

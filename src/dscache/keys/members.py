@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import argparse
 import builtins
+import functools
 import inspect
 import re
 from collections.abc import Container
@@ -15,7 +16,7 @@ from typing import Any
 
 from dscache.code import origin
 from dscache.code.bytecode import Access, uses_of_self
-from dscache.keys.breakdown import ATOMS
+from dscache.keys.flat import ATOMS
 from dscache.keys.slots import Absent, Slot
 
 
@@ -69,6 +70,18 @@ def patches(cls: Any) -> list[tuple[type, str, FunctionType]]:
     bases = cls.__mro__[:-1] if issubclass(type(cls), type) else ()
     functions = [(base, name, it) for base in bases for name, it in vars(base).items() if type(it) is FunctionType]
     return [found for found in functions if origin.is_user_function(found[2])]
+
+
+def is_patch(value: Any, module: str, name: str) -> bool:
+    """Whether the user has put this into a library's module under `name`, or code of theirs into this class."""
+    if type(value) is functools.partial:
+        return getattr(value.func, "__name__", "") == name or is_users(value.func)
+    if type(value) is FunctionType:
+        return is_users(value)
+    is_own_class = (
+        issubclass(type(value), type) and origin.module_of(value).partition(".")[0] == module.partition(".")[0]
+    )
+    return is_own_class and bool(patches(value))
 
 
 def registered(cls: type) -> list[type]:

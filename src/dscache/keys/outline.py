@@ -13,7 +13,8 @@ from dscache.code import origin
 from dscache.code.secrets import HIDDEN, is_secret_name, redact
 from dscache.files import digest_json
 from dscache.keys import breakdown
-from dscache.keys.breakdown import ATOMS, Breakdown
+from dscache.keys.breakdown import Breakdown
+from dscache.keys.flat import ATOMS
 from dscache.keys.values import Hasher
 from dscache.report import plural
 

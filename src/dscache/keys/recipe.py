@@ -45,15 +45,17 @@ class Recipe:
     key: str
     ingredients: tuple[Ingredient, ...]
     modules: tuple[str, ...] = ()
+    # By label, the rules that the first release lacked and that decided an ingredient. None if that release stored it.
+    revisions: dict[str, str] | None = field(default=None, hash=False)
 
     def to_json(self) -> dict[str, Any]:
         ingredients = [ingredient.to_json() for ingredient in self.ingredients]
-        return {"key": self.key, "parts": ingredients, "modules": list(self.modules)}
+        return {"key": self.key, "parts": ingredients, "modules": list(self.modules), "revisions": self.revisions}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Recipe:
         ingredients = tuple(map(Ingredient.from_json, data["parts"]))
-        return cls(data["key"], ingredients, tuple(data["modules"]))
+        return cls(data["key"], ingredients, tuple(data["modules"]), data.get("revisions"))
 
 
 def compare(old: Recipe, new: Recipe) -> list[Change]:
@@ -61,7 +63,11 @@ def compare(old: Recipe, new: Recipe) -> list[Change]:
     if old.key == new.key:
         return []
     pairs, removed, added = _pair(old.ingredients, new.ingredients)
-    edited = [_change(before, after) for before, after in pairs if _is_edited(before, after)]
+    rules = (new.revisions or {}) if old.revisions is None else {}
+    revised = [after for before, after in pairs if after.label in rules and _differs_unseen(before, after)]
+    revised += [ingredient for ingredient in added if ingredient.label in rules]
+    edited = [_change(before, after) for before, after in pairs if _is_edited(before, after) and after not in revised]
+    edited += [_by_newer_rule(ingredient, rules[ingredient.label]) for ingredient in revised]
     came = [_came(ingredient, "is new") for ingredient in added] + [
         _came(ingredient, "is no longer used") for ingredient in removed
     ]
@@ -99,6 +105,21 @@ def _pair(
 
 def _is_edited(old: Ingredient, new: Ingredient) -> bool:
     return any(old.digests.get(at, digest) != digest for at, digest in new.digests.items())
+
+
+def _differs_unseen(old: Ingredient, new: Ingredient) -> bool:
+    """Whether two differ, though not in their source or in any entry that both show."""
+    shown = (
+        _visible(old.entries[path]) == _visible(new.entries[path]) for path in old.entries.keys() & new.entries.keys()
+    )
+    return old.digest != new.digest and all(shown) and (new.kind != "function" or old.text == new.text)
+
+
+def _by_newer_rule(ingredient: Ingredient, rule: str) -> Change:
+    detail = f"These rows are from before an upgrade of dscache, and the rule changed: now {rule}."
+    return Change(
+        ingredient.kind, ingredient.name, detail, ingredient.route, ingredient.where, "is keyed by a newer rule"
+    )
 
 
 def _came(ingredient: Ingredient, verb: str) -> Change:

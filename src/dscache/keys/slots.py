@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import threading
+from collections import OrderedDict
 from collections.abc import Set
 from contextlib import suppress
 from dataclasses import dataclass, field
-from types import CellType
+from types import CellType, SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple
+
+from dscache.keys.breakdown import attributes
 
 if TYPE_CHECKING:
     from dscache.keys.values import Node
@@ -57,12 +60,27 @@ class Slot(NamedTuple):
         return "cell_contents" if type(self.owner) is CellType else str(self.key)
 
 
+# By id: an object, and the attributes that the function sets on it before each use.
+Assignments = dict[int, tuple[Any, dict[str, Any]]]
+
+
+def as_assigned(value: Any, assigned: dict[str, Any]) -> Any:
+    """A copy of an object with these attributes set. It has its own containers, as setting one may write to them."""
+    cls: Any = type(value)
+    twin = cls() if cls is SimpleNamespace else object.__new__(cls)
+    for name, part in attributes(value).items():
+        Slot(twin, name).set(part.copy() if type(part) in (dict, list, set, OrderedDict) else part)
+    for name, part in assigned.items():
+        setattr(twin, name, part)
+    return twin
+
+
 @dataclass
 class Fill:
     """A value that a step put where there was none, such as a lazily loaded model. It stands for that emptiness."""
 
     slot: Slot
-    empty: Any  # None or Absent
+    empty: Any  # None, Absent, or False for a flag
     value: Any
     node: Node  # The value when last seen.
     settings: dict[str, str]  # Digests of what the code that loaded it reached.
@@ -74,6 +92,8 @@ class Fill:
 FILLS: dict[tuple[int, Any], Fill] = {}
 # A library object's digest after use -> its digest before, and the attributes that differ.
 DRIFT: dict[bytes, tuple[bytes, frozenset[str]]] = {}
+# A step's key after its first call has set something up -> its key before.
+SETTLED_KEYS: dict[str, str] = {}
 
 
 def before_use(digest: bytes, names: Set[str] = frozenset()) -> bytes:

@@ -6,8 +6,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from dscache.keys import lazy, members
+from dscache.keys import lazy, members, settling
 from dscache.keys.differences import Differences, Filled
+from dscache.keys.getters import Getters
 from dscache.keys.graph import Element
 from dscache.keys.slots import FILLS, Absent, Fill, Slot, note_drift
 from dscache.keys.values import EMPTY, Hasher, Node
@@ -27,8 +28,9 @@ class _Look:
 class Watcher:
     """Hashes a walk's values again and compares them with what they were."""
 
-    def __init__(self, walk: Walk, ignore: Sequence[str]) -> None:
-        self._walk, self._ignore = walk, ignore
+    def __init__(self, walk: Walk, ignore: Sequence[str], getters: Getters) -> None:
+        self._walk, self._ignore, self._getters = walk, ignore, getters
+        self.settled: set[str] = set()  # What a statement has set up. A second change there is state.
         self._members = [(element, set(vars(element.subject))) for element in walk.code_elements]
         self._filled: dict[tuple[int, Any], Fill] = {}
         self._names: dict[tuple[int, Any], str] = {}
@@ -41,6 +43,7 @@ class Watcher:
             fill.reads[:] = dict.fromkeys([*fill.reads, *(read for read in seen if read.kind != "written")])
             if self._state:  # What a stateful run left behind depends on the rows that it saw.
                 FILLS.pop(identity, None)
+        self._getters.remember(seen)
         return list(dict.fromkeys(self._state))
 
     def looks_unchanged(self) -> bool:
@@ -50,17 +53,19 @@ class Watcher:
     def _check(self) -> bool:
         """Take note of what has changed. Says whether a slot was filled."""
         look = self._look()
-        self._state += look.found.state
+        settled = {name for name in set(look.found.state) - self.settled if settling.may_settle(name, self._walk)}
+        self._state += [name for name in look.found.state if name not in settled]
+        self.settled |= settled
         for drift in look.found.drifts:
             note_drift(*drift)
         if self._state:
             return False
         for fill, node in look.fills:
-            fill.value, fill.node = fill.slot.get(), node._replace(digest=fill.node.digest)
+            fill.value, fill.node = fill.slot.get(), node if settled else node._replace(digest=fill.node.digest)
         for filled in look.found.filled:
             self._fill(filled)
-        if not look.found.filled:  # What a library object has gained by now may be state from here on.
-            for element, node in look.elements:
+        for element, node in look.elements:  # What a library object has gained by now may be state from here on.
+            if not look.found.filled or any(name.startswith(element.name + element.at) for name in settled):
                 element.node = node
         return bool(look.found.filled)
 
@@ -71,6 +76,7 @@ class Watcher:
                 now = lazy.value_node(fill.slot.get(), walk, self._ignore)
                 look.found.add(fill.node, now, self._names.get(identity) or lazy.name_of(fill.slot, walk))
                 look.fills.append((fill, now))
+        self._getters.compare(look.found)
         graph = walk.detached()
         hasher = Hasher(graph)
         for name, element, slot in list(self._watched()):

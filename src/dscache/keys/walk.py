@@ -12,10 +12,12 @@ from typing import Any
 from dscache.code import modules, origin
 from dscache.code.bytecode import Access, Chain, absolute, references, user_module
 from dscache.code.source import source_of
-from dscache.keys import members
+from dscache.keys import configs, members, revisions
 from dscache.keys.breakdown import Breakdown
+from dscache.keys.configs import Steps
 from dscache.keys.graph import Element, Graph
 from dscache.keys.slots import Absent, Slot
+from dscache.observe import wrappers
 
 IGNORED, STEP = "ignored", "the function"
 _DEEPEST_METHOD = 4  # Objects that call each other in a ring would make paths without end.
@@ -37,6 +39,7 @@ class Walk(Graph):
         self.modules: set[str] = set()
         self.code_elements: list[Element] = []
         self.is_finished = False
+        self.library_modules: set[str] = set()  # Those from which code takes a name.
         self._passed_names: set[str] = set()
         self._variables: dict[int, set[str]] = {}  # The names under which a function or class is known.
         self._owners: list[tuple[Slot, str, tuple[Access, ...]]] = []
@@ -52,6 +55,19 @@ class Walk(Graph):
             self._variable(Slot({STEP: owner}, STEP), name, (step,), {})
         else:
             self.add_value(kind, name, label, "", value)
+
+    @property
+    def receivers(self) -> list[Any]:
+        """The objects whose methods were followed in place of hashing them."""
+        return [_value_at(slot, path) for slot, _, path in self._owners]
+
+    def extend(self, kind: str, name: str, label: str, value: Any, revision: str) -> Element:
+        """Add a value that a rule counts though no code names it, with all that it reaches."""
+        self.is_finished, self.current = False, Element("", "", "", ())
+        element = self.add_value(kind, name, label, "", value, lenient=True)
+        element.revision = revision
+        self.finish()
+        return element
 
     def finish(self) -> None:
         """Whether a member or a docstring counts depends on all the code reached, and it may reach more."""
@@ -138,7 +154,7 @@ class Walk(Graph):
         namespace = function.__globals__
         if chain.scope == "closure":
             cell = (function.__closure__ or ())[function.__code__.co_freevars.index(chain.root)]
-            return self._variable(Slot(cell, chain.root), chain.root, chain.steps, namespace)
+            return self._taken_by(function, chain.root, Slot(cell, chain.root), chain.root, (), chain.steps)
         if chain.scope == "import":
             name = absolute(chain.root, namespace)
             if module := user_module(name, namespace):
@@ -147,11 +163,38 @@ class Walk(Graph):
             return ""
         if chain.root in namespace or chain.root not in vars(builtins):
             name = qualified(namespace.get("__name__"), chain.root)
-            return self._variable(Slot(namespace, chain.root), name, chain.steps, namespace)
+            return self._taken_by(function, chain.root, Slot(namespace, chain.root), name, (), chain.steps)
         if chain.root in members.TAKES_GLOBALS:
             self._whole(namespace)
         is_added = members.is_added_builtin(chain.root)
         return self._variable(Slot(vars(builtins), chain.root), chain.root, (), namespace) if is_added else ""
+
+    def _taken_by(self, function: Any, root: str, slot: Slot, name: str, path: Steps, steps: Steps) -> str:
+        """Follow what a function takes from `root`, which is at `path` from a slot. Of a config, only what is read."""
+        whole, namespace = path + steps, function.__globals__
+        config = _value_at(slot, whole)
+        uses = (
+            configs.uses_beyond(function, root, steps)
+            if configs.may_be_config(config, f"{slot.key}{''.join(map(str, whole))}")
+            else []
+        )
+        is_seen = id(config) not in self.filled_owners and not self.hasher.is_custom(config)
+        if not (uses and is_seen and configs.can_narrow(config, uses)) or self._is_ignored(name, whole):
+            return self._variable(slot, name, whole, namespace)
+        links, known = [], len(self.current.uses)
+        for use in uses:
+            if use.is_test or (type(config) is dict and use.key not in config):
+                at = "".join(map(str, whole)) + f" has {use.key!r}"
+                label = self.label(slot.identity, slot.key, slot.owner)
+                links.append(self.add_value("value", name, label, at, configs.has_key(config, use.key)).id)
+            else:
+                links.append(self._variable(slot, name, whole + use.steps, namespace))
+        for element in self.current.uses[known:]:
+            element.revision = revisions.CONFIG
+        return ", ".join(links)
+
+    def _is_ignored(self, name: str, steps: Steps) -> bool:
+        return any(self.ignored.matches(name + "".join(map(str, steps[:end]))) for end in range(len(steps) + 1))
 
     def _variable(
         self, slot: Slot, name: str, steps: tuple[Access, ...], namespace: dict[str, Any], lenient: bool = False
@@ -168,6 +211,11 @@ class Walk(Graph):
                 continue
             if step is None or self.hasher.is_custom(value):
                 break
+            if configs.is_omega(value) and (setting := configs.omega_setting(value, steps[index:])):
+                label = self.label(slot.identity, slot.key, slot.owner)
+                element = self.add_value("value", name, label, at + setting[0], setting[1], lenient)
+                element.revision = revisions.CONFIG
+                return element.id
             if index < _DEEPEST_METHOD and (method := self._method(value, step)):
                 label = self.label(slot.identity, slot.key, slot.owner)
                 follow = partial(self._call, slot, name, steps[:index], *method)
@@ -176,9 +224,8 @@ class Walk(Graph):
                 break
             if self.ignored and self.skips(value, str(step), lambda: f"{name}{at}{step}"):  # noqa: B023
                 return IGNORED
-            if (
-                found := self.seen_as(narrower, narrower.get())
-            ) is Absent:  # Before the fill, it was not there to take.
+            found = self.seen_as(narrower, narrower.get())
+            if found is Absent:  # Before the fill, it was not there to take.
                 break
             inner, at, value = narrower, f"{at}{step}", found
         label = self.label(slot.identity, slot.key, slot.owner)
@@ -202,8 +249,10 @@ class Walk(Graph):
         place = qualified(member.owner.__module__, f"{member.owner.__qualname__}.{member.key}")
         self._owners.append((slot, name, path))
         element.links["code"] = self._variable(member, place, (), {})
+        function = getattr(member.get(), "fget", member.get())
         for steps in uses:
-            element.links["".join(map(str, steps))] = self._variable(slot, name, path + steps, {})
+            own = function.__code__.co_varnames[0]
+            element.links["".join(map(str, steps))] = self._taken_by(function, own, slot, name, path, steps)
 
     def _in_module(
         self, module: ModuleType, steps: tuple[Access, ...], namespace: dict[str, Any], lenient: bool = False
@@ -241,7 +290,8 @@ class Walk(Graph):
             if not isinstance(value, ModuleType) or members.is_dunder(step.key):
                 return
             slot = Slot(vars(value), step.key)
-            value = slot.get()
+            self.library_modules.update([value.__name__] if is_loaded else [])
+            value = wrappers.original(slot.get())
             is_setting = is_loaded and type(value) in members.DATA and not dotted.startswith("sys.path")
             if is_setting or members.is_users(value) or members.patches(value):
                 place = name + "".join(map(str, steps[: index + 1]))
@@ -278,6 +328,18 @@ class Walk(Graph):
 
 
 _NAMES = {"__name__", "__qualname__", "__module__"}
+
+
+def _value_at(slot: Slot, steps: Steps) -> Any:
+    """What the steps lead to, if taking them runs no code."""
+    value = slot.get()
+    for step in steps:
+        is_module = type(value) is ModuleType and origin.is_user_module(value)
+        inner = Slot(vars(value), step.key) if is_module else members.narrow(value, step)
+        if inner is None:
+            return Absent
+        value = inner.get()
+    return value
 
 
 def _module_of(value: Any) -> str | None:

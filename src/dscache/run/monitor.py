@@ -88,7 +88,7 @@ class Monitor:
 
     def found_state(self, names: list[str]) -> None:
         self._context.version.mark_stateful(names)
-        self._context.note(state_note(names), urgent=True)
+        self._context.note(state_note(self._context, names), urgent=True)
 
     def starts_over(self, reused: Plan) -> None:
         self._progress.reused = reused.rows

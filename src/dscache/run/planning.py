@@ -16,16 +16,16 @@ from dscache.store import chunks, refreshes
 from dscache.store.chunks import Chunk
 
 
-def state_note(names: list[str]) -> str:
+def state_note(context: Context, names: list[str]) -> str:
     return (
         f"The function changes {', '.join(names)}, so its calls depend on each other: this step always runs whole, in "
-        f"order and in one process. If that is only a memo, ignore={names!r} restores caching."
+        f"order and in one process. {context.capture.advice(names)}"
     )
 
 
 def make_plan(context: Context) -> Plan:
     if names := context.version.state():
-        context.note(state_note(names), urgent=True)
+        context.note(state_note(context, names), urgent=True)
         return match(context.step, [])
     return _with_previous(context, usable_chunks(context, context.version))
 

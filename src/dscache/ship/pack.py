@@ -24,10 +24,12 @@ from dscache import muting
 from dscache.code import modules, origin, source
 from dscache.code.bytecode import absolute, loaded_module, references, user_module
 from dscache.errors import DscacheError
-from dscache.keys import adapters, breakdown, members
+from dscache.keys import adapters, breakdown, members, process, seeds, surroundings
+from dscache.keys.custom import REGISTERED
+from dscache.keys.flat import ATOMS
+from dscache.keys.getters import HELD
 from dscache.keys.graph import is_importable
-from dscache.keys.slots import DRIFT, FILLS, Absent, Slot
-from dscache.keys.values import REGISTERED
+from dscache.keys.slots import DRIFT, FILLS, SETTLED_KEYS, Absent, Slot
 from dscache.observe import wrappers
 from dscache.ship import unpack
 
@@ -44,9 +46,11 @@ def pack(obj: object) -> bytes:
     with _packing, muting.unobserved(), _unfilled():
         pickler = _CodePickler(file)
         try:
-            pickler.dump((unpack.process(), origin.project_root(), list(sys.path), DRIFT))
+            pickler.dump((unpack.process(), origin.project_root(), list(sys.path), DRIFT, SETTLED_KEYS))
             pickler.dump((obj, REGISTERED))
             pickler.dump(pickler.subclasses())
+            pickler.dump((process.current(per_thread=False) | process.current(per_thread=True), seeds.in_use()))
+            pickler.dump_held()
         except Exception as error:
             raise DscacheError(
                 f"Cannot send {pickler.culprit()} to a worker ({error}). Create it inside the function, on first use,"
@@ -59,13 +63,16 @@ def pack(obj: object) -> bytes:
 def _unfilled() -> Iterator[None]:
     """A lazily loaded model travels as the None that it stands for, and each worker loads its own."""
     fills = [fill for fill in FILLS.values() if fill.stands and fill.slot.get() is fill.value]
+    emptied = [(fill.slot, fill.empty, fill.value) for fill in fills]
+    properties = (held.getter.place for held in HELD.values() if held.getter.is_property and not held.counted)
+    emptied += [(slot, Absent, vars(slot.owner)[slot.key]) for slot in properties if slot.key in vars(slot.owner)]
     try:
-        for fill in fills:
-            fill.slot.set(fill.empty)
+        for slot, empty, _ in emptied:
+            slot.set(empty)
         yield
     finally:
-        for fill in fills:
-            fill.slot.set(fill.value)
+        for slot, _, value in emptied:
+            slot.set(value)
 
 
 class _Namespace:
@@ -90,6 +97,8 @@ class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._classes: list[type] = []
         self._names: set[str] = set()
         self._last: Any = None
+        self._holders = {held.getter.identity[0] for held in HELD.values() if held.counted}
+        self._sent_holders: set[int] = set()
 
     def culprit(self) -> str:
         kind = f"a {type(self._last).__module__}.{type(self._last).__qualname__}".replace("builtins.", "")
@@ -105,8 +114,18 @@ class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
             found += type.__subclasses__(cls)
         return found
 
+    def dump_held(self) -> None:
+        """The objects that count in a getter that was sent. Each may lead to more getters. None ends them."""
+        waiting = {identity: held for identity, held in HELD.items() if held.counted}
+        while identity := next((it for it in waiting if it[0] in self._sent_holders), None):
+            held = waiting.pop(identity)
+            self.dump((held.getter.place, [(held.getter.arguments(key), held.entries[key]) for key in held.counted]))
+        self.dump(None)
+
     def reducer_override(self, obj: Any) -> Any:
         self._last = obj
+        if id(obj) in self._holders:
+            self._sent_holders.add(id(obj))
         cls: Any = type(obj)
         if cls is FunctionType and wrappers.original(obj) is obj and not is_importable(obj):
             return self._function(obj)
@@ -174,9 +193,11 @@ class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
                 return
             module, value = value, vars(value).get(key, Absent)
             if not origin.is_user_module(module):
-                is_setting = type(value) in breakdown.ATOMS and module is not sys and not members.is_dunder(key)
+                is_setting = type(value) in ATOMS and module is not sys and not members.is_dunder(key)
                 is_set = is_setting or members.is_users(value) or members.patches(value)
-                yield from [(module, key, value)] if is_set or type(value) is ModuleType else []
+                if is_set or type(value) is ModuleType:
+                    yield module, key, value
+                yield from ((module, *patch) for patch in surroundings.patches_in(module.__name__))
             elif key == "__dict__":
                 yield from self._whole(vars(module))
             else:
@@ -250,11 +271,11 @@ def _named(cls: type, patches: list[Any]) -> Any:
 
 def _awkward(obj: Any) -> Any:
     """What pickle sends by name, or not at all."""
-    cls = type(obj)
+    cls: Any = type(obj)
     if cls is CellType:
         return unpack.make_cell, (), (Slot(obj, "").get(),), None, None, unpack.set_cell
     if cls.__name__ == "_lru_cache_wrapper" and not is_importable(obj):
-        return unpack.make_cache, (obj.__wrapped__, obj.cache_parameters())
+        return unpack.make_cache, (obj.__wrapped__, obj.cache_parameters(), (id(obj), None) in HELD)
     if cls is functools.cached_property:
         return cls, (obj.func,), {"attrname": obj.attrname}
     if obj is os.environ:
@@ -273,6 +294,8 @@ def _awkward(obj: Any) -> Any:
         return cls, (obj._max_workers,)
     if cls.__name__ == "ufunc" and obj.__name__.endswith("(vectorized)"):
         return sys.modules["numpy"].frompyfunc, (next(filter(callable, gc.get_referents(obj))), obj.nin, obj.nout)
+    if "lark.Lark" in adapters.names_of(cls) and hasattr(obj, "source_grammar"):  # Its tables compare by identity.
+        return functools.partial(cls, **obj.options.options | {"source_path": obj.source_path}), (obj.source_grammar,)
     if name := adapters.global_generator(obj):
         return pkgutil.resolve_name, (name,)
     return None

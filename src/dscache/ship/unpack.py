@@ -1,4 +1,4 @@
-"""Rebuilds in a worker what `packing` sent."""
+"""Rebuilds in a worker what `pack` sent."""
 
 from __future__ import annotations
 
@@ -21,8 +21,12 @@ from dscache import muting
 from dscache.code import modules, origin, source
 from dscache.code.bytecode import SHIPPED, absolute
 from dscache.errors import DscacheError
-from dscache.keys.slots import Absent, Slot, note_drift
-from dscache.keys.values import REGISTERED
+from dscache.keys import seeds
+from dscache.keys.custom import REGISTERED
+from dscache.keys.entries import Arguments, Getter
+from dscache.keys.getters import HELD, Held
+from dscache.keys.process import change_to
+from dscache.keys.slots import SETTLED_KEYS, Absent, Slot, note_drift
 
 _SESSION = uuid.uuid4().hex
 _arrival: ContextVar[_Arrival] = ContextVar("dscache arrival")
@@ -35,11 +39,12 @@ def process() -> tuple[str, int]:
 def unpack(data: bytes) -> Any:
     """What `pack` was given. Its modules are copies, which live beside those in `sys.modules`."""
     loader = pickle.Unpickler(io.BytesIO(data))
-    sender, root, path, drift = loader.load()
+    sender, root, path, drift, settled_keys = loader.load()
     arrival = _Arrival(is_remote=sender != process())
     if arrival.is_remote:
         origin.adopt_root(root)
         sys.path += [entry for entry in path if entry not in sys.path and not origin.is_installed(entry + os.sep)]
+        SETTLED_KEYS.update(settled_keys)
         for after, before in drift.items():
             note_drift(after, *before)
     token = _arrival.set(arrival)
@@ -47,6 +52,9 @@ def unpack(data: bytes) -> Any:
         with muting.unobserved():
             obj, hashers = loader.load()
             arrival.kept += loader.load()
+            settings, seeded = loader.load()
+            for place, entries in iter(loader.load, None):
+                _hold(Getter(place), entries)
     except Exception as error:
         raise DscacheError(
             f"A worker could not rebuild the function ({error!r}). Does it have the same libraries?"
@@ -57,6 +65,8 @@ def unpack(data: bytes) -> Any:
         Slot(cls, "__init_subclass__").set(hook)
     if arrival.is_remote:
         REGISTERED.update(hashers)
+        change_to(settings)
+        seeds.adopt(seeded)
         sys.modules.update(arrival.whole)  # Only for code that finds modules by name while it runs.
     return obj
 
@@ -69,6 +79,7 @@ class _Arrival:
         self.modules: dict[str, ModuleType] = {}
         self.whole: dict[str, ModuleType] = {}
         self.hooks: list[tuple[type, Any]] = []
+        self.ready: dict[int, list[Any]] = {}  # By cache, the value that its next call returns.
         self.kept: list[Any] = []  # Modules and subclasses, which are held only weakly elsewhere.
         self.builtins = {**vars(builtins), "__import__": self._import, SHIPPED: self.modules}
 
@@ -159,8 +170,23 @@ def make_member(cls: Any, name: str, value: Any) -> Any:
     return member
 
 
-def make_cache(function: Any, parameters: dict[str, Any]) -> Any:
-    return functools.lru_cache(**parameters)(function)
+def make_cache(function: Any, parameters: dict[str, Any], has_entries: bool) -> Any:
+    """The only way to put an entry into a cache is for its function to return it."""
+    if not has_entries:
+        return functools.lru_cache(**parameters)(function)
+    ready: list[Any] = []
+    cache = functools.lru_cache(**parameters)(
+        lambda *args, **kwargs: ready.pop() if ready else function(*args, **kwargs)
+    )
+    _arrival.get().ready[id(cache)] = ready
+    return functools.update_wrapper(cache, function)
+
+
+def _hold(getter: Getter, entries: list[tuple[Arguments, Any]]) -> None:
+    for arguments, value in entries if not getter.is_property else ():  # A property's came with its object.
+        _arrival.get().ready[id(getter.place)].append(value)
+        getter.get(arguments)
+    HELD[getter.identity] = Held(getter, getter.entries(), counted=set(getter.entries()))
 
 
 def set_dispatcher(dispatcher: Any, registry: dict[type, Any]) -> None:

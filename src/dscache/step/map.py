@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from datasets import Image
 
 from dscache import keys
 from dscache.options import Options
@@ -14,6 +15,7 @@ from dscache.report import Failure
 from dscache.sources.dataset import DatasetSource
 from dscache.sources.spans import Spans
 from dscache.step.recipe import describe, feature_texts
+from dscache.tables import media
 from dscache.tables.view import DatasetView
 
 
@@ -96,7 +98,9 @@ class MapStep:
             "features": feature_texts(options),
             "format": formats if None not in formats else formats[None][0] and formats[None],
         }
-        return describe(self.function, settings, options)
+        features = (feature for view in self.source.views for feature in view.features.values())
+        has_images = any(media.holds(feature, lambda it: isinstance(it, Image)) for feature in features)
+        return describe(self.function, settings, options, ["PIL"] if has_images else [])
 
     def failure(self, position: int, error: str, path: str | None = None) -> Failure:
         view, row = self.source.locate(position)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 from dscache import keys
@@ -10,7 +11,7 @@ from dscache.options import Options
 from dscache.tables import hf
 
 
-def describe(function: Any, settings: dict[str, Any], options: Options) -> keys.Capture:
+def describe(function: Any, settings: dict[str, Any], options: Options, libraries: Sequence[str] = ()) -> keys.Capture:
     """Settings at their defaults stay out of the recipe, so that adding an option changes no key."""
     return keys.describe(
         function,
@@ -19,6 +20,7 @@ def describe(function: Any, settings: dict[str, Any], options: Options) -> keys.
         depends_on=options.depends_on,
         hash_funcs=options.hash_funcs,
         new_fingerprint=options.new_fingerprint,
+        libraries=libraries,
     )
 
 

@@ -84,11 +84,13 @@ def blocks_of(dataset: Dataset) -> list[list[Any]]:
     return [band for band in (data.blocks if isinstance(data, ConcatenationTable) else [[data]]) if band]
 
 
-def makings_of(dataset: Dataset, digest_file: Callable[[str], str]) -> tuple[Any, ...]:
+def makings_of(
+    dataset: Dataset, digest_file: Callable[[str], str], shows_file: Callable[[Any], object]
+) -> tuple[Any, ...]:
     """All that decides what a dataset gives. A mapped table stands as its file's digest and what was done to it."""
     blocks = getattr(dataset.data, "blocks", [[dataset.data]])
     tables = [
-        [(digest_file(str(block.path)), block.replays) if hasattr(block, "path") else block.table for block in band]
+        [(digest_file(str(block.path)), block.replays) if shows_file(block) else block.table for block in band]
         for band in blocks
     ]
     return tables, dataset._indices, dataset.features, dataset.format, dataset._indexes

@@ -101,8 +101,9 @@ class Runner:
 
     @classmethod
     def unpack(cls, payload: bytes) -> Runner:
-        job: Job = unpack(payload)
-        capture = job.step.describe()
+        with keys.ThreadSettings.here().applied():  # The sender's come with the job, and must not outlast it here.
+            job: Job = unpack(payload)
+            capture = job.step.describe()
         if capture.recipe.key != job.recipe.key:
             changes = keys.compare(job.recipe, capture.recipe)
             raise DscacheError(
@@ -122,7 +123,7 @@ class Runner:
                 raise Stopped
 
         try:
-            with performing(self.job, self.credit, self.watch, rank, receive) as perform:
+            with self.job.settings.applied(), performing(self.job, self.credit, self.watch, rank, receive) as perform:
                 perform(calls)
         except BaseException as error:
             reply.error = error

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from dscache.keys import revisions
 from dscache.keys.adapters.registry import BLOCK_BYTES, adapts, fields, made_of, register
 from dscache.keys.breakdown import Breakdown, streamed
 from dscache.observe.reads import content
@@ -13,11 +14,25 @@ from dscache.observe.reads import content
 register(
     {
         "pyarrow.Buffer": lambda buffer: streamed("buffer", [buffer]),
-        "pyarrow.Schema": lambda schema: made_of("schema", [str(field) for field in schema], schema.metadata),
         "datasets.Table": fields("table", "table"),
         "datasets.Features": lambda features: made_of("features", dict(features)),
     }
 )
+
+
+@adapts("pyarrow.Schema")
+def _schema(schema: Any) -> Breakdown:
+    described = [str(field) for field in schema]
+    if metadata := [found for field in schema for found in _field_metadata(field)]:
+        return made_of("schema", described, schema.metadata, metadata)._replace(revision=revisions.WHOLE_VALUE)
+    return made_of("schema", described, schema.metadata)
+
+
+def _field_metadata(field: Any, *path: str) -> Iterator[tuple[tuple[str, ...], Any]]:
+    if field.metadata:
+        yield (*path, field.name), field.metadata
+    for index in range(field.type.num_fields):
+        yield from _field_metadata(field.type.field(index), *path, field.name)
 
 
 @adapts("pyarrow.Table", "pyarrow.RecordBatch")
@@ -47,10 +62,10 @@ def _arrow_blocks(pyarrow: Any, array: Any) -> Iterator[Any]:
 
 @adapts("datasets.Dataset")
 def _dataset(dataset: Any) -> Breakdown:
-    """By content: its own fingerprint can stay the same over different rows."""
-    from dscache.tables import hf  # It imports `datasets`, which `import dscache` must not wait for.
+    """By its rows, never its fingerprint. A file stands for them only while it is the one that was mapped."""
+    from dscache.tables import hf, mapped  # They import `datasets`, which `import dscache` must not wait for.
 
-    return made_of("dataset", *hf.makings_of(dataset, content))
+    return made_of("dataset", *hf.makings_of(dataset, content, mapped.Maps().identify))
 
 
 @adapts("pyarrow.FileSystemDataset")

@@ -8,15 +8,33 @@ from typing import Any
 from dscache.keys.breakdown import Breakdown, Kind, attributes
 
 Adapter = Callable[[Any], Breakdown]
+# Given an object and its attributes, what some of those count as: what they were before any use, or `Absent`.
+Tidier = Callable[[Any, dict[str, Any]], dict[str, Any]]
 INERT = Breakdown("inert")
 BLOCK_BYTES = 1 << 22  # Large data is copied for hashing this much at a time.
 _adapters: dict[str, Adapter] = {}
+_tidiers: dict[str, Tidier] = {}
 
 
 def find(cls: type) -> Adapter | None:
-    """Names are the top package and the class, since libraries move classes between their private modules."""
-    names = (f"{str(base.__module__).partition('.')[0]}.{base.__name__}" for base in cls.__mro__)
-    return next((_adapters[name] for name in names if name in _adapters), None)
+    return next((_adapters[name] for name in names_of(cls) if name in _adapters), None)
+
+
+def find_tidiers(cls: type) -> list[Tidier]:
+    return [_tidiers[name] for name in names_of(cls) if name in _tidiers]
+
+
+def names_of(cls: type) -> list[str]:
+    """The top package and name of each base, since libraries move classes between their private modules."""
+    return [f"{str(base.__module__).partition('.')[0]}.{base.__name__}" for base in cls.__mro__]
+
+
+def tidies(*names: str) -> Callable[[Tidier], Tidier]:
+    def decorate(tidier: Tidier) -> Tidier:
+        _tidiers.update(dict.fromkeys(names, tidier))
+        return tidier
+
+    return decorate
 
 
 def register(adapters: Mapping[str, Adapter]) -> None:

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import gc
 import sys
+from enum import Flag
 from typing import Any
 
+from dscache.keys import revisions
 from dscache.keys.adapters.registry import INERT, adapts, fields, inert, made_of, register
 from dscache.keys.breakdown import Breakdown, Kind, streamed
+
+_DEFAULT_CACHE_SIZE = 128
 
 inert(
     """_thread.lock _thread.RLock threading.Condition threading.Semaphore threading.Event threading.Barrier
@@ -40,7 +44,6 @@ register(
         ),
         "functools.partial": lambda value: made_of("partial", value.func, args=value.args, keywords=value.keywords),
         "functools.cached_property": fields("cached_property", "func"),
-        "functools._lru_cache_wrapper": lambda value: made_of("cache", value.__wrapped__, value.cache_parameters()),
         "functools.singledispatchmethod": fields("singledispatchmethod", "dispatcher"),
         "_thread._local": lambda local: made_of("local", type(local), **local.__dict__)._replace(kind=Kind.USER),
         "itertools.count": lambda value: Breakdown(repr(value)),
@@ -73,6 +76,16 @@ def _method(method: Any) -> Breakdown:
     return made_of("method", getattr(method, "__func__", method.__name__), owner)
 
 
+@adapts("functools._lru_cache_wrapper")
+def _cache(cache: Any) -> Breakdown:
+    """Every bounded cache counts as one of the default size."""
+    parameters = cache.cache_parameters()
+    if parameters["maxsize"] in (None, _DEFAULT_CACHE_SIZE):
+        return made_of("cache", cache.__wrapped__, parameters)
+    usual = parameters | {"maxsize": _DEFAULT_CACHE_SIZE}
+    return made_of("cache", cache.__wrapped__, usual)._replace(revision=revisions.CACHE_SIZE)
+
+
 @adapts("_hashlib.HASH", "_hashlib.HMAC", "_blake2.blake2b", "_blake2.blake2s")
 def _hash(hasher: Any) -> Breakdown:
     return Breakdown(f"{hasher.name} {hasher.hexdigest()}")
@@ -81,7 +94,18 @@ def _hash(hasher: Any) -> Breakdown:
 @adapts("enum.Enum")
 def _member(member: Any) -> Breakdown:
     added = {name: value for name, value in vars(member).items() if not name[0] == name[-1] == "_"}
-    return made_of("member", type(member), member._name_, member._value_, **added)._replace(kind=Kind.PLAIN)
+    broken = made_of("member", type(member), member._name_, member._value_, **added)._replace(kind=Kind.PLAIN)
+    return broken._replace(head="orphan", revision=revisions.LEFTOVER) if is_orphan(member) else broken
+
+
+def is_orphan(member: Any) -> bool:
+    """Whether its class now has another member in its place, as after autoreload. Joined flags are in no table."""
+    table = type(member)._member_map_
+    return table[member._name_] is not member if member._name_ in table else _was_listed(member)
+
+
+def _was_listed(member: Any) -> bool:
+    return not isinstance(member, Flag) and "_missing_" not in vars(type(member))
 
 
 @adapts("_io._IOBase")

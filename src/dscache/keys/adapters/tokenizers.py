@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import json
+import os
 from array import array as packed
 from typing import Any
 
-from dscache.keys.adapters.registry import adapts, made_of, register, without
+from dscache.keys.adapters.registry import adapts, made_of, register, tidies, without
 from dscache.keys.breakdown import Breakdown, attributes
+from dscache.keys.slots import Absent
 
 register(
     {
@@ -34,12 +36,34 @@ def _vocabulary(tokenizer: Any) -> Breakdown:
 
 @adapts("transformers.PreTrainedTokenizerBase")
 def _wrapped_tokenizer(tokenizer: Any) -> Breakdown:
-    """Each call sets the backend's truncation and padding afresh, so what the last call left there does not count."""
-    backend = attributes(tokenizer).get("_tokenizer")
+    backend: Any = attributes(tokenizer).get("_tokenizer")
     volatile = ["deprecation_warnings", "cache", "tokens_trie", "init_kwargs", "files_loaded"]
     if not hasattr(backend, "get_added_tokens_decoder"):
         return without(tokenizer, *volatile)
     sources = [
         name for name in attributes(tokenizer) if name.endswith("_file") or name.startswith(("_vocab", "_merges"))
     ]
-    return without(tokenizer, *volatile, *sources, _tokenizer=_vocabulary(backend))
+    limits = (
+        {"backend_tokenizer": (backend.truncation, backend.padding)} if backend.truncation or backend.padding else {}
+    )
+    return without(tokenizer, *volatile, *sources, _tokenizer=_vocabulary(backend), **limits)
+
+
+@tidies("transformers.PreTrainedTokenizerBase")
+def _unused_tokenizer(tokenizer: Any, state: dict[str, Any]) -> dict[str, Any]:
+    """Each call sets the backend's truncation and padding afresh, so they count only if code names the backend."""
+    return _folder(tokenizer, state) | dict.fromkeys(state.keys() & {"backend_tokenizer"}, Absent)
+
+
+@tidies(
+    "transformers.PreTrainedModel",
+    "transformers.PreTrainedConfig",
+    "transformers.PretrainedConfig",
+)
+def _folder(_: Any, state: dict[str, Any]) -> dict[str, Any]:
+    """All that came from the folder is loaded. A name on the Hub stays, as it is the same everywhere."""
+    return {name: "" for name in ("name_or_path", "_name_or_path") if _is_folder(str(state.get(name, "")))}
+
+
+def _is_folder(name: str) -> bool:
+    return os.path.isabs(name) or name.startswith(".") or name.count("/") > 1 or os.path.isdir(name)

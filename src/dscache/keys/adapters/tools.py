@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import sys
+import threading
 from typing import Any
 
-from dscache.keys.adapters.registry import adapts, fields, inert, made_of, register, without
+from dscache.keys import revisions
+from dscache.keys.adapters.registry import adapts, fields, inert, made_of, register, tidies, without
 from dscache.keys.breakdown import Breakdown
 
 inert(
@@ -27,3 +29,23 @@ def _widget(widget: Any) -> Breakdown:
     """By what the browser shows and sets, not by the channel that leads there."""
     names = {*widget.keys, "value", "label", "options"}
     return made_of("widget", **{name: getattr(widget, name, None) for name in sorted(names) if name[0] != "_"})
+
+
+@adapts("lark.Lark")
+def _parser(parser: Any) -> Breakdown:
+    """By its grammar. The states of its tables are numbered differently in each process."""
+    rules = [(str(rule), rule.alias, rule.order, rule.options) for rule in parser.rules]
+    terminals = sorted((it.name, it.pattern.to_regexp(), it.priority) for it in parser.terminals)
+    options = {name: value for name, value in parser.options.options.items() if "path" not in name}
+    return made_of("lark", rules, terminals, set(parser.lexer_conf.ignore), options)._replace(revision=revisions.SETUP)
+
+
+@tidies("tenacity.BaseRetrying")
+def _attempts(_: Any, state: dict[str, Any]) -> dict[str, Any]:
+    return {"_local": threading.local()} if getattr(state.get("_local"), "__dict__", None) else {}
+
+
+@tidies("sklearn.BaseSearchCV")
+def _scores(_: Any, state: dict[str, Any]) -> dict[str, Any]:
+    results = state.get("cv_results_")
+    return {"cv_results_": {name: results[name] for name in results if not name.endswith("_time")}} if results else {}

@@ -5,11 +5,13 @@ from __future__ import annotations
 import io
 import sys
 import zipfile
+from collections import OrderedDict
 from typing import Any
 
 from dscache.keys.adapters.numpy import in_blocks
-from dscache.keys.adapters.registry import adapts, made_of, register
+from dscache.keys.adapters.registry import adapts, inert, made_of, register, tidies
 from dscache.keys.breakdown import Breakdown, streamed
+from dscache.keys.slots import Absent
 
 register(
     {
@@ -40,3 +42,24 @@ def _script(module: Any) -> Breakdown:
     with zipfile.ZipFile(io.BytesIO(module._c.save_to_buffer())) as archive:
         saved = [name for name in archive.namelist() if not name.endswith(("debug_pkl", "serialization_id"))]
         return streamed(f"script {saved}", map(archive.read, saved))
+
+
+inert("torch.RemovableHandle")
+
+
+@tidies("torch.Module")
+def _hooks(_: Any, state: dict[str, Any]) -> dict[str, Any]:
+    """Hooks are numbered across the whole process. Those that transformers adds on first use only collect outputs."""
+    tables = {name: table for name, table in state.items() if "_hooks" in name and isinstance(table, dict) and table}
+    hooks = {number: hook for table in tables.values() for number, hook in table.items() if callable(hook)}
+    kept = sorted(number for number, hook in hooks.items() if not _collects_outputs(hook))
+    tidied: dict[str, Any] = {
+        name: OrderedDict((kept.index(number), hook) for number, hook in table.items() if number in kept)
+        for name, table in tables.items()
+        if table.keys() <= hooks.keys()
+    }
+    return tidied | dict.fromkeys(state.keys() & {"_output_capturing_hooks_installed"}, Absent)
+
+
+def _collects_outputs(hook: Any) -> bool:
+    return str(getattr(hook, "__module__", "")).startswith("transformers.utils.output_capturing")

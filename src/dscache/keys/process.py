@@ -1,0 +1,216 @@
+"""Settings of the process or the thread that change what a library computes.
+
+They count in a key where they differ from the default and the library is reached, and they travel to workers.
+"""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+Values = dict[str, dict[str, Any]]  # By setting: those of its options that are not at their default.
+
+
+@dataclass(frozen=True)
+class Setting:
+    """`read` gives all options of a loaded module, and `write` sets one."""
+
+    name: str
+    module: str
+    read: Callable[[Any], Mapping[str, Any]]
+    write: Callable[[Any, str, Any], Any]
+    defaults: Callable[[Any], Mapping[str, Any]]
+    counts_with: tuple[str, ...] = ()  # The libraries whose results it changes. With none, it only travels.
+    setters: tuple[str, ...] = ()  # A function that calls one of these decides the options that it names.
+    is_per_thread: bool = False
+
+    def changed(self) -> dict[str, Any]:
+        with suppress(AttributeError, KeyError, TypeError):  # Not loaded, or a version without it.
+            module = sys.modules[self.module]
+            defaults = self.defaults(module)
+            return {name: it for name, it in self.read(module).items() if name in defaults and it != defaults[name]}
+        return {}
+
+    def change_to(self, wanted: Mapping[str, Any]) -> None:
+        if (now := self.changed()) != wanted:
+            module = importlib.import_module(self.module)
+            for name in now.keys() | wanted.keys():
+                self.write(module, name, wanted[name] if name in wanted else self.defaults(module)[name])
+
+
+def _attributes(module: str, **defaults: Any) -> Setting:
+    library = module.partition(".")[0]
+    return Setting(module, module, vars, setattr, lambda _: defaults, (library,))
+
+
+def _option(
+    name: str, module: str, get: str, put: str, default: Any, *counts_with: str, per_thread: bool = False
+) -> Setting:
+    """One value with a function that gets it and one that sets it."""
+
+    def read(loaded: Any) -> dict[str, Any]:
+        return {"": getattr(loaded, get)()}
+
+    def write(loaded: Any, _: str, value: Any) -> None:
+        getattr(loaded, put)(value)
+
+    def defaults(loaded: Any) -> dict[str, Any]:
+        return {"": default(loaded) if callable(default) else default}
+
+    return Setting(name, module, read, write, defaults, counts_with, (put,), per_thread)
+
+
+def _autocast(torch: Any) -> dict[str, Any]:
+    return {it: torch.get_autocast_dtype(it) if torch.is_autocast_enabled(it) else None for it in _DEVICES}
+
+
+def _set_autocast(torch: Any, device: str, dtype: Any) -> None:
+    torch.set_autocast_enabled(device, dtype is not None)
+    torch.set_autocast_dtype(device, dtype or (torch.bfloat16 if device == "cpu" else torch.float16))
+    torch.clear_autocast_cache()
+
+
+def _pandas_defaults(pandas: Any) -> dict[str, Any]:
+    return {name: option.defval for name, option in pandas._config.config._registered_options.items()}
+
+
+def _pandas_options(pandas: Any) -> dict[str, Any]:
+    """Not through `get_option`, which warns of each that is deprecated."""
+    config = pandas._config.config
+    return {name: holder[key] for name in config._registered_options for holder, key in [config._get_root(name)]}
+
+
+def _locale(locale: Any) -> dict[str, str]:
+    return {name: locale.setlocale(getattr(locale, name)) for name in _LOCALE}
+
+
+_DEVICES = ("cpu", "cuda", "mps", "xpu")
+_LOCALE = ("LC_COLLATE", "LC_MONETARY", "LC_NUMERIC", "LC_TIME")
+_TORCH = ("torch", "diffusers", "sentence_transformers", "timm", "torchaudio", "torchvision", "transformers")
+_PRINTING = {
+    **{"precision": 8, "threshold": 1000, "edgeitems": 3, "linewidth": 75, "suppress": False, "sign": "-"},
+    **{"nanstr": "nan", "infstr": "inf", "formatter": None, "floatmode": "maxprec", "legacy": False},
+}
+SETTINGS = (
+    Setting("torch autocast", "torch", _autocast, _set_autocast, lambda _: dict.fromkeys(_DEVICES), _TORCH, (), True),
+    _option(
+        "torch matmul precision",
+        "torch",
+        "get_float32_matmul_precision",
+        "set_float32_matmul_precision",
+        "highest",
+        *_TORCH,
+    ),
+    _option("torch grad mode", "torch", "is_grad_enabled", "set_grad_enabled", True, per_thread=True),
+    _attributes("PIL.ImageFile", LOAD_TRUNCATED_IMAGES=False),
+    _attributes("PIL.Image", MAX_IMAGE_PIXELS=89_478_485),
+    _attributes("PIL.PngImagePlugin", MAX_TEXT_CHUNK=1 << 20, MAX_TEXT_MEMORY=64 << 20),
+    Setting(
+        "numpy print options",
+        "numpy",
+        lambda numpy: numpy.get_printoptions(),
+        lambda numpy, name, value: numpy.set_printoptions(
+            **{"formatter": numpy.get_printoptions()["formatter"], name: value}
+        ),
+        lambda _: _PRINTING,
+        ("numpy", "pandas"),
+        ("set_printoptions",),
+        is_per_thread=True,
+    ),
+    Setting(
+        "numpy errors that raise",
+        "numpy",
+        lambda numpy: {name: it == "raise" for name, it in numpy.geterr().items()},
+        lambda numpy, name, raises: numpy.seterr(**{name: "raise" if raises else "warn"}),
+        lambda numpy: dict.fromkeys(numpy.geterr(), False),
+        ("numpy",),
+        ("seterr",),
+        is_per_thread=True,
+    ),
+    Setting(
+        "pandas options",
+        "pandas",
+        _pandas_options,
+        lambda pandas, name, value: pandas.set_option(name, value),
+        _pandas_defaults,
+        ("pandas",),
+        ("set_option",),
+    ),
+    Setting(
+        "scikit-learn config",
+        "sklearn",
+        lambda sklearn: sklearn.get_config(),
+        lambda sklearn, name, value: sklearn.set_config(**{name: value}),
+        lambda _: {"transform_output": "default", "assume_finite": False, "enable_metadata_routing": False},
+        ("sklearn",),
+        ("set_config",),
+        is_per_thread=True,
+    ),
+    Setting(
+        "locale",
+        "locale",
+        _locale,
+        lambda locale, name, value: locale.setlocale(getattr(locale, name), value),
+        lambda _: dict.fromkeys(_LOCALE, "C"),
+        ("calendar", "datetime", "locale", "time"),
+        ("setlocale",),
+    ),
+    _option("first day of the week", "calendar", "firstweekday", "setfirstweekday", 0, "calendar"),
+    _option("csv field limit", "csv", "field_size_limit", "field_size_limit", 1 << 17, "csv"),
+    # These two count with their library's version, where stored keys have them.
+    _option("torch dtype", "torch", "get_default_dtype", "set_default_dtype", lambda torch: torch.float32),
+    Setting(
+        "decimal context",
+        "decimal",
+        lambda decimal: {name: getattr(decimal.getcontext(), name) for name in ("prec", "rounding")},
+        lambda decimal, name, value: setattr(decimal.getcontext(), name, value),
+        lambda _: {"prec": 28, "rounding": "ROUND_HALF_EVEN"},
+        is_per_thread=True,
+    ),
+)
+
+
+def with_version(library: str) -> str:
+    module = sys.modules.get(library)
+    if library == "decimal" and module:
+        found = f"precision {module.getcontext().prec} {module.getcontext().rounding}"
+    else:
+        found = str(module.get_default_dtype()) if library == "torch" and module else ""
+    return "" if found in ("precision 28 ROUND_HALF_EVEN", "torch.float32") else found
+
+
+def current(*, per_thread: bool) -> Values:
+    return {setting.name: setting.changed() for setting in SETTINGS if setting.is_per_thread == per_thread}
+
+
+def change_to(values: Values) -> None:
+    for setting in SETTINGS:
+        if setting.name in values:
+            setting.change_to(values[setting.name])
+
+
+@dataclass(frozen=True)
+class ThreadSettings:
+    """What a new thread or process would lose of the caller's settings, such as `torch.no_grad()`."""
+
+    values: Values
+
+    @classmethod
+    def here(cls) -> ThreadSettings:
+        return cls(current(per_thread=True))
+
+    def apply(self) -> None:
+        change_to(self.values)
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        before = current(per_thread=True)
+        self.apply()
+        try:
+            yield
+        finally:
+            change_to(before)

@@ -1,0 +1,78 @@
+"""Syntax trees of the user's code, for the rules that ask how a name is used."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from types import FunctionType
+from typing import Any
+
+from dscache.code import modules, source
+
+Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+
+
+def definition(function: FunctionType) -> Definition | None:
+    """The tree of a function that has a source. Credentials in it are hidden."""
+    return _definition(source.source_of(function.__code__).text)
+
+
+@lru_cache(maxsize=1024)
+def _definition(text: str) -> Definition | None:
+    # A method with a string that starts at the margin is still indented, and a lambda may span lines.
+    for candidate in (text, f"if 1:\n{text}", f"({text})"):
+        if tree := source.parse(candidate):
+            return next((node for node in ast.walk(tree) if isinstance(node, Definition)), None)
+    return None
+
+
+@lru_cache(maxsize=1024)
+def parents(tree: ast.AST) -> dict[ast.AST, ast.AST]:
+    return {child: node for node in ast.walk(tree) for child in ast.iter_child_nodes(node)}
+
+
+def last_name(node: ast.AST | None) -> str:
+    """`b` for both `b` and `a.b`."""
+    if isinstance(node, ast.Name):
+        return node.id
+    return node.attr if isinstance(node, ast.Attribute) else ""
+
+
+def names_in(*trees: ast.AST) -> set[str]:
+    return {last_name(node) for tree in trees for node in ast.walk(tree)} - {""}
+
+
+def uses(tree: ast.AST, *names: str) -> list[Any]:
+    """The nodes that name one of `names`, as a variable or an attribute."""
+    return [node for node in ast.walk(tree) if last_name(node) in names]
+
+
+def with_accesses(node: ast.AST, parent_of: dict[ast.AST, ast.AST]) -> ast.AST:
+    """The whole of `node.a["b"].c`."""
+    while isinstance(parent := parent_of.get(node), ast.Attribute | ast.Subscript) and parent.value is node:
+        node = parent
+    return node
+
+
+def user_texts(namespaces: Iterable[dict[str, Any]] = ()) -> Iterator[str]:
+    """The text of each of the user's modules, and of each cell that has run."""
+    for namespace in {id(it): it for it in (*modules.user_namespaces(), *namespaces)}.values():
+        yield from texts_of(namespace)
+
+
+def texts_of(namespace: dict[str, Any]) -> list[str]:
+    cells, path = namespace.get("_ih"), namespace.get("__file__")
+    found = [cell for cell in cells if type(cell) is str] if type(cells) is list else []
+    if isinstance(path, str) and path.endswith(".py"):
+        found.append(modules.loaded_text(path) or source.read_text(path) or "")
+    return [text for text in found if text]
+
+
+def parse_all(text: str) -> Iterator[ast.AST]:
+    """The tree of a text, and that of the code under a magic, which IPython has turned into a string."""
+    if tree := source.parse(text):
+        yield tree
+        for node in ast.walk(tree) if "_magic(" in text else ():
+            if isinstance(node, ast.Call) and last_name(node.func) in ("run_cell_magic", "run_line_magic"):
+                yield from parse_all(str(getattr(node.args[-1], "value", "")) if node.args else "")

@@ -1,0 +1,118 @@
+"""Seeds and settings of the process count, and reach the places where the function runs."""
+
+import decimal
+import io
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from datasets import Dataset, Image
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import last, numbers
+
+from dscache import cached_map
+from dscache.keys import seeds
+
+
+@pytest.fixture(autouse=True)
+def unseeded():
+    yield
+    random.seed()
+    np.random.seed()
+
+
+@settings(max_examples=25)
+@given(st.integers(0, 2**70), st.integers(0, 2000))
+def test_a_seed_is_found_however_much_was_drawn(seed, draws):
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    random.choices("a", k=draws)
+    np.random.rand(draws)
+    assert (seeds.seed_of("random"), seeds.seed_of("numpy")) == (seed, seed % 2**32)
+
+
+@pytest.mark.parametrize(
+    ("library", "seed", "draw"),
+    [("random", "seed", "random()"), ("numpy.random", "seed", "rand()"), ("torch", "manual_seed", "rand(1).item()")],
+)
+def test_a_step_that_draws_follows_the_seed(code, library, seed, draw):
+    module = pytest.importorskip(library)
+    fn = code.load(f"import {library}\ndef fn(row): return {{'out': {library}.{draw}}}").fn
+
+    def status(value):
+        getattr(module, seed)(value) if value else module.seed()
+        cached_map(numbers(2), fn)
+        return last().status
+
+    assert [status(value) for value in (None, None, 1, 1, 2)] == ["miss", "hit", "miss", "hit", "miss"]
+    assert last().changes[0].detail == "1 -> 2"
+    cached_map(numbers(2), fn)
+    assert last().status == "hit"
+
+
+def test_a_step_that_seeds_from_its_row_does_not_follow_the_seed():
+    def fn(row):
+        random.seed(row["n"])
+        return {"out": random.random()}
+
+    for seed in ("one", "two"):
+        random.seed(seed)
+        cached_map(numbers(2), fn)
+    assert last().status == "hit"
+
+
+def test_the_settings_of_pil_count_for_a_column_of_images(monkeypatch):
+    pil, files = pytest.importorskip("PIL.Image"), pytest.importorskip("PIL.ImageFile")
+    pil.frombytes("L", (64, 64), random.Random(0).randbytes(4096)).save(whole := io.BytesIO(), "JPEG")
+    data = Dataset.from_dict({"image": [{"bytes": whole.getvalue()[:1500], "path": None}]}).cast_column(
+        "image", Image()
+    )
+
+    def width(row):
+        try:
+            return {"out": row["image"].width}
+        except OSError:
+            return {"out": 0}
+
+    assert cached_map(data, width)["out"][0] == 0
+    monkeypatch.setattr(files, "LOAD_TRUNCATED_IMAGES", True)
+    assert cached_map(data, width)["out"][0] == 64
+
+
+def third(row):
+    return {"out": f"{decimal.Decimal(1) / 3} {np.array([1 / 3])}"}
+
+
+async def third_later(row):
+    return third(row)
+
+
+@pytest.mark.parametrize("where", ["thread", "loop", "spawned"])
+def test_settings_reach_the_place_where_the_function_runs(where, monkeypatch):
+    monkeypatch.setenv("DSCACHE_START_METHOD", "spawn")
+    with ThreadPoolExecutor(1) as pool:
+        options = {"thread": {"executor": pool}, "loop": {}, "spawned": {"num_proc": 1}}[where]
+        with decimal.localcontext(decimal.Context(prec=2)), np.printoptions(precision=1):
+            result = cached_map(numbers(2), third_later if where == "loop" else third, **options)
+        assert result["out"][:] == ["0.33 [0.3]"] * 2
+        assert pool.submit(third, {}).result() == third({})
+
+
+@pytest.mark.parametrize("where", ["thread", "loop", pytest.param("spawned", marks=pytest.mark.slow)])
+def test_autocast_counts_and_travels_with_grad_mode(where):
+    torch = pytest.importorskip("torch")
+
+    def modes(row):
+        return {"out": f"{(torch.ones(1, 1) @ torch.ones(1, 1)).dtype} {torch.is_grad_enabled()}"}
+
+    async def modes_later(row):
+        return modes(row)
+
+    with ThreadPoolExecutor(1) as pool:
+        options = {"thread": {"executor": pool}, "loop": {}, "spawned": {"num_proc": 1}}[where]
+        function = modes_later if where == "loop" else modes
+        with torch.no_grad(), torch.autocast("cpu"):
+            assert cached_map(numbers(1), function, **options)["out"][0] == "torch.bfloat16 False"
+        assert cached_map(numbers(1), function, **options)["out"][0] == "torch.float32 True"
