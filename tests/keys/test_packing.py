@@ -72,3 +72,14 @@ def test_what_cannot_be_sent_is_named(code):
     work.store.db = sqlite3.connect(":memory:")
     with pytest.raises(DscacheError, match=r"store\.db, a sqlite3\.Connection"):
         pack(work.fn)
+
+
+def test_files_travel_as_with_stock_but_none_is_emptied(code):
+    with open(path := code.write("log.txt", "one\n"), "a") as log, open(path, "rb") as data:
+        data.read(1)
+        with unpack(pack(log)) as sent, unpack(pack(data)) as rest:
+            sent.write("two\n")
+            assert rest.read().split() == [b"ne", b"two"]
+    assert unpack(pack(log)).closed
+    with open(path, "w") as file, pytest.raises(DscacheError, match="Cannot send"):
+        pack(file)

@@ -31,7 +31,7 @@ def _sentences(kind: StateKind, names: list[str]) -> str:
             "the calls that run in this process. For a total over all rows, return the amount as a column and sum that."
         ),
         "seen": (
-            f"Do not ignore {listed}: reused calls add nothing to it, so duplicates would get through. To drop "
+            f"With ignore= duplicates would get through, as reused calls add nothing to {listed}. To drop "
             "duplicates with caching, map each row to its key, then select the first row of each key."
         ),
         "random": (

@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import builtins
 import functools
-import gc
 import io
 import marshal
 import os
 import pkgutil
 import sys
 import threading
-import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import Enum
-from types import CellType, FunctionType, GetSetDescriptorType, MemberDescriptorType, ModuleType
+from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -24,19 +22,18 @@ from dscache import muting
 from dscache.code import modules, origin, source
 from dscache.code.bytecode import absolute, loaded_module, references, user_module
 from dscache.errors import DscacheError
-from dscache.keys import adapters, breakdown, members, process, seeds, surroundings
+from dscache.keys import breakdown, members, process, seeds, surroundings
 from dscache.keys.custom import REGISTERED
 from dscache.keys.flat import ATOMS
 from dscache.keys.getters import HELD
 from dscache.keys.graph import is_importable
-from dscache.keys.slots import DRIFT, FILLS, SETTLED_KEYS, Absent, Slot
+from dscache.keys.slots import DRIFT, FILLS, SETTLED_KEYS, Absent
 from dscache.observe import wrappers
-from dscache.ship import unpack
+from dscache.ship import awkward, unpack
 
 Bindings = Iterator[tuple[Any, str | None, Any]]  # Module, name, value.
 _MODULE_BASICS = ("__name__", "__package__", "__file__", "__doc__")
 _FUNCTION_FIELDS = ("__defaults__", "__kwdefaults__", "__name__", "__qualname__", "__module__", "__doc__")
-_LOCKS = {"lock": threading.Lock, "RLock": threading.RLock}
 _packing = threading.RLock()
 
 
@@ -140,7 +137,7 @@ class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
             return unpack.make_member, (cls, obj._name_, obj._value_), vars(obj), None, None, unpack.set_all
         if _pickles_badly(cls) and (self._is_trial or _can_send(breakdown.attributes(obj))):
             return object.__new__, (cls,), breakdown.attributes(obj), None, None, unpack.set_all
-        return _awkward(obj) or super().reducer_override(obj)
+        return awkward.reduce(obj) or super().reducer_override(obj)
 
     def _namespace(self, inside: dict[str, Any]) -> _Namespace:
         return self._namespaces.setdefault(id(inside), _Namespace(inside))
@@ -267,35 +264,3 @@ def _class(cls: type) -> Any:
 
 def _named(cls: type, patches: list[Any]) -> Any:
     return pkgutil.resolve_name, (f"{cls.__module__}:{cls.__qualname__}",), patches, None, None, unpack.bind
-
-
-def _awkward(obj: Any) -> Any:
-    """What pickle sends by name, or not at all."""
-    cls: Any = type(obj)
-    if cls is CellType:
-        return unpack.make_cell, (), (Slot(obj, "").get(),), None, None, unpack.set_cell
-    if cls.__name__ == "_lru_cache_wrapper" and not is_importable(obj):
-        return unpack.make_cache, (obj.__wrapped__, obj.cache_parameters(), (id(obj), None) in HELD)
-    if cls is functools.cached_property:
-        return cls, (obj.func,), {"attrname": obj.attrname}
-    if obj is os.environ:
-        return getattr, (os, "environ")
-    if cls.__module__ == "_thread" and cls.__name__ in _LOCKS:
-        return _LOCKS[cls.__name__], ()
-    if cls is weakref.ref and obj() is not None:
-        return cls, (obj(),)
-    if cls in (weakref.WeakKeyDictionary, weakref.WeakValueDictionary):
-        return cls, (dict(obj),)
-    if cls is threading.local:
-        return cls, (), dict(obj.__dict__), None, None, unpack.set_all
-    if cls.__module__ == "multiprocessing.synchronize":  # The worker has no one to share it with.
-        return threading.RLock, ()
-    if cls.__name__ == "ThreadPoolExecutor":
-        return cls, (obj._max_workers,)
-    if cls.__name__ == "ufunc" and obj.__name__.endswith("(vectorized)"):
-        return sys.modules["numpy"].frompyfunc, (next(filter(callable, gc.get_referents(obj))), obj.nin, obj.nout)
-    if "lark.Lark" in adapters.names_of(cls) and hasattr(obj, "source_grammar"):  # Its tables compare by identity.
-        return functools.partial(cls, **obj.options.options | {"source_path": obj.source_path}), (obj.source_grammar,)
-    if name := adapters.global_generator(obj):
-        return pkgutil.resolve_name, (name,)
-    return None
