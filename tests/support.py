@@ -60,6 +60,17 @@ def on_disk(dataset, folder):
     return load_from_disk(path)
 
 
+def tiny_windows(monkeypatch):
+    """Let a few rows go the way of millions: through many windows, files on disk and a stored plan."""
+    for name, value in {
+        "tables.arrays.WINDOW": 4,
+        "tables.spool.MEMORY_BYTES": 64,
+        "plan.known.SECTION_ROWS": 8,
+    }.items():
+        monkeypatch.setattr(f"dscache.{name}", value)
+    monkeypatch.setattr("dscache.plan.known.FEWEST_ROWS", 2)
+
+
 def bytes_in(folder):
     return sum(path.stat().st_size for path in Path(folder).rglob("*") if path.is_file())
 

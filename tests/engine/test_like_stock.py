@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from support import last, numbers, on_disk
 
 from dscache import DscacheError, cached_filter, cached_map
-from dscache.assemble import columns as assemble
+from dscache.assemble import sharing
 
 FEATURES = Features(
     {
@@ -191,8 +191,8 @@ def test_results_equal_stock_cold_warm_and_pickled(rows, more, step, edits, form
     assume(function is not overwrite_some or "text" not in options.get("remove_columns", ()))  # Stock drops a late key.
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         if share:
-            patch.setattr(assemble, "SHARE_BYTES", 0)
-            patch.setattr(assemble, "SHARE_ROW_BYTES", 0)
+            patch.setattr(sharing, "SHARE_BYTES", 0)
+            patch.setattr(sharing, "SHARE_ROW_BYTES", 0)
         data = Dataset.from_list(rows, features=FEATURES)
         data = on_disk(data, folder) if stored else data
         for edit in [None, *edits]:

@@ -1,6 +1,5 @@
 import numpy as np
 import pyarrow as pa
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -69,14 +68,14 @@ def test_a_column_gives_any_rows_of_any_chunks(column, data):
     assert chunked.measure(rows).tolist() == arrays.sizes(column)[rows].tolist()
 
 
-@given(st.lists(st.integers(0, 3)), st.lists(st.integers(0, 3)), st.integers(1, 9))
-def test_the_nth_equal_digest_matches_the_nth_stored_one(wanted, stored, window):
+@given(st.lists(st.integers(0, 3)), st.lists(st.integers(0, 3)))
+def test_the_nth_equal_digest_matches_the_nth_stored_one(wanted, stored):
     places = {value: [place for place, other in enumerate(stored) if other == value] for value in wanted}
     expected = [places[value].pop(0) if places[value] else -1 for value in wanted]
     ours, theirs = (digests.row_digests(pa.array(side, pa.int64())) for side in (wanted, stored))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(digests, "MATCH_WINDOW", window)
-        assert digests.match(ours, np.arange(len(stored)), *theirs).tolist() == expected
+    assert digests.match(ours, theirs).tolist() == expected
+    firsts = [stored.index(value) if value in stored else -1 for value in wanted]
+    assert digests.match(ours, theirs, share=True).tolist() == firsts
 
 
 @given(st.lists(st.integers(0, 20)), st.integers(1, 15))

@@ -6,6 +6,7 @@ import copy
 import os
 from typing import Any
 
+import pyarrow as pa
 from datasets import Dataset, DatasetInfo, Features, Split
 from datasets.table import MemoryMappedTable
 
@@ -14,7 +15,7 @@ from dscache.step import GeneratorStep, Step
 from dscache.store import results
 from dscache.store.format import SplitLayout
 from dscache.store.results import Layout
-from dscache.tables import hf
+from dscache.tables import blocks, hf
 from dscache.tables.view import DatasetView
 
 
@@ -43,13 +44,21 @@ def _build(layout: Layout, split: SplitLayout, view: DatasetView | None, name: A
             columns[column] = [hf.Segment(tables[e.file], e.column, e.offset, e.length) for e in extents]
         else:
             columns[column] = view.segments[column] * split.copies
-    info = view.dataset.info.copy() if view else DatasetInfo()
-    info.features = Features({column: hf.load_feature(text) for column, text in split.features.items()})
+    features = Features({column: hf.load_feature(text) for column, text in split.features.items()})
+    info = copy.copy(view.dataset.info) if view else DatasetInfo()  # The dataset makes a deep copy of its own.
+    info.features = features
+    schema = pa.schema({column: hf.arrow_type(feature) for column, feature in features.items()})
+    table, bands = blocks.join(columns, schema) if columns else (pa.table({}), [])
     indices = None if split.indices is None else tables[split.indices]
-    first = next((segments[0].block.path for segments in columns.values()), None)
-    lead = None if first is None or is_writable(os.path.dirname(first)) else _empty_table(info.features)
-    return hf.build_dataset(columns, info, name, indices, split.fingerprint, lead)
+    return hf.dataset_of(table, [*_lead(bands, schema), *bands], info, name, indices, split.fingerprint)
 
 
-def _empty_table(features: Features) -> MemoryMappedTable:
-    return MemoryMappedTable.from_file(str(results.write_columns(None, features.arrow_schema, []).path))
+def _lead(bands: list[list[MemoryMappedTable]], schema: pa.Schema) -> list[list[MemoryMappedTable]]:
+    """An empty first band, if one is needed.
+
+    Stock steps write beside the first file, so that must be in a folder that can be written. And blocks that lie side
+    by side forget the order of `select_columns` when they are pickled or concatenated, unless one before them has it.
+    """
+    if bands and not is_writable(os.path.dirname(bands[0][0].path)):
+        return [[blocks.empty_block(str(results.write_columns(None, schema, []).path), schema)]]
+    return [[blocks.empty_block(bands[0][0].path, schema)]] if bands and len(bands[0]) > 1 else []

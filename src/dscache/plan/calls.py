@@ -1,104 +1,109 @@
-"""Stored calls, and the one way in which they are looked up."""
+"""The calls that chunks hold, read a chunk at a time."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from dscache.observe.reads import Read, holds
-from dscache.plan.plan import DONE, Done, joined
+from dscache.plan.done import Done, count_calls
 from dscache.store.chunks import Chunk
-from dscache.store.format import CALLS, RunId, load_reads
-from dscache.tables import arrays, digests
+from dscache.store.format import AS_ROWS, CALLS
+from dscache.tables import arrays, spool
+
+_AS_STORED = ("low", "high", "start", "length", "outputs")
+STORED = np.dtype(
+    [(name, CALLS.field(name).type.to_pandas_dtype()) for name in _AS_STORED]
+    + [("chunk", "i4"), ("call", "i4"), ("first", "i4")]
+)
+_MOST_SUMMARIES = 100_000  # About 30 MB.
 
 
-class Calls:
-    """The calls of some chunks, as columns. Most are read only while needed, since each costs bytes for every row."""
+class Summary(NamedTuple):
+    calls: int
+    earliest: int  # The lowest position of a call.
+    has_own_reads: bool
 
-    def __init__(self, chunks: list[Chunk]) -> None:
-        self.chunks = chunks
-        self.broken: dict[Read, None] = {}
-        self._holds: dict[Read, bool] = {}
-        outputs = [chunk.calls("outputs").to_numpy() for chunk in chunks]
-        self._edges, self.outputs = arrays.running(list(map(len, outputs))), joined(outputs, np.int32)
-        self.chunk = np.repeat(np.arange(len(chunks), dtype=np.int32), np.diff(self._edges))
-        self._first = joined(
-            [arrays.running(np.maximum(found, 0))[:-1].astype(np.int32) for found in outputs], np.int32
-        )
-        columns = (chunk.calls("reads") for chunk in chunks)
-        self._reads = {index: column for index, column in enumerate(columns) if column.null_count < len(column)}
-        self.has_reads = bool(self._reads) or any(chunk.reads for chunk in chunks)
 
-    def __len__(self) -> int:
-        return len(self.chunk)
+_summaries: dict[tuple[str, bool], Summary] = {}
 
-    def __getitem__(self, name: str) -> np.ndarray:
-        column = np.empty(len(self), CALLS.field(name).type.to_pandas_dtype())
-        for chunk, start, stop in zip(self.chunks, self._edges, self._edges[1:]):
-            column[start:stop] = chunk.calls(name).to_numpy()
-        return column
 
-    def done(self, places: np.ndarray | slice, starts: np.ndarray, stops: np.ndarray) -> Done:
-        done = np.empty(len(starts), DONE)
-        done["start"], done["stop"], done["chunk"] = starts, stops, self.chunk[places]
-        done["first"], done["outputs"] = self._first[places], self.outputs[places]
-        return done
+def summary(chunk: Chunk) -> Summary:
+    """Kept by checksum, since most chunks are asked about several times and need not be read for anything else."""
+    key = chunk.checksum, AS_ROWS in chunk.facts
+    if (found := _summaries.get(key)) is None:
+        if len(_summaries) >= _MOST_SUMMARIES:
+            _summaries.clear()
+        starts, reads = column(chunk, "start"), chunk.calls("reads")
+        earliest = int(starts.min()) if len(starts) else 0
+        found = _summaries[key] = Summary(len(starts), earliest, reads.null_count < len(reads))
+    return found
 
-    def _own_reads(self, places: np.ndarray) -> Iterable[tuple[int, list[Read]]]:
-        for number, members in arrays.groups(self.chunk[places]) if self._reads else ():
-            if number in self._reads:
-                texts = self._reads[number].take(places[members] - self._edges[number]).to_pylist()
-                yield from ((index, load_reads(text)) for index, text in zip(members.tolist(), texts) if text)
 
-    def reads_of(self, places: np.ndarray) -> list[Read]:
-        used = np.flatnonzero(np.bincount(self.chunk[places], minlength=len(self.chunks)))
-        shared = [read for index in used for read in self.chunks[index].reads]
-        return list(dict.fromkeys(shared + [read for _, own in self._own_reads(places) for read in own]))
+def column(chunk: Chunk, name: str) -> np.ndarray:
+    return np.asarray(chunk.calls(name).to_numpy())
 
-    def holding(self, places: np.ndarray) -> np.ndarray:
-        """For each call, whether all that it read is still as it was."""
-        valid = np.ones(len(places), bool)
-        if any(chunk.reads for chunk in self.chunks):
-            for index, members in arrays.groups(self.chunk[places]):
-                valid[members] = self._all_hold(self.chunks[index].reads)
-        for index, own in self._own_reads(places):
-            valid[index] &= self._all_hold(own)
-        return valid
 
-    def _all_hold(self, reads: list[Read]) -> bool:
-        for read in reads:
-            if read not in self._holds:
-                self._holds[read] = holds(read)
-        self.broken.update((read, None) for read in reads if not self._holds[read])
-        return all(self._holds[read] for read in reads)
+def first_outputs(outputs: np.ndarray) -> np.ndarray:
+    """Where each call's output rows start. A batch that failed has a negative count, and none."""
+    return arrays.running(np.maximum(outputs, 0))[:-1]
 
-    def lost(self, used: list[Read]) -> list[Read]:
-        """The broken reads that no call in use has made good, the newest of each name."""
-        sound = {read[:2] for read in used}
-        return list({read[:2]: read for read in self.broken if read[:2] not in sound}.values())
 
-    def each_once(self) -> np.ndarray:
-        """Each call once, by run and position. A task that ran twice, or a merge that was cut short, leaves two."""
-        ranks: dict[RunId, int] = {}
-        runs = np.array([ranks.setdefault(chunk.run, len(ranks)) for chunk in self.chunks], np.int32)[self.chunk]
-        starts = self["start"]
-        if ((runs[1:] > runs[:-1]) | ((runs[1:] == runs[:-1]) & (starts[1:] > starts[:-1]))).all():
-            return np.arange(len(self))
-        columns = np.stack([self["length"], starts, runs])
-        order = np.lexsort(columns)
-        return np.asarray(order[np.r_[True, np.diff(columns[:, order]).any(axis=0)]])
+def stored_calls(chunk: Chunk, number: int, chosen: np.ndarray | None = None) -> np.ndarray:
+    """Some or all calls of the chunk with that number, as `STORED`."""
+    columns = {name: column(chunk, name) for name in _AS_STORED}
+    columns["first"], columns["call"] = first_outputs(columns["outputs"]), np.arange(len(columns["outputs"]))
+    calls = np.empty(len(columns["call"] if chosen is None else chosen), STORED)
+    calls["chunk"] = number
+    for name, values in columns.items():
+        calls[name] = values if chosen is None else values[chosen]
+    return calls
 
-    def look_up(self, wanted: digests.Digests, places: np.ndarray, *, share: bool = False) -> np.ndarray:
-        """For each digest, which of the calls at `places` has it and still holds, or -1.
 
-        Equal digests take equal calls in turn. With `share`, they all take the first.
-        """
-        low = self["low"]
-        if self.has_reads:
-            places = places[np.isin(low[places], wanted[0])]
-            places = places[self.holding(places)]
-        if not share:
-            return digests.match(wanted, places, low, self["high"])
-        unique, inverse = np.unique(wanted, axis=1, return_inverse=True)
-        return np.asarray(digests.match(unique, places, low, self["high"])[inverse.reshape(-1)])
+def scratch_for(chunks: list[Chunk]) -> Path | None:
+    return chunks[0].folder if chunks else None
+
+
+class Marks:
+    """A flag for each call of some chunks."""
+
+    def __init__(self, chunks: list[Chunk], numbers: Iterable[int]) -> None:
+        """Only the chunks with these numbers can be asked about."""
+        self._counts = np.zeros(len(chunks), np.int64)
+        for number in numbers:
+            self._counts[number] = summary(chunks[number]).calls
+        self._edges = arrays.running(self._counts)
+        self._flags = spool.zeros(int(self._edges[-1]), bool, scratch_for(chunks))
+
+    def __getitem__(self, calls: np.ndarray) -> np.ndarray:
+        return np.asarray(self._flags[self._edges[calls["chunk"]] + calls["call"]])
+
+    def set(self, calls: np.ndarray) -> None:
+        self._flags[self._edges[calls["chunk"]] + calls["call"]] = True
+
+    def set_ranges(self, done: Done) -> None:
+        for some in spool.windows(done):
+            some = some[self._counts[some["chunk"]] > 0]
+            starts, counts = self._edges[some["chunk"]] + some["call"], count_calls(some)
+            for cut in arrays.cuts(counts, arrays.WINDOW, arrays.WINDOW):
+                self._flags[arrays.ranges(starts[cut], counts[cut])] = True
+
+    def of_chunk(self, number: int) -> np.ndarray:
+        """A view, through which they can be changed."""
+        return self._flags[self._edges[number] : self._edges[number + 1]]
+
+    def marked(self) -> Iterator[tuple[int, np.ndarray]]:
+        """Each chunk that has any, with the numbers of its marked calls."""
+        for number in np.flatnonzero(self._counts).tolist():
+            if len(calls := np.flatnonzero(self.of_chunk(number))):
+                yield number, calls
+
+
+def calls_taken(done: Done, chunks: list[Chunk]) -> np.ndarray:
+    """How many calls each chunk serves."""
+    taken = np.zeros(len(chunks), np.int64)
+    for some in spool.windows(done):
+        taken += np.bincount(some["chunk"], count_calls(some), len(chunks)).astype(np.int64)
+    return taken

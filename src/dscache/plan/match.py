@@ -2,104 +2,111 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-from dscache.plan.calls import Calls
-from dscache.plan.plan import Done, Plan, in_order
+from dscache.plan import known
+from dscache.plan.calls import column, first_outputs
+from dscache.plan.done import NOTHING, Done, by_position, collapse, merge, one_each, spool_done
+from dscache.plan.parts import match_parts
+from dscache.plan.plan import Plan
+from dscache.plan.reads import ReadCheck
+from dscache.plan.search import Search
 from dscache.plan.signatures import digest_calls, has_large_types, signatures_in
 from dscache.sources.spans import Spans, halves
 from dscache.step import GeneratorStep, MapStep, Step
+from dscache.store.cache import Version
 from dscache.store.chunks import Chunk
-from dscache.store.format import HALVED, Buffers
-from dscache.tables import arrays, digests
-
-Found = tuple[Done, np.ndarray, Spans]  # The finished calls, their places among the stored ones, and the missing calls.
+from dscache.store.format import HALVED
+from dscache.tables import arrays, spool
 
 
-def match(step: Step, chunks: list[Chunk], wanted: Spans | None = None) -> Plan:
-    """The plan for all of a step's calls, or for the `wanted` ones. Earlier chunks are used first."""
-    wanted = step.calls if wanted is None else wanted
+def match(step: Step, chunks: list[Chunk], wanted: Spans | None = None, *, version: Version | None = None) -> Plan:
+    """The plan for all of a step's calls, or for the `wanted` ones. Earlier chunks are used first.
+
+    Rows that are as in the last run of `version` take the same calls again, without being looked up.
+    """
     step.source.media_files.stamp_all()
-    stored = Calls([chunk for chunk in chunks if chunk.use_json in (None, step.options.use_json)])
-    is_generator = isinstance(step, GeneratorStep)
-    if not len(stored) or not len(wanted):
-        return Plan(stored.chunks, in_order([]), wanted, counts_outputs=is_generator)
+    chunks = [chunk for chunk in chunks if chunk.use_json in (None, step.options.use_json)]
+    plan = Plan(chunks, NOTHING, step.calls if wanted is None else wanted, [], isinstance(step, GeneratorStep))
+    if not chunks or not len(plan.missing):
+        return plan
     if isinstance(step, GeneratorStep):
-        done, places, missing = _match_parts(step, stored, wanted.listed()[:, 0])
+        done, missing = match_parts(step, chunks, plan.missing, check := ReadCheck())
     else:
-        done, places, missing = _match_rows(step, stored, wanted.listed())
-    reads = stored.reads_of(places)
-    return Plan(stored.chunks, done, missing, reads, stored.lost(reads), counts_outputs=is_generator)
+        plan = known.recall(step, plan, version) if version and wanted is None else plan
+        search = Search(chunks, plan.done, share=step.options.distinct, with_halved=step.options.on_error == "skip")
+        (done, missing), check = _match_rows(step, plan, search), search.check
+    plan = replace(plan, done=done, missing=missing)
+    return replace(plan, broken=check.lost(plan.reads))
 
 
 def adopt(step: Step, plan: Plan, chunks: list[Chunk]) -> Plan:
     """The plan with the calls that this run wrote. They know their positions, and what they read is not checked."""
-    fresh = Calls(chunks)
-    reads = fresh.reads_of(np.arange(len(fresh)))
     if isinstance(step, GeneratorStep):
-        fresh.has_reads = False
-        return plan.adding(chunks, _match_parts(step, fresh, plan.missing.listed()[:, 0])[0], reads)
-    whole = fresh.outputs != HALVED
-    places = slice(None) if whole.all() else whole
-    starts = fresh["start"][places]
-    return plan.adding(chunks, fresh.done(places, starts, starts + fresh["length"][places]), reads)
+        done = match_parts(step, chunks, plan.missing, None)[0]
+        done["chunk"] += len(plan.chunks)
+        parts = [done]
+    else:
+        written = (_as_written(step, chunk, number) for number, chunk in enumerate(chunks, len(plan.chunks)))
+        parts = _in_one_spool(written, chunks)
+    return replace(plan, chunks=plan.chunks + chunks, done=merge([plan.done, *parts], plan.chunks + chunks))
 
 
-def _match_rows(step: MapStep, stored: Calls, calls: np.ndarray) -> Found:
+def _as_written(step: MapStep, chunk: Chunk, number: int) -> Done:
+    starts, outputs = column(chunk, "start"), column(chunk, "outputs")
+    stored = {"chunk": np.array(number), "call": np.arange(len(starts)), "first": first_outputs(outputs)}
+    calls = one_each(starts, starts + column(chunk, "length"), {**stored, "outputs": outputs})
+    done = collapse(calls[outputs != HALVED] if HALVED in outputs else calls, step.source.offsets)
+    return next(by_position([(0, done)]))
+
+
+def _in_one_spool(parts: Iterator[Done], chunks: list[Chunk]) -> list[Done]:
+    """The same parts. Where calls ran out of order, they have a range each, and may be too many for memory."""
+    edges = [0]
+
+    def noted(part: Done) -> Done:
+        edges.append(edges[-1] + len(part))
+        return part
+
+    done = spool_done(map(noted, parts), chunks)
+    return [done[start:stop] for start, stop in zip(edges, edges[1:])]
+
+
+def _match_rows(step: MapStep, plan: Plan, search: Search) -> tuple[Done, Spans]:
     """When failures are skipped, a batch that once failed is looked up by halves."""
-    free = stored.each_once()
-    failed = stored.outputs[free] == HALVED
-    free = np.concatenate([free[~failed], free[failed]]) if step.options.on_error == "skip" else free[~failed]
-    done, used, missing = [], [], []
-    while len(calls):
-        found = _look_up(step, stored, free, calls)
-        halved = (found >= 0) & (stored.outputs[found] == HALVED)
-        whole = (found >= 0) & ~halved
-        done.append(stored.done(found[whole], calls[whole, 0], calls[whole, 1]))
-        used.append(found[whole])
-        missing.append(Spans.of(calls[found < 0]))
-        calls = halves(calls[halved])
-        if len(calls) and not step.options.distinct:
-            free = free[~np.isin(free, found)]
-    return in_order(done), np.concatenate(used), Spans.joined(missing)
+    done, missing, wanted = [plan.done], [], plan.missing
+    while len(wanted) and search.signatures():
+        found = _look_up(step, plan.chunks, search, wanted)
+        done.append(spool_done(_finished(step, wanted, found), plan.chunks))
+        halved = []
+        for calls, records in _side_by_side(wanted, found):
+            missing.append(Spans.of(calls[~records["is_found"]]))
+            halved.append(Spans.of(halves(calls[records["outputs"] == HALVED])))
+        wanted = Spans.joined(halved)
+    return merge(done, plan.chunks), Spans.joined([*missing, wanted])
 
 
-def _look_up(step: MapStep, stored: Calls, free: np.ndarray, calls: np.ndarray) -> np.ndarray:
+def _look_up(step: MapStep, chunks: list[Chunk], search: Search, wanted: Spans) -> np.ndarray:
     """The input is digested once for each set of columns that stored calls have read."""
-    signatures, found = signatures_in(stored.chunks), np.full(len(calls), -1)
-    groups = sorted(arrays.groups(stored["signature"][free]), key=lambda group: group[1][0])
-    for number, members in groups:
-        if not (unfound := found < 0).any():
-            break
-        wanted = digest_calls(step, signatures[number], calls if unfound.all() else calls[unfound])
-        places = free if len(groups) == 1 else free[members]
-        found[unfound] = stored.look_up(wanted, places, share=step.options.distinct)
-        if has_large_types(step, signatures[number]) and (unfound := found < 0).any():
-            wanted = digest_calls(step, signatures[number], calls[unfound], as_typed=True)
-            found[unfound] = stored.look_up(wanted, places, share=step.options.distinct)
+    signatures, found = signatures_in(chunks), search.nothing_found(wanted)
+    for number in search.signatures():
+        digest = partial(digest_calls, step, signatures[number])
+        search.find(wanted, number, digest, found)
+        if has_large_types(step, signatures[number]):
+            search.find(wanted, number, partial(digest, as_typed=True), found)
     return found
 
 
-def _match_parts(step: GeneratorStep, stored: Calls, parts: np.ndarray) -> Found:
-    """A part is found by the last buffer of an attempt, and then takes all its buffers."""
-    attempts = _whole_attempts(Buffers.of(stored))
-    lasts, found = np.array(list(attempts), np.int64), np.full(len(parts), -1)
-    for digest_of in (step.source.digests.__getitem__, step.source.digest_in_place):
-        if len(lasts) and (unfound := found < 0).any():
-            wanted = np.concatenate([digests.seeded(digest_of(part), 1) for part in parts[unfound].tolist()], 1)
-            found[unfound] = stored.look_up(wanted, lasts[~np.isin(lasts, found)])
-    buffers = [attempts[last] for last in found[found >= 0].tolist()]
-    places = np.array([place for attempt in buffers for place in attempt], np.int64)
-    starts, missing = np.repeat(parts[found >= 0], list(map(len, buffers))), parts[found < 0]
-    return stored.done(places, starts, starts + 1), places, Spans.of(np.stack([missing, missing + 1], 1))
+def _finished(step: MapStep, wanted: Spans, found: np.ndarray) -> Iterator[Done]:
+    for calls, records in _side_by_side(wanted, found):
+        is_whole = records["is_found"] & (records["outputs"] != HALVED)
+        starts, stops = calls[is_whole].T
+        yield collapse(one_each(starts, stops, records.compress(is_whole)), step.source.offsets)
 
 
-def _whole_attempts(buffers: Buffers) -> dict[int, list[int]]:
-    """The places of the buffers of each attempt that has them all, by the place of its last."""
-    attempts: defaultdict[int, dict[int, int]] = defaultdict(dict)
-    for place, (attempt, number) in enumerate(zip(buffers.attempt.tolist(), buffers.number.tolist())):
-        attempts[attempt][number] = place
-    ordered = ([found[number] for number in sorted(found)] for found in attempts.values())
-    return {places[-1]: places for places in ordered if buffers.total[places[-1]] == len(places)}
+def _side_by_side(wanted: Spans, found: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    return zip(wanted.windows(size=arrays.WINDOW), spool.windows(found))

@@ -2,42 +2,50 @@
 
 from __future__ import annotations
 
-from bisect import bisect_left
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
+from functools import cached_property
 
 import numpy as np
 
 from dscache.observe.reads import Read
+from dscache.plan.done import DONE, Done, expand, until
+from dscache.plan.reads import reads_of
 from dscache.sources.spans import Spans
 from dscache.store.chunks import Chunk
-
-# Finished calls: their input positions, their chunk, and the first and the count of their output rows there.
-Done = np.ndarray
-DONE = np.dtype({"names": ["start", "stop", "first", "outputs", "chunk"], "formats": ["i8", "i8", "i4", "i4", "i4"]})
+from dscache.store.format import Section
+from dscache.tables import arrays, spool
 
 
 @dataclass(frozen=True)
 class Plan:
     chunks: list[Chunk]
-    done: Done  # In order of position.
+    done: Done  # In order of position. It may be too long for memory, so take it a window at a time.
     missing: Spans
-    reads: list[Read] = field(default_factory=list)  # All that the finished calls depend on.
     broken: list[Read] = field(default_factory=list)  # The reads that no longer hold, and so cost a stored call.
     counts_outputs: bool = False  # A generator has no input rows, so what it yields counts instead.
+    sections: tuple[Section, ...] = ()  # The start of the input, as far as it was recognised from an earlier run.
+
+    @cached_property
+    def _by_chunk(self) -> dict[str, np.ndarray]:
+        """The input rows that each chunk serves, and its output rows for them."""
+        totals = {name: np.zeros(len(self.chunks), np.int64) for name in ("inputs", "outputs")}
+        for done in spool.windows(self.done):
+            for name, counts in (("inputs", done["stop"] - done["start"]), ("outputs", done["outputs"])):
+                totals[name] += np.bincount(done["chunk"], counts, len(self.chunks)).astype(np.int64)
+        return totals
 
     @property
     def rows(self) -> int:
         """The rows that are finished."""
-        return self._count(self.done)
+        return self.rows_from(self.chunks)
 
     def rows_from(self, chunks: list[Chunk]) -> int:
-        wanted = set(map(id, chunks))
-        numbers = [number for number, chunk in enumerate(self.chunks) if id(chunk) in wanted]
-        return self._count(self.done[np.isin(self.done["chunk"], numbers)])
+        wanted, counts = set(map(id, chunks)), self._by_chunk["outputs" if self.counts_outputs else "inputs"]
+        return sum(count for chunk, count in zip(self.chunks, counts.tolist()) if id(chunk) in wanted)
 
-    def _count(self, done: Done) -> int:
-        return int((done["outputs"] if self.counts_outputs else done["stop"] - done["start"]).sum())
+    def used_chunks(self) -> list[Chunk]:
+        return [chunk for chunk, count in zip(self.chunks, self._by_chunk["inputs"]) if count]
 
     @property
     def is_empty(self) -> bool:
@@ -47,32 +55,36 @@ class Plan:
     @property
     def seconds(self) -> float:
         """What the finished calls once took."""
-        outputs = np.bincount(self.done["chunk"], self.done["outputs"], len(self.chunks))
+        outputs = self._by_chunk["outputs"].tolist()
         return float(sum(chunk.seconds * count / max(chunk.rows, 1) for chunk, count in zip(self.chunks, outputs)))
 
+    @property
+    def reads(self) -> Iterator[Read]:
+        """All that the finished calls depend on. Each row may have its own, so they are loaded on demand."""
+        return reads_of(self.done, self.chunks)
+
     def finished(self) -> Spans:
-        return Spans.of(np.unique(np.stack([self.done["start"], self.done["stop"]], 1), axis=0))
+        runs = np.stack([self.done["start"], self.done["stop"], self.done["size"]], 1)
+        return Spans(np.unique(runs, axis=0) if self.counts_outputs else runs)
+
+    def calls_between(self, start: int, stop: int) -> Done:
+        """A range for each finished call that starts in a window of positions: where its outputs lie."""
+        ranges = self.done[self._count_ended(start) : arrays.count_below(self.done["start"], stop)]
+        pieces = (calls[(calls["start"] >= start) & (calls["start"] < stop)] for calls in expand(ranges, self.chunks))
+        return spool.joined(list(pieces), DONE)
 
     def next_finished(self, position: int) -> int | None:
         """Where the first finished call from a position on starts."""
-        index = bisect_left(self.done["start"], position)
-        return int(self.done["start"][index]) if index < len(self.done) else None
+        index = self._count_ended(position)
+        for start, stop, size, *_ in self.done[index : index + 2].tolist():
+            if found := range(start, stop, size)[len(range(start, position, size)) :]:
+                return found[0]
+        return None
+
+    def _count_ended(self, position: int) -> int:
+        return arrays.count_below(self.done["stop"], position + 1)
 
     def forget_from(self, position: int) -> Plan:
         """The plan with every call from a position on missing, and no other."""
         missing = Spans.joined([self.finished(), self.missing]).from_position(position)
-        return replace(self, done=self.done[self.done["start"] < position], missing=missing)
-
-    def adding(self, chunks: list[Chunk], done: Done, reads: list[Read]) -> Plan:
-        done["chunk"] += len(self.chunks)
-        return replace(self, chunks=self.chunks + chunks, done=in_order([self.done, done]), reads=self.reads + reads)
-
-
-def in_order(parts: list[Done]) -> Done:
-    done = joined(parts, DONE)
-    return done if (np.diff(done["start"]) >= 0).all() else done[np.argsort(done["start"], kind="stable")]
-
-
-def joined(parts: list[np.ndarray], dtype: Any) -> np.ndarray:
-    parts = [part for part in parts if len(part)]
-    return parts[0] if len(parts) == 1 else np.concatenate([np.empty(0, dtype), *parts])
+        return replace(self, done=until(self.done, position, self.chunks), missing=missing)

@@ -40,7 +40,7 @@ def plan_refresh(context: Context) -> Plan:
 
 def _with_previous(context: Context, own: list[Chunk]) -> Plan:
     if not context.step.options.reuse_previous:
-        return match(context.step, own)
+        return match(context.step, own, version=context.version)
     previous = [chunk for version in context.past.unfinished() for chunk in usable_chunks(context, version)]
     plan = match(context.step, own + previous)
     if rows := plan.rows_from(previous):

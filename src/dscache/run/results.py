@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
+from itertools import chain
 
 from datasets import Dataset
 
 from dscache.assemble import assemble, load
 from dscache.files import digest_json
 from dscache.observe.reads import IN_DOUBT
-from dscache.plan import Plan
+from dscache.plan import Plan, remember_plan
 from dscache.plan.signatures import columns_by_content
 from dscache.report import Report
 from dscache.run import verdicts
@@ -61,15 +62,17 @@ def keep(context: Context, outcome: Outcome) -> Result:
     result = assemble(context.step, plan, version)
     if any(read.digest == IN_DOUBT for read in plan.reads):
         context.note("A file changed while the function was reading it, so the calls in doubt are not kept.")
-    elif not outcome.failures and not version.state() and not context.step.options.reuse_previous:
-        _remember(context, result, plan)
+    elif not version.state() and not context.step.options.reuse_previous:
+        remember_plan(context.step, plan, version)
+        if not outcome.failures:
+            _remember(context, result, plan)
     return result
 
 
 def _remember(context: Context, result: Result, plan: Plan) -> None:
     media = context.step.source.media_files.reads(columns_by_content(plan.chunks))
     if media is not None:
-        results.remember(context.version, _result_name(context), result, [*plan.reads, *media])
+        results.remember(context.version, _result_name(context), result, chain(plan.reads, media))
 
 
 def finish(context: Context, result: Result, outcome: Outcome) -> list[Dataset]:

@@ -84,7 +84,10 @@ class Block:
         """A column for some calls, a few of those at a time."""
         if name not in self.heavy:
             column, first, stop = self.column(name), self.bounds[calls[0]], self.bounds[calls[-1] + 1]
-            yield slice(None), column[first:stop] if arrays.is_run(calls) else column.take(self.places_of(calls))
+            yield (
+                slice(None),
+                column[first:stop] if arrays.is_run(calls) else arrays.take(column, self.places_of(calls)),
+            )
             return
         rows, bounds = self.rows[self.places_of(calls)], arrays.running(self.lengths[calls])
         for cut in arrays.cuts(np.add.reduceat(self.view.sizes([name], rows), bounds[:-1])):

@@ -10,7 +10,7 @@ import numpy as np
 
 from dscache.tables import arrays
 
-WINDOW = 1 << 18  # Calls are listed one by one only this many at a time.
+WINDOW = arrays.WINDOW  # Calls are listed one by one only this many at a time.
 
 
 @dataclass(frozen=True)
@@ -73,6 +73,10 @@ class Spans:
         stop = len(self) if stop is None else stop
         for start in range(first, stop, size):
             yield self.listed(start, min(start + size, stop))
+
+    def runs_at(self, positions: np.ndarray) -> np.ndarray:
+        """The last run that starts at or before each position, or else the first."""
+        return np.asarray(self.runs[np.maximum(np.searchsorted(self.runs[:, 0], positions, side="right") - 1, 0)])
 
     def count_before(self, position: int) -> int:
         """How many calls start before a position."""

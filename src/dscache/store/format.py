@@ -261,6 +261,40 @@ def _load_split(table: Json) -> SplitLayout:
     return SplitLayout(table["features"], columns, table["fingerprint"], table["indices"], table["copies"])
 
 
+# A result with many reads has them in a table among its files, and in their place one read of this kind, which names
+# that file. The first release takes a kind that it does not know for broken, and so looks at the calls.
+READS_IN_TABLE = "table"
+READS = pa.schema(dict.fromkeys(Read._fields, pa.binary()))
+
+
+class Section(NamedTuple):
+    """Consecutive input rows of one split."""
+
+    start: int
+    stop: int
+    setting: str  # A digest of all else that their calls can see.
+    content: str  # A digest of the values, in the columns that calls read.
+    stamp: str | None  # A digest of where those lie, if in files.
+
+
+class PlanRecord(NamedTuple):
+    """Which calls served the rows of an input."""
+
+    sections: list[Section]
+    chunks: list[str]  # The stems of all that could have served, in the order of their use.
+    ranges: list[tuple[Any, ...]]  # As in `plan/done.py`.
+
+
+def dump_plan(record: PlanRecord) -> Json:
+    """Clean-up asks everything among the results for its `files`."""
+    return {**record._asdict(), "files": []}
+
+
+def load_plan(body: Json) -> PlanRecord:
+    sections = [Section(*section) for section in body["sections"]]
+    return PlanRecord(sections, body["chunks"], list(map(tuple, body["ranges"])))
+
+
 # History.
 
 

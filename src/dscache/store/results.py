@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,9 +16,11 @@ from dscache.files import listed, read_sealed, scratch_folder, write_sealed, wri
 from dscache.observe.reads import Read
 from dscache.store import format
 from dscache.store.cache import Version
-from dscache.store.format import ResultRecord, SplitLayout
+from dscache.store.format import READS, READS_IN_TABLE, ResultRecord, SplitLayout
+from dscache.store.reads import all_hold, batches_of
 from dscache.store.streams import StreamFile, is_intact
 
+MOST_LISTED_READS = 256  # More go into a table.
 _OWN_FILE = re.compile(r"(chunks|results)/[\w-]+\.arrow")
 
 
@@ -32,12 +35,6 @@ class Layout:
     splits: list[SplitLayout | None] = field(default_factory=list)  # None stands for the input, unchanged.
     files: list[File] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-
-    def add(self, file: File) -> int:
-        """The number by which extents name the file."""
-        if file not in self.files:
-            self.files.append(file)
-        return self.files.index(file)
 
 
 @dataclass(frozen=True)
@@ -60,13 +57,24 @@ def write_columns(version: Version | None, schema: pa.Schema, batches: Iterable[
     return File(path, file.size, file.checksum)
 
 
-def remember(version: Version, name: str, result: Result, reads: list[Read]) -> None:
+def remember(version: Version, name: str, result: Result, reads: Iterable[Read]) -> None:
     layout = result.layout
-    if all(file.path.is_relative_to(version.folder) for file in layout.files):
-        files = [(path.relative_to(version.folder).as_posix(), size, checksum) for path, size, checksum in layout.files]
-        record = ResultRecord(layout.splits, files, layout.notes, [*dict.fromkeys(reads)], result.rows, result.seconds)
-        with suppress(OSError):
+    with suppress(OSError):
+        listed_reads, tables = _store_reads(version, iter(reads))
+        files = [*layout.files, *tables]
+        if all(file.path.is_relative_to(version.folder) for file in files):
+            own = [(path.relative_to(version.folder).as_posix(), size, checksum) for path, size, checksum in files]
+            record = ResultRecord(layout.splits, own, layout.notes, listed_reads, result.rows, result.seconds)
             write_sealed(version.results / f"{name}.json", format.dump_result(record), sync=False)
+
+
+def _store_reads(version: Version, reads: Iterator[Read]) -> tuple[list[Read], list[File]]:
+    """The reads to list in the record, and the table that has them instead if they are many."""
+    first = list(islice(reads, MOST_LISTED_READS + 1))
+    if len(first) <= MOST_LISTED_READS:
+        return list(dict.fromkeys(first)), []
+    table = write_columns(version, READS, batches_of(chain(first, reads)))
+    return [Read(READS_IN_TABLE, table.path.name, table.checksum)], [table]
 
 
 def has(version: Version, name: str) -> bool:
@@ -80,7 +88,10 @@ def recall(version: Version, name: str, holds: Callable[[Read], bool]) -> Result
     if not record or not all(_OWN_FILE.fullmatch(file[0]) for file in record.files):
         return None
     files = [File(version.folder / path, size, checksum) for path, size, checksum in record.files]
-    if not all(is_intact(*file) for file in files) or not all(map(holds, record.reads)):
+    if not all(is_intact(*file) for file in files):
+        return None
+    is_in_table = [read.kind for read in record.reads] == [READS_IN_TABLE]
+    if not (all_hold(files.pop().path, holds) if is_in_table else all(map(holds, record.reads))):
         return None
     return Result(Layout(record.splits, files, record.notes), record.rows, record.seconds)
 

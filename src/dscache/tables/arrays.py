@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from typing import Any
@@ -12,6 +13,7 @@ import pyarrow as pa
 BLOCK_BYTES = 8 << 20
 SMALL_BYTES = 1 << 20
 BLOCK_ROWS = 1 << 15
+WINDOW = 1 << 18  # An array with an item for each row or call is in memory only this many at a time.
 JOIN_BYTES = 64 << 20  # More than this stays in pieces, well clear of Arrow's 2 GiB.
 ROW_BYTES = 2**31 - 2  # What one Arrow value can hold.
 
@@ -65,6 +67,11 @@ def running(lengths: Any) -> np.ndarray:
     offsets = np.zeros(len(lengths) + 1, np.int64)
     np.cumsum(lengths, out=offsets[1:])
     return offsets
+
+
+def count_below(ordered: np.ndarray, value: int) -> int:
+    """numpy's own search would first copy the whole field of a record array."""
+    return bisect_left(ordered, value)
 
 
 def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
@@ -158,6 +165,24 @@ def join(pieces: list[pa.Array]) -> pa.Array:
     return pieces[0] if len(pieces) == 1 else pa.concat_arrays(pieces)
 
 
+def take(array: pa.Array, rows: np.ndarray | pa.Array) -> pa.Array:
+    """Arrow has no `take` for string and binary views."""
+    try:
+        return array.take(rows)
+    except pa.ArrowNotImplementedError:
+        return array.cast(_without_views(array.type)).take(rows).cast(array.type)
+
+
+def _without_views(kind: pa.DataType) -> pa.DataType:
+    if pa.types.is_struct(kind):
+        return pa.struct([field.with_type(_without_views(field.type)) for field in kind])
+    if pa.types.is_fixed_size_list(kind):
+        return pa.list_(_without_views(kind.value_type), kind.list_size)
+    if is_list(kind):
+        return pa.large_list(_without_views(kind.value_type))
+    return {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}.get(kind, kind)
+
+
 def interleave(pieces: Iterable[tuple[np.ndarray, pa.Array]], length: int, kind: pa.DataType) -> pa.Array:
     """An array with each piece at its places, and nulls elsewhere."""
     pieces = list(pieces)
@@ -169,7 +194,7 @@ def interleave(pieces: Iterable[tuple[np.ndarray, pa.Array]], length: int, kind:
         return values
     order = np.full(length, -1)
     order[places] = np.arange(len(places))
-    return values.take(pa.array(order, mask=order < 0))
+    return take(values, pa.array(order, mask=order < 0))
 
 
 def rebatch(batches: list[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
@@ -200,6 +225,14 @@ class Column:
         for index, places in groups(np.searchsorted(self.starts, positions, side="right") - 1):
             yield places, self.chunks[index], positions[places] - self.starts[index]
 
+    def slices(self, first: int, stop: int) -> list[pa.Array]:
+        """Consecutive rows, without a copy."""
+        low, high = np.searchsorted(self.starts, [first, stop - 1], side="right") - 1
+        chunks = self.chunks[low : high + 1]
+        chunks[-1] = chunks[-1][: stop - self.starts[high]]
+        chunks[0] = chunks[0][first - self.starts[low] :]
+        return chunks
+
     def measure(self, positions: np.ndarray, measure: Callable[[pa.Array], np.ndarray] = sizes) -> np.ndarray:
         if measure is sizes and (fixed := width(self.type)):
             return np.full(len(positions), fixed, np.int64)
@@ -220,8 +253,8 @@ class Column:
 
     def take(self, positions: np.ndarray) -> pa.Array:
         """The rows as one array, so ask only for what `cuts` allows."""
-        found = list(self._locate(positions))
-        if found and isinstance(found[0][0], slice):
-            return join([chunk[rows] for _, chunk, rows in found])
-        pieces = ((places, chunk.take(pa.array(rows))) for places, chunk, rows in found)
+        if len(positions) and is_run(positions):
+            return join(self.slices(int(positions[0]), int(positions[-1]) + 1))
+        found = self._locate(positions)
+        pieces = ((places, take(chunk, pa.array(rows))) for places, chunk, rows in found)
         return interleave(pieces, len(positions), self.type)

@@ -11,7 +11,6 @@ import xxhash
 
 from dscache.tables import arrays
 
-MATCH_WINDOW = 1 << 18
 Digests = np.ndarray  # Two rows of uint64, with one column for each digest.
 
 
@@ -141,7 +140,7 @@ def digest_chunks(chunks: list[pa.Array]) -> str:
 
 def occurrences(values: np.ndarray) -> np.ndarray:
     """For each value, how many equal ones come before it."""
-    order = np.argsort(values, kind="stable")
+    order = _stable_order(values)
     counts = np.empty(len(values), np.int64)
     counts[order] = _ranks(values[order])
     return counts
@@ -155,18 +154,47 @@ def _ranks(ordered: np.ndarray) -> np.ndarray:
     return places
 
 
-def match(wanted: Digests, places: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
-    """Which of the `places` in `low` and `high` has each wanted digest, or -1. Equal digests take them in turn."""
+def _stable_order(values: np.ndarray) -> np.ndarray:
+    """A sort that need not keep equal values in order is several times as fast, and most digests differ."""
+    order = np.argsort(values)
+    ordered = values[order]
+    return np.argsort(values, kind="stable") if (ordered[1:] == ordered[:-1]).any() else order
+
+
+def match(wanted: Digests, stored: Digests, *, share: bool = False) -> np.ndarray:
+    """Where each wanted digest is stored, or -1. Equal ones take those places in turn, or with `share` the first."""
     found = np.full(wanted.shape[1], -1)
-    places = places[np.argsort(low[places], kind="stable")]
-    low, taken = low[places], np.zeros(len(places), np.int32)
-    for start in range(0, len(found) if len(places) else 0, MATCH_WINDOW):
-        order = start + np.argsort(wanted[0, start : start + MATCH_WINDOW], kind="stable")
-        ordered = wanted[0][order]
-        firsts = np.minimum(np.searchsorted(low, ordered), len(low) - 1)
-        turns = firsts + taken[firsts] + _ranks(ordered)
-        inside, turns = turns < len(low), np.minimum(turns, len(low) - 1)
-        equal = inside & (low[turns] == ordered) & (high[places[turns]] == wanted[1][order])
-        found[order[equal]] = places[turns[equal]]
-        taken[firsts[equal]] = (turns - firsts + 1)[equal]
+    if not stored.shape[1]:
+        return found
+    places, order = _stable_order(stored[0]), _stable_order(wanted[0])
+    low, asked = stored[0][places], wanted[0][order]
+    turns = np.searchsorted(low, asked) + (0 if share else _ranks(asked))
+    is_inside, turns = turns < len(low), np.minimum(turns, len(low) - 1)
+    is_equal = is_inside & (low[turns] == asked) & (stored[1][places[turns]] == wanted[1][order])
+    found[order[is_equal]] = places[turns[is_equal]]
     return found
+
+
+class Sieve:
+    """Lets through every digest that was added to it, and few others. It goes by their low words."""
+
+    SLOTS_EACH = 16
+    MOST_SLOTS = 1 << 25
+
+    def __init__(self, count: int) -> None:
+        self._slots = np.zeros(min(1 << (self.SLOTS_EACH * count).bit_length(), self.MOST_SLOTS), bool)
+
+    @classmethod
+    def of(cls, low: np.ndarray) -> Sieve:
+        sieve = cls(len(low))
+        sieve.add(low)
+        return sieve
+
+    def add(self, low: np.ndarray) -> None:
+        self._slots[self._places(low)] = True
+
+    def may_have(self, low: np.ndarray) -> np.ndarray:
+        return np.asarray(self._slots[self._places(low)])
+
+    def _places(self, low: np.ndarray) -> np.ndarray:
+        return np.asarray(low.view(np.int64) & (len(self._slots) - 1))

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import copy
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import groupby
 from typing import Any
 
 import datasets
-import numpy as np
 import pyarrow as pa
 from datasets import Dataset, Features, IterableDataset
 from datasets import iterable_dataset as _stages
@@ -55,9 +53,14 @@ def fingerprint_of(dataset: Dataset) -> str:
     return str(dataset._fingerprint)
 
 
-def indices_of(dataset: Dataset) -> np.ndarray | None:
-    indices = dataset._indices
-    return None if indices is None else np.asarray(indices.column(0).to_numpy()).astype(np.int64)
+def features_of(dataset: Dataset) -> dict[str, Feature]:
+    """In the order of the columns. `Dataset.features` makes a copy of them all each time that it is asked."""
+    features = dataset.features
+    return {name: features[name] for name in dataset.column_names}
+
+
+def indices_of(dataset: Dataset) -> pa.ChunkedArray | None:
+    return None if dataset._indices is None else dataset._indices.column(0)
 
 
 def format_of(dataset: Dataset) -> dict[str, Any]:
@@ -106,51 +109,15 @@ class Segment:
     length: int
 
 
-def build_dataset(
-    columns: dict[str, list[Segment]],
-    info: Any,
-    split: Any,
-    indices: MemoryMappedTable | None,
-    fingerprint: str,
-    lead: MemoryMappedTable | None = None,
+def dataset_of(
+    table: pa.Table, bands: list[list[Any]], info: Any, split: Any, indices: MemoryMappedTable | None, fingerprint: str
 ) -> Dataset:
-    """Join columns without a copy, in linear time, and so that pickling keeps their order.
-
-    Stock steps write beside the first file, so an empty `lead` sends them elsewhere.
-    """
-    ends = {name: np.cumsum([segment.length for segment in segments]) for name, segments in columns.items()}
-    edges = sorted({0, *(int(end) for column in ends.values() for end in column)})
-    bands = [[lead]] if lead is not None else []
-    for start, stop in list(zip(edges, edges[1:])) or [(0, 0)]:
-        cut = []
-        for name, segments in columns.items():
-            index = min(int(np.searchsorted(ends[name], start, side="right")), len(segments) - 1)
-            segment = segments[index]
-            offset = segment.offset + start - int(ends[name][index]) + segment.length
-            cut.append((name, Segment(segment.block, segment.column, offset, stop - start)))
-        bands.append([_block(list(run)) for _, run in groupby(cut, lambda item: (id(item[1].block), item[1].offset))])
-    table = ConcatenationTable(_joined(bands, info.features), bands) if columns else InMemoryTable(pa.table({}))
-    return Dataset(table, info=info, split=split, indices_table=indices, fingerprint=fingerprint)
-
-
-def _block(run: Sequence[tuple[str, Segment]]) -> MemoryMappedTable:
-    first = run[0][1]
-    replays: list[tuple[str, tuple[Any, ...], dict[str, Any]]] = [
-        ("select", ([segment.column for _, segment in run],), {}),
-        ("slice", (first.offset, first.length), {}),
-        ("rename_columns", ([name for name, _ in run],), {}),
-        ("replace_schema_metadata", (None,), {}),
-    ]
-    table = first.block.table
-    for method, arguments, _ in replays:
-        table = getattr(table, method)(*arguments)
-    return MemoryMappedTable(table, first.block.path, [*first.block.replays, *replays])
-
-
-def _joined(bands: list[list[MemoryMappedTable]], features: Features) -> pa.Table:
-    schema = features.arrow_schema
-    sides = ([column for block in band for column in block.table.columns] for band in bands)
-    return pa.concat_tables(pa.Table.from_arrays(columns, schema=schema) for columns in sides)
+    """`bands` hold the same as `table`. The constructor gets no rows, since it would copy every block."""
+    empty = InMemoryTable(pa.Table.from_batches([], table.schema) if bands else pa.table({}))
+    dataset = Dataset(empty, info=info, split=split, indices_table=indices, fingerprint=fingerprint)
+    if bands:
+        dataset._data = ConcatenationTable(table.replace_schema_metadata(dataset.data.schema.metadata), bands)
+    return dataset
 
 
 def schema_of(features: dict[str, Feature]) -> pa.Schema:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import io
 import os
 import pickle
-import time
 from collections import defaultdict
 from functools import cached_property
 from typing import Any
@@ -16,9 +15,10 @@ import xxhash
 from datasets.table import MemoryMappedTable
 
 from dscache.contents import stamp
+from dscache.tables import blocks
+from dscache.tables.digests import digest_chunks
 
 MAPS = "/proc/self/maps"
-_STARTED = time.time_ns()
 _verified: WeakValueDictionary[tuple[int, str], Any] = WeakValueDictionary()
 
 
@@ -33,34 +33,30 @@ class Maps:
             status = os.stat(block.path)
         except OSError:
             return None
-        if (id(block), stamp(status)) not in _verified and not self._shows_file(block, status):
+        key = id(block.table), stamp(status)  # The copies that `datasets` makes of a block share its table.
+        if key not in _verified and not self._shows_file(block):
             return None
-        _verified[id(block), stamp(status)] = block
-        buffer = io.BytesIO()
-        pickler = pickle.Pickler(buffer, 5)
-        pickler.fast = True  # Without a memo, equal replays give equal bytes.
-        pickler.dump([replay for replay in block.replays if replay[0] != "replace_schema_metadata"])
-        return f"{stamp(status)}:{xxhash.xxh3_128_hexdigest(buffer.getvalue())}"
+        _verified[key] = block.table
+        replays = [replay for replay in block.replays if replay[0] != "replace_schema_metadata"]
+        return f"{stamp(status)}:{_digest(replays)}"
 
-    def _shows_file(self, block: MemoryMappedTable, status: os.stat_result) -> bool:
+    def _shows_file(self, block: MemoryMappedTable) -> bool:
+        """No time of a file can tell, since renaming its folder changes none. So without `MAPS` it is compared."""
         if not block.num_rows or not block.num_columns:
             return True
-        if self._regions is None:
-            return status.st_ctime_ns < _STARTED or _equals_file(block)
         regions = self._regions.get(os.fsencode(os.path.realpath(block.path)), [])
         buffers = (buffer for column in block.table.columns for buffer in column.chunk(0).buffers() if buffer)
-        return any(start <= buffer.address < stop for buffer in buffers for start, stop in regions) or _equals_file(
-            block
-        )
+        is_mapped = any(start <= buffer.address < stop for buffer in buffers for start, stop in regions)
+        return is_mapped or _equals_file(block)
 
     @cached_property
-    def _regions(self) -> dict[bytes, list[tuple[int, int]]] | None:
+    def _regions(self) -> dict[bytes, list[tuple[int, int]]]:
         """Linux lists each mapping under the name that its file has now."""
         try:
             with open(MAPS, "rb") as file:
                 lines = file.read().splitlines()
         except OSError:
-            return None
+            return {}
         regions = defaultdict(list)
         for line in lines:
             if b".so" not in line[-12:] and len(fields := line.split(None, 5)) == 6:
@@ -69,8 +65,30 @@ class Maps:
         return regions
 
 
+def place_of(block: MemoryMappedTable, identity: str, column: str, row: int) -> list[object]:
+    """Where a value of an identified block lies in its file, whatever slices and selections led to it."""
+    origin = blocks.origin_of(block)
+    return [identity.rpartition(":")[0], _digest(origin.replays), origin.name_of(column), origin.offset + row]
+
+
+def _digest(replays: list[blocks.Replay]) -> str:
+    buffer = io.BytesIO()
+    pickler = pickle.Pickler(buffer, 5)
+    pickler.fast = True  # Without a memo, equal replays give equal bytes.
+    pickler.dump(replays)
+    return xxhash.xxh3_128_hexdigest(buffer.getvalue())
+
+
 def _equals_file(block: MemoryMappedTable) -> bool:
     try:
-        return bool(MemoryMappedTable.from_file(block.path, block.replays).table.equals(block.table))
+        now = MemoryMappedTable.from_file(block.path, block.replays).table
     except (OSError, KeyError, IndexError, ValueError, pa.ArrowException):
         return False
+    return bool(now.schema == block.table.schema) and all(map(_is_same, now.columns, block.table.columns))
+
+
+def _is_same(one: pa.ChunkedArray, other: pa.ChunkedArray) -> bool:
+    """Arrow takes NaN for unequal to itself, and 0.0 for equal to -0.0."""
+    if any(name in str(one.type) for name in ("float", "double", "extension")):
+        return digest_chunks(one.chunks) == digest_chunks(other.chunks)
+    return bool(one.equals(other))

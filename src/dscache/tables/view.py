@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
@@ -14,13 +15,13 @@ from datasets import Dataset
 from dscache.files import digest_json
 from dscache.tables import arrays, hf
 from dscache.tables.digests import digest_chunks
-from dscache.tables.mapped import Maps
+from dscache.tables.mapped import Maps, place_of
 
 
 class DatasetView:
     def __init__(self, dataset: Dataset, split: str | None = None) -> None:
         self.dataset, self.split = dataset, split
-        self.features: dict[str, hf.Feature] = {name: dataset.features[name] for name in dataset.column_names}
+        self.features: dict[str, hf.Feature] = hf.features_of(dataset)
         self.format = hf.format_of(dataset)
         self.rows = len(dataset)
         self._columns: dict[str, arrays.Column] = {}
@@ -34,8 +35,20 @@ class DatasetView:
         return DatasetView, (hf.carry_over(self.dataset, copy), self.split)
 
     @cached_property
+    def _mapping(self) -> arrays.Column | None:
+        indices = hf.indices_of(self.dataset)
+        return None if indices is None else arrays.Column(indices.chunks, indices.type)
+
+    @property
+    def is_mapped(self) -> bool:
+        """Whether a shuffle or a filter stands between the rows and the table."""
+        return hf.indices_of(self.dataset) is not None
+
+    @cached_property
     def indices(self) -> np.ndarray | None:
-        return hf.indices_of(self.dataset)
+        """The whole mapping in memory, at 8 bytes a row."""
+        indices = hf.indices_of(self.dataset)
+        return None if indices is None else np.asarray(indices.to_numpy()).astype(np.int64)
 
     @cached_property
     def feature_texts(self) -> dict[str, str]:
@@ -43,7 +56,9 @@ class DatasetView:
 
     def underlying(self, rows: np.ndarray) -> np.ndarray:
         """Where rows lie in the table behind a shuffle or a filter."""
-        return rows if self.indices is None else self.indices[rows]
+        if self._mapping is None:
+            return rows
+        return np.asarray(self._mapping.take(rows).to_numpy()).astype(np.int64)
 
     def column(self, name: str) -> arrays.Column:
         if name not in self._columns:
@@ -65,7 +80,7 @@ class DatasetView:
         column, lengths = self.column(name), spans[:, 1] - spans[:, 0]
         if fixed := arrays.width(column.type):
             return np.asarray(lengths * fixed)
-        if self.indices is None and (found := column.estimate(spans)) is not None:
+        if not self.is_mapped and (found := column.estimate(spans)) is not None:
             return found
         sizes = self.sizes([name], arrays.ranges(spans[:, 0], lengths))
         return sizes if len(sizes) == len(spans) else np.add.reduceat(sizes, arrays.running(lengths)[:-1])
@@ -78,19 +93,41 @@ class DatasetView:
     @cached_property
     def segments(self) -> dict[str, list[hf.Segment]]:
         """The columns that lie whole in files, which a result can share without a copy."""
-        schema = self.dataset.data.schema
+        types = {field.name: field.type for field in self.dataset.data.schema}
         found: dict[str, list[hf.Segment]] = {name: [] for name in self.features}
         for band in self._blocks:
             for block, identity in band:
                 for field in block.schema if identity else ():
-                    if field.name in found and field.type == schema.field(field.name).type:
+                    if field.name in found and field.type == types[field.name]:
                         found[field.name].append(hf.Segment(block, field.name, 0, block.num_rows))
         return {name: parts for name, parts in found.items() if parts and len(parts) == len(self._blocks)}
+
+    @cached_property
+    def _band_starts(self) -> np.ndarray:
+        return arrays.running([band[0][0].num_rows for band in self._blocks])
+
+    def places(self, name: str, first: int, stop: int) -> list[object]:
+        """Where some rows of the table lie, for a column that has segments. A longer table gives the same answer."""
+        starts, found = self._band_starts.tolist(), list[object]()
+        for band in range(bisect_right(starts, first) - 1, bisect_left(starts, stop)):
+            block = self.segments[name][band].block
+            identity = next(identity for other, identity in self._blocks[band] if other is block)
+            skipped, rows = max(first - starts[band], 0), min(stop, starts[band + 1]) - max(first, starts[band])
+            found.append([*place_of(block, str(identity), name, skipped), rows])
+        return found
 
     @cached_property
     def identity(self) -> str:
         """Equal identities mean equal rows. Equal rows may have different identities, so this is only a shortcut."""
         files = [[identity for _, identity in band] for band in self._blocks]
         loose = {name: digest_chunks(self.column(name).chunks) for name in self.features if name not in self.segments}
-        order = None if self.indices is None else xxhash.xxh3_128_hexdigest(self.indices.data)
-        return digest_json([self.split, self.rows, self.feature_texts, files if self.segments else None, loose, order])
+        held = [self.split, self.rows, self.feature_texts, files if self.segments else None, loose, self._order()]
+        return digest_json(held)
+
+    def _order(self) -> str | None:
+        if self._mapping is None:
+            return None
+        hasher = xxhash.xxh3_128()
+        for start in range(0, self.rows, arrays.WINDOW):
+            hasher.update(self.underlying(np.arange(start, min(start + arrays.WINDOW, self.rows))).data)
+        return hasher.hexdigest()

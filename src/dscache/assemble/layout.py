@@ -1,0 +1,161 @@
+"""Where a column's values end up: in the chunks that hold them already, or else in a file of the result."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import groupby
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from dscache.assemble.gather import Gathered, Piece, Values
+from dscache.assemble.outputs import Outputs
+from dscache.store import results
+from dscache.store.cache import Version
+from dscache.store.results import File
+from dscache.store.streams import read_stream
+from dscache.tables import arrays, hf, spool
+
+MOST_EXTENTS, EXTENT_BYTES = 256, 1 << 20  # More extents than this must be at least that large on average.
+TINY_BYTES = 256 << 10  # Copying this much takes about as long as opening a file for it.
+JOINED_AT_ONCE = 8
+
+
+class Stored(NamedTuple):
+    """An extent whose file has no number yet."""
+
+    file: File
+    column: str
+    offset: int
+    length: int
+
+
+@dataclass(frozen=True)
+class ColumnWriter:
+    version: Version
+    is_forced: bool  # The features are those of `features=`.
+
+    def place(self, name: str, values: Values, feature: hf.Feature, outputs: Outputs) -> list[Stored]:
+        """Raises `Misfit` if a value cannot have that feature."""
+        extents: list[Stored] = []
+        fitting = [number for number, origin in enumerate(values.origins) if origin.feature == feature]
+        fewest_rows = _fewest_rows(outputs)
+
+        def stays(piece: Piece) -> bool:
+            if piece.window is None or piece.which is None or not np.isin(piece.which, fitting).all():
+                return False
+            return len(piece.window) >= fewest_rows * (len(piece.which) - 1)
+
+        for is_staying, pieces in groupby(values.pieces(), stays):
+            if is_staying:
+                extents += _in_chunks(pieces, values, outputs)
+            else:
+                extents += self.write({name: feature}, ([piece.gather()] for piece in pieces))[name]
+        return _joined_neighbours(extents)
+
+    def write(self, features: dict[str, hf.Feature], windows: Iterable[Iterable[Gathered]]) -> dict[str, list[Stored]]:
+        """One file for columns of the same rows."""
+        schema, lengths = _schema(features), []
+
+        def batches(columns: list[Gathered]) -> Iterator[pa.RecordBatch]:
+            lengths.append(len(columns[0].which))
+            for cut in arrays.cuts(sum((column.sizes() for column in columns), np.zeros(lengths[-1], np.int64))):
+                pairs = zip(columns, features.values())
+                yield pa.record_batch(
+                    [one.take(cut, kind, forced=self.is_forced) for one, kind in pairs], schema=schema
+                )
+
+        file = self._file(schema, (batch for columns in windows for batch in batches(list(columns))))
+        return {name: [Stored(file, name, 0, sum(lengths))] for name in features}
+
+    def write_empty(self, features: dict[str, hf.Feature]) -> dict[str, list[Stored]]:
+        schema = _schema(features)
+        file = self._file(schema, [pa.record_batch([pa.nulls(0, field.type) for field in schema], schema=schema)])
+        return {name: [Stored(file, name, 0, 0)] for name in features}
+
+    def write_indices(self, windows: Iterable[np.ndarray]) -> File:
+        schema = pa.schema({"indices": pa.uint64()})
+        return self._file(schema, (pa.record_batch([rows.astype(np.uint64)], schema=schema) for rows in windows))
+
+    def join_tiny(self, columns: dict[str, list[Stored]]) -> dict[str, list[Stored]]:
+        """Each small append adds an extent, and a file for every hit to open. So they are joined in eights."""
+        by_lengths: dict[tuple[int, ...], list[str]] = {}
+        for name, extents in columns.items():
+            if len(extents) > JOINED_AT_ONCE:
+                by_lengths.setdefault(tuple(extent.length for extent in extents), []).append(name)
+        joined = dict(columns)
+        for names in by_lengths.values():
+            joined.update(self._join_alike({name: columns[name] for name in names}))
+        return joined
+
+    def _join_alike(self, columns: dict[str, list[Stored]]) -> dict[str, list[Stored]]:
+        """For columns whose extents end at the same rows."""
+        bands: list[tuple[Stored, ...]] = []
+        for is_tiny, members in groupby(zip(*columns.values()), _is_tiny):
+            run = list(members)
+            bands += [self._copy(list(columns), run[cut]) for cut in _in_eights(len(run))] if is_tiny else run
+        return dict(zip(columns, map(list, zip(*bands))))
+
+    def _copy(self, names: list[str], bands: list[tuple[Stored, ...]]) -> tuple[Stored, ...]:
+        if len(bands) == 1:
+            return bands[0]
+        tables = {file: read_stream(file.path) for file in {extent.file for band in bands for extent in band}}
+        sides = ([tables[file][name].slice(offset, length) for file, name, offset, length in band] for band in bands)
+        table = pa.concat_tables(pa.table(side, names=names) for side in sides)
+        file = self._file(table.schema, arrays.rebatch(table.to_batches()))
+        return tuple(Stored(file, name, 0, len(table)) for name in names)
+
+    def _file(self, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> File:
+        return results.write_columns(self.version, schema, batches)
+
+
+def _schema(features: dict[str, hf.Feature]) -> pa.Schema:
+    return pa.schema({name: hf.arrow_type(feature) for name, feature in features.items()})
+
+
+def _fewest_rows(outputs: Outputs) -> float:
+    """How long runs must be on average to be used where they lie."""
+    if sum(np.count_nonzero(done["outputs"]) for done in spool.windows(outputs.done)) < MOST_EXTENTS:
+        return 0
+    chunks = [outputs.chunks[number] for number in outputs.tables]
+    return EXTENT_BYTES * sum(chunk.rows for chunk in chunks) / sum(chunk.size for chunk in chunks)
+
+
+def _in_chunks(pieces: Iterable[Piece], values: Values, outputs: Outputs) -> Iterator[Stored]:
+    files: dict[int, File] = {}
+    for piece in pieces:
+        assert piece.window is not None and piece.which is not None
+        runs = piece.window.chunks, piece.which, piece.window.firsts, piece.window.counts
+        for number, which, first, count in zip(*(column.tolist() for column in runs)):
+            if number not in files:
+                chunk = outputs.chunks[number]
+                files[number] = File(chunk.path, chunk.size, chunk.checksum)
+            yield Stored(files[number], values.origins[which].variant, first, count)
+
+
+def _joined_neighbours(extents: list[Stored]) -> list[Stored]:
+    joined = extents[:1]
+    for extent in extents[1:]:
+        last = joined[-1]
+        if (extent.file, extent.column, extent.offset) == (last.file, last.column, last.offset + last.length):
+            joined[-1] = last._replace(length=last.length + extent.length)
+        else:
+            joined.append(extent)
+    return joined
+
+
+def _is_tiny(band: tuple[Stored, ...]) -> bool:
+    return all(extent.file.size < TINY_BYTES for extent in band)
+
+
+def _in_eights(count: int) -> Iterator[slice]:
+    """Groups of 1, 8, 64 and so on, the largest first. So one more item leaves most groups, and their files, alone."""
+    start = 0
+    while start < count:
+        size = 1
+        while start + size * JOINED_AT_ONCE <= count:
+            size *= JOINED_AT_ONCE
+        yield slice(start, start + size)
+        start += size

@@ -1,0 +1,86 @@
+"""Sharing an input's files under a shuffle or a filter.
+
+A dataset has one indices mapping for all its columns. So to share some, the others must be stored in the order of
+those files, with nulls for the rows that are left out. A row that is used several times needs as many copies of the
+table, which cost nothing for the shared columns.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from dscache.assemble.gather import Gathered, Piece, Rows, Values
+from dscache.tables import arrays, digests, spool
+from dscache.tables.view import DatasetView
+
+SHARE_BYTES, SHARE_ROW_BYTES = 16 << 20, 512  # Columns beyond both are worth a mapping, which reads slowly.
+NULL_BYTES = 16  # About what each row of the table costs the columns that are stored in its order.
+WEIGHED_ROWS = 4096  # Of each window.
+_PLACE = np.dtype([("origin", "i4"), ("position", "i8")])  # Origins count from 1 here, so that zeros are nulls.
+
+
+@dataclass(frozen=True)
+class Mapping:
+    indices: Rows
+    table_rows: int
+    copies: int = 1
+
+    def in_table_order(self, values: Values, folder: Path) -> Values:
+        places = spool.zeros(self.table_rows * self.copies, _PLACE, folder)
+        for indices, piece in zip(self.indices(), values.pieces()):
+            gathered = piece.gather()
+            places["origin"][indices], places["position"][indices] = gathered.which + 1, gathered.positions
+
+        def gather(some: np.ndarray) -> Gathered:
+            return Gathered(values.origins, some["origin"] - 1, some["position"])
+
+        return Values(values.origins, lambda: (Piece(partial(gather, some)) for some in spool.windows(places)))
+
+
+def is_whole(view: DatasetView, rows: Rows) -> bool:
+    """Whether they are all the rows of the table, in its order."""
+    count = 0
+    for some in rows():
+        if some[0] != count or not arrays.is_run(some):
+            return False
+        count += len(some)
+    return bool(count == view.dataset.data.num_rows)
+
+
+def mapping_if_worth_it(
+    view: DatasetView, shared: list[str], rows: Rows, folder: Path, *, is_filter: bool
+) -> Mapping | None:
+    """A filter's result has a mapping in `datasets` too, so there it only has to save more than it costs."""
+    count, weight = _weigh(view, shared, rows)
+    if not is_filter and (weight < SHARE_BYTES or weight < SHARE_ROW_BYTES * count):
+        return None
+    total, lengths = view.dataset.data.num_rows, list[int]()
+    uses = spool.zeros(total, np.int64, folder)
+
+    def with_copies() -> Iterator[np.ndarray]:
+        for some in rows():
+            copies = uses[some] + digests.occurrences(some)
+            np.maximum.at(uses, some, copies + 1)
+            lengths.append(len(some))
+            yield copies * total + some
+
+    indices, copies = spool.spooled(with_copies(), np.int64, folder), int(uses.max())
+    if weight < NULL_BYTES * total * copies:
+        return None
+    edges = arrays.running(lengths)
+    return Mapping(lambda: (indices[start:stop] for start, stop in zip(edges, edges[1:])), total, copies)
+
+
+def _weigh(view: DatasetView, names: list[str], rows: Rows) -> tuple[int, float]:
+    """The count of the rows, and about their bytes in these columns."""
+    count, weight = 0, 0.0
+    for some in rows():
+        sample = some[:: max(len(some) // WEIGHED_ROWS, 1)]
+        count += len(some)
+        weight += len(some) * sum(float(view.column(name).measure(sample).mean()) for name in names)
+    return count, weight

@@ -1,0 +1,167 @@
+"""Finding stored calls by their digests, in memory that does not grow with the count of either.
+
+The wanted digests and the stored ones are sorted into buckets on disk, and then paired one bucket at a time.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from dscache.plan.calls import STORED, Marks, calls_taken, column, scratch_for, stored_calls, summary
+from dscache.plan.done import Done, by_position
+from dscache.plan.reads import ReadCheck, has_reads
+from dscache.sources.spans import Spans
+from dscache.store.chunks import Chunk
+from dscache.store.format import HALVED, RunId
+from dscache.tables import arrays, digests, spool
+from dscache.tables.digests import Digests, Sieve
+from dscache.tables.spool import Buckets
+
+FOUND = np.dtype([("is_found", "?"), ("chunk", "i4"), ("call", "i4"), ("first", "i4"), ("outputs", "i4")])
+_WANTED = np.dtype([("low", "u8"), ("high", "u8"), ("number", "i8")])
+
+
+class Search:
+    """The n-th of equal wanted calls takes the n-th stored one that is free. With `share`, they all take the first."""
+
+    def __init__(self, chunks: list[Chunk], taken: Done, *, share: bool, with_halved: bool) -> None:
+        self.check = ReadCheck()
+        self._chunks, self._share, self._with_halved = chunks, share, with_halved
+        taken = taken[:0] if share else taken
+        self._free = np.array([summary(chunk).calls for chunk in chunks], np.int64) - calls_taken(taken, chunks)
+        self._runs = [run for run in _by_run(chunks) if self._free[run].any()]
+        self._numbers = [number for run in self._runs for number in run]
+        self._taken = Marks(chunks, self._numbers)
+        self._taken.set_ranges(taken)
+
+    def signatures(self) -> list[int]:
+        """The ids of those that free calls may have, the earliest first."""
+        chunks = (self._chunks[number] for number in self._numbers if self._free[number])
+        return list(dict.fromkeys(int(name) for chunk in chunks for name in chunk.legend["signatures"]))
+
+    def nothing_found(self, wanted: Spans) -> np.ndarray:
+        return spool.zeros(len(wanted), FOUND, scratch_for(self._chunks))
+
+    def find(self, wanted: Spans, signature: int, digest: Callable[[np.ndarray], Digests], found: np.ndarray) -> None:
+        """Fill in `found`, which has a record for each wanted call."""
+        unfound = sum(len(some) - int(np.count_nonzero(some["is_found"])) for some in spool.windows(found))
+        free = int(self._free[self._numbers].sum())
+        if not unfound or not free:
+            return
+        # The side with fewer digests goes first, and then keeps most of the other from being written at all.
+        sieve, count = Sieve(min(unfound, free)), -(-min(unfound, free) // arrays.WINDOW)
+        if unfound <= free:
+            asked = self._buckets(_noted(_digested(wanted, digest, found), sieve), _WANTED, count)
+            stored = self._buckets(self._stored(signature, sieve), STORED, count)
+        else:
+            stored = self._buckets(_noted(self._stored(signature, None), sieve), STORED, count)
+            asked = self._buckets(_sifted(_digested(wanted, digest, found), sieve), _WANTED, count)
+        holding = self._holding(asked, stored, count)
+        for bucket in range(count):
+            for calls in _read(stored, bucket):
+                self._pair(_read(asked, bucket), calls if holding is None else calls[holding[calls]], found)
+
+    def _buckets(self, pieces: Iterable[np.ndarray], dtype: Any, count: int) -> Buckets:
+        return Buckets(pieces, dtype, "high", count, scratch_for(self._chunks))
+
+    def _stored(self, signature: int, sieve: Sieve | None) -> Iterator[np.ndarray]:
+        """The free calls in the order of their use: by run, then by position, and batches that failed last."""
+        halved = []
+        for run in self._runs:
+            pieces = ((summary(self._chunks[n]).earliest, self._candidates(n, signature, sieve)) for n in run)
+            for calls in by_position(pieces):
+                calls = self._free_once(calls)
+                if (failed := calls["outputs"] == HALVED).any():
+                    halved.append(calls[failed])
+                    calls = calls[~failed]
+                yield from spool.windows(calls)
+        if self._with_halved:
+            yield from halved
+
+    def _candidates(self, number: int, signature: int, sieve: Sieve | None) -> np.ndarray:
+        chunk = self._chunks[number]
+        if str(signature) not in chunk.legend["signatures"]:
+            return np.empty(0, STORED)
+        fits = np.ones(summary(chunk).calls, bool) if sieve is None else sieve.may_have(column(chunk, "low"))
+        if len(chunk.legend["signatures"]) > 1:
+            fits &= column(chunk, "signature") == signature
+        if not fits.any():
+            return np.empty(0, STORED)
+        return stored_calls(chunk, number, None if fits.all() else np.flatnonzero(fits))
+
+    def _free_once(self, calls: np.ndarray) -> np.ndarray:
+        """A task that ran twice, or a merge that was cut short, leaves two copies of a call in one run."""
+        is_free = ~self._taken[calls]
+        if (calls["start"][1:] == calls["start"][:-1]).any():
+            order = np.lexsort([is_free, calls["length"], calls["start"]])
+            calls, is_free = calls.take(order), is_free[order]
+            is_free[1:] &= (np.diff(calls["start"]) != 0) | (np.diff(calls["length"]) != 0)
+        return calls if is_free.all() else calls.compress(is_free)
+
+    def _holding(self, asked: Buckets, stored: Buckets, count: int) -> Marks | None:
+        """The calls that are wanted, and whose reads are as they were. None if no call read anything."""
+        if not any(has_reads(self._chunks[number]) for number in self._numbers):
+            return None
+        marks = Marks(self._chunks, self._numbers)
+        for bucket in range(count):
+            for calls in _read(stored, bucket):
+                for some in _read(asked, bucket):
+                    marks.set(calls[digests.match(_digests(calls), _digests(some), share=True) >= 0])
+        for number, calls in marks.marked():
+            marks.of_chunk(number)[calls] = self.check.holding(self._chunks[number], calls)
+        return marks
+
+    def _pair(self, asked: Iterable[np.ndarray], calls: np.ndarray, found: np.ndarray) -> None:
+        for some in asked:
+            if not len(calls):
+                break
+            some = some.compress(Sieve.of(calls["low"]).may_have(some["low"]))
+            some = some.compress(~found["is_found"][some["number"]])
+            places = digests.match(_digests(some), _digests(calls), share=self._share)
+            places, numbers = places[places >= 0], some["number"][places >= 0]
+            chosen, records = calls.take(places), np.ones(len(places), FOUND)
+            for name in ("chunk", "call", "first", "outputs"):
+                records[name] = chosen[name]
+            found.put(numbers, records)
+            if not self._share:
+                self._taken.set(chosen)
+                self._free -= np.bincount(chosen["chunk"], minlength=len(self._chunks))
+                calls = calls.compress(~self._taken[calls])
+
+
+def _by_run(chunks: list[Chunk]) -> list[list[int]]:
+    """The numbers of each run's chunks, by their earliest calls. Runs keep their order."""
+    runs: dict[RunId, list[int]] = {}
+    for number, chunk in enumerate(chunks):
+        runs.setdefault(chunk.run, []).append(number)
+    return [sorted(run, key=lambda number: summary(chunks[number]).earliest) for run in runs.values()]
+
+
+def _digested(wanted: Spans, digest: Callable[[np.ndarray], Digests], found: np.ndarray) -> Iterator[np.ndarray]:
+    for start in range(0, len(found), arrays.WINDOW):
+        if len(numbers := start + np.flatnonzero(~found["is_found"][start : start + arrays.WINDOW])):
+            records = np.empty(len(numbers), _WANTED)
+            records["number"], (records["low"], records["high"]) = numbers, digest(wanted.pick(numbers))
+            yield records
+
+
+def _noted(pieces: Iterable[np.ndarray], sieve: Sieve) -> Iterator[np.ndarray]:
+    for piece in pieces:
+        sieve.add(piece["low"])
+        yield piece
+
+
+def _sifted(pieces: Iterable[np.ndarray], sieve: Sieve) -> Iterator[np.ndarray]:
+    return (piece.compress(sieve.may_have(piece["low"])) for piece in pieces)
+
+
+def _read(buckets: Buckets, bucket: int) -> Iterator[np.ndarray]:
+    """A bucket holds up to a window of records on average, so this is the whole of nearly every one."""
+    return buckets.read(bucket, 2 * arrays.WINDOW)
+
+
+def _digests(records: np.ndarray) -> Digests:
+    return np.stack([records["low"], records["high"]])

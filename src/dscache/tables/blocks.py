@@ -1,0 +1,109 @@
+"""Joining parts of memory-mapped tables into one, without a copy.
+
+A block is a file and its replays: the calls of Arrow that are repeated on the file whenever the block is unpickled.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import accumulate, groupby
+from typing import Any
+
+import pyarrow as pa
+from datasets.table import MemoryMappedTable
+
+from dscache.tables.hf import Segment
+
+Replay = tuple[str, tuple[Any, ...], dict[str, Any]]
+_NO_METADATA: Replay = ("replace_schema_metadata", (None,), {})
+
+
+@dataclass(frozen=True)
+class Origin:
+    """A block as a slice of some columns of a simpler one, so that a long chain of steps piles up no replays."""
+
+    replays: list[Replay]
+    offset: int
+    names: dict[str, str] | None  # What each column is called in the simpler block, unless they all keep their names.
+
+    def name_of(self, column: str) -> str:
+        return column if self.names is None else self.names[column]
+
+
+def origin_of(block: MemoryMappedTable) -> Origin:
+    count = len(block.replays)
+    while count and _only_arranges(block.replays[count - 1]):
+        count -= 1
+    kept, offset, names = list(block.replays[:count]), 0, None
+    for replay in block.replays[count:]:
+        method, arguments, _ = replay
+        if method == "slice":
+            offset += int(arguments[0])
+        elif method == "select":
+            names = {name: name if names is None else names[name] for name in arguments[0]}
+        elif method in ("drop", "rename_columns") and names is None:
+            kept.append(replay)
+        elif method == "drop" and names is not None:
+            names = {name: source for name, source in names.items() if name not in arguments[0]}
+        elif method == "rename_columns" and names is not None:
+            names = dict(zip(arguments[0], names.values()))
+    return Origin(kept, offset, names)
+
+
+def _only_arranges(replay: Replay) -> bool:
+    method, arguments, options = replay
+    if method in ("select", "drop", "rename_columns") and not options:
+        return isinstance(arguments[0], list | tuple) and all(isinstance(name, str) for name in arguments[0])
+    return method in ("slice", "replace_schema_metadata")
+
+
+def join(columns: dict[str, list[Segment]], schema: pa.Schema) -> tuple[pa.Table, list[list[MemoryMappedTable]]]:
+    """The table, and the same as bands of rows with blocks side by side."""
+    origins: dict[int, Origin] = {}
+    bands = []
+    for band in bands_of(columns):
+        runs = groupby(band.items(), lambda item: (id(item[1].block), item[1].offset))
+        bands.append([_block(dict(run), origins) for _, run in runs])
+    sides = ([column for block in band for column in block.table.columns] for band in bands)
+    return pa.concat_tables(pa.Table.from_arrays(side, schema=schema) for side in sides), bands
+
+
+def bands_of(columns: dict[str, list[Segment]]) -> Iterator[dict[str, Segment]]:
+    """The columns, cut wherever a segment of any of them ends."""
+    ends = {end for segments in columns.values() for end in accumulate(segment.length for segment in segments)}
+    edges = sorted(ends | {0})
+    lengths = [stop - start for start, stop in zip(edges, edges[1:])] or [0]
+    return (dict(zip(columns, band)) for band in zip(*(_cut(segments, lengths) for segments in columns.values())))
+
+
+def _cut(segments: list[Segment], lengths: list[int]) -> Iterator[Segment]:
+    index = used = 0
+    for length in lengths:
+        while used + length > segments[index].length:
+            index, used = index + 1, 0
+        yield Segment(segments[index].block, segments[index].column, segments[index].offset + used, length)
+        used += length
+
+
+def _block(segments: dict[str, Segment], origins: dict[int, Origin]) -> MemoryMappedTable:
+    """For segments that are the same rows of one block."""
+    first, names = next(iter(segments.values())), [segment.column for segment in segments.values()]
+    if id(first.block) not in origins:
+        origins[id(first.block)] = origin_of(first.block)
+    origin = origins[id(first.block)]
+    replays: list[Replay] = [
+        *origin.replays,
+        ("select", (list(map(origin.name_of, names)),), {}),
+        ("slice", (origin.offset + first.offset, first.length), {}),
+        ("rename_columns", (list(segments),), {}),
+        _NO_METADATA,
+    ]
+    rows = first.block.table.select(names).slice(first.offset, first.length)
+    return MemoryMappedTable(rows.rename_columns(list(segments)).replace_schema_metadata(), first.block.path, replays)
+
+
+def empty_block(path: str, schema: pa.Schema) -> MemoryMappedTable:
+    """No rows of a file, with all the columns of a schema. Bands are joined in the order of the first one's columns."""
+    batch = pa.record_batch([pa.nulls(0, field.type) for field in schema], schema=schema.remove_metadata())
+    return MemoryMappedTable(pa.Table.from_batches([batch]), path, [("from_batches", ([batch],), {})])

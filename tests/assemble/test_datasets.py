@@ -1,0 +1,76 @@
+"""A result is an ordinary dataset, however its columns lie."""
+
+import pickle
+
+import pyarrow as pa
+import pytest
+from datasets import Dataset, concatenate_datasets
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import numbers, on_disk, tiny_windows
+
+from dscache import cached_filter, cached_map
+from dscache.assemble import sharing
+from dscache.tables import hf
+
+
+def measure(row):
+    return {"size": len(row["text"])}
+
+
+def test_select_columns_keeps_its_order_through_a_pickle_and_a_concatenation(tmp_path):
+    chosen = cached_map(on_disk(numbers(3), tmp_path), measure).select_columns(["size", "text"])
+    for found in (pickle.loads(pickle.dumps(chosen)), concatenate_datasets([chosen, chosen])):
+        assert found.column_names == ["size", "text"] and found[0] == {"size": 5, "text": "row 0"}
+
+
+@pytest.mark.parametrize("kind", [pa.string_view(), pa.list_(pa.string_view()), pa.struct({"a": pa.string_view()})])
+def test_string_views_pass_a_shuffle_and_a_filter(kind):
+    wrap = (lambda text: [text]) if pa.types.is_list(kind) else (lambda text: {"a": text}) if kind.num_fields else str
+    data = Dataset(pa.table({"text": pa.array([wrap("x" * 5 * n) for n in range(6)], kind), "n": range(6)}))
+    mixed = data.shuffle(seed=1)
+    assert cached_filter(data, lambda row: row["n"] % 2).to_list() == data.to_list()[1::2]
+    assert cached_map(mixed, measure).to_list() == [{**row, **measure(row)} for row in mixed]
+
+
+def test_a_chain_of_steps_piles_up_nothing(tmp_path):
+    data, sizes = on_disk(numbers(40), tmp_path), []
+    for step in range(8):
+        data = cached_map(data.select(range(1, len(data))), lambda row: {"n": row["n"] + 1})
+        data = data.rename_column("text", "words").rename_column("words", "text") if step % 2 else data
+        sizes.append(max(len(block.replays) for band in hf.blocks_of(data) for block in band))
+    assert sizes[-2:] == sizes[2:4]
+    assert pickle.loads(pickle.dumps(data))[0] == {"n": 16, "text": "row 8"}
+
+
+def test_many_small_appends_leave_a_hit_few_files_to_open(tmp_path):
+    data = on_disk(numbers(40), tmp_path)
+    for appends in range(1, 18):
+        result = cached_map(data.select(range(2 * appends)), measure)
+    assert len({file["filename"] for file in result.cache_files}) == 1 + 3  # The input, two eights and one more.
+    assert result["size"][:] == [len(text) for text in data["text"][:34]]
+
+
+VALUES = st.lists(st.sampled_from([None, [], [1], [2.5]]), min_size=1, max_size=12)
+
+
+@settings(max_examples=15)
+@given(VALUES, st.data())
+def test_windows_make_no_difference_to_a_result(tmp_path_factory, values, data):
+    def look_up(row):
+        return {"value": values[row["n"]], **({"text": "odd"} if row["n"] % 3 == 1 else {})}
+
+    folder = tmp_path_factory.mktemp("windows")
+    source = on_disk(numbers(len(values)).add_column("wide", ["x" * 200] * len(values)), folder)
+    rows = data.draw(st.lists(st.integers(0, len(values) - 1), min_size=1, max_size=15))
+    found = []
+    for name in ("whole", "windows"):
+        with pytest.MonkeyPatch.context() as patch:
+            if name == "windows":
+                tiny_windows(patch)
+                patch.setattr(sharing, "SHARE_BYTES", 0)
+                patch.setattr(sharing, "SHARE_ROW_BYTES", 0)
+            both = [cached_map(view, look_up, cache_dir=folder / name) for view in (source, source.select(rows))]
+            found.append([(result.features, result.to_list()) for result in both])
+    assert found[0] == found[1]
+    assert [row["value"] for row in found[1][1][1]] == [values[row] for row in rows]
