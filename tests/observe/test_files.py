@@ -7,6 +7,7 @@ import shutil
 from pathlib import Path
 from unittest import mock
 
+import datasets
 import pytest
 from support import last, numbers, picture
 
@@ -150,6 +151,12 @@ def test_a_file_that_a_library_tests_for_and_then_overwrites_is_no_input(code):
     cached_map(numbers(3), draw)
     cached_map(numbers(3), draw)
     assert last().status == "hit"
+
+
+def test_a_dataset_that_the_function_loads_counts_by_its_source(code, follows, monkeypatch):
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", code.folder / "built")
+    code.write("rows.jsonl", '{"n": 1}')
+    follows(lambda: datasets.Dataset.from_json("rows.jsonl")[0], lambda: code.write("rows.jsonl", '{"n": 22}'))
 
 
 def test_touched_files_are_read_once_and_not_on_every_hit(code, monkeypatch):

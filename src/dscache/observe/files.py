@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from dscache.code import origin
-from dscache.observe import reads, wrappers
+from dscache.observe import wrappers
 from dscache.observe.callers import Asker, Callers, package_of
 from dscache.observe.events import Handler, before, report
 from dscache.observe.recorder import Recorder
@@ -123,13 +123,14 @@ def _link_read(recorder: Recorder, callers: Callers, path: Any, *, dir_fd: int |
 
 
 def _folder_made(recorder: Recorder, callers: Callers, target: Any, *_: Any) -> None:
-    recorder.forget_absence(reads.name_of(os.fsdecode(target)))
+    if not os.path.lexists(target):
+        recorder.made_folder(os.fsdecode(target))
     if any(package_of(frame) == "tempfile" for frame in callers.frames[:2]):
         recorder.add_scratch(os.fsdecode(target))
 
 
 def _renamed(recorder: Recorder, _: Callers, old: Any, new: Any, *__: Any) -> None:
-    recorder.read("file", os.fsdecode(old))
+    recorder.moved_away(os.fsdecode(old))
     recorder.made(os.fsdecode(new))
 
 

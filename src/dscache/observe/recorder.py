@@ -22,6 +22,7 @@ class Recorder:
         self._folder = os.getcwd()
         self._knows_folder = False
         self._scratch: set[str] = set()
+        self._new_folders: set[str] = set()
         self._guesses: dict[str, list[Read]] = {}
 
     def successor(self) -> Recorder:
@@ -67,6 +68,20 @@ class Recorder:
         if not self.forget_absence(name):
             self.add_scratch(path)
         self.reads.append(Read("written", name, ""))
+
+    def made_folder(self, path: str) -> None:
+        """It is no scratch, since it may be a cache that a later run finds filled."""
+        name = reads.name_of(self._findable(path))
+        self.forget_absence(name)
+        self._new_folders.add(name)
+
+    def moved_away(self, path: str) -> None:
+        """What is moved goes into its new place, unless it is a folder in which the function staged its own files."""
+        name = reads.name_of(self._findable(path))
+        if name in self._new_folders:
+            self._withdraw([read for read in self.reads if f"{read.name}/".startswith(f"{name}/")], len(self.reads))
+        else:
+            self.read("file", path)
 
     def appended_to(self, path: str) -> None:
         self.reads.append(Read("written", reads.name_of(self._findable(path)), ""))
