@@ -73,4 +73,4 @@ def _file(file: Any) -> Any:
 
 def _by_dill(obj: Any) -> Any:
     """As stock `datasets` sends it. Only for what holds none of the user's code, which dill would send by name."""
-    return dill.loads, (dill.dumps(obj),)
+    return dill.loads, (dill.dumps(obj, fmode=dill.CONTENTS_FMODE),)  # That mode keeps the place in a file.
