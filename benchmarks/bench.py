@@ -17,7 +17,7 @@ from pathlib import Path
 import datasets
 import numpy as np
 import pyarrow as pa
-from common import Peak, corpus, light, on_disk, scratch, timed
+from common import HEADER, Peak, cold, corpus, light, on_disk, race, scratch, timed
 from datasets import Dataset, Image, concatenate_datasets
 from datasets.fingerprint import Hasher
 
@@ -31,26 +31,6 @@ BENCHMARKS = {}
 def benchmark(function):
     BENCHMARKS[function.__name__] = function
     return function
-
-
-def race(work, target, sides, tries=3):
-    """`sides` maps names to functions of a new folder. The first is dscache, the second what it is compared with."""
-    best = dict.fromkeys(sides, float("inf"))
-    for _ in range(tries):
-        for name, side in sides.items():
-            with scratch() as folder:
-                best[name] = min(best[name], timed(side, folder))
-    ours, theirs, *_ = best.values()
-    limits = "; ".join(f"{name} {theirs / seconds:.1f}x" for name, seconds in list(best.items())[2:])
-    print(f"| {work} | {theirs:.3g} s | {ours:.3g} s | {theirs / ours:.2f}x | {target} | {limits} |", flush=True)
-
-
-def cold(data, function, method="map", **options):
-    ours = dscache.cached_map if method == "map" else dscache.cached_filter
-    return {
-        "dscache": lambda folder: ours(data, function, cache_dir=folder, **options),
-        "stock": lambda folder: getattr(data, method)(function, cache_file_name=f"{folder}/stock.arrow", **options),
-    }
 
 
 def light_batch(batch):
@@ -270,6 +250,6 @@ if __name__ == "__main__":
             os.environ["DSCACHE_DIR"] = f"{home}/cache"
             BENCHMARKS[sys.argv[1]](home)
     else:
-        print("| Work | Stock | dscache | Speed-up | Target | Limit |\n|---|---|---|---|---|---|", flush=True)
+        print(HEADER, flush=True)
         for name in sys.argv[1:] or BENCHMARKS:  # A process each, so that none pays for another's imports.
             subprocess.run([sys.executable, __file__, name], check=True)

@@ -7,13 +7,18 @@ import time
 from pathlib import Path
 from pydoc_data.topics import topics
 
+import numpy as np
 import pyarrow as pa
 from datasets import Dataset
+
+import dscache
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support import Peak, bytes_in, on_disk
 
-__all__ = ["Peak", "bytes_in", "corpus", "light", "on_disk", "scratch", "timed"]
+__all__ = ["Peak", "bytes_in", "on_disk"]
+
+HEADER = "| Work | Stock | dscache | Speed-up | Target | Limit |\n|---|---|---|---|---|---|"
 
 
 def corpus(rows, start=0):
@@ -26,6 +31,14 @@ def corpus(rows, start=0):
         "label": [n % 4 for n in numbers],
     }
     return Dataset(pa.table(columns), fingerprint=f"corpus-{start}-{rows}")
+
+
+def passages(rows, words=40):
+    """Runs of that many words from Python's reference manual, beside an id."""
+    every = " ".join(topics.values()).split()
+    starts = np.random.default_rng(0).integers(0, len(every) - words, rows).tolist()
+    columns = {"id": range(rows), "text": [" ".join(every[start : start + words]) for start in starts]}
+    return Dataset(pa.table(columns), fingerprint=f"passages-{rows}")
 
 
 def light(row):
@@ -41,3 +54,23 @@ def timed(function, *arguments):
     started = time.perf_counter()
     function(*arguments)
     return time.perf_counter() - started
+
+
+def race(work, target, sides, tries=3):
+    """`sides` maps names to functions of a new folder. The first is dscache, the second what it is compared with."""
+    best = dict.fromkeys(sides, float("inf"))
+    for _ in range(tries):
+        for name, side in sides.items():
+            with scratch() as folder:
+                best[name] = min(best[name], timed(side, folder))
+    ours, theirs, *_ = best.values()
+    limits = "; ".join(f"{name} {theirs / seconds:.1f}x" for name, seconds in list(best.items())[2:])
+    print(f"| {work} | {theirs:.3g} s | {ours:.3g} s | {theirs / ours:.2f}x | {target} | {limits} |", flush=True)
+
+
+def cold(data, function, method="map", **options):
+    ours = dscache.cached_map if method == "map" else dscache.cached_filter
+    return {
+        "dscache": lambda folder: ours(data, function, cache_dir=folder, **options),
+        "stock": lambda folder: getattr(data, method)(function, cache_file_name=f"{folder}/stock.arrow", **options),
+    }

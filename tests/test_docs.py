@@ -17,6 +17,10 @@ from support import free_port, lab_flags, listens, wait_for
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+TUTORIALS = [
+    pytest.param(path, id=path.stem, marks=[pytest.mark.slow] if "embedding" in path.stem else [])
+    for path in sorted(ROOT.glob("notebooks/*.ipynb"))
+]
 BIN = "Scripts" if os.name == "nt" else "bin"
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 TIMES = re.compile(r"(, saved| in) [\d.]+ (ms|s)\b")
@@ -67,8 +71,10 @@ def test_every_link_leads_somewhere(page):
 
 
 @pytest.mark.once
-@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", TUTORIALS)
 def test_a_tutorial_gives_the_verdicts_that_it_was_saved_with(path):
+    if "embedding" in path.stem:
+        pytest.importorskip("torch")
     runner = runpy.run_path(ROOT / "notebooks/run.py")
 
     def story(notebook):
@@ -154,4 +160,4 @@ def test_make_lab_serves_the_tutorials(clone, tmp_path):
             listing = json.load(direct.open(f"http://127.0.0.1:{port}/api/contents?token=test"))["content"]
         finally:
             server.terminate()
-    assert sum(item["type"] == "notebook" for item in listing) == 4
+    assert sum(item["type"] == "notebook" for item in listing) == 5
