@@ -3,21 +3,27 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
-
-_thread = threading.local()
 
 
-@contextmanager
-def unobserved() -> Iterator[None]:
-    """The garbage collector may bring us here while a context variable is being set, so this must not set one."""
-    before, _thread.muted = is_muted(), True
-    try:
-        yield
-    finally:
-        _thread.muted = before
+class _Thread(threading.local):
+    is_muted = False
+
+
+_thread = _Thread()
+
+
+class unobserved:
+    """A context in which this thread's reads are not seen. It is a class because it is entered for every read.
+
+    The garbage collector may bring us here while a context variable is being set, so this must not set one.
+    """
+
+    def __enter__(self) -> None:
+        self._before, _thread.is_muted = _thread.is_muted, True
+
+    def __exit__(self, *_: object) -> None:
+        _thread.is_muted = self._before
 
 
 def is_muted() -> bool:
-    return getattr(_thread, "muted", False)
+    return _thread.is_muted

@@ -181,6 +181,12 @@ def test_a_read_from_another_machine_holds_by_content(code):
     assert (read.name, holds(read)) == ("<project>/a.txt", True)
 
 
+def test_a_pattern_that_was_stored_as_a_missing_file_does_not_hold_if_it_matches(code, monkeypatch):
+    monkeypatch.setenv("HOME", str(code.write("parts/a.csv", "").parent))
+    names = ("parts/*.csv", "~/a.csv", "parts/*.json", "~/b.csv")
+    assert [holds(Read("file", name, "missing")) for name in names] == [False, False, True, True]
+
+
 def test_a_kind_of_read_from_a_later_version_never_holds(code):
     assert not holds(Read("colour", "a.txt", "missing"))
 

@@ -1,4 +1,5 @@
 import functools
+import multiprocessing
 import os
 import sys
 import zlib
@@ -176,6 +177,28 @@ def test_a_reader_that_the_user_holds_is_seen_and_given_back(code, holder, use):
     with observe() as reads:
         read()
     assert "file" not in [read.kind for read in reads]
+
+
+@pytest.mark.parametrize("method", [None, "fork", pytest.param("spawn", marks=pytest.mark.slow)])
+def test_a_step_follows_a_reader_in_a_table_of_readers_also_in_workers(code, monkeypatch, method):
+    def step():
+        rows = cached_map(numbers(2), module.read, num_proc=1 if method else None)
+        return rows["a"][0], last().status, last().notes
+
+    if method and method not in multiprocessing.get_all_start_methods():
+        pytest.skip(f"this system cannot {method}")
+    monkeypatch.setenv("DSCACHE_START_METHOD", method or "spawn")
+    module = code.load("""
+        from pyarrow.csv import read_csv
+        READERS = {"csv": read_csv}
+        def read(row, kind="csv"):
+            return READERS[kind]("my data/a.csv").to_pylist()[0]
+    """)
+    write_tables(1)
+    assert [step(), step()] == [(1, "miss", ()), (1, "hit", ())]
+    write_tables(2)
+    assert step() == (2, "miss", ())
+    assert module.READERS["csv"] is module.read_csv is pa.csv.read_csv
 
 
 @pytest.fixture

@@ -43,9 +43,10 @@ def test_a_variable_in_a_shell_line_counts(follows, monkeypatch):
     follows(lambda: subprocess.getoutput("echo $BIRD"), lambda: monkeypatch.setenv("BIRD", "swan"))
 
 
-def test_installed_programs_and_the_working_folder_do_not_count(code):
+def test_installed_programs_the_working_folder_and_quoted_patterns_do_not_count(code):
     with observe() as reads:
         subprocess.run(["ls", ".", "..", "/"], capture_output=True)
+        subprocess.getoutput("echo 'select * from t' \\*")
     assert reads == []
 
 

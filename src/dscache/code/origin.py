@@ -157,8 +157,14 @@ def project_root() -> str:
     if _adopted_root:
         return _adopted_root[0]
     script = getattr(sys.modules.get("__main__"), "__file__", None)
-    is_script = isinstance(script, str) and script.endswith(".py") and is_user_file(script)
-    return _root_of(os.path.dirname(os.path.abspath(str(script))) if is_script else os.getcwd())
+    if isinstance(script, str) and script.endswith(".py") and is_user_file(script):
+        return _root_around(script if os.path.isabs(script) else os.path.abspath(script))
+    return _root_of(os.getcwd())
+
+
+@lru_cache(maxsize=64)
+def _root_around(script: str) -> str:
+    return _root_of(os.path.dirname(os.path.normpath(script)))
 
 
 def adopt_root(root: str) -> None:

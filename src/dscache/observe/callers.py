@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
 from types import FrameType
 from typing import NamedTuple
 
@@ -44,28 +43,25 @@ class Asker(NamedTuple):
         return package_of(self.frame) if self.frame else ""
 
 
-@dataclass(frozen=True)
-class Callers:
+class Callers(NamedTuple):
     """The stack, from the inside out, up to where dscache called the function or else to the start of the thread."""
 
     frames: list[FrameType]
     is_under_dscache: bool
+    are_importing: bool
 
     @classmethod
     def starting_at(cls, frame: FrameType | None) -> Callers:
-        frames = []
+        frames, are_importing = [], False
         while frame is not None:
-            filename = frame.f_code.co_filename
-            if not filename.startswith(origin.OWN):
+            code = frame.f_code
+            if not code.co_filename.startswith(origin.OWN):
                 frames.append(frame)
-            elif not filename.startswith(_WRAPPERS):
+                are_importing = are_importing or code.co_name == "_find_and_load"
+            elif not code.co_filename.startswith(_WRAPPERS):
                 break
             frame = frame.f_back
-        return cls(frames, frame is not None)
-
-    @property
-    def are_importing(self) -> bool:
-        return any(frame.f_code.co_name == "_find_and_load" for frame in self.frames)
+        return cls(frames, frame is not None, are_importing)
 
     @property
     def are_bystanders(self) -> bool:

@@ -19,6 +19,7 @@ from dscache.observe.wrappers import Function
 
 _QUOTED = r"""'((?:[^']|'')*)'|"([^"]*)\""""
 _ATTACH = re.compile(rf"(?is)(?:\s|--[^\n]*\n)*attach\b\s*(?:database\b\s*)?(?:(?:{_QUOTED})\s*as\b)?")
+_INDIRECT_PATH = re.compile(r"(~/|file:).*|.*/\*.*|.*\*.*\.\w+")  # Other texts that name no file are data.
 _DUCKDB_QUERIES = ("execute", "from_query", "query", "sql")
 
 
@@ -75,7 +76,7 @@ def _duckdb_queried(recorder: Recorder, _: Callers, /, *args: Any, **kwargs: Any
     for text in map(str, texts):
         if re.search(rf"(?i)\bto\s+'{re.escape(text)}'", " ".join(queries)):
             recorder.made(text)
-        elif re.search(r"\.[A-Za-z]\w{1,9}$|/\*", text):
+        elif os.path.isfile(text) or _INDIRECT_PATH.fullmatch(text):
             native.note_path(recorder, text)
 
 

@@ -32,8 +32,7 @@ def _watch_statements(after_each: Callable[[], None], plain: Function) -> Functi
             return plain(name, *args, **kwargs)
         finally:
             after_each()
-            caller = sys._getframe(1).f_code if sys._getframe().f_back else None
-            if caller and _imports_by_name(caller):
+            if (caller := sys._getframe().f_back) and _imports_by_name(caller.f_code):
                 report(_imported, name)
 
     return imported

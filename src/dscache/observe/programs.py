@@ -26,6 +26,7 @@ from dscache.observe.wrappers import Function
 
 _SEPARATORS = re.compile(r"""[\s"'=,;|<>&()@]+|:(?!\\)""")  # As in `--input=a.txt`, `@list.txt` and `sh -c "wc <a"`.
 _QUOTING = re.compile(r"""["'\\]""")
+_IN_QUOTES = re.compile(r"""'[^']*'|"[^"]*"|\\.""")
 _VARIABLES = re.compile(r"\$\{?([A-Za-z_]\w*)")
 # Installed programs do not count, since they differ between machines that should share results.
 _INSTALLED = (
@@ -52,16 +53,28 @@ def _starting(recorder: Recorder, callers: Callers, named: list[_Named], command
         return
     is_line = isinstance(command, str | bytes | os.PathLike)
     arguments = [os.fsdecode(argument) for argument in ([command] if is_line else command)]
-    for name in _VARIABLES.findall(arguments[0]) if is_line else ():
-        settings.note_variable(recorder, name)
+    folder = os.fsdecode(folder or "")
+    if is_line:
+        _note_expansions(recorder, arguments[0], folder)
     for word in dict.fromkeys(islice(_words(arguments), _MOST_WORDS)):
-        path = os.path.join(os.fsdecode(folder or ""), os.path.expanduser(os.path.expandvars(word)))
+        path = _path_for(word, folder)
         if not os.path.abspath(path).startswith(_INSTALLED):
             named.append(_Named(recorder, path, stamp := _stamp(path)))
             if stamp:
                 recorder.guess(path)
-            elif is_line and "*" in word:
-                recorder.read("glob", path)
+
+
+def _note_expansions(recorder: Recorder, line: str, folder: str) -> None:
+    """A shell fills in variables, and the patterns that stand outside quotes."""
+    for name in _VARIABLES.findall(line):
+        settings.note_variable(recorder, name)
+    for word in _SEPARATORS.split(_IN_QUOTES.sub(" ", line)):
+        if "*" in word and "://" not in word:
+            recorder.read("glob", _path_for(word, folder))
+
+
+def _path_for(word: str, folder: str) -> str:
+    return os.path.join(folder, os.path.expanduser(os.path.expandvars(word)))
 
 
 def _words(arguments: list[str]) -> Iterator[str]:

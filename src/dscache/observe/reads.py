@@ -112,7 +112,15 @@ def holds(read: Read) -> bool:
         status = status_of(path)
         if status and read.stamp == contents.stamp(status):
             return True
-        return _digest(read.kind, path, status) == read.digest
+        return _digest(read.kind, path, status) == read.digest and not _was_taken_literally(read, path)
+
+
+def _was_taken_literally(read: Read, path: str) -> bool:
+    """Version 0.1 stored a pattern or a path with `~` as a missing file, while a native reader found files by it."""
+    if (read.kind, read.digest) != ("file", MISSING):
+        return False
+    pattern = os.path.expanduser(read.name) if read.name.startswith("~") else path
+    return (pattern != path or "*" in read.name) and any(glob.iglob(pattern, recursive=True))
 
 
 def read_change(read: Read) -> Change:

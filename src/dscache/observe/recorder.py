@@ -34,7 +34,7 @@ class Recorder:
     def read(self, kind: str, target: str) -> Read | None:
         """Note what a path or name gives now, unless it does not count."""
         if reads.is_path(kind):
-            if not self._counts(target) or self._is_scratch(target):
+            if not self._counts(target) or (self._scratch and self._is_scratch(target)):
                 return None
             if self._knows_folder and target.startswith(os.path.join(self._folder, "")):
                 self._knows_folder = False
@@ -118,11 +118,9 @@ class Recorder:
 
     def _findable(self, path: str) -> str:
         """After the function has changed the working folder, a relative path would later mean another file."""
-        return path if os.getcwd() == self._folder else os.path.abspath(path)
+        return path if os.path.isabs(path) or os.getcwd() == self._folder else os.path.abspath(path)
 
     def _is_scratch(self, path: str) -> bool:
-        if not self._scratch:
-            return False
         path = os.path.abspath(path)
         while path not in self._scratch and path != os.path.dirname(path):
             path = os.path.dirname(path)
@@ -132,7 +130,7 @@ class Recorder:
         path = os.path.abspath(path)
         if (path.startswith(_SYSTEM) and not path.startswith("/dev/shm/")) or origin.is_installed(path):
             return False
-        return not any(_means(name, path) for name in self.ignore)
+        return not self.ignore or not any(_means(name, path) for name in self.ignore)
 
 
 def _means(name: str, path: str) -> bool:

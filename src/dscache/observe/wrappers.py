@@ -38,6 +38,12 @@ class StandIn:
         is_own = name not in ("__doc__", "__module__") and name in vars(StandIn)
         return object.__getattribute__(self, name) if is_own else getattr(self.__wrapped__, name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in StandIn.__slots__:
+            object.__setattr__(self, name, value)
+        else:
+            setattr(self.__wrapped__, name, value)
+
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         binds = instance is not None and hasattr(type(self.__wrapped__), "__get__")
         return MethodType(self, instance) if binds else self
