@@ -9,9 +9,10 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from fnmatch import filter as matching
 from functools import cache, partial
-from types import BuiltinFunctionType, FunctionType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 from urllib.request import url2pathname
 
@@ -150,10 +151,19 @@ def suspects(near_function: Iterable[Any]) -> list[tuple[str, Callable[[ModuleTy
     for found in near_function:
         if type(found) is FunctionType and origin.is_user_function(found):
             named.update(_library_attributes(found))
-        elif type(found) in (FunctionType, BuiltinFunctionType, _CACHED):
+        elif type(found) is _CACHED or "function" in type(found).__name__:  # Each compiler has a type of its own.
             module, name = str(getattr(found, "__module__", "")), str(getattr(found, "__name__", ""))
-            named.update([(module, name)] if type(found) is _CACHED or _READING_NAME.search(name) else [])
+            _import_public_module(module)
+            if type(found) is _CACHED or _READING_NAME.search(name):
+                named.add((module, name))
     return [(module, partial(_wrap_suspect, name)) for module, name in sorted(named)]
+
+
+def _import_public_module(private: str) -> None:
+    """A worker that unpickles a reader imports only the module that defines it, such as `pyarrow._csv`."""
+    if (public := private.replace("._", ".")) in READERS and public not in sys.modules:
+        with suppress(ImportError):
+            importlib.import_module(public)
 
 
 def _library_attributes(function: FunctionType) -> Iterator[tuple[str, str]]:
