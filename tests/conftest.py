@@ -26,8 +26,15 @@ def cache(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("cache")
     monkeypatch.setenv("DSCACHE_DIR", str(folder))
     monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path_factory.mktemp("datasets")))
-    for name in ("DSCACHE_DISABLE", "DSCACHE_MAX_SIZE", "DSCACHE_START_METHOD"):
+    for name in (
+        "DSCACHE_DISABLE",
+        "DSCACHE_MAX_SIZE",
+        "DSCACHE_START_METHOD",
+        "DSCACHE_REMOTE",
+        "DSCACHE_REMOTE_READ_ONLY",
+    ):
         monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("dscache.store.remote.setting._chosen", [])
     return folder
 
 

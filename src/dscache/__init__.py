@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from dscache.api.folder import from_folder
     from dscache.api.generate import from_generator
     from dscache.api.map import cached_filter, cached_map, explain
+    from dscache.api.remote import set_remote
     from dscache.api.reroute import disable, enable
     from dscache.api.save import save_to_disk
     from dscache.keys import fingerprint, register_hasher
@@ -39,6 +40,7 @@ __all__ = [
     "panel",
     "register_hasher",
     "save_to_disk",
+    "set_remote",
 ]
 
 _modules.patchers.append(_shell.autoreloaded_module)  # Also in a notebook that never loads the extension.
@@ -53,6 +55,7 @@ _HOMES = {
     "api.reroute": ("disable", "enable"),
     "api.folder": ("from_folder",),
     "api.generate": ("from_generator",),
+    "api.remote": ("set_remote",),
     "api.save": ("save_to_disk",),
 }
 

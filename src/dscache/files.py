@@ -58,10 +58,14 @@ def removed_after(path: Path) -> Iterator[Path]:
 
 
 def write_json(path: Path, value: object, *, sync: bool = True) -> None:
+    write_bytes(path, json.dumps(value).encode(), sync=sync)
+
+
+def write_bytes(path: Path, data: bytes, *, sync: bool = True) -> None:
     """Write to a temporary name, sync, rename. Pass `sync=False` for what can be worked out again."""
     with removed_after(temporary_in(path.parent)) as temporary:
         with open(temporary, "wb") as file:
-            file.write(json.dumps(value).encode())
+            file.write(data)
             if sync:
                 flush(file)
         os.replace(temporary, path)
@@ -70,8 +74,15 @@ def write_json(path: Path, value: object, *, sync: bool = True) -> None:
 def read_json(path: Path) -> dict[str, Any] | None:
     """The object in a JSON file, or None if the file is missing or holds anything else."""
     try:
-        value = json.loads(path.read_bytes())
-    except (OSError, ValueError):
+        return parse_json(path.read_bytes())
+    except OSError:
+        return None
+
+
+def parse_json(data: bytes) -> dict[str, Any] | None:
+    try:
+        value = json.loads(data)
+    except (ValueError, RecursionError):
         return None
     return value if isinstance(value, dict) else None
 
@@ -91,12 +102,19 @@ def modified(path: Path) -> float:
 
 
 def write_sealed(path: Path, body: dict[str, Any], *, sync: bool = True) -> None:
-    write_json(path, {"seal": digest_json(body), **body}, sync=sync)
+    write_json(path, seal(body), sync=sync)
 
 
 def read_sealed(path: Path) -> dict[str, Any] | None:
     """None if the file is missing or has been changed in any way."""
-    body = read_json(path)
+    return unseal(read_json(path))
+
+
+def seal(body: dict[str, Any]) -> dict[str, Any]:
+    return {"seal": digest_json(body), **body}
+
+
+def unseal(body: dict[str, Any] | None) -> dict[str, Any] | None:
     return body if body and body.pop("seal", None) == digest_json(body) else None
 
 

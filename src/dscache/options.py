@@ -155,4 +155,8 @@ def choose(name: str, value: object, choices: tuple[object, ...], also: tuple[ob
 
 
 def disabled() -> bool:
-    return os.environ.get("DSCACHE_DISABLE", "").strip().lower() not in ("", "0", "false", "no", "off")
+    return is_switched_on("DSCACHE_DISABLE")
+
+
+def is_switched_on(variable: str) -> bool:
+    return os.environ.get(variable, "").strip().lower() not in ("", "0", "false", "no", "off")

@@ -51,6 +51,7 @@ class Progress:
     failed: int = 0
     written: int = 0
     total_bytes: int | None = None
+    activity: str = ""  # What it does other than computing, such as a download.
     notes: list[str] = field(default_factory=list)
     started: float = field(default_factory=time.perf_counter)
 
@@ -72,6 +73,8 @@ class Progress:
         parts = [f"{seen:,} of {self.total:,} rows" if self.total is not None else f"{seen:,} rows"]
         if self.failed:
             parts.append(f"{self.failed:,} failed")
+        if self.activity:
+            return ", ".join([*parts, self.activity])
         if self.written:
             parts += [size(self.written), f"{size(self.written / seconds)}/s"]
         elif self.done:
@@ -92,6 +95,14 @@ class Progress:
             self.notes.append(text)
             if urgent:
                 self._show()
+
+    def revise_note(self, old: str, new: str, *, urgent: bool = False) -> str:
+        """Put one note in the place of another, and return it. Either may be empty."""
+        if old in self.notes:
+            self.notes[:] = filter(None, (new if note == old else note for note in self.notes))
+        elif new:
+            self.note(new, urgent=urgent)
+        return new
 
     def _show(self) -> None:
         self._shown = time.perf_counter()

@@ -18,7 +18,7 @@ PAGE = 1000
 
 def page(row):
     called()
-    if switched("down") and row["n"] == 5:
+    if row["n"] == 5 and switched("down"):
         raise ConnectionError
     return {"page": os.urandom(PAGE)}
 

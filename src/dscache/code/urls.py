@@ -10,6 +10,21 @@ from urllib.parse import parse_qsl, unquote
 from dscache.code.secrets import is_secret_name
 
 _LOGIN = re.compile(r"(?<=://)([^/:@]*:.*|[^/]*)@")  # A secret key may hold a slash.
+_SCHEME = re.compile(r"[A-Za-z][\w+.-]+:[/:]")  # One letter is a drive.
+
+
+def as_url(place: str) -> str | None:
+    """None for a path. A URL that has been through `Path` has lost a slash, and gets it back."""
+    if not _SCHEME.match(place):
+        return None
+    return place if "://" in place else place.replace(":/", "://", 1)
+
+
+def login_of(url: str) -> tuple[str, str] | None:
+    """The user and the password."""
+    found = _LOGIN.search(url.partition("?")[0])
+    user, _, password = found[1].partition(":") if found else ("", "", "")
+    return (unquote(user), unquote(password)) if password else None
 
 
 def shown_url(url: str) -> str:

@@ -42,6 +42,7 @@ def known_names(records: Iterable[Record]) -> list[str]:
     return sorted({*names.values(), *(step.label for step in names)})
 
 
-def unknown(name: str, records: Iterable[Record]) -> BadValue:
-    hint = suggest(name, known_names(records)) or " `dscache ls` lists the steps."
-    return BadValue(f"The cache has no step {name!r}.{hint}")
+def unknown(name: str, records: Iterable[Record], place: str = "cache") -> BadValue:
+    command = "dscache ls" if place == "cache" else "dscache ls --remote"
+    hint = suggest(name, known_names(records)) or f" `{command}` lists the steps."
+    return BadValue(f"The {place} has no step {name!r}.{hint}")

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from dscache.commands import remote
 from dscache.commands.answers import Answer
 from dscache.commands.listing import ls
 from dscache.commands.removal import gc, rm
@@ -20,24 +21,31 @@ Command = Callable[[Cache, argparse.Namespace], Answer]
 
 
 def add_commands(subparsers: Any) -> None:
-    def add(name: str, run: Command, summary: str) -> argparse.ArgumentParser:
+    def add(name: str, run: Command, summary: str, on_remote: Command | None = None) -> argparse.ArgumentParser:
         parser: argparse.ArgumentParser = subparsers.add_parser(name, help=summary, description=summary)
         parser.add_argument("--json", action="store_true", help="print JSON")
         parser.add_argument("--cache-dir", metavar="DIR", help="the cache folder (default: DSCACHE_DIR)")
+        if on_remote:
+            parser.add_argument(
+                "--remote", action="store_const", dest="run", const=on_remote, help="work on the remote"
+            )
         parser.set_defaults(run=run)
         return parser
 
-    add("ls", ls, "list the steps in the cache")
+    add("ls", ls, "list the steps in the cache", remote.ls)
     add("why", why, "show why a step last computed").add_argument("step", nargs="?", help="default: the latest")
-    add("verify", verify, "check every file against its checksum")
-    remove = add("rm", rm, "remove a step's results")
+    add("verify", verify, "check every file against its checksum", remote.verify)
+    remove = add("rm", rm, "remove a step's results", remote.rm)
     remove.add_argument("step", help="a step's name, or a version as ls shows it")
-    collect = add("gc", gc, "remove debris, and old results if asked")
+    collect = add("gc", gc, "remove debris, and old results if asked", remote.gc)
     collect.add_argument("--max-size", metavar="SIZE", nargs="+", help="as in 20GB; least recently used go first")
     collect.add_argument("--older-than", metavar="AGE", nargs="+", help="as in 30d, since last use")
     collect.add_argument("--keep", metavar="N", type=int, help="versions to keep of each step")
     for parser in (remove, collect):
         parser.add_argument("--dry-run", action="store_true", help="only say what would go")
+        parser.add_argument("--yes", action="store_true", help="with --remote: go beyond a preview")
+    for name, run, way in (("push", remote.push, "to"), ("pull", remote.pull, "from")):
+        add(name, run, f"copy results {way} the remote").add_argument("step", nargs="?", help="default: all")
 
 
 def answer(arguments: argparse.Namespace) -> Answer:

@@ -56,13 +56,13 @@ def limits(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def clean_up(cache: Cache, *, dry_run: bool, among: Among = None, **limits: Any) -> Answer:
     entries = inventory.entries(cache)
-    return _describe(cleanup.collect(cache, **limits, among=among, dry_run=dry_run), entries, dry_run)
+    return describe(cleanup.collect(cache, **limits, among=among, dry_run=dry_run), entries, dry_run)
 
 
 def remove_versions(cache: Cache, keys: Collection[str], *, dry_run: bool, among: Among = None) -> Answer:
     entries = inventory.entries(cache)
     chosen = [entry for entry in _allowed(entries, among) if entry.version.key in keys]
-    return _describe(cleanup.remove(cache, chosen, dry_run=dry_run), entries, dry_run)
+    return describe(cleanup.remove(cache, chosen, dry_run=dry_run), entries, dry_run)
 
 
 def remove_steps(cache: Cache, steps: Collection[StepName], *, dry_run: bool, among: Among = None) -> Answer:
@@ -71,7 +71,7 @@ def remove_steps(cache: Cache, steps: Collection[StepName], *, dry_run: bool, am
     used = [entry for entry in _allowed(entries, among) if any(record.step in steps for record in entry.records)]
     own = [entry for entry in used if all(record.step in steps for record in entry.records)]
     shared = [entry for entry in used if entry not in own]
-    answer = _describe(cleanup.remove(cache, own, dry_run=dry_run), entries, dry_run)
+    answer = describe(cleanup.remove(cache, own, dry_run=dry_run), entries, dry_run)
     unlisted = [record for entry in shared for record in entry.records if record.step in steps]
     if not dry_run:
         cleanup.forget(cache, unlisted)
@@ -99,7 +99,7 @@ def titles(entries: Sequence[Entry]) -> dict[StepName, str]:
     return {step: one_line(name if step.is_here else f"{name} in {step.project}") for step, name in short.items()}
 
 
-def _describe(sweep: cleanup.Sweep, entries: Sequence[Entry], dry_run: bool) -> Answer:
+def describe(sweep: cleanup.Sweep, entries: Sequence[Entry], dry_run: bool) -> Answer:
     """Each version that goes is named with every step that uses it."""
     known = titles([*entries, *sweep.removed, *sweep.in_use])
 

@@ -111,6 +111,9 @@ def line_parser() -> Parser:
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND")
     for name, summary in NOTEBOOK_COMMANDS.items():
         subparsers.add_parser(name, help=summary)
+    remote = subparsers.add_parser("remote", help="keep a copy of the cache at a URL or a path")
+    remote.add_argument("url", nargs="?", help="an fsspec URL, a path, or off (default: show the remote)")
+    remote.add_argument("--read-only", action="store_true", help="use it, and write nothing to it")
     add_commands(subparsers)
     parser.commands = dict(subparsers.choices)
     return parser

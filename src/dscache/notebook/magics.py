@@ -22,8 +22,10 @@ from dscache.notebook import edits, flags, hook, shell, verdict
 from dscache.notebook.body import Body
 from dscache.notebook.pipeline import Pipeline
 from dscache.options import disabled
+from dscache.report import one_line
 from dscache.store.cache import Cache
 from dscache.store.history import records
+from dscache.store.remote import setting
 
 _MAGIC_CALL = "get_ipython().run_cell_magic('cached_map', "
 _STEPS = ("map", "filter", "from_generator", "cached_map", "cached_filter")
@@ -95,6 +97,8 @@ class DscacheMagics(Magics):  # type: ignore[misc]
         arguments = parser.read(line or "--help")
         if arguments and arguments.command in flags.NOTEBOOK_COMMANDS:
             getattr(self, f"_{arguments.command}")()
+        elif arguments and arguments.command == "remote":
+            self._remote(arguments.url, read_only=arguments.read_only)
         elif arguments and arguments.command:
             found = answer(arguments)
             progress.notify()
@@ -104,6 +108,16 @@ class DscacheMagics(Magics):  # type: ignore[misc]
                 display({"text/plain": found.text, "text/html": str(found.html)}, raw=True)
             else:
                 print(found.text)
+
+    def _remote(self, url: str | None, *, read_only: bool) -> None:
+        if url is not None:
+            dscache.set_remote(None if url.lower() in ("off", "none") else url, read_only=read_only)
+        elif read_only:
+            raise flags.BadFlag("%dscache remote: --read-only goes with a URL.")
+        if remote := setting.current():
+            print(one_line(f"The remote is {remote}{', read-only' if remote.read_only else ''}."))
+        else:
+            print("There is no remote. `%dscache remote URL` sets one.")
 
     def _panel(self) -> None:
         if shell.has_front_end(self.shell):

@@ -14,6 +14,7 @@ from dscache.plan import Plan, match
 from dscache.report import duration, plural
 from dscache.run.batch_rows import as_rows
 from dscache.run.context import Context
+from dscache.run.remote import earlier_chunks
 from dscache.run.stored import usable_chunks
 from dscache.run.trials import Trial, difference, outputs, produced, trial
 from dscache.sources.spans import Spans
@@ -47,9 +48,9 @@ class Earlier:
         return [chunk.with_facts({ACCEPTED: dump_acceptance(acceptance)}) for chunk in self.chunks]
 
 
-def _earlier(context: Context, key: str) -> Earlier | None:
-    version, step, today = context.version.cache.version(key), context.step, context.capture.recipe
-    chunks = usable_chunks(context, version)
+def _earlier(context: Context, key: str, *, to_use: bool = False) -> Earlier | None:
+    chunks = earlier_chunks(context, key, to_use=to_use)
+    version, step, today = context.exchange.known(key), context.step, context.capture.recipe
     if not chunks or version.state() or not (stored := version.recipe()):
         return None
     recipe = keys.Recipe.from_json(stored)
@@ -104,8 +105,10 @@ def accepted_versions(context: Context) -> list[Earlier]:
     if not tokens:
         return []
     known = [*(record.key for record in context.past.records), *(version.key for version in today.cache.versions())]
+    if not tokens <= {token_of(key, today.key) for key in known}:
+        known += context.exchange.keys()
     chosen = [key for key in dict.fromkeys(known) if token_of(key, today.key) in tokens]
-    found = [earlier for key in chosen if (earlier := _earlier(context, key))]
+    found = [earlier for key in chosen if (earlier := _earlier(context, key, to_use=True))]
     if not found and not any(ACCEPTED in chunk.facts for chunk in usable_chunks(context, today)):
         context.note(
             f"--accept {' '.join(sorted(tokens))} does nothing here: it stands for another change, or the version "

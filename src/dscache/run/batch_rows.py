@@ -10,6 +10,7 @@ from dscache.keys import Recipe
 from dscache.plan import Plan, match
 from dscache.report import duration, plural
 from dscache.run.context import Context
+from dscache.run.remote import earlier_chunks
 from dscache.run.stored import usable_chunks
 from dscache.sources.spans import Spans
 from dscache.step import MapStep
@@ -32,7 +33,7 @@ def as_rows(step: MapStep, chunks: list[Chunk]) -> list[Chunk]:
 
 def _is_in_place(chunk: Chunk, row_index: str | None) -> bool:
     """Whether, in each batch with as many outputs as rows, the column `row_index` counts up from 0."""
-    if row_index is None:
+    if row_index is None or not chunk.has_outputs:  # An outline is only counted, and checked when it is used.
         return True
     shapes = map(Shape.from_json, chunk.legend["shapes"].values())
     variants = {key.variant for shape in shapes for key in shape.keys if key.name == row_index}
@@ -54,7 +55,7 @@ def from_batches(context: Context) -> list[Chunk]:
     chunks = []
     for size in sorted(sizes):
         plain = replace(step, options=replace(step.options, per_row=False, row_index=None, batch_size=size))
-        chunks += usable_chunks(context, context.version.cache.version(plain.describe().recipe.key))
+        chunks += earlier_chunks(context, plain.describe().recipe.key, to_use=True)
     return as_rows(step, chunks)
 
 

@@ -42,7 +42,7 @@ def compute(context: Context, plan: Plan, writer: Writer | None = None) -> Outco
     verdicts.record(context, verdicts.stopped_report(context, why))  # What is found if this process is killed.
     monitor = Monitor(context)
     try:
-        with _blaming_the_loop(context):
+        with context.exchange.uploading(context.past.name), _blaming_the_loop(context):
             finished = monitor.execute(plan, writer or Writer(context.version))
         if finished.is_empty:
             monitor.limit.refuse_all_failed(monitor.failures())

@@ -9,11 +9,13 @@ from typing import Any
 from dscache import scope
 from dscache.keys import Capture
 from dscache.progress import Progress
+from dscache.run.exchange import Exchange
 from dscache.run.reasons import Past
 from dscache.step import MapStep, Step
 from dscache.step.recipe import function_name
 from dscache.store import leases
 from dscache.store.cache import Cache, Version
+from dscache.store.remote import setting
 
 _ARGUMENTS = ("with_split", "with_indices", "with_rank")
 
@@ -25,6 +27,7 @@ class Context:
     version: Version
     past: Past
     progress: Progress
+    exchange: Exchange
     read_only: bool = False  # Nothing is written, and nothing is shown.
 
     def note(self, text: str, *, urgent: bool = False) -> None:
@@ -50,13 +53,19 @@ def describe(step: Step, cache: Cache, progress: Progress, *, read_only: bool = 
     capture = step.describe()
     scope.check_ignored(capture.unmatched)
     version = cache.version(capture.recipe.key)
-    if isinstance(step, MapStep) and step.per_row and version.state():  # It runs as a plain loop over batches would.
-        step = replace(step, options=replace(step.options, row_index=None), whole_batches=True)
-    past = Past.of(step, progress.name, capture.recipe, version)
+    step, exchange = allowing_for_state(step, version), Exchange(setting.current(), version, progress, read_only)
+    past = Past.of(step, progress.name, capture.recipe, version, exchange)
     progress.notes += [*step.options.notes, *capture.notes]
     if past.own and past.own.fingerprints and past.own.fingerprints == step.source.fingerprints:
         progress.note("The input is this step's own last result, so the function is applied on top of itself.")
-    return Context(step, capture, version, past, progress, read_only)
+    return Context(step, capture, version, past, progress, exchange, read_only)
+
+
+def allowing_for_state(step: Step, version: Version) -> Step:
+    """A function with state runs as a plain loop over batches would, whatever `per_row` says."""
+    if isinstance(step, MapStep) and step.per_row and version.state():
+        return replace(step, options=replace(step.options, row_index=None), whole_batches=True)
+    return step
 
 
 def _as_stored(step: MapStep, cache: Cache) -> MapStep:

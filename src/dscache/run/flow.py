@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
 from types import TracebackType
 
 from datasets import Dataset
@@ -15,9 +17,10 @@ from dscache.options import DRY_RUN
 from dscache.progress import Run
 from dscache.run.carrying import as_if_carried_over, carry_over
 from dscache.run.compute import compute
-from dscache.run.context import Context, describe, new_progress
+from dscache.run.context import Context, allowing_for_state, describe, new_progress
 from dscache.run.forecast import forecast
 from dscache.run.planning import make_plan, plan_refresh
+from dscache.run.remote import StateLearnt, begin_refresh
 from dscache.run.results import alone_on, finish, keep, recall
 from dscache.run.row_check import check_rows
 from dscache.run.verify import verify
@@ -35,7 +38,7 @@ def run(step: Step) -> list[Dataset]:
         with unwinding_on_sigterm(), cache.keeping_digests(), new_progress(step) as progress:
             context = describe(step, cache, progress)
             with scope.in_step(), leases.during_step(cache):
-                datasets = MODES[step.options.mode](context)
+                datasets = _in_its_mode(context)
     except (Exception, KeyboardInterrupt) as error:
         if place_of(error) is not None or isinstance(error, KeyboardInterrupt | DscacheError):
             raise error.with_traceback(_without_our_frames(error.__traceback__))  # noqa: B904
@@ -43,6 +46,16 @@ def run(step: Step) -> list[Dataset]:
     if cap is not None and progress.done:
         cleanup.apply_cap(cache, cap)
     return datasets
+
+
+def _in_its_mode(context: Context) -> list[Dataset]:
+    mode = MODES[context.step.options.mode]
+    try:
+        with suppress(StateLearnt):
+            return mode(context)
+        return mode(replace(context, step=allowing_for_state(context.step, context.version)))
+    finally:
+        context.exchange.send_record(context.past.name)
 
 
 def serve(context: Context) -> list[Dataset]:
@@ -62,6 +75,7 @@ def refresh(context: Context) -> list[Dataset]:
         plan = plan_refresh(context)
         check_rows(context)
         context.create_version()
+        begin_refresh(context)
         outcome = compute(context, plan, Writer(context.version, refreshes.begin(context.version)))
         context.version.mark_refreshed()
         return finish(context, keep(context, outcome), outcome)

@@ -11,6 +11,7 @@ from dscache.run.batch_rows import suggest_per_row
 from dscache.run.context import Context
 from dscache.run.edited_media import edited_since
 from dscache.run.reasons import Why
+from dscache.run.remote import earlier_chunks, with_remote
 from dscache.run.stored import usable_chunks
 from dscache.store import chunks, refreshes
 from dscache.store.chunks import Chunk
@@ -24,25 +25,29 @@ def state_note(context: Context, names: list[str]) -> str:
 
 
 def make_plan(context: Context) -> Plan:
-    if names := context.version.state():
-        context.note(state_note(context, names), urgent=True)
-        return match(context.step, [])
-    return _with_previous(context, usable_chunks(context, context.version))
+    return _completed(context, [] if context.version.state() else usable_chunks(context, context.version))
 
 
 def plan_refresh(context: Context) -> Plan:
     """A refresh can only use what an unfinished one has done."""
     if context.version.state():
         return make_plan(context)
-    done = refreshes.done_so_far(context.version, usable_chunks(context, context.version))
-    return _with_previous(context, done)
+    return _completed(context, refreshes.done_so_far(context.version, usable_chunks(context, context.version)))
 
 
-def _with_previous(context: Context, own: list[Chunk]) -> Plan:
-    if not context.step.options.reuse_previous:
-        return match(context.step, own, version=context.version)
-    previous = [chunk for version in context.past.unfinished() for chunk in usable_chunks(context, version)]
-    plan = match(context.step, own + previous)
+def _completed(context: Context, own: list[Chunk]) -> Plan:
+    plan = match(context.step, own, version=context.version)
+    if not context.version.state():
+        plan = with_remote(context, plan)
+    if names := context.version.state() or context.exchange.state():
+        context.note(state_note(context, names), urgent=True)
+        return plan
+    return _with_previous(context, plan) if context.step.options.reuse_previous else plan
+
+
+def _with_previous(context: Context, own: Plan) -> Plan:
+    previous = [chunk for it in context.past.unfinished() for chunk in earlier_chunks(context, it.key, to_use=True)]
+    plan = match(context.step, own.chunks + previous)
     if rows := plan.rows_from(previous):
         context.note(
             f"{plural(rows, 'row')} came from an unfinished run of earlier code. They are served only while "
@@ -61,6 +66,10 @@ def explain_plan(context: Context, plan: Plan) -> Why:
     """Why some calls are missing. Notes offer the ways to have fewer."""
     edited = edited_since(context.past.own, context.step, plan)
     why = context.past.explain(replace(plan, broken=[*plan.broken, *edited]))
+    if why.changes and context.past.is_from_remote and context.past.records[0].key != context.version.key:
+        context.note(
+            f"Compared with the last run that the remote has (project {context.past.records[0].step.project})."
+        )
     if context.step.options.mode == "refresh" or context.version.state():
         return why
     starts_over = plan.is_empty and not context.step.options.reuse_previous

@@ -12,6 +12,7 @@ from dscache.files import digest_json
 from dscache.observe.reads import read_change
 from dscache.plan import Plan
 from dscache.report import Change, plural
+from dscache.run.exchange import Exchange
 from dscache.step import MapStep, Step
 from dscache.step.recipe import function_name
 from dscache.store import history
@@ -56,11 +57,12 @@ class Past:
     version: Version
     name: StepName
     own: Record | None  # Its latest run under today's key.
+    exchange: Exchange  # For the runs of other machines.
 
     @classmethod
-    def of(cls, step: Step, label: str, recipe: keys.Recipe, version: Version) -> Past:
+    def of(cls, step: Step, label: str, recipe: keys.Recipe, version: Version, exchange: Exchange) -> Past:
         name = _name(step, label, version.key)
-        return cls(step, recipe, version, name, history.find(version.cache, name, version.key))
+        return cls(step, recipe, version, name, history.find(version.cache, name, version.key), exchange)
 
     def pass_on(self, fingerprints: list[str]) -> None:
         """Let the steps that take this result know what led to it."""
@@ -76,8 +78,17 @@ class Past:
         return Traits(digest_json(code), self.step.source.identity, digest_json(self.step.source.columns))
 
     @cached_property
-    def _named_alike(self) -> list[Record]:
+    def _local(self) -> list[Record]:
         return history.records(self.version.cache, self.name, MOST_RECORDS)
+
+    @cached_property
+    def _named_alike(self) -> list[Record]:
+        return self._local or self.exchange.records(self.name)
+
+    @property
+    def is_from_remote(self) -> bool:
+        """Whether the step has run only on other machines."""
+        return not self._local and bool(self.records)
 
     @property
     def records(self) -> list[Record]:
@@ -92,7 +103,7 @@ class Past:
         return list(dropwhile(lambda record: record.traits.code != self.traits.code, records)) or records
 
     def recipe_of(self, record: Record) -> keys.Recipe | None:
-        stored = self.version.cache.version(record.key).recipe()
+        stored = self.exchange.known(record.key).recipe()
         return keys.Recipe.from_json(stored) if stored else None
 
     def unfinished(self) -> list[Version]:
@@ -102,7 +113,7 @@ class Past:
         for record in self._likeliest([record for record in self._named_alike if record.key != self.recipe.key]):
             if record.finished:
                 break
-            recipe, version = self.recipe_of(record), self.version.cache.version(record.key)
+            recipe, version = self.recipe_of(record), self.exchange.known(record.key)
             same = recipe and options == {
                 (part.name, part.digest) for part in recipe.ingredients if part.kind == "option"
             }
@@ -112,12 +123,12 @@ class Past:
 
     def had_state(self) -> bool:
         """Whether the last run changed something that the function still captures."""
-        names = {name for record in self.records[:1] for name in self.version.cache.version(record.key).state()}
+        names = {name for record in self.records[:1] for name in self.exchange.known(record.key).state()}
         return any(part.name in names for part in self.recipe.ingredients)
 
     def explain(self, plan: Plan) -> Why:
         last = self.records[0] if self.records else None
-        own = self.own
+        own = self.own or next((record for record in self.records if record.key == self.recipe.key), None)
         changes = list(dict.fromkeys(map(read_change, plan.broken[:MOST_READS])))
         if len(plan.broken) > MOST_READS:
             changes.append(Change("file", plural(len(plan.broken) - MOST_READS, "more file"), ""))

@@ -76,6 +76,7 @@ def _remember(context: Context, result: Result, plan: Plan) -> None:
 
 
 def finish(context: Context, result: Result, outcome: Outcome) -> list[Dataset]:
+    context.exchange.send_the_rest()
     if outcome.why is None:
         return _deliver(context, result, verdicts.hit_report(context, result.rows, result.seconds))
     computed = result.rows - outcome.reused

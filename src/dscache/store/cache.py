@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 import shutil
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -15,7 +14,7 @@ from urllib.parse import unquote
 import platformdirs
 
 from dscache import contents
-from dscache.code.urls import shown_url
+from dscache.code.urls import as_url, shown_url
 from dscache.errors import BadType, BadValue, StorageError
 from dscache.files import listed, read_json, read_sealed, removed_after, temporary_in, write_json, write_sealed, writing
 from dscache.store import format
@@ -24,7 +23,6 @@ from dscache.store.format import FORMAT, KEY, RowCheck
 __all__ = ["FORMAT", "KEY", "Cache", "Version", "refuse_newer"]
 
 MARKER = "dscache.json"
-_URL = re.compile(r"[A-Za-z][\w+.-]+:[/:]")  # `Path` leaves one slash of the two. One letter is a drive.
 
 
 @dataclass(frozen=True)
@@ -106,9 +104,14 @@ class Version:
         """The start of a refresh that has not finished."""
         return format.load_refresh(read_sealed(self.folder / "refresh.json"))
 
-    def mark_refreshing(self, since: int) -> None:
+    def is_refreshing_remote_rows(self) -> bool:
+        """Whether an unfinished refresh replaces calls that only the remote has."""
+        return format.load_refresh_of_remote(read_sealed(self.folder / "refresh.json"))
+
+    def mark_refreshing(self, since: int, *, replaces_remote: bool = False) -> None:
+        body = format.dump_refresh(since, replaces_remote or self.is_refreshing_remote_rows())
         with writing(self.cache.root):
-            write_sealed(self.folder / "refresh.json", format.dump_refresh(since))
+            write_sealed(self.folder / "refresh.json", body)
 
     def mark_refreshed(self) -> None:
         with suppress(OSError):
@@ -135,11 +138,10 @@ class Version:
 def _local(folder: str) -> str:
     if folder.startswith("file://"):
         return unquote(folder.removeprefix("file://"))
-    if _URL.match(folder):
-        url = shown_url(re.sub(r":/+", "://", folder, count=1))
+    if url := as_url(folder):
         raise BadValue(
-            f"The cache must be a local folder, since results are memory-mapped, and {url} is a URL. Leave cache_dir "
-            "and DSCACHE_DIR as they were, and keep a copy there with dscache.set_remote(URL) or DSCACHE_REMOTE."
+            f"The cache must be a local folder, since results are memory-mapped, and {shown_url(url)} is a URL. "
+            "To keep a copy of the cache there, use dscache.set_remote(URL) or DSCACHE_REMOTE instead."
         )
     return folder
 

@@ -52,6 +52,11 @@ class Chunk(Manifest):
         return self.folder / f"{self.stem}.json"
 
     @property
+    def has_outputs(self) -> bool:
+        """False for the outline of a chunk that is still in the remote."""
+        return self.calls_at > 0
+
+    @property
     def facts(self) -> dict[str, Any]:
         return self.legend.get(FACTS, {})
 

@@ -6,7 +6,7 @@ import os
 import shutil
 import time
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -55,11 +55,34 @@ def collect(
     among: Collection[str] | None = None,
     dry_run: bool = False,
 ) -> Sweep:
-    """Remove debris, then versions by age, by count for each step, and least recently used first down to a size."""
-    entries, use, sweep = inventory.entries(cache), leases.in_use(cache), Sweep()
-    leftovers = {entry.version: _unused_debris(entry, use) for entry in entries}
-    loose = {version: sum(map(inventory.size_of, paths)) for version, paths in leftovers.items()}
-    total, surplus = sum(entry.size for entry in entries) - sum(loose.values()), _surplus(entries, keep)
+    """Remove debris, and then the versions that `choose` picks."""
+    entries, use = inventory.entries(cache), leases.in_use(cache)
+    leftovers = {entry.version.key: _unused_debris(entry, use) for entry in entries}
+    loose = {key: sum(map(inventory.size_of, paths)) for key, paths in leftovers.items()}
+    sweep = choose(entries, loose, use.keys, max_size=max_size, older_than=older_than, keep=keep, among=among)
+    for entry in sweep.removed:
+        del leftovers[entry.version.key]
+    sweep.debris = [path for paths in leftovers.values() for path in paths]
+    if not dry_run and entries:
+        _carry_out(cache, sweep)
+    return sweep
+
+
+def choose(
+    entries: list[Entry],
+    loose: Mapping[str, int],
+    busy: Collection[str],
+    *,
+    max_size: int | None = None,
+    older_than: float | None = None,
+    keep: int | None = None,
+    among: Collection[str] | None = None,
+) -> Sweep:
+    """Versions by age, by count for each step, and least recently used first down to a size.
+
+    `loose` has the bytes of each version's debris, which go in any case.
+    """
+    total, surplus, sweep = sum(entry.size for entry in entries) - sum(loose.values()), _surplus(entries, keep), Sweep()
     successors, gone = _unfinished_successors(entries), set[str]()
     for entry in _in_order_of_removal(entries, successors):
         is_needed = not successors.get(entry.version.key, set()) <= gone
@@ -67,17 +90,13 @@ def collect(
             continue
         is_old = older_than is not None and time.time() - entry.used > older_than
         if is_old or entry.version.key in surplus or (max_size is not None and total > max_size):
-            if entry.version.key in use.keys:
+            if entry.version.key in busy:
                 sweep.in_use.append(entry)
                 continue
             sweep.removed.append(entry)
             gone.add(entry.version.key)
-            total -= entry.size - loose[entry.version]
-            del leftovers[entry.version]
-    sweep.debris = [path for paths in leftovers.values() for path in paths]
+            total -= entry.size - loose[entry.version.key]
     sweep.freed, sweep.left = sum(entry.size for entry in entries) - total, total
-    if not dry_run and entries:
-        _carry_out(cache, sweep)
     return sweep
 
 
@@ -195,7 +214,8 @@ def _tidy(cache: Cache) -> None:
     for path in listed(cache.root / "locks"):
         if all(map(KEY.fullmatch, path.stem.split("-"))) and path.suffix in (".lock", ".json"):
             locks.clear(path.with_suffix(".lock"))
-    for folder in (cache.root, cache.digests, cache.root / "locks", cache.root / "live", *listed(cache.root / "steps")):
+    own_folders = [cache.root / name for name in ("digests", "listings", "locks", "live")]
+    for folder in (cache.root, *own_folders, *listed(cache.root / "steps")):
         for path in filter(inventory.is_temporary, listed(folder)):
             with suppress(OSError):
                 if time.time() - path.stat().st_mtime > STALE_SECONDS:

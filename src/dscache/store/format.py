@@ -23,6 +23,7 @@ from dscache.report import Change, Failure, Report
 FORMAT = 1
 KEY = re.compile(r"[0-9a-f]{32}")
 Json = dict[str, Any]
+MALFORMED = (LookupError, TypeError, ValueError, AttributeError, pa.ArrowException)  # From reading a foreign record.
 
 
 # Chunks.
@@ -48,6 +49,8 @@ FACTS = "facts"  # A table of the legend that says how the chunk came about, wit
 ALONE = "alone"  # Its rows were computed one at a time.
 AS_ROWS = "as rows"  # It holds the batches of another version, and serves their rows.
 ACCEPTED = "accepted"  # It was carried over from another version: an `Acceptance`.
+IMPORTS = "imports"  # It came from a remote, and checking its reads would import these modules.
+TRANSIT = "transit"  # A table only on a remote, with the `checksum` of the calls, and in an outline, with `calls_at`.
 
 
 def short_id(value: object) -> int:
@@ -409,12 +412,26 @@ def load_state(body: Json | None) -> list[str]:
     return list((body or {}).get("names") or ["what it captured"])
 
 
-def dump_refresh(since: int) -> Json:
-    return {"since": since}
+def dump_refresh(since: int, replaces_remote: bool) -> Json:
+    """The first release looks up `since` and passes over the rest."""
+    return {"since": since, "replaces_remote": True} if replaces_remote else {"since": since}
+
+
+def load_refresh_of_remote(body: Json | None) -> bool:
+    return bool(body and body.get("replaces_remote"))
 
 
 def load_refresh(body: Json | None) -> int | None:
     return int(body["since"]) if body else None
+
+
+# On a remote, where many machines write at once, a refresh leaves marks that never change. Their names say it all.
+REFRESH_MARK = re.compile(r"refreshes/(\d+)(?:\.begun|-(\d+)\.finished)")
+
+
+def refresh_mark(started: int, rows: int | None = None) -> str:
+    """With `rows`, the mark says that the refresh has finished, and that its chunks with so many rows are all there."""
+    return f"refreshes/{started}.begun" if rows is None else f"refreshes/{started}-{rows}.finished"
 
 
 class RowCheck(NamedTuple):

@@ -16,8 +16,9 @@ from dscache.store.format import HALVED, Acceptance, RunId, load_acceptance
 def begin(version: Version) -> RunId:
     """Start a refresh, or go on with an unfinished one."""
     latest = max((run.started for run in chunks.runs(version) if run.is_refresh), default=0)
-    started = max(time.time_ns(), latest + 1)
-    if (since := version.refreshing_since()) is None or since > started:
+    since = version.refreshing_since()
+    started = max(time.time_ns(), latest + 1, since or 0)
+    if since is None:
         version.mark_refreshing(started)
     return RunId(started, is_refresh=True)
 
@@ -32,7 +33,9 @@ def last_finished(version: Version) -> int:
 def is_half_done(version: Version) -> bool:
     """Whether an unfinished refresh has earlier calls to replace."""
     since = version.refreshing_since()
-    return since is not None and any(run.started < since for run in chunks.runs(version))
+    if since is None:
+        return False
+    return version.is_refreshing_remote_rows() or any(run.started < since for run in chunks.runs(version))
 
 
 def replaced(stored: list[Chunk], finished: int) -> list[Chunk]:
@@ -47,7 +50,7 @@ def replaced(stored: list[Chunk], finished: int) -> list[Chunk]:
         own = np.concatenate([_finished_calls(chunk) for chunk in by_run[run]])
         digests, counts = np.unique(own, return_counts=True)
         # Equal calls each keep a result of their own, so it takes as many new ones to replace them.
-        left = digests[counts > _count_in(renewed, digests)]
+        left = digests[counts > count_in(renewed, digests)]
         found += [chunk for chunk in by_run[run] if _is_within(chunk, renewed, left)]
         if run.is_refresh:
             renewed = np.sort(np.concatenate([renewed, own[np.isin(own, left)]]))
@@ -56,10 +59,10 @@ def replaced(stored: list[Chunk], finished: int) -> list[Chunk]:
 
 def _is_within(chunk: Chunk, renewed: np.ndarray, left: np.ndarray) -> bool:
     digests = chunk.calls("low").to_numpy()[chunk.calls("outputs").to_numpy() != HALVED]
-    return len(digests) > 0 and bool(_count_in(renewed, digests).all() and not _count_in(left, digests).any())
+    return len(digests) > 0 and bool(count_in(renewed, digests).all() and not count_in(left, digests).any())
 
 
-def _count_in(ordered: np.ndarray, digests: np.ndarray) -> np.ndarray:
+def count_in(ordered: np.ndarray, digests: np.ndarray) -> np.ndarray:
     return np.asarray(np.searchsorted(ordered, digests, "right") - np.searchsorted(ordered, digests))
 
 
@@ -75,13 +78,14 @@ def done_so_far(version: Version, stored: list[Chunk]) -> list[Chunk]:
     return [chunk for chunk in stored if since is not None and chunk.run.is_refresh and chunk.run.started >= since]
 
 
-def without_undone(version: Version, stored: list[Chunk]) -> list[Chunk]:
+def without_undone(stored: list[Chunk], refreshed: int) -> list[Chunk]:
     """A finished refresh undoes every change that was accepted before it."""
-    refreshed = last_finished(version)
     return [chunk for chunk in stored if not (found := load_acceptance(chunk.facts)) or found.time > refreshed]
 
 
 def acceptances(version: Version) -> list[Acceptance]:
     """The accepted changes that stand, oldest first."""
-    stored = without_undone(version, list(filter(None, map(chunks.read_chunk, chunks.manifests(version)))))
+    stored = without_undone(
+        list(filter(None, map(chunks.read_chunk, chunks.manifests(version)))), last_finished(version)
+    )
     return sorted({found for chunk in stored if (found := load_acceptance(chunk.facts))}, key=lambda found: found.time)

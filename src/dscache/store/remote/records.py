@@ -1,0 +1,52 @@
+"""The history of steps on the remote. A step is known there by its label and function, since folders differ."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import replace
+
+from dscache.files import digest_json
+from dscache.store import format
+from dscache.store.format import KEY, MALFORMED, Record, StepName
+from dscache.store.remote.objects import Remote
+
+
+def _folder(step: StepName) -> str:
+    return f"steps/{digest_json([step.label, step.function])}"
+
+
+def name_of(record: Record) -> str:
+    return f"{_folder(record.step)}/{record.key}.json"
+
+
+def send(remote: Remote, record: Record) -> None:
+    """Makes a request."""
+    body, further = format.dump_record(record)
+    remote.write(name_of(record), {"record": body, "further": further})
+
+
+def fetch(remote: Remote, step: StepName | None = None) -> list[Record]:
+    """Of one step or of all, newest first."""
+    folder = _folder(step) if step else "steps"
+    sizes = {f"{folder}/{name}": size for name, size in remote.ask(lambda: remote.sizes(folder)).items()}
+    found = remote.map(lambda name: _read(remote, name, sizes[name]), [it for it in sizes if it.endswith(".json")])
+    return sorted(filter(None, found), key=lambda record: -record.time)
+
+
+def _read(remote: Remote, name: str, size: int) -> Record | None:
+    """Its key and its step's id become names of local files, so neither is taken on trust."""
+    body = remote.read_sealed(name, size) or {}
+    with suppress(*MALFORMED):
+        record = format.load_record(body["record"], body["further"])
+        if KEY.fullmatch(record.key) and name_of(record) == name and str(record.report):
+            return replace(record, step=_local_name(record.step), time=float(record.time))
+    return None
+
+
+def _local_name(step: StepName) -> StepName:
+    """A project folder of the same name is taken for the same project."""
+    project, label, function = str(step.project), str(step.label), str(step.function)
+    here = StepName.here(label, function)
+    return (
+        here if here.project == project else StepName(digest_json([project, label, function]), project, label, function)
+    )

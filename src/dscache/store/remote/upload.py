@@ -1,0 +1,126 @@
+"""Copying a local version to the remote, in an order in which every prefix means the right thing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import xxhash
+
+from dscache import contents
+from dscache.store import chunks, format, refreshes
+from dscache.store.cache import Version
+from dscache.store.chunks import Chunk
+from dscache.store.format import TRANSIT, Json, RunId
+from dscache.store.remote.objects import Remote
+from dscache.store.remote.version import RECIPE, ROW_CHECK, STATE, RemoteVersion, chunk_names
+
+THREADS = 4  # A driver may read a whole chunk into memory.
+
+
+class Upload:
+    """Each `send` brings the remote up to date. It remembers what is there, so with nothing new it asks nothing."""
+
+    def __init__(self, remote: Remote, version: Version, there: RemoteVersion | None = None) -> None:
+        self.remote, self.version, self.sent = remote, version, list[Chunk]()
+        self._there, self._is_listed = there or RemoteVersion(remote, version.key, {}), there is not None
+        self._settled: set[str] = set()  # The stems that are there, or are not worth sending.
+        self._own: set[str] = set()  # Those that were sent from here.
+        self._unwanted = {chunk.stem for chunk in _replaced(version)}
+
+    def look_again(self) -> None:
+        """Someone may have cleaned up since the remote was listed."""
+        self._is_listed = False
+
+    def left(self) -> list[Chunk]:
+        return self._unsent(chunks.stems(self.version))
+
+    def _unsent(self, stems: list[str]) -> list[Chunk]:
+        if self.version.state():
+            return []  # Its chunks are never reused.
+        found = (chunks.read_chunk(self.version.chunks / f"{stem}.json") for stem in stems if stem not in self._settled)
+        wanted = [chunk for chunk in found if chunk and chunk.stem not in self._unwanted]
+        self._settled.update(chunk.stem for chunk in wanted if self._there.has_chunk(chunk.stem, chunk.size))
+        return [chunk for chunk in wanted if chunk.stem not in self._settled]
+
+    def send(self, on_sent: Callable[[Chunk], object] = lambda _: None) -> None:
+        if not self._is_listed:
+            self._there = self.remote.ask(lambda: RemoteVersion.listed(self.remote, self.version.key))
+            self._settled, self._is_listed = set(), True
+        # Looked at in this order, a refresh that counts as finished has all its chunks among these, and a chunk that
+        # was committed after state was found is not sent.
+        finished, stems = refreshes.last_finished(self.version), chunks.stems(self.version)
+        new = self._unsent(stems)
+        begun = {format.refresh_mark(chunk.run.started): Json() for chunk in new if chunk.run.is_refresh}
+        self._write({**dict(self._facts()), **begun})
+        largest, is_complete = max((chunk.size for chunk in new), default=0), True
+        for chunk, is_sent in self.remote.each(self._send_chunk, new, largest=largest, threads=THREADS):
+            self._settled.add(chunk.stem)
+            is_complete &= is_sent
+            if is_sent:
+                self._own.add(chunk.stem)
+                self.sent.append(chunk)
+                on_sent(chunk)
+        if is_complete:
+            self._remove_merged(stems)
+        if finished > self._there.last_finished and not self.version.state():
+            self._write({format.refresh_mark(finished, _rows_of(self.version, RunId(finished, True))): {}})
+
+    def _facts(self) -> Iterator[tuple[str, Json]]:
+        version = self.version
+        if RECIPE not in self._there.sizes and (recipe := version.recipe()):
+            yield RECIPE, recipe
+        if names := version.state():
+            yield STATE, format.dump_state(names)
+        if check := version.row_check():
+            yield ROW_CHECK, format.dump_row_check(check)
+
+    def _write(self, objects: dict[str, Json]) -> None:
+        def write(name: str) -> None:
+            self.remote.write_marker()
+            self.remote.write(self._there.at(name), objects[name], sealed=name != STATE)
+
+        self.remote.map(write, names := [name for name in objects if name not in self._there.sizes])
+        if names:
+            self._there = replace(self._there, sizes={**self._there.sizes, **dict.fromkeys(names, 0)})
+
+    def _send_chunk(self, chunk: Chunk) -> bool:
+        """False if the local file is damaged, or has just been merged into another."""
+        manifest, name, flag = chunk_names(chunk.stem)
+        try:
+            if contents.checksum(chunk.path) != chunk.checksum:
+                return False
+            legend = {**chunk.legend, TRANSIT: {"checksum": _calls_checksum(chunk)}}
+            self.remote.upload(chunk.path, self._there.at(name))
+        except FileNotFoundError:
+            if chunk.path.exists():
+                raise
+            return False
+        self.remote.write(self._there.at(manifest), format.dump_manifest(replace(chunk, legend=legend)))
+        if flag in self._there.sizes:
+            self.remote.remove(self._there.at(flag))
+        return True
+
+    def _remove_merged(self, stems: list[str]) -> None:
+        """A merge writes the large chunk before it removes the small ones, so by now the remote has their calls."""
+        runs = set(map(chunks.run_of, self._own.intersection(stems)))
+        gone = [stem for stem in self._own.difference(stems) if chunks.run_of(stem) in runs]
+        if gone and stems == chunks.stems(self.version):  # Otherwise the listing may have met a merge half way.
+            self.remote.map(self._there.discard, gone)
+            self._own.difference_update(gone)
+
+
+def _replaced(version: Version) -> list[Chunk]:
+    finished = refreshes.last_finished(version)
+    return refreshes.replaced(chunks.load_chunks(version)[0], finished) if finished else []
+
+
+def _rows_of(version: Version, run: RunId) -> int:
+    own = (path for path in chunks.manifests(version) if chunks.run_of(path.stem) == run)
+    return sum(chunk.rows for chunk in map(chunks.read_chunk, own) if chunk)
+
+
+def _calls_checksum(chunk: Chunk) -> str:
+    with open(chunk.path, "rb") as file:
+        file.seek(chunk.calls_at)
+        return xxhash.xxh3_128_hexdigest(file.read())

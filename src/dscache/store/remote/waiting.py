@@ -1,0 +1,68 @@
+"""Requests run on threads of their own, so that no driver and no mounted drive can hang a step."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from typing import Any, TypeVar
+
+from dscache.muting import unobserved
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+TICK_SECONDS = 0.1
+
+
+def results(
+    work: Callable[[Item], Result], items: Sequence[Item], threads: int, on_silence: Callable[[float], None]
+) -> Iterator[tuple[Item, Result]]:
+    """Each item with its result, as they finish. The first error is raised, and the items not begun are dropped.
+
+    `on_silence` is told often how long ago the last one finished, and raises to give up. That time is counted in
+    ticks, so a laptop's sleep does not add to it.
+    """
+    waiting, finished = deque(items), SimpleQueue[Any]()
+    try:
+        for _ in range(min(threads, len(items))):
+            start(_serve, work, waiting, finished)
+        for _ in items:
+            item, result, error = _next(finished, on_silence)
+            if error:
+                raise error
+            yield item, result
+    finally:
+        waiting.clear()
+
+
+def start(target: Callable[..., object], *arguments: object) -> threading.Thread:
+    """A pool's threads would be waited for when Python exits, stuck or not."""
+
+    def run() -> None:
+        with unobserved():
+            target(*arguments)
+
+    thread = threading.Thread(target=run, name="dscache-remote", daemon=True)
+    thread.start()
+    return thread
+
+
+def _serve(work: Callable[[Item], object], waiting: deque[Item], finished: SimpleQueue[Any]) -> None:
+    with suppress(IndexError):
+        while True:
+            item = waiting.popleft()
+            try:
+                finished.put((item, work(item), None))
+            except Exception as error:
+                finished.put((item, None, error))
+
+
+def _next(finished: SimpleQueue[Any], on_silence: Callable[[float], None]) -> Any:
+    ticks = 0
+    while True:
+        with suppress(Empty):
+            return finished.get(timeout=TICK_SECONDS)
+        ticks += 1
+        on_silence(ticks * TICK_SECONDS)
