@@ -23,6 +23,7 @@ from dscache.observe import native, wrappers
 from dscache.observe.hooks import observe, watching
 from dscache.observe.reads import holds
 
+IN_SOME_VERSIONS = {"open_json", "CascadeClassifier", "CascadeClassifier.load", "info"}
 LOCAL = pa.fs.LocalFileSystem()
 
 
@@ -65,6 +66,7 @@ pq.read_table("a.parquet", filesystem=pa.fs.SubTreeFileSystem(os.path.abspath("m
 pq.read_metadata("my data/a.parquet")
 pq.read_schema("my data/a.parquet")
 pa.dataset.dataset(["my data/a.parquet"])
+pa.dataset.FileSystemDataset.from_paths(["my data/a.csv"], pa.schema([]), pa.dataset.CsvFileFormat(), LOCAL)
 pa.dataset.ParquetFileFormat().make_fragment("my data/a.parquet", LOCAL)
 LOCAL.open_input_file("my data/a.csv")
 LOCAL.open_input_stream("my data/a.csv")
@@ -249,6 +251,7 @@ def test_every_listed_reader_is_one_that_its_library_has(name):
     module = pytest.importorskip(name)
     entries = [entry.lstrip(">") for entry in native.READERS[name].split() if "*" not in entry]
     with observe():
-        for entry in set(entries) - {"open_json"}:  # Newer than the oldest pyarrow that dscache supports.
+        for entry in set(entries) - IN_SOME_VERSIONS:
             found = functools.reduce(getattr, entry.split("."), module)
-            assert any(wrappers.original(it) is not it for it in (found, found.__init__)), entry
+            parts = found, found.__init__, getattr(found, "__func__", None)
+            assert any(wrappers.original(part) is not part for part in parts), entry

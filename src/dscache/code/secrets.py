@@ -8,12 +8,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 from itertools import islice
 from traceback import walk_tb
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 HIDDEN = "<hidden>"
 SHORTEST = 6  # Hiding every copy of a shorter text would hide ordinary words.
 _MOST_ITEMS = 100  # A larger container holds data, not settings.
+_DEEPEST, _MOST_VISITED = 3, 500  # For each variable, since this runs before every hit.
 _MOST_FRAMES = 30
 _ERROR_CHARACTERS = 2000
 _WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
@@ -75,22 +76,28 @@ def secrets_in(namespaces: Iterable[Mapping[str, Any]]) -> list[str]:
             value = namespace.get(name)
             if type(value) is str:
                 found += [value] if is_secret_name(name) and len(value) >= SHORTEST else []
-            elif not name.startswith("__"):
-                found += _held(name, value, depth=3)
+            elif not name.startswith("__") and type(value) not in (FunctionType, ModuleType, type):
+                found += _held(name, value)
     return found
 
 
-def _held(name: str, value: Any, depth: int) -> Iterator[str]:
-    if type(value) is str:
-        if len(value) >= SHORTEST and is_secret_name(name) and (is_certain(name) or _RANDOM.fullmatch(value)):
-            yield value
-    elif type(value) in (list, tuple, set, frozenset):
+def _held(name: str, value: Any) -> Iterator[str]:
+    for label, text in islice(_labelled(name, value, _DEEPEST), _MOST_VISITED):
+        is_candidate = type(text) is str and len(text) >= SHORTEST and is_secret_name(label)
+        if is_candidate and (is_certain(label) or _RANDOM.fullmatch(text)):
+            yield text
+
+
+def _labelled(name: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
+    """A value and those inside it, each with the name that it goes by."""
+    yield name, value
+    if type(value) in (list, tuple, set, frozenset):
         for item in list(islice(value, _MOST_ITEMS)) if depth and is_secret_name(name) else ():
-            yield from _held(name, item, depth - 1)
+            yield from _labelled(name, item, depth - 1)
     elif depth and len(entries := _entries(value)) <= _MOST_ITEMS:
         for key, item in list(entries.items()):
             if type(key) is str:  # In `API_KEYS = {"main": ...}` the name of the whole stands for each entry.
-                yield from _held(name if type(value) is dict and is_secret_name(name) else key, item, depth - 1)
+                yield from _labelled(name if type(value) is dict and is_secret_name(name) else key, item, depth - 1)
 
 
 def _entries(value: Any) -> dict[Any, Any]:
@@ -158,4 +165,4 @@ def _at_hand(error: BaseException) -> Iterator[str]:
         if not str(frame.f_globals.get("__name__")).startswith("dscache."):
             named = {name: frame.f_globals.get(name) for name in frame.f_code.co_names}
             for name, value in (*named.items(), *list(frame.f_locals.items())):
-                yield from _held(str(name), value, depth=3)
+                yield from _held(str(name), value)

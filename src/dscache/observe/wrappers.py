@@ -90,7 +90,7 @@ def original(value: Any) -> Any:
 
 def wrap(owner: Any, path: str, make: Wrap) -> None:
     """Wrap a module's function, or with `Class.method` a method. One that this version of it lacks is passed over."""
-    with suppress(AttributeError):
+    with suppress(AttributeError, ImportError, TypeError):
         *holders, name = path.split(".")
         owner = original(functools.reduce(getattr, holders, owner))
         if isinstance(owner, type):
