@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 
-.PHONY: demo lab test bench stress notebooks
+.PHONY: demo lab test bench bench-large stress notebooks
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-demo
@@ -24,6 +24,10 @@ test: $(VENV)/.has-dev
 TOPIC ?= $(if $(ARGS),bench,$(filter-out common,$(basename $(notdir $(sort $(wildcard benchmarks/*.py))))))
 bench: $(VENV)/.has-dev
 	@for topic in $(TOPIC); do echo "== $$topic"; $(BIN)/python benchmarks/$$topic.py $(ARGS) || exit; done
+
+# 100 million rows, which take about 35 GB under TMPDIR. ARGS=20 runs 20 million.
+bench-large: $(VENV)/.has-dev
+	$(BIN)/python benchmarks/scale.py rows $(or $(ARGS),100)
 
 stress: $(VENV)/.has-dev
 	$(BIN)/python tests/stress.py $(or $(ARGS),200)

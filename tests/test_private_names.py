@@ -87,7 +87,8 @@ def missing_imports(tree, library):
 @pytest.fixture(scope="module")
 def dataset_attributes():
     data = datasets.Dataset.from_dict({"n": [1]})
-    return {name for owner in (data, data.to_iterable_dataset(), datasets.iterable_dataset) for name in dir(owner)}
+    owners = data, data.data, data.to_iterable_dataset(), datasets.iterable_dataset
+    return {name for owner in owners for name in dir(owner)}
 
 
 @pytest.fixture

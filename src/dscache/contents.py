@@ -57,7 +57,7 @@ def settled(status: Status) -> bool:
     return abs(now - status.st_mtime_ns) > tick and abs(now - status.st_ctime_ns) > tick
 
 
-def status_of(path: str | Path) -> Status | None:
+def status_of(path: str | bytes | Path) -> Status | None:
     """None if there is no such file."""
     try:
         return os.stat(path)
@@ -65,7 +65,7 @@ def status_of(path: str | Path) -> Status | None:
         return None
 
 
-def joint_stamp(paths: Sequence[str]) -> str | None:
+def joint_stamp(paths: Sequence[str | bytes]) -> str | None:
     """One stamp for many files, at little more than a `stat` each. None if one of them is not `settled`."""
     hasher = xxhash.xxh3_128()
     for start in range(0, len(paths), _STATUSES_AT_A_TIME):

@@ -33,6 +33,15 @@ def test_string_views_pass_a_shuffle_and_a_filter(kind):
     assert cached_map(mixed, measure).to_list() == [{**row, **measure(row)} for row in mixed]
 
 
+def test_a_result_has_the_schema_that_datasets_would_give_it_and_features_of_its_own():
+    data = numbers(3).class_encode_column("text")
+    one, other = (cached_map(data, lambda row: {"list": [row["n"]]}) for _ in range(2))
+    assert one.data.schema.equals(Dataset(one.data.table, info=one.info).data.schema, check_metadata=True)
+    assert (
+        one.features["text"] == other.features["text"] and one.info.features["text"] is not other.info.features["text"]
+    )
+
+
 def test_a_chain_of_steps_piles_up_nothing(tmp_path):
     data, sizes = on_disk(numbers(40), tmp_path), []
     for step in range(8):

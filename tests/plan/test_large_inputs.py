@@ -112,6 +112,15 @@ def test_other_rows_of_the_same_file_are_not_taken_for_the_earlier_ones(tmp_path
         assert cached_map(whole, shout)["loud"][:] == shouted(whole)
 
 
+def test_a_stopped_run_resumes_without_sorting_its_calls(cache, looked_up):
+    cached_map(numbers(30), shout)
+    for path in cache.glob("recipes/*/results/*"):
+        path.unlink()
+    calls()
+    assert cached_map(numbers(50), shout)["loud"][:] == shouted(numbers(50))
+    assert (calls(), sum(looked_up)) == (20, 0)
+
+
 def test_a_last_batch_that_grew_is_computed_again():
     def sizes(batch):
         called()

@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dscache.tables import arrays, digests
+from dscache.tables.column import Column
 
 LEAVES = [
     (pa.int8(), st.integers(0, 1)),
@@ -63,7 +64,7 @@ def test_spans_have_equal_digests_exactly_when_they_are_equal(column):
 def test_a_column_gives_any_rows_of_any_chunks(column, data):
     cut = data.draw(st.integers(0, len(column)))
     rows = np.array(data.draw(st.lists(st.integers(0, len(column) - 1), max_size=9)), np.int64)
-    chunked = arrays.Column([column[:cut], column[cut:]], column.type)
+    chunked = Column.of([column[:cut], column[cut:]], column.type)
     assert chunked.take(rows).to_pylist() == [column[row].as_py() for row in rows]
     assert chunked.measure(rows).tolist() == arrays.sizes(column)[rows].tolist()
 

@@ -1,7 +1,7 @@
 import shutil
 
 import pytest
-from datasets import load_from_disk
+from datasets import Dataset, load_from_disk
 from support import numbers
 
 from dscache.tables import mapped
@@ -24,4 +24,15 @@ def test_a_stamp_stands_only_for_the_file_that_is_mapped(has_proc, tmp_path, mon
     shutil.move(tmp_path / "data", tmp_path / "backup")
     numbers(5, start=5).save_to_disk(tmp_path / "data")
     assert DatasetView(old).identity != DatasetView(load_from_disk(tmp_path / "data")).identity
+    assert not DatasetView(old).segments
+
+
+def test_a_folder_that_was_swapped_for_an_older_one_lends_no_stamp_without_proc(tmp_path, monkeypatch):
+    monkeypatch.setattr(mapped, "MAPS", str(tmp_path / "absent"))
+    for name, value in (("next", -0.0), ("data", 0.0)):
+        Dataset.from_dict({"x": [value, float("nan")]}).save_to_disk(tmp_path / name)
+    old = load_from_disk(tmp_path / "data")
+    assert DatasetView(load_from_disk(tmp_path / "data")).segments
+    (tmp_path / "data").rename(tmp_path / "before")
+    (tmp_path / "next").rename(tmp_path / "data")
     assert not DatasetView(old).segments

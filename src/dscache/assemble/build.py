@@ -7,8 +7,8 @@ import os
 from typing import Any
 
 import pyarrow as pa
-from datasets import Dataset, DatasetInfo, Features, Split
-from datasets.table import MemoryMappedTable
+from datasets import Dataset, DatasetInfo, Split
+from datasets.table import ConcatenationTable, InMemoryTable, MemoryMappedTable, Table
 
 from dscache.files import is_writable
 from dscache.step import GeneratorStep, Step
@@ -44,13 +44,17 @@ def _build(layout: Layout, split: SplitLayout, view: DatasetView | None, name: A
             columns[column] = [hf.Segment(tables[e.file], e.column, e.offset, e.length) for e in extents]
         else:
             columns[column] = view.segments[column] * split.copies
-    features = Features({column: hf.load_feature(text) for column, text in split.features.items()})
-    info = copy.copy(view.dataset.info) if view else DatasetInfo()  # The dataset makes a deep copy of its own.
-    info.features = features
-    schema = pa.schema({column: hf.arrow_type(feature) for column, feature in features.items()})
-    table, bands = blocks.join(columns, schema) if columns else (pa.table({}), [])
     indices = None if split.indices is None else tables[split.indices]
-    return hf.dataset_of(table, [*_lead(bands, schema), *bands], info, name, indices, split.fingerprint)
+    info = view.dataset.info if view else DatasetInfo()
+    return hf.dataset_of(_table(columns, split.features), split.features, info, name, indices, split.fingerprint)
+
+
+def _table(columns: dict[str, list[hf.Segment]], features: dict[str, str]) -> Table:
+    if not columns:
+        return InMemoryTable(pa.table({}))
+    schema = hf.schema_from_texts(features)
+    table, bands = blocks.join(columns, schema)
+    return ConcatenationTable(table, [*_lead(bands, schema), *bands])
 
 
 def _lead(bands: list[list[MemoryMappedTable]], schema: pa.Schema) -> list[list[MemoryMappedTable]]:
@@ -59,6 +63,6 @@ def _lead(bands: list[list[MemoryMappedTable]], schema: pa.Schema) -> list[list[
     Stock steps write beside the first file, so that must be in a folder that can be written. And blocks that lie side
     by side forget the order of `select_columns` when they are pickled or concatenated, unless one before them has it.
     """
-    if bands and not is_writable(os.path.dirname(bands[0][0].path)):
+    if not is_writable(os.path.dirname(bands[0][0].path)):
         return [[blocks.empty_block(str(results.write_columns(None, schema, []).path), schema)]]
-    return [[blocks.empty_block(bands[0][0].path, schema)]] if bands and len(bands[0]) > 1 else []
+    return [[blocks.empty_block(bands[0][0].path, schema)]] if len(bands[0]) > 1 else []

@@ -20,7 +20,8 @@ from dscache.options import Options
 from dscache.store.cache import Version
 from dscache.store.format import KEPT, Extent, SplitLayout
 from dscache.store.results import File, Layout
-from dscache.tables import arrays, encode, hf, media, spool, widen
+from dscache.tables import encode, hf, media, spool, widen
+from dscache.tables.column import Column
 from dscache.tables.view import DatasetView
 
 NO_RESULT = (
@@ -142,7 +143,7 @@ class Assembler:
         assert self._view is not None
         size = min(max(self._options.batch_size or 0, 0) or self._view.rows, self._view.rows)
         places = pa.array(np.arange(size)).cast(hf.arrow_type(feature))
-        origin = Origin(arrays.Column([places], places.type), feature)
+        origin = Origin(Column.of([places], places.type), feature)
         return Values.of_rows(origin, lambda: ((some.positions() - self._offset) % size for some in outputs.windows()))
 
     def _candidates(self, name: str, values: Values, early: int, *, from_table: bool) -> Iterator[hf.Feature]:

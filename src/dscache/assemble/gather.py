@@ -12,6 +12,7 @@ import pyarrow as pa
 from dscache.assemble.outputs import Outputs, Window
 from dscache.store.format import KEPT
 from dscache.tables import arrays, hf, widen
+from dscache.tables.column import Column
 from dscache.tables.view import DatasetView
 
 Rows = Callable[[], Iterator[np.ndarray]]  # Gives the numbers of rows, a window at a time, as often as asked.
@@ -21,7 +22,7 @@ Rows = Callable[[], Iterator[np.ndarray]]  # Gives the numbers of rows, a window
 class Origin:
     """The input's column, or one variant across the chunks that hold it."""
 
-    column: arrays.Column
+    column: Column
     feature: hf.Feature
     variant: str = KEPT
     is_typed: bool = True  # Its feature was given, and not inferred from values.
@@ -133,7 +134,7 @@ class OutputColumn:
         self._starts[number, holders] = arrays.running(rows)[:-1]
         _, feature, is_typed = chunks[holders[0]].legend["variants"][variant]
         is_whole = (self._outputs.used[holders] == rows).all() and (self._by_chunk[holders] == number).all()
-        column = arrays.Column([piece for found in columns for piece in found.chunks], columns[0].type)
+        column = Column.of([piece for found in columns for piece in found.chunks], columns[0].type)
         return Origin(column, hf.load_feature(feature), variant, is_typed, bool(is_whole))
 
     def _piece(self, window: Window) -> Piece:

@@ -21,6 +21,7 @@ from dscache.tables import arrays, hf, spool
 MOST_EXTENTS, EXTENT_BYTES = 256, 1 << 20  # More extents than this must be at least that large on average.
 TINY_BYTES = 256 << 10  # Copying this much takes about as long as opening a file for it.
 JOINED_AT_ONCE = 8
+WINDOWS_A_FILE = 4  # About a million rows.
 
 
 class Stored(NamedTuple):
@@ -55,20 +56,28 @@ class ColumnWriter:
                 extents += self.write({name: feature}, ([piece.gather()] for piece in pieces))[name]
         return _joined_neighbours(extents)
 
-    def write(self, features: dict[str, hf.Feature], windows: Iterable[Iterable[Gathered]]) -> dict[str, list[Stored]]:
-        """One file for columns of the same rows."""
-        schema, lengths = _schema(features), []
+    def write(self, features: dict[str, hf.Feature], windows: Iterable[list[Gathered]]) -> dict[str, list[Stored]]:
+        """Columns of the same rows. Files are named by their content, so after an append only the last are new."""
+        extents: dict[str, list[Stored]] = {name: [] for name in features}
+        for _, some in groupby(enumerate(windows), lambda item: item[0] // WINDOWS_A_FILE):
+            lengths: list[int] = []
+            batches = (batch for _, columns in some for batch in self._batches(features, columns, lengths))
+            file = self._file(_schema(features), batches)
+            for name in features:
+                extents[name].append(Stored(file, name, 0, sum(lengths)))
+        return extents
 
-        def batches(columns: list[Gathered]) -> Iterator[pa.RecordBatch]:
-            lengths.append(len(columns[0].which))
-            for cut in arrays.cuts(sum((column.sizes() for column in columns), np.zeros(lengths[-1], np.int64))):
-                pairs = zip(columns, features.values())
-                yield pa.record_batch(
-                    [one.take(cut, kind, forced=self.is_forced) for one, kind in pairs], schema=schema
-                )
-
-        file = self._file(schema, (batch for columns in windows for batch in batches(list(columns))))
-        return {name: [Stored(file, name, 0, sum(lengths))] for name in features}
+    def _batches(
+        self, features: dict[str, hf.Feature], columns: list[Gathered], lengths: list[int]
+    ) -> Iterator[pa.RecordBatch]:
+        """Adds their count of rows to `lengths`."""
+        schema, sizes = _schema(features), np.zeros(len(columns[0].which), np.int64)
+        lengths.append(len(sizes))
+        for column in columns:
+            sizes += column.sizes()
+        for cut in arrays.cuts(sizes):
+            taken = [column.take(cut, kind, forced=self.is_forced) for column, kind in zip(columns, features.values())]
+            yield pa.record_batch(taken, schema=schema)
 
     def write_empty(self, features: dict[str, hf.Feature]) -> dict[str, list[Stored]]:
         schema = _schema(features)

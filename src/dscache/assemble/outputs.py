@@ -13,6 +13,7 @@ from dscache.plan.done import Done, collapse, expand, spool_done
 from dscache.store.chunks import Chunk
 from dscache.store.format import SHAPE, Shape
 from dscache.tables import arrays, spool
+from dscache.tables.column import Column
 
 
 @dataclass(frozen=True)
@@ -50,10 +51,10 @@ class Outputs:
         self.tables: dict[int, pa.Table] = {n: chunks[n].outputs() for n in np.flatnonzero(self.used).tolist()}
         self._stored = {int(name): shape for n in self.tables for name, shape in chunks[n].legend["shapes"].items()}
         self._only_shape = np.full(len(chunks), -1)
-        self._shape_columns: dict[int, arrays.Column] = {}
+        self._shape_columns: dict[int, Column] = {}
         for number, table in self.tables.items():
             if SHAPE in table.column_names:
-                self._shape_columns[number] = arrays.Column(table[SHAPE].chunks, table[SHAPE].type)
+                self._shape_columns[number] = Column.of(table[SHAPE].chunks, table[SHAPE].type)
             else:
                 self._only_shape[number] = int(next(iter(chunks[number].legend["shapes"])))
 

@@ -13,6 +13,7 @@ from datasets import List, Value
 from dscache.errors import BadValue
 from dscache.store.format import SHAPE, Legend, Shape, short_id
 from dscache.tables import arrays, encode, hf, widen
+from dscache.tables.column import Column
 from dscache.tables.encode import Encoded, Inference, Mixed, Values
 from dscache.tables.weights import weights_of
 
@@ -130,5 +131,5 @@ def weights(columns: dict[str, Values], rows: int) -> np.ndarray:
     total = np.zeros(rows, np.int64)
     for values in columns.values():
         is_arrow = isinstance(values, pa.ChunkedArray)
-        total += arrays.Column(values.chunks, values.type).measure(np.arange(rows)) if is_arrow else weights_of(values)
+        total += Column.of(values.chunks, values.type).measure(np.arange(rows)) if is_arrow else weights_of(values)
     return total

@@ -17,6 +17,7 @@ from dscache.export.problems import Problem
 from dscache.export.records import Features
 from dscache.tables import arrays, encode, hf, media, widen
 from dscache.tables.buffers import Buffer, fill
+from dscache.tables.column import Column
 from dscache.tables.view import DatasetView
 
 Columns = dict[str, pa.Array]
@@ -158,4 +159,4 @@ def _files(columns: Iterable[tuple[pa.Array, hf.Feature, np.ndarray]]) -> tuple[
 
 
 def _take(columns: Columns, first: int, rows: np.ndarray) -> Columns:
-    return {name: arrays.Column([array], array.type).take(rows - first) for name, array in columns.items()}
+    return {name: Column.of([array], array.type).take(rows - first) for name, array in columns.items()}

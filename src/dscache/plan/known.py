@@ -29,7 +29,7 @@ from dscache.tables.view import DatasetView
 
 FEWEST_ROWS = 1 << 14  # Fewer are looked up in a few milliseconds.
 SECTION_ROWS = 1 << 18
-MOST_RANGES = 1 << 15  # About 2 MB of JSON. Calls that are scattered more widely are looked up again.
+MOST_RANGES = 1 << 13  # About 400 kB of JSON. Calls that are scattered more widely are looked up again.
 
 
 def recall(step: MapStep, plan: Plan, version: Version) -> Plan:
@@ -52,7 +52,7 @@ def remember(step: Step, plan: Plan, version: Version) -> None:
         return
     seen = _Seen(step, plan.chunks)
     stop = int(plan.done["start"][MOST_RANGES] if len(plan.done) > MOST_RANGES else step.source.offsets[-1])
-    found = list(seen.extend(plan.sections, stop))
+    found = list(seen.extend(plan.sections, stop)) if stop >= FEWEST_ROWS else []
     if found and found[-1].stop >= FEWEST_ROWS:
         record = PlanRecord(found, [chunk.stem for chunk in plan.chunks], plan.done[:MOST_RANGES].tolist())
         plans.remember(version, seen.name, record)

@@ -20,6 +20,7 @@ from dscache.tables import arrays, digests, spool
 from dscache.tables.digests import Digests, Sieve
 from dscache.tables.spool import Buckets
 
+Digester = Callable[[np.ndarray], Digests]  # From calls that are listed one by one.
 FOUND = np.dtype([("is_found", "?"), ("chunk", "i4"), ("call", "i4"), ("first", "i4"), ("outputs", "i4")])
 _WANTED = np.dtype([("low", "u8"), ("high", "u8"), ("number", "i8")])
 
@@ -34,6 +35,7 @@ class Search:
         self._free = np.array([summary(chunk).calls for chunk in chunks], np.int64) - calls_taken(taken, chunks)
         self._runs = [run for run in _by_run(chunks) if self._free[run].any()]
         self._numbers = [number for run in self._runs for number in run]
+        self._has_reads = any(has_reads(chunks[number]) for number in self._numbers)
         self._taken = Marks(chunks, self._numbers)
         self._taken.set_ranges(taken)
 
@@ -45,9 +47,11 @@ class Search:
     def nothing_found(self, wanted: Spans) -> np.ndarray:
         return spool.zeros(len(wanted), FOUND, scratch_for(self._chunks))
 
-    def find(self, wanted: Spans, signature: int, digest: Callable[[np.ndarray], Digests], found: np.ndarray) -> None:
+    def find(self, wanted: Spans, signature: int, digest: Digester, found: np.ndarray) -> None:
         """Fill in `found`, which has a record for each wanted call."""
         unfound = sum(len(some) - int(np.count_nonzero(some["is_found"])) for some in spool.windows(found))
+        if unfound == len(found) > arrays.WINDOW and not self._share and not self._has_reads:
+            unfound -= self._find_in_order(wanted, signature, digest, found)
         free = int(self._free[self._numbers].sum())
         if not unfound or not free:
             return
@@ -63,6 +67,21 @@ class Search:
         for bucket in range(count):
             for calls in _read(stored, bucket):
                 self._pair(_read(asked, bucket), calls if holding is None else calls[holding[calls]], found)
+
+    def _find_in_order(self, wanted: Spans, signature: int, digest: Digester, found: np.ndarray) -> int:
+        """How many of the first calls are stored in the same order, as after a stop. Those need no sorting."""
+        count = 0
+        for calls in self._stored(signature, None):
+            if count == len(found):
+                break
+            asked = digest(wanted.listed(count, count + len(calls)))
+            differences = np.flatnonzero((asked != _digests(calls[: asked.shape[1]])).any(axis=0))
+            same = int(differences[0]) if len(differences) else asked.shape[1]
+            self._take(np.arange(count, count + same), calls[:same], found)
+            count += same
+            if len(differences):
+                break
+        return count
 
     def _buckets(self, pieces: Iterable[np.ndarray], dtype: Any, count: int) -> Buckets:
         return Buckets(pieces, dtype, "high", count, scratch_for(self._chunks))
@@ -103,7 +122,7 @@ class Search:
 
     def _holding(self, asked: Buckets, stored: Buckets, count: int) -> Marks | None:
         """The calls that are wanted, and whose reads are as they were. None if no call read anything."""
-        if not any(has_reads(self._chunks[number]) for number in self._numbers):
+        if not self._has_reads:
             return None
         marks = Marks(self._chunks, self._numbers)
         for bucket in range(count):
@@ -121,15 +140,17 @@ class Search:
             some = some.compress(Sieve.of(calls["low"]).may_have(some["low"]))
             some = some.compress(~found["is_found"][some["number"]])
             places = digests.match(_digests(some), _digests(calls), share=self._share)
-            places, numbers = places[places >= 0], some["number"][places >= 0]
-            chosen, records = calls.take(places), np.ones(len(places), FOUND)
-            for name in ("chunk", "call", "first", "outputs"):
-                records[name] = chosen[name]
-            found.put(numbers, records)
-            if not self._share:
-                self._taken.set(chosen)
-                self._free -= np.bincount(chosen["chunk"], minlength=len(self._chunks))
-                calls = calls.compress(~self._taken[calls])
+            self._take(some["number"][places >= 0], calls.take(places[places >= 0]), found)
+            calls = calls.compress(~self._taken[calls])
+
+    def _take(self, numbers: np.ndarray, calls: np.ndarray, found: np.ndarray) -> None:
+        records = np.ones(len(calls), FOUND)
+        for name in ("chunk", "call", "first", "outputs"):
+            records[name] = calls[name]
+        found.put(numbers, records)
+        if not self._share:
+            self._taken.set(calls)
+            self._free -= np.bincount(calls["chunk"], minlength=len(self._chunks))
 
 
 def _by_run(chunks: list[Chunk]) -> list[list[int]]:
@@ -140,7 +161,7 @@ def _by_run(chunks: list[Chunk]) -> list[list[int]]:
     return [sorted(run, key=lambda number: summary(chunks[number]).earliest) for run in runs.values()]
 
 
-def _digested(wanted: Spans, digest: Callable[[np.ndarray], Digests], found: np.ndarray) -> Iterator[np.ndarray]:
+def _digested(wanted: Spans, digest: Digester, found: np.ndarray) -> Iterator[np.ndarray]:
     for start in range(0, len(found), arrays.WINDOW):
         if len(numbers := start + np.flatnonzero(~found["is_found"][start : start + arrays.WINDOW])):
             records = np.empty(len(numbers), _WANTED)

@@ -267,7 +267,8 @@ def _load_split(table: Json) -> SplitLayout:
 # A result with many reads has them in a table among its files, and in their place one read of this kind, which names
 # that file. The first release takes a kind that it does not know for broken, and so looks at the calls.
 READS_IN_TABLE = "table"
-READS = pa.schema(dict.fromkeys(Read._fields, pa.binary()))
+JOINT_STAMP = "joint"  # In the first row of a record batch: one stamp for all its files.
+READS = pa.schema({**dict.fromkeys(Read._fields, pa.binary()), JOINT_STAMP: pa.string()})
 
 
 class Section(NamedTuple):

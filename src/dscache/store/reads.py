@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -14,7 +15,7 @@ from dscache import contents
 from dscache.code import origin
 from dscache.muting import unobserved
 from dscache.observe.reads import Read, holds
-from dscache.store.format import READS
+from dscache.store.format import JOINT_STAMP, READS
 from dscache.store.streams import read_batches
 
 AT_A_TIME = 4096
@@ -23,11 +24,18 @@ AT_A_TIME = 4096
 def batches_of(reads: Iterable[Read]) -> Iterator[pa.RecordBatch]:
     reads = iter(reads)
     while some := list(islice(reads, AT_A_TIME)):
-        yield _batch(some)
+        batch = _batch(some)
+        files = batch.filter(_is_stamped_file(batch))
+        paths = _paths(files["name"])
+        with unobserved():  # In this order, so that a file that changes meanwhile is not vouched for.
+            joint = contents.joint_stamp(paths)
+            joint = None if _moved(paths, files["stamp"]) else joint
+        yield pa.record_batch([*batch.columns, [joint] + [None] * (len(batch) - 1)], schema=READS)
 
 
 def all_hold(table: Path, holds: Callable[[Read], bool]) -> bool:
-    return all(holds(read) for batch in read_batches(table) for read in _doubtful(batch))
+    batches = read_batches(table)
+    return all(holds(read) for batch in batches for read in _doubtful(batch, batch[JOINT_STAMP][0].as_py()))
 
 
 def broken_among(reads: Sequence[Read]) -> list[Read]:
@@ -36,19 +44,32 @@ def broken_among(reads: Sequence[Read]) -> list[Read]:
 
 def _batch(reads: Sequence[Read]) -> pa.RecordBatch:
     """Names go as bytes, since that of a file need not be text."""
-    return pa.record_batch([list(map(os.fsencode, field)) for field in zip(*reads)], schema=READS)
+    columns = [pa.array(map(os.fsencode, field), pa.binary()) for field in zip(*reads)]
+    return pa.record_batch(columns, names=Read._fields)
 
 
-def _doubtful(batch: pa.RecordBatch) -> list[Read]:
+def _is_stamped_file(batch: pa.RecordBatch) -> pa.Array:
+    return pc.and_(pc.equal(batch["kind"], b"file"), pc.not_equal(batch["stamp"], b""))
+
+
+def _doubtful(batch: pa.RecordBatch, joint_stamp: str | None = None) -> list[Read]:
     """All but the reads of files that have their stamp, or else their content."""
-    is_file = pc.and_(pc.equal(batch["kind"], b"file"), pc.not_equal(batch["stamp"], b""))
-    files, others = batch.filter(is_file), batch.filter(pc.invert(is_file))
+    is_file = _is_stamped_file(batch)
+    files, others = batch.filter(is_file), _reads(batch.filter(pc.invert(is_file)))
+    paths = _paths(files["name"])
     with unobserved():
-        paths, stamps = _paths(files["name"]), _values(files["stamp"].cast(pa.string()))
-        moved = [place for place, (path, stamp) in enumerate(zip(paths, stamps)) if _stamp(path) != stamp]
+        if joint_stamp and joint_stamp == contents.joint_stamp(paths):
+            return others
+        moved = _moved(paths, files["stamp"])
         digests = contents.digest_files([os.fsdecode(paths[place]) for place in moved])
     reads = _reads(files.take(pa.array(moved, pa.int64())))
-    return [*_reads(others), *(read for read, digest in zip(reads, digests) if digest != read.digest)]
+    return others + [read for read, digest in zip(reads, digests) if digest != read.digest]
+
+
+def _moved(paths: list[bytes], stamps: pa.Array) -> list[int]:
+    """The places of the files that have another stamp now."""
+    pairs = zip(paths, _values(stamps.cast(pa.string())))
+    return [place for place, (path, stamp) in enumerate(pairs) if _stamp(path) != stamp]
 
 
 def _paths(names: pa.Array) -> list[bytes]:
@@ -69,9 +90,9 @@ def _stamp(path: bytes) -> str | None:
 
 
 def _reads(batch: pa.RecordBatch) -> list[Read]:
-    return [Read(*map(os.fsdecode, fields)) for fields in zip(*map(_values, batch.columns))]
+    return [Read(*map(os.fsdecode, fields)) for fields in zip(*(_values(batch[name]) for name in Read._fields))]
 
 
-def _values(column: pa.Array) -> list:  # type: ignore[type-arg]
+def _values(column: pa.Array) -> list[Any]:
     """Ten times as fast as `to_pylist`."""
-    return list(column.to_numpy(zero_copy_only=False))
+    return list(column.to_numpy(zero_copy_only=False).tolist())

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Iterator
-from functools import cached_property
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,7 @@ SMALL_BYTES = 1 << 20
 BLOCK_ROWS = 1 << 15
 WINDOW = 1 << 18  # An array with an item for each row or call is in memory only this many at a time.
 JOIN_BYTES = 64 << 20  # More than this stays in pieces, well clear of Arrow's 2 GiB.
+OFFSET_BYTES = 4
 ROW_BYTES = 2**31 - 2  # What one Arrow value can hold.
 
 
@@ -45,6 +45,11 @@ def is_bytes(kind: pa.DataType) -> bool:
     return bool(pa.types.is_binary(kind) or pa.types.is_large_binary(kind))
 
 
+def is_large(kind: pa.DataType) -> bool:
+    """Whether its offsets have 64 bits."""
+    return bool(pa.types.is_large_list(kind) or pa.types.is_large_string(kind) or pa.types.is_large_binary(kind))
+
+
 def null_mask(array: pa.Array) -> np.ndarray:
     if not array.null_count:
         return np.zeros(len(array), bool)
@@ -58,8 +63,8 @@ def offsets_of(array: pa.Array) -> np.ndarray:
         return np.arange(start, start + count) * int(kind.list_size)
     if count == 1:
         return np.zeros(1, np.int64)
-    large = pa.types.is_large_list(kind) or pa.types.is_large_string(kind) or pa.types.is_large_binary(kind)
-    return np.frombuffer(array.buffers()[1], np.int64 if large else np.int32, start + count)[start:].astype(np.int64)
+    offsets = np.frombuffer(array.buffers()[1], np.int64 if is_large(kind) else np.int32, start + count)
+    return offsets[start:].astype(np.int64)
 
 
 def running(lengths: Any) -> np.ndarray:
@@ -123,11 +128,11 @@ def sizes(array: pa.Array) -> np.ndarray:
         return sum(map(sizes, array.flatten()), np.zeros(len(array), np.int64))
     offsets = offsets_of(array)
     if not is_list(array.type):
-        return np.diff(offsets) + 4
+        return np.diff(offsets) + OFFSET_BYTES
     if fixed := width(array.type.value_type):
-        return np.asarray(np.diff(offsets) * fixed + 4)
+        return np.asarray(np.diff(offsets) * fixed + OFFSET_BYTES)
     inner = running(sizes(array.values[offsets[0] : offsets[-1]]))
-    return np.asarray(np.diff(inner[offsets - offsets[0]]) + 4)
+    return np.asarray(np.diff(inner[offsets - offsets[0]]) + OFFSET_BYTES)
 
 
 def cuts(weights: np.ndarray, limit: int | None = None, most: int | None = None) -> Iterator[slice]:
@@ -151,8 +156,9 @@ def groups(labels: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
     small = low >= 0 and high < 1 << 16  # numpy sorts these by radix.
     order = np.argsort(labels.astype(np.uint16) if small else labels, kind="stable")
     ordered = labels[order]
-    for places in np.split(order, np.flatnonzero(ordered[1:] != ordered[:-1]) + 1):
-        yield int(labels[places[0]]), places
+    edges = np.r_[0, np.flatnonzero(ordered[1:] != ordered[:-1]) + 1, len(order)]
+    for label, start, stop in zip(ordered[edges[:-1]].tolist(), edges.tolist(), edges[1:].tolist()):
+        yield label, order[start:stop]
 
 
 def is_run(positions: np.ndarray) -> bool:
@@ -202,59 +208,3 @@ def rebatch(batches: list[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
     for cut in cuts(np.array([batch.nbytes for batch in batches], np.int64), SMALL_BYTES):
         run = batches[cut]
         yield from run if len(run) == 1 else pa.Table.from_batches(run).combine_chunks().to_batches()
-
-
-class Column:
-    """Rows of a chunked array by position. Arrow's own `take` first joins all chunks, and fails past 2 GiB."""
-
-    def __init__(self, chunks: list[pa.Array], kind: pa.DataType) -> None:
-        self.chunks = [chunk for chunk in chunks if len(chunk)]
-        self.type = kind
-        self.starts = running([len(chunk) for chunk in self.chunks])
-
-    def _locate(self, positions: np.ndarray) -> Iterator[tuple[Any, pa.Array, Any]]:
-        """For each chunk in use: the places that it fills, the chunk, and its rows. Runs come as slices."""
-        if len(positions) and is_run(positions):
-            first, stop = int(positions[0]), int(positions[-1]) + 1
-            low, high = np.searchsorted(self.starts, [first, stop - 1], side="right") - 1
-            edges = self.starts[low : high + 2].tolist()
-            for chunk, start, end in zip(self.chunks[low : high + 1], edges, edges[1:]):
-                left, right = max(first, start), min(stop, end)
-                yield slice(left - first, right - first), chunk, slice(left - start, right - start)
-            return
-        for index, places in groups(np.searchsorted(self.starts, positions, side="right") - 1):
-            yield places, self.chunks[index], positions[places] - self.starts[index]
-
-    def slices(self, first: int, stop: int) -> list[pa.Array]:
-        """Consecutive rows, without a copy."""
-        low, high = np.searchsorted(self.starts, [first, stop - 1], side="right") - 1
-        chunks = self.chunks[low : high + 1]
-        chunks[-1] = chunks[-1][: stop - self.starts[high]]
-        chunks[0] = chunks[0][first - self.starts[low] :]
-        return chunks
-
-    def measure(self, positions: np.ndarray, measure: Callable[[pa.Array], np.ndarray] = sizes) -> np.ndarray:
-        if measure is sizes and (fixed := width(self.type)):
-            return np.full(len(positions), fixed, np.int64)
-        result = np.zeros(len(positions), np.int64)
-        for places, chunk, rows in self._locate(positions):
-            result[places] = measure(chunk[rows]) if isinstance(rows, slice) else measure(chunk)[rows]
-        return result
-
-    def estimate(self, spans: np.ndarray) -> np.ndarray | None:
-        """The bytes of runs of rows, from the sizes of the chunks alone. None if a chunk is too large to tell."""
-        if not self.chunks or np.diff(self._bytes).max() > SMALL_BYTES:
-            return None
-        return np.asarray(np.diff(np.interp(spans, self.starts, self._bytes))[:, 0]).astype(np.int64)
-
-    @cached_property
-    def _bytes(self) -> np.ndarray:
-        return running([chunk.nbytes for chunk in self.chunks])
-
-    def take(self, positions: np.ndarray) -> pa.Array:
-        """The rows as one array, so ask only for what `cuts` allows."""
-        if len(positions) and is_run(positions):
-            return join(self.slices(int(positions[0]), int(positions[-1]) + 1))
-        found = self._locate(positions)
-        pieces = ((places, take(chunk, pa.array(rows))) for places, chunk, rows in found)
-        return interleave(pieces, len(positions), self.type)

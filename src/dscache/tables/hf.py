@@ -15,7 +15,7 @@ from datasets import Dataset, Features, IterableDataset
 from datasets import iterable_dataset as _stages
 from datasets.features import features as _features
 from datasets.formatting import get_formatter
-from datasets.table import ConcatenationTable, InMemoryTable, MemoryMappedTable, cast_array_to_feature
+from datasets.table import ConcatenationTable, InMemoryTable, MemoryMappedTable, Table, cast_array_to_feature
 from datasets.utils.file_utils import is_remote_url, xgetsize, xopen
 from datasets.utils.py_utils import asdict, convert_file_size_to_int
 
@@ -37,7 +37,18 @@ needs_decoding = _features.require_decoding
 
 
 def dump_feature(feature: Feature) -> str:
+    is_plain = type(feature) is datasets.Value and feature.id is None
+    return _dump_plain(feature.dtype) if is_plain else _dump(feature)
+
+
+def _dump(feature: Feature) -> str:
     return json.dumps(Features({"": feature}).to_dict()[""])
+
+
+@lru_cache(maxsize=256)
+def _dump_plain(dtype: str) -> str:
+    """A wide table has hundreds of these."""
+    return _dump(datasets.Value(dtype))
 
 
 @lru_cache(maxsize=1024)
@@ -54,13 +65,18 @@ def fingerprint_of(dataset: Dataset) -> str:
 
 
 def features_of(dataset: Dataset) -> dict[str, Feature]:
-    """In the order of the columns. `Dataset.features` makes a copy of them all each time that it is asked."""
-    features = dataset.features
+    """In the order of the columns. `Dataset.features` would make a deep copy of them all."""
+    features = dataset.info.features
     return {name: features[name] for name in dataset.column_names}
 
 
-def indices_of(dataset: Dataset) -> pa.ChunkedArray | None:
-    return None if dataset._indices is None else dataset._indices.column(0)
+def indices_of(dataset: Dataset) -> Table | None:
+    return dataset._indices
+
+
+def batches_of(table: Table) -> tuple[list[pa.RecordBatch], Any]:
+    """Its record batches that have rows, and where each starts. It has them at hand."""
+    return table._batches, table._offsets
 
 
 def format_of(dataset: Dataset) -> dict[str, Any]:
@@ -110,14 +126,33 @@ class Segment:
 
 
 def dataset_of(
-    table: pa.Table, bands: list[list[Any]], info: Any, split: Any, indices: MemoryMappedTable | None, fingerprint: str
+    table: Table, features: dict[str, str], info: Any, split: Any, indices: Table | None, fingerprint: str
 ) -> Dataset:
-    """`bands` hold the same as `table`. The constructor gets no rows, since it would copy every block."""
-    empty = InMemoryTable(pa.Table.from_batches([], table.schema) if bands else pa.table({}))
-    dataset = Dataset(empty, info=info, split=split, indices_table=indices, fingerprint=fingerprint)
-    if bands:
-        dataset._data = ConcatenationTable(table.replace_schema_metadata(dataset.data.schema.metadata), bands)
+    """For a table that has these features. The constructor would convert them five times, and copy every block."""
+    info = copy.copy(info)
+    info.features = None
+    dataset = Dataset(
+        InMemoryTable(pa.table({})), info=info, split=split, indices_table=indices, fingerprint=fingerprint
+    )
+    dataset._data = table
+    dataset._info.features = Features({name: _own(load_feature(text)) for name, text in features.items()})
     return dataset
+
+
+def _own(feature: Feature) -> Feature:
+    return copy.copy(feature) if type(feature) is datasets.Value else copy.deepcopy(feature)
+
+
+def schema_from_texts(features: dict[str, str]) -> pa.Schema:
+    """As `schema_of`, for features as `dump_feature` gives them."""
+    metadata = {"info": {"features": {name: json.loads(text) for name, text in features.items()}}}
+    types = {name: _type_from_text(text) for name, text in features.items()}
+    return pa.schema(types, {"huggingface": json.dumps(metadata)})
+
+
+@lru_cache(maxsize=1024)
+def _type_from_text(text: str) -> pa.DataType:
+    return arrow_type(load_feature(text))
 
 
 def schema_of(features: dict[str, Feature]) -> pa.Schema:

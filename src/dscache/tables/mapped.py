@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import os
 import pickle
-from collections import defaultdict
+from bisect import bisect_right
 from functools import cached_property
 from typing import Any
 from weakref import WeakValueDictionary
@@ -14,11 +14,12 @@ import pyarrow as pa
 import xxhash
 from datasets.table import MemoryMappedTable
 
-from dscache.contents import stamp
+from dscache.contents import stamp, status_of
 from dscache.tables import blocks
 from dscache.tables.digests import digest_chunks
 
 MAPS = "/proc/self/maps"
+_FIELDS = 6  # In a line there: the addresses, permissions, offset, device, inode and path.
 _verified: WeakValueDictionary[tuple[int, str], Any] = WeakValueDictionary()
 
 
@@ -34,35 +35,34 @@ class Maps:
         except OSError:
             return None
         key = id(block.table), stamp(status)  # The copies that `datasets` makes of a block share its table.
-        if key not in _verified and not self._shows_file(block):
+        if key not in _verified and not self._shows_file(block, status):
             return None
         _verified[key] = block.table
         replays = [replay for replay in block.replays if replay[0] != "replace_schema_metadata"]
         return f"{stamp(status)}:{_digest(replays)}"
 
-    def _shows_file(self, block: MemoryMappedTable) -> bool:
+    def _shows_file(self, block: MemoryMappedTable, status: os.stat_result) -> bool:
         """No time of a file can tell, since renaming its folder changes none. So without `MAPS` it is compared."""
         if not block.num_rows or not block.num_columns:
             return True
-        regions = self._regions.get(os.fsencode(os.path.realpath(block.path)), [])
         buffers = (buffer for column in block.table.columns for buffer in column.chunk(0).buffers() if buffer)
-        is_mapped = any(start <= buffer.address < stop for buffer in buffers for start, stop in regions)
-        return is_mapped or _equals_file(block)
+        mapped = (self._file_at(buffer.address) for buffer in buffers)
+        return any(file and os.path.samestat(file, status) for file in mapped) or _equals_file(block)
+
+    def _file_at(self, address: int) -> os.stat_result | None:
+        index = bisect_right(self._regions, address, key=lambda line: int(line.partition(b"-")[0], 16)) - 1
+        fields = self._regions[index].split(None, _FIELDS - 1) if index >= 0 else []
+        is_inside = len(fields) == _FIELDS and address < int(fields[0].partition(b"-")[2], 16)
+        return status_of(fields[-1]) if is_inside else None
 
     @cached_property
-    def _regions(self) -> dict[bytes, list[tuple[int, int]]]:
-        """Linux lists each mapping under the name that its file has now."""
+    def _regions(self) -> list[bytes]:
+        """Linux lists the mappings by address, each under the name that its file has now."""
         try:
             with open(MAPS, "rb") as file:
-                lines = file.read().splitlines()
+                return file.read().splitlines()
         except OSError:
-            return {}
-        regions = defaultdict(list)
-        for line in lines:
-            if b".so" not in line[-12:] and len(fields := line.split(None, 5)) == 6:
-                start, stop = fields[0].split(b"-")
-                regions[fields[5]].append((int(start, 16), int(stop, 16)))
-        return regions
+            return []
 
 
 def place_of(block: MemoryMappedTable, identity: str, column: str, row: int) -> list[object]:

@@ -26,7 +26,7 @@ def stamp(view: DatasetView, columns: list[str], start: int, stop: int) -> str |
 
 
 def content(view: DatasetView, columns: list[str], start: int, stop: int) -> str | None:
-    """From the values, at the speed of reading them and however they are chunked. None if they lie far apart."""
+    """From the values, at the speed of reading them and however they are chunked. None if they are scattered."""
     if (found := _underlying(view, start, stop)) is None:
         return None
     first, last, order = found
@@ -38,8 +38,8 @@ def _underlying(view: DatasetView, start: int, stop: int) -> tuple[int, int, str
     if not view.is_mapped:
         return start, stop, None
     rows = view.underlying(np.arange(start, stop))
-    first, last = int(rows.min()), int(rows.max()) + 1
-    if last - first > MOST_SPREAD * len(rows):
+    first, last = int(rows[0]), int(rows[-1]) + 1
+    if (rows[1:] < rows[:-1]).any() or last - first > MOST_SPREAD * len(rows):
         return None
     return first, last, xxhash.xxh3_128_hexdigest((rows - first).data)
 

@@ -14,8 +14,15 @@ from datasets import Dataset
 
 from dscache.files import digest_json
 from dscache.tables import arrays, hf
+from dscache.tables.column import Column
 from dscache.tables.digests import digest_chunks
 from dscache.tables.mapped import Maps, place_of
+
+
+def _column(table: Any, name: str | int) -> Column:
+    batches, starts = hf.batches_of(table)
+    index = name if isinstance(name, int) else table.schema.get_field_index(name)
+    return Column(lambda number: batches[number].column(index), starts, table.schema.field(index).type)
 
 
 class DatasetView:
@@ -24,7 +31,7 @@ class DatasetView:
         self.features: dict[str, hf.Feature] = hf.features_of(dataset)
         self.format = hf.format_of(dataset)
         self.rows = len(dataset)
-        self._columns: dict[str, arrays.Column] = {}
+        self._columns: dict[str, Column] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A table pickles as its path. Where that no longer holds what we see, send the rows themselves."""
@@ -35,9 +42,9 @@ class DatasetView:
         return DatasetView, (hf.carry_over(self.dataset, copy), self.split)
 
     @cached_property
-    def _mapping(self) -> arrays.Column | None:
+    def _mapping(self) -> Column | None:
         indices = hf.indices_of(self.dataset)
-        return None if indices is None else arrays.Column(indices.chunks, indices.type)
+        return None if indices is None else _column(indices, 0)
 
     @property
     def is_mapped(self) -> bool:
@@ -48,7 +55,7 @@ class DatasetView:
     def indices(self) -> np.ndarray | None:
         """The whole mapping in memory, at 8 bytes a row."""
         indices = hf.indices_of(self.dataset)
-        return None if indices is None else np.asarray(indices.to_numpy()).astype(np.int64)
+        return None if indices is None else np.asarray(indices.column(0).to_numpy()).astype(np.int64)
 
     @cached_property
     def feature_texts(self) -> dict[str, str]:
@@ -60,10 +67,9 @@ class DatasetView:
             return rows
         return np.asarray(self._mapping.take(rows).to_numpy()).astype(np.int64)
 
-    def column(self, name: str) -> arrays.Column:
+    def column(self, name: str) -> Column:
         if name not in self._columns:
-            column = self.dataset.data.column(name)
-            self._columns[name] = arrays.Column(column.chunks, column.type)
+            self._columns[name] = _column(self.dataset.data, name)
         return self._columns[name]
 
     def take(self, name: str, rows: np.ndarray) -> pa.Array:
@@ -120,7 +126,8 @@ class DatasetView:
     def identity(self) -> str:
         """Equal identities mean equal rows. Equal rows may have different identities, so this is only a shortcut."""
         files = [[identity for _, identity in band] for band in self._blocks]
-        loose = {name: digest_chunks(self.column(name).chunks) for name in self.features if name not in self.segments}
+        data = self.dataset.data
+        loose = {name: digest_chunks(data.column(name).chunks) for name in self.features if name not in self.segments}
         held = [self.split, self.rows, self.feature_texts, files if self.segments else None, loose, self._order()]
         return digest_json(held)
 
