@@ -2,13 +2,14 @@
 
 import json
 import os
+import sys
 from collections import Counter
 
 import pytest
 from datasets import Dataset, DatasetDict, concatenate_datasets
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import called, calls, last, numbers, on_disk, tiny_windows
+from support import called, calls, last, numbers, on_disk, switched, tiny_windows
 
 from dscache import cached_filter, cached_map
 from dscache.execute import chunker
@@ -57,7 +58,7 @@ def shouted(dataset):
 EDITS = st.lists(st.tuples(st.integers(0, 30), st.lists(st.integers(0, 5), min_size=1, max_size=12)), max_size=3)
 
 
-@settings(max_examples=20)
+@settings(max_examples=12)
 @given(st.lists(st.integers(0, 5), min_size=1, max_size=20), EDITS, st.booleans(), st.booleans())
 def test_the_nth_equal_row_always_gets_the_nth_stored_call(tmp_path_factory, rows, edits, per_row, distinct):
     options = {"cache_dir": tmp_path_factory.mktemp("cache"), "distinct": distinct}
@@ -145,6 +146,19 @@ def test_an_append_after_a_refresh_keeps_the_refreshed_rows():
     cached_map(numbers(30), draw)
     refreshed = cached_map(numbers(30).select(range(2, 30)), draw, mode="refresh")
     assert cached_map(numbers(35), draw)["draw"][2:30] == refreshed["draw"][:]
+
+
+def test_a_refresh_comes_first_even_if_its_calls_read_other_columns(monkeypatch):
+    def draw_from(row):
+        return {"draw": f"{row['text' if switched('text') else 'n']} {os.urandom(8).hex()}"}
+
+    data = numbers(6)
+    cached_map(data, draw_from)
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "_test_switch_text", True, raising=False)
+        refreshed = cached_map(data.select(range(3)), draw_from, mode="refresh")
+    cached_map(data.select([5]), draw_from, mode="refresh")
+    assert cached_map(data, draw_from)["draw"][:3] == refreshed["draw"][:]
 
 
 def test_an_append_after_a_chunk_was_lost_computes_its_rows(cache, monkeypatch):

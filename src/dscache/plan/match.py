@@ -93,11 +93,12 @@ def _match_rows(step: MapStep, plan: Plan, search: Search) -> tuple[Done, Spans]
 def _look_up(step: MapStep, chunks: list[Chunk], search: Search, wanted: Spans) -> np.ndarray:
     """The input is digested once for each set of columns that stored calls have read."""
     signatures, found = signatures_in(chunks), search.nothing_found(wanted)
-    for number in search.signatures():
-        digest = partial(digest_calls, step, signatures[number])
-        search.find(wanted, number, digest, found)
-        if has_large_types(step, signatures[number]):
-            search.find(wanted, number, partial(digest, as_typed=True), found)
+    for turn in search.in_turn():
+        for number in turn.signatures():
+            digest = partial(digest_calls, step, signatures[number])
+            turn.find(wanted, number, digest, found)
+            if has_large_types(step, signatures[number]):
+                turn.find(wanted, number, partial(digest, as_typed=True), found)
     return found
 
 

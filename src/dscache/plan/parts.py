@@ -8,12 +8,12 @@ import numpy as np
 
 from dscache.plan.calls import STORED, column, stored_calls
 from dscache.plan.done import NOTHING, Done, one_each
-from dscache.plan.reads import ReadCheck, has_reads
+from dscache.plan.reads import ReadCheck
 from dscache.sources.spans import Spans
 from dscache.step import GeneratorStep
 from dscache.store.chunks import Chunk
 from dscache.store.format import Buffers
-from dscache.tables import arrays, digests, spool
+from dscache.tables import digests, spool
 
 
 def match_parts(step: GeneratorStep, chunks: list[Chunk], wanted: Spans, check: ReadCheck | None) -> tuple[Done, Spans]:
@@ -29,21 +29,14 @@ def match_parts(step: GeneratorStep, chunks: list[Chunk], wanted: Spans, check: 
         if len(free := lasts[~np.isin(lasts, found)]) and (unfound := found < 0).any():
             asked = np.concatenate([digests.seeded(digest_of(part), 1) for part in parts[unfound].tolist()], 1)
             free = free[np.isin(stored["low"][free], asked[0])]
-            if check and any(map(has_reads, chunks)):
-                free = free[_holding(stored[free], chunks, check)]
+            if check:
+                free = free[check.holding_each(chunks, stored[free])]
             matches = digests.match(asked, np.stack([stored["low"][free], stored["high"][free]]))
             found[np.flatnonzero(unfound)[matches >= 0]] = free[matches[matches >= 0]]
     buffers = [attempts[last] for last in found[found >= 0].tolist()]
     places = np.array([place for attempt in buffers for place in attempt], np.int64)
     starts, missing = np.repeat(parts[found >= 0], list(map(len, buffers))), parts[found < 0]
     return one_each(starts, starts + 1, stored[places]), Spans.of(np.stack([missing, missing + 1], 1))
-
-
-def _holding(calls: np.ndarray, chunks: list[Chunk], check: ReadCheck) -> np.ndarray:
-    holds = np.ones(len(calls), bool)
-    for number, members in arrays.groups(calls["chunk"]):
-        holds[members] = check.holding(chunks[number], calls["call"][members])
-    return holds
 
 
 def _whole_attempts(buffers: Buffers) -> dict[int, list[int]]:

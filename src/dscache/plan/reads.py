@@ -13,6 +13,7 @@ from dscache.plan.done import Done
 from dscache.store.chunks import Chunk
 from dscache.store.format import load_reads
 from dscache.store.reads import AT_A_TIME, broken_among
+from dscache.tables import arrays
 
 
 def reads_of(done: Done, chunks: list[Chunk]) -> Iterator[Read]:
@@ -54,6 +55,13 @@ class ReadCheck:
         for cut, own in _own_reads(chunk, calls) if summary(chunk).has_own_reads else ():
             if broken := self._check(chain.from_iterable(own)):
                 holds[cut] &= np.array([broken.isdisjoint(reads) for reads in own])
+        return holds
+
+    def holding_each(self, chunks: list[Chunk], calls: np.ndarray) -> np.ndarray:
+        """The same for records with a `chunk` and a `call`."""
+        holds = np.ones(len(calls), bool)
+        for number, members in arrays.groups(calls["chunk"]):
+            holds[members] = self.holding(chunks[number], calls["call"][members])
         return holds
 
     def _check(self, reads: Iterable[Read]) -> set[Read]:

@@ -5,7 +5,9 @@ The wanted digests and the stored ones are sorted into buckets on disk, and then
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterable, Iterator
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -34,8 +36,6 @@ class Search:
         taken = taken[:0] if share else taken
         self._free = np.array([summary(chunk).calls for chunk in chunks], np.int64) - calls_taken(taken, chunks)
         self._runs = [run for run in _by_run(chunks) if self._free[run].any()]
-        self._numbers = [number for run in self._runs for number in run]
-        self._has_reads = any(has_reads(chunks[number]) for number in self._numbers)
         self._taken = Marks(chunks, self._numbers)
         self._taken.set_ranges(taken)
 
@@ -44,13 +44,27 @@ class Search:
         chunks = (self._chunks[number] for number in self._numbers if self._free[number])
         return list(dict.fromkeys(int(name) for chunk in chunks for name in chunk.legend["signatures"]))
 
+    def in_turn(self) -> list[Search]:
+        """Searches to make one after another. A refresh replaces earlier calls even if those read other columns."""
+        if len(self.signatures()) < 2:
+            return [self]
+        turns = []
+        for _, runs in groupby(self._runs, lambda run: _refresh_of(self._chunks[run[0]])):
+            turns.append(turn := copy.copy(self))  # They have in common which calls are taken.
+            turn._runs = list(runs)
+        return turns
+
+    @property
+    def _numbers(self) -> list[int]:
+        return [number for run in self._runs for number in run]
+
     def nothing_found(self, wanted: Spans) -> np.ndarray:
         return spool.zeros(len(wanted), FOUND, scratch_for(self._chunks))
 
     def find(self, wanted: Spans, signature: int, digest: Digester, found: np.ndarray) -> None:
         """Fill in `found`, which has a record for each wanted call."""
         unfound = sum(len(some) - int(np.count_nonzero(some["is_found"])) for some in spool.windows(found))
-        if unfound == len(found) > arrays.WINDOW and not self._share and not self._has_reads:
+        if unfound == len(found) > arrays.WINDOW and not self._share:
             unfound -= self._find_in_order(wanted, signature, digest, found)
         free = int(self._free[self._numbers].sum())
         if not unfound or not free:
@@ -75,11 +89,12 @@ class Search:
             if count == len(found):
                 break
             asked = digest(wanted.listed(count, count + len(calls)))
-            differences = np.flatnonzero((asked != _digests(calls[: asked.shape[1]])).any(axis=0))
-            same = int(differences[0]) if len(differences) else asked.shape[1]
+            calls = calls[: asked.shape[1]]
+            same = _count_leading((asked == _digests(calls)).all(axis=0))
+            same = _count_leading(self.check.holding_each(self._chunks, calls[:same]))
             self._take(np.arange(count, count + same), calls[:same], found)
             count += same
-            if len(differences):
+            if same < len(calls):
                 break
         return count
 
@@ -122,7 +137,7 @@ class Search:
 
     def _holding(self, asked: Buckets, stored: Buckets, count: int) -> Marks | None:
         """The calls that are wanted, and whose reads are as they were. None if no call read anything."""
-        if not self._has_reads:
+        if not any(has_reads(self._chunks[number]) for number in self._numbers):
             return None
         marks = Marks(self._chunks, self._numbers)
         for bucket in range(count):
@@ -151,6 +166,14 @@ class Search:
         if not self._share:
             self._taken.set(calls)
             self._free -= np.bincount(calls["chunk"], minlength=len(self._chunks))
+
+
+def _refresh_of(chunk: Chunk) -> RunId | None:
+    return chunk.run if chunk.run.is_refresh else None
+
+
+def _count_leading(flags: np.ndarray) -> int:
+    return len(flags) if flags.all() else int(np.argmin(flags))
 
 
 def _by_run(chunks: list[Chunk]) -> list[list[int]]:
