@@ -106,13 +106,17 @@ def _pull_version(there: RemoteVersion, version: Version, bar: Any) -> tuple[lis
     download.adopt_facts(there, version)
     if version.state():
         return [], 0
-    stored = chunks.load_chunks(version)[0]
-    offered, damaged = outline.fetch_others(there, stored, discard=True)
-    finished = max(there.last_finished, refreshes.last_finished(version))
-    replaced = {chunk.stem for chunk in refreshes.replaced(stored + offered, finished)}
-    wanted = [chunk for chunk in offered if chunk.stem not in replaced]
-    lost = download.download(there, version, wanted, lambda chunk: bar.update(chunk.size))
-    return [chunk for chunk in wanted if chunk not in lost], len(damaged) + len(lost)
+    before, lost = {chunk.stem for chunk in chunks.load_chunks(version)[0]}, set[str]()
+    while True:
+        stored = chunks.load_chunks(version)[0]
+        offered, damaged = outline.fetch_others(there, stored, but=lost, discard=True)
+        finished = max(there.last_finished, refreshes.last_finished(version))
+        replaced = {chunk.stem for chunk in refreshes.replaced(stored + offered, finished)}
+        wanted = [chunk for chunk in offered if chunk.stem not in replaced]
+        failed = download.download(there, version, wanted, lambda chunk: bar.update(chunk.size))
+        lost.update(damaged, failed)
+        if not failed:
+            return [chunk for chunk in stored + wanted if chunk.stem not in before], len(lost)
 
 
 def _moved(entry: Entry, moved: Sequence[Chunk]) -> dict[str, Any]:
@@ -148,7 +152,7 @@ def gc(_: Cache, arguments: argparse.Namespace) -> Answer:
         del debris[entry.version.key]
     sweep.debris = [Path(found.versions[key].at(name)) for key in debris for name in debris[key]]
     for key in debris if _is_confirmed(arguments) else ():
-        found.remove_objects(found.versions[key], debris[key])
+        catalog.remove_debris(found.versions[key], debris[key])
     return _remove(found, sweep, arguments)
 
 

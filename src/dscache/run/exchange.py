@@ -47,12 +47,18 @@ class Exchange:
     def reading(self) -> Iterator[None]:
         """After trouble in this block, the step asks the remote for nothing more."""
         try:
-            yield
+            self.progress.activity = "looking in the remote"
+            with waiting.ticking(self._redraw):
+                yield
         except OSError as error:
             self._read_trouble = _cause(error)
             self._say(urgent=not self.read_only)
         finally:
             self.progress.activity = ""
+
+    def _redraw(self) -> None:
+        if self.progress in running:
+            self.progress.advance()
 
     def look(self, key: str, *, again: bool = False) -> RemoteVersion | None:
         """What the remote has of a version, if anything. Its facts are then in its outline."""

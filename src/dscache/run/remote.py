@@ -17,7 +17,7 @@ from dscache.store.format import AS_ROWS
 from dscache.store.remote import download, outline
 from dscache.store.remote.version import RemoteVersion
 
-ROUNDS = 3  # A chunk may vanish because its writer has merged it into another, which a new listing then shows.
+ROUNDS = 4  # A chunk may vanish because its writer has merged it into another, which a new listing then shows.
 
 
 class StateLearnt(Exception):
@@ -164,6 +164,6 @@ def _download(
     download.adopt_facts(there, version)
     try:
         show()
-        context.exchange.lost.update(chunk.stem for chunk in download.download(there, version, wanted, show))
+        context.exchange.lost.update(download.download(there, version, wanted, show))
     finally:
         progress.reused = 0

@@ -426,13 +426,23 @@ def load_refresh(body: Json | None) -> int | None:
     return int(body["since"]) if body else None
 
 
-# On a remote, where many machines write at once, a refresh leaves marks that never change. Their names say it all.
-REFRESH_MARK = re.compile(r"refreshes/(\d+)(?:\.begun|-(\d+)\.finished)")
+# On a remote, where many machines write at once, each refresh leaves marks of its own in place of `refresh.json`.
+BEGUN, FINISHED = "begun", "finished"
+REFRESH_MARK = re.compile(rf"refreshes/(\d+)\.({BEGUN}|{FINISHED})")
 
 
-def refresh_mark(started: int, rows: int | None = None) -> str:
-    """With `rows`, the mark says that the refresh has finished, and that its chunks with so many rows are all there."""
-    return f"refreshes/{started}.begun" if rows is None else f"refreshes/{started}-{rows}.finished"
+def refresh_mark(started: int, kind: str) -> str:
+    return f"refreshes/{started}.{kind}"
+
+
+def dump_finished(stems: Iterable[str]) -> Json:
+    """The chunks that hold the refresh's rows."""
+    return {"chunks": sorted(stems)}
+
+
+def load_finished(body: Json | None) -> set[str] | None:
+    stems = (body or {}).get("chunks")
+    return set(filter(CHUNK_NAME.fullmatch, map(str, stems))) if isinstance(stems, list) else None
 
 
 class RowCheck(NamedTuple):

@@ -1,5 +1,6 @@
 """What one machine has computed, another does not."""
 
+import re
 import shutil
 import sys
 import uuid
@@ -53,6 +54,16 @@ def test_only_the_chunks_that_a_step_needs_are_downloaded(remote, machine):
     calls()
     assert (second.draws(numbers(7, start=100))[:5], calls(), len(second.chunks())) == (wanted, 2, 2)
     assert (last().rows_reused, last().changes[0].detail) == (5, "input has 2 new rows")
+
+
+def test_a_download_shows_its_progress(remote, machine, monkeypatch):
+    machine().draws(numbers(5))
+    shown = []
+    monkeypatch.setattr("dscache.progress.QUIET_SECONDS", -1)
+    monkeypatch.setattr("dscache.progress.TextDisplay.update", lambda _, progress: shown.append(progress.summary))
+    machine().draws(numbers(5))
+    assert shown[0] == "0 of 5 rows, looking in the remote"
+    assert re.fullmatch(r"5 of 5 rows, (.*B) of \1 downloaded", shown[-1])
 
 
 def test_a_step_that_has_all_its_calls_here_makes_no_request(remote, machine, requests):

@@ -8,7 +8,7 @@ import uuid
 import fsspec
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
-from machines import flipped
+from machines import flipped, switch
 from support import calls, last, numbers, wait_for
 
 import dscache
@@ -48,13 +48,20 @@ def test_no_damaged_fact_or_record_gives_an_error_or_costs_a_call(remote, machin
         assert machine().draws(numbers(4))[:3] == first
 
 
-def test_rows_that_a_refresh_replaced_do_not_return_when_its_chunk_is_lost(remote, machine):
-    first = machine()
-    old = first.draws(numbers(3))
-    first.draws(numbers(3), mode="refresh")
-    next(remote.rglob("refresh-*.arrow")).unlink()
-    second = machine().draws(numbers(3))
-    assert (set(second) & set(old), machine().draws(numbers(3))) == (set(), second)
+@pytest.mark.parametrize("harm", ["gone", "flipped"])
+def test_rows_that_a_refresh_replaced_do_not_return_when_its_chunk_is_lost(harm, remote, machine, monkeypatch):
+    old = machine().draws(numbers(12))
+    switch(monkeypatch, True)
+    with pytest.raises(ConnectionError):
+        machine().draws(numbers(9), mode="refresh")
+    switch(monkeypatch, False)
+    (path,) = remote.rglob("refresh-*.arrow")
+    machine().draws(numbers(9), mode="refresh")
+    path.write_bytes(flipped(path.read_bytes(), 300))
+    if harm == "gone":
+        path.unlink()
+    later = machine().draws(numbers(12))
+    assert (set(later[:9]) & set(old), machine().draws(numbers(12))) == (set(), later)
 
 
 def test_a_reader_that_loses_a_chunk_to_gc_computes_its_calls(remote, machine, monkeypatch):

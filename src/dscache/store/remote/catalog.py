@@ -11,9 +11,10 @@ from pathlib import Path
 
 from dscache import contents
 from dscache.files import TEMPORARY
-from dscache.store import refreshes
+from dscache.store import format, refreshes
+from dscache.store.chunks import Chunk
 from dscache.store.cleanup import STALE_SECONDS
-from dscache.store.format import KEY
+from dscache.store.format import BEGUN, FINISHED, KEY
 from dscache.store.inventory import FACT_FILES, Entry
 from dscache.store.remote import outline, records
 from dscache.store.remote.objects import Remote
@@ -41,18 +42,12 @@ class Catalog:
         return cls(remote, versions, sorted(entries, key=lambda entry: -entry.used))
 
     def remove_version(self, entry: Entry) -> None:
-        """Manifests go first, so that readers lose whole chunks. The state guards chunks, so it goes last."""
         there, remote = self.versions[entry.version.key], self.remote
-        self.remove_objects(there, own_objects(there))
+        _remove_objects(there, own_objects(there))
         remote.map(remote.remove, [records.name_of(record) for record in entry.records])
         folders = [there.at("chunks"), there.at("refreshes"), there.at("")]
         folders += [posixpath.dirname(records.name_of(record)) for record in entry.records]
         remote.ask(lambda: remote.remove_empty_folders(*folders))
-
-    def remove_objects(self, there: RemoteVersion, names: list[str]) -> None:
-        manifests = [name for name in names if name.startswith("chunks/") and name.endswith(".json")]
-        for group in (manifests, set(names) - {STATE, *manifests}, {STATE}.intersection(names)):
-            self.remote.map(self.remote.remove, list(map(there.at, group)))
 
 
 def own_objects(there: RemoteVersion) -> list[str]:
@@ -66,20 +61,45 @@ def _temporary(there: RemoteVersion) -> list[str]:
     return [name for name in there.sizes if name.endswith(TEMPORARY) and KEY.fullmatch(Path(name).stem)]
 
 
+def _sound(there: RemoteVersion) -> list[Chunk]:
+    return [] if there.is_stateful else outline.fetch_chunks(there, there.stems, discard=False)[0]
+
+
+def _replaced(there: RemoteVersion, sound: list[Chunk]) -> set[str]:
+    return {chunk.stem for chunk in refreshes.replaced(sound, there.last_finished)}
+
+
+def remove_debris(there: RemoteVersion, names: list[str]) -> None:
+    """The marks of refreshes must stop listing replaced chunks first, or those would count as lost."""
+    remote, replaced = there.remote, _replaced(there, _sound(there)) if names and there.last_finished else set()
+    for started, stems in there.refreshed_chunks().items() if replaced else ():
+        begun, finished = (there.at(format.refresh_mark(started, kind)) for kind in (BEGUN, FINISHED))
+        if stems and stems <= replaced and started < there.last_finished:
+            remote.ask(partial(remote.remove, begun, finished))
+        elif stems and stems & replaced:
+            remote.ask(partial(remote.write, finished, format.dump_finished(stems - replaced)))
+    _remove_objects(there, names)
+
+
+def _remove_objects(there: RemoteVersion, names: list[str]) -> None:
+    """Manifests go first, so that readers lose whole chunks. The marks and the state guard chunks, so they go last."""
+    manifests = {name for name in names if name.startswith("chunks/") and name.endswith(".json")}
+    guards = {STATE, *there.refresh_marks}.intersection(names)
+    for group in (manifests, set(names) - manifests - guards, guards):
+        there.remote.map(there.remote.remove, list(map(there.at, group)))
+
+
 def debris(there: RemoteVersion) -> list[str]:
     """The objects of damaged and replaced chunks, and what uploads of long ago left unfinished."""
-    sound = [] if there.is_stateful else outline.fetch_chunks(there, there.stems, discard=False)[0]
-    replaced = refreshes.replaced(sound, there.last_finished)
-    kept = {chunk.stem for chunk in sound} - {chunk.stem for chunk in replaced}
+    sound = _sound(there)
+    kept = {chunk.stem for chunk in sound} - _replaced(there, sound)
     # A chunk without a manifest may be on its way up.
     begun = [stem for stem in there.named_stems if chunk_names(stem)[0] not in there.sizes]
     recent = [*_temporary(there), *(name for stem in begun for name in chunk_names(stem) if name in there.sizes)]
     ages = there.remote.map(lambda name: there.remote.age(there.at(name)), recent)
-    thinned = {chunk.run.started for chunk in replaced if chunk.run.is_refresh}
     return [
         *(name for stem in {*there.named_stems} - kept - {*begun} for name in chunk_names(stem) if name in there.sizes),
         *(name for name, age in zip(recent, ages) if age > STALE_SECONDS),
-        *(name for name, (started, _) in there.refresh_marks.items() if started in thinned),
     ]
 
 

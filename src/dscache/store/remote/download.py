@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby
 
 import numpy as np
@@ -61,29 +61,40 @@ def _overlapping(newer: Iterable[Chunk], older: list[Chunk]) -> list[Chunk]:
 
 
 def download(
-    there: RemoteVersion, version: Version, outlines: list[Chunk], on_arrival: Callable[[Chunk], None]
-) -> list[Chunk]:
-    """Returns the outlines of the chunks that turned out to be damaged or gone."""
-    by_stem, earlier_runs = {outline.stem: outline for outline in outlines}, chunks.runs(version)
-    wanted, lost, renewing = [as_stored(outline, version) for outline in outlines], list[Chunk](), list[Chunk]()
-    if any(not run.is_refresh and run.started > chunk.run.started for run in earlier_runs for chunk in wanted):
-        results.forget_all(version)  # The older run comes first, here as on every other machine.
+    there: RemoteVersion, version: Version, outlines: list[Chunk], on_arrival: Callable[[Chunk], object]
+) -> list[str]:
+    """Returns the stems of the chunks that were damaged or gone. After such a loss, others may have been left out."""
+    wanted, runs = [as_stored(outline, version) for outline in outlines], chunks.runs(version)
+    # Refreshes come first. Whenever this stops, no replaced row is here without the one that replaces it.
+    arrivals = dict(_arrivals(there, [chunk for chunk in wanted if chunk.run.is_refresh], on_arrival))
+    lost = [stem for stem, chunk in arrivals.items() if chunk is None]
+    newest_lost = max((chunks.run_of(stem).started for stem in lost), default=0)
+    renewing = [chunk for chunk in arrivals.values() if chunk and chunk.run.started >= newest_lost]
+    _enter_refreshes(version, renewing, there.last_finished)
+    ordinary = [] if lost else [chunk for chunk in wanted if not chunk.run.is_refresh]
+    latest = max((run.started for run in runs if not run.is_refresh), default=0)
+    if any(chunk.run.started < latest for chunk in ordinary):
+        results.forget_all(version)  # The earlier run comes first, here as on every other machine.
+    for stem, chunk in _arrivals(there, ordinary, on_arrival):
+        if chunk:
+            _enter(version, chunk)
+        else:
+            lost.append(stem)
+    return lost
+
+
+def _arrivals(
+    there: RemoteVersion, wanted: list[Chunk], on_arrival: Callable[[Chunk], object]
+) -> Iterator[tuple[str, Chunk | None]]:
+    """Each stem, with its chunk if the file is now here. It has no manifest yet."""
     present = {chunk.stem for chunk in wanted if is_intact(chunk.path, chunk.size, chunk.checksum)}
     largest = max((chunk.size for chunk in wanted), default=0)
-    arrivals = there.remote.each(lambda it: it.stem in present or _download(there, it), wanted, largest=largest)
-    for chunk, is_sound in arrivals:
-        if not is_sound:
-            lost.append(by_stem[chunk.stem])
-            continue
-        with writing(version.cache.root):
+    downloads = there.remote.each(lambda it: it.stem in present or _download(there, it), wanted, largest=largest)
+    for chunk, is_sound in downloads:
+        if is_sound:
             contents.remember(chunk.path, os.stat(chunk.path), chunk.checksum)
-        if chunk.run.is_refresh:
-            renewing.append(chunk)
-        else:
-            _enter(version, chunk)
-        on_arrival(chunk)
-    _enter_refreshes(version, renewing, there.last_finished)
-    return lost
+            on_arrival(chunk)
+        yield chunk.stem, chunk if is_sound else None
 
 
 def _download(there: RemoteVersion, chunk: Chunk) -> bool:

@@ -107,7 +107,7 @@ class Remote:
         try:
             if self.address.protocol == "file":
                 self._refuse_missing_place()
-            found = (parse_json(self.read(MARKER, 1024) or b"") or {}).get("format")
+            found = (parse_json(self.read(MARKER) or b"") or {}).get("format")
         finally:
             self._is_silent = False
         if isinstance(found, int) and found > FORMAT:
@@ -146,21 +146,19 @@ class Remote:
             self._refuse_missing_place()
             return []
 
-    def read(self, name: str, stop: int, start: int = 0) -> bytes | None:
-        """None if there is no such object. A range saves the driver a request for the size."""
+    def read(self, name: str, stop: int | None = None, start: int = 0) -> bytes | None:
+        """None if there is no such object. A `stop` saves the driver a request for the size."""
         files, path = self._at(name)
         try:
+            if stop is None:
+                return bytes(files.cat_file(path))
             return bytes(files.cat_file(path, start=start, end=stop)) if start < stop else b""
         except FileNotFoundError:
             return None
-        except OSError as error:
-            if "range" in str(error).lower():  # The object is shorter than `start`, or empty.
-                return b""
-            raise
 
     def read_sealed(self, name: str, size: int) -> Json | None:
         """None if the object is missing or damaged. It may have been written anew since its size was listed."""
-        return unseal(parse_json(self.read(name, 2 * size + 4096) or b""))
+        return unseal(parse_json(self.read(name, 2 * size + 4096) or b"")) if size else None
 
     def download(self, name: str, target: Path) -> bool:
         files, path = self._at(name)

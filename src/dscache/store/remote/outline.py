@@ -6,7 +6,6 @@ code that reads a cache can read it, and later steps of this process need not as
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import replace
@@ -19,8 +18,8 @@ from dscache.files import digest_json, parse_json, scratch_folder, write_bytes, 
 from dscache.keys import Recipe
 from dscache.store import format
 from dscache.store.cache import Cache, Version
-from dscache.store.chunks import Chunk, read_chunk
-from dscache.store.format import CALLS, IMPORTS, MALFORMED, TRANSIT, RunId, Signature
+from dscache.store.chunks import Chunk, read_chunk, run_of
+from dscache.store.format import CALLS, IMPORTS, MALFORMED, TRANSIT, Signature
 from dscache.store.remote.objects import Remote
 from dscache.store.remote.version import RECIPE, ROW_CHECK, STATE, RemoteVersion, chunk_names
 
@@ -75,11 +74,15 @@ def fetch_chunks(there: RemoteVersion, stems: Iterable[str], *, discard: bool) -
 def _fetch_chunk(there: RemoteVersion, discard: bool, stem: str) -> Chunk | None:
     manifest_name, name, _ = chunk_names(stem)
     for _attempt in range(TRIES):
-        if not (body := there.remote.read_sealed(there.at(manifest_name), there.sizes[manifest_name])):
-            continue
-        if (manifest := format.load_manifest(body)) is None:
-            return None  # It may be a later release's, so it stays.
-        if manifest.stem == stem and there.has_chunk(stem, manifest.size) and type(manifest.calls_at) is int:
+        manifest = format.load_manifest(
+            there.remote.read_sealed(there.at(manifest_name), there.sizes[manifest_name]) or {}
+        )
+        if (
+            manifest
+            and manifest.stem == stem
+            and there.has_chunk(stem, manifest.size)
+            and type(manifest.calls_at) is int
+        ):
             calls = there.remote.read(there.at(name), manifest.size, max(manifest.calls_at, 0)) or b""
             with suppress(*MALFORMED):
                 return _store(Chunk(**vars(manifest), folder=outline_of(there.remote, there.key).chunks), calls)
@@ -133,9 +136,9 @@ def _imports(outline: Chunk) -> list[str]:
 
 def _without_outdated(there: RemoteVersion, offered: list[Chunk], stored: list[Chunk]) -> list[Chunk]:
     """If a finished refresh has lost a chunk, there is no telling which earlier calls it had replaced."""
-    rows: Counter[RunId] = Counter()
-    for chunk in {chunk.stem: chunk for chunk in (*offered, *stored)}.values():
-        rows[chunk.run] += chunk.rows
-    marks = there.refresh_marks.values()
-    broken = max((started for started, total in marks if rows[RunId(started, True)] < (total or 0)), default=0)
+    sound, broken = {chunk.stem for chunk in (*offered, *stored)}, 0
+    if offered:
+        for started, stems in there.refreshed_chunks(after=min(chunk.run.started for chunk in offered)).items():
+            lost = [started] if stems is None else [run_of(stem).started for stem in stems - sound]
+            broken = max([broken, *lost])
     return [chunk for chunk in offered if chunk.run.started >= broken]

@@ -11,7 +11,7 @@ from dscache import contents
 from dscache.store import chunks, format, refreshes
 from dscache.store.cache import Version
 from dscache.store.chunks import Chunk
-from dscache.store.format import TRANSIT, Json, RunId
+from dscache.store.format import BEGUN, FINISHED, TRANSIT, Json
 from dscache.store.remote.objects import Remote
 from dscache.store.remote.version import RECIPE, ROW_CHECK, STATE, RemoteVersion, chunk_names
 
@@ -51,7 +51,7 @@ class Upload:
         # was committed after state was found is not sent.
         finished, stems = refreshes.last_finished(self.version), chunks.stems(self.version)
         new = self._unsent(stems)
-        begun = {format.refresh_mark(chunk.run.started): Json() for chunk in new if chunk.run.is_refresh}
+        begun = {format.refresh_mark(chunk.run.started, BEGUN): Json() for chunk in new if chunk.run.is_refresh}
         self._write({**dict(self._facts()), **begun})
         largest, is_complete = max((chunk.size for chunk in new), default=0), True
         for chunk, is_sent in self.remote.each(self._send_chunk, new, largest=largest, threads=THREADS):
@@ -64,7 +64,9 @@ class Upload:
         if is_complete:
             self._remove_merged(stems)
         if finished > self._there.last_finished and not self.version.state():
-            self._write({format.refresh_mark(finished, _rows_of(self.version, RunId(finished, True))): {}})
+            renewed = (stem for stem in stems if (run := chunks.run_of(stem)).is_refresh and run.started <= finished)
+            body = format.dump_finished(set(renewed) - {chunk.stem for chunk in _replaced(self.version)})
+            self._write({format.refresh_mark(finished, FINISHED): body})
 
     def _facts(self) -> Iterator[tuple[str, Json]]:
         version = self.version
@@ -113,11 +115,6 @@ class Upload:
 def _replaced(version: Version) -> list[Chunk]:
     finished = refreshes.last_finished(version)
     return refreshes.replaced(chunks.load_chunks(version)[0], finished) if finished else []
-
-
-def _rows_of(version: Version, run: RunId) -> int:
-    own = (path for path in chunks.manifests(version) if chunks.run_of(path.stem) == run)
-    return sum(chunk.rows for chunk in map(chunks.read_chunk, own) if chunk)
 
 
 def _calls_checksum(chunk: Chunk) -> str:

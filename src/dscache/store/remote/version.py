@@ -7,7 +7,7 @@ from functools import cached_property
 
 from dscache.store import format
 from dscache.store.chunks import run_of
-from dscache.store.format import CHUNK_NAME, REFRESH_MARK, RunId
+from dscache.store.format import BEGUN, CHUNK_NAME, FINISHED, REFRESH_MARK, RunId
 from dscache.store.remote.objects import Remote
 
 RECIPE, STATE, ROW_CHECK, REFRESH = "recipe.json", "state.json", "rows.json", "refresh.json"
@@ -68,15 +68,25 @@ class RemoteVersion:
         return set(map(run_of, self.stems))
 
     @cached_property
-    def refresh_marks(self) -> dict[str, tuple[int, int | None]]:
-        """By name: the start of a refresh, and its rows if the mark says that it has finished."""
-        found = filter(None, map(REFRESH_MARK.fullmatch, self.sizes))
-        return {mark[0]: (int(mark[1]), int(mark[2]) if mark[2] else None) for mark in found}
+    def refresh_marks(self) -> list[str]:
+        return list(filter(REFRESH_MARK.fullmatch, self.sizes))
+
+    def marked(self, kind: str) -> set[int]:
+        """When the refreshes began that have this kind of mark."""
+        return {int(mark[1]) for mark in map(REFRESH_MARK.fullmatch, self.refresh_marks) if mark and mark[2] == kind}
+
+    def refreshed_chunks(self, after: int = 0) -> dict[int, set[str] | None]:
+        """The stems that the mark of each finished refresh lists, or None if the mark is damaged."""
+
+        def read(started: int) -> set[str] | None:
+            name = format.refresh_mark(started, FINISHED)
+            return format.load_finished(self.remote.read_sealed(self.at(name), self.sizes[name]))
+
+        return dict(self.remote.each(read, [started for started in self.marked(FINISHED) if started > after]))
 
     @cached_property
     def last_finished(self) -> int:
         """When the latest finished refresh began, or 0. As in a local cache, it finishes those before it too."""
-        marks, since = self.refresh_marks.values(), self.refreshing_since
-        unmarked = {run.started for run in self.runs if run.is_refresh} - {started for started, _ in marks}
-        finished = [started for started, rows in marks if rows is not None]
-        return max([*finished, *(started for started in unmarked if since is None or started < since)], default=0)
+        unmarked = {run.started for run in self.runs if run.is_refresh} - self.marked(BEGUN)
+        copied = (started for started in unmarked if self.refreshing_since is None or started < self.refreshing_since)
+        return max([*self.marked(FINISHED), *copied], default=0)

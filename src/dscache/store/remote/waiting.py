@@ -5,7 +5,8 @@ from __future__ import annotations
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from contextvars import Context, ContextVar
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
@@ -14,6 +15,17 @@ from dscache.muting import unobserved
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 TICK_SECONDS = 0.1
+_on_tick: ContextVar[Callable[[], None]] = ContextVar("dscache tick", default=lambda: None)
+
+
+@contextmanager
+def ticking(on_tick: Callable[[], None]) -> Iterator[None]:
+    """Have something called often while this thread waits, such as the redrawing of a bar."""
+    token = _on_tick.set(on_tick)
+    try:
+        yield
+    finally:
+        _on_tick.reset(token)
 
 
 def results(
@@ -44,7 +56,7 @@ def start(target: Callable[..., object], *arguments: object) -> threading.Thread
         with unobserved():
             target(*arguments)
 
-    thread = threading.Thread(target=run, name="dscache-remote", daemon=True)
+    thread = threading.Thread(target=Context().run, args=(run,), name="dscache-remote", daemon=True)
     thread.start()
     return thread
 
@@ -62,6 +74,7 @@ def _serve(work: Callable[[Item], object], waiting: deque[Item], finished: Simpl
 def _next(finished: SimpleQueue[Any], on_silence: Callable[[float], None]) -> Any:
     ticks = 0
     while True:
+        _on_tick.get()()
         with suppress(Empty):
             return finished.get(timeout=TICK_SECONDS)
         ticks += 1
