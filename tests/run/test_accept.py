@@ -31,7 +31,7 @@ def token(patience, factor=2):
 
 def test_an_accepted_change_lasts_survives_gc_and_travels(cache, tmp_path, capsys):
     run()
-    assert run(50, patience=2, accept=token(2)) == accept.TRIED_ROWS
+    assert run(50, patience=2, accept=token(2)) == 8
     assert (last().status, last().rows_reused) == ("hit", 50)
     main(["gc", "--keep", "1"])
     shutil.copytree(cache, tmp_path / "elsewhere")

@@ -94,8 +94,9 @@ def _retrying(call: Call, count: int) -> Call:
 class Loop:
     """Runs calls in order. It pauses on time, on the bytes to expect, and at an error, to keep the calls before it."""
 
-    def __init__(self, step: MapStep, chunker: Chunker, encode: Encode, rank: int | None) -> None:
-        self._step, self._chunker, self._encode, self._rank = step, chunker, encode, rank
+    def __init__(self, step: MapStep, chunker: Chunker, encode: Encode, rank: int | None, halves: list[Block]) -> None:
+        """`encode` puts the halves of a failed batch in `halves`. They go first, so that failures count at once."""
+        self._step, self._chunker, self._encode, self._rank, self._halves = step, chunker, encode, rank, halves
         self._most = 1  # The first call stands alone: a wrong return type and changed state show at once.
         self._is_quick = self._fills_rows = False
 
@@ -113,6 +114,8 @@ class Loop:
                     rows = self._rows(inputs, call, stop)
                 start = stop
                 self._chunker.between_calls()
+                while self._halves:
+                    self.run([self._halves.pop()])
 
     def _rows(self, inputs: Inputs, call: Call, start: int) -> Iterator[Any]:
         if self._fills_rows:

@@ -21,7 +21,7 @@ from dscache.observe.hooks import observe
 from dscache.sources.block import Block
 from dscache.step import MapStep
 
-GRACE_SECONDS = 5.0  # After an error or SIGTERM, calls in flight get this long to finish and be kept.
+GRACE_SECONDS = 5.0  # After an error or SIGTERM, calls in flight get at least this long to finish and be kept.
 DRAIN_SECONDS = 8.0  # A stuck call holds up the others for no longer than this.
 WAITING = "Waiting for the calls in flight, to keep them. Interrupt again to stop at once."
 
@@ -37,9 +37,13 @@ def _loop(pid: int) -> asyncio.AbstractEventLoop:
 class Flight:
     """Keeps `max_concurrency` calls in flight, and encodes them in the order in which they finish."""
 
-    def __init__(self, step: MapStep, chunker: Chunker, encode: Encode, rank: int | None) -> None:
-        self._step, self._chunker, self._encode, self._rank = step, chunker, encode, rank
+    def __init__(self, step: MapStep, chunker: Chunker, encode: Encode, rank: int | None, halves: list[Block]) -> None:
+        """`encode` puts the halves of a failed batch in `halves`. They go first, so that failures count at once."""
+        self._step, self._chunker, self._encode, self._rank, self._halves = step, chunker, encode, rank, halves
         self._waiting: Iterator[tuple[Call, Tracked]] = iter(())
+        self._urgent: list[tuple[Call, Tracked]] = []  # Calls on halves, the next one last.
+        self._stopping = False  # Once set, no request is tried again.
+        self._longest = 0.0  # The seconds of the slowest call that has returned.
         self._flying: dict[tuple[int, int], Future[None]] = {}
         self._landed: queue.SimpleQueue[Finished] = queue.SimpleQueue()
         self._fatal: Finished | None = None
@@ -58,17 +62,25 @@ class Flight:
             self._chunker.note(WAITING)
             self._land(float("inf"))
             raise
+        except Exception:
+            self._land(self._grace())
+            raise
         except BaseException:
             self._land(GRACE_SECONDS)
             raise
         else:
-            self._land(GRACE_SECONDS)
+            if self._fatal:
+                self._land(self._grace())
         finally:
             for future in self._flying.values():
                 future.cancel()
             self._chunker.watch.in_flight = bool(self._flying)
         if self._fatal:
             self._encode(self._fatal)
+
+    def _grace(self) -> float:
+        """The calls in flight have been paid for, so after an error they get the time that such calls take."""
+        return max(GRACE_SECONDS, 2 * self._longest)
 
     def _calls(self, blocks: Iterable[Block]) -> Iterator[tuple[Call, Tracked]]:
         for block in blocks:
@@ -78,10 +90,15 @@ class Flight:
 
     def _launch(self) -> bool:
         """Whether any call is in flight afterwards."""
-        while self._has_room() and (item := next(self._waiting, None)):
+        while self._has_room() and (item := self._next()):
             future = asyncio.run_coroutine_threadsafe(self._fly(*item), _loop(os.getpid()))
             self._flying[id(item[1].inputs), item[1].call] = future
         return bool(self._flying)
+
+    def _next(self) -> tuple[Call, Tracked] | None:
+        while self._halves:
+            self._urgent += reversed(list(self._calls([self._halves.pop(0)])))
+        return self._urgent.pop() if self._urgent else next(self._waiting, None)
 
     def _has_room(self) -> bool:
         is_open = self._fatal is None and self._draining_since is None
@@ -93,6 +110,7 @@ class Flight:
             try:
                 finished.outputs.append(await self._patiently(call, row))
                 finished.calls = [row.call]
+                self._longest = max(self._longest, time.perf_counter() - started)
             except BaseException as error:
                 finished.errors[row.call] = error
         finished.reads = {row.call: list(reads)} if reads else {}
@@ -107,7 +125,11 @@ class Flight:
             except Exception:
                 if (pause := next(pauses, None)) is None:
                     raise
-            await asyncio.sleep(pause)
+                until = time.perf_counter() + pause
+                while not self._stopping and time.perf_counter() < until:
+                    await asyncio.sleep(LOOP_SECONDS)
+                if self._stopping:
+                    raise asyncio.CancelledError from None  # It has tries left, so it is no failure of the row.
 
     def _collect(self) -> None:
         """Encode the calls that finish within a few milliseconds. The first fatal error is held back."""
@@ -134,7 +156,8 @@ class Flight:
         return self._step.options.on_error == "raise" or not isinstance(error, Exception)
 
     def _land(self, seconds: float) -> None:
-        self._draining_since = time.perf_counter()
+        """Stop for good, and keep the calls that finish within this time."""
+        self._stopping, self._draining_since = True, time.perf_counter()
         if self._flying and self._is_trusted():
             self._chunker.commit()  # Whoever is stopping the step may not wait.
         while self._flying and time.perf_counter() < self._draining_since + seconds:
@@ -143,6 +166,7 @@ class Flight:
                 self._chunker.commit()
 
     def _is_trusted(self) -> bool:
+        """Whether finished calls may be committed: the function is not suspected of changing what it captured."""
         return time.perf_counter() < self._trusted_until or self._chunker.watch.sees_nothing_new()
 
     def _checkpoint(self) -> None:

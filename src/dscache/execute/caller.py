@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
@@ -20,7 +20,6 @@ from dscache.execute.state import Watch
 from dscache.keys import Capture
 from dscache.observe.credit import ReadCredit
 from dscache.observe.hooks import watching
-from dscache.sources.block import Block
 from dscache.step import GeneratorStep, MapStep, Step
 
 Perform = Callable[[np.ndarray], None]
@@ -64,19 +63,12 @@ class _MapCaller:
     def __init__(self, step: MapStep, chunker: Chunker, rank: int | None) -> None:
         self._step, self._encoder = step, Encoder(step, chunker)
         self._batcher = Batcher(step, may_sort=not chunker.watch.names) if step.per_row else None
-        self._runner = (Flight if is_async(step.function) else Loop)(step, chunker, self._encode, rank)
+        runner = Flight if is_async(step.function) else Loop
+        self._runner = runner(step, chunker, self._encode, rank, self._encoder.halves)
 
     def perform(self, calls: np.ndarray) -> None:
         source, batched = self._step.source, self._step.options.batched
-        blocks = self._batcher.blocks(calls) if self._batcher else source.blocks(calls, batched=batched)
-        self._runner.run(self._with_halves(blocks))
-        while self._encoder.halves:  # Of batches that were still in flight when the blocks ran out.
-            self._runner.run(self._with_halves([]))
-
-    def _with_halves(self, blocks: Iterable[Block]) -> Iterator[Block]:
-        blocks, halves = iter(blocks), self._encoder.halves
-        while block := halves.pop(0) if halves else next(blocks, None):
-            yield block
+        self._runner.run(self._batcher.blocks(calls) if self._batcher else source.blocks(calls, batched=batched))
 
     def _encode(self, finished: Finished) -> int:
         if self._batcher and len(calls := finished.calls):

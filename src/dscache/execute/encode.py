@@ -153,7 +153,8 @@ class Encoder:
         lengths = block.lengths[group.calls]
         self._seconds_for_rows += ROWS_SHARE * seconds
         is_slow = seconds > per_row.WORTH_KEEPING_SECONDS * lengths.sum()
-        if (group.counts != lengths).any() or not (is_slow or self._seconds_for_rows > 0):
+        is_small = self._step.rows <= per_row.FEW_ROWS
+        if (group.counts != lengths).any() or not (is_slow or is_small or self._seconds_for_rows > 0):
             return None
         rows = replace(group, calls=block.places_of(group.calls), counts=np.ones(lengths.sum(), np.int64))
         table, _ = self._row_calls(encoding, group.calls, rows)

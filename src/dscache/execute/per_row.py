@@ -19,6 +19,7 @@ from dscache.tables.view import DatasetView
 
 WINDOW_BATCHES = 256  # Rows are sorted by size among this many batches.
 WINDOW_ROWS = 1 << 16
+FEW_ROWS = 1 << 13  # Sorting or digesting this many takes a few milliseconds, so it is done however quick the function.
 WORTH_KEEPING_SECONDS = 10e-6  # For each row of a plain batch. Above this, its digest is always kept.
 WORTH_SORTING_SECONDS = 100e-6  # For each row. A quicker function gains less than putting its rows back in order costs.
 
@@ -28,7 +29,7 @@ class CannotPair(Exception):
 
 
 class Batcher:
-    """Batches rows in order at first. If the function is slow, it goes on with rows of similar size together."""
+    """The first batch shows which columns are read. After it, rows of similar size in those columns go together."""
 
     def __init__(self, step: MapStep, *, may_sort: bool) -> None:
         self._step, self._may_sort = step, may_sort and not step.alone
@@ -43,13 +44,15 @@ class Batcher:
         for view, offset, own in self._step.source.by_split(calls):
             rows = own[:, 0]
             size = 1 if self._step.alone else self._step.batch_size or len(rows)
+            batches_in_window = max(min(WINDOW_BATCHES, WINDOW_ROWS // size), 1)
             while len(rows):
-                count = size * (max(min(WINDOW_BATCHES, WINDOW_ROWS // size), 1) if self._rows else 1)
+                count = size * batches_in_window if self._rows else size
                 yield from self._window(view, offset, rows[:count], size)
                 rows = rows[count:]
 
     def _window(self, view: DatasetView, offset: int, rows: np.ndarray, size: int) -> Iterator[Block]:
-        if self._may_sort and self._seconds > WORTH_SORTING_SECONDS * self._rows:
+        is_slow = self._seconds > WORTH_SORTING_SECONDS * self._rows
+        if self._may_sort and (is_slow or self._step.rows <= FEW_ROWS):
             weights = view.sizes(self._read & view.features.keys(), rows)
             rows = rows[np.argsort(-weights, kind="stable")]  # The largest first, so a lack of memory shows early.
         starts = np.arange(0, len(rows), size)

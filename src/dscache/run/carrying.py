@@ -6,33 +6,28 @@ import time
 
 from dscache.plan import Plan, match
 from dscache.report import plural
-from dscache.run.accept import accepted_versions, check_acceptance
+from dscache.run.accept import Earlier, accepted_versions, check_acceptance
 from dscache.run.batch_rows import from_batches
 from dscache.run.context import Context
 from dscache.run.planning import make_plan
-from dscache.run.row_check import check_rows
+from dscache.run.recheck import recheck
+from dscache.run.row_check import check_rows, false_statement
 from dscache.run.stored import goes_alone
 from dscache.step import MapStep
 from dscache.store import chunks, refreshes
 from dscache.store.chunks import Chunk
-from dscache.store.format import AS_ROWS, RunId
+from dscache.store.format import ALONE, RunId
 
 
 def carry_over(context: Context, plan: Plan) -> Plan:
     """The plan after `per_row` has been checked, and after that flag and `accept` have brought what they can."""
     if not len(plan.missing) or context.version.state():
         return plan
-    batches = _from_batches(context, plan)
-    may_pair = check_rows(context) and not goes_alone(context.version, plan.chunks)
-    if may_pair and (rows := match(context.step, batches, plan.missing).rows):
-        context.note(f"{plural(rows, 'row')} came from batches that were computed without --per-row.")
-        plan = _copied(context, batches)
+    batches = _batches(context)  # This hashes the function again, so it comes before any call.
+    is_checked = check_rows(context)
+    plan = _with_batches(context, plan, batches, is_checked=is_checked)
     for earlier in accepted_versions(context) if len(plan.missing) else ():
-        new = [chunk for chunk in _new(earlier.stamped(), plan) if may_pair or AS_ROWS not in chunk.facts]
-        if not (found := match(context.step, new, plan.missing)).is_empty:
-            context.create_version()
-            check_acceptance(context, earlier, found)
-            plan = _copied(context, new)
+        plan = _with_accepted(context, plan, earlier)
     return plan
 
 
@@ -41,7 +36,7 @@ def as_if_carried_over(context: Context, plan: Plan) -> Plan:
     if not len(plan.missing) or context.version.state():
         return plan
     accepted = [chunk for earlier in accepted_versions(context) for chunk in earlier.chunks]
-    if not (more := _from_batches(context, plan) + _new(accepted, plan)):
+    if not (more := _of_use(context, plan, _batches(context) + accepted)):
         return plan
     carried = match(context.step, plan.chunks + more)
     if carried.rows > plan.rows:
@@ -50,16 +45,38 @@ def as_if_carried_over(context: Context, plan: Plan) -> Plan:
     return carried
 
 
-def _from_batches(context: Context, plan: Plan) -> list[Chunk]:
+def _with_batches(context: Context, plan: Plan, batches: list[Chunk], *, is_checked: bool) -> Plan:
+    """Where `per_row` could not be checked, as with batches of one row, the stored rows themselves are."""
+    found = match(context.step, _of_use(context, plan, batches), plan.missing)
+    if found.is_empty:
+        return plan
+    context.create_version()
+    if not is_checked and (problem := recheck(context, found).problem):
+        raise false_statement(f"{problem}, in another batch")
+    context.note(f"{plural(found.rows, 'row')} came from batches that were computed without --per-row.")
+    return _copied(context, found.chunks)
+
+
+def _with_accepted(context: Context, plan: Plan, earlier: Earlier) -> Plan:
+    found = match(context.step, _of_use(context, plan, earlier.chunks), plan.missing)
+    if found.is_empty:
+        return plan
+    context.create_version()
+    return _copied(context, check_acceptance(context, earlier, found))
+
+
+def _batches(context: Context) -> list[Chunk]:
     """After a refresh, rows from before it do not come back."""
     if not isinstance(context.step, MapStep) or refreshes.last_finished(context.version):
         return []
-    return _new(from_batches(context), plan)
+    return from_batches(context)
 
 
-def _new(offered: list[Chunk], plan: Plan) -> list[Chunk]:
+def _of_use(context: Context, plan: Plan, offered: list[Chunk]) -> list[Chunk]:
+    """Without those that the version has, and those that pair rows by position where that is known to be wrong."""
     known = {chunk.checksum for chunk in plan.chunks}
-    return [chunk for chunk in offered if chunk.checksum not in known]
+    may_pair = not goes_alone(context.version, plan.chunks)
+    return [chunk for chunk in offered if chunk.checksum not in known and (may_pair or ALONE in chunk.facts)]
 
 
 def _copied(context: Context, carried: list[Chunk]) -> Plan:

@@ -44,8 +44,7 @@ def compute(context: Context, plan: Plan, writer: Writer | None = None) -> Outco
     try:
         with context.exchange.uploading(context.past.name), _blaming_the_loop(context):
             finished = monitor.execute(plan, writer or Writer(context.version))
-        if finished.is_empty:
-            monitor.limit.refuse_all_failed(monitor.failures())
+        monitor.refuse_total_failure(finished)
     except BaseException as error:
         context.note(_crash_note(context, error))
         report = verdicts.stopped_report(context, why, monitor.failures())

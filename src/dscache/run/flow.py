@@ -98,7 +98,8 @@ def cached_only(context: Context) -> list[Dataset]:
             if has_function
             else "Pass the function that computes"
         )
-        raise CacheMiss(f"The result is not in the cache.\n{forecast(context, plan)}\n{fix} it.")
+        report = forecast(context, as_if_carried_over(context, plan))
+        raise CacheMiss(f"The result is not in the cache.\n{report}\n{fix} it.")
     outcome = compute(context, plan)
     return finish(context, keep(context, outcome), outcome)
 

@@ -69,6 +69,17 @@ class Monitor:
         splits = [view.split for view in getattr(self._context.step.source, "views", ())] or [None]
         return tuple(sorted(self._failures, key=lambda failure: (splits.index(failure.split), failure.row)))
 
+    def refuse_total_failure(self, finished: Plan) -> None:
+        """Raise if skipping has left nothing of the step, or nothing of a split with more than a few rows."""
+        failures = self.failures()
+        if finished.is_empty:
+            self.limit.refuse_all_failed(failures)
+        if isinstance(step := self._context.step, MapStep):
+            for view in step.source.views:
+                own = [failure for failure in failures if failure.split == view.split]
+                if len(own) == step.called_rows(view) and len(own) >= EARLY_FAILURES:
+                    replace(self.limit, unit=f"row of {view.split}").refuse_all_failed(own)
+
     def computed(self, finished: Plan) -> int:
         """How many of the finished rows this run has paid for."""
         if self._context.step.rows is None:  # A part that failed has yielded rows too.

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -11,41 +13,57 @@ HALF_TOLERANCE = 3e-2
 SINGLE_TOLERANCE = 1e-3  # GPUs multiply 32-bit floats with the precision of 16-bit ones.
 DOUBLE_TOLERANCE = 1e-4  # They are often made from 32-bit ones.
 NEAR_ZERO = 1e-6
+EXACT_STEP = 0.25  # Multiples of this, such as counts and prices, fit 16 bits without having been rounded to them.
+KEPT_DIGITS = range(3, 7)  # After `round(score, 4)`, the last digit may flip. With fewer digits, a flip is a change.
 
 
-def same(first: Any, second: Any) -> bool:
+def typical_size(values: Iterable[Any]) -> float:
+    """Of a column of floats. A score that happens to be near zero has the rounding error of the others."""
+    sizes = [abs(float(value)) for value in values if _is_float(value) and math.isfinite(value)]
+    return float(np.median(sizes)) if sizes else 0.0
+
+
+def same(first: Any, second: Any, typical: float = 0.0) -> bool:
     """For values as Arrow gives them. A key that one dict lacks counts as None."""
     if isinstance(first, dict) and isinstance(second, dict):
         return all(same(first.get(name), second.get(name)) for name in first.keys() | second.keys())
-    if _are_floats(first, second):
-        return _close(np.array([first], float), np.array([second], float))
+    if _is_float(first) and _is_float(second):
+        return _close(np.array([first], float), np.array([second], float), typical)
     if not (isinstance(first, list) and isinstance(second, list)):
         return bool(first == second)
     if len(first) != len(second):
         return False
-    if first and all(map(_are_floats, first, second)):
-        return _close(np.array(first, float), np.array(second, float))
+    if first and all(map(_is_float, first + second)):
+        return _close(np.array(first, float), np.array(second, float), typical)
     return all(map(same, first, second))
 
 
-def _are_floats(first: Any, second: Any) -> bool:
-    return isinstance(first, float | np.floating) and isinstance(second, float | np.floating)
+def _is_float(value: Any) -> bool:
+    return isinstance(value, float | np.floating)
 
 
-def _close(first: np.ndarray, second: np.ndarray) -> bool:
+def _close(first: np.ndarray, second: np.ndarray, typical: float) -> bool:
     both = np.concatenate([first, second])
     with np.errstate(all="ignore"):
-        return bool(np.allclose(first, second, 0, _tolerance(both[np.isfinite(both)]), equal_nan=True))
+        tolerance = _tolerance(both[np.isfinite(both)], typical)
+        return bool(np.allclose(first, second, rtol=0, atol=tolerance, equal_nan=True))
 
 
-def _tolerance(numbers: np.ndarray) -> float:
-    if (numbers == numbers.round()).all():
+def _tolerance(numbers: np.ndarray, typical: float) -> float:
+    if not (numbers % EXACT_STEP).any():
         return 0.0
-    size, single = float(np.abs(numbers).max()), numbers.astype(np.float32)
-    if (single == numbers).all():
-        is_bfloat16 = not (single.view(np.uint32) & 0xFFFF).any()
-        is_half = is_bfloat16 or (numbers.astype(np.float16) == numbers).all()
-        return size * (HALF_TOLERANCE if is_half else SINGLE_TOLERANCE) + NEAR_ZERO
-    digits = next((digits for digits in range(1, 7) if (numbers.round(digits) == numbers).all()), 0)
-    last_digit = 1.5 * 10.0**-digits if digits >= 3 else 0.0  # After `round(score, 4)`, that digit may flip.
-    return max(size * DOUBLE_TOLERANCE + NEAR_ZERO, last_digit)
+    size = max(float(np.abs(numbers).max()), typical)
+    if (numbers.astype(np.float32) == numbers).all():
+        return size * (HALF_TOLERANCE if _fit_16_bits(numbers) else SINGLE_TOLERANCE) + NEAR_ZERO
+    return max(size * DOUBLE_TOLERANCE + NEAR_ZERO, _last_digit(numbers))
+
+
+def _fit_16_bits(numbers: np.ndarray) -> bool:
+    is_bfloat16 = not (numbers.astype(np.float32).view(np.uint32) & 0xFFFF).any()  # The upper half of a float32.
+    return is_bfloat16 or bool((numbers.astype(np.float16) == numbers).all())
+
+
+def _last_digit(numbers: np.ndarray) -> float:
+    """A little more than one step of the last digit, if the function has rounded the numbers."""
+    digits = next((digits for digits in range(KEPT_DIGITS.stop) if (numbers.round(digits) == numbers).all()), None)
+    return 1.5 * 10.0**-digits if digits is not None and digits in KEPT_DIGITS else 0.0

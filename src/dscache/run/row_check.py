@@ -10,20 +10,26 @@ import numpy as np
 from dscache.code.secrets import error_text
 from dscache.errors import DscacheError
 from dscache.run.context import Context
-from dscache.run.trials import Difference, Rows, difference, outputs, produced, trial
+from dscache.run.trials import MEASURED_ROWS, Difference, Rows, difference, produced, trial
 from dscache.sources.dataset import DatasetSource
+from dscache.sources.spans import Spans
 from dscache.step import MapStep
 from dscache.store.format import RowCheck
 from dscache.tables import arrays, hf
+from dscache.tables.digests import row_digests
 from dscache.tables.view import DatasetView
 
-# Where the tried rows stand by size. These 5 together, each alone, and then 6 of those again make 16 rows at most.
-QUANTILES = (0.5, 0.0, 1.0, 0.25, 0.75)
-SPARE_QUANTILES = (0.4, 0.1, 0.9)  # For when the first rows fail.
-MEASURED_ROWS = 512
+MOST_ROWS = 16
+# Where the tried rows stand by size. They go together and each alone, which leaves 6 rows to look into a difference.
+QUANTILES = (0.0, 1.0, 0.5, 0.25, 0.75)
+SPARE_QUANTILES = (0.1, 0.9, 0.4)  # For when the first rows fail.
 SAMPLES = (
     "The function gave two results for the same rows, so it samples, and --per-row could not be checked. "
     "A hit keeps the earlier draws."
+)
+USUAL_FIX = (
+    "Padding to the longest row, statistics of the batch and a row's place in it all do this. Pad to a fixed length "
+    "or not at all, and take statistics beforehand"
 )
 UNCHECKED = "--per-row (per_row=True) has not been checked, since the rows that were tried for it failed."
 
@@ -39,21 +45,47 @@ def check_rows(context: Context) -> bool:
     if step.batch_size == 1 or step.called_rows(view) < 2:
         return False  # No row has any company yet.
     context.create_version()
+    rows, found = _run_check(context, step, view)
+    if found is None:
+        context.note(UNCHECKED)
+        return False
+    if found.samples:
+        context.note(SAMPLES, urgent=True)
+    if found.samples or found.alone or not _are_all_equal(view, rows):  # Equal rows say nothing about other data.
+        context.version.mark_rows_checked(found)
+    return True
+
+
+def false_statement(finding: str, fix: str = USUAL_FIX) -> DscacheError:
+    return DscacheError(
+        f"--per-row (per_row=True) says that the function treats each row on its own, but {finding}. "
+        f"{fix}. Or leave the flag out, and whole batches are reused."
+    )
+
+
+def _run_check(context: Context, step: MapStep, view: DatasetView) -> tuple[np.ndarray, RowCheck | None]:
+    """The rows that were tried, and what came of it."""
+    budget = MOST_ROWS
     for quantiles in (QUANTILES, SPARE_QUANTILES):
-        if check := _Check(context, step, view, _choose(step, view, quantiles)).run():
-            context.version.mark_rows_checked(check)
-            if check.samples:
-                context.note(SAMPLES, urgent=True)
-            return True
-    context.note(UNCHECKED)
-    return False
+        check = _Check(context, step, view, _choose(step, view, quantiles))
+        tried = check.attempt(check.rows)
+        if tried.together is not None:
+            return check.rows, check.judge(tried.together, tried.alone, budget - 2 * len(check.rows))
+        budget -= len(check.rows)
+    return check.rows, None
 
 
 def _choose(step: MapStep, view: DatasetView, quantiles: tuple[float, ...]) -> np.ndarray:
-    rows = np.unique(np.linspace(0, step.called_rows(view) - 1, MEASURED_ROWS).astype(np.int64))
+    """No more rows than the step's batches have, since more might not fit in memory."""
+    rows = Spans.of_runs([(0, step.called_rows(view), 1)]).spread(MEASURED_ROWS)[:, 0]
     by_size = rows[np.argsort(view.sizes(step.options.input_columns or view.features, rows), kind="stable")]
-    quantiles = quantiles[1:3] if step.batch_size == 2 else quantiles[: step.batch_size or None]
-    return np.array(list(dict.fromkeys(by_size[round(share * (len(rows) - 1))] for share in quantiles)))
+    places = [round(share * (len(rows) - 1)) for share in quantiles[: step.batch_size or None]]
+    return np.array(list(dict.fromkeys(by_size[places])))
+
+
+def _are_all_equal(view: DatasetView, rows: np.ndarray) -> bool:
+    columns = (row_digests(view.take(name, rows)) for name in view.features)
+    return all((digests == digests[:, :1]).all() for digests in columns)
 
 
 @dataclass(frozen=True)
@@ -72,38 +104,37 @@ class _Check:
     view: DatasetView
     rows: np.ndarray
 
-    def run(self) -> RowCheck | None:
-        """None if the rows fail even together."""
-        tried = self._try(self.rows)
-        if tried.together is None:
+    def judge(self, together: Rows, singles: list[Rows | None], budget: int) -> RowCheck | None:
+        """None if calls fail now and then. `budget` is the count of rows that may still be computed."""
+        if None in singles:
+            self._refuse_failure(singles.index(None))
             return None
-        if None in tried.alone:
-            self._refuse_failure(tried.alone.index(None))
-            return None
-        alone = [rows or [] for rows in tried.alone]
+        alone = [rows or [] for rows in singles]
         cannot_pair = not self.step.options.row_index and any(len(rows) != 1 for rows in alone)
-        if (found := difference(tried.together, list(chain.from_iterable(alone)))) is None:
+        if (found := difference(together, list(chain.from_iterable(alone)))) is None:
             return RowCheck(alone=cannot_pair)
         owner = int(np.searchsorted(arrays.running(list(map(len, alone)))[1:-1], found.row, side="right"))
-        again = self._try(self.rows[[owner]])
-        if again.together is None or again.alone[0] is None:
-            return None
-        if difference(tried.together, again.together) or difference(alone[owner], again.alone[0]):
-            return RowCheck(samples=True, alone=cannot_pair)
-        raise self._refusal(owner, found.describe("in a batch", "alone"), self._fix(found, tried.together))
+        for _ in range(budget // (len(self.rows) + 1)):  # With few outcomes, a draw can repeat itself by chance.
+            again = self.attempt(self.rows[[owner]])
+            if again.together is None or again.alone[0] is None:
+                return None
+            if difference(together, again.together) or difference(alone[owner], again.alone[0], among=together):
+                return RowCheck(samples=True, alone=cannot_pair)
+        raise self._refusal(owner, found.describe("in a batch", "alone"), self._fix(found, together))
 
     def _refuse_failure(self, place: int) -> None:
-        again = self._try(self.rows[[place]])
+        again = self.attempt(self.rows[[place]])
         if again.together is not None and again.error:
             fix = "Make it work for a batch of one row"
             raise self._refusal(place, f"it works in a batch and raises {error_text(again.error)} alone", fix)
 
-    def _try(self, singles: np.ndarray) -> _Tried:
+    def attempt(self, singles: np.ndarray) -> _Tried:
+        """All the rows as one batch, and then these each alone."""
         step, lengths = self._selection(np.r_[self.rows, singles]), [len(self.rows), *[1] * len(singles)]
         bounds = arrays.running(lengths)
         calls = np.stack([bounds[:-1], bounds[1:]], 1)
         with trial(self.context, step, calls) as done:
-            found = [outputs(step, done.chunks, call[None], done.scratch, produced(done.chunks)) for call in calls]
+            found = done.outputs(calls, produced(done.chunks))
         together, *alone = [None if rows is None else self._without_index(rows) for rows in found]
         return _Tried(together, alone, done.error)
 
@@ -128,14 +159,8 @@ class _Check:
         places = [row.get(found.column or "") for row in together]
         if all(type(place) is int for place in places) and found.second == 0 and found.first < len(self.rows):
             return f"If that column is the row's place in the batch, pass --row-index {found.column} (row_index=)"
-        return (
-            "Padding to the longest row, statistics of the batch and a row's place in it all do this. Pad to a fixed "
-            "length or not at all, and take statistics beforehand"
-        )
+        return USUAL_FIX
 
     def _refusal(self, place: int, finding: str, fix: str) -> DscacheError:
         split = f" of {self.view.split}" if self.view.split else ""
-        return DscacheError(
-            f"--per-row (per_row=True) says that the function treats each row on its own, but for row "
-            f"{self.rows[place]}{split}, {finding}. {fix}. Or leave the flag out, and whole batches are reused."
-        )
+        return false_statement(f"for row {self.rows[place]}{split}, {finding}", fix)

@@ -18,7 +18,7 @@ from dscache.execute.outputs import KEEP
 from dscache.execute.refusals import place_of
 from dscache.plan import Plan, match
 from dscache.run.context import Context
-from dscache.run.rounding import same
+from dscache.run.rounding import same, typical_size
 from dscache.sources.spans import Spans
 from dscache.step import MapStep, Step
 from dscache.store.cache import Version
@@ -28,6 +28,8 @@ from dscache.store.writer import Writer
 from dscache.tables import hf, media
 from dscache.tables.view import DatasetView
 
+MEASURED_ROWS = 1 << 15  # The largest and the smallest row are sought among this many, evenly spread.
+
 Rows = list[dict[str, Any]]
 
 
@@ -35,14 +37,23 @@ Rows = list[dict[str, Any]]
 class Trial:
     """The chunks of the calls that finished, and the error of the first that did not."""
 
+    step: Step
     scratch: Version
     chunks: list[Chunk]
     error: Exception | None
 
+    def raise_error(self) -> None:
+        if self.error:
+            raise self.error
+
+    def outputs(self, calls: np.ndarray, names: set[str]) -> list[Rows | None]:
+        """Some columns of each call's output rows. None stands for a call that did not finish."""
+        return [outputs(self.step, self.chunks, call[None], self.scratch, names) for call in calls]
+
 
 @contextmanager
 def trial(context: Context, step: Step, calls: np.ndarray) -> Iterator[Trial]:
-    step = replace(step, options=replace(step.options, on_error="raise"))
+    step = replace(step, options=replace(step.options, on_error="raise", distinct=False))
     with context.version.scratch() as scratch:
         job, error = Job(step, context.capture.recipe, Writer(scratch)), None
         try:
@@ -51,7 +62,7 @@ def trial(context: Context, step: Step, calls: np.ndarray) -> Iterator[Trial]:
             if not place_of(caught):
                 raise
             error = caught
-        yield Trial(scratch, job.writer.written(), error)
+        yield Trial(step, scratch, job.writer.written(), error)
 
 
 @dataclass(frozen=True)
@@ -60,6 +71,8 @@ class _Quiet:
 
     def received(self, receipt: Receipt) -> None:
         self.context.progress.advance()
+        for note in receipt.notes:
+            self.context.note(note, urgent=True)
 
     def found_state(self, names: list[str]) -> None:
         self.context.version.mark_stateful(names)
@@ -113,10 +126,13 @@ class Difference:
         return f"{what} is {first} {first_case} and {second} {second_case}{lengths}"
 
 
-def difference(first: Rows, second: Rows) -> Difference | None:
+def difference(first: Rows, second: Rows, among: Rows | None = None) -> Difference | None:
+    """`among` has more rows of the same step, which show how large its numbers usually are."""
+    rows = among or first
+    typical = {name: typical_size(row.get(name) for row in rows) for name in set().union(*rows)}
     for number, (one, other) in enumerate(zip(first, second)):
         for name in {**one, **other}:
-            if not same(one.get(name), other.get(name)):
+            if not same(one.get(name), other.get(name), typical.get(name, 0.0)):
                 is_filter = one.keys() == {KEEP} and isinstance(one[KEEP], bool)
                 return Difference(number, "kept" if is_filter else name, one.get(name), other.get(name))
     if len(first) != len(second):
