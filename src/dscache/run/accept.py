@@ -11,8 +11,9 @@ from dscache.errors import DscacheError
 from dscache.files import digest_json
 from dscache.plan import Plan, match
 from dscache.report import duration, plural
-from dscache.run.batch_rows import as_rows
+from dscache.run.batch_rows import as_rows, stored_batch_size
 from dscache.run.context import Context
+from dscache.run.late_rows import with_late_rows
 from dscache.run.recheck import recheck, spread_rows
 from dscache.run.remote import earlier_chunks
 from dscache.sources.spans import Spans
@@ -52,8 +53,8 @@ def _earlier(context: Context, key: str, *, to_use: bool = False) -> Earlier | N
     is_another_kind = any((kind in before) != (kind in now) for kind in ("filter", "generator"))
     if is_another_kind or ("batched" in before and "batched" not in now):
         return None
-    if isinstance(step, MapStep) and step.per_row and "batch_size" in before:
-        chunks = as_rows(step, chunks)
+    if isinstance(step, MapStep) and step.per_row and (size := stored_batch_size(recipe)) is not None:
+        chunks = as_rows(step, with_late_rows(step, chunks, size))
     change = "; ".join(change.headline for change in keys.compare(recipe, today)[:3])
     return Earlier(version, token_of(key, today.key), change, chunks)
 

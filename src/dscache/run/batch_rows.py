@@ -10,6 +10,7 @@ from dscache.keys import Recipe
 from dscache.plan import Plan, match
 from dscache.report import duration, plural
 from dscache.run.context import Context
+from dscache.run.late_rows import with_late_rows, without_per_row
 from dscache.run.remote import earlier_chunks
 from dscache.run.stored import usable_chunks
 from dscache.sources.spans import Spans
@@ -54,8 +55,8 @@ def from_batches(context: Context) -> list[Chunk]:
         sizes.add(step.batch_size)
     chunks = []
     for size in sorted(sizes):
-        plain = replace(step, options=replace(step.options, per_row=False, row_index=None, batch_size=size))
-        chunks += earlier_chunks(context, plain.describe().recipe.key, to_use=True)
+        key = without_per_row(step, size).describe().recipe.key
+        chunks += with_late_rows(step, earlier_chunks(context, key, to_use=True), size)
     return as_rows(step, chunks)
 
 
@@ -64,10 +65,18 @@ def _other_batchings(context: Context) -> dict[str, int]:
     found, ours = {}, _apart_from_batching(context.capture.recipe)
     for record in context.past.records:
         recipe = context.past.recipe_of(record)
-        if recipe and record.key != context.version.key and _apart_from_batching(recipe) == ours:
-            for size in (it.text for it in recipe.ingredients if (it.kind, it.name) == ("option", "batch_size")):
-                found[record.key] = int(size) if size.isdigit() else 0
+        is_alike = recipe and record.key != context.version.key and _apart_from_batching(recipe) == ours
+        if recipe and is_alike and (size := stored_batch_size(recipe)) is not None:
+            found[record.key] = size
     return found
+
+
+def stored_batch_size(recipe: Recipe) -> int | None:
+    """0 stands for a whole split, and None for a step that stores single rows."""
+    for part in recipe.ingredients:
+        if (part.kind, part.name) == ("option", "batch_size"):
+            return int(part.text) if part.text.isdigit() else 0
+    return None
 
 
 def _apart_from_batching(recipe: Recipe) -> set[tuple[str, str]]:
@@ -86,9 +95,8 @@ def suggest_per_row(context: Context, plan: Plan) -> None:
         return  # The function is so quick that it kept little about its rows.
     wanted = Spans.of_runs((start, stop, 1) for start, stop, _ in plan.missing.runs.tolist())
     found = match(replace(step, options=replace(step.options, per_row=True)), rows, wanted)
-    if found.rows and (
-        found.rows >= step.batch_size or 2 * found.rows > step.rows or found.seconds > WORTH_A_NOTE_SECONDS
-    ):
+    are_many = found.rows >= step.batch_size or 2 * found.rows > step.rows
+    if found.rows and (are_many or found.seconds > WORTH_A_NOTE_SECONDS):
         context.note(
             f"{plural(found.rows, 'row')} of these, which took {duration(found.seconds)}, {_were(found.rows)} computed "
             "before in other batches. If the function treats each row on its own (no padding to the longest row, no "

@@ -9,6 +9,7 @@ from dscache.report import plural
 from dscache.run.accept import Earlier, accepted_versions, check_acceptance
 from dscache.run.batch_rows import from_batches
 from dscache.run.context import Context
+from dscache.run.late_rows import WithLateRows
 from dscache.run.planning import make_plan
 from dscache.run.recheck import recheck
 from dscache.run.row_check import check_rows, false_statement
@@ -84,5 +85,8 @@ def _copied(context: Context, carried: list[Chunk]) -> Plan:
     now, runs = time.time_ns(), dict[tuple[object, ...], RunId]()
     for chunk in carried:
         run = runs.setdefault((chunk.folder, chunk.run), RunId(now + len(runs)))
-        chunks.copy_chunk(chunk, context.version, run)
+        if isinstance(chunk, WithLateRows):
+            chunks.write_chunk(context.version, run, [chunk.content()], chunk.reads)
+        else:
+            chunks.copy_chunk(chunk, context.version, run)
     return make_plan(context)
