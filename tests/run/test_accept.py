@@ -163,3 +163,57 @@ def test_equal_rows_share_a_place_in_a_batch():
 def test_rows_equal_to_a_failed_one_are_reported_too():
     result = cached_map(prompts(*"1x1x2x"), lambda row: {"n": int(row["prompt"])}, distinct=True, on_error="skip")
     assert (result["n"][:], [failure.row for failure in last().failures]) == ([1, 1, 2], [1, 3, 5])
+
+
+def test_a_first_call_that_fails_does_not_end_the_sharing():
+    def ask(row):
+        called()
+        return {"n": int(row["prompt"])}
+
+    cached_map(prompts(*"x" * 10, *"1" * 50), ask, distinct=True, on_error="skip")
+    assert calls() == 11
+
+
+def test_a_change_that_shows_only_in_the_longest_row_is_refused():
+    def clip(row, most):
+        return {"clipped": row["prompt"][:most]}
+
+    data = prompts(*["ab"] * 41, "a long one", *["cd"] * 60)
+    cached_map(data, clip, fn_kwargs={"most": 99})
+    offered = explain(data, clip, fn_kwargs={"most": 4}).accept_token
+    with pytest.raises(DscacheError, match="for row 41"):
+        cached_map(data, clip, fn_kwargs={"most": 4}, accept=offered)
+
+
+def test_a_file_that_only_the_new_code_reads_counts_for_the_accepted_rows(tmp_path):
+    def label(row, from_file):
+        return {"label": (tmp_path / "label.txt").read_text() if from_file else "old"}
+
+    (tmp_path / "label.txt").write_text("old")
+    cached_map(numbers(20), label, fn_kwargs={"from_file": False})
+    now = {"fn_kwargs": {"from_file": True}}
+    cached_map(numbers(20), label, accept=explain(numbers(20), label, **now).accept_token, **now)
+    assert last().status == "hit"
+    (tmp_path / "label.txt").write_text("newer")
+    assert cached_map(numbers(20), label, **now)["label"][:] == ["newer"] * 20
+
+
+def test_a_try_on_a_few_rows_does_not_hide_the_full_run():
+    run()
+    run(3, patience=2)
+    assert run(patience=3, accept=token(3)) == 8
+    assert run(patience=4, accept=token(4)) == 8
+
+
+@pytest.mark.parametrize("option", [{"per_row": True}, {"row_index": "place"}])
+def test_a_function_that_gives_several_rows_for_one_can_be_accepted(option):
+    def split(batch, patience):
+        pairs = [(letter, place) for place, prompt in enumerate(batch["prompt"]) for letter in prompt]
+        places = {"place": [place for _, place in pairs]} if "row_index" in option else {}
+        return {"letter": [letter for letter, _ in pairs], **places}
+
+    data, stock = prompts("ab", "c", "", "def", "g"), {"batched": True, "remove_columns": ["id", "prompt"]}
+    cached_map(data, split, fn_kwargs={"patience": 1}, **stock, **option)
+    data, stock = data.shuffle(seed=0), {**stock, "fn_kwargs": {"patience": 2}, "batch_size": 2}
+    result = cached_map(data, split, accept=explain(data, split, **stock, **option).accept_token, **stock, **option)
+    assert (last().status, result.to_list()) == ("hit", data.map(split, **stock).to_list())

@@ -16,6 +16,7 @@ from support import called, last, numbers, switched, tags
 from dscache import DscacheError, cached_filter, cached_map, explain
 
 ROWS = {"batched": True, "batch_size": 8, "per_row": True}
+PAIRS = {**ROWS, "batch_size": 2}
 
 
 def shout(batch):
@@ -230,3 +231,80 @@ def test_a_wrong_row_index_is_refused():
         cached_map(texts("a b", "c"), words_with_index, batch_size=1, row_index="plase", **options)
     with pytest.raises(DscacheError, match="--row-index place"):
         cached_map(texts("a b", "c", "d"), words_with_index, per_row=True, **options)
+
+
+@pytest.mark.parametrize("option", ["per_row", "distinct"])
+def test_a_model_that_the_first_call_loads_counts_for_all_rows(tmp_path, option):
+    loaded, weights = {}, tmp_path / "weights.txt"
+
+    def label(batch):
+        if not loaded:
+            loaded["label"] = weights.read_text()
+        return {"label": [loaded["label"] for _ in batch["n"]]}
+
+    options = {"batched": True, "batch_size": 2, "ignore": ["loaded"], option: True}
+    weights.write_text("old")
+    cached_map(numbers(6), label, **options)
+    loaded.clear()
+    weights.write_text("newer")
+    assert cached_map(numbers(6), label, **options)["label"][:] == ["newer"] * 6
+
+
+def test_one_long_row_among_thousands_shows_the_padding():
+    with pytest.raises(DscacheError, match="on its own"):
+        cached_map(texts(*["ab"] * 1234, "abc", *["cd"] * 2000), padded, **ROWS)
+
+
+def test_equal_rows_do_not_settle_the_check():
+    cached_map(texts("a", "a", "a"), padded, **ROWS)
+    with pytest.raises(DscacheError, match="on its own"):
+        cached_map(texts("a", "bb", "ccc"), padded, **ROWS)
+
+
+def test_a_draw_that_repeats_itself_once_is_still_found_to_be_one(monkeypatch):
+    def draw(batch):
+        called(len(batch["n"]))
+        return {"x": [next(switched("draws")) for _ in batch["n"]]}
+
+    together, alone = [1, 0], [0, 0]
+    draws = iter([*together, *alone, *together, 0, *together, 1, *[0] * 4])
+    monkeypatch.setattr("sys._test_switch_draws", draws, raising=False)
+    cached_map(numbers(4), draw, **PAIRS)
+    assert (sum(sizes()), "so it samples" in str(last())) == (14, True)
+
+
+def test_batches_serve_as_rows_after_a_step_down_to_batches_of_one():
+    data = texts(*("x" * n for n in range(20)))
+    for function in (shout, padded):
+        cached_map(data, function, batched=True, batch_size=4)
+    cached_map(data, shout, **{**ROWS, "batch_size": 1})
+    assert last().status == "hit"
+    with pytest.raises(DscacheError, match="on its own"):
+        cached_map(data, padded, **{**ROWS, "batch_size": 1})
+
+
+def test_batches_without_digests_of_their_rows_serve_where_the_input_still_has_them(monkeypatch):
+    with monkeypatch.context() as as_the_first_release:
+        as_the_first_release.setattr("dscache.execute.encode.Encoder._batch_rows", lambda *_: None)
+        cached_map(numbers(20), shout, batched=True, batch_size=8)
+    assert explain(numbers(21), shout, **ROWS).rows_computed == 5
+    for data, cost in [(numbers(21), 5), (numbers(22).shuffle(seed=0), 1)]:
+        result = cached_map(data, shout, **ROWS)
+        assert (last().rows_computed, result["loud"][:]) == (cost, [text.upper() for text in data["text"]])
+
+
+def test_a_batch_that_returns_nothing_needs_no_row_index():
+    def sparse(batch):
+        return words_with_index(batch) if any(batch["text"]) else {}
+
+    result = cached_map(texts("a b", "", "", "", "c"), sparse, row_index="place", remove_columns="text", **PAIRS)
+    assert result.to_dict() == {"word": ["a", "b", "c"], "place": [0, 0, 0]}
+
+
+def test_verify_allows_for_the_rounding_of_other_batches():
+    def embed(batch, error):
+        return {"v": np.float32(np.sin(np.outer(batch["n"], [1, 2, 3])) + error * len(batch["n"]))}
+
+    cached_map(numbers(20), embed, fn_kwargs={"error": 1e-6}, **ROWS)
+    cached_map(numbers(20), embed, fn_kwargs={"error": 1e-6}, mode="verify", **PAIRS)
+    assert "Verified: 20 stored rows" in str(last())

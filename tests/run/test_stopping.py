@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pyarrow as pa
 import pytest
-from datasets import Dataset, Image
+from datasets import Dataset, DatasetDict, Image
 from support import called, calls, calls_so_far, finish, last, numbers, picture, start, switched, wait_for
 
 from dscache import DscacheError, cached_filter, cached_map, from_generator, save_to_disk
@@ -242,3 +242,53 @@ def test_a_generator_that_stopped_is_not_said_to_run_on_its_own_result(monkeypat
         from_generator(rows)
     from_generator(rows)
     assert "on top of itself" not in str(last())
+
+
+@pytest.mark.parametrize("kind", ["sync", "async"])
+def test_max_failures_stops_a_batched_step_within_its_first_batches(kind):
+    def ask(batch):
+        called()
+        raise PermissionError("the key has expired")
+
+    async def ask_later(batch):
+        ask(batch)
+
+    options = {"batched": True, "batch_size": 64, "on_error": "skip", "max_failures": 2, "max_concurrency": 2}
+    with pytest.raises(DscacheError, match="more than max_failures"):
+        cached_map(numbers(6400), ask if kind == "sync" else ask_later, **options)
+    assert calls() < 30
+
+
+def test_a_split_in_which_every_row_fails_raises():
+    with pytest.raises(DscacheError, match="Every row of test failed"):
+        cached_map(DatasetDict(train=texts("1", "2"), test=texts(*"xyz")), parse, on_error="skip")
+    assert cached_map(DatasetDict(train=texts("1"), test=texts("x")), parse, on_error="skip").num_rows["train"] == 1
+
+
+@posix_only
+def test_no_request_is_tried_again_after_an_interrupt():
+    async def ask(row):
+        called()
+        await asyncio.sleep(0.3)
+        raise TimeoutError
+
+    interrupt_after(2)
+    with pytest.raises(KeyboardInterrupt):
+        cached_map(numbers(2), ask, retries=5, on_error="skip")
+    assert (calls(), last().failures) == (2, ())
+
+
+def test_after_an_error_slow_requests_get_the_time_that_others_took(monkeypatch):
+    async def ask(row):
+        called()
+        if row["n"] == 3 and switched("down"):
+            raise TimeoutError
+        await asyncio.sleep(0.3 if switched("down") else 0)
+        return {"m": row["n"]}
+
+    monkeypatch.setattr("dscache.execute.call_async.GRACE_SECONDS", 0)
+    with monkeypatch.context() as patch, pytest.raises(TimeoutError):
+        patch.setattr(sys, "_test_switch_down", True, raising=False)
+        cached_map(numbers(4), ask, max_concurrency=2)
+    cached_map(numbers(4), ask)
+    assert calls() == 5

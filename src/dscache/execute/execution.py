@@ -9,10 +9,11 @@ from typing import Protocol
 from dscache.errors import DscacheError
 from dscache.execute import workers
 from dscache.execute.call import is_async
-from dscache.execute.caller import Perform, new_credit, performing
+from dscache.execute.caller import Perform, performing
 from dscache.execute.job import Job, Receipt
 from dscache.execute.state import StateFound, Watch
 from dscache.keys import Capture
+from dscache.observe.credit import ReadCredit
 from dscache.plan import Plan, adopt, match
 from dscache.sources.spans import WINDOW, Spans
 from dscache.step import MapStep
@@ -34,11 +35,13 @@ class Listener(Protocol):
 class Execution:
     """After `run`, `reused` has the calls that were not made, and `total` what came of the others."""
 
-    def __init__(self, job: Job, capture: Capture, plan: Plan, listener: Listener, state: list[str]) -> None:
+    def __init__(
+        self, job: Job, capture: Capture, credit: ReadCredit, plan: Plan, listener: Listener, state: list[str]
+    ) -> None:
         """`state` has the names that the function is known to change."""
         self.reused, self.total = plan, Receipt()
         self._job, self._step, self._capture, self._listener = job, job.step, capture, listener
-        self._credit = new_credit(job.step, capture)
+        self._credit = credit
         self._watch = Watch(capture, self._credit, self._on_state)
         self._watch.names = state
         # Gathered batches are never in order. Otherwise: no call has run ahead of one that is missing or reused.

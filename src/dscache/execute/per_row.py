@@ -65,7 +65,7 @@ class Batcher:
 def by_row(step: MapStep, block: Block, batches: Group) -> Group:
     """The same outputs, with each row of `block.by_row` as a call of its own."""
     rows, lengths = block.places_of(batches.calls), block.lengths[batches.calls]
-    if (name := step.options.row_index) and not step.is_filter and batches.counts.any():
+    if (name := step.options.row_index) and not step.is_filter and batches.columns and batches.counts.any():
         places = row_places(batches, name, lengths)
         owners = places + np.repeat(arrays.running(lengths)[:-1], batches.counts)
         columns = batches.columns

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import time
 
+import numpy as np
+
 from dscache.plan import Plan, match
 from dscache.report import plural
 from dscache.run.accept import Earlier, accepted_versions, check_acceptance
@@ -18,6 +20,7 @@ from dscache.step import MapStep
 from dscache.store import chunks, refreshes
 from dscache.store.chunks import Chunk
 from dscache.store.format import ALONE, RunId
+from dscache.tables import arrays
 
 
 def carry_over(context: Context, plan: Plan) -> Plan:
@@ -52,10 +55,16 @@ def _with_batches(context: Context, plan: Plan, batches: list[Chunk], *, is_chec
     if found.is_empty:
         return plan
     context.create_version()
-    if not is_checked and (problem := recheck(context, found).problem):
+    had_company = any(map(_has_larger_batches, found.chunks))
+    if had_company and not is_checked and (problem := recheck(context, found).problem):
         raise false_statement(f"{problem}, in another batch")
     context.note(f"{plural(found.rows, 'row')} came from batches that were computed without --per-row.")
     return _copied(context, found.chunks)
+
+
+def _has_larger_batches(chunk: Chunk) -> bool:
+    rows = chunk.batch_rows()
+    return rows is not None and bool((np.diff(arrays.offsets_of(rows)) > 1).any())
 
 
 def _with_accepted(context: Context, plan: Plan, earlier: Earlier) -> Plan:

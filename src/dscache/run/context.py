@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import product
 from typing import Any
 
 from dscache import scope
+from dscache.execute.caller import new_credit
 from dscache.keys import Capture
+from dscache.observe.credit import ReadCredit
 from dscache.progress import Progress
 from dscache.run.exchange import Exchange
 from dscache.run.reasons import Past
@@ -29,6 +32,11 @@ class Context:
     progress: Progress
     exchange: Exchange
     read_only: bool = False  # Nothing is written, and nothing is shown.
+
+    @cached_property
+    def credit(self) -> ReadCredit:
+        """One for all calls of the run. A model that a trial call has loaded is not read again by the real ones."""
+        return new_credit(self.step, self.capture)
 
     def note(self, text: str, *, urgent: bool = False) -> None:
         self.progress.note(text, urgent=urgent and not self.read_only)

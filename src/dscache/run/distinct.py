@@ -20,28 +20,37 @@ MOST_ROUNDS = 8  # One for each set of columns that calls read, and more for cal
 def in_rounds(step: MapStep, plan: Plan, execute: Callable[[Plan], Plan]) -> Plan:
     """Make one call of each kind, see which other calls that has served, and go on with the rest."""
     tried: list[Signature] = []
-    called = np.zeros(0, np.int64)  # Positions. Those still missing have failed.
-    waiting = plan.missing.listed()
-    for _ in range(MOST_ROUNDS):
-        chosen = _one_of_each(step, waiting, _next_signature(plan, tried))
+    waiting = plan.missing.listed()  # The calls that have been neither made nor served.
+    for number in range(MOST_ROUNDS):
+        if (signature := _next_signature(plan, tried)) is not None:
+            chosen = _one_of_each(step, signature, waiting)
+        else:  # None has finished yet. If the first failed, its neighbours are likely to be equal to it.
+            chosen = waiting[[number * len(waiting) // MOST_ROUNDS]]
+        waiting = waiting[~np.isin(waiting[:, 0], chosen[:, 0])]
         finished = execute(replace(plan, missing=Spans.of(chosen)))
         plan = match(step, finished.chunks)
         if plan.rows < finished.rows:  # What was just read has changed, so no call can stand for another.
-            return execute(replace(finished, missing=Spans.of(waiting[~np.isin(waiting[:, 0], chosen[:, 0])])))
-        called, missing = np.r_[called, arrays.ranges(chosen[:, 0], np.diff(chosen)[:, 0])], plan.missing.listed()
-        if not len(waiting := missing[~np.isin(missing[:, 0], called)]):
-            return plan
-    return execute(replace(plan, missing=Spans.of(waiting)))
+            plan = finished
+            break
+        waiting = _still_missing(plan, waiting)
+        if not len(waiting):
+            break
+    return execute(replace(plan, missing=Spans.of(waiting))) if len(waiting) else plan
+
+
+def _still_missing(plan: Plan, waiting: np.ndarray) -> np.ndarray:
+    """The plan may lack only a half of a batch, if an equal batch has failed and been halved."""
+    missing = plan.missing.listed()
+    return missing[np.isin(missing[:, 0], arrays.ranges(waiting[:, 0], waiting[:, 1] - waiting[:, 0]))]
 
 
 def _next_signature(plan: Plan, tried: list[Signature]) -> Signature | None:
+    """Of the sets of columns that finished calls have read, the smallest that is not in `tried`. It is added there."""
     known = sorted(signatures_in(plan.chunks).values(), key=lambda signature: len(signature.read))
     tried += [signature for signature in known if signature not in tried][:1]
     return tried[-1] if tried else None
 
 
-def _one_of_each(step: MapStep, calls: np.ndarray, signature: Signature | None) -> np.ndarray:
-    if signature is None:
-        return calls[:1]
+def _one_of_each(step: MapStep, signature: Signature, calls: np.ndarray) -> np.ndarray:
     _, firsts = np.unique(digest_calls(step, signature, calls), axis=1, return_index=True)
     return calls[np.sort(firsts)]

@@ -54,7 +54,7 @@ class Monitor:
     def _execute(self, step: Step, plan: Plan, writer: Writer, *, in_order: bool) -> Plan:
         context, done = self._context, self._progress.done
         job = Job(step, context.capture.recipe, writer)
-        execution = Execution(job, context.capture, plan, self, context.version.state())
+        execution = Execution(job, context.capture, context.credit, plan, self, context.version.state())
         self._reuses(plan)
         try:
             return execution.run(suspect_state=context.past.had_state(), in_order=in_order)

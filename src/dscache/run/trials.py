@@ -57,7 +57,8 @@ def trial(context: Context, step: Step, calls: np.ndarray) -> Iterator[Trial]:
     with context.version.scratch() as scratch:
         job, error = Job(step, context.capture.recipe, Writer(scratch)), None
         try:
-            Execution(job, context.capture, match(step, [], Spans.of(calls)), _Quiet(context), []).run(in_order=False)
+            plan = match(step, [], Spans.of(calls))
+            Execution(job, context.capture, context.credit, plan, _Quiet(context), []).run(in_order=False)
         except Exception as caught:
             if not place_of(caught):
                 raise
