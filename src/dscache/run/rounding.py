@@ -18,9 +18,11 @@ KEPT_DIGITS = range(3, 7)  # After `round(score, 4)`, the last digit may flip. W
 
 
 def typical_size(values: Iterable[Any]) -> float:
-    """Of a column of floats. A score that happens to be near zero has the rounding error of the others."""
-    sizes = [abs(float(value)) for value in values if _is_float(value) and math.isfinite(value)]
-    return float(np.median(sizes)) if sizes else 0.0
+    """Of a column of floats or vectors. A value that happens to be near zero has the rounding error of the others."""
+    vectors = (value if isinstance(value, list) else [value] for value in values)
+    sizes = [float(np.abs(vector).max()) for vector in vectors if vector and all(map(_is_float, vector))]
+    finite = list(filter(math.isfinite, sizes))
+    return float(np.median(finite)) if finite else 0.0
 
 
 def same(first: Any, second: Any, typical: float = 0.0) -> bool:
