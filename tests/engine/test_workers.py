@@ -8,18 +8,20 @@ import signal
 import sys
 import tempfile
 import threading
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+import time
+from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from multiprocessing import get_context
 
 import numpy as np
 import psutil
 import pytest
-from support import called, calls, calls_so_far, finish, last, numbers, run, start, tags, wait_for
+from support import called, calls, calls_so_far, finish, last, numbers, run, start, switched, tags, wait_for
 
-from dscache import DscacheError, cached_map
+from dscache import DscacheError, cached_map, progress
 from dscache.execute.workers import local
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
+forks = pytest.mark.skipif(sys.platform != "linux", reason="fork is used on Linux only")
 
 
 @pytest.fixture(params=["fork", "spawn"])
@@ -266,14 +268,120 @@ def test_a_task_that_runs_twice_is_harmless():
     assert last().rows_computed == 2
 
 
-def test_workers_that_cannot_see_the_cache_are_refused_before_any_call():
-    class Elsewhere:
-        def submit(self, function, ticket, *arguments):
-            return threads.submit(function, ticket + ".on-another-disk", *arguments)
+class NewProcesses(Executor):
+    """As `max_tasks_per_child=1` or a batch scheduler."""
 
-    with ThreadPoolExecutor(1) as threads, pytest.raises(DscacheError, match="cannot see or write the cache folder"):
-        cached_map(numbers(5), double, executor=Elsewhere())
-    assert calls() == 0
+    _max_workers, tasks = 1, 0
+
+    def submit(self, *call):
+        self.tasks += 1
+        with ProcessPoolExecutor(1, get_context("fork")) as pool:
+            return pool.submit(*call)
+
+
+@forks
+@pytest.mark.parametrize("with_rank", [False, True])
+def test_a_step_ends_on_an_executor_that_gives_each_task_a_new_process(with_rank):
+    executor = NewProcesses()
+    result = cached_map(numbers(5), lambda row, rank=0: {"x": [row["n"], rank]}, with_rank=with_rank, executor=executor)
+    assert result["x"][:] == [[n, 0] for n in range(5)]
+    assert executor.tasks <= 6
+
+
+@pytest.mark.parametrize("base", [Executor, ThreadPoolExecutor])
+def test_a_task_that_the_executor_cancels_ends_the_step_with_an_error(base):
+    class Cancelling(base):
+        def submit(self, *_):
+            future = Future()
+            future.cancel()
+            return future
+
+    with pytest.raises(DscacheError, match="cancelled the task that had row 0"):
+        cached_map(numbers(3), double, executor=Cancelling())
+
+
+def test_a_step_on_a_thread_of_its_own_executor_is_refused():
+    with ThreadPoolExecutor(1) as threads, pytest.raises(DscacheError, match="wait for itself"):
+        threads.submit(cached_map, numbers(3), double, executor=threads).result()
+
+
+@forks
+def test_a_process_pool_that_loses_a_worker_can_end_its_others():
+    def work(row):
+        called()
+        if row["n"] == 0:
+            wait_for(lambda: calls_so_far() == 2)
+            os._exit(7)
+        time.sleep(600)
+
+    with ProcessPoolExecutor(2, get_context("fork")) as pool, pytest.raises(DscacheError, match="was lost"):
+        cached_map(numbers(2), work, executor=pool, ignore=["wait_for", "calls_so_far"])
+
+
+@pytest.mark.once
+def test_spawned_workers_bear_a_python_that_prints_as_it_starts(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text("print('Welcome\\nto the cluster', end='', flush=True)")
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(tmp_path), *sys.path]))
+    monkeypatch.setenv("DSCACHE_START_METHOD", "spawn")
+    assert cached_map(numbers(1), lambda row: {"m": row["n"]}, num_proc=1)["m"][:] == [0]
+
+
+STOPPED = """
+    import concurrent.futures as futures, multiprocessing, os, sys, time, dscache
+    from support import called, numbers, switched
+
+    def work(row):
+        called(os.getpid())
+        time.sleep(600 if row["n"] == 6 and switched("stuck") else 0.03)
+        return {"x": row["n"]}
+
+    sys._test_switch_stuck = sys.argv[1] != "here"
+    options = {
+        "num_proc": {"num_proc": 1},
+        "threads": {"executor": futures.ThreadPoolExecutor(1)},
+        "pool": {"executor": futures.ProcessPoolExecutor(1, multiprocessing.get_context("fork"))},
+    }
+    dscache.cached_map(numbers(8), work, **options.get(sys.argv[1], {}))
+"""
+
+
+@forks
+@pytest.mark.parametrize(
+    ("kind", "target"),
+    [("num_proc", "parent"), ("num_proc", "worker"), ("threads", "parent"), ("pool", "parent"), ("pool", "worker")],
+)
+def test_after_sigterm_workers_have_committed_what_they_finished(kind, target, tmp_path):
+    process = start(tmp_path, STOPPED, kind)
+    wait_for(lambda: calls_so_far() == 7)
+    worker = int(tags()[-1])
+    os.kill(process.pid if target == "parent" else worker, signal.SIGTERM)
+    assert process.wait(60) == (-signal.SIGTERM if target == "parent" else 1)
+    if not is_gone(worker):  # A pool does not notice that its owner has gone.
+        os.kill(worker, signal.SIGKILL)
+    process.communicate()
+    run(tmp_path, STOPPED, "here")
+    assert calls() == 2
+
+
+@posix
+def test_a_first_interrupt_keeps_the_requests_on_threads_and_says_that_a_second_stops(monkeypatch):
+    def ask(row):
+        called()
+        if row["n"] and switched("slow"):
+            wait_for(lambda: any("Interrupt again" in note for step in progress.running for note in step.notes))
+        return {"m": row["n"]}
+
+    def interrupt():
+        wait_for(lambda: calls_so_far() == 4)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    monkeypatch.setattr(sys, "_test_switch_slow", True, raising=False)
+    threading.Thread(target=interrupt).start()
+    with ThreadPoolExecutor(3) as threads, pytest.raises(KeyboardInterrupt):
+        cached_map(numbers(9), ask, executor=threads, new_fingerprint="ask")
+    monkeypatch.delattr(sys, "_test_switch_slow")
+    cached_map(numbers(9), ask, new_fingerprint="ask")
+    assert (calls(), last().rows_reused) == (9, 4)
 
 
 CLUSTER = """

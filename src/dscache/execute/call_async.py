@@ -15,6 +15,7 @@ from typing import Any
 from dscache.execute.call import LOOP_SECONDS, Call, Encode, Finished, bind, retries
 from dscache.execute.chunker import Chunker
 from dscache.execute.inputs import Inputs
+from dscache.execute.interrupts import WAITING
 from dscache.execute.rows import Tracked, tracked_rows
 from dscache.keys import ThreadSettings
 from dscache.observe.hooks import observe
@@ -23,7 +24,6 @@ from dscache.step import MapStep
 
 GRACE_SECONDS = 5.0  # After an error or SIGTERM, calls in flight get at least this long to finish and be kept.
 DRAIN_SECONDS = 8.0  # A stuck call holds up the others for no longer than this.
-WAITING = "Waiting for the calls in flight, to keep them. Interrupt again to stop at once."
 
 
 @cache

@@ -36,7 +36,12 @@ def new_credit(step: Step, capture: Capture) -> ReadCredit:
 
 @contextmanager
 def performing(
-    job: Job, credit: ReadCredit, watch: Watch, rank: int | None, receive: Callable[[Receipt], None]
+    job: Job,
+    credit: ReadCredit,
+    watch: Watch,
+    rank: int | None,
+    receive: Callable[[Receipt], None],
+    wanted: Callable[[], bool] = lambda: True,
 ) -> Iterator[Perform]:
     """Gives a function that runs calls. Whatever has finished is committed on the way out."""
     step, chunker = job.step, Chunker(job.writer, credit, watch, receive)
@@ -44,7 +49,7 @@ def performing(
     with (
         scope.in_step(),
         job.writer.keeping_digests(),
-        chunker.collecting(),
+        chunker.collecting(wanted),
         file_names.watching(),
         watching(step.function, arguments),
     ):

@@ -43,10 +43,11 @@ class Chunker:
         self._timer_error: Exception | None = None
 
     @contextmanager
-    def collecting(self) -> Iterator[None]:
+    def collecting(self, wanted: Callable[[], bool]) -> Iterator[None]:
+        """Once the calls are no longer `wanted`, a stuck one does not hold back the others for long."""
         ended = threading.Event()
         with self.interrupts.deferred(), self._turn:
-            threading.Thread(target=self._keep_time, args=(ended,), name="dscache-timer", daemon=True).start()
+            threading.Thread(target=self._keep_time, args=(ended, wanted), name="dscache-timer", daemon=True).start()
             try:
                 yield
             finally:
@@ -71,11 +72,12 @@ class Chunker:
         if self._timer_error:
             raise self._timer_error
 
-    def _keep_time(self, ended: threading.Event) -> None:
+    def _keep_time(self, ended: threading.Event, wanted: Callable[[], bool]) -> None:
         """A call that is stuck must not hold back finished ones, which a kill would then lose."""
         in_doubt = None
         while not ended.wait(TIMER_SECONDS):
-            if not self._is_old() or self._hand_in is in_doubt or not self._turn.acquire(blocking=False):
+            is_time = self._is_old() or not wanted()
+            if not is_time or self._hand_in is in_doubt or not self._turn.acquire(blocking=False):
                 continue
             try:
                 with unobserved():

@@ -9,9 +9,10 @@ import numpy as np
 
 from dscache.execute import file_names
 from dscache.muting import unobserved
-from dscache.observe.reads import Read, read_file
+from dscache.observe.reads import Read
 from dscache.plan.signatures import hides_names
 from dscache.sources.block import Block
+from dscache.sources.parcel import read_media
 from dscache.tables import media
 
 TRANSFORM = "custom"  # The format of `with_transform`, under which the user's code runs while values are made.
@@ -37,7 +38,8 @@ class Decoding:
                 self._is_watched[name] = file_names.watch(self._block.view.features[name])
             self._looks_before.setdefault(call, file_names.looks())
             files, rows = self.files.setdefault(call, {}), self._block.bounds[call : call + 2]
-            files.update({path: read_file(path) for path in self.files_of(name, rows) if path not in files})
+            unread = (path for path in self.files_of(name, rows) if path not in files)
+            files.update({path: read_media(self._block.view, path) for path in unread})
         return unobserved() if decoded and self.is_quiet else nullcontext()
 
     def files_of(self, name: str, rows: np.ndarray) -> list[str]:

@@ -128,9 +128,14 @@ class Execution:
         missing, ranks = self.reused.missing, dict[int, int]()
         ahead = min(workers.calls_together(self._step, len(missing)), len(missing))
         position = int(missing.listed(ahead - 1, ahead)[0, 1])
-        for calls in (Spans.of(missing.listed(0, ahead)), missing.from_position(position)):
+        unwatched = Watch(self._capture, self._credit, None)  # Beside other threads, only this one can look.
+        for calls, watch in (
+            (Spans.of(missing.listed(0, ahead)), self._watch),
+            (missing.from_position(position), unwatched),
+        ):
+            runner = workers.Runner(self._job, self._credit, watch)
             try:
-                with workers.Threads(executor, self._job, self._capture, self._credit, ranks) as pool:
+                with workers.Threads(executor, runner, ranks, self._listener.received) as pool:
                     workers.schedule(pool, self._step, calls, self._receive)
             finally:
                 self._watch.check()
@@ -142,7 +147,7 @@ class Execution:
     def _on_processes(self) -> None:
         """Workers change only their own copies, so after that the step can start over here."""
         try:
-            with workers.start(self._job, self._capture, len(self.reused.missing)) as pool:
+            with workers.start(self._job, self._capture, len(self.reused.missing), self._receive) as pool:
                 workers.schedule(pool, self._step, self.reused.missing, self._receive)
         except StateFound as found:
             self._watch.names = list(found.args)

@@ -1,12 +1,22 @@
-"""Lets a signal stop the user's function at once, but never the saving of what it has finished."""
+"""Lets a signal stop the user's function at once, but never the saving of what it has finished, nor any clean-up."""
 
 from __future__ import annotations
 
+import _thread
+import os
 import signal
+import sys
 import threading
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
+from itertools import takewhile
+from types import FrameType
 from typing import Any
+
+WAITING = "Waiting for the calls in flight, to keep them. Interrupt again to stop at once."
+PAUSE_SECONDS, MOST_PAUSES = 0.002, 50  # A `with` block that takes longer to enter or leave is waiting for something.
+_FRAGILE = ("__enter__", "__exit__", "__del__")
 
 
 class Terminated(BaseException):
@@ -15,6 +25,13 @@ class Terminated(BaseException):
 
 def _terminate(*_: object) -> None:
     raise Terminated
+
+
+def signal_main_thread(number: int) -> None:
+    if hasattr(signal, "pthread_kill"):  # Only a real signal ends a sleep.
+        signal.pthread_kill(threading.main_thread().ident or 0, number)
+    else:
+        _thread.interrupt_main(signal.Signals(number))
 
 
 @contextmanager
@@ -33,18 +50,90 @@ def _is_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
 
 
+_sigterm_is_ours = False
+
+
 @contextmanager
-def unwinding_on_sigterm() -> Iterator[None]:
-    """SIGTERM would end the process on the spot. Inside this block, it first lets `finally` blocks run."""
-    if not _is_main_thread() or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+def unwinding_on_signals() -> Iterator[None]:
+    """Inside this block, Ctrl-C and SIGTERM let every `with` block clean up. SIGTERM then ends the process."""
+    handler = signal.getsignal(signal.SIGINT)
+    takes_sigint = _is_main_thread() and callable(handler)
+    takes_sigterm = _is_main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    with (
+        _Tactful(signal.SIGINT, handler).installed() if takes_sigint else nullcontext(),
+        _unwinding_on_sigterm() if takes_sigterm else nullcontext(),
+    ):
         yield
-        return
+
+
+@contextmanager
+def _unwinding_on_sigterm() -> Iterator[None]:
+    global _sigterm_is_ours
     try:
-        with handling(signal.SIGTERM, _terminate):
+        _sigterm_is_ours = True
+        with _Tactful(signal.SIGTERM, _terminate).installed():
             yield
     except Terminated:
         signal.raise_signal(signal.SIGTERM)
         raise
+    finally:
+        _sigterm_is_ours = False
+
+
+def _release_sigterm() -> None:
+    """Whoever forks during a step, as a process pool does, expects SIGTERM to end the child."""
+    if _sigterm_is_ours and getattr(signal.getsignal(signal.SIGTERM), "__module__", None) == __name__:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_release_sigterm)
+
+
+class _Tactful:
+    """A handler that waits while a `with` block is being entered or left, where an exception would undo its promise."""
+
+    def __init__(self, number: int, handler: Any) -> None:
+        self._number, self._handler = number, handler
+        self._outside = set(_stack(sys._getframe(1)))
+        self._owed: list[int] = []  # Whoever pops an entry delivers it.
+        self._pauses = 0
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        try:
+            with handling(self._number, self._handle):
+                yield
+        finally:
+            self._outside, self._pauses = set(), MOST_PAUSES
+            if self._claim():
+                self._handler(self._number, None)
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        inside = takewhile(lambda caller: caller not in self._outside, _stack(frame))
+        if self._pauses < MOST_PAUSES and any(caller.f_code.co_name in _FRAGILE for caller in inside):
+            self._pauses += 1
+            self._owed.append(number)
+            _thread.start_new_thread(self._send_again, ())  # `threading` takes locks, which this thread may hold.
+        else:
+            self._pauses = 0
+            self._handler(number, frame)
+
+    def _send_again(self) -> None:
+        time.sleep(PAUSE_SECONDS)
+        if self._claim():
+            signal_main_thread(self._number)
+
+    def _claim(self) -> bool:
+        with suppress(IndexError):
+            return bool(self._owed.pop())
+        return False
+
+
+def _stack(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame:
+        yield frame
+        frame = frame.f_back
 
 
 class Interrupts:
@@ -64,12 +153,14 @@ class Interrupts:
 
     @contextmanager
     def _holding(self, number: int) -> Iterator[None]:
-        handler, is_holding = signal.getsignal(number), True
+        handler: Any = signal.getsignal(number)
+        is_holding = True
 
-        def hold(*_: object) -> None:
-            self._pending.append((handler, number))
+        def hold(_: int, frame: FrameType | None) -> None:
             if self._open or not is_holding:  # A handler of the user's may go on passing signals to this one.
-                self._deliver()
+                handler(number, frame)
+            else:
+                self._pending.append((handler, number))
 
         if not (_is_main_thread() and callable(handler)):
             yield

@@ -37,6 +37,10 @@ class Read(NamedTuple):
     stamp: str = ""
 
 
+class Vouched(Read):
+    """The read of a file that another machine has sent. That machine checks it, so here it always holds."""
+
+
 class _Named(NamedTuple):
     digest: Callable[[str], str]
     explain: Callable[[Read], Change]
@@ -103,7 +107,7 @@ def probe(kind: str, target: str) -> Read:
 
 def holds(read: Read) -> bool:
     """Whether reading it again would give the same."""
-    if read.kind == "written":
+    if read.kind == "written" or isinstance(read, Vouched):
         return True
     with unobserved():
         if (path := path_of(read)) is None:
@@ -233,9 +237,13 @@ _OF_FILES: dict[str, Callable[[str, Status], str]] = {
     "exists": lambda _, status: "folder" if stat.S_ISDIR(status.st_mode) else "file",
     "size": lambda _, status: str(status.st_size),
     "time": lambda _, status: f"{status.st_size}:{status.st_mtime_ns}",
-    "place": lambda path, _: digest_json(path),
 }
-_OF_NAMES: dict[str, Callable[[str], str]] = {"glob": _matches, "link": _destination, "journal": _journal}
+_OF_NAMES: dict[str, Callable[[str], str]] = {
+    "glob": _matches,
+    "link": _destination,
+    "journal": _journal,
+    "place": digest_json,
+}
 _NAMED = {
     "env": _Named(_variable, _explain_variable),
     "default": _Named(_variable, _explain_variable),  # The function sets this variable, so it may also be unset.

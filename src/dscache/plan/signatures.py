@@ -6,12 +6,15 @@ wherever those lie. A call that saw a file's name has a signature without `by_co
 
 from __future__ import annotations
 
+from functools import partial
+
 import numpy as np
 import pyarrow as pa
 from datasets import Audio
 
 from dscache.files import digest_json
 from dscache.sources.block import Block
+from dscache.sources.parcel import media_digests
 from dscache.step import MapStep
 from dscache.store.chunks import Chunk
 from dscache.store.format import Signature
@@ -94,7 +97,7 @@ def digest_block(
     for name in signature.read:
         for cut, column in block.pieces(name, calls):
             if name in signature.by_content:
-                column = _by_content(column, view.features[name])
+                column = _by_content(column, view, name)
             if isinstance(column, pa.ChunkedArray):
                 digests.absorb_pieces(state[:, cut], column.chunks)
             else:
@@ -107,9 +110,10 @@ def digest_block(
     return state
 
 
-def _by_content(column: pa.Array | pa.ChunkedArray, feature: hf.Feature) -> pa.Array | pa.ChunkedArray:
+def _by_content(column: pa.Array | pa.ChunkedArray, view: DatasetView, name: str) -> pa.Array | pa.ChunkedArray:
     """A batch that came in pieces because of its embedded files is whole again, as it is when they are paths."""
+    feature, digest_files = view.features[name], partial(media_digests, view)
     if not isinstance(column, pa.ChunkedArray):
-        return equal.by_content(column, feature)
-    pieces = pa.chunked_array([equal.by_content(chunk, feature) for chunk in column.chunks])
+        return equal.by_content(column, feature, digest_files)
+    pieces = pa.chunked_array([equal.by_content(chunk, feature, digest_files) for chunk in column.chunks])
     return arrays.join(pieces.chunks) if pieces.nbytes <= arrays.JOIN_BYTES else pieces

@@ -11,7 +11,7 @@ from datasets import Dataset
 
 from dscache import scope
 from dscache.errors import CacheMiss, DryRunStop, DscacheError
-from dscache.execute.interrupts import unwinding_on_sigterm
+from dscache.execute.interrupts import unwinding_on_signals
 from dscache.execute.refusals import place_of
 from dscache.options import DRY_RUN
 from dscache.progress import Run
@@ -35,7 +35,7 @@ def run(step: Step) -> list[Dataset]:
     __tracebackhide__ = True
     cache, cap = Cache.open(step.options.cache_dir), cleanup.configured_cap()
     try:
-        with unwinding_on_sigterm(), cache.keeping_digests(), new_progress(step) as progress:
+        with unwinding_on_signals(), cache.keeping_digests(), new_progress(step) as progress:
             context = describe(step, cache, progress)
             with scope.in_step(), leases.during_step(cache):
                 datasets = _in_its_mode(context)

@@ -2,17 +2,32 @@
 
 from __future__ import annotations
 
+import os
 import time
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
+from dscache.errors import DscacheError
+from dscache.files import removed_after, temporary_in, write_sealed, writing
 from dscache.observe.reads import Read
 from dscache.store import chunks
-from dscache.store.cache import Version
+from dscache.store.cache import Cache, Version
 from dscache.store.chunks import Chunk, Content
-from dscache.store.format import RunId
+from dscache.store.format import RunId, dump_manifest
 from dscache.store.merge import merge_small
+from dscache.store.streams import StreamFile
+
+
+@dataclass(frozen=True)
+class Ticket:
+    """Stands for a running step. A worker that finds it can commit, and the step has ended when it is gone."""
+
+    _path: str
+
+    def is_valid(self) -> bool:
+        return os.access(self._path, os.W_OK)
 
 
 @dataclass(frozen=True)
@@ -33,6 +48,32 @@ class Writer:
         """This run's chunks, also those that a worker committed on its way out."""
         found = map(chunks.read_chunk, chunks.manifests(self.version))
         return [chunk for chunk in found if chunk and chunk.run == self.run]
+
+    def commit_file(self, written: Chunk, content: bytes) -> Chunk:
+        """Take a chunk that a worker has written on a disk of its own."""
+        chunk = replace(written, run=self.run, folder=self.version.chunks)
+        with writing(self.version.cache.root), StreamFile(chunk.folder) as file:
+            file.write(content)
+            if (file.size, file.checksum) != (chunk.size, chunk.checksum):
+                raise DscacheError(
+                    "What a worker sent back does not match its checksum, so its disk or the network has damaged it. "
+                    "Finished calls are kept, so run the step again."
+                )
+            file.publish(chunk.path)
+            write_sealed(chunk.manifest, dump_manifest(chunk))
+        return chunk
+
+    def aside(self, folder: Path) -> Writer:
+        """One that writes the same chunks into another folder, for a worker that cannot see the cache."""
+        return replace(self, version=Cache(folder).version(self.version.key))
+
+    @contextmanager
+    def ticket(self) -> Iterator[Ticket]:
+        with writing(self.version.cache.root):
+            path = temporary_in(self.version.chunks)
+            path.write_bytes(b"")
+        with removed_after(path):
+            yield Ticket(str(path))
 
     def keeping_digests(self) -> AbstractContextManager[None]:
         return self.version.cache.keeping_digests()

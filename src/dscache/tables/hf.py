@@ -171,6 +171,11 @@ def take_rows_from(dataset: Dataset, equal: Dataset) -> None:
     dataset._data, dataset._indices = equal._data, equal._indices
 
 
+def unshare_info(dataset: Dataset) -> None:
+    """Let the features of a shallow copy be changed without changing those of the original."""
+    dataset._info = dataset.info.copy()
+
+
 def carry_position(source: IterableDataset, derived: IterableDataset) -> None:
     """Each method of a stream forgets its `set_epoch` and `load_state_dict`."""
     derived.set_epoch(source.epoch)

@@ -12,6 +12,7 @@ from datasets import Image
 
 _ORIENTATION = 0x0112  # The EXIF tag that says how a camera was held.
 _UPRIGHT = 1
+_SENT_FILE = "_dscache_file"  # On an image whose file lies on another machine: its content.
 
 
 class EncodedImage(dict[str, Any]):
@@ -35,7 +36,7 @@ def encode(image: Any) -> dict[str, Any]:
     if isinstance(image, EncodedImage):
         return dict(image)
     opened_from = vars(image).get("filename")  # Asking for the attribute would make the result depend on the name.
-    if opened_from is None or (opened_from and not _still_shows(image, opened_from)):
+    if opened_from is None or (opened_from and not _still_shows(image, vars(image).get(_SENT_FILE, opened_from))):
         return _pixels(image)
     if image.filename:
         return {"bytes": None, "path": os.fspath(image.filename)}
@@ -43,6 +44,12 @@ def encode(image: Any) -> dict[str, Any]:
     if isinstance(stream, io.BytesIO) and not stream.closed and _still_shows(image, io.BytesIO(stream.getvalue())):
         return {"bytes": stream.getvalue(), "path": None}
     return _pixels(image)
+
+
+def as_if_opened_from(image: Any, path: str, content: bytes) -> None:
+    """For an image that was decoded from the content of a file on another machine."""
+    if "filename" in vars(image):  # One that was turned or converted has none.
+        vars(image).update({"filename": path, _SENT_FILE: io.BytesIO(content)})
 
 
 def _pixels(image: Any) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import _thread
 import os
 import pickle
 import queue
@@ -18,6 +17,7 @@ from typing import IO, Any, NoReturn
 
 import numpy as np
 
+from dscache.execute.interrupts import signal_main_thread, unwinding_on_signals
 from dscache.execute.job import Job
 from dscache.execute.workers.schedule import Pool, WorkerDied
 from dscache.execute.workers.task import Crash, Reply, Runner, payload_of, portable, reseed
@@ -26,6 +26,7 @@ from dscache.options import choose
 
 GRACE_SECONDS = 3.0  # To commit finished calls after being told to stop.
 NOT_AFTER_FORK = ("torch", "jax", "tensorflow", "polars")  # Their threads and devices do not survive it.
+_READY = b"dscache worker is ready\n"  # Whatever Python or a library printed as it started comes before this.
 _SPAWNED = "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); from {} import spawned; spawned()"
 
 
@@ -43,6 +44,7 @@ class Worker:
         self.task: Future[Reply] | None = None
         self.greeting: list[Any] = []
         self._code: int | None = None
+        self._is_ready = process is None
 
     def exit_code(self) -> int | None:
         if self._process:
@@ -62,10 +64,22 @@ class Worker:
         return self.task
 
     def _converse(self, messages: list[Any], task: Future[Reply]) -> None:
-        with suppress(OSError, ValueError, EOFError, pickle.UnpicklingError, InvalidStateError):  # `poll` says why.
-            for message in messages:
-                _send(self.commands, message)
-            task.set_result(pickle.load(self.replies))
+        with suppress(InvalidStateError):
+            try:
+                task.set_result(self._ask(messages))
+            except Exception as error:
+                time.sleep(GRACE_SECONDS)  # If the worker has died, `poll` says how.
+                task.set_exception(WorkerDied(f"gave no answer that could be read ({type(error).__name__})"))
+
+    def _ask(self, messages: list[Any]) -> Reply:
+        for message in messages:
+            _send(self.commands, message)
+            while not self._is_ready:
+                if not (line := self.replies.readline()):
+                    raise EOFError
+                self._is_ready = line.endswith(_READY)
+        reply: Reply = pickle.load(self.replies)
+        return reply
 
     def hang_up(self) -> None:
         """From a thread, since closing waits for a write that is under way."""
@@ -174,6 +188,8 @@ def _flush() -> None:
 def spawned() -> NoReturn:
     commands, replies = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # What the function prints must not land among the replies.
+    replies.write(_READY)
+    replies.flush()
     try:
         rank, payload = pickle.load(commands)
         _serve(commands, replies, rank, payload)
@@ -183,6 +199,7 @@ def spawned() -> NoReturn:
 
 def _serve(commands: IO[bytes], replies: IO[bytes], rank: int | None, runner: Runner | bytes) -> NoReturn:
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     if isinstance(runner, Runner) and (torch := sys.modules.get("torch")):
         torch.set_num_threads(1)
@@ -196,7 +213,8 @@ def _serve(commands: IO[bytes], replies: IO[bytes], rank: int | None, runner: Ru
             if isinstance(runner, bytes):
                 runner = Runner.unpack(runner)
                 reseed()
-            reply = portable(runner.perform(calls, rank))
+            with unwinding_on_signals():
+                reply = portable(runner.perform(calls, rank))
         except Exception as error:
             reply = Reply(crash=Crash.of(error))
         busy.clear()
@@ -211,9 +229,6 @@ def _listen(commands: IO[bytes], tasks: Any, busy: threading.Event) -> None:
             tasks.put(pickle.load(commands))
     tasks.put(None)
     if busy.is_set():
-        if hasattr(signal, "pthread_kill"):  # Only a real signal ends a sleep.
-            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
-        else:
-            _thread.interrupt_main()
+        signal_main_thread(signal.SIGINT)
     time.sleep(GRACE_SECONDS)
     os._exit(1)

@@ -18,6 +18,9 @@ from dscache.sources.spans import WINDOW, Spans
 from dscache.step import MapStep, Step
 
 TASK_SECONDS = 2.0
+POLL_SECONDS = 0.1
+MOST_GROWTH = 32  # From one task to the next, since a few quick calls prove little.
+CHECK_SHARE, START_SHARE = 0.05, 0.2  # Of a task's time: for hashing the function again, and for starting a process.
 
 
 class WorkerDied(Exception):
@@ -30,7 +33,11 @@ class Pool(AbstractContextManager[Any]):
     def submit(self, calls: np.ndarray) -> Future[Any]:
         raise NotImplementedError
 
-    def follow_up(self, future: Future[Any], calls: np.ndarray) -> Reply | Future[Any]:
+    def room_for(self, calls: np.ndarray) -> int:
+        """How many of these calls one task can carry."""
+        return len(calls)
+
+    def follow_up(self, future: Future[Any]) -> Reply | Future[Any]:
         """The reply of a finished task, or the task that takes its place."""
         return future.result()  # type: ignore[no-any-return]
 
@@ -46,16 +53,13 @@ def calls_together(step: Step, total: int) -> int:
 
 
 def schedule(pool: Pool, step: Step, calls: Spans, receive: Callable[[Receipt], None]) -> None:
-    unit = calls_together(step, len(calls))
-    least = unit * step.options.max_concurrency if is_async(step.function) else unit
-    running: dict[Future[Any], np.ndarray] = {}
-    size, given = least, 0
-    while given < len(calls) or running:
-        while given < len(calls) and len(running) < pool.width:
-            fair_share = math.ceil((len(calls) - given) / pool.width)
-            task = calls.listed(given, given + math.ceil(min(size, fair_share, WINDOW) / unit) * unit)
-            running[pool.submit(task)], given = task, given + len(task)
-        for future in wait(running, 0.1, FIRST_COMPLETED).done:
+    tasks, running = _Tasks(pool, step, calls), dict[Future[Any], np.ndarray]()
+    while tasks or running:
+        while tasks and len(running) < pool.width:
+            task = tasks.next()
+            running[pool.submit(task)] = task
+        wait(running, POLL_SECONDS, FIRST_COMPLETED)
+        for future in [future for future in running if future.done()]:  # `wait` overlooks one that was cancelled.
             task = running.pop(future)
             reply = _reply(pool, step, future, task)
             if not isinstance(reply, Reply):
@@ -64,22 +68,61 @@ def schedule(pool: Pool, step: Step, calls: Spans, receive: Callable[[Receipt], 
             receive(reply.receipt)
             if error := reply.crash.error() if reply.crash else reply.error:
                 raise error
-            size = max(_next_size(len(task), reply), least)
+            tasks.answered(task, reply)
         pool.poll()
         receive(Receipt())
 
 
+class _Tasks:
+    """The calls that no worker has yet. It is false when there are none."""
+
+    def __init__(self, pool: Pool, step: Step, calls: Spans) -> None:
+        self._pool, self._calls, self._unit = pool, calls, calls_together(step, len(calls))
+        self._least = self._unit * step.options.max_concurrency if is_async(step.function) else self._unit
+        self._size, self._given = self._least, 0
+        self._returned: list[np.ndarray] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._returned) or self._given < len(self._calls)
+
+    def next(self) -> np.ndarray:
+        if self._returned:
+            calls = self._returned.pop()
+            task = self._fitting(calls)
+            if len(task) < len(calls):
+                self._returned.append(calls[len(task) :])
+            return task
+        fair_share = math.ceil((len(self._calls) - self._given) / self._pool.width)
+        count = math.ceil(min(self._size, fair_share, WINDOW) / self._unit) * self._unit
+        task = self._fitting(self._calls.listed(self._given, self._given + count))
+        self._given += len(task)
+        return task
+
+    def _fitting(self, calls: np.ndarray) -> np.ndarray:
+        count = self._pool.room_for(calls)
+        return calls if count >= len(calls) else calls[: max(count // self._unit, 1) * self._unit]
+
+    def answered(self, task: np.ndarray, reply: Reply) -> None:
+        if reply.is_declined:
+            self._returned.append(task)
+        else:
+            self._size = max(_next_size(len(task), reply), self._least)
+
+
 def _reply(pool: Pool, step: Step, future: Future[Any], task: np.ndarray) -> Reply | Future[Any]:
+    def lost(how: str) -> str:
+        rows = step.source.place(int(task[0, 0]), int(task[-1, 1]))
+        return f"{how} {rows}. Finished calls are kept, so run the step again."
+
+    if future.cancelled():
+        raise DscacheError(lost("The executor cancelled the task that had"))
     try:
-        return pool.follow_up(future, task)
+        return pool.follow_up(future)
     except WorkerDied as death:
-        raise DscacheError(
-            f"A worker {death} while it had {step.source.place(int(task[0, 0]), int(task[-1, 1]))}. Finished calls are "
-            "kept, so run the step again. If memory ran out, use fewer workers or a smaller batch_size."
-        ) from death.__cause__
+        advice = "If memory ran out, use fewer workers or a smaller batch_size."
+        raise DscacheError(f"{lost(f'A worker {death} while it had')} {advice}") from death.__cause__
 
 
 def _next_size(calls: int, reply: Reply) -> int:
-    """Every task ends by hashing the function again, which should stay a small share of it."""
-    seconds = max(TASK_SECONDS, 20 * reply.check_seconds)
-    return min(int(calls * seconds / max(reply.seconds - reply.check_seconds, 1e-6)), 32 * calls)
+    seconds = max(TASK_SECONDS, reply.check_seconds / CHECK_SHARE, reply.start_seconds / START_SHARE)
+    return min(int(calls * seconds / max(reply.seconds - reply.check_seconds, 1e-6)), MOST_GROWTH * calls)

@@ -18,6 +18,7 @@ import numpy as np
 from dscache import keys
 from dscache.errors import DscacheError
 from dscache.execute.caller import new_credit, performing
+from dscache.execute.interrupts import Terminated
 from dscache.execute.job import Job, Receipt
 from dscache.execute.state import StateFound, Watch
 from dscache.observe.credit import ReadCredit
@@ -80,6 +81,8 @@ class Reply:
     check_seconds: float = 0.0
     crash: Crash | None = None
     error: BaseException | None = None  # From a thread, where it needs no packing.
+    is_declined: bool = False  # Its calls are still to be made.
+    start_seconds: float = 0.0  # If each task gets a new process: how long that took.
 
 
 class Stopped(BaseException):
@@ -123,8 +126,13 @@ class Runner:
                 raise Stopped
 
         try:
-            with self.job.settings.applied(), performing(self.job, self.credit, self.watch, rank, receive) as perform:
+            with (
+                self.job.settings.applied(),
+                performing(self.job, self.credit, self.watch, rank, receive, wanted) as perform,
+            ):
                 perform(calls)
+        except Terminated:
+            raise
         except BaseException as error:
             reply.error = error
         return replace(reply, seconds=time.perf_counter() - started, check_seconds=self.watch.cost)

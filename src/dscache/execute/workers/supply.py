@@ -1,0 +1,55 @@
+"""How an input gets to an executor's workers: as paths while they can see its files, and else with each task."""
+
+from __future__ import annotations
+
+import pickle
+from dataclasses import replace
+
+import numpy as np
+
+from dscache.execute.job import Job
+from dscache.execute.workers.orders import Lack, Landmarks, Setup, landmarks
+from dscache.execute.workers.task import payload_of
+from dscache.ship.unpack import process
+from dscache.sources.parcel import Parcel, mapped_tables, media_paths, weigh_calls, without_rows
+from dscache.step import MapStep
+from dscache.tables import arrays, hf
+
+PARCEL_BYTES = 8 << 20  # Or the rows of one call, if they are larger. Dask warns about a task above 10 MB.
+
+
+class Supply:
+    """A task may land on any worker, so what one of them lacks is sent to all."""
+
+    def __init__(self, job: Job) -> None:
+        self._source = job.step.source if isinstance(job.step, MapStep) else None
+        tables = mapped_tables(self._source) if self._source else None
+        if isinstance(job.step, MapStep):
+            job = replace(job, step=replace(job.step, source=without_rows(job.step.source)))
+        files = landmarks({path for table in tables or () for path in hf.files_of(table)})
+        self.setup = Setup(payload_of(job), pickle.dumps(tables) if tables else None, files, process())
+        self._sends_rows, self._sends_files = tables is None, False
+        self._last_room = arrays.WINDOW
+
+    def make_up_for(self, lack: Lack) -> None:
+        if lack.tables or lack.media_files:
+            self._sends_rows, self.setup = True, replace(self.setup, tables=None)
+            self._sends_files |= lack.media_files
+
+    def room_for(self, calls: np.ndarray) -> int:
+        if not (self._source and self._sends_rows):
+            return len(calls)
+        weighed = calls[: 2 * self._last_room]  # Weighing asks the disk about each file.
+        weights = weigh_calls(self._source, weighed, with_files=self._sends_files)
+        room: int = next(arrays.cuts(weights, PARCEL_BYTES, len(weighed))).stop
+        self._last_room = room if room < len(weighed) else max(room, self._last_room)
+        return room
+
+    def parcel(self, calls: np.ndarray) -> Parcel | None:
+        if not (self._source and self._sends_rows):
+            return None
+        return Parcel.of(self._source, calls, with_files=self._sends_files)
+
+    def media_files(self, calls: np.ndarray) -> Landmarks:
+        """Those that a worker must find on its own."""
+        return landmarks(media_paths(self._source, calls)) if self._source and not self._sends_files else {}
