@@ -18,7 +18,9 @@ import pytest
 from support import called, calls, calls_so_far, finish, last, numbers, run, start, switched, tags, wait_for
 
 from dscache import DscacheError, cached_map, progress
+from dscache.execute import state
 from dscache.execute.workers import local
+from dscache.store.writer import Writer
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
 forks = pytest.mark.skipif(sys.platform != "linux", reason="fork is used on Linux only")
@@ -382,6 +384,26 @@ def test_a_first_interrupt_keeps_the_requests_on_threads_and_says_that_a_second_
     monkeypatch.delattr(sys, "_test_switch_slow")
     cached_map(numbers(9), ask, new_fingerprint="ask")
     assert (calls(), last().rows_reused) == (9, 4)
+
+
+def test_threads_commit_no_chunk_behind_state_that_is_not_yet_on_record(monkeypatch):
+    seen, unsound, commit = [], [], Writer.commit
+
+    def total(row):
+        if row["n"] >= 5:
+            seen.append(row["n"])
+        return {"total": sum(seen)}
+
+    def watched(writer, contents, reads):
+        last_row = max(start for content in contents for start in content.calls["start"].to_pylist())
+        unsound.append(last_row >= 5 and not writer.version.state())
+        return commit(writer, contents, reads)
+
+    monkeypatch.setattr(Writer, "commit", watched)
+    monkeypatch.setattr(state, "ALLOWANCE_SECONDS", 600)
+    with ThreadPoolExecutor(3) as threads, pytest.raises(DscacheError, match="changed seen"):
+        cached_map(numbers(30), total, executor=threads)
+    assert set(unsound) == {False}
 
 
 CLUSTER = """

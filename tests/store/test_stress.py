@@ -6,8 +6,8 @@ import pytest
 
 
 @pytest.mark.once
-def test_kills_races_and_damage_give_no_wrong_result_and_no_hang():
+def test_signals_races_and_damage_leave_nothing_wrong_lost_or_hung():
     done = subprocess.run(
-        [sys.executable, Path(__file__).parents[1] / "stress.py", "5"], capture_output=True, text=True
+        [sys.executable, Path(__file__).parents[1] / "stress.py", "10"], capture_output=True, text=True
     )
-    assert done.stdout.endswith("0 wrong, 0 hung, 0 failed\n"), done.stdout + done.stderr
+    assert done.stdout.endswith("0 wrong, 0 lost, 0 hung, 0 failed, 0 left behind\n"), done.stdout + done.stderr

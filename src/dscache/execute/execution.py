@@ -128,12 +128,8 @@ class Execution:
         missing, ranks = self.reused.missing, dict[int, int]()
         ahead = min(workers.calls_together(self._step, len(missing)), len(missing))
         position = int(missing.listed(ahead - 1, ahead)[0, 1])
-        unwatched = Watch(self._capture, self._credit, None)  # Beside other threads, only this one can look.
-        for calls, watch in (
-            (Spans.of(missing.listed(0, ahead)), self._watch),
-            (missing.from_position(position), unwatched),
-        ):
-            runner = workers.Runner(self._job, self._credit, watch)
+        runner = workers.Runner(self._job, self._credit, self._watch)
+        for calls in (Spans.of(missing.listed(0, ahead)), missing.from_position(position)):
             try:
                 with workers.Threads(executor, runner, ranks, self._listener.received) as pool:
                     workers.schedule(pool, self._step, calls, self._receive)

@@ -17,8 +17,7 @@ class StateFound(Exception):
 
 
 class Watch:
-    def __init__(self, capture: Capture, credit: ReadCredit, on_state: Callable[[list[str]], None] | None) -> None:
-        """Without `on_state`, someone else is watching."""
+    def __init__(self, capture: Capture, credit: ReadCredit, on_state: Callable[[list[str]], None]) -> None:
         self.names: list[str] = []
         self.in_flight = False  # What unfinished calls hold open would look like state.
         self.cost = self._spent = 0.0
@@ -34,7 +33,7 @@ class Watch:
 
     def check(self) -> None:
         """Only between calls."""
-        if self.names or self.in_flight or not self._on_state:
+        if self.names or self.in_flight:
             return
         started = time.perf_counter()
         self.names = self._capture.changed(self._credit.shared())
@@ -44,7 +43,7 @@ class Watch:
 
     def sees_nothing_new(self) -> bool:
         """May be asked during a call, from any thread. False does not prove state."""
-        if self.names or not self._on_state:
+        if self.names:
             return True
         started = time.perf_counter()
         unchanged = self._capture.looks_unchanged()

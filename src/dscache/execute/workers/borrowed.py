@@ -6,6 +6,7 @@ import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ import numpy as np
 from dscache.errors import DscacheError
 from dscache.execute.interrupts import WAITING
 from dscache.execute.job import Receipt
+from dscache.execute.workers.crowd import CrowdWatch
 from dscache.execute.workers.schedule import POLL_SECONDS, Pool
 from dscache.execute.workers.task import Reply, Runner
 
@@ -47,7 +49,8 @@ class Threads(Borrowed):
         self, executor: ThreadPoolExecutor, runner: Runner, ranks: dict[int, int], receive: Callable[[Receipt], None]
     ) -> None:
         super().__init__(executor)
-        self._runner, self._receive, self._is_wanted = runner, receive, True
+        self._watch = CrowdWatch(runner.watch)
+        self._runner, self._receive, self._is_wanted = replace(runner, watch=self._watch), receive, True
         self._ranks, self._lock = ranks, threading.Lock()
         if threading.current_thread() in getattr(executor, "_threads", ()):
             raise DscacheError(
@@ -60,11 +63,13 @@ class Threads(Borrowed):
     def _perform(self, calls: np.ndarray) -> Reply:
         with self._lock:
             rank = self._ranks.setdefault(threading.get_ident(), len(self._ranks))
-        return self._runner.perform(calls, rank, lambda: self._is_wanted)
+        with self._watch.taking_part():
+            return self._runner.perform(calls, rank, lambda: self._is_wanted)
 
     def __exit__(self, kind: object, *_: object) -> None:
         """After an interrupt, calls in flight may finish and be kept. A second interrupt ends that wait."""
         self._is_wanted = False
+        self._watch.end()
         if kind is not KeyboardInterrupt:
             wait(self._still_running(), GRACE_SECONDS)
         elif wait(self._still_running(), POLL_SECONDS).not_done:
