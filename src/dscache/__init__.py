@@ -13,9 +13,10 @@ from dscache.notebook import shell as _shell
 from dscache.report import Report
 
 if TYPE_CHECKING:
+    from dscache.api.diff import diff
     from dscache.api.folder import from_folder
     from dscache.api.generate import from_generator
-    from dscache.api.map import cached_filter, cached_map, explain
+    from dscache.api.map import cached_filter, cached_map, explain, preview
     from dscache.api.remote import set_remote
     from dscache.api.reroute import disable, enable
     from dscache.api.save import save_to_disk
@@ -30,6 +31,7 @@ __all__ = [
     "UnhashableError",
     "cached_filter",
     "cached_map",
+    "diff",
     "disable",
     "enable",
     "explain",
@@ -38,6 +40,7 @@ __all__ = [
     "from_generator",
     "history",
     "panel",
+    "preview",
     "register_hasher",
     "save_to_disk",
     "set_remote",
@@ -47,7 +50,8 @@ _modules.patchers.append(_shell.autoreloaded_module)  # Also in a notebook that 
 
 # Importing `datasets` takes a second, which `%load_ext` and the command line should not wait for.
 _HOMES = {
-    "api.map": ("cached_filter", "cached_map", "explain"),
+    "api.map": ("cached_filter", "cached_map", "explain", "preview"),
+    "api.diff": ("diff",),
     "progress": ("history",),
     "keys": ("fingerprint", "register_hasher"),
     "notebook.extension": ("load_ipython_extension", "unload_ipython_extension"),

@@ -35,7 +35,7 @@ class CacheMiss(DscacheError):
 
 
 class DryRunStop(BaseException):
-    """Ends a cell under `--dry-run` at the first step that would compute."""
+    """Ends a cell under `--dry-run` or `--preview` at the first step that would compute. It may carry a preview."""
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

@@ -10,6 +10,7 @@ import html
 import re
 from collections.abc import Iterable, Sequence
 
+from dscache import words
 from dscache.report import Change, Failure, plural, printable
 
 COLOURS = {
@@ -22,6 +23,7 @@ COLOURS = {
 CODE = "font-family:var(--jp-code-font-family,monospace);font-size:12px"
 QUIET = "opacity:.72"
 MOST_LINES = 60
+LONGEST_MARKED = 2000  # Characters, in a line of a diff.
 LONGEST_FAILURE = 300  # Characters. An error may quote a whole document.
 _QUANTITY = re.compile(r"(\b\d[\d.,]{0,20} (?:ms|s|min|h|[kMGT]?B(?:/s)?|rows/s)\b)")
 
@@ -68,9 +70,9 @@ def bar(reused: int, computed: int, failed: int, total: int | None) -> Html:
         for colour, n in shares.items()
         if n
     )
-    words = f"{reused:,} reused, {computed:,} computed, {failed:,} failed"
+    label = f"{reused:,} reused, {computed:,} computed, {failed:,} failed"
     track = f"display:flex;height:6px;border-radius:3px;overflow:hidden;background:{tint('plain', 0.22)}"
-    return tag("span", parts, style=track, title=words, role="img", aria_label=words)
+    return tag("span", parts, style=track, title=label, role="img", aria_label=label)
 
 
 def code(text: str, *, diff: bool = False, most: int | None = MOST_LINES) -> Html:
@@ -78,17 +80,41 @@ def code(text: str, *, diff: bool = False, most: int | None = MOST_LINES) -> Htm
     if most is not None and len(lines) > most:
         lines[most:] = [f"… {plural(len(lines) - most, 'more line')}"]
     frame = f"margin:4px 0;padding:4px 0;border-radius:4px;line-height:18px;background:{tint('plain', 0.09)}"
-    shown = (_line(line, diff) for line in lines)
+    shown = map(_line, lines, _with_marks(lines)) if diff else (_line("", unbroken(line)) for line in lines)
     return tag("pre", shown, style=f"{CODE};{frame};white-space:pre-wrap;overflow-wrap:anywhere")
 
 
-def _line(line: str, diff: bool) -> Html:
-    colour = {"+": "hit", "-": "failed"}.get(line[:1]) if diff else None
-    return tag(
-        "span",
-        (line if diff else unbroken(line), "\n"),
-        style="display:block;padding:0 8px" + (f";background:{tint(colour, 0.18)}" if colour else ""),
-    )
+def _line(line: str, content: str) -> Html:
+    colour = {"+": "hit", "-": "failed"}.get(line[:1])
+    background = f";background:{tint(colour, 0.18)}" if colour else ""
+    return tag("span", content, "\n", style=f"display:block;padding:0 8px{background}")
+
+
+def _with_marks(lines: list[str]) -> list[str]:
+    """Where one line of a diff was replaced by one other, the words that differ are marked."""
+    shown, signs = list(lines), "".join(line[:1] or " " for line in lines)
+    for found in re.finditer(r"(?<!-)-\+(?!\+)", signs):
+        old, new = found.start(), found.start() + 1
+        if max(len(lines[old]), len(lines[new])) <= LONGEST_MARKED:
+            pieces = words.whole(lines[old][1:], lines[new][1:])
+            shown[old] = join("-", marked(words.side(pieces, "removed")))
+            shown[new] = join("+", marked(words.side(pieces, "added")))
+    return shown
+
+
+def marked(pieces: Iterable[words.Piece]) -> Html:
+    return join(text if kind == "same" else _mark(kind, text) for kind, text in pieces if text)
+
+
+def _mark(kind: str, text: str) -> Html:
+    name, colour = ("del", "failed") if kind == "removed" else ("ins", "hit")
+    return tag(name, text, style=f"text-decoration:none;border-radius:2px;background:{tint(colour, 0.36)}")
+
+
+def sentence(text: str) -> Html:
+    """With what stands in backticks as code."""
+    pieces = re.split(r"`([^`]+)`", text)  # Every second piece is code.
+    return join(tag("span", piece, style=CODE) if n % 2 else piece for n, piece in enumerate(pieces))
 
 
 def unbroken(text: str) -> Html:

@@ -18,7 +18,7 @@ NO_MEANING = frozenset(
 CONTROLS = frozenset(
     {"name", "ignore", "depends_on", "mode", "reuse_previous", "on_error", "executor", "hash_funcs"}
     | {"retries", "max_concurrency", "cache_dir"}
-    | {"per_row", "row_index", "accept", "max_failures", "distinct"}
+    | {"per_row", "row_index", "accept", "max_failures", "distinct", "preview"}
 )
 FILTER = NO_MEANING - {"disable_nullable"} | CONTROLS | {"with_indices", "with_rank", "input_columns", "batched"}
 FILTER |= {"batch_size", "load_from_cache_file", "writer_batch_size", "fn_kwargs", "num_proc", "new_fingerprint"}
@@ -62,6 +62,7 @@ class Options:
     accept: tuple[str, ...] = ()
     max_failures: int | float | None = None
     distinct: bool = False
+    preview: int = 0  # Rows. `--preview` is a dry run that tries these first.
 
     desc: str | None = None
     notes: tuple[str, ...] = ()  # For the verdict, about arguments that do nothing here.
@@ -133,6 +134,8 @@ def _checked(options: Options) -> Options:
         at_least(name, getattr(options, name), least)
     if options.batch_size is not None and not hasattr(options.batch_size, "__index__"):
         raise BadType(f"batch_size must be a whole number or None, not {options.batch_size!r}.")
+    if options.preview and options.mode != DRY_RUN:
+        raise BadValue("A sample must not pass for the result, so there is no preview=. Call dscache.preview instead.")
     check_max_failures(options.max_failures)
     kinds = {"name": str, "new_fingerprint": str, "row_index": str, "fn_kwargs": Mapping, "hash_funcs": Mapping}
     for name, kind in kinds.items():

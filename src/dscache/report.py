@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 Status = Literal["hit", "partial", "miss"]
 STOPPED = "computed before it stopped"
+PREVIEWED = "computed for a preview"
 LOADED = "loaded"  # By `from_folder`, whose rows are files.
 SHOWN = 5  # A verdict lists this many changes and failures, and counts the rest.
 # Control codes other than tab and newline, marks that reverse the text after them, and halves of characters.
@@ -84,6 +85,7 @@ class Report:
     reason: str = ""  # Why there was work although nothing changed, such as "first run".
     accept_token: str | None = None  # Set if an earlier version of the step has rows that this one lacks.
     rows_changed: int | None = None  # After an edit: the rows whose result differs from the version before.
+    effect: str | None = None  # After an edit: a sentence about those rows, with the command that shows them.
 
     @property
     def stopped(self) -> bool:
@@ -109,6 +111,7 @@ class Report:
     def __str__(self) -> str:
         lines = [line for change in self.changes[:SHOWN] for line in change.lines(headline=len(self.changes) > 1)]
         lines += _rest(len(self.changes), "change")
+        lines += [self.effect] if self.effect else []
         lines += [*map(str, self.failures[:SHOWN]), *_rest(len(self.failures), "failure")]
         lines += [f"note: {note}" for note in self.notes]
         head = one_line(f"{self.name}  {self.status:<8}  {self.summary}")

@@ -54,6 +54,13 @@ def with_cell(options: dict[str, Any]) -> dict[str, Any]:
     return merged
 
 
+def is_named(variable: str, splits: list[Any]) -> bool:
+    """Whether a variable of the notebook holds these datasets, alone or as the splits of a dict."""
+    value = (namespace or {}).get(variable)
+    held = value.values() if isinstance(value, dict) else [value]
+    return bool(splits) and any(each is splits[0] for each in held)
+
+
 def _caller() -> FrameType:
     frame = sys._getframe()
     while frame.f_back and frame.f_globals.get("__name__", "").startswith("dscache."):

@@ -1,7 +1,8 @@
-"""`cached_map`, `cached_filter` and `explain`."""
+"""`cached_map`, `cached_filter`, `explain` and `preview`."""
 
 from __future__ import annotations
 
+import tempfile
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -10,7 +11,9 @@ from datasets import Dataset, DatasetDict
 
 from dscache import options as opts
 from dscache import run, scope
+from dscache.diffs import Preview
 from dscache.errors import BadType, BadValue, suggest
+from dscache.files import scratch_folder
 from dscache.report import Report
 from dscache.sources.dataset import DatasetSource
 from dscache.step import MapStep
@@ -62,6 +65,27 @@ def explain(dataset: Dataset | DatasetDict, function: Callable[..., Any] | None 
     >>> print(explain(dataset, tokenize, batched=True))
     """
     return run.explain(_step(dataset, function, scope.with_cell(options), "explain", is_filter=False))
+
+
+def preview(dataset: Dataset | DatasetDict, function: Callable[..., Any], rows: int = 20, **options: Any) -> Preview:
+    """Try `cached_map` on a few rows that are spread over the input. Their calls are kept for the full run.
+
+    >>> tried = preview(dataset, clean)
+    >>> tried.seconds_estimate, tried.diff.rows_changed
+    (41.3, 2)
+
+    A batched step without `per_row` computes whole batches. `name=` says which step's last version to compare with.
+    """
+    __tracebackhide__ = True
+    opts.at_least("rows", rows, 1)
+    if options.get("mode") not in (None, "auto"):
+        raise BadValue("A preview uses the calls that are stored and makes the others, so it takes no mode=.")
+    given = {**scope.with_cell(options), "mode": opts.DRY_RUN, "preview": int(rows)}
+    if opts.disabled():
+        given["cache_dir"] = tempfile.mkdtemp(dir=scratch_folder())
+    step = _step(dataset, function, given, "preview", is_filter=False)
+    label = options.get("name") or (scope.cell and scope.cell.flags.get("name")) or run.last_label(step)
+    return run.preview(replace(step, options=replace(step.options, name=label)))
 
 
 def _run(dataset: Any, function: Any, options: dict[str, Any], *, is_filter: bool) -> Any:

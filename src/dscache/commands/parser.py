@@ -10,6 +10,7 @@ from typing import Any
 
 from dscache.commands import remote
 from dscache.commands.answers import Answer
+from dscache.commands.diff import diff
 from dscache.commands.listing import ls
 from dscache.commands.removal import gc, rm
 from dscache.commands.verify import verify
@@ -34,6 +35,9 @@ def add_commands(subparsers: Any) -> None:
 
     add("ls", ls, "list the steps in the cache", remote.ls)
     add("why", why, "show why a step last computed").add_argument("step", nargs="?", help="default: the latest")
+    compare = add("diff", diff, "show the rows that a step's last edit changed")
+    compare.add_argument("step", help="a step's name, as its verdict shows it")
+    compare.add_argument("--limit", metavar="N", type=int, default=20, help="examples to show (default: 20)")
     add("verify", verify, "check every file against its checksum", remote.verify)
     remove = add("rm", rm, "remove a step's results", remote.rm)
     remove.add_argument("step", help="a step's name, or a version as ls shows it")

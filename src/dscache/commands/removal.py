@@ -7,12 +7,11 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
-from dscache.commands import names
 from dscache.commands.answers import Answer
 from dscache.commands.listing import SHORT_KEY, Use
 from dscache.errors import BadValue
 from dscache.report import one_line, plural, size
-from dscache.store import cleanup, inventory
+from dscache.store import cleanup, inventory, names
 from dscache.store.cache import Cache
 from dscache.store.history import StepName
 from dscache.store.inventory import Entry

@@ -5,10 +5,9 @@ from __future__ import annotations
 import argparse
 import time
 
-from dscache.commands import names
 from dscache.commands.answers import Answer
 from dscache.report import printable
-from dscache.store import history, refreshes
+from dscache.store import history, names, refreshes
 from dscache.store.cache import Cache
 from dscache.store.format import dump_acceptance
 from dscache.store.history import Record

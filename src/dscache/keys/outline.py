@@ -10,7 +10,7 @@ from types import MethodType
 from typing import Any
 
 from dscache.code import origin
-from dscache.code.secrets import HIDDEN, is_secret_name, redact
+from dscache.code.secrets import HIDDEN, hide_random_words, is_secret_name, redact
 from dscache.files import digest_json
 from dscache.keys import breakdown
 from dscache.keys.breakdown import Breakdown
@@ -19,17 +19,35 @@ from dscache.keys.values import Hasher
 from dscache.report import plural
 
 MEMBER = "member"  # The text of an item in a set, which is all in its path.
+WHOLE = "\0\0"  # What follows this in an entry is a long text in full.
 _MOST = 2000
+_SHORTEST_WHOLE = 60  # Characters. With its quotes and its digest, a longer text may not fit an entry.
+_MOST_WHOLE, _WHOLE_CHARACTERS = 200, 1 << 20  # In one value.
 _SHORT = (ATOMS - {str, bytes}) | {range, slice}
 
 
 def outline(name: str, at: str, value: Any, hasher: Hasher, root: str | None, secrets: list[str]) -> dict[str, str]:
     """Path -> text. What follows a NUL in a text tells values apart, and is not shown."""
-    entries = list(islice(_entries(at, value, is_secret_name(name.rpartition(".")[2] + at), hasher, 3), _MOST))
+    found = list(islice(_entries(at, value, is_secret_name(name.rpartition(".")[2] + at), hasher, 3), _MOST))
+    entries = [(path, text) for path, text, _ in found]
     joined = "\n".join(f"{path}\n{text.partition(chr(0))[0]}" for path, text in entries)
     if redact(joined, secrets) != joined:
         entries = [(_hidden(path, secrets), _hidden(text, secrets)) for path, text in entries]
-    return {_short(path, root): _short(text, root) for path, text in entries}
+    wholes = _long_texts([whole for _, _, whole in found], root, secrets)
+    return {_short(path, root): _short(text, root) + whole for (path, text), whole in zip(entries, wholes)}
+
+
+def _long_texts(texts: list[str], root: str | None, secrets: list[str]) -> Iterator[str]:
+    """What to store of each, so that an edit anywhere in it can be shown. Many long texts are data, and not kept."""
+    long = [text for text in texts if len(text) >= _SHORTEST_WHOLE]
+    room = _WHOLE_CHARACTERS if len(long) <= _MOST_WHOLE else 0
+    for text in texts:
+        if not _SHORTEST_WHOLE <= len(text) <= room:
+            yield ""
+            continue
+        room -= len(text)
+        safe = hide_random_words(redact(text, secrets), text)
+        yield WHOLE + (safe.replace(root, origin.PROJECT) if root else safe)
 
 
 def _hidden(text: str, secrets: list[str]) -> str:
@@ -42,20 +60,22 @@ def _short(text: str, root: str | None) -> str:
     return text if len(text) <= 100 or "\0" in text[:100] else f"{text[:80]}...\0{digest_json(text)[:8]}"
 
 
-def _entries(path: str, value: Any, secret: bool, hasher: Hasher, depth: int) -> Iterator[tuple[str, str]]:
+def _entries(path: str, value: Any, secret: bool, hasher: Hasher, depth: int) -> Iterator[tuple[str, str, str]]:
+    """The path and summary of each entry, and the value itself if that is a text and no secret."""
     children = list(islice(_children(value, hasher), _MOST)) if depth and not secret else []
     if not children or len(children) == _MOST:
         node = hasher.known(value)
         if type(value) in (list, dict, set) and not value:
-            yield path, _a(type(value))
+            yield path, _a(type(value)), ""
             return
         text = _summary(value, secret)
-        yield path, text + (f"\0{node.digest.hex()[:8]}" if node and "\0" not in text else "")
+        text += f"\0{node.digest.hex()[:8]}" if node and "\0" not in text else ""
+        yield path, text, value if type(value) is str and not secret else ""
     elif type(value) in (set, frozenset):
-        yield path, _a(type(value))
-        yield from sorted((f"{path}{{{label}}}", MEMBER) for label, _ in children)
+        yield path, _a(type(value)), ""
+        yield from sorted((f"{path}{{{label}}}", MEMBER, "") for label, _ in children)
     else:
-        yield from [(path, _a(type(value)))] if type(value) is not Breakdown else []
+        yield from [(path, _a(type(value)), "")] if type(value) is not Breakdown else []
         previous: Any = None
         for label, child in children:
             is_named = label[1:2].isdigit() and type(previous) in (str, bytes)  # The second of a pair, or after a flag.

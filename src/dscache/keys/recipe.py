@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from dscache.keys.outline import MEMBER
-from dscache.report import Change
+from dscache import words
+from dscache.keys.outline import MEMBER, WHOLE
+from dscache.report import Change, one_line
 
 _SHOWN_ENTRIES, _SHOWN_LINES = 6, 24
 _ORDER = ("function", "class", "value", "file", "library", "option")
@@ -152,11 +153,16 @@ def _entry_diff(old: Ingredient, new: Ingredient) -> Iterator[str]:
         yield "the same entries in another order"
     for path in old.entries | new.entries:
         before, after = old.entries.get(path), new.entries.get(path)
-        if before == after:
+        old_whole, new_whole = ((text or "").partition(WHOLE)[2] for text in (before, after))
+        before, after = (text and text.partition(WHOLE)[0] for text in (before, after))
+        has_new_words = bool(old_whole and new_whole) and old_whole != new_whole
+        if before == after and not has_new_words:
             continue
         name = _visible(path).lstrip(".")
         lead = f"{name}: " if name else ""
-        if before is None or after is None:
+        if has_new_words:
+            yield "\n".join([*([f"{name}:"] if name else []), *_changed_words(old_whole, new_whole)])
+        elif before is None or after is None:
             text, verb = before or after or "", "added" if before is None else "removed"
             holder, _, item = name[:-1].partition("{")
             yield (
@@ -168,6 +174,13 @@ def _entry_diff(old: Ingredient, new: Ingredient) -> Iterator[str]:
             yield f"{lead}{_visible(after)} has other content"
         else:
             yield f"{lead}{_visible(before)} -> {_visible(after)}"
+
+
+def _changed_words(old: str, new: str) -> Iterator[str]:
+    """Two lines of a diff, each with the words around the changes."""
+    pieces = words.marked(old, new)
+    for sign, kind in (("-", "removed"), ("+", "added")):
+        yield f"{sign} {one_line(''.join(text for _, text in words.side(pieces, kind)))}"
 
 
 def _visible(text: str) -> str:

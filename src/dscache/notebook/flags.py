@@ -12,6 +12,7 @@ from IPython.core.error import UsageError
 
 from dscache.commands.parser import add_commands
 from dscache.errors import BadValue, suggest
+from dscache.options import DRY_RUN
 
 _PIECE = re.compile(r""""[^"]*"|'[^']*'|\s+|.""")
 _TYPOGRAPHY = str.maketrans({"\u201c": '"', "\u201d": '"', "\u2018": "'", "\u2019": "'", "\u00a0": " "})
@@ -78,6 +79,9 @@ def cell_parser() -> Parser:
     parser.add_argument("--depends-on", metavar="EXPR", **many, help="add a value to the key; a Path is its content")
     for mode, summary in MODES.items():
         parser.add_argument(f"--{mode}", dest="modes", action="append_const", const=mode, help=summary)
+    parser.add_argument(
+        "--preview", metavar="N", nargs="?", type=_rows, const=20, help="compute and show N rows (20), and stop there"
+    )
     parser.add_argument("--reuse-previous", action="store_true", help="keep the rows that a crashed run had done")
     parser.add_argument("--on-error", choices=("raise", "skip"), help="skip drops and reports rows that fail")
     parser.add_argument("--max-failures", metavar="N", type=_count_or_share, help="stop skipping after N, or 1%%")
@@ -121,7 +125,7 @@ def line_parser() -> Parser:
 
 def cell_options(arguments: argparse.Namespace, namespace: dict[str, Any]) -> dict[str, Any]:
     """The flags as keywords of `cached_map`."""
-    modes = list(dict.fromkeys(arguments.modes or ()))
+    modes = list(dict.fromkeys(arguments.modes or ())) + (["preview"] if arguments.preview else [])
     if len(modes) > 1:
         raise BadFlag(f"--{modes[0]} and --{modes[1]} exclude each other. Give one of them.")
     ignored = (part.strip() for word in arguments.ignore or () for part in unquoted(word).split(","))
@@ -129,13 +133,20 @@ def cell_options(arguments: argparse.Namespace, namespace: dict[str, Any]) -> di
         "name": arguments.name,
         "ignore": [name for name in ignored if name],
         "depends_on": [_evaluate("--depends-on", text, namespace) for text in arguments.depends_on or ()],
-        "mode": modes[0] if modes else None,
+        "mode": DRY_RUN if arguments.preview else next(iter(modes), None),
+        "preview": arguments.preview,
         "reuse_previous": arguments.reuse_previous,
         **{name: getattr(arguments, name) for name in ("on_error", "per_row", "row_index", "accept", "distinct")},
     }
     executor = {"executor": _evaluate("--executor", arguments.executor, namespace)} if arguments.executor else {}
     limit = {} if arguments.max_failures is None else {"max_failures": arguments.max_failures}
     return {name: value for name, value in options.items() if value} | executor | limit
+
+
+def _rows(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"give a count of rows such as 20, not {text}")
+    return int(text)
 
 
 def _count_or_share(text: str) -> int | float:

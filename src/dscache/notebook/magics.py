@@ -14,7 +14,6 @@ from IPython.display import display
 
 import dscache
 from dscache import progress, scope
-from dscache.commands import names
 from dscache.commands.answers import table
 from dscache.commands.parser import answer
 from dscache.errors import DryRunStop, DscacheError
@@ -23,6 +22,7 @@ from dscache.notebook.body import Body
 from dscache.notebook.pipeline import Pipeline
 from dscache.options import disabled
 from dscache.report import one_line
+from dscache.store import names
 from dscache.store.cache import Cache
 from dscache.store.history import records
 from dscache.store.remote import setting
@@ -50,7 +50,7 @@ class DscacheMagics(Magics):  # type: ignore[misc]
         __tracebackhide__ = True
         if (arguments := flags.cell_parser().read(line)) is not None:
             body = Body.parse(self.shell, cell)
-            with suppress(DryRunStop), self._caching(body, arguments):
+            with self._stopping(), self._caching(body, arguments):
                 return body.run()
         return None
 
@@ -59,7 +59,7 @@ class DscacheMagics(Magics):  # type: ignore[misc]
         __tracebackhide__ = True
         if (arguments := flags.cell_parser().read(line)) is not None:
             body = Body.parse(self.shell, cell)
-            with suppress(DryRunStop), self._caching(body, arguments):
+            with self._stopping(), self._caching(body, arguments):
                 return await body.run_awaiting()
         return None
 
@@ -74,6 +74,15 @@ class DscacheMagics(Magics):  # type: ignore[misc]
         return lines
 
     @contextmanager
+    def _stopping(self) -> Iterator[None]:
+        __tracebackhide__ = True
+        try:
+            yield
+        except DryRunStop as stop:
+            for preview in stop.args:
+                verdict.show(self.shell, preview)
+
+    @contextmanager
     def _caching(self, body: Body, arguments: argparse.Namespace) -> Iterator[None]:
         from dscache.api.reroute import rerouting
 
@@ -84,6 +93,8 @@ class DscacheMagics(Magics):  # type: ignore[misc]
         scope.refuse_unmatched(own.unmatched)
         if not own.steps:
             verdict.say(self.shell, "DSCACHE_DISABLE is set, so nothing is cached." if disabled() else NOTHING)
+        elif arguments.preview:
+            verdict.say(self.shell, "No step had rows to compute, so there was nothing to preview.")
 
     @line_magic  # type: ignore[untyped-decorator]
     def dscache(self, line: str) -> None:

@@ -8,9 +8,9 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 
 from dscache import progress
-from dscache.commands.names import short_names
 from dscache.progress import Run
 from dscache.report import LOADED
+from dscache.store.names import short_names
 
 
 def step_id(run: Run) -> str:

@@ -72,7 +72,16 @@ def reasons(report: Report, *, most: int, shortest_route: int) -> Html:
     parts = [markup.change(change, headline=several, shortest_route=shortest_route) for change in report.changes[:most]]
     if len(report.changes) > most:
         parts.append(markup.quiet(f"and {plural(len(report.changes) - most, 'more change')}"))
+    if report.effect:
+        parts.append(tag("div", markup.sentence(report.effect), style="margin:4px 0"))
     return markup.join(parts)
+
+
+def show(ipython: Any, value: Any) -> None:
+    if shell.has_front_end(ipython):
+        display(value)
+    else:
+        print(value)
 
 
 def say(ipython: Any, text: str) -> None:

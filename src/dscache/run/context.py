@@ -13,10 +13,11 @@ from dscache.keys import Capture
 from dscache.observe.credit import ReadCredit
 from dscache.progress import Progress
 from dscache.run.exchange import Exchange
+from dscache.run.naming import LAMBDA
 from dscache.run.reasons import Past
 from dscache.step import MapStep, Step
 from dscache.step.recipe import function_name
-from dscache.store import leases
+from dscache.store import leases, names
 from dscache.store.cache import Cache, Version
 from dscache.store.remote import setting
 
@@ -63,6 +64,7 @@ def describe(step: Step, cache: Cache, progress: Progress, *, read_only: bool = 
     version = cache.version(capture.recipe.key)
     step, exchange = allowing_for_state(step, version), Exchange(setting.current(), version, progress, read_only)
     past = Past.of(step, progress.name, capture.recipe, version, exchange)
+    progress.name = _shown_name(step, past)
     progress.notes += [*step.options.notes, *capture.notes]
     if past.own and past.own.fingerprints and past.own.fingerprints == step.source.fingerprints:
         progress.note("The input is this step's own last result, so the function is applied on top of itself.")
@@ -74,6 +76,14 @@ def allowing_for_state(step: Step, version: Version) -> Step:
     if isinstance(step, MapStep) and step.per_row and version.state():
         return replace(step, options=replace(step.options, row_index=None), whole_batches=True)
     return step
+
+
+def _shown_name(step: Step, past: Past) -> str:
+    """The label, with the function where a chain of steps shares it, as in `ds = ds.map(...)`."""
+    name = past.name
+    if name.label == function_name(step.function):
+        return name.function if name.label == LAMBDA and step.options.desc else name.label
+    return names.full_name(name) if past.namer.is_in_chain else name.label
 
 
 def _as_stored(step: MapStep, cache: Cache) -> MapStep:

@@ -17,7 +17,7 @@ from dscache.tables import arrays
 MOST_ROUNDS = 8  # One for each set of columns that calls read, and more for calls whose first of a kind failed.
 
 
-def in_rounds(step: MapStep, plan: Plan, execute: Callable[[Plan], Plan]) -> Plan:
+def in_rounds(step: MapStep, plan: Plan, wanted: Spans | None, execute: Callable[[Plan], Plan]) -> Plan:
     """Make one call of each kind, see which other calls that has served, and go on with the rest."""
     tried: list[Signature] = []
     waiting = plan.missing.listed()  # The calls that have been neither made nor served.
@@ -28,7 +28,7 @@ def in_rounds(step: MapStep, plan: Plan, execute: Callable[[Plan], Plan]) -> Pla
             chosen = waiting[[number * len(waiting) // MOST_ROUNDS]]
         waiting = waiting[~np.isin(waiting[:, 0], chosen[:, 0])]
         finished = execute(replace(plan, missing=Spans.of(chosen)))
-        plan = match(step, finished.chunks)
+        plan = match(step, finished.chunks, wanted)
         if plan.rows < finished.rows:  # What was just read has changed, so no call can stand for another.
             plan = finished
             break

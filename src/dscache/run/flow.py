@@ -6,10 +6,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from types import TracebackType
+from typing import TypeVar
 
 from datasets import Dataset
 
 from dscache import scope
+from dscache.diffs import Preview
 from dscache.errors import CacheMiss, DryRunStop, DscacheError
 from dscache.execute.interrupts import unwinding_on_signals
 from dscache.execute.refusals import place_of
@@ -20,36 +22,48 @@ from dscache.run.compute import compute
 from dscache.run.context import Context, allowing_for_state, describe, new_progress
 from dscache.run.forecast import forecast
 from dscache.run.planning import make_plan, plan_refresh
+from dscache.run.previewing import try_some_rows
 from dscache.run.remote import StateLearnt, begin_refresh
 from dscache.run.results import alone_on, finish, keep, recall
 from dscache.run.row_check import check_rows
 from dscache.run.verify import verify
-from dscache.step import Step
+from dscache.step import MapStep, Step
 from dscache.store import cleanup, leases, refreshes
 from dscache.store.cache import Cache
 from dscache.store.writer import Writer
 
+Outcome = TypeVar("Outcome")
+
 
 def run(step: Step) -> list[Dataset]:
     """The result, as one dataset for each split."""
+    __tracebackhide__ = True
+    return _running(step, MODES[step.options.mode])
+
+
+def preview(step: MapStep) -> Preview:
+    __tracebackhide__ = True
+    return _running(step, try_some_rows)
+
+
+def _running(step: Step, mode: Callable[[Context], Outcome]) -> Outcome:
     __tracebackhide__ = True
     cache, cap = Cache.open(step.options.cache_dir), cleanup.configured_cap()
     try:
         with unwinding_on_signals(), cache.keeping_digests(), new_progress(step) as progress:
             context = describe(step, cache, progress)
             with scope.in_step(), leases.during_step(cache):
-                datasets = _in_its_mode(context)
+                outcome = _in_mode(context, mode)
     except (Exception, KeyboardInterrupt) as error:
         if place_of(error) is not None or isinstance(error, KeyboardInterrupt | DscacheError):
             raise error.with_traceback(_without_our_frames(error.__traceback__))  # noqa: B904
         raise
     if cap is not None and progress.done:
         cleanup.apply_cap(cache, cap)
-    return datasets
+    return outcome
 
 
-def _in_its_mode(context: Context) -> list[Dataset]:
-    mode = MODES[context.step.options.mode]
+def _in_mode(context: Context, mode: Callable[[Context], Outcome]) -> Outcome:
     try:
         with suppress(StateLearnt):
             return mode(context)
@@ -105,9 +119,17 @@ def cached_only(context: Context) -> list[Dataset]:
 
 
 def dry_run(context: Context) -> list[Dataset]:
+    """Also for `--preview`. Steps that have all their rows go through, so that a later one in the cell is reached."""
+    can_preview = bool(context.step.options.preview) and isinstance(context.step, MapStep)
+    if can_preview and scope.cell and scope.cell.single_step:
+        raise DryRunStop(try_some_rows(context))
     if datasets := recall(context):
         return datasets
     if len((plan := make_plan(context)).missing):
+        if can_preview:
+            raise DryRunStop(try_some_rows(context))
+        if context.step.options.preview:
+            context.note("A generator has no rows to choose from, so it has no preview. Try it on fewer parts.")
         context.progress.finish(Run(forecast(context, as_if_carried_over(context, plan))), keep=False)
         raise DryRunStop
     outcome = compute(context, plan)

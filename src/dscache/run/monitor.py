@@ -14,6 +14,7 @@ from dscache.run.context import Context
 from dscache.run.distinct import in_rounds
 from dscache.run.planning import state_note
 from dscache.run.stored import goes_alone
+from dscache.sources.spans import Spans
 from dscache.step import MapStep, Step
 from dscache.store import results
 from dscache.store.format import RowCheck
@@ -34,22 +35,26 @@ class Monitor:
         self.limit = FailureLimit(step.options.max_failures, total, unit)
         self._context, self._progress, self._failures = context, context.progress, list[Failure]()
 
-    def execute(self, plan: Plan, writer: Writer) -> Plan:
-        """The plan with every call finished, but for those that were skipped."""
+    def execute(self, plan: Plan, writer: Writer, *, in_order: bool = True) -> Plan:
+        """The plan with every call finished, but for those that were skipped.
+
+        Without `in_order`, the plan has only some of the step's calls.
+        """
         step, version = self._context.step, self._context.version
+        wanted = None if in_order else Spans.joined([plan.finished(), plan.missing])
         if isinstance(step, MapStep) and step.per_row and goes_alone(version, plan.chunks):
             self._context.note(ONE_AT_A_TIME, urgent=True)
             step = replace(step, alone=True)
         try:
             if isinstance(step, MapStep) and step.options.distinct and not version.state():
-                return in_rounds(step, plan, lambda some: self._execute(step, some, writer, in_order=False))
-            return self._execute(step, plan, writer, in_order=True)
+                return in_rounds(step, plan, wanted, lambda some: self._execute(step, some, writer, in_order=False))
+            return self._execute(step, plan, writer, in_order=in_order)
         except CannotPair:
             version.mark_rows_checked((version.row_check() or RowCheck())._replace(alone=True))
             results.forget_all(version)
             self._context.note("The rows that had been paired with outputs by position are dropped.")
-            self.starts_over(plan := match(step, []))
-            return self.execute(plan, writer)
+            self.starts_over(plan := match(step, [], wanted))
+            return self.execute(plan, writer, in_order=in_order)
 
     def _execute(self, step: Step, plan: Plan, writer: Writer, *, in_order: bool) -> Plan:
         context, done = self._context, self._progress.done

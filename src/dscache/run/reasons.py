@@ -2,27 +2,23 @@
 
 from __future__ import annotations
 
-import operator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import dropwhile
 
 from dscache import keys
-from dscache.files import digest_json
 from dscache.observe.reads import read_change
 from dscache.plan import Plan
 from dscache.report import Change, plural
 from dscache.run.exchange import Exchange
+from dscache.run.naming import LAMBDA, Namer, recipe_of
 from dscache.step import MapStep, Step
-from dscache.step.recipe import function_name
 from dscache.store import history
 from dscache.store.cache import Version
 from dscache.store.format import Record, StepName, Traits
 
 MOST_READS = 20
 MOST_RECORDS = 50
-LAMBDA = "<lambda>"
-_lambdas: dict[str, tuple[tuple[str, str], ...]] = {}  # By a result's fingerprint: the names and keys that led to it.
 
 
 @dataclass(frozen=True)
@@ -32,22 +28,6 @@ class Why:
     accept_token: str | None = None
 
 
-def _name(step: Step, label: str, key: str) -> StepName:
-    """In `ds = ds.map(lambda...)` three times over, only the place in the chain tells the steps apart."""
-    function = function_name(step.function)
-    if function != LAMBDA:
-        return StepName.here(label, function)
-    if isinstance(step, MapStep) and step.is_filter:
-        function = f"filter {function}"
-    before = dict.fromkeys(its_key for name, its_key in _upstream(step) if name == f"{label} {function}")
-    place = [*before, key].index(key)
-    return StepName.here(label, f"{function} {place + 1}" if place else function)
-
-
-def _upstream(step: Step) -> list[tuple[str, str]]:
-    return [link for fingerprint in step.source.fingerprints for link in _lambdas.get(fingerprint, ())]
-
-
 @dataclass(frozen=True)
 class Past:
     """A step's history, as it was when this run began."""
@@ -55,62 +35,55 @@ class Past:
     step: Step
     recipe: keys.Recipe
     version: Version
-    name: StepName
+    namer: Namer
     own: Record | None  # Its latest run under today's key.
     exchange: Exchange  # For the runs of other machines.
 
     @classmethod
     def of(cls, step: Step, label: str, recipe: keys.Recipe, version: Version, exchange: Exchange) -> Past:
-        name = _name(step, label, version.key)
-        return cls(step, recipe, version, name, history.find(version.cache, name, version.key), exchange)
+        namer = Namer(step, label, recipe, version.cache)
+        return cls(step, recipe, version, namer, history.find(version.cache, namer.name, version.key), exchange)
 
-    def pass_on(self, fingerprints: list[str]) -> None:
-        """Let the steps that take this result know what led to it."""
-        chain = _upstream(self.step)
-        if LAMBDA in self.name.function:
-            chain.append((f"{self.name.label} {self.name.function.rstrip(' 0123456789')}", self.version.key))
-        if chain:
-            _lambdas.update(dict.fromkeys(filter(None, fingerprints), tuple(dict.fromkeys(chain))))
+    @property
+    def name(self) -> StepName:
+        return self.namer.name
 
-    @cached_property
+    @property
     def traits(self) -> Traits:
-        code = next((part.text for part in self.recipe.ingredients if part.kind == "function"), "")
-        return Traits(digest_json(code), self.step.source.identity, digest_json(self.step.source.columns))
+        return self.namer.traits
 
     @cached_property
-    def _local(self) -> list[Record]:
-        return history.records(self.version.cache, self.name, MOST_RECORDS)
+    def local(self) -> list[Record]:
+        """Newest first."""
+        found = history.records(self.version.cache, self.name, MOST_RECORDS)
+        if not found and self.step.options.desc:
+            found = history.records(self.version.cache, self.namer.name_without_desc, MOST_RECORDS)
+        return self._from_our_last(found)
 
     @cached_property
-    def _named_alike(self) -> list[Record]:
-        return self._local or self.exchange.records(self.name)
+    def records(self) -> list[Record]:
+        """Its runs here, or else those on other machines."""
+        return self.local or self._from_our_last(self.exchange.records(self.name))
+
+    def _from_our_last(self, records: list[Record]) -> list[Record]:
+        """Records of one name may be of several steps: of a script's lambdas, or from other machines."""
+        if self.name.label == LAMBDA:
+            records = list(dropwhile(lambda record: record.traits.code != self.traits.code, records)) or records
+        return list(dropwhile(lambda record: not self.namer.could_be(record, self.exchange.known), records))
 
     @property
     def is_from_remote(self) -> bool:
         """Whether the step has run only on other machines."""
-        return not self._local and bool(self.records)
-
-    @property
-    def records(self) -> list[Record]:
-        if LAMBDA not in self.name.function:
-            return self._named_alike
-        return self._likeliest([r for r in self._named_alike if any(map(operator.eq, r.traits, self.traits))])
-
-    def _likeliest(self, records: list[Record]) -> list[Record]:
-        """Steps may share a name, as a script's lambdas do. Ours is the one with the same code, input or columns."""
-        for place in (1, 2):
-            records = [record for record in records if record.traits[place] == self.traits[place]] or records
-        return list(dropwhile(lambda record: record.traits.code != self.traits.code, records)) or records
+        return not self.local and bool(self.records)
 
     def recipe_of(self, record: Record) -> keys.Recipe | None:
-        stored = self.exchange.known(record.key).recipe()
-        return keys.Recipe.from_json(stored) if stored else None
+        return recipe_of(self.exchange.known(record.key))
 
     def unfinished(self) -> list[Version]:
         """This step's crashed runs with the same options, back to the last one that finished under another recipe."""
         options = {(part.name, part.digest) for part in self.recipe.ingredients if part.kind == "option"}
         versions = []
-        for record in self._likeliest([record for record in self._named_alike if record.key != self.recipe.key]):
+        for record in [record for record in self.records if record.key != self.recipe.key]:
             if record.finished:
                 break
             recipe, version = self.recipe_of(record), self.exchange.known(record.key)
@@ -132,13 +105,14 @@ class Past:
         changes = list(dict.fromkeys(map(read_change, plan.broken[:MOST_READS])))
         if len(plan.broken) > MOST_READS:
             changes.append(Change("file", plural(len(plan.broken) - MOST_READS, "more file"), ""))
-        if last and last.key != self.recipe.key and plan.is_empty and (before := self.recipe_of(last)):
+        is_new_key = plan.is_empty or own is None  # A preview leaves calls, and no record.
+        if last and last.key != self.recipe.key and is_new_key and (before := self.recipe_of(last)):
             changes = keys.compare(before, self.recipe) + changes
         if reason := self._reason(plan, own):
             return Why(tuple(changes), reason)
         if not changes and own and own.traits.input == self.step.source.identity and (plan.chunks or not plan.is_empty):
             return Why(reason="the cache does not have all the calls of the last run")
-        if not changes and (plan.chunks or not plan.is_empty):
+        if not changes and last and (plan.chunks or not plan.is_empty):
             changes.append(Change("input", "input", self._new_input(plan, own)))
         return Why(tuple(changes)) if changes else Why(reason="its results were removed" if last else "first run")
 

@@ -14,7 +14,7 @@ from dscache.observe.reads import IN_DOUBT
 from dscache.plan import Plan, remember_plan
 from dscache.plan.signatures import columns_by_content
 from dscache.report import Report
-from dscache.run import verdicts
+from dscache.run import effects, verdicts
 from dscache.run.compute import Outcome
 from dscache.run.context import Context
 from dscache.store import locks, refreshes, results
@@ -78,10 +78,12 @@ def _remember(context: Context, result: Result, plan: Plan) -> None:
 def finish(context: Context, result: Result, outcome: Outcome) -> list[Dataset]:
     context.exchange.send_the_rest()
     if outcome.why is None:
-        return _deliver(context, result, verdicts.hit_report(context, result.rows, result.seconds))
-    computed = result.rows - outcome.reused
-    report = verdicts.work_report(context, outcome.why, outcome.reused, computed, outcome.seconds_saved)
-    return _deliver(context, result, replace(report, failures=outcome.failures))
+        report = verdicts.hit_report(context, result.rows, result.seconds)
+    else:
+        computed = result.rows - outcome.reused
+        report = verdicts.work_report(context, outcome.why, outcome.reused, computed, outcome.seconds_saved)
+    report = effects.with_effect(context, outcome.plan, replace(report, failures=outcome.failures))
+    return _deliver(context, result, report)
 
 
 def _deliver(context: Context, result: Result, report: Report) -> list[Dataset]:
@@ -89,6 +91,6 @@ def _deliver(context: Context, result: Result, report: Report) -> list[Dataset]:
     report = replace(report, seconds=context.progress.seconds, notes=(*report.notes, *layout.notes))
     fingerprints = [split.fingerprint if split else "" for split in layout.splits]
     verdicts.record(context, report, fingerprints)
-    context.past.pass_on(fingerprints)
+    effects.note_input(context)
     verdicts.announce(context, report, datasets, sum(file.size for file in layout.files))
     return datasets

@@ -28,9 +28,14 @@ def feature_texts(options: Options) -> dict[str, str]:
     return {name: hf.dump_feature(feature) for name, feature in (options.features or {}).items()}
 
 
+def plain_function(function: Any) -> Any:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return function
+
+
 def function_name(function: Any) -> str:
     if function is None:
         return "step"
-    while isinstance(function, functools.partial):
-        function = function.func
+    function = plain_function(function)
     return str(getattr(function, "__name__", type(function).__name__))

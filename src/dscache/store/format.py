@@ -299,6 +299,36 @@ def load_plan(body: Json) -> PlanRecord:
     return PlanRecord(sections, body["chunks"], list(map(tuple, body["ranges"])))
 
 
+class InputOutline(NamedTuple):
+    """What it takes to make sense of a step's calls without its input."""
+
+    splits: list[tuple[str | None, int]]  # Each one's name and count of rows.
+    columns: list[str]
+    removed: list[str]  # By `remove_columns`.
+    distinct: bool
+
+
+class Trace(NamedTuple):
+    """Which calls make up a result."""
+
+    time: float
+    rows: int
+    chunks: list[str]  # Their stems.
+    ranges: list[list[Any]] | None  # As in `plan/done.py`. None: all the chunks' calls, each where it was made.
+    input: InputOutline
+    replaced: Trace | None = None  # The result for the same input from before a file that the calls read was edited.
+
+
+def dump_trace(trace: Trace) -> Json:
+    replaced = trace.replaced and dump_trace(trace.replaced)
+    return {**trace._asdict(), "input": trace.input._asdict(), "replaced": replaced, "files": []}
+
+
+def load_trace(body: Json) -> Trace:
+    outline, replaced = InputOutline(**body["input"]), body["replaced"] and load_trace(body["replaced"])
+    return Trace(body["time"], body["rows"], body["chunks"], body["ranges"], outline, replaced)
+
+
 # History.
 
 
@@ -345,7 +375,7 @@ class Record:
 
 _REPORTS = ("report", "last_work")
 _REPORT_FIELDS = ("name", "status", "rows_reused", "rows_computed", "seconds", "seconds_saved", "action", "rows_left")
-_LATER_REPORT_FIELDS = ("accept_token", "rows_changed")
+_LATER_REPORT_FIELDS = ("accept_token", "rows_changed", "effect")
 _CHANGE_FIELDS = ("kind", "name", "detail", "route", "where", "verb")
 
 

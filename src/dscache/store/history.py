@@ -12,7 +12,7 @@ from dscache.store import format
 from dscache.store.cache import Cache
 from dscache.store.format import KEY, Record, StepName
 
-__all__ = ["Record", "StepName", "find", "forget", "records", "save"]
+__all__ = ["Record", "StepName", "find", "forget", "has", "records", "save"]
 
 KEPT_FAILURES = 1000
 _FURTHER = ".facts"
@@ -49,6 +49,12 @@ def _read(path: Path) -> Record | None:
     if not body or not KEY.fullmatch(path.stem) or (body["key"], body["step"]["id"]) != (path.stem, path.parent.name):
         return None
     return format.load_record(body, read_sealed(path.with_suffix(_FURTHER)))
+
+
+def has(cache: Cache, step: StepName, key: str | None = None) -> bool:
+    """Whether a step has a record, under any key or under this one."""
+    path = _path(cache, step, key or "")
+    return (path if key else path.parent).exists()
 
 
 def find(cache: Cache, step: StepName, key: str) -> Record | None:

@@ -97,6 +97,18 @@ def carry_over(source: Dataset, result: Dataset) -> Dataset:
     return result
 
 
+def unformatted(dataset: Dataset) -> Dataset:
+    """The same rows, without a transform or a search index."""
+    plain = copy.copy(dataset)
+    vars(plain).update(NO_FORMAT, _indexes={})
+    return plain
+
+
+def bytes_in_memory(dataset: Dataset) -> int:
+    tables = [*(block for band in blocks_of(dataset) for block in band), dataset._indices]
+    return sum(table.nbytes for table in tables if isinstance(table, InMemoryTable))
+
+
 def blocks_of(dataset: Dataset) -> list[list[Any]]:
     """The tables that a dataset is made of, as bands of rows with tables side by side."""
     data = dataset.data

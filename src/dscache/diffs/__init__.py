@@ -1,0 +1,13 @@
+"""What an edit did to a step's rows, from the stored calls of two versions. No function of the user's is called.
+
+`sides` finds a version's calls, `pairing` lines two versions up, `compare` counts what differs, and `html` and `text`
+show it.
+"""
+
+from dscache.diffs.compare import TooSlow, compare
+from dscache.diffs.previews import Preview
+from dscache.diffs.result import Diff, Example
+from dscache.diffs.sides import Side
+from dscache.diffs.versions import first_rows, of_step
+
+__all__ = ["Diff", "Example", "Preview", "Side", "TooSlow", "compare", "first_rows", "of_step"]

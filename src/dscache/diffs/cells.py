@@ -1,0 +1,123 @@
+"""The values of a version's output rows. They lie in its chunks, or in the input if a call passed them on."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from dscache.assemble.outputs import Outputs
+from dscache.diffs.sides import Side
+from dscache.diffs.values import AS_IN_THE_INPUT, to_python
+from dscache.diffs.windows import Rows
+from dscache.execute.outputs import KEEP
+from dscache.sources.dataset import DatasetSource
+from dscache.store.format import KEPT, InputOutline, Shape
+from dscache.tables import arrays, hf
+from dscache.tables.column import Column
+
+FILTER_COLUMN = "kept"
+Variants = dict[str, str]  # For each column of an output row.
+
+
+@dataclass(frozen=True)
+class Values:
+    """One column of some rows, not yet read."""
+
+    column: Column
+    places: np.ndarray
+    feature: hf.Feature
+
+    def sizes(self) -> np.ndarray:
+        return self.column.measure(self.places)
+
+    def take(self, cut: slice = slice(None)) -> pa.Array:
+        return self.column.take(self.places[cut])
+
+
+class Cells:
+    def __init__(self, side: Side, outline: InputOutline, source: DatasetSource | None) -> None:
+        self._side, self._outline, self._source = side, outline, source
+        self._outputs = Outputs(side.chunks, side.done)
+        self._legends = [side.chunks[number].legend for number in self._outputs.tables]
+        shapes = {int(number): data for legend in self._legends for number, data in legend["shapes"].items()}
+        self._variants = {number: self._columns_of(Shape.from_json(data)) for number, data in shapes.items()}
+        self._stored: dict[str, tuple[Column, np.ndarray, hf.Feature]] = {}
+
+    def _columns_of(self, shape: Shape) -> Variants:
+        if self._side.kind == "filter":
+            return {FILTER_COLUMN: shape.columns((), ())[KEEP]}
+        if shape.mode == "none":
+            return dict.fromkeys(self._outline.columns, KEPT)
+        columns = shape.columns(self._outline.columns, self._outline.removed)
+        columns.pop(self._side.settings.get("row_index", ""), None)  # It only says how the rows were batched.
+        return columns
+
+    def shapes(self, rows: Rows) -> tuple[np.ndarray, list[Variants]]:
+        """For each row, its number in a list of the kinds of row that there are."""
+        if len(self._variants) < 2:
+            return np.zeros(len(rows), np.int64), list(self._variants.values())
+        ids, numbers = np.unique(self._outputs.shape_ids(rows.chunks, rows.places), return_inverse=True)
+        return numbers, [self._variants[number] for number in ids.tolist()]
+
+    def own_columns(self, rows: Rows) -> list[str]:
+        """Those that the calls behind some rows have set."""
+        numbers, kinds = self.shapes(rows)
+        used = (kinds[number] for number in np.unique(numbers).tolist())
+        return list(dict.fromkeys(name for kind in used for name, variant in kind.items() if variant != KEPT))
+
+    def values(self, name: str, variant: str | None, rows: Rows) -> Values | None:
+        """For rows of one split and one variant. None if the values are the input's, and that is not at hand."""
+        if variant == KEPT:
+            return input_values(self._source, name, rows.positions) if self._source else None
+        if variant is None:
+            return _nulls(len(rows))
+        if variant not in self._stored:
+            self._stored[variant] = self._open(variant)
+        column, starts, feature = self._stored[variant]
+        return Values(column, starts[rows.chunks] + rows.places, feature)
+
+    def _open(self, variant: str) -> tuple[Column, np.ndarray, hf.Feature]:
+        """A variant through all chunks, where each chunk starts in it, and its feature."""
+        found = {n: table[variant] for n, table in self._outputs.tables.items() if variant in table.column_names}
+        starts = np.zeros(len(self._side.chunks), np.int64)
+        starts[list(found)] = arrays.running(list(map(len, found.values())))[:-1]
+        pieces = [piece for column in found.values() for piece in column.chunks]
+        feature = next(legend["variants"][variant][1] for legend in self._legends if variant in legend["variants"])
+        return Column.of(pieces, pieces[0].type), starts, hf.load_feature(feature)
+
+    def each(self, name: str, rows: Rows) -> Iterator[tuple[Any, int]]:
+        """For a few rows: each value as Python has it, and about its bytes."""
+        numbers, kinds = self.shapes(rows)
+        for index, number in enumerate(numbers.tolist()):
+            values = self.values(name, kinds[number].get(name), rows[index : index + 1])
+            yield read_one(values) if values else (AS_IN_THE_INPUT, 0)
+
+
+def _nulls(count: int) -> Values:
+    return Values(Column.of([pa.nulls(count)], pa.null()), np.arange(count), hf.feature_of(pa.null()))
+
+
+def input_values(source: DatasetSource, name: str, positions: np.ndarray) -> Values:
+    """For positions within one split."""
+    view, row = source.locate(int(positions[0]))
+    if name not in view.features:
+        return _nulls(len(positions))
+    return Values(view.column(name), view.underlying(positions - positions[0] + row), view.features[name])
+
+
+def read_one(values: Values) -> tuple[Any, int]:
+    array = values.take()
+    return to_python(array.to_pylist()[0], values.feature), int(arrays.sizes(array)[0])
+
+
+def read_inputs(source: DatasetSource | None, names: list[str], position: int) -> tuple[dict[str, Any], int]:
+    """Some columns of an input row, and about their bytes."""
+    if source is None:
+        return {}, 0
+    present = [name for name in names if name in source.locate(position)[0].features]
+    found = {name: read_one(input_values(source, name, np.array([position]))) for name in present}
+    return {name: value for name, (value, _) in found.items()}, sum(size for _, size in found.values())

@@ -1,0 +1,121 @@
+"""Lining two versions up, so that one position means the same row in both."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from dscache.diffs.sides import Side
+from dscache.plan import Done
+from dscache.plan.calls import column
+from dscache.plan.done import DONE, NOTHING, collapse, one_each, spool_done
+from dscache.plan.reads import ReadCheck
+from dscache.plan.search import Search
+from dscache.plan.signatures import signatures_in
+from dscache.sources.dataset import DatasetSource
+from dscache.sources.spans import Spans
+from dscache.store.chunks import Chunk
+from dscache.tables import arrays, spool
+from dscache.tables.digests import Digests
+
+_CUTTING = ("batched", "batch_size", "per_row", "with_indices", "with_split")  # Options that go into a call's digest.
+
+
+def is_lined_up(before: Side, after: Side) -> bool:
+    return before.identity is not None and before.identity == after.identity
+
+
+def have_equal_digests(before: Side, after: Side) -> bool:
+    """Whether equal rows are equal calls in both versions. Not so if they read other columns, or in other batches."""
+    is_cut_alike = all(before.settings.get(name) == after.settings.get(name) for name in _CUTTING)
+    return is_cut_alike and signatures_in(before.chunks).keys() == signatures_in(after.chunks).keys()
+
+
+def line_up(before: Side, after: Side, source: DatasetSource | None) -> Side:
+    """The earlier version's calls for the rows of the later one. `source` is the later one's input, if at hand."""
+    if is_lined_up(before, after):
+        return before
+    if source and not have_equal_digests(before, after):
+        return before.matched_with(source)
+    return _by_digest(before, after)
+
+
+class _AsTheyWere(ReadCheck):
+    """A call shows what its version gave, whatever has since become of the files that it read."""
+
+    def holding(self, chunk: Chunk, calls: np.ndarray) -> np.ndarray:
+        return np.ones(len(calls), bool)
+
+
+def _by_digest(before: Side, after: Side) -> Side:
+    used = {chunk.stem for chunk in before.plan.used_chunks()}
+    chunks = sorted(before.chunks, key=lambda chunk: chunk.stem not in used)
+    search, wanted = Search(chunks, NOTHING, share=before.input.distinct, with_halved=False), after.plan.finished()
+    search.check, found = _AsTheyWere(), search.nothing_found(wanted)
+    for signature in search.signatures():
+        search.find(wanted, signature, partial(_stored_digests, after), found)
+    return replace(before, chunks=chunks, done=spool_done(_as_ranges(wanted, found), chunks))
+
+
+def _as_ranges(wanted: Spans, found: np.ndarray) -> Iterator[Done]:
+    for calls, records in zip(wanted.windows(size=arrays.WINDOW), spool.windows(found)):
+        starts, stops = calls[records["is_found"]].T
+        yield collapse(one_each(starts, stops, records[records["is_found"]]))
+
+
+def _stored_digests(side: Side, calls: np.ndarray) -> Digests:
+    """Of some of a side's calls, which are given by position."""
+    ranges = side.done[np.searchsorted(side.done["start"], calls[:, 0], side="right") - 1]
+    return _digests_at(side, ranges["chunk"], ranges["call"] + (calls[:, 0] - ranges["start"]) // ranges["size"])
+
+
+def _digests_at(side: Side, chunks: np.ndarray, numbers: np.ndarray) -> Digests:
+    found = np.empty((2, len(numbers)), np.uint64)
+    for chunk, places in arrays.groups(chunks):
+        for half, name in enumerate(("low", "high")):
+            found[half, places] = column(side.chunks[chunk], name)[numbers[places]]
+    return found
+
+
+def line_up_parts(before: Side, after: Side) -> tuple[Side, Side, int, int]:
+    """For generators, whose output rows then count as positions. The rows of a part are paired in their order.
+
+    Also returns how many rows the parts have gained and lost at their ends.
+    """
+    earlier: defaultdict[int, list[Done]] = defaultdict(list)
+    for digest, buffers in _parts(before):
+        earlier[digest].append(buffers)
+    old, new, position, gained, lost = [], [], 0, 0, 0
+    for digest, buffers in _parts(after):
+        rows = int(buffers["outputs"].sum())
+        new.append(_as_rows(buffers, position, rows))
+        if earlier[digest]:
+            twin = earlier[digest].pop(0)
+            old.append(_as_rows(twin, position, rows))
+            growth = rows - int(twin["outputs"].sum())
+            gained, lost = gained + max(growth, 0), lost + max(-growth, 0)
+        position += rows
+    return replace(before, done=spool.joined(old, DONE)), replace(after, done=spool.joined(new, DONE)), gained, lost
+
+
+def as_rows(side: Side) -> Side:
+    """A generator's calls, with its output rows as positions."""
+    return replace(side, done=_as_rows(side.done, 0, int(side.done["outputs"].sum())))
+
+
+def _parts(side: Side) -> Iterator[tuple[int, Done]]:
+    """Half the digest of each part, and its buffers."""
+    halves = _digests_at(side, side.done["chunk"], side.done["call"])[0]
+    for _, places in arrays.groups(side.done["start"]):
+        yield int(halves[places[0]]), side.done[places]
+
+
+def _as_rows(buffers: Done, position: int, most: int) -> Done:
+    edges, done = position + np.minimum(arrays.running(buffers["outputs"]), most), buffers.copy()
+    done["start"], done["stop"], done["outputs"] = edges[:-1], edges[1:], np.diff(edges)
+    done["size"], done["is_even"] = 1, True
+    return done[done["outputs"] > 0]

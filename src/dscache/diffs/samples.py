@@ -1,0 +1,50 @@
+"""A few rows of one version, with the input beside the output."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from dscache.diffs.cells import Cells, read_inputs
+from dscache.diffs.compare import EXAMPLE_BYTES, locate
+from dscache.diffs.sides import Side
+from dscache.diffs.text import place
+from dscache.diffs.values import Outputs
+from dscache.diffs.windows import rows_between
+from dscache.sources.dataset import DatasetSource
+
+MOST_OUTPUTS = 50  # Of one call.
+
+
+@dataclass(frozen=True)
+class Sample:
+    place: str
+    inputs: dict[str, Any]  # What the call read.
+    outputs: dict[str, Any]  # What it set.
+
+
+def samples(side: Side, source: DatasetSource | None, positions: list[int]) -> list[Sample]:
+    """A batch whose rows cannot be told apart is one sample. There are fewer if their values are huge."""
+    cells, found, total = Cells(side, side.input, source), dict[int, Sample](), 0
+    for position in positions:
+        start, length, is_even = _group_at(side, position)
+        if start in found or total > EXAMPLE_BYTES:
+            continue
+        rows, outputs = rows_between(side, start, start + length)[:MOST_OUTPUTS], {}
+        for name in cells.own_columns(rows):
+            values, sizes = zip(*cells.each(name, rows))
+            outputs[name], total = values[0] if is_even else Outputs(values), total + sum(sizes)
+        inputs, size = read_inputs(source, side.columns_read, start)
+        split, row = locate(side.input, start)
+        found[start], total = Sample(place(row, length, split), inputs, outputs), total + size
+    return list(found.values())
+
+
+def _group_at(side: Side, position: int) -> tuple[int, int, bool]:
+    """The start and length of the rows that share their outputs with a position, and whether each has one."""
+    found = side.done[side.done["stop"].searchsorted(position, side="right")]
+    if found["is_even"]:
+        return position, 1, True
+    start = position - (position - int(found["start"])) % int(found["size"])
+    call = side.plan.calls_between(start, start + 1)[0]
+    return (position, 1, True) if call["is_even"] else (start, int(call["size"]), False)

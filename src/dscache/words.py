@@ -1,0 +1,142 @@
+"""The words that differ between two texts of any length, with a little of what stands around them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+from difflib import SequenceMatcher
+from typing import Literal, NamedTuple
+
+GAP = "…"
+CONTEXT = 40  # Characters on each side of a change.
+LONGEST_CHANGE = 160
+MOST_SHOWN = 600  # Characters, after which further changes are left out.
+COMPARED_AT_ONCE = 400  # Characters. In repetitive text, matching takes time with the cube of this.
+ANCHOR = 30  # So many equal characters show where two texts agree again.
+LONGEST_WORD = 40
+# Chinese and Japanese put no spaces between words, so each of their characters counts as one.
+_LETTER = r"[^\W\u2e80-\u9fff]"
+_TOKEN = re.compile(rf"{_LETTER}{{1,{LONGEST_WORD}}}|\s+|.", re.DOTALL)
+_OPEN_WORD = re.compile(rf"{_LETTER}*\Z")
+
+
+class Piece(NamedTuple):
+    kind: Literal["same", "removed", "added"]
+    text: str
+
+
+def marked(before: str, after: str) -> list[Piece]:
+    """Both texts in one, shortened to what changed.
+
+    >>> as_text(marked("Answer with one word.", "Answer with three words."))
+    'Answer with [-one word-]{+three words+}.'
+    """
+    pieces: list[Piece] = []
+    shown = 0
+    for piece in _joined(_pieces(before, after)):
+        if shown > MOST_SHOWN and piece.kind == "same":
+            return [*pieces, Piece("same", f" {GAP}")]
+        pieces.append(_shortened(piece, is_first=not pieces))
+        shown += len(pieces[-1].text)
+    if len(pieces) > 1 and pieces[-1].kind == "same" and len(pieces[-1].text) > 2 * CONTEXT:
+        pieces[-1] = Piece("same", pieces[-1].text[:CONTEXT] + GAP)
+    return pieces
+
+
+def whole(before: str, after: str) -> list[Piece]:
+    """As `marked`, with nothing left out."""
+    return list(_joined(_pieces(before, after)))
+
+
+def as_text(pieces: Iterable[Piece]) -> str:
+    """With the marks of `git diff --word-diff`."""
+    forms = {"same": "{}", "removed": "[-{}-]", "added": "{{+{}+}}"}
+    return "".join(forms[kind].format(text) for kind, text in pieces)
+
+
+def side(pieces: Iterable[Piece], kind: str) -> list[Piece]:
+    """One of the two texts: that with the "removed" pieces, or that with the "added" ones."""
+    return [piece for piece in pieces if piece.kind in ("same", kind)]
+
+
+def _pieces(before: str, after: str) -> Iterator[Piece]:
+    """Equal stretches are skipped at the speed of memory, and only what follows a difference is matched by word."""
+    while True:
+        shared = _shared_start(before, after)
+        yield Piece("same", before[:shared])
+        before, after = before[shared:], after[shared:]
+        is_last = max(len(before), len(after)) <= COMPARED_AT_ONCE
+        found = list(_matched(before[:COMPARED_AT_ONCE], after[:COMPARED_AT_ONCE]))
+        if is_last:
+            yield from found
+            return
+        # What follows the last long match may differ only because both texts were cut there.
+        while found and not (found[-1].kind == "same" and len(found[-1].text) >= ANCHOR // 3):
+            found.pop()
+        found = found or _long_change(before, after)
+        yield from found
+        before = before[sum(len(text) for _, text in side(found, "removed")) :]
+        after = after[sum(len(text) for _, text in side(found, "added")) :]
+
+
+def _long_change(before: str, after: str) -> list[Piece]:
+    """A passage that was put in or taken out, or else all up to the ending that both texts share."""
+    if len(before) >= ANCHOR and (start := after.find(before[:ANCHOR])) > 0:
+        return [Piece("added", after[:start])]
+    if len(after) >= ANCHOR and (start := before.find(after[:ANCHOR])) > 0:
+        return [Piece("removed", before[:start])]
+    shared = _shared_start(before[::-1], after[::-1])
+    old, new = before[: len(before) - shared], after[: len(after) - shared]
+    return [Piece("removed", old), Piece("added", new), Piece("same", before[len(old) :])]
+
+
+def _shared_start(one: str, other: str) -> int:
+    """The length of the whole words that both begin with."""
+    low, high = 0, min(len(one), len(other))
+    while low < high:
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if one[low:middle] == other[low:middle] else (low, middle - 1)
+    open_word = _OPEN_WORD.search(one, max(low - LONGEST_WORD, 0), low)
+    return open_word.start() if open_word else low
+
+
+def _matched(before: str, after: str) -> Iterator[Piece]:
+    old, new = _TOKEN.findall(before), _TOKEN.findall(after)
+    matcher = SequenceMatcher(str.isspace, old, new, autojunk=False)
+    for verb, old_start, old_stop, new_start, new_stop in matcher.get_opcodes():
+        if verb == "equal":
+            yield Piece("same", "".join(old[old_start:old_stop]))
+        else:
+            yield Piece("removed", "".join(old[old_start:old_stop]))
+            yield Piece("added", "".join(new[new_start:new_stop]))
+
+
+def _joined(pieces: Iterable[Piece]) -> Iterator[Piece]:
+    """Without empty pieces. Changes with only a space between them are one, which reads better."""
+    same = removed = added = ""
+    for kind, text in pieces:
+        if kind == "same" or not text:
+            same += text
+            continue
+        if same == " " and (removed or added):
+            removed, added = removed + same, added + same
+        elif same:
+            yield from _filled(removed, added, same)
+            removed = added = ""
+        same = ""
+        removed, added = (removed + text, added) if kind == "removed" else (removed, added + text)
+    yield from _filled(removed, added, same)
+
+
+def _filled(removed: str, added: str, same: str) -> list[Piece]:
+    return [piece for piece in (Piece("removed", removed), Piece("added", added), Piece("same", same)) if piece.text]
+
+
+def _shortened(piece: Piece, *, is_first: bool) -> Piece:
+    kind, text = piece
+    if kind != "same":
+        half = LONGEST_CHANGE // 2
+        return piece if len(text) <= LONGEST_CHANGE else Piece(kind, f"{text[:half]} {GAP} {text[-half:]}")
+    if len(text) <= 2 * CONTEXT:
+        return piece
+    return Piece(kind, GAP + text[-CONTEXT:] if is_first else f"{text[:CONTEXT]} {GAP} {text[-CONTEXT:]}")
