@@ -12,7 +12,7 @@ import numpy as np
 from dscache.diffs.sides import Side
 from dscache.plan import Done
 from dscache.plan.calls import column
-from dscache.plan.done import DONE, NOTHING, collapse, one_each, spool_done
+from dscache.plan.done import DONE, collapse, merge, one_each, spool_done, until
 from dscache.plan.reads import ReadCheck
 from dscache.plan.search import Search
 from dscache.plan.signatures import signatures_in
@@ -45,20 +45,39 @@ def line_up(before: Side, after: Side, source: DatasetSource | None) -> Side:
 
 
 class _AsTheyWere(ReadCheck):
-    """A call shows what its version gave, whatever has since become of the files that it read."""
+    """A call of a result shows what its version gave, whatever has since become of the files that it read."""
+
+    def __init__(self, side: Side) -> None:
+        super().__init__()
+        self._used = {chunk.stem for chunk in side.plan.used_chunks()}
 
     def holding(self, chunk: Chunk, calls: np.ndarray) -> np.ndarray:
-        return np.ones(len(calls), bool)
+        return np.full(len(calls), chunk.stem in self._used)
 
 
 def _by_digest(before: Side, after: Side) -> Side:
-    used = {chunk.stem for chunk in before.plan.used_chunks()}
-    chunks = sorted(before.chunks, key=lambda chunk: chunk.stem not in used)
-    search, wanted = Search(chunks, NOTHING, share=before.input.distinct, with_halved=False), after.plan.finished()
-    search.check, found = _AsTheyWere(), search.nothing_found(wanted)
+    """Rows up to the first that has moved keep their calls, as after an append. The others are looked up."""
+    position = _first_moved(before, after)
+    unmoved, wanted = until(before.done, position, before.chunks), after.plan.finished().from_position(position)
+    search = Search(before.chunks, unmoved, share=before.input.distinct, with_halved=False)
+    search.check, found = _AsTheyWere(before), search.nothing_found(wanted)
     for signature in search.signatures():
         search.find(wanted, signature, partial(_stored_digests, after), found)
-    return replace(before, chunks=chunks, done=spool_done(_as_ranges(wanted, found), chunks))
+    looked_up = spool_done(_as_ranges(wanted, found), before.chunks)
+    return replace(before, done=merge([unmoved, looked_up], before.chunks))
+
+
+def _first_moved(before: Side, after: Side) -> int:
+    """The position up to which both versions have the same calls."""
+    position = 0
+    for old, new in zip(*(side.plan.finished().windows(size=arrays.WINDOW) for side in (before, after))):
+        old, new = old[: len(new)], new[: len(old)]
+        is_same = (old[:, 0] == new[:, 0]) & (_stored_digests(before, old) == _stored_digests(after, new)).all(axis=0)
+        if not is_same.all():
+            first = int(is_same.argmin())
+            return int(min(old[first, 0], new[first, 0]))
+        position = int(new[-1, 1])
+    return position
 
 
 def _as_ranges(wanted: Spans, found: np.ndarray) -> Iterator[Done]:
@@ -68,9 +87,14 @@ def _as_ranges(wanted: Spans, found: np.ndarray) -> Iterator[Done]:
 
 
 def _stored_digests(side: Side, calls: np.ndarray) -> Digests:
-    """Of some of a side's calls, which are given by position."""
-    ranges = side.done[np.searchsorted(side.done["start"], calls[:, 0], side="right") - 1]
-    return _digests_at(side, ranges["chunk"], ranges["call"] + (calls[:, 0] - ranges["start"]) // ranges["size"])
+    """Of some of a side's calls, which are given in order of position."""
+    starts = calls[:, 0]
+    done = side.done[
+        arrays.count_below(side.done["stop"], starts[0] + 1) : arrays.count_below(side.done["start"], starts[-1] + 1)
+    ]
+    counts = np.diff(np.searchsorted(starts, done["start"]), append=len(starts))
+    chunks, firsts, first_starts, sizes = (np.repeat(done[name], counts) for name in ("chunk", "call", "start", "size"))
+    return _digests_at(side, chunks, firsts + (starts - first_starts) // sizes)
 
 
 def _digests_at(side: Side, chunks: np.ndarray, numbers: np.ndarray) -> Digests:
