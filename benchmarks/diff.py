@@ -45,8 +45,9 @@ def main(scale=1.0):
         measure("Diff, on the same input", first_run)
         step(grown, edited)
         measure("Diff, after an append", first_run)
-        step(grown.shuffle(seed=0), edited)
+        step(shuffled := grown.shuffle(seed=0), edited)
         measure("Diff, after a shuffle", first_run)
+        del shuffled  # Until here, as a notebook's variable would.
 
 
 if __name__ == "__main__":

@@ -188,6 +188,9 @@ def test_an_edit_of_a_file_that_the_function_reads_counts(tmp_path):
         cached_filter(data, is_kept)
     assert last().rows_changed == 1
     assert values(dscache.diff("is_kept")) == [(3, "kept", True, False)]
+    path.write_text("1")
+    cached_filter(data, is_kept)
+    assert values(dscache.diff("is_kept")) == [(3, "kept", False, True)]
 
 
 @pytest.mark.parametrize(

@@ -82,8 +82,8 @@ def outline_of(step: Step) -> InputOutline:
     return InputOutline(splits, step.source.columns, list(step.options.remove_columns), step.options.distinct)
 
 
-def remember(step: Step, plan: Plan, version: Version, *, reused: int, reruns: bool) -> None:
-    """Store which calls make up a finished result. `reruns` says that calls were made again with no edit."""
+def remember(step: Step, plan: Plan, version: Version, *, reused: int) -> None:
+    """Store which calls make up a finished result."""
     is_listed = len(plan.done) <= MOST_RANGES
     if not is_listed and reused:
         return
@@ -91,15 +91,16 @@ def remember(step: Step, plan: Plan, version: Version, *, reused: int, reruns: b
     stems = [chunk.stem for chunk in (plan.chunks if is_listed else plan.used_chunks())]
     trace = Trace(time.time(), plan.rows, stems, ranges, outline_of(step))
     if earlier := traces.recall(version, step.source.identity):
-        trace = _after(earlier, trace, reruns=reruns)
+        trace = _after(earlier, trace, has_broken_reads=bool(plan.broken))
     traces.remember(version, step.source.identity, trace)
 
 
-def _after(earlier: Trace, trace: Trace, *, reruns: bool) -> Trace:
-    """If other calls now serve the same rows under the same key, then a file that they read was edited."""
-    if reruns or trace.rows != earlier.rows or _calls_of(earlier) == _calls_of(trace):
-        return trace._replace(time=earlier.time, replaced=earlier.replaced)
-    return trace._replace(replaced=earlier._replace(replaced=None))
+def _after(earlier: Trace, trace: Trace, *, has_broken_reads: bool) -> Trace:
+    """If a file that the calls read was edited, or that was undone, the earlier result is kept to compare with."""
+    is_undone = earlier.replaced is not None and _calls_of(earlier.replaced) == _calls_of(trace)
+    if (has_broken_reads or is_undone) and _calls_of(earlier) != _calls_of(trace):
+        return trace._replace(replaced=earlier._replace(replaced=None))
+    return trace._replace(time=earlier.time, replaced=earlier.replaced)
 
 
 def _calls_of(trace: Trace) -> set[object]:

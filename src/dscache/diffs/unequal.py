@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from dscache import contents
 from dscache.diffs.values import is_json, is_same, to_python
 from dscache.tables import arrays, equal, hf, media
 
@@ -16,13 +17,17 @@ def differing(before: pa.Array, after: pa.Array, features: tuple[hf.Feature, hf.
     if not mask.any():
         return mask
     if all(map(media.holds, features)):
-        old, new = (equal.by_content(array.filter(mask), it) for array, it in zip((before, after), features))
+        old, new = map(_by_content, (before.filter(mask), after.filter(mask)), features)
         mask[mask] = _unequal(old, new)
     elif any(media.holds(feature, is_json) for feature in features):
         doubtful = np.ones(len(mask), bool) if features[0] != features[1] else mask
         pairs = zip(before.filter(doubtful).to_pylist(), after.filter(doubtful).to_pylist())
         mask[doubtful] = [not is_same(*map(to_python, pair, features)) for pair in pairs]
     return mask
+
+
+def _by_content(array: pa.Array, feature: hf.Feature) -> pa.Array:
+    return equal.by_content(array, feature, contents.digest_files)
 
 
 def _unequal(before: pa.Array, after: pa.Array) -> np.ndarray:

@@ -9,7 +9,6 @@ from dataclasses import replace
 
 from dscache import diffs, progress, scope
 from dscache.diffs import Side, inputs, pairing, sides, versions
-from dscache.errors import DscacheError
 from dscache.plan import Plan
 from dscache.report import Report
 from dscache.run.context import Context
@@ -33,9 +32,8 @@ def note_input(context: Context) -> None:
 def with_effect(context: Context, plan: Plan, report: Report) -> Report:
     """The report of a finished run, which after an edit says what that changed."""
     step, source = context.step, context.step.source
-    reruns = step.options.mode == "refresh" or bool(context.version.state())
-    sides.remember(step, plan, context.version, reused=report.rows_reused, reruns=reruns)
-    if not _follows_an_edit(context, report):
+    sides.remember(step, plan, context.version, reused=report.rows_reused)
+    if not _follows_an_edit(context, plan, report):
         return report
     at_hand = source if isinstance(source, DatasetSource) else None
     if at_hand:
@@ -43,10 +41,8 @@ def with_effect(context: Context, plan: Plan, report: Report) -> Report:
     after, command = Side.of_plan(step, plan, context.version), _command(context, report)
     try:
         found = _compare(context, after, at_hand)
-    except diffs.TooSlow:
+    except Exception:  # Too slow, or the earlier version is being removed. Nothing here may cost a step its result.
         return replace(report, effect=f"To see what that changed: {command}")
-    except (OSError, DscacheError):  # The earlier version is being removed. That must not cost this one its result.
-        return report
     if found is None or not found.rows_compared:
         return report
     has_more = found.rows_changed or found.notes
@@ -54,13 +50,13 @@ def with_effect(context: Context, plan: Plan, report: Report) -> Report:
     return replace(report, rows_changed=found.rows_changed, effect=effect)
 
 
-def _follows_an_edit(context: Context, report: Report) -> bool:
+def _follows_an_edit(context: Context, plan: Plan, report: Report) -> bool:
     """A hit does so too if a preview has made all its calls."""
     last = next((record for record in context.past.local if record.finished), None)
     if last is None:
         return False
     if last.key == context.version.key:
-        return any(change.kind != "input" for change in report.changes)
+        return bool(plan.broken) and report.status != "hit"
     return report.status != "hit" or (context.past.own is None and not context.step.options.accept)
 
 
