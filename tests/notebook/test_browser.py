@@ -62,11 +62,12 @@ tokenized = long.shuffle(seed=0).map(tokenize)
 scored_by_the_large_model = cleaned.select(range(300)).map(score, with_indices=True)""",
     "shrink": "%%cached_map --on-error skip\nthumbnails = photos.map(shrink)",
     "grey": 'mode = "L"',
-    "preview": f"%%cached_map\n{CLEAN}",
+    "preview": f"%%cached_map --preview\n{CLEAN}",
     "stricter": """%%cached_map
 def is_long(row):
     return len(row["clean"]) > 55
 long = cleaned.filter(is_long)""",
+    "diff": "%dscache diff long",
 }
 
 
@@ -184,14 +185,27 @@ def find_the_steps_that_an_edit_reaches(user, folder):
 
 
 def read_the_changed_rows(user):
-    user.run("preview")
-    user.run("clean")
+    preview = user.run("preview")
+    expect(preview).to_contain_text("of 20 rows")
+    expect(user.box("cleaned")).to_contain_text("code edited")
+    user.picture("preview", preview)
+
+    expect(user.run("clean")).to_contain_text("4,000 of 12,000 rows")
     expect(user.box("long")).to_contain_text("input changed")
     user.run("rest", "grey", "shrink")
+    expect(user.detail.locator(".dscache-diff img").first).to_be_visible()
+    assert user.detail.locator(".dscache-diff img").evaluate_all("all => all.every(image => image.naturalWidth > 0)")
+    expect(user.detail.locator(".dsc-failure")).to_contain_text("6.png")
+    user.picture("images")
+
     user.press("Select cleaned")
     expect(user.detail).to_contain_text("tidy → cleaning.clean")
+    expect(user.detail.locator(".dscache-diff")).to_contain_text("is fine, <b>but</b> &nbsp; a little loud")
     user.picture("light")
-    user.run("stricter")
+
+    rows = user.run("stricter", "diff")
+    expect(rows.locator(".dscache-diff")).to_contain_text("kept before")
+    user.picture("notebook", user.notebook)
 
 
 def clean_up_in_the_dark_and_in_a_narrow_window(user, cache):

@@ -9,6 +9,7 @@ from dscache import progress
 from dscache.cli import main
 from dscache.notebook import panel as panel_module
 from dscache.notebook.panel import pacing
+from dscache.notebook.panel import rows as rows_part
 from dscache.report import size
 
 MARKUP = "<img src=x onerror=alert(1)>"
@@ -97,6 +98,18 @@ def test_an_undone_edit_is_not_called_unchanged(panel):
     scale(2), scale(3), scale(2)
     assert "Nothing in its key changed" not in text(panel)
     assert all(part in text(panel) for part in ("a version that the cache already had", "3 -&gt; 2"))
+
+
+def test_a_selected_step_shows_its_rows_without_a_call_and_a_large_one_asks_first(panel, monkeypatch):
+    scale(2, rows=4)
+    assert "Its first rows" in text(panel)
+    assert "Rows changed" not in text(panel)
+    monkeypatch.setattr(rows_part, "UNASKED_ROWS", 3)
+    scale(7, rows=4)
+    assert "x after" not in text(panel)
+    press(panel, "Show its rows")
+    assert all(part in text(panel) for part in ("3 of 4 rows", "x before 6 x after 21"))
+    assert calls() == 0
 
 
 def test_a_step_in_the_graph_can_be_selected_and_lists_all_its_failures(panel):

@@ -14,12 +14,14 @@ from dscache.keys import Ingredient, Recipe
 from dscache.markup import Html, join, quiet, tag
 from dscache.notebook import verdict
 from dscache.notebook.panel.parts import MOST, Pager, div, fold, more, row, show, span
+from dscache.notebook.panel.rows import Rows
 from dscache.progress import Run
 from dscache.report import Failure, ago, duration, plural
 from dscache.store import history
 from dscache.store.format import Record
 
 FAILURES_PAGE = 100
+LARGEST_STILL = 200_000  # Characters of rows. Sounds and images can take megabytes.
 SLOW_TO_HASH = 0.005  # Seconds.
 DEEPEST_INDENT = 8
 
@@ -29,12 +31,15 @@ class Detail:
         self._run: Run | None = None
         self._story, self._failures, self._rest = widgets.HTML(), widgets.HTML(), widgets.HTML()
         self._pager = Pager(FAILURES_PAGE, "Previous failures", "Next failures", self._draw_failures)
-        self.widget = widgets.VBox([self._story, self._failures, self._pager.widget, self._rest])
+        self.rows = Rows()
+        self.widget = widgets.VBox([self._story, self.rows.widget, self._failures, self._pager.widget, self._rest])
         show(self.widget.add_class("dsc-detail"), False)
 
     @property
     def html(self) -> Html:
-        return div("detail", Html(self._story.value + self._failures.value))
+        """For the still, which is saved with the notebook."""
+        rows = self.rows.html if len(self.rows.html) <= LARGEST_STILL else Html()
+        return div("detail", Html(self._story.value), rows, Html(self._failures.value))
 
     def draw(self, name: str, run: Run, previous: Run | None) -> None:
         """`previous` is the same step's run before this one."""
@@ -44,6 +49,7 @@ class Detail:
         records = history.records(run.cache, run.step) if run.cache and run.step else []
         own = next((record for record in records if run.recipe and record.key == run.recipe.key), None)
         self._story.value = str(join(_title(name, run), _reasons(run, previous, own), markup.notes(run.report.notes)))
+        self.rows.select(run)
         self._draw_failures()
         self._rest.value = str(join(_key(run.recipe), _other_versions([r for r in records if r is not own])))
         show(self.widget, True)

@@ -114,6 +114,7 @@ class Panel:
         if selected:
             self._detail.draw(names[step_id(selected)], selected, pipeline.previous.get(selected))
         if _is_idle():
+            self._detail.rows.read_if_quick()
             self.widget.set_still(still.draw(totals, self._graph, self._detail.html))
 
     def _redraw(self) -> None:
