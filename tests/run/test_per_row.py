@@ -308,3 +308,15 @@ def test_verify_allows_for_the_rounding_of_other_batches():
     cached_map(numbers(20), embed, fn_kwargs={"error": 1e-6}, **ROWS)
     cached_map(numbers(20), embed, fn_kwargs={"error": 1e-6}, mode="verify", **PAIRS)
     assert "Verified: 20 stored rows" in str(last())
+
+
+def test_a_later_step_under_the_same_flag_passes_the_row_index_on():
+    options = {"batched": True, "batch_size": 2, "row_index": "place"}
+    split = cached_map(texts("a b", "c d e", "f"), words_with_index, remove_columns="text", **options)
+    result = cached_map(split, lambda batch: {"loud": [word.upper() for word in batch["word"]]}, **options)
+    assert (result["loud"][:], result["place"][:]) == (list("ABCDEF"), [0, 0, 1, 1, 1, 0])
+
+
+def test_a_row_index_that_is_not_the_place_in_the_batch_is_refused():
+    with pytest.raises(ValueError, match="the place of its input row"):
+        cached_map(numbers(20), lambda batch: {"place": [0] * len(batch["n"])}, row_index="place", **ROWS)

@@ -292,3 +292,17 @@ def test_after_an_error_slow_requests_get_the_time_that_others_took(monkeypatch)
         cached_map(numbers(4), ask, max_concurrency=2)
     cached_map(numbers(4), ask)
     assert calls() == 5
+
+
+@posix_only
+def test_no_thread_tries_again_after_an_interrupt():
+    def ask(row):
+        called()
+        if row["n"]:
+            time.sleep(0.4)
+            raise TimeoutError
+
+    interrupt_after(3)
+    with ThreadPoolExecutor(2) as threads, pytest.raises(KeyboardInterrupt):
+        cached_map(numbers(9), ask, retries=5, executor=threads)
+    assert calls() == 3

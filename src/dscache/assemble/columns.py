@@ -134,7 +134,7 @@ class Assembler:
     def _values(self, name: str, outputs: Outputs, variants: list[str | None], early: int) -> Values:
         kept = Origin.of_input(self._view, name) if self._view and KEPT in variants else None
         values = OutputColumn(outputs, variants, kept, self._input_rows).values()
-        if name == self._options.row_index and self._options.batched and self._view:
+        if name == self._options.row_index and self._options.batched and self._view and kept is None:
             return self._row_index(outputs.traced(), types.widest(values, early, use_json=False))
         return values
 

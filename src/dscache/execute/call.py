@@ -77,7 +77,7 @@ def retries(row: Tracked, count: int) -> Iterator[float]:
         yield float(min(0.1 * 2**attempt, 30) * _jitter.uniform(0.75, 1.25))
 
 
-def _retrying(call: Call, count: int) -> Call:
+def _retrying(call: Call, count: int, wait: Callable[[float], None]) -> Call:
     def patient(row: Tracked) -> Any:
         pauses = retries(row, count)
         while True:
@@ -86,7 +86,7 @@ def _retrying(call: Call, count: int) -> Call:
             except Exception:
                 if (pause := next(pauses, None)) is None:
                     raise
-            time.sleep(pause)
+            wait(pause)
 
     return patient
 
@@ -104,7 +104,8 @@ class Loop:
         for block in blocks:
             inputs, start = Inputs(block, for_filter=self._step.is_filter), 0
             call = bind(self._step, inputs, self._rank)
-            call = _retrying(call, self._step.options.retries) if self._step.options.retries else call
+            if count := self._step.options.retries:
+                call = _retrying(call, count, self._chunker.pause)
             rows = self._rows(inputs, call, start)
             while start < len(block):
                 with _rare_collections() if self._is_quick else nullcontext():

@@ -15,7 +15,7 @@ from typing import Any
 from dscache.execute.call import LOOP_SECONDS, Call, Encode, Finished, bind, retries
 from dscache.execute.chunker import Chunker
 from dscache.execute.inputs import Inputs
-from dscache.execute.interrupts import WAITING
+from dscache.execute.interrupts import WAITING, Terminated
 from dscache.execute.rows import Tracked, tracked_rows
 from dscache.keys import ThreadSettings
 from dscache.observe.hooks import observe
@@ -62,11 +62,11 @@ class Flight:
             self._chunker.note(WAITING)
             self._land(float("inf"))
             raise
-        except Exception:
-            self._land(self._grace())
+        except Terminated:
+            self._land(GRACE_SECONDS)
             raise
         except BaseException:
-            self._land(GRACE_SECONDS)
+            self._land(self._grace())
             raise
         else:
             if self._fatal:

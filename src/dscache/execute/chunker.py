@@ -41,13 +41,14 @@ class Chunker:
         self._hand_in: Callable[[], None] = lambda: None
         self._writing: Future[Chunk] | None = None
         self._timer_error: Exception | None = None
+        self._wanted: Callable[[], bool] = lambda: True
 
     @contextmanager
     def collecting(self, wanted: Callable[[], bool]) -> Iterator[None]:
         """Once the calls are no longer `wanted`, a stuck one does not hold back the others for long."""
-        ended = threading.Event()
+        ended, self._wanted = threading.Event(), wanted
         with self.interrupts.deferred(), self._turn:
-            threading.Thread(target=self._keep_time, args=(ended, wanted), name="dscache-timer", daemon=True).start()
+            threading.Thread(target=self._keep_time, args=(ended,), name="dscache-timer", daemon=True).start()
             try:
                 yield
             finally:
@@ -72,11 +73,11 @@ class Chunker:
         if self._timer_error:
             raise self._timer_error
 
-    def _keep_time(self, ended: threading.Event, wanted: Callable[[], bool]) -> None:
+    def _keep_time(self, ended: threading.Event) -> None:
         """A call that is stuck must not hold back finished ones, which a kill would then lose."""
         in_doubt = None
         while not ended.wait(TIMER_SECONDS):
-            is_time = self._is_old() or not wanted()
+            is_time = self._is_old() or not self._wanted()
             if not is_time or self._hand_in is in_doubt or not self._turn.acquire(blocking=False):
                 continue
             try:
@@ -104,6 +105,14 @@ class Chunker:
     def note(self, text: str) -> None:
         self._receipt.notes.append(text)
         self._report()
+
+    def pause(self, seconds: float) -> None:
+        """Wait inside a call, before its next try. If the step has stopped meanwhile, the receiver raises."""
+        until = time.perf_counter() + seconds
+        while self._wanted() and (left := until - time.perf_counter()) > 0:
+            time.sleep(min(left, TIMER_SECONDS))
+        if not self._wanted():
+            self._receive(Receipt())
 
     def own_reads(self, reads: Sequence[Sequence[Read]]) -> pa.Array:
         return pa.array([dump_reads(self.credit.confirmed(own)) for own in reads], pa.large_string())

@@ -65,7 +65,8 @@ class Batcher:
 def by_row(step: MapStep, block: Block, batches: Group) -> Group:
     """The same outputs, with each row of `block.by_row` as a call of its own."""
     rows, lengths = block.places_of(batches.calls), block.lengths[batches.calls]
-    if (name := step.options.row_index) and not step.is_filter and batches.columns and batches.counts.any():
+    name = step.options.row_index
+    if name and _must_have_index(step, block, batches):
         places = row_places(batches, name, lengths)
         owners = places + np.repeat(arrays.running(lengths)[:-1], batches.counts)
         columns = batches.columns
@@ -82,12 +83,21 @@ def by_row(step: MapStep, block: Block, batches: Group) -> Group:
     raise CannotPair
 
 
+def _must_have_index(step: MapStep, block: Block, batches: Group) -> bool:
+    """A cell's flag also reaches the steps after the one that it is meant for. They only pass the column on."""
+    name, is_one_each = step.options.row_index, (batches.counts == block.lengths[batches.calls]).all()
+    passes_it_on = name in block.view.features and name not in batches.columns and is_one_each
+    has_rows = bool(batches.columns) and batches.counts.any()
+    return bool(has_rows and not step.is_filter and not passes_it_on)
+
+
 def row_places(batches: Group, name: str, lengths: np.ndarray) -> np.ndarray:
     """For each output row, the place of its input row in the batch."""
     if name not in batches.columns:
         raise BadValue(
             f"row_index names {name!r}, but the function returned the columns {list(batches.columns)}."
-            + (suggest(name, batches.columns) or " Return that column too, and do not pop it.")
+            f"{suggest(name, batches.columns)} It must return that column too, and not pop it. If the flag of a cell "
+            "is meant for another step, give that step a cell of its own."
         )
     places = _numbers(batches.columns[name])
     if places is None or (places < 0).any() or (places >= np.repeat(lengths, batches.counts)).any():

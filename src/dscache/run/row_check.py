@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from itertools import chain
 
 import numpy as np
 
 from dscache.code.secrets import error_text
-from dscache.errors import DscacheError
+from dscache.errors import BadValue, DscacheError
 from dscache.run.context import Context
 from dscache.run.trials import MEASURED_ROWS, Difference, Rows, difference, produced, trial
 from dscache.sources.dataset import DatasetSource
@@ -111,7 +110,8 @@ class _Check:
             return None
         alone = [rows or [] for rows in singles]
         cannot_pair = not self.step.options.row_index and any(len(rows) != 1 for rows in alone)
-        if (found := difference(together, list(chain.from_iterable(alone)))) is None:
+        expected = [row for place, rows in enumerate(alone) for row in self._at_place(rows, place)]
+        if (found := difference(together, expected)) is None:
             return RowCheck(alone=cannot_pair)
         owner = int(np.searchsorted(arrays.running(list(map(len, alone)))[1:-1], found.row, side="right"))
         for _ in range(budget // (len(self.rows) + 1)):  # With few outcomes, a draw can repeat itself by chance.
@@ -120,6 +120,12 @@ class _Check:
                 return None
             if difference(together, again.together) or difference(alone[owner], again.alone[0], among=together):
                 return RowCheck(samples=True, alone=cannot_pair)
+        if found.column and found.column == self.step.options.row_index:
+            raise BadValue(
+                f"The column {found.column!r}, which row_index names, must give for each output row the place of its "
+                f"input row in the batch. For a row at place {owner} it gives {found.first!r}, and for that row alone "
+                f"{[row.get(found.column) for row in alone[owner]]}, where it must give 0."
+            )
         raise self._refusal(owner, found.describe("in a batch", "alone"), self._fix(found, together))
 
     def _refuse_failure(self, place: int) -> None:
@@ -135,7 +141,7 @@ class _Check:
         calls = np.stack([bounds[:-1], bounds[1:]], 1)
         with trial(self.context, step, calls) as done:
             found = done.outputs(calls, produced(done.chunks))
-        together, *alone = [None if rows is None else self._without_index(rows) for rows in found]
+        together, *alone = [None if rows is None else self._by_index(rows) for rows in found]
         return _Tried(together, alone, done.error)
 
     def _selection(self, rows: np.ndarray) -> MapStep:
@@ -148,12 +154,19 @@ class _Check:
         options = replace(self.step.options, drop_last_batch=False, batch_size=None)
         return replace(self.step, source=DatasetSource(views), options=options, whole_batches=True, numbers=rows)
 
-    def _without_index(self, rows: Rows) -> Rows:
+    def _index_of(self, rows: Rows) -> str | None:
+        """The column that `row_index` names, if these rows have it."""
         name = self.step.options.row_index
-        if not all(isinstance(row.get(name or ""), int) for row in rows):
-            return rows
-        ordered = sorted(rows, key=lambda row: row[name or ""])
-        return [{column: value for column, value in row.items() if column != name} for row in ordered]
+        return name if name and all(isinstance(row.get(name), int) for row in rows) else None
+
+    def _by_index(self, rows: Rows) -> Rows:
+        name = self._index_of(rows)
+        return sorted(rows, key=lambda row: row[name]) if name else rows
+
+    def _at_place(self, rows: Rows, place: int) -> Rows:
+        """The outputs of a row alone, as they should be when that row has this place in a batch."""
+        name = self._index_of(rows)
+        return [{**row, name: row[name] + place} for row in rows] if name else rows
 
     def _fix(self, found: Difference, together: Rows) -> str:
         places = [row.get(found.column or "") for row in together]
