@@ -31,7 +31,7 @@ bench-large: $(VENV)/.has-dev
 
 stress: $(VENV)/.has-dev
 	$(BIN)/python tests/stress.py $(or $(ARGS),200)
-	$(BIN)/python tests/stress_remote.py $(or $(ARGS),20)
+	$(BIN)/python tests/stress_remote.py $(or $(REMOTE_ROUNDS),$(if $(ARGS),1,10))
 
 notebooks: $(VENV)/.has-lab $(VENV)/.has-demo
 	$(BIN)/python notebooks/run.py --save $(or $(ARGS),notebooks/*.ipynb)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -21,7 +22,7 @@ from dscache.store.remote.version import RemoteVersion
 MOST_RECORDS = 5  # Each may cost requests for its recipe.
 UPLOAD_SECONDS = 1.0  # Between looks at the local folder, into which worker processes commit too.
 RETRY_SECONDS = 5.0
-INTERRUPT_SECONDS = 15.0  # How long a step that was told to stop goes on uploading. A spot machine has about 30.
+STOPPED_SECONDS = 15.0  # How long a step that has stopped goes on uploading. A spot machine has about 30.
 
 
 @dataclass(eq=False)
@@ -111,11 +112,11 @@ class Exchange:
         if (upload := self._uploads) is None:
             yield
             return
-        ended, patience, thread = threading.Event(), INTERRUPT_SECONDS, None
+        ended, patience, thread = threading.Event(), STOPPED_SECONDS, None
         try:
             thread = waiting.start(self._keep_sending, upload, step, ended)
             yield
-            patience = float("inf")
+            patience = math.inf
         finally:
             ended.set()
             if thread:
@@ -142,17 +143,17 @@ class Exchange:
         thread.join(waiting.TICK_SECONDS)
         while thread.is_alive() and self.progress.seconds < until:
             self.progress.activity = f"{size(sum(chunk.size for chunk in upload.left()))} left to upload"
-            self.progress.advance()
+            self._redraw()
             thread.join(waiting.TICK_SECONDS)
         self.progress.activity = ""
         if thread.is_alive():
             self._write_trouble = "the step was stopped before the upload had ended"
         self._say(left=upload)
 
-    def send_the_rest(self) -> None:
-        """What the step has stored outside `uploading`: rows that it carried over, or the end of a refresh."""
+    def send_the_rest(self, patience: float = math.inf) -> None:
+        """What the step has stored outside `uploading`: carried rows, what a check found, the end of a refresh."""
         if not self._write_trouble and self.version.exists() and (upload := self._uploads):
-            self._wait_for(waiting.start(self._send, upload), upload, float("inf"))
+            self._wait_for(waiting.start(self._send, upload), upload, patience)
 
     def send_record(self, step: StepName) -> None:
         """History only explains, so it is no loss if this fails."""

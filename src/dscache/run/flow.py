@@ -20,6 +20,7 @@ from dscache.progress import Run
 from dscache.run.carrying import as_if_carried_over, carry_over
 from dscache.run.compute import compute
 from dscache.run.context import Context, allowing_for_state, describe, new_progress
+from dscache.run.exchange import STOPPED_SECONDS
 from dscache.run.forecast import forecast
 from dscache.run.planning import make_plan, plan_refresh
 from dscache.run.previewing import try_some_rows
@@ -68,6 +69,9 @@ def _in_mode(context: Context, mode: Callable[[Context], Outcome]) -> Outcome:
         with suppress(StateLearnt):
             return mode(context)
         return mode(replace(context, step=allowing_for_state(context.step, context.version)))
+    except Exception:
+        context.exchange.send_the_rest(STOPPED_SECONDS)
+        raise
     finally:
         context.exchange.send_record(context.past.name)
 

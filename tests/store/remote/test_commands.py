@@ -92,6 +92,7 @@ def test_gc_frees_replaced_rows_and_old_uploads_but_not_one_that_is_under_way(re
     assert (machine().draws(numbers(5)), machine().draws(numbers(2, start=100))) == (latest, kept)
 
 
+@pytest.mark.slow
 def test_the_magic_sets_shows_and_switches_off_the_remote(kernel):
     kernel.run("%load_ext dscache")
     lines = ["remote", "remote 'my drive'", "remote memory://me:hunter2@a --read-only", "remote off"]

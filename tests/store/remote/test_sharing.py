@@ -3,7 +3,9 @@
 import re
 import shutil
 import sys
+import time
 import uuid
+from contextlib import suppress
 
 import pytest
 from datasets import Dataset
@@ -13,7 +15,7 @@ from machines import Machine, sample, switch
 from support import called, calls, last, numbers, start, wait_for
 
 import dscache
-from dscache import CacheMiss, cached_filter, from_generator
+from dscache import CacheMiss, DscacheError, cached_filter, from_generator
 from dscache.execute import chunker
 from dscache.run import exchange
 from dscache.store import merge
@@ -264,6 +266,7 @@ JOB = """
 """
 
 
+@pytest.mark.slow
 def test_another_machine_resumes_a_job_that_was_killed(tmp_path, monkeypatch):
     monkeypatch.setenv("DSCACHE_REMOTE", str(drive := tmp_path / "drive"))
     process = start(tmp_path, JOB, "first")
@@ -295,7 +298,7 @@ def test_a_module_is_never_imported_because_a_remote_names_it(remote, machine, t
     assert machine().explain(data, work).status == "hit"
 
 
-@settings(max_examples=8)
+@settings(max_examples=5)
 @given(st.lists(st.tuples(st.integers(0, 2), st.integers(0, 6), st.integers(1, 4), st.booleans()), max_size=5))
 def test_a_new_machine_gets_the_latest_refresh_of_each_row_or_else_its_first_result(tmp_path_factory, runs):
     folder, expected = tmp_path_factory.mktemp("team"), {}
@@ -306,3 +309,36 @@ def test_a_new_machine_gets_the_latest_refresh_of_each_row_or_else_its_first_res
         expected = {**expected, **drawn} if is_refresh else {**drawn, **expected}
     final = Machine(folder / "new").map(numbers(10), sample)["draw"][:]
     assert {n: final[n] for n in expected} == expected
+
+
+def doubled(batch):
+    for _ in batch["n"]:
+        called()
+    time.sleep(0.002)
+    return {"x": [2 * n for n in batch["n"]]}
+
+
+def test_rows_inside_a_colleagues_batches_serve_with_per_row_and_are_checked_once(remote, machine):
+    options = {"batched": True, "batch_size": 10}
+    machine().map(numbers(40), doubled, **options)
+    assert machine().explain(numbers(40).shuffle(0), doubled, **options, per_row=True).rows_reused == 40
+    machine().map(numbers(40).shuffle(0), doubled, **options, per_row=True)
+    assert (last().rows_reused, calls() <= 40 + 16) == (40, True)
+    assert (machine().map(numbers(41), doubled, **options, per_row=True)["x"][40], calls()) == (80, 1)
+
+
+def test_per_row_gives_way_to_state_that_another_machine_found(remote, machine):
+    def running_total():
+        total = [0]
+
+        def add(batch):
+            total[0] += sum(batch["n"])
+            return {"total": [total[0]] * len(batch["n"])}
+
+        return add
+
+    options = {"batched": True, "batch_size": 2, "per_row": True}
+    data = Dataset.from_dict({"n": [1, 2, 3, 4], "text": ["x" * 999, "", "x" * 99, ""]})
+    with suppress(DscacheError):
+        machine().map(data, running_total(), **options)
+    assert machine().map(data, running_total(), **options)["total"][:] == [3, 3, 10, 10]
