@@ -137,6 +137,6 @@ def _shortened(piece: Piece, *, is_first: bool) -> Piece:
     if kind != "same":
         half = LONGEST_CHANGE // 2
         return piece if len(text) <= LONGEST_CHANGE else Piece(kind, f"{text[:half]} {GAP} {text[-half:]}")
-    if len(text) <= 2 * CONTEXT:
+    if len(text) <= 3 * CONTEXT:
         return piece
     return Piece(kind, GAP + text[-CONTEXT:] if is_first else f"{text[:CONTEXT]} {GAP} {text[-CONTEXT:]}")

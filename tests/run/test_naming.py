@@ -89,6 +89,13 @@ def test_a_first_run_says_so_even_if_another_step_has_made_some_of_its_calls():
     assert (last().reason, last().changes) == ("first run", ())
 
 
+def test_a_step_that_returned_none_does_not_lead_to_its_own_input():
+    data = numbers(3)
+    for is_done in (False, True):
+        cached_map(data, lambda row, is_done: {"x": 1} if is_done else None, fn_kwargs={"is_done": is_done})
+    assert last().rows_changed == 3
+
+
 def test_the_changed_words_of_a_long_text_are_shown_and_no_secret_is_stored(cache):
     secret = "hf_" + "aB3" * 12
     for ending in ("one word", "three words"):

@@ -26,7 +26,7 @@ def test_rows_are_spread_over_the_input_and_kept_for_the_full_run():
     tried = preview(data, shout, rows=5)
     assert tried.rows == list(map(int, tags())) == [0, 25, 50, 75, 100]
     assert tried.result[1] == {"n": 25, "text": "row 25", "loud": "ROW 25"}
-    assert tried.diff is None and tried.seconds_estimate > 0 and 96 * 10 < tried.bytes_estimate < 96 * 50
+    assert tried.diff is None and tried.seconds_estimate > 0 and 96 * 30 < tried.bytes_estimate < 96 * 70
     assert "row 25\n  input  n: 25\n  input  text: 'row 25'\n  output loud: 'ROW 25'" in str(tried)
     assert "The other 96 rows would take about" in tried._repr_html_()
     assert len(progress.runs) == before and not history.records(Cache.open())

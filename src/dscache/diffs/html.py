@@ -45,7 +45,7 @@ def _scrolling(rows: list[Html]) -> Html:
 def _row(place: str, *content: str | Iterable[str]) -> Html:
     number = tag("div", place, style=f"flex:0 0 72px;font-size:12px;{QUIET}")
     style = f"display:flex;flex-wrap:wrap;gap:0 8px;padding:6px 0;border-top:1px solid {tint('plain', 0.25)}"
-    return tag("div", number, tag("div", *content, style="flex:1 1 300px;min-width:0"), style=style)
+    return tag("div", number, tag("div", *content, style="flex:1 1 400px;min-width:0"), style=style)
 
 
 def _columns(*cells: Html) -> Html:

@@ -21,6 +21,7 @@ from dscache.run.context import Context
 from dscache.run.monitor import Monitor
 from dscache.run.planning import explain_plan, make_plan
 from dscache.run.reasons import Why
+from dscache.run.trials import produced
 from dscache.run.verdicts import work_report
 from dscache.sources.spans import Spans
 from dscache.step import MapStep
@@ -50,7 +51,7 @@ def try_some_rows(context: Context) -> Preview:
         rows=rows.tolist(),
         result=datasets[0] if splits == [None] else DatasetDict(zip(splits, datasets)),
         seconds_estimate=rows_left * timed.seconds / max(timed.rows, 1) / max(step.options.num_proc, 1),
-        bytes_estimate=round(rows_left * _bytes_of(plan) / max(plan.rows, 1)),
+        bytes_estimate=round(rows_left * (_bytes_of(plan) / max(plan.rows, 1) + _copied_bytes(step, plan))),
         diff=_against_the_last(context, side),
         name=context.progress.name,
         rows_left=rows_left,
@@ -100,6 +101,18 @@ def _bytes_of(plan: Plan) -> float:
     outputs = np.bincount(plan.done["chunk"], plan.done["outputs"], len(plan.chunks))
     shares = (chunk.outputs().nbytes * count / chunk.rows for chunk, count in zip(plan.chunks, outputs) if count)
     return float(sum(shares)) + CALL_BYTES * len(plan.finished())
+
+
+def _copied_bytes(step: MapStep, plan: Plan) -> float:
+    """For each row. Columns that are passed on get a file if the input has them only in memory."""
+    gone = produced(plan.chunks).union(step.options.remove_columns)
+    loose = ((view, name) for view in step.source.views for name in view.features if name not in view.segments)
+    sizes = (
+        view.dataset.data[name].nbytes * view.rows / len(view.dataset.data)
+        for view, name in loose
+        if view.rows and name not in gone
+    )
+    return float(sum(sizes)) / max(step.rows, 1)
 
 
 def _to_show(plan: Plan, count: int) -> list[int]:
