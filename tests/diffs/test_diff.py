@@ -3,6 +3,7 @@ import json
 import shutil
 import weakref
 
+import datasets
 import numpy as np
 import pytest
 from datasets import Audio, Dataset, DatasetDict, Image
@@ -212,7 +213,7 @@ def test_an_edit_of_a_file_that_the_function_reads_counts(tmp_path):
     ids=lambda value: str(value)[:12],
 )
 def test_values_are_shown_by_the_part_that_differs(before, after, shown):
-    if after == [1, "b"] and not hasattr(__import__("datasets"), "Json"):
+    if after == [1, "b"] and not hasattr(datasets, "Json"):
         pytest.skip("this release of datasets has no mixed lists")
     found = edit(numbers(1), lambda row: {"out": before}, lambda row: {"out": after, **{}})
     assert found.rows_changed == (1 if shown else 0)
