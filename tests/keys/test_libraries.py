@@ -340,3 +340,11 @@ def test_a_client_counts_by_where_and_what_it_asks(options, counts):
     httpx = pytest.importorskip("httpx")
     usual = {"base_url": "http://127.0.0.1", "verify": False}
     assert (fingerprint(httpx.Client(**usual | options)) != fingerprint(httpx.Client(**usual))) == counts
+
+
+def test_a_layer_with_weight_norm_counts_by_its_weights():
+    torch = pytest.importorskip("torch")
+    layers = [torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(1, 1)) for _ in range(2)]
+    assert fingerprint(layers[0]) != fingerprint(layers[1])
+    layers[1].load_state_dict(layers[0].state_dict())
+    assert fingerprint(layers[0]) == fingerprint(layers[1])

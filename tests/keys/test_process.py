@@ -52,6 +52,14 @@ def test_a_step_that_draws_follows_the_seed(code, library, seed, draw):
     assert last().status == "hit"
 
 
+def test_a_sample_of_pandas_follows_the_seed_of_numpy():
+    frame = pytest.importorskip("pandas").DataFrame({"n": range(100)})
+    for seed in (1, 2):
+        np.random.seed(seed)
+        cached_map(numbers(2), lambda row: {"out": int(frame.sample()["n"].iloc[0])})
+    assert last().changes[0].name == "numpy.seed"
+
+
 def test_a_step_that_seeds_from_its_row_does_not_follow_the_seed():
     def fn(row):
         random.seed(row["n"])

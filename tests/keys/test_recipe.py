@@ -162,6 +162,7 @@ def test_redaction_keeps_the_rest_of_an_error():
     "text",
     [
         "class C:\n def __init__(self, api_key): self._k = api_key\nc = C('{}')\nfn = lambda row: c",
+        "class C:\n def __init__(s, token): s._k = token\n def __call__(s, row): return s._k\nfn = C('{}')",
         "CONFIG = dict(api_key='{}')\nk = CONFIG['api_key']\nfn = lambda row: k",
         "import functools\ndef ask(api_key, row): pass\nfn = functools.partial(ask, '{}')",
         "API_KEYS = ['{}']\nfirst = API_KEYS[0]\nfn = lambda row: first",
@@ -189,3 +190,12 @@ def test_a_miss_that_only_a_newer_rule_explains_says_so(code, monkeypatch):
     assert "a config counts by the settings that are read" in change.detail
     [change] = compare(before, stored(code.load(text.format(3)).fn))
     assert (change.headline, "2 -> 3" in change.detail) == ("work.CONFIG changed", True)
+
+
+def test_a_config_in_fn_kwargs_counts_by_the_settings_that_are_read(code):
+    fn = code.load("def fn(row, config): return config['width']").fn
+    recipes = [
+        stored(fn, {"fn_kwargs": {"config": {"width": width, "rate": rate}}}) for width, rate in ("ab", "ac", "bc")
+    ]
+    assert recipes[0].key == recipes[1].key
+    assert [change.detail for change in compare(*recipes[1:])] == ["['config']['width']: 'a' -> 'b'"]

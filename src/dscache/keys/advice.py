@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Literal
 
-from dscache.keys import lazy, trees
+from dscache.keys import lazy, members, trees
 from dscache.keys.walk import Walk
 
 StateKind = Literal["memo", "counter", "seen", "random", "order", "unknown"]
@@ -47,7 +47,9 @@ def _sentences(kind: StateKind, names: list[str]) -> str:
 
 def kind_of(name: str, walk: Walk) -> StateKind:
     variable = re.findall(r"\w+", name if "_kwargs[" in name else name.partition("[")[0])[-1]
-    definitions = [trees.definition(it.subject) for it in lazy.sources_in(walk) if not lazy.is_constructor(it.subject)]
+    definitions = [
+        trees.definition(it.subject) for it in lazy.sources_in(walk) if not members.is_constructor(it.subject)
+    ]
     roles = {role for tree in definitions if tree for role in _roles(tree, variable)}
     if not roles or not all(definitions):
         return "unknown"

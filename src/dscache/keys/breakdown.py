@@ -124,6 +124,8 @@ def reduced(value: Any) -> tuple[dict[str, Any], list[Any]]:
     cls: Any = type(value)
     if hasattr(cls, "__getattr__") and all(it in (object, dict) or origin.is_user_class(it) for it in cls.__mro__):
         return attributes(value), native_content(value)  # Python 3.10 would ask that hook for `__getstate__`.
+    if cls.__module__ == "torch.nn.utils.parametrize":  # A layer with weight norm, say, refuses to be pickled.
+        return attributes(value), []
     with warnings.catch_warnings(record=True) if cls.__module__ == "itertools" else nullcontext():  # Deprecated.
         recipe = copyreg.dispatch_table[cls](value) if cls in copyreg.dispatch_table else cls.__reduce_ex__(value, 4)
     if isinstance(recipe, str):

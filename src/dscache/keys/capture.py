@@ -10,7 +10,6 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import PurePath
 from types import FunctionType, MethodType
 from typing import Any
@@ -19,31 +18,19 @@ from dscache import muting
 from dscache.code import origin
 from dscache.errors import BadValue
 from dscache.files import digest_json
-from dscache.keys import lazy, leftovers, seeds, settling, state, surroundings
+from dscache.keys import seeds, state
 from dscache.keys.advice import advice
 from dscache.keys.custom import HashFuncs, check_hashers
-from dscache.keys.getters import Getters, forget_cleared
 from dscache.keys.ingredients import recipe_of
 from dscache.keys.notes import lineage_of, notes_on
-from dscache.keys.seeds import Seed
-from dscache.keys.slots import SETTLED_KEYS, forget_replaced_fills
-from dscache.keys.walk import STEP, Walk, qualified
+from dscache.keys.slots import SETTLED_KEYS
+from dscache.keys.survey import Root, Survey, Surveyor
+from dscache.keys.walk import STEP, qualified
 from dscache.observe import reads
 from dscache.observe.reads import Read
 from dscache.report import Change
 
 _latest = threading.local()  # The capture of the step that this thread is planning.
-Root = tuple[str, str, str, Any]  # Kind, name, label, value.
-
-
-@dataclass(frozen=True)
-class _Survey:
-    """All that was reached from some roots."""
-
-    walk: Walk
-    getters: Getters
-    notes: list[str]
-    seeds: list[tuple[str, Seed]]
 
 
 class Capture:
@@ -52,7 +39,7 @@ class Capture:
     `notes` are sentences for the verdict. `unmatched` has the `ignore=` names that match nothing, with close ones.
     """
 
-    def __init__(self, survey: Callable[[], _Survey], ignore: Sequence[str]) -> None:
+    def __init__(self, survey: Callable[[], Survey], ignore: Sequence[str]) -> None:
         self._survey_again = survey
         self._survey = found = survey()
         self._walk = walk = found.walk
@@ -146,7 +133,8 @@ def describe(
         has_dependencies = any(label.startswith("dependency") for _, _, label, _ in roots)
         names = ["getattr"] if has_dependencies else []
         implied = libraries if new_fingerprint is None else ()
-        capture = Capture(lambda: _survey(roots, ignore, hash_funcs, origin.project_root(), names, implied), ignore)
+        surveyor = Surveyor(roots, origin.project_root(), names, ignore, hash_funcs)
+        capture = Capture(functools.partial(surveyor.survey, implied), ignore)
     if new_fingerprint is not None:
         capture.unmatched = {}
     return capture
@@ -160,7 +148,7 @@ def fingerprint(obj: object) -> str:
     """
     names = () if type(obj) is FunctionType else ("getattr",)
     with _hashing():
-        return _survey([("value", _name_of(obj), STEP, obj)], (), None, None, names, None).walk.key()
+        return Surveyor([("value", _name_of(obj), STEP, obj)], names=names).survey().walk.key()
 
 
 @functools.cache  # Emptied for each step, so that a module is hashed once and not for every row.
@@ -170,7 +158,7 @@ def digest_module(name: str) -> str:
         module = pkgutil.resolve_name(name if ":" in name else f"{name}:")
     except Exception:
         return reads.MISSING
-    return _walk([("value", name, "the module", module)], (), None, origin.project_root(), {"getattr"}).key()
+    return Surveyor([("value", name, "the module", module)], origin.project_root(), ["getattr"]).plain_key()
 
 
 def _explain_module(read: Read) -> Change:
@@ -200,69 +188,6 @@ def _hashing() -> Iterator[None]:
     finally:
         if is_collecting:
             gc.enable()
-
-
-def _survey(
-    roots: list[Root],
-    ignore: Sequence[str],
-    hash_funcs: HashFuncs | None,
-    root: str | None,
-    names: Iterable[str],
-    libraries: Sequence[str] | None,
-) -> _Survey:
-    """With no `libraries`, not even an empty list, this is no step, and the process around it does not count."""
-    forget_replaced_fills()
-    forget_cleared()
-
-    def digest(value: Any) -> str:
-        return _walk([("value", "it", STEP, value)], ignore, hash_funcs, root, {"getattr"}).key()
-
-    found: list[_Survey] = []
-
-    def complete(walk: Walk) -> None:
-        getters = Getters(walk, ignore, digest)
-        getters.add_to_key()
-        notes = leftovers.add_to_key(walk, digest)
-        if libraries is not None:
-            surroundings.add_patches(walk)
-            surroundings.add_settings(walk, libraries)
-        found[:] = [
-            _Survey(walk, getters, [*getters.notes, *notes], [] if libraries is None else surroundings.add_seeds(walk))
-        ]
-
-    _walk(roots, ignore, hash_funcs, root, names, complete)
-    return found[0]
-
-
-def _walk(
-    roots: list[Root],
-    ignore: Sequence[str],
-    hash_funcs: HashFuncs | None,
-    root: str | None,
-    names: Iterable[str],
-    complete: Callable[[Walk], None] = lambda _: None,
-) -> Walk:
-    """`names` count as mentioned. With "getattr" among them, any member of a class may be used.
-
-    How a value counts can depend on code that is reached after it. Then the walk is repeated with what it learned.
-    """
-    last = Walk(ignore, hash_funcs, root)
-    last.names = set(names)
-    while True:
-        walk = Walk(ignore, hash_funcs, root)
-        walk.step_name, walk.names = roots[0][1], set(last.names)
-        walk.refused, walk.settled, walk.streamed = set(last.refused), dict(last.settled), last.streamed
-        for kind, name, label, value in roots:
-            if not (name.endswith("_kwargs") and walk.ignored.matches(name)):
-                walk.start(kind, name, label, value)
-        walk.finish()
-        complete(walk)
-        last.names |= walk.unmentioned & walk.names
-        last.refused |= lazy.outdated_fills(walk, ignore)
-        last.settled = settling.assignments(walk) | last.settled
-        is_known = last.refused == walk.refused and last.settled.keys() == walk.settled.keys()
-        if is_known and walk.unmentioned.isdisjoint(walk.names):
-            return walk
 
 
 def _name_of(value: Any) -> str:

@@ -6,14 +6,15 @@ import argparse
 import ast
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from dscache.code import origin
 from dscache.code.bytecode import Access, references
 from dscache.code.secrets import HIDDEN
-from dscache.keys import adapters, members, trees
+from dscache.keys import adapters, members, revisions, trees
+from dscache.keys.breakdown import Breakdown, Kind
 from dscache.keys.slots import Slot
 
 Steps = tuple[Access, ...]
@@ -136,6 +137,35 @@ def _is_bound_in(tree: ast.AST, name: str) -> bool:
     inner = [node for node in ast.walk(tree) if node is not tree]
     declared = {getattr(node, field, None) for node in inner for field in ("arg", "name", "asname")}
     return name in declared or any(not isinstance(node.ctx, ast.Load) for node in _variables(tree, name))
+
+
+def as_read(function: Any, parameter: str, config: Any, seen_as: Callable[[Slot, Any], Any]) -> Breakdown | None:
+    """The settings that a function reads of a config that it gets as an argument, if that is all it does with it."""
+    if type(function) is not FunctionType or not origin.is_user_function(function):
+        return None
+    code = function.__code__
+    is_table = type(config) is dict and not _NAME.search(parameter)
+    if is_table or parameter not in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]:
+        return None
+    uses = sorted(set(_uses_of_parameter(function, parameter, 0)), key=str) if may_be_config(config, parameter) else []
+    if not uses or not all(use.steps for use in uses) or not can_narrow(config, uses):
+        return None
+    return Breakdown("config", [_setting(config, use, seen_as) for use in uses], Kind.USER, revision=revisions.CONFIG)
+
+
+def _setting(config: Any, use: Use, seen_as: Callable[[Slot, Any], Any]) -> tuple[str, Any]:
+    if is_omega(config):
+        return omega_setting(config, use.steps) or ("", config)
+    if use.is_test or (type(config) is dict and use.key not in config):
+        return f" has {use.key!r}", has_key(config, use.key)
+    value, at = config, ""
+    for step in use.steps:
+        if type(value) is dict and step == Access("get"):
+            continue
+        if (slot := members.narrow(value, step)) is None:
+            break
+        value, at = seen_as(slot, slot.get()), f"{at}{step}"
+    return at, value
 
 
 def has_key(config: Any, key: str) -> bool:

@@ -8,37 +8,37 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from itertools import islice
-from types import FunctionType, MethodType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 from dscache.code import modules, origin
-from dscache.code.secrets import is_secret_name, secrets_in
+from dscache.code.secrets import is_secret_name, remember, secrets_in
 from dscache.keys import breakdown, trees
+from dscache.keys.flat import ATOMS
 from dscache.keys.walk import Walk
 
-_SHORTEST = 6  # Hiding a shorter string everywhere would hide ordinary words.
 _DEEPEST, _WIDEST = 4, 64  # Credentials lie in configs and clients, not in large data.
 _MOST_VALUES = 20_000
 
 
 def credentials_near(walk: Walk) -> list[str]:
-    """Those in the values that a step reaches, and in the variables of the user's modules. Longest first."""
-    namespaces = modules.user_namespaces()
-    pending = [(it.name.rpartition(".")[2] + it.at, it.subject, False, 0) for it in walk.elements.values()]
-    for namespace in namespaces:
-        pending += [(name, value, False, 0) for name, value in list(namespace.items()) if name[:2] != "__"]
-    found, visited = set(secrets_in(namespaces)), set()
-    for name, value, is_inside, depth in islice(pending, _MOST_VALUES + len(pending)):
-        is_secret = is_inside or is_secret_name(name)
-        if type(value) in (str, bytes):
-            if is_secret and len(value) >= _SHORTEST and name != "PWD":
-                found.add(value if type(value) is str else repr(value)[2:-1])
-        elif depth < _DEEPEST and (id(value), is_secret) not in visited:
-            visited.add((id(value), is_secret))
-            is_list = type(value) in (list, tuple, set, frozenset)
-            with suppress(Exception):
-                pending += [(inner, part, is_secret and is_list, depth + 1) for inner, part in _named_parts(value)]
-    return sorted(found, key=len, reverse=True)
+    """Those in the variables of the user's modules, and those that only a parameter's name marks as such."""
+    pending = [(element.name.rpartition(".")[2] + element.at, element.subject, 0) for element in walk.elements.values()]
+    found = secrets_in(
+        [*modules.user_namespaces(), *({name: value} for name, value, _ in pending if type(value) is str)]
+    )
+    pending += [("", receiver, 0) for receiver in walk.receivers]
+    visited = set()
+    for name, value, depth in islice(pending, _MOST_VALUES + len(pending)):
+        if is_secret_name(name):
+            found += secrets_in([{"holder": {name: value}}])
+        if depth < _DEEPEST and type(value) not in ATOMS and id(value) not in visited:
+            visited.add(id(value))
+            with suppress(Exception):  # A function may have no signature.
+                pending += [(inner, part, depth + 1) for inner, part in _named_parts(value)]
+    for credential in found:
+        remember(credential)
+    return found
 
 
 def _named_parts(value: Any) -> Iterator[tuple[str, Any]]:
@@ -54,7 +54,7 @@ def _named_parts(value: Any) -> Iterator[tuple[str, Any]]:
         yield from zip(inspect.signature(value.func).parameters, value.args)
     elif cls is MethodType:
         yield "", value.__self__
-    elif not issubclass(cls, type | type(ast) | FunctionType):
+    elif not issubclass(cls, type | ModuleType | FunctionType):
         fed = _fed_by_credentials(cls) if origin.is_user_class(cls) else {}
         yield from ((fed.get(name, name), part) for name, part in islice(breakdown.attributes(value).items(), _WIDEST))
 

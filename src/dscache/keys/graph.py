@@ -68,6 +68,7 @@ class Graph:
         self.elements: dict[str, Element] = {}
         self.libraries: dict[str, Element] = {}
         self.names: set[str] = set()  # Every name that the reached code mentions.
+        self.named: set[str] = set()  # The same without constructors, which only hand settings on.
         self.fills: dict[tuple[int, Any], Fill] = {}
         self.refused: set[tuple[int, Any]] = set()
         self.noted: dict[str, list[Any]] = {what: [] for what in _NOTED}
@@ -166,9 +167,9 @@ class Graph:
         return bool(self.ignored)
 
     def mentions(self, name: str) -> bool:
-        if name not in self.names:
+        if name not in self.named:
             self.unmentioned.add(name)
-        return name in self.names
+        return name in self.named
 
     def skips(self, owner: Any, label: str, path: Callable[[], str]) -> bool:
         return bool(self.ignored) and self.ignored.matches_child(owner, label, path, self.step_name)

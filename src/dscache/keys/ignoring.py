@@ -57,7 +57,7 @@ class Ignored:
         """Each with the closest names. Files and variables show only at run time, so what may be one passes."""
         found = {}
         for dotted, name in self._names.items():
-            is_variable = name in os.environ or (reads_environment and name.isupper())
+            is_variable = name in (*os.environ, "sys.argv") or (reads_environment and name.isupper())
             is_file = _FILE.search(name) or os.path.lexists(name)
             is_unset = dotted.rpartition(".")[2] in stored  # An attribute that the function has yet to create.
             if not (dotted in self._matched or is_variable or is_file or is_unset or name in strings):

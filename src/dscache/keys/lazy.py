@@ -5,7 +5,6 @@ from __future__ import annotations
 import inspect
 from collections.abc import Sequence
 from itertools import filterfalse
-from types import FunctionType
 from typing import Any
 
 from dscache.code import origin
@@ -24,7 +23,7 @@ OWNER = "the object that holds it"
 def value_node(value: Any, walk: Walk, ignore: Sequence[str]) -> Node:
     graph = Graph(ignore, walk.hash_funcs, walk.root)
     graph.names |= walk.names
-    graph.settled = walk.settled
+    graph.named, graph.settled = walk.named, walk.settled
     return Hasher(graph).node("", value, lenient=True)
 
 
@@ -109,10 +108,6 @@ def digests_in(walk: Walk) -> dict[str, str]:
     return {element.id: element.digest + element.held for element in walk.elements.values()}
 
 
-def is_constructor(function: FunctionType) -> bool:
-    return function.__name__ in ("__init__", "__post_init__")
-
-
 def _counts(element: Element, names: set[str]) -> bool:
     """A loader does not depend on the methods of its own class that it never names."""
     return (
@@ -130,7 +125,7 @@ def _owner_digest(slot: Slot, hasher: Hasher) -> dict[str, str]:
 
 def _assigns(element: Element, slot: Slot) -> bool:
     found = references(element.subject.__code__)
-    return not is_constructor(element.subject) and slot.key in found.stored | found.strings
+    return not members.is_constructor(element.subject) and slot.key in found.stored | found.strings
 
 
 def _takes_arguments(element: Element) -> bool:

@@ -11,7 +11,7 @@ import re
 from collections.abc import Container
 from contextlib import suppress
 from enum import Enum
-from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, SimpleNamespace
+from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, ModuleType, SimpleNamespace
 from typing import Any
 
 from dscache.code import origin
@@ -69,7 +69,12 @@ def patches(cls: Any) -> list[tuple[type, str, FunctionType]]:
     """The user's functions that have been put into a library's class."""
     bases = cls.__mro__[:-1] if issubclass(type(cls), type) else ()
     functions = [(base, name, it) for base in bases for name, it in vars(base).items() if type(it) is FunctionType]
-    return [found for found in functions if origin.is_user_function(found[2])]
+    return [found for found in functions if origin.is_user_function(found[2]) and not _is_attrs_hash(found[2])]
+
+
+def _is_attrs_hash(function: FunctionType) -> bool:
+    """attrs writes a number into it that differs in each process."""
+    return function.__name__ == "__hash__" and function.__code__.co_filename.startswith("<attrs")
 
 
 def is_patch(value: Any, module: str, name: str) -> bool:
@@ -78,10 +83,12 @@ def is_patch(value: Any, module: str, name: str) -> bool:
         return getattr(value.func, "__name__", "") == name or is_users(value.func)
     if type(value) is FunctionType:
         return is_users(value)
-    is_own_class = (
-        issubclass(type(value), type) and origin.module_of(value).partition(".")[0] == module.partition(".")[0]
-    )
-    return is_own_class and bool(patches(value))
+    return issubclass(type(value), type) and belongs_to(value, module) and bool(patches(value))
+
+
+def belongs_to(cls: type, module: str) -> bool:
+    """Whether a class comes from the same library as a module."""
+    return origin.module_of(cls).partition(".")[0] == module.partition(".")[0]
 
 
 def registered(cls: type) -> list[type]:
@@ -196,3 +203,19 @@ def _own(value: Any) -> Container[str]:
     with suppress(AttributeError):
         return object.__getattribute__(value, "__dict__")  # type: ignore[no-any-return]
     return ()
+
+
+def is_constructor(function: FunctionType) -> bool:
+    return function.__name__ in ("__init__", "__post_init__")
+
+
+def value_at(slot: Slot, steps: tuple[Access, ...]) -> Any:
+    """What the steps lead to, if taking them runs no code."""
+    value = slot.get()
+    for step in steps:
+        is_module = type(value) is ModuleType and origin.is_user_module(value)
+        inner = Slot(vars(value), step.key) if is_module else narrow(value, step)
+        if inner is None:
+            return Absent
+        value = inner.get()
+    return value

@@ -6,6 +6,7 @@ They count in a key where they differ from the default and the library is reache
 from __future__ import annotations
 
 import importlib
+import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -27,6 +28,7 @@ class Setting:
     counts_with: tuple[str, ...] = ()  # The libraries whose results it changes. With none, it only travels.
     setters: tuple[str, ...] = ()  # A function that calls one of these decides the options that it names.
     is_per_thread: bool = False
+    only_for: tuple[str, ...] = ()  # If any, it counts only for code that uses one of these names.
 
     def changed(self) -> dict[str, Any]:
         with suppress(AttributeError, KeyError, TypeError):  # Not loaded, or a version without it.
@@ -82,6 +84,15 @@ def _pandas_options(pandas: Any) -> dict[str, Any]:
     """Not through `get_option`, which warns of each that is deprecated."""
     config = pandas._config.config
     return {name: holder[key] for name in config._registered_options for holder, key in [config._get_root(name)]}
+
+
+def _set_time_zone(time: Any, name: str, zone: str | None) -> None:
+    if zone is None:
+        del os.environ[name]
+    else:
+        os.environ[name] = zone
+    if hasattr(time, "tzset"):
+        time.tzset()
 
 
 def _locale(locale: Any) -> dict[str, str]:
@@ -158,6 +169,15 @@ SETTINGS = (
         lambda _: dict.fromkeys(_LOCALE, "C"),
         ("calendar", "datetime", "locale", "time"),
         ("setlocale",),
+    ),
+    Setting(
+        "time zone",
+        "time",
+        lambda _: {"TZ": os.environ.get("TZ")},
+        _set_time_zone,
+        lambda _: {"TZ": None},
+        ("datetime", "time"),
+        only_for=("astimezone", "ctime", "fromtimestamp", "localtime", "mktime", "timestamp"),
     ),
     _option("first day of the week", "calendar", "firstweekday", "setfirstweekday", 0, "calendar"),
     _option("csv field limit", "csv", "field_size_limit", "field_size_limit", 1 << 17, "csv"),

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import partial
 from types import FunctionType
 from typing import Any
 
@@ -42,23 +41,13 @@ def _without_arguments(function: FunctionType, walk: Walk) -> Iterator[Scope]:
     code = function.__code__
     cells = {name: Slot(cell, name).get() for name, cell in zip(code.co_freevars, function.__closure__ or ())}
     scope = {name: it for name, it in function.__globals__.items() if name not in code.co_varnames + code.co_cellvars}
-    scope |= cells | _keywords(function, walk)
+    scope |= cells | (walk.keywords if function is walk.step else {})
     if code.co_varnames[:1] != ("self",):
         yield scope
         return
     for owner in {id(it): it for it in (*walk.hasher.hashed(), *walk.receivers)}.values():
         if any(vars(base).get(code.co_name) is function for base in type(owner).__mro__):
             yield scope | {"self": owner}
-
-
-def _keywords(function: FunctionType, walk: Walk) -> dict[str, Any]:
-    """What the step's own function is given beside the row."""
-    step = next(iter(walk.elements.values())).subject
-    given = dict(step.keywords) if type(step) is partial else {}
-    if function is not (step.func if type(step) is partial else step):
-        return {}
-    options = (it.subject for it in walk.elements.values() if it.label in ("option fn_kwargs", "option gen_kwargs"))
-    return given | (next(options, None) or {})
 
 
 def handed_over(function: FunctionType, walk: Walk) -> Scope:

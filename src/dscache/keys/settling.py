@@ -16,7 +16,7 @@ from types import FunctionType
 from typing import Any
 
 from dscache.code import origin
-from dscache.keys import adapters, breakdown, lazy, trees
+from dscache.keys import adapters, breakdown, lazy, members, trees
 from dscache.keys.graph import Element
 from dscache.keys.scopes import evaluate, handed_over, only_reads, scopes_of
 from dscache.keys.slots import Absent, Assignments, as_assigned
@@ -65,7 +65,7 @@ def may_settle(state: str, walk: Walk) -> bool:
 def _setups(walk: Walk) -> Iterator[Setup]:
     """Those that come before every other use of their object."""
     definitions = {it: tree for it in lazy.sources_in(walk) if (tree := trees.definition(it.subject))}
-    running = {element: tree for element, tree in definitions.items() if not lazy.is_constructor(element.subject)}
+    running = {element: tree for element, tree in definitions.items() if not members.is_constructor(element.subject)}
     fed = None
     for element, tree in running.items():
         used: set[str] = set()

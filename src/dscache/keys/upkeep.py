@@ -16,6 +16,9 @@ from dscache.keys.breakdown import Breakdown
 from dscache.keys.slots import Absent
 
 _TIMING = re.compile(r"(^|_)(fit|refit|score|train|training|elapsed)_(time|seconds)_?$|^lifecycle_events$")
+_COUNT = re.compile(r"^_*(calls|(call|request)_count|(num|total)_(calls|requests))$|__(hits|misses)$")
+_MEMO = re.compile(r"^_(.*_)?(cached?|memo)(_|$)")
+_LATEST = re.compile(r"^_*last_(call|error|request|response|used)|__first_loop$")
 _DERIVED = re.compile(r"cache|compiled|index|lookup|pattern|regex|scanner|table|trie")
 # Code that uses such a name may bring in what the object does not hold, or add to what was built.
 _BRINGS_IN = re.compile(r"open|read|load|fetch|request|file|path|environ|rand|rng|seed|iter$|time", re.IGNORECASE)
@@ -28,7 +31,7 @@ def tidiers_for(cls: type) -> list[Tidier]:
     if all(origin.is_standard(origin.module_of(base)) for base in libraries):
         return []
     if not origin.is_user_class(cls):
-        return [*adapters.find_tidiers(cls), _timings, _built_tables, _character_classes, _client]
+        return [*adapters.find_tidiers(cls), _records, _built_tables, _character_classes, _client]
     is_client = any(clients.is_client(base, {}) for base in libraries)
     return [*adapters.find_tidiers(cls), _client] if is_client else adapters.find_tidiers(cls)
 
@@ -36,14 +39,16 @@ def tidiers_for(cls: type) -> list[Tidier]:
 def as_set_up(value: Any, broken: Breakdown, tidiers: Sequence[Tidier], mentions: Callable[[str], bool]) -> Breakdown:
     """`broken` without the traces of use. An attribute that the user's code names counts as it is."""
     state = {label[1:]: part for label, part in broken.children if label}
-    tidied: dict[str, Any] = {}
+    tidied, revision = {}, broken.revision
     for tidier in tidiers:
-        if found := tidier(value, state):
-            tidied |= found
-            broken = broken._replace(revision=revisions.CLIENT if tidier is _client else revisions.SETUP)
-    kept = {name for name, part in tidied.items() if not isinstance(part, Breakdown) and mentions(name)}
-    replaced = {f".{name}": part for name, part in tidied.items() if name not in kept}
-    return broken._replace(children=[(label, replaced.get(label, part)) for label, part in broken.children])
+        for name, part in tidier(value, state).items():
+            is_named = not isinstance(part, Breakdown) and mentions(name)
+            is_replaced, is_added = name in state and not is_named, name not in state and is_named
+            if is_replaced or is_added:
+                tidied[f".{name}"] = part
+                revision = revisions.CLIENT if tidier is _client else revisions.SETUP
+    children = [(label, tidied.pop(label, part)) for label, part in broken.children]
+    return broken._replace(children=[*children, *tidied.items()], revision=revision)
 
 
 def _client(value: Any, state: dict[str, Any]) -> dict[str, Any]:
@@ -53,8 +58,12 @@ def _client(value: Any, state: dict[str, Any]) -> dict[str, Any]:
     return clients.tidy(state) if clients.is_client(type(value), state) else {}
 
 
-def _timings(_: Any, state: dict[str, Any]) -> dict[str, Any]:
-    return dict.fromkeys(filter(_TIMING.search, state), Absent)
+def _records(_: Any, state: dict[str, Any]) -> dict[str, Any]:
+    """What an object notes about its own work, known by the names that libraries give it."""
+    counts = {name: 0 for name, it in state.items() if type(it) is int and it and _COUNT.search(name)}
+    memos: dict[str, Any] = {name: {} for name, it in state.items() if type(it) is dict and it and _MEMO.search(name)}
+    latest = {name: None for name, it in state.items() if it is not None and _LATEST.search(name)}
+    return dict.fromkeys(filter(_TIMING.search, state), Absent) | counts | memos | latest
 
 
 def _character_classes(_: Any, state: dict[str, Any]) -> dict[str, Any]:

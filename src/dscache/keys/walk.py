@@ -38,6 +38,8 @@ class Walk(Graph):
         self.strings: set[str] = set()
         self.modules: set[str] = set()
         self.code_elements: list[Element] = []
+        self.step: Any = None  # The step's function, and what it is given beside the row.
+        self.keywords: dict[str, Any] = {}
         self.is_finished = False
         self.library_modules: set[str] = set()  # Those from which code takes a name.
         self._passed_names: set[str] = set()
@@ -48,6 +50,13 @@ class Walk(Graph):
 
     def start(self, kind: str, name: str, label: str, value: Any) -> None:
         """The step may be a method or an object that is called, which is followed as `name.method` would be."""
+        if label == STEP and self.root:
+            self.step, self.keywords = (value.func, dict(value.keywords)) if type(value) is partial else (value, {})
+            if self.keywords and (read := self._as_read(self.step, value.keywords)) is not value.keywords:
+                value = partial(self.step, *value.args, **read)
+        elif name.endswith("_kwargs") and type(value) is dict:
+            self.keywords |= value
+            value = self._as_read(self.step, value)
         is_bound = type(value) is MethodType and type(value.__func__) is FunctionType
         owner, step = (value.__self__, Access(value.__name__)) if is_bound else (value, Access("__call__"))
         method = self._method(owner, step) if label == STEP and self.root else None  # A fingerprint takes it whole.
@@ -56,10 +65,19 @@ class Walk(Graph):
         else:
             self.add_value(kind, name, label, "", value)
 
+    def _as_read(self, function: Any, keywords: dict[str, Any]) -> dict[str, Any]:
+        """Arguments, with each config cut down to what the function reads. The same dict if there is none."""
+        read = {
+            name: found
+            for name, value in keywords.items()
+            if not self.hasher.is_custom(value) and (found := configs.as_read(function, name, value, self.seen_as))
+        }
+        return keywords | read if read else keywords
+
     @property
     def receivers(self) -> list[Any]:
         """The objects whose methods were followed in place of hashing them."""
-        return [_value_at(slot, path) for slot, _, path in self._owners]
+        return [members.value_at(slot, path) for slot, _, path in self._owners]
 
     def extend(self, kind: str, name: str, label: str, value: Any, revision: str) -> Element:
         """Add a value that a rule counts though no code names it, with all that it reaches."""
@@ -129,10 +147,11 @@ class Walk(Graph):
         source, found = source_of(function.__code__), references(function.__code__)
         element.digest = source.digest
         self.names |= found.names
+        self.named.update(() if members.is_constructor(function) else found.names)
         self.stored |= found.stored
         self.strings |= found.strings
         self._passed_names |= found.names if source.passed is None else source.passed
-        if defaults := _defaults(function):
+        if defaults := [(f".{name}", it) for name, it in self._as_read(function, _defaults(function)).items()]:
             self.add_value("function", element.name, element.label + " defaults", "", Breakdown("defaults", defaults))
         for name in sorted(vars(function).keys() - {*WRAPPER_ASSIGNMENTS}):
             self._part_of(element, f".{name}", Slot(function, name))
@@ -172,7 +191,7 @@ class Walk(Graph):
     def _taken_by(self, function: Any, root: str, slot: Slot, name: str, path: Steps, steps: Steps) -> str:
         """Follow what a function takes from `root`, which is at `path` from a slot. Of a config, only what is read."""
         whole, namespace = path + steps, function.__globals__
-        config = _value_at(slot, whole)
+        config = members.value_at(slot, whole)
         uses = (
             configs.uses_beyond(function, root, steps)
             if configs.may_be_config(config, f"{slot.key}{''.join(map(str, whole))}")
@@ -330,25 +349,13 @@ class Walk(Graph):
 _NAMES = {"__name__", "__qualname__", "__module__"}
 
 
-def _value_at(slot: Slot, steps: Steps) -> Any:
-    """What the steps lead to, if taking them runs no code."""
-    value = slot.get()
-    for step in steps:
-        is_module = type(value) is ModuleType and origin.is_user_module(value)
-        inner = Slot(vars(value), step.key) if is_module else members.narrow(value, step)
-        if inner is None:
-            return Absent
-        value = inner.get()
-    return value
-
-
 def _module_of(value: Any) -> str | None:
     if isinstance(value, ModuleType):
         return value.__name__
     return value.__globals__.get("__name__") if type(value) is FunctionType else value.__module__
 
 
-def _defaults(function: FunctionType) -> list[tuple[str, Any]]:
+def _defaults(function: FunctionType) -> dict[str, Any]:
     code = function.__code__
     named = dict(zip(code.co_varnames[: code.co_argcount][::-1], (function.__defaults__ or ())[::-1]))
-    return [(f".{name}", value) for name, value in (named | (function.__kwdefaults__ or {})).items()]
+    return named | (function.__kwdefaults__ or {})

@@ -194,7 +194,7 @@ class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
                 is_set = is_setting or members.is_users(value) or members.patches(value)
                 if is_set or type(value) is ModuleType:
                     yield module, key, value
-                yield from ((module, *patch) for patch in surroundings.patches_in(module.__name__))
+                yield from surroundings.patches_in(module.__name__)
             elif key == "__dict__":
                 yield from self._whole(vars(module))
             else:

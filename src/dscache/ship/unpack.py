@@ -130,7 +130,7 @@ def bind(_: Any, bindings: list[tuple[ModuleType, str | None, Any]]) -> None:
         elif module is builtins:
             vars(builtins).setdefault(name, value)
             _arrival.get().builtins[name] = value
-        elif module in modules.copies or _arrival.get().is_remote:
+        elif _arrival.get().is_remote or module in modules.copies:
             setattr(module, name, value)
 
 

@@ -10,7 +10,8 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import parse_qsl
 
-from dscache.keys.adapters.registry import adapts, inert, made_of, names_of
+from dscache.keys import revisions
+from dscache.keys.adapters.registry import INERT, adapts, inert, made_of, names_of
 from dscache.keys.breakdown import Breakdown, attributes
 from dscache.keys.slots import Absent
 
@@ -25,7 +26,7 @@ _USUAL_HEADERS = {"accept-encoding", "connection", "user-agent"}
 _STOCK_TRANSPORTS = {"NoneType", "HTTPAdapter", "HTTPTransport", "AsyncHTTPTransport"}
 
 inert(
-    """urllib3.PoolManager httpcore.ConnectionPool httpcore.AsyncConnectionPool httpcore2.ConnectionPool
+    """httpcore.ConnectionPool httpcore.AsyncConnectionPool httpcore2.ConnectionPool
     httpcore2.AsyncConnectionPool"""
 )
 
@@ -36,7 +37,11 @@ def is_client(cls: type, state: Mapping[str, Any]) -> bool:
 
 def tidy(state: Mapping[str, Any]) -> dict[str, Any]:
     """What each attribute of a client counts as, where that is not itself."""
-    counted = {name: _counted(name.strip("_").lower(), value) for name, value in state.items()}
+    has_address = any(name.endswith("base_url") and value for name, value in state.items())
+    counted = {
+        name: _carrier(attributes(value), has_address) if _is_httpx(value) else _counted(name.strip("_").lower(), value)
+        for name, value in state.items()
+    }
     return {name: value for name, value in counted.items() if value is not state[name]}
 
 
@@ -49,8 +54,6 @@ def _counted(name: str, value: Any) -> Any:
         return {prefix: transport for prefix, transport in value.items() if not _is_stock(transport)}
     if name.endswith(("url", "endpoint")) and (type(value) is str or type(value).__name__ == "URL"):
         return _address(str(value))
-    if _is_httpx(value):
-        return _carrier(attributes(value))
     return value
 
 
@@ -76,14 +79,21 @@ def _is_httpx(value: Any) -> bool:
     return any(name.startswith("httpx") and name.endswith(".BaseClient") for name in names_of(type(value)))
 
 
-def _carrier(state: dict[str, Any]) -> Breakdown:
+def _carrier(state: dict[str, Any], is_given_addresses: bool) -> Breakdown:
     """An HTTP client inside an API client. Handing in one of your own, for the sake of its pool, changes nothing."""
     counted = state | tidy(state)
     headers = [pair for pair in _asked(state["_headers"]) if pair[0] not in _USUAL_HEADERS]
-    parts = (counted.get(name) for name in ("_base_url", "_params", "_transport", "_mounts", "_event_hooks"))
-    return made_of("carrier", headers, *parts)
+    parts = (counted.get(name) for name in ("_params", "_transport", "_mounts", "_event_hooks"))
+    return made_of("carrier", None if is_given_addresses else counted["_base_url"], headers, *parts)
+
+
+@adapts("urllib3.PoolManager")
+def _pool(pool: Any) -> Breakdown:
+    headers = _asked(pool.headers)
+    return made_of("pool", headers)._replace(revision=revisions.CLIENT) if headers else INERT
 
 
 @adapts("botocore.BaseClient")
 def _aws(client: Any) -> Breakdown:
-    return made_of("aws", client.meta.service_model.service_name, client.meta.region_name, client.meta.endpoint_url)
+    place = client.meta.service_model.service_name, client.meta.region_name, client.meta.endpoint_url
+    return made_of("aws", *place)._replace(revision=revisions.CLIENT)

@@ -9,6 +9,7 @@ from dscache.keys.breakdown import Breakdown, Kind, attributes
 
 Adapter = Callable[[Any], Breakdown]
 # Given an object and its attributes, what some of those count as: what they were before any use, or `Absent`.
+# A name that is not among them is added, for code that names it.
 Tidier = Callable[[Any, dict[str, Any]], dict[str, Any]]
 INERT = Breakdown("inert")
 BLOCK_BYTES = 1 << 22  # Large data is copied for hashing this much at a time.

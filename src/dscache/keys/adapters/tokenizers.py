@@ -9,7 +9,6 @@ from typing import Any
 
 from dscache.keys.adapters.registry import adapts, made_of, register, tidies, without
 from dscache.keys.breakdown import Breakdown, attributes
-from dscache.keys.slots import Absent
 
 register(
     {
@@ -43,16 +42,15 @@ def _wrapped_tokenizer(tokenizer: Any) -> Breakdown:
     sources = [
         name for name in attributes(tokenizer) if name.endswith("_file") or name.startswith(("_vocab", "_merges"))
     ]
-    limits = (
-        {"backend_tokenizer": (backend.truncation, backend.padding)} if backend.truncation or backend.padding else {}
-    )
-    return without(tokenizer, *volatile, *sources, _tokenizer=_vocabulary(backend), **limits)
+    return without(tokenizer, *volatile, *sources, _tokenizer=_vocabulary(backend))
 
 
 @tidies("transformers.PreTrainedTokenizerBase")
 def _unused_tokenizer(tokenizer: Any, state: dict[str, Any]) -> dict[str, Any]:
     """Each call sets the backend's truncation and padding afresh, so they count only if code names the backend."""
-    return _folder(tokenizer, state) | dict.fromkeys(state.keys() & {"backend_tokenizer"}, Absent)
+    backend = attributes(tokenizer).get("_tokenizer")
+    limits = getattr(backend, "truncation", None), getattr(backend, "padding", None)
+    return _folder(tokenizer, state) | ({"backend_tokenizer": limits} if any(limits) else {})
 
 
 @tidies(

@@ -9,6 +9,7 @@ from typing import Any
 from dscache.keys import revisions
 from dscache.keys.adapters.registry import adapts, fields, inert, made_of, register, tidies, without
 from dscache.keys.breakdown import Breakdown
+from dscache.keys.slots import Absent
 
 inert(
     """loguru.Logger tqdm.tqdm rich.Console rich.Progress filelock.BaseFileLock ipykernel.OutStream
@@ -45,7 +46,25 @@ def _attempts(_: Any, state: dict[str, Any]) -> dict[str, Any]:
     return {"_local": threading.local()} if getattr(state.get("_local"), "__dict__", None) else {}
 
 
-@tidies("sklearn.BaseSearchCV")
-def _scores(_: Any, state: dict[str, Any]) -> dict[str, Any]:
-    results = state.get("cv_results_")
-    return {"cv_results_": {name: results[name] for name in results if not name.endswith("_time")}} if results else {}
+@tidies("pydantic.Decorator")
+def _validator(_: Any, state: dict[str, Any]) -> dict[str, Any]:
+    return {"cls_ref": Absent}  # It holds the address of the class.
+
+
+@adapts("joblib.MemorizedFunc")
+def _memorized(cached: Any) -> Breakdown:
+    return made_of("memorized", cached.func, cached.ignore)._replace(revision=revisions.SETUP)
+
+
+@adapts("rpds.HashTrieMap")
+def _unordered_map(mapping: Any) -> Breakdown:
+    """jsonschema keeps its references in these, whose order differs in each process."""
+    return made_of("map", sorted(mapping.items(), key=lambda pair: repr(pair[0])))._replace(revision=revisions.SETUP)
+
+
+@adapts("pydantic.ValidateCallWrapper")
+def _validated(wrapper: Any) -> Breakdown:
+    """Not by the namespace that it keeps for resolving names, which holds all of a module."""
+    function, config = wrapper.function, getattr(getattr(wrapper, "config_wrapper", None), "config_dict", None)
+    parts = function, getattr(function, "__annotations__", None), config, getattr(wrapper, "validate_return", None)
+    return made_of("validated", *parts)._replace(revision=revisions.SETUP)
