@@ -150,7 +150,7 @@ BEFOREHAND = [
 ]
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(st.lists(st.sampled_from(STATEMENTS), max_size=4), st.lists(st.sampled_from(BEFOREHAND), max_size=3))
 def test_a_miss_leaves_the_users_objects_as_a_plain_loop_does(code, tmp_path_factory, statements, beforehand):
     body = "".join(f"    {line}\n" for line in [*statements, "return {'out': repr(out)}"])

@@ -6,6 +6,7 @@ state that the system's entropy does not. So the seed counts, and not how much h
 
 from __future__ import annotations
 
+import re
 import sys
 from collections.abc import Iterable
 from functools import cache
@@ -15,10 +16,12 @@ from dscache.keys import trees
 Seed = int | None
 _WORDS, _LAG, _MASK, _TOP = 624, 397, 0xFFFFFFFF, 0x80000000  # These and the factors below define the generator.
 _LONGEST_SEED = 48  # In words. A string gives 16, and one more for every 4 bytes.
-_FEW_BLOCKS, _MANY_BLOCKS = 8, 4096  # How far back to look: further if the user's code speaks of a seed.
+_LONGEST_NUMBER = 4
+_FEW_BLOCKS, _MANY_BLOCKS = 8, 1024  # How far back to look: further if the user's code sets a seed.
+_SEEDING = re.compile(r"(?<!manual_)seed\w*\([^)]")
 _known: dict[tuple[int, ...], Seed] = {}  # By the start of a block that was drawn under it.
 _adopted: dict[str, Seed] = {}  # In a worker, those of the process that sent the work.
-_asked: set[str] = set()
+_latest: dict[str, Seed] = {}  # As the last key counted them.
 
 
 def generator_of(use: str) -> str:
@@ -27,9 +30,11 @@ def generator_of(use: str) -> str:
 
 
 def seed_of(generator: str) -> Seed:
-    _asked.add(generator)
-    if generator in _adopted:
-        return _adopted[generator]
+    _latest[generator] = _adopted[generator] if generator in _adopted else _find(generator)
+    return _latest[generator]
+
+
+def _find(generator: str) -> Seed:
     if generator == "torch":
         seed = sys.modules["torch"].initial_seed() if "torch" in sys.modules else None
         return seed if seed is not None and seed <= _MASK else None  # Its own has 64 bits.
@@ -40,7 +45,7 @@ def seed_of(generator: str) -> Seed:
 
 
 def in_use() -> dict[str, Seed]:
-    return {generator: seed_of(generator) for generator in sorted(_asked)}
+    return dict(_latest)
 
 
 def adopt(seeds: dict[str, Seed]) -> None:
@@ -74,9 +79,9 @@ def _search(block: list[int]) -> Seed:
     for back in range(_MANY_BLOCKS):
         if _start(block) in _known:
             return _known[_start(block)]
-        if (seed := _given(block)) is not None:
+        if (seed := _given(block, _LONGEST_SEED if back <= _FEW_BLOCKS else _LONGEST_NUMBER)) is not None:
             return seed
-        if back == _FEW_BLOCKS and not any("seed" in text for text in trees.user_texts()):
+        if back == _FEW_BLOCKS and not any(map(_SEEDING.search, trees.user_texts())):
             break
         _rewind(block)
     return None
@@ -97,16 +102,16 @@ def _mixed(word: int, factor: int) -> int:
     return ((word ^ word >> 30) * factor) & _MASK
 
 
-def _given(block: list[int]) -> Seed:
+def _given(block: list[int], longest: int = _LONGEST_SEED) -> Seed:
     """The seed, if this is the first block after one."""
     if all(block[at] == (_mixed(block[at - 1], 1812433253) + at) & _MASK for at in (2, 3)):  # A single word.
         word = ((block[1] - 1) * pow(1812433253, -1, _MASK + 1)) & _MASK
         return word ^ word >> 30
     # A list of words is mixed into a fixed block in two passes, each word with its place added, over and over.
-    places = range(3, 3 * _LONGEST_SEED)
+    places = range(3, longest + 7)
     first = {at: ((block[at] + at) & _MASK) ^ _mixed(block[at - 1], 1566083941) for at in places}
     added = {at - 1: (first[at] - (_fixed(at) ^ _mixed(first[at - 1], 1664525))) & _MASK for at in places[1:]}
-    for length in range(1, _LONGEST_SEED):
+    for length in range(1, longest + 1):
         if added[3] == added[3 + length] and added[4] == added[4 + length]:
             words = {at % length: (added[at] - at % length) & _MASK for at in range(3, 3 + length)}
             return sum(word << 32 * place for place, word in words.items())
