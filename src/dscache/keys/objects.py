@@ -119,7 +119,7 @@ def _librarys(
     context: Context, kind: Kind, cached: frozenset[str], tidiers: Sequence[adapters.Tidier], value: Any
 ) -> Breakdown:
     if kind is Kind.FIRM and adapters.global_generator(value):
-        context.note("random", origin.module_of(type(value)))
+        context.note("random", value)
         return Breakdown("random", [("", type(value))])
     state, rest = breakdown.reduced(value)
     kept = (name for name in sorted(state) if name not in cached and not breakdown.is_library_cache(name, state[name]))

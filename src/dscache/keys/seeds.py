@@ -24,11 +24,6 @@ _adopted: dict[str, Seed] = {}  # In a worker, those of the process that sent th
 _latest: dict[str, Seed] = {}  # As the last key counted them.
 
 
-def generator_of(use: str) -> str:
-    """The library of a use such as `numpy.random.rand`."""
-    return use.partition(".")[0]
-
-
 def seed_of(generator: str) -> Seed:
     _latest[generator] = _adopted[generator] if generator in _adopted else _find(generator)
     return _latest[generator]

@@ -9,7 +9,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from dscache.code import origin
-from dscache.keys import lazy, members, process, revisions, seeds
+from dscache.keys import adapters, lazy, members, process, revisions, seeds
 from dscache.keys.seeds import Seed
 from dscache.keys.walk import Walk
 
@@ -124,9 +124,17 @@ def _add_seeds(walk: Walk) -> list[tuple[str, Seed]]:
     }
     if called & _SEEDS_ITSELF:
         return []
-    generators = sorted({seeds.generator_of(use) for use in walk.noted["random"] if type(use) is str})
+    generators = sorted({_generator_of(use, walk) for use in walk.noted["random"]} - {""})
     found = [(generator, seeds.seed_of(generator)) for generator in generators]
     for generator, seed in found:
         if seed is not None and not walk.ignored.matches(f"{generator}.seed"):
             walk.extend("value", f"{generator}.seed", f"seed of {generator}", seed, revisions.SEED)
     return found
+
+
+def _generator_of(use: Any, walk: Walk) -> str:
+    """A use is a dotted name, or a generator that a value holds. That one counts only if code names a way to draw."""
+    if type(use) is str:
+        return use.partition(".")[0]
+    is_drawn_from = "rvs" in walk.names or not walk.names.isdisjoint(name for name in dir(use) if name[0] != "_")
+    return adapters.global_generator(use).partition(":")[0].partition(".")[0] if is_drawn_from else ""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import gc
 import io
@@ -34,6 +35,8 @@ def reduce(obj: Any) -> Any:
         return unpack.make_cache, (obj.__wrapped__, obj.cache_parameters(), (id(obj), None) in HELD)
     if cls is functools.cached_property:
         return cls, (obj.func,), {"attrname": obj.attrname}
+    if obj is dataclasses.MISSING:
+        return getattr, (dataclasses, "MISSING")
     if obj is os.environ:
         return getattr, (os, "environ")
     if cls.__module__ == "_thread" and cls.__name__ in _LOCKS:
