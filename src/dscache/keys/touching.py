@@ -26,7 +26,7 @@ def may_have_changed(getter: Getter, walk: Walk) -> bool:
     reached = {function.__code__.co_name for function in functions}
     texts = _texts_with_access(getter, [function.__globals__ for function in functions])
     parsed = [tree for text in texts if any(name in text for name in names) for tree in trees.parse_all(text)]
-    return any(_is_taken(tree, names, reached, getter.is_property) for tree in parsed)
+    return any(_is_taken(tree, names, reached, getter) for tree in parsed)
 
 
 def _texts_with_access(getter: Getter, namespaces: list[dict[str, Any]]) -> list[str]:
@@ -76,19 +76,30 @@ def _with_result(node: ast.AST, parent_of: dict[ast.AST, ast.AST]) -> ast.AST:
     return trees.with_accesses(parent if isinstance(parent, ast.Call) and parent.func is node else node, parent_of)
 
 
-def _is_taken(tree: ast.AST, names: set[str], reached: set[str], is_property: bool) -> bool:
+def _is_taken(tree: ast.AST, names: set[str], reached: set[str], getter: Getter) -> bool:
     parent_of, pending = trees.parents(tree), [tree]
     for node in pending:
         is_reached = isinstance(node, trees.Definition) and getattr(node, "name", "<lambda>") in reached
         pending += () if is_reached else ast.iter_child_nodes(node)
         if isinstance(node, ast.alias) and node.name in names and node.asname:
             return True
-        if is_property and isinstance(node, ast.Constant) and node.value in names:  # As in `setattr`.
+        if getter.is_property and _is_anothers(node, parent_of, type(getter.place.owner)):
+            continue
+        if getter.is_property and isinstance(node, ast.Constant) and node.value in names:  # As in `setattr`.
             return True
         is_defined = isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)
         if trees.last_name(node) in names and not is_defined and not _is_only_seen(node, parent_of):
             return True
     return False
+
+
+def _is_anothers(node: ast.AST, parent_of: dict[ast.AST, ast.AST], cls: type) -> bool:
+    """Whether this is `self.name` in a class that has nothing to do with `cls`."""
+    if not isinstance(node, ast.Attribute) or trees.last_name(node.value) != "self":
+        return False
+    while node in parent_of and not isinstance(node, ast.ClassDef):
+        node = parent_of[node]
+    return isinstance(node, ast.ClassDef) and node.name not in {base.__name__ for base in cls.__mro__}
 
 
 def _is_only_seen(node: ast.AST, parent_of: dict[ast.AST, ast.AST]) -> bool:
