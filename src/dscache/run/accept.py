@@ -11,11 +11,10 @@ from dscache.errors import DscacheError
 from dscache.files import digest_json
 from dscache.plan import Plan, match
 from dscache.report import duration, plural
-from dscache.run.batch_rows import as_rows, stored_batch_size
+from dscache.run.batch_rows import in_rows, stored_batch_size
 from dscache.run.context import Context
-from dscache.run.late_rows import with_late_rows
 from dscache.run.recheck import recheck, spread_rows
-from dscache.run.remote import earlier_chunks
+from dscache.run.remote import Form, earlier_chunks
 from dscache.sources.spans import Spans
 from dscache.step import MapStep
 from dscache.store import refreshes
@@ -44,19 +43,21 @@ class Earlier:
 
 
 def _earlier(context: Context, key: str, *, to_use: bool = False) -> Earlier | None:
-    chunks = earlier_chunks(context, key, to_use=to_use)
     version, step, today = context.exchange.known(key), context.step, context.capture.recipe
-    if not chunks or version.state() or not (stored := version.recipe()):
+    if version.state() or not (stored := version.recipe()):
         return None
     recipe = keys.Recipe.from_json(stored)
     before, now = _option_names(recipe), _option_names(today)
     is_another_kind = any((kind in before) != (kind in now) for kind in ("filter", "generator"))
     if is_another_kind or ("batched" in before and "batched" not in now):
         return None
+    form: Form = list
     if isinstance(step, MapStep) and step.per_row and (size := stored_batch_size(recipe)) is not None:
-        chunks = as_rows(step, with_late_rows(step, chunks, size))
+        form = in_rows(step, size)
+    if not (chunks := earlier_chunks(context, key, to_use=to_use, form=form)):
+        return None
     change = "; ".join(change.headline for change in keys.compare(recipe, today)[:3])
-    return Earlier(version, token_of(key, today.key), change, chunks)
+    return Earlier(version, token_of(key, today.key), change, form(chunks))
 
 
 def _option_names(recipe: keys.Recipe) -> set[str]:

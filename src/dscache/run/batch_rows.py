@@ -11,7 +11,7 @@ from dscache.plan import Plan, match
 from dscache.report import duration, plural
 from dscache.run.context import Context
 from dscache.run.late_rows import with_late_rows, without_per_row
-from dscache.run.remote import earlier_chunks
+from dscache.run.remote import Form, earlier_chunks
 from dscache.run.stored import usable_chunks
 from dscache.sources.spans import Spans
 from dscache.step import MapStep
@@ -30,6 +30,11 @@ def as_rows(step: MapStep, chunks: list[Chunk]) -> list[Chunk]:
             return []
     kept = [chunk for chunk in chunks if chunk.batch_rows() is not None and _is_in_place(chunk, step.options.row_index)]
     return [chunk.with_facts({AS_ROWS: True}) for chunk in kept]
+
+
+def in_rows(step: MapStep, batch_size: int) -> Form:
+    """Turns chunks with batches of this size into ones that serve single rows."""
+    return lambda chunks: as_rows(step, with_late_rows(step, chunks, batch_size))
 
 
 def _is_in_place(chunk: Chunk, row_index: str | None) -> bool:
@@ -56,7 +61,7 @@ def from_batches(context: Context) -> list[Chunk]:
     chunks = []
     for size in sorted(sizes):
         key = without_per_row(step, size).describe().recipe.key
-        chunks += with_late_rows(step, earlier_chunks(context, key, to_use=True), size)
+        chunks += with_late_rows(step, earlier_chunks(context, key, to_use=True, form=in_rows(step, size)), size)
     return as_rows(step, chunks)
 
 

@@ -21,6 +21,7 @@ from dscache.run.context import Context
 from dscache.run.monitor import Monitor
 from dscache.run.planning import explain_plan, make_plan
 from dscache.run.reasons import Why
+from dscache.run.remote import chunks_for
 from dscache.run.trials import produced
 from dscache.run.verdicts import work_report
 from dscache.sources.spans import Spans
@@ -39,7 +40,7 @@ def try_some_rows(context: Context) -> Preview:
     whole = carry_over(context, make_plan(context))
     why = explain_plan(context, whole) if len(whole.missing) else Why()
     calls = _spread(step, step.options.preview)
-    stored = match(step, whole.chunks, Spans.of(calls))
+    stored = match(step, chunks_for(context, whole, Spans.of(calls)), Spans.of(calls))
     monitor = Monitor(context)
     plan, timed = _compute(context, monitor, stored)
     computed, failures = plan.rows - stored.rows, monitor.failures()

@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 
 from dscache.options import DRY_RUN
 from dscache.plan import Plan, match
 from dscache.report import plural, size
 from dscache.run.context import Context
 from dscache.run.stored import serving, usable_chunks
-from dscache.step import MapStep
+from dscache.sources.spans import Spans
 from dscache.store import chunks, refreshes
 from dscache.store.cache import Version
 from dscache.store.chunks import Chunk
-from dscache.store.format import AS_ROWS
 from dscache.store.remote import download, outline
 from dscache.store.remote.version import RemoteVersion
 
 ROUNDS = 4  # A chunk may vanish because its writer has merged it into another, which a new listing then shows.
+Form = Callable[[list[Chunk]], list[Chunk]]
 
 
 class StateLearnt(Exception):
@@ -52,15 +53,27 @@ def _is_refresh(context: Context) -> bool:
     return context.step.options.mode == "refresh"
 
 
-def earlier_chunks(context: Context, key: str, *, to_use: bool) -> list[Chunk]:
-    """Of another version. Those that are only looked at are outlines if the remote alone has that version."""
+def earlier_chunks(context: Context, key: str, *, to_use: bool, form: Form = list) -> list[Chunk]:
+    """Of another version. Those that are only looked at are outlines if the remote alone has that version.
+
+    `form` gives chunks as they would serve today's step, which decides the ones to download.
+    """
     version = context.version.cache.version(key)
     if to_use and not context.read_only:
-        _bring(context, version)
+        _bring(context, version, form=form)
     elif (to_use or not version.exists()) and (there := context.exchange.look(key)) and not there.is_stateful:
         with context.exchange.reading():
             return _offer(context, there, version)[0]
     return usable_chunks(context, version)
+
+
+def chunks_for(context: Context, forecast: Plan, calls: Spans) -> list[Chunk]:
+    """The chunks of a forecast that are here, after those for a few of its calls have been downloaded."""
+    here = [chunk for chunk in forecast.chunks if chunk.has_outputs]
+    if len(here) == len(forecast.chunks):
+        return here
+    _bring(context, context.version, calls)
+    return usable_chunks(context, context.version) + [it for it in here if it.folder != context.version.chunks]
 
 
 def begin_refresh(context: Context) -> None:
@@ -79,7 +92,9 @@ def _learn_state(context: Context, there: RemoteVersion) -> None:
         raise StateLearnt
 
 
-def _bring(context: Context, version: Version) -> tuple[Plan | None, list[Chunk]]:
+def _bring(
+    context: Context, version: Version, calls: Spans | None = None, form: Form = list
+) -> tuple[Plan | None, list[Chunk]]:
     """Download the chunks that the step can use, and return them. Or, for a forecast, only the plan with them."""
     exchange, arrived = context.exchange, list[Chunk]()
     with exchange.reading():
@@ -88,10 +103,10 @@ def _bring(context: Context, version: Version) -> tuple[Plan | None, list[Chunk]
             if not (there := exchange.look(version.key, again=attempt > 0)) or there.is_stateful:
                 break
             candidates, offered = _offer(context, there, version)
-            plan = _match(context, version, candidates) if offered else None
-            if _is_forecast(context, version, plan):
+            plan = match(context.step, form(candidates), calls) if offered else None
+            if calls is None and _is_forecast(context, version, plan):
                 return plan, []
-            used = {chunk.stem for chunk in plan.used_chunks()} if plan else set()
+            used = {chunk.path.stem for chunk in plan.used_chunks()} if plan else set()
             _download(context, there, version, offered, used, arrived)
             if len(exchange.lost) == lost_before:
                 break
@@ -123,18 +138,13 @@ def _offer(context: Context, there: RemoteVersion, version: Version) -> tuple[li
     return candidates, offered
 
 
-def _match(context: Context, version: Version, candidates: list[Chunk]) -> Plan:
-    if version != context.version and isinstance(context.step, MapStep) and context.step.per_row:
-        candidates = candidates + [it.with_facts({AS_ROWS: True}) for it in candidates if it.batch_rows() is not None]
-    return match(context.step, candidates)
-
-
 def _is_forecast(context: Context, version: Version, plan: Plan | None) -> bool:
-    """A step that may not compute has no use for a part of its rows."""
+    """A preview needs only a few of the rows, and a step that may not compute has no use for a part of them."""
     options = context.step.options
-    is_last_resort = version == context.version and not options.reuse_previous
-    would_stop = options.mode in ("cached-only", DRY_RUN) and plan is not None and len(plan.missing) > 0
-    return context.read_only or (would_stop and is_last_resort)
+    if context.read_only or version != context.version:
+        return context.read_only
+    is_incomplete = plan is not None and len(plan.missing) > 0 and not options.reuse_previous
+    return bool(options.preview and plan) or (options.mode in ("cached-only", DRY_RUN) and is_incomplete)
 
 
 def _download(

@@ -3,7 +3,6 @@
 import re
 import shutil
 import sys
-import time
 import uuid
 from contextlib import suppress
 
@@ -85,6 +84,16 @@ def test_a_forecast_counts_remote_rows_and_downloads_none(remote, machine):
     with pytest.raises(CacheMiss, match="3 of 8 rows"):
         second.draws(numbers(8), mode="cached-only")
     assert (second.chunks(), len(second.draws(numbers(5), mode="cached-only"))) == ([], 5)
+
+
+def test_a_preview_downloads_only_the_chunks_of_its_rows(remote, machine):
+    first, second = machine(), machine()
+    for count in (2, 4, 6):
+        draws = first.draws(numbers(count))
+    calls()
+    found = dscache.preview(numbers(6), sample, rows=1, **second.wake())
+    assert (found.result["draw"][:], calls(), len(second.chunks())) == ([draws[found.rows[0]]], 0, 1)
+    assert found.rows_left == 0
 
 
 def scaler(factor, unused=0):
@@ -314,7 +323,6 @@ def test_a_new_machine_gets_the_latest_refresh_of_each_row_or_else_its_first_res
 def doubled(batch):
     for _ in batch["n"]:
         called()
-    time.sleep(0.002)
     return {"x": [2 * n for n in batch["n"]]}
 
 
