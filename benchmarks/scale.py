@@ -1,7 +1,8 @@
 """How time and memory grow with rows, appends, steps, columns and files.
 
-    python benchmarks/scale.py               # 4 million rows, and the second table
+    python benchmarks/scale.py               # 5 million rows, and the second table
     python benchmarks/scale.py rows 100      # only the first table, on 100 million rows
+    python benchmarks/scale.py rows 100 map  # and only for one of its three steps
     python benchmarks/scale.py history 0.25  # only the second, at a quarter of its sizes
 
 Each figure of the first table comes from a process of its own, so that memory freed earlier hides nothing.
@@ -96,7 +97,7 @@ def show(label, figures, baseline, against="the first run"):
     print(f"| {' | '.join(cells)} |", flush=True)
 
 
-def rows_table(home, millions):
+def rows_table(home, millions, kinds):
     rows = int(millions * MILLION)
     grown = rows + rows // 100
     if (free := shutil.disk_usage(home).free) < (needed := DISK_BYTES_A_ROW * rows):
@@ -106,7 +107,7 @@ def rows_table(home, millions):
     write_files(home / "data", 0, rows, FILE_ROWS)
     write_files(home / "data", rows, grown, FILE_ROWS)
     print(f"| {rows:,} rows | Computed | Time | Ratio | Memory added |\n|---|---|---|---|---|")
-    for kind in STEPS:
+    for kind in kinds:
         first = in_process(home, kind, rows)
         show(f"{kind}: first run", first, first[0])
         show(f"{kind}: hit", in_process(home, kind, rows), first[0])
@@ -155,15 +156,19 @@ def appends(home, count):
 
 
 def chain(home, count):
-    def bump(row):
-        return {"label": row["label"] + 1}
+    def overwrite(row, step):
+        return {"label": row["label"] + step}
 
-    data, times = on_disk(corpus(100), home), []
-    for _ in range(count + 5):
-        started = time.perf_counter()
-        data = cached_map(data, bump)
-        times.append(time.perf_counter() - started)
-    compare(f"Step {count} of a chain, and step 10", min(times[count - 5 :]), min(times[5:15]))
+    def add(row, step):
+        return {f"column {step}": row["label"] + step}
+
+    for function, label in ((overwrite, "overwrites a column"), (add, "adds a column each time")):
+        data, times = on_disk(corpus(100), home), []
+        for step in range(count + 5):
+            started = time.perf_counter()
+            data = cached_map(data, function, fn_kwargs={"step": step}, name=f"step {step}")
+            times.append(time.perf_counter() - started)
+        compare(f"Step {count} of a chain that {label}, and step 10", min(times[count - 5 :]), min(times[5:15]))
 
 
 def columns(home, count):
@@ -198,10 +203,10 @@ def history_table(home, share):
         table(home, int(count * share))
 
 
-def main(table=None, size=None):
+def main(table=None, size=None, *kinds):
     with scratch() as home:
         if table != "history":
-            rows_table(Path(home), float(size or 4))
+            rows_table(Path(home), float(size or 5), kinds or STEPS)
         if table != "rows":
             history_table(Path(home), float(size or 1))
 

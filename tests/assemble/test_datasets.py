@@ -4,7 +4,7 @@ import pickle
 
 import pyarrow as pa
 import pytest
-from datasets import Dataset, concatenate_datasets
+from datasets import Array2D, Dataset, Features, concatenate_datasets, load_from_disk
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import numbers, on_disk, tiny_windows
@@ -18,14 +18,27 @@ def measure(row):
     return {"size": len(row["text"])}
 
 
-def test_select_columns_keeps_its_order_through_a_pickle_and_a_concatenation(tmp_path):
-    chosen = cached_map(on_disk(numbers(3), tmp_path), measure).select_columns(["size", "text"])
+@pytest.mark.parametrize("rows", [None, range(2), range(0)])
+def test_select_columns_keeps_its_order_through_a_pickle_and_a_concatenation(rows, tmp_path):
+    result = cached_map(on_disk(numbers(3), tmp_path), measure).remove_columns("n")
+    chosen = (result if rows is None else result.select(rows)).select_columns(["size", "text"])
+    assert b"dscache.tables" not in pickle.dumps(chosen)
     for found in (pickle.loads(pickle.dumps(chosen)), concatenate_datasets([chosen, chosen])):
-        assert found.column_names == ["size", "text"] and found[0] == {"size": 5, "text": "row 0"}
+        assert found.column_names == ["size", "text"] and found.to_list()[: len(chosen)] == chosen.to_list()
+
+
+def test_stock_clean_up_and_saving_know_that_a_result_needs_its_input(tmp_path):
+    numbers(3).save_to_disk(tmp_path / "data")
+    data = load_from_disk(tmp_path / "data").map(lambda row: {"twice": 2 * row["n"]})
+    result = cached_map(data, measure)
+    assert data.cache_files[0] in result.cache_files and result.cleanup_cache_files() == 0
+    with pytest.raises(PermissionError):
+        result.save_to_disk(tmp_path / "data")
 
 
 @pytest.mark.parametrize("kind", [pa.string_view(), pa.list_(pa.string_view()), pa.struct({"a": pa.string_view()})])
 def test_string_views_pass_a_shuffle_and_a_filter(kind):
+    pytest.importorskip("datasets", minversion="4.2")  # Earlier ones have no such feature.
     wrap = (lambda text: [text]) if pa.types.is_list(kind) else (lambda text: {"a": text}) if kind.num_fields else str
     data = Dataset(pa.table({"text": pa.array([wrap("x" * 5 * n) for n in range(6)], kind), "n": range(6)}))
     mixed = data.shuffle(seed=1)
@@ -40,6 +53,14 @@ def test_a_result_has_the_schema_that_datasets_would_give_it_and_features_of_its
     assert (
         one.features["text"] == other.features["text"] and one.info.features["text"] is not other.info.features["text"]
     )
+
+
+def test_arrays_that_lie_in_several_chunks_keep_their_type(tmp_path):
+    features = Features({"grid": Array2D((1, 2), "int32")})
+    data = concatenate_datasets([on_disk(Dataset.from_dict({"grid": [[[1, 2]]] * 2}, features), tmp_path)] * 3)
+    for view in (data, data.with_format("numpy"), data.select([5, 0, 3])):
+        result = cached_map(view, lambda row: {"last": int(row["grid"][0][1])})
+        assert result.features["grid"] == features["grid"] and result.to_list()[0] == {"grid": [[1, 2]], "last": 2}
 
 
 def test_a_chain_of_steps_piles_up_nothing(tmp_path):

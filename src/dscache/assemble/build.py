@@ -8,7 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 from datasets import Dataset, DatasetInfo, Split
-from datasets.table import ConcatenationTable, InMemoryTable, MemoryMappedTable, Table
+from datasets.table import InMemoryTable, MemoryMappedTable, Table
 
 from dscache.files import is_writable
 from dscache.step import GeneratorStep, Step
@@ -54,15 +54,6 @@ def _table(columns: dict[str, list[hf.Segment]], features: dict[str, str]) -> Ta
         return InMemoryTable(pa.table({}))
     schema = hf.schema_from_texts(features)
     table, bands = blocks.join(columns, schema)
-    return ConcatenationTable(table, [*_lead(bands, schema), *bands])
-
-
-def _lead(bands: list[list[MemoryMappedTable]], schema: pa.Schema) -> list[list[MemoryMappedTable]]:
-    """An empty first band, if one is needed.
-
-    Stock steps write beside the first file, so that must be in a folder that can be written. And blocks that lie side
-    by side forget the order of `select_columns` when they are pickled or concatenated, unless one before them has it.
-    """
-    if not is_writable(os.path.dirname(bands[0][0].path)):
-        return [[blocks.empty_block(str(results.write_columns(None, schema, []).path), schema)]]
-    return [[blocks.empty_block(bands[0][0].path, schema)]] if len(bands[0]) > 1 else []
+    if not is_writable(os.path.dirname(path := bands[0][0].path)):  # Stock steps write beside the first file.
+        bands.insert(0, [blocks.empty_block(str(results.write_columns(None, schema, []).path), schema)])
+    return blocks.Joined(table, bands).with_lead(path)

@@ -5,18 +5,28 @@ A block is a file and its replays: the calls of Arrow that are repeated on the f
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import accumulate, groupby
-from typing import Any
+from typing import Any, cast
 
 import pyarrow as pa
-from datasets.table import MemoryMappedTable
+from datasets.table import ConcatenationTable, MemoryMappedTable
 
 from dscache.tables.hf import Segment
 
 Replay = tuple[str, tuple[Any, ...], dict[str, Any]]
 _NO_METADATA: Replay = ("replace_schema_metadata", (None,), {})
+_TABLE_METHODS = (
+    "slice",
+    "select",
+    "drop",
+    "remove_column",
+    "rename_columns",
+    "cast",
+    "flatten",
+    "replace_schema_metadata",
+)
 
 
 @dataclass(frozen=True)
@@ -104,6 +114,37 @@ def _block(segments: dict[str, Segment], origins: dict[int, Origin]) -> MemoryMa
 
 
 def empty_block(path: str, schema: pa.Schema) -> MemoryMappedTable:
-    """No rows of a file, with all the columns of a schema. Bands are joined in the order of the first one's columns."""
+    """No rows of a file, with all the columns of a schema."""
     batch = pa.record_batch([pa.nulls(0, field.type) for field in schema], schema=schema.remove_metadata())
     return MemoryMappedTable(pa.Table.from_batches([batch]), path, [("from_batches", ([batch],), {})])
+
+
+def _staying_joined(method: Callable[..., ConcatenationTable]) -> Callable[..., Joined]:
+    def call(table: Joined, *arguments: Any, **options: Any) -> Joined:
+        result = method(table, *arguments, **options)
+        result.__class__ = Joined  # Making a new one would index all its record batches again.
+        return cast(Joined, result).with_lead(table.blocks[0][0].path)
+
+    return call
+
+
+class Joined(ConcatenationTable):  # type: ignore[misc]
+    """Blocks side by side forget the order of `select_columns` when they are pickled or concatenated.
+
+    Bands are joined in the order of the first one's columns. So this table keeps an empty first band that has them all.
+    """
+
+    blocks: list[list[MemoryMappedTable]]
+
+    def with_lead(self, path: str) -> Joined:
+        if not self.blocks or len(self.blocks[0]) > 1:
+            self.blocks = [[empty_block(path, self.schema)], *self.blocks]
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As a table of `datasets`, so that opening it needs no dscache."""
+        return object.__new__, (ConcatenationTable,), self.__getstate__()
+
+
+for _name in _TABLE_METHODS:
+    setattr(Joined, _name, _staying_joined(getattr(ConcatenationTable, _name)))

@@ -34,8 +34,8 @@ class Column:
         """Consecutive rows, without a copy."""
         low, high = self._numbers(np.array([first, stop - 1])).tolist()
         chunks = list(map(self.chunk, range(low, high + 1)))
-        chunks[-1] = chunks[-1][: stop - self.starts[high]]
-        chunks[0] = chunks[0][first - self.starts[low] :]
+        chunks[-1] = chunks[-1].slice(0, stop - self.starts[high])  # Brackets would drop the type of an `Array2D`.
+        chunks[0] = chunks[0].slice(first - self.starts[low])
         return chunks
 
     def take(self, positions: np.ndarray) -> pa.Array:
