@@ -84,6 +84,7 @@ def test_many_small_appends_leave_a_hit_few_files_to_open(tmp_path):
 VALUES = st.lists(st.sampled_from([None, [], [1], [2.5]]), min_size=1, max_size=12)
 
 
+@pytest.mark.once
 @settings(max_examples=8)
 @given(VALUES, st.data())
 def test_windows_make_no_difference_to_a_result(tmp_path_factory, values, data):

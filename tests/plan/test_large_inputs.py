@@ -58,6 +58,7 @@ def shouted(dataset):
 EDITS = st.lists(st.tuples(st.integers(0, 30), st.lists(st.integers(0, 5), min_size=1, max_size=12)), max_size=3)
 
 
+@pytest.mark.once
 @settings(max_examples=12)
 @given(st.lists(st.integers(0, 5), min_size=1, max_size=20), EDITS, st.booleans(), st.booleans())
 def test_the_nth_equal_row_always_gets_the_nth_stored_call(tmp_path_factory, rows, edits, per_row, distinct):
