@@ -31,7 +31,9 @@ from datasets import Dataset, Image
 from PIL import Image as Picture, ImageOps
 things = ["kettle", "lamp", "backpack", "keyboard", "tent"]
 views = ["works as promised <br> and looks good", "broke in a week", "is fine, <b>but</b> &nbsp; a little loud"]
-reviews = Dataset.from_dict({"text": [f"The {things[n % 5]} {views[n % 3]} (order {n})" for n in range(12_000)]})
+views += ["came two days early", "is smaller than in the photo <br>", "was a gift, &nbsp; and she uses it daily"]
+views += ["does its job", "smells of plastic at first", "is worth the price &nbsp; &nbsp; five stars"]
+reviews = Dataset.from_dict({"text": [f"The {things[n % 5]} {views[n % 9]} (order {n})" for n in range(12_000)]})
 for n in range(6):
     fractal = Picture.effect_mandelbrot((160, 120), (-2 + n / 5, -1, 1 - n / 4, 1), 40)
     ImageOps.colorize(fractal, "navy", "white", "orange", midpoint=50).save(f"{n}.png")
@@ -201,7 +203,8 @@ def read_the_changed_rows(user):
     user.press("Select cleaned")
     expect(user.detail).to_contain_text("tidy → cleaning.clean")
     expect(user.detail.locator(".dscache-diff")).to_contain_text("is fine, <b>but</b> &nbsp; a little loud")
-    user.picture("light")
+    expect(user.detail.locator(".dscache-diff del").first).to_contain_text("&nbsp;")
+    user.picture("light")  # The upper part of this is docs/panel.png.
 
     rows = user.run("stricter", "diff")
     expect(rows.locator(".dscache-diff")).to_contain_text("kept before")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 
 import ipywidgets as widgets
 
@@ -14,7 +15,7 @@ from dscache.keys import Ingredient, Recipe
 from dscache.markup import Html, join, quiet, tag
 from dscache.notebook import verdict
 from dscache.notebook.panel.parts import MOST, Pager, div, fold, more, row, show, span
-from dscache.notebook.panel.rows import Rows
+from dscache.notebook.panel.rows import Rows, is_small
 from dscache.progress import Run
 from dscache.report import Failure, ago, duration, plural
 from dscache.store import history
@@ -49,7 +50,7 @@ class Detail:
         records = history.records(run.cache, run.step) if run.cache and run.step else []
         own = next((record for record in records if run.recipe and record.key == run.recipe.key), None)
         self._story.value = str(join(_title(name, run), _reasons(run, previous, own), markup.notes(run.report.notes)))
-        self.rows.select(run)
+        self.rows.select(name, run)
         self._draw_failures()
         self._rest.value = str(join(_key(run.recipe), _other_versions([r for r in records if r is not own])))
         show(self.widget, True)
@@ -66,7 +67,8 @@ def _title(name: str, run: Run) -> Html:
 
 def _reasons(run: Run, previous: Run | None, own: Record | None) -> Html:
     if run.report.status != "hit":
-        return verdict.reasons(run.report, most=MOST, shortest_route=2)
+        report = replace(run.report, effect="") if is_small(run) else run.report  # The rows below say the same.
+        return verdict.reasons(report, most=MOST, shortest_route=2)
     if own is None or own.last_work.status == "hit":
         return _why_it_hit(run, previous)
     last_work = [markup.unbroken(own.last_work.summary), verdict.reasons(own.last_work, most=MOST, shortest_route=2)]
