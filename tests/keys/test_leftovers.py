@@ -36,6 +36,7 @@ class Plan:
 """
 
 
+@pytest.mark.once
 @pytest.mark.parametrize(
     ("taken", "step", "values"),
     [

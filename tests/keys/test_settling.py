@@ -150,6 +150,7 @@ BEFOREHAND = [
 ]
 
 
+@pytest.mark.once
 @settings(max_examples=25)
 @given(st.lists(st.sampled_from(STATEMENTS), max_size=4), st.lists(st.sampled_from(BEFOREHAND), max_size=3))
 def test_a_miss_leaves_the_users_objects_as_a_plain_loop_does(code, tmp_path_factory, statements, beforehand):
