@@ -4,6 +4,7 @@ import errno
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
@@ -83,7 +84,8 @@ def interrupted_at(line, path):
 def test_an_interrupt_at_any_line_around_a_lock_leaves_it_free(tmp_path):
     path, kept = tmp_path / "step.lock", []
     while not kept or kept[-1]:
-        kept.append(interrupted_at(len(kept), path))
+        with ThreadPoolExecutor(1) as thread:  # Raising from a trace function can corrupt a thread's `sys.exc_info`.
+            kept.append(thread.submit(interrupted_at, len(kept), path).result())
         assert locks.is_held(path) is False, len(kept)
     assert len(kept) > 50
 

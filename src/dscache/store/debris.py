@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from dscache.files import listed, modified, read_sealed
-from dscache.store import chunks, format, inventory, refreshes
+from dscache.store import chunks, format, inventory, refreshes, traces
 from dscache.store.inventory import Entry
 from dscache.store.streams import is_intact
 
@@ -32,12 +32,16 @@ def debris(entry: Entry) -> list[Path]:
 def _wanted_layouts(entry: Entry) -> Iterator[list[Path]]:
     """The record and the files of each."""
     version, latest = entry.version, [record.fingerprints for record in entry.records if record.finished]
+    latest_traces = {traces.path_of(version, record.traits.input) for record in entry.records}
     paths = sorted((path for path in listed(version.results) if path.suffix == ".json"), key=modified, reverse=True)
     for age, path in enumerate(paths):
         if not (body := read_sealed(path)):
             continue
         files, fingerprints = format.load_result_outline(body)
         own_bytes = sum(size for name, size, _ in files if name.startswith("results/"))
-        is_wanted = fingerprints in latest or (age < KEPT_LAYOUTS and own_bytes < SMALL_COPY_BYTES)
+        if format.is_trace(body):  # That of a shuffle lists every row.
+            own_bytes += inventory.size_of(path)
+        is_latest = fingerprints in latest or path in latest_traces
+        is_wanted = is_latest or (age < KEPT_LAYOUTS and own_bytes < SMALL_COPY_BYTES)
         if is_wanted and all(is_intact(version.folder / name, size, checksum) for name, size, checksum in files):
             yield [path, *(version.folder / name for name, _, _ in files)]

@@ -324,6 +324,11 @@ def dump_trace(trace: Trace) -> Json:
     return {**trace._asdict(), "input": trace.input._asdict(), "replaced": replaced, "files": []}
 
 
+def is_trace(body: Json) -> bool:
+    """Among the records in `results/`."""
+    return "ranges" in body and "input" in body
+
+
 def load_trace(body: Json) -> Trace:
     outline, replaced = InputOutline(**body["input"]), body["replaced"] and load_trace(body["replaced"])
     return Trace(body["time"], body["rows"], body["chunks"], body["ranges"], outline, replaced)

@@ -11,15 +11,15 @@ from dscache.store.cache import Version
 from dscache.store.format import Trace
 
 
-def _path(version: Version, input_identity: str) -> Path:
+def path_of(version: Version, input_identity: str) -> Path:
     return version.results / f"{digest_json(['trace', input_identity])}.json"
 
 
 def remember(version: Version, input_identity: str, trace: Trace) -> None:
     with suppress(OSError):
-        write_sealed(_path(version, input_identity), format.dump_trace(trace), sync=False)
+        write_sealed(path_of(version, input_identity), format.dump_trace(trace), sync=False)
 
 
 def recall(version: Version, input_identity: str) -> Trace | None:
-    body = read_sealed(_path(version, input_identity))
+    body = read_sealed(path_of(version, input_identity))
     return format.load_trace(body) if body else None
