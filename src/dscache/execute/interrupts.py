@@ -111,7 +111,7 @@ class _Tactful:
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         inside = takewhile(lambda caller: caller not in self._outside, _stack(frame))
-        if self._pauses < MOST_PAUSES and any(caller.f_code.co_name in _FRAGILE for caller in inside):
+        if self._pauses < MOST_PAUSES and any(map(_is_fragile, inside)):
             self._pauses += 1
             self._owed.append(number)
             _thread.start_new_thread(self._send_again, ())  # `threading` takes locks, which this thread may hold.
@@ -128,6 +128,11 @@ class _Tactful:
         with suppress(IndexError):
             return bool(self._owed.pop())
         return False
+
+
+def _is_fragile(frame: FrameType) -> bool:
+    """In a finalizer, Python would print the exception and go on."""
+    return frame.f_code.co_name in _FRAGILE or frame.f_globals.get("__name__") in ("weakref", "_weakrefset")
 
 
 def _stack(frame: FrameType | None) -> Iterator[FrameType]:
