@@ -14,6 +14,7 @@ BROWSER = os.environ.get("DSCACHE_BROWSER") or shutil.which("chromium") or shuti
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.once,
+    pytest.mark.timeout(600),
     pytest.mark.skipif(
         not BROWSER and not os.environ.get("DSCACHE_REQUIRE_BROWSER"),
         reason="no browser: install Chromium, or set DSCACHE_BROWSER to its path",

@@ -24,6 +24,7 @@ def statuses(story):
     return re.findall(r"^\w+ +(hit|miss|partial) ", "\n".join(story), re.MULTILINE)
 
 
+@pytest.mark.slow
 def test_the_quickstart_tells_one_story_twice_and_hits_after_a_restart(kernel):
     cells = code_cells("01-quickstart")
     kernel.run("import datasets; datasets.disable_progress_bars()")
