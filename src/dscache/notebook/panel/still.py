@@ -60,7 +60,8 @@ class Frame(widgets.VBox):  # type: ignore[misc]
         # By its own class, or this would also unveil the stills in other notebooks whose style sheets were dropped.
         own = f".{self._own_class}"
         unveil = f"{own} .dsc-still {{ display: block !important }} {own} .dsc-unstyled {{ display: none }}"
-        whole = tag("div", tag("style", Html(STYLE + unveil)), self._still, class_=f"dsc-still-output {self._own_class}")
+        style = tag("style", Html(STYLE + unveil))
+        whole = tag("div", style, self._still, class_=f"dsc-still-output {self._own_class}")
         return {"text/plain": "", "text/html": str(whole)}
 
 
