@@ -24,6 +24,7 @@ from dscache.store.writer import Writer
 CHUNK_SECONDS = 5.0
 CHUNK_BYTES = 32 << 20
 PATIENT_BYTES = 4 * CHUNK_BYTES  # While checking for state again would take too large a share of the time.
+AHEAD_BYTES = CHUNK_BYTES // 2  # Calls get no further than this ahead of the chunk that is being written.
 CHUNK_VARIANTS = 64  # Each is a column, which the other rows of the chunk fill with nulls.
 TIMER_SECONDS = 1.0
 
@@ -156,7 +157,7 @@ class Chunker:
             self._receipt.chunks.append(writing.result())
 
     def _report(self) -> None:
-        if self._writing and self._writing.done():
+        if self._writing and (self._writing.done() or self._bytes > AHEAD_BYTES):
             self._await_writing()
         receipt, self._receipt = self._receipt, Receipt()
         self._receive(receipt)
