@@ -10,6 +10,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 from kernels import Kernel
 
+from dscache import progress, scope
+
 os.environ.update(HF_DATASETS_DISABLE_PROGRESS_BARS="1", TOKENIZERS_PARALLELISM="false")
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell ignores it for a job in the background.
 settings.register_profile(
@@ -35,6 +37,8 @@ def cache(tmp_path_factory, monkeypatch):
     ):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr("dscache.store.remote.setting._chosen", [])
+    monkeypatch.setattr(progress, "new_display", progress.TextDisplay)  # A test may load the extension in this process.
+    monkeypatch.setattr(scope, "namespace", None)
     return folder
 
 
