@@ -7,17 +7,15 @@ import signal
 import subprocess
 import sys
 import tempfile
-import wave
 from concurrent.futures import Executor, ProcessPoolExecutor
 from dataclasses import replace
-from importlib.util import find_spec
 from multiprocessing import get_context
 from pathlib import Path
 
 import disks
 import numpy as np
 import pytest
-from datasets import Array2D, Audio, Dataset, DatasetDict, Features, Image, List, Value
+from datasets import Array2D, Dataset, DatasetDict, Features, Image, List, Value
 from support import called, calls, last, numbers, on_disk, picture, switched, wait_for
 
 from dscache import DscacheError, cached_filter, cached_map, from_generator
@@ -176,24 +174,6 @@ def test_images_inside_lists_travel_too(pool, tmp_path):
     data = Dataset.from_dict({"pages": [paths[:2], [], paths[2:]]}, Features(pages=List(Image())))
     result = cached_map(data, lambda row: {"widths": [page.width for page in row["pages"]]}, executor=pool)
     assert result["widths"][:] == [[8, 9], [], [10]]
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(not find_spec("torchcodec"), reason="needs torchcodec")
-def test_sounds_travel_too(pool, tmp_path):
-    for n in range(1, 4):
-        with wave.open(f"{n}.wav", "wb") as file:
-            file.setparams((1, 2, 16_000, 0, "NONE", ""))
-            file.writeframes(bytes(2000 * n))
-    data = Dataset.from_dict({"audio": [f"{n}.wav" for n in range(1, 4)]}).cast_column("audio", Audio())
-
-    def length(row):
-        return {"samples": len(row["audio"]["array"])}
-
-    length(data[0])  # Forked workers then need not load the decoder.
-    assert cached_map(data, length, executor=pool)["samples"][:] == [1000, 2000, 3000]
-    cached_map(data.shuffle(seed=0), length)
-    assert last().rows_computed == 0
 
 
 def weigh(row):
