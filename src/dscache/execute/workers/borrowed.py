@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from dscache.errors import DscacheError
-from dscache.execute.interrupts import WAITING
+from dscache.execute.interrupts import WAITING, Interrupts
 from dscache.execute.job import Receipt
 from dscache.execute.workers.crowd import CrowdWatch
 from dscache.execute.workers.schedule import POLL_SECONDS, Pool
@@ -58,7 +58,8 @@ class Threads(Borrowed):
             )
 
     def submit(self, calls: np.ndarray) -> Future[Any]:
-        return self._submit(self._perform, calls)
+        with Interrupts().deferred():  # Otherwise a thread could start on a task that nobody then waits for.
+            return self._submit(self._perform, calls)
 
     def _perform(self, calls: np.ndarray) -> Reply:
         with self._lock:
