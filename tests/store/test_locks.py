@@ -77,7 +77,7 @@ def interrupted_at(line, path):
         return interrupt
     finally:
         sys.settrace(before)
-    return None
+    return next(lines) > line or None  # A finalizer that the collector happened to run has swallowed the interrupt.
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning", "ignore::ResourceWarning")

@@ -45,7 +45,8 @@ class Flight:
         self._stopping = False  # Once set, no request is tried again.
         self._longest = 0.0  # The seconds of the slowest call that has returned.
         self._flying: dict[tuple[int, int], Future[None]] = {}
-        self._landed: queue.SimpleQueue[Finished] = queue.SimpleQueue()
+        # Not a SimpleQueue, whose wait never ends if a signal's handler runs past the time-out.
+        self._landed: queue.Queue[Finished] = queue.Queue()
         self._fatal: Finished | None = None
         self._draining_since: float | None = None  # While set, no call is launched.
         self._started = self._trusted_until = time.perf_counter()

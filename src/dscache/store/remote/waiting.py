@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import Context, ContextVar
-from queue import Empty, SimpleQueue
+from queue import Empty, Queue
 from typing import Any, TypeVar
 
 from dscache.muting import unobserved
@@ -36,7 +36,7 @@ def results(
     `on_silence` is told often how long ago the last one finished, and raises to give up. That time is counted in
     ticks, so a laptop's sleep does not add to it.
     """
-    waiting, finished = deque(items), SimpleQueue[Any]()
+    waiting, finished = deque(items), Queue[Any]()
     try:
         for _ in range(min(threads, len(items))):
             start(_serve, work, waiting, finished)
@@ -61,7 +61,7 @@ def start(target: Callable[..., object], *arguments: object) -> threading.Thread
     return thread
 
 
-def _serve(work: Callable[[Item], object], waiting: deque[Item], finished: SimpleQueue[Any]) -> None:
+def _serve(work: Callable[[Item], object], waiting: deque[Item], finished: Queue[Any]) -> None:
     with suppress(IndexError):
         while True:
             item = waiting.popleft()
@@ -71,7 +71,7 @@ def _serve(work: Callable[[Item], object], waiting: deque[Item], finished: Simpl
                 finished.put((item, None, error))
 
 
-def _next(finished: SimpleQueue[Any], on_silence: Callable[[float], None]) -> Any:
+def _next(finished: Queue[Any], on_silence: Callable[[float], None]) -> Any:
     ticks = 0
     while True:
         _on_tick.get()()
