@@ -17,10 +17,6 @@ from support import free_port, lab_flags, listens, wait_for
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-TUTORIALS = [
-    pytest.param(path, id=path.stem, marks=[pytest.mark.slow] if "embedding" in path.stem else [])
-    for path in sorted(ROOT.glob("notebooks/*.ipynb"))
-]
 BIN = "Scripts" if os.name == "nt" else "bin"
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 TIMES = re.compile(r"(, saved| in) [\d.]+ (ms|s)\b")
@@ -70,8 +66,8 @@ def test_every_link_leads_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles], link
 
 
-@pytest.mark.once
-@pytest.mark.parametrize("path", TUTORIALS)
+@pytest.mark.slow
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
 def test_a_tutorial_gives_the_verdicts_that_it_was_saved_with(path):
     if "embedding" in path.stem:
         pytest.importorskip("torch")
@@ -135,11 +131,11 @@ def test_every_make_target_in_the_docs_has_a_test():
 
 
 @needs_make
-@pytest.mark.once
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "sign"),
     [
-        pytest.param("test", "passed", marks=pytest.mark.slow),  # Within `make test`, it would only repeat its caller.
+        ("test", "passed"),
         ("bench", "autoreload"),
         ("stress", "0 wrong"),
         ("notebooks", "partial"),
@@ -150,7 +146,7 @@ def test_a_make_target_runs(target, sign, clone):
 
 
 @needs_make
-@pytest.mark.once
+@pytest.mark.slow
 def test_make_lab_serves_the_tutorials(clone, tmp_path):
     port, direct = free_port(), urllib.request.build_opener(urllib.request.ProxyHandler({}))
     env = {**os.environ, "JUPYTER_CONFIG_DIR": str(tmp_path / "config"), "JUPYTER_DATA_DIR": str(tmp_path / "data")}

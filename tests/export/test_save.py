@@ -251,7 +251,7 @@ LARGE = """
 @pytest.mark.parametrize(
     ("kind", "large", "largest_row"),
     [
-        ("image", [100_000_000] * 23, 100_000_000),
+        pytest.param("image", [100_000_000] * 23, 100_000_000, marks=pytest.mark.slow),
         ("list", [10_000_000] * 60, 20_000_000),
         ("audio", [200_000, 2_000_000, 20_000_000] * 5 + [200_000_000] * 2, 200_000_000),
     ],

@@ -52,8 +52,8 @@ def test_a_variable_is_kept_as_a_digest(monkeypatch):
 
 
 def test_checking_is_not_observed(code):
-    read = read_file(code.write("a.txt", ""))
-    assert seen(lambda: (holds(read), read_file("a.txt"), keys.fingerprint(code))) == []
+    read, module = read_file(code.write("a.txt", "")), code.load("def fn(row):\n    return row")
+    assert seen(lambda: (holds(read), read_file("a.txt"), keys.fingerprint(module.fn))) == []
 
 
 def test_a_written_file_is_reported_as_such_and_reading_it_back_is_not(code):

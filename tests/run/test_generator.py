@@ -138,7 +138,7 @@ TILES = """
 """
 
 
-@pytest.mark.once
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads anonymous memory from /proc")
 def test_a_captured_2_gib_array_streams_in_little_memory(tmp_path, cache):
     extra, rows, status = run(tmp_path, TILES)[0].split()

@@ -463,7 +463,7 @@ def test_large_outputs_stream_through_and_a_view_stores_only_itself(tmp_path, ca
     assert (extra < 150e6, round(stored / 300 / 2**20), value) == (True, 2, 299)
 
 
-@pytest.mark.once
+@pytest.mark.slow
 def test_a_batch_of_over_2_gib_is_split(cache):
     result = cached_map(numbers(22), lambda batch: {"blob": [b"x" * 100_000_000] * len(batch["n"])}, batched=True)
     assert (len(result), len(result[21]["blob"])) == (22, 100_000_000)
