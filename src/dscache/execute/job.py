@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from dscache.failures import FailureLimit
 from dscache.keys import Recipe, ThreadSettings
 from dscache.report import Failure
 from dscache.step import Step
@@ -16,6 +17,7 @@ class Job:
     step: Step
     recipe: Recipe
     writer: Writer
+    limit: FailureLimit | None = None  # A worker's task ends early if it passes this by itself.
     settings: ThreadSettings = field(default_factory=ThreadSettings.here)
 
 

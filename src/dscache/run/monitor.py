@@ -58,7 +58,7 @@ class Monitor:
 
     def _execute(self, step: Step, plan: Plan, writer: Writer, *, in_order: bool) -> Plan:
         context, done = self._context, self._progress.done
-        job = Job(step, context.capture.recipe, writer)
+        job = Job(step, context.capture.recipe, writer, self.limit)
         execution = Execution(job, context.capture, context.credit, plan, self, context.version.state())
         self._reuses(plan)
         try:

@@ -124,6 +124,8 @@ class Runner:
             reply.receipt.add(receipt)
             if not wanted():
                 raise Stopped
+            if self.job.limit:
+                self.job.limit.check(reply.receipt.failures)
 
         try:
             with (
