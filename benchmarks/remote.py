@@ -21,7 +21,8 @@ from dscache.files import scratch_folder
 SLOW_ROWS, ROW_SECONDS = 12_000, 0.001
 LARGE_ROWS, ROW_BYTES = 10_000, 100_000
 LATENCY = 0.05
-ROUNDS = 2
+ROUNDS = 3
+sync = getattr(os, "sync", int)  # Windows has none.
 
 
 def slow(row):
@@ -54,7 +55,7 @@ def as_new_machine(work, folder):
     """The seconds that `work` takes on an empty folder, with nothing remembered and the disk at rest."""
     for path in (folder, *scratch_folder().glob("remote-*")):
         shutil.rmtree(path, ignore_errors=True)
-    getattr(os, "sync", int)()
+    sync()
     return timed(work, folder)
 
 
@@ -78,8 +79,18 @@ def download(bucket, direct, folder, scale):
     use(bucket, "large", direct)
     step(data, large, folder / "cache", **options)
     names = bucket.files.glob(f"{bucket.path}/large/recipes/*/chunks/*.arrow")
+
+    def get(to):
+        bucket.files.get(names, [str(to / Path(name).name) for name in names])
+
+    def get_and_sync(to):
+        """As safe against a power cut as a pull, though with no checksum."""
+        get(to)
+        sync()
+
     ways = {
-        "fs.get": lambda to: bucket.files.get(names, [str(to / Path(name).name) for name in names]),
+        "fs.get": get,
+        "fs.get and a sync": get_and_sync,
         "dscache pull": pull,
         "a step": lambda cache: step(data, large, cache, mode="cached-only", **options),
     }
