@@ -210,17 +210,20 @@ def test_copied_caches_hit_and_merge(tmp_path):
 
 
 READER = """
-    import os, sys, dscache, datasets
+    import ctypes, os, sys, dscache, datasets
     from dscache.cli import main
     data = datasets.Dataset.from_dict({"n": range(10)})
     def work(row):
         return {"x": row["n"]}
-    dscache.cached_map(data.shuffle(seed=1), work, cache_dir=sys.argv[1] + "/warm")
     dscache.cached_map(data, work, cache_dir=sys.argv[1] + "/cache")
-    os.system(f"cd {sys.argv[1]}; cp -r cache copy; chmod -R a=rX copy; chmod a+rx .")
+    os.system(f"cd {sys.argv[1]}; cp -r cache copy; chmod -R a=rX copy")
     shuffled, more = data.shuffle(seed=0), datasets.Dataset.from_dict({"n": range(11)})
-    if os.geteuid() == 0:
-        os.seteuid(65534)
+    if os.geteuid() == 0:  # Root stops overriding permissions. Another user might be unable to read this checkout.
+        VERSION_3, CAP_DAC_OVERRIDE = 0x20080522, 1 << 1
+        libc, header, rights = ctypes.CDLL(None), (ctypes.c_uint32 * 2)(VERSION_3), (ctypes.c_uint32 * 6)()
+        assert libc.capget(header, rights) == 0
+        rights[0] &= ~CAP_DAC_OVERRIDE
+        assert libc.capset(header, rights) == 0
     for given in (data, shuffled, more):
         try:
             result = dscache.cached_map(given, work, cache_dir=sys.argv[1] + "/copy")
@@ -230,7 +233,6 @@ READER = """
         except dscache.DscacheError as error:
             print(str(error)[:12])
     assert main(["rm", "work", "--cache-dir", sys.argv[1] + "/copy"]) == 2
-    os.seteuid(os.getuid())
     os.system(f"chmod -R u+w {sys.argv[1]}")
 """
 
