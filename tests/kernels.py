@@ -12,7 +12,7 @@ from jupyter_client.manager import KernelManager
 from jupyter_client.provisioning import LocalProvisioner
 
 # Not `datasets` itself: as it is imported, tqdm looks for a running kernel to choose how it draws.
-PRELOADED = ["ipykernel.kernelapp", "pandas", "pyarrow.dataset", "pyarrow.parquet", "fsspec.asyn", "aiohttp", "dill"]
+PRELOADED = ["ipykernel.kernelapp", "pandas", "pyarrow.dataset", "pyarrow.parquet", "fsspec.asyn", "dill"]
 _env = {name: value for name, value in os.environ.items() if name != "HF_DATASETS_DISABLE_PROGRESS_BARS"}
 _parents = warm.Parents(PRELOADED, _env)
 
