@@ -16,6 +16,7 @@ import numpy as np
 import psutil
 import pytest
 from support import called, calls, calls_so_far, finish, last, numbers, run, start, switched, tags, wait_for
+from tqdm import tqdm
 
 from dscache import DscacheError, cached_map, progress
 from dscache.execute import state
@@ -35,6 +36,7 @@ def method(request, monkeypatch):
 
 
 def children():
+    tqdm.get_lock()  # Where fork is not the default, its first use starts a helper process of Python's own.
     return {child.pid for child in psutil.Process().children()}
 
 
