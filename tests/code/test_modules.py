@@ -181,6 +181,8 @@ def test_a_module_edited_before_tracking_began_is_not_taken_for_its_file(code):
         "from tools import LIMIT\ndef fn(row):\n    return LIMIT",
         "from tools import LIMIT as size\nfn = lambda row, size=size: size",
         "from tools import *\ndef fn(row):\n    return LIMIT",
+        "LIMIT = 1\nfrom tools import *\ndef fn(row):\n    return LIMIT",
+        "from string import digits as LIMIT\nfrom tools import *\ndef fn(row):\n    return LIMIT",
         "import tools\nDOUBLE = tools.LIMIT * 2\ndef fn(row):\n    return DOUBLE",
         "%%time\nfrom relay import LIMIT\ndef fn(row):\n    return LIMIT",
         "from relay import cut as fn",
@@ -204,6 +206,15 @@ def test_a_name_that_was_imported_and_then_assigned_is_the_notebooks_own(shell, 
     assert (shell.capture().recipe.modules, shell.capture().notes) == ((), ())
     reload_edited(shell.user_ns)
     assert shell.user_ns["LIMIT"] == 3
+
+
+def test_a_star_import_takes_over_only_the_names_that_it_brings(shell, code):
+    code.write("sizes.py", "__all__ = ['WIDTH']\nWIDTH = HEIGHT = 3")
+    shell.run("WIDTH = HEIGHT = 3")
+    shell.run("from sizes import *")
+    edit(code, "= 3", "= 4", "sizes.py")
+    assert reload_edited(shell.user_ns) == ["sizes"]
+    assert (shell.user_ns["WIDTH"], shell.user_ns["HEIGHT"]) == (4, 3)
 
 
 def test_a_constant_that_another_kind_of_reload_left_behind_gets_a_note_until_it_is_renewed(shell, code):

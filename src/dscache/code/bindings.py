@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import linecache
+import sys
 from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -43,9 +44,22 @@ def bindings(namespace: dict[str, Any], text: str | None) -> Bindings:
                 binding = binding._replace(module=absolute(binding.module, namespace))
                 if name == STAR:
                     found.starred.append(binding.module)
+                    found.names.update((each, Import(binding.module, each)) for each in _exported(binding.module))
                     continue
             found.names[name] = binding
     return found
+
+
+def variables_of(module_name: str) -> dict[str, Any]:
+    return getattr(sys.modules.get(module_name), "__dict__", {})
+
+
+def _exported(module_name: str) -> list[str]:
+    """The names that `from module import *` binds."""
+    variables = variables_of(module_name)
+    if isinstance(listed := variables.get("__all__"), list | tuple):
+        return list(map(str, listed))
+    return [name for name in list(variables) if not name.startswith("_")]
 
 
 def _cells(namespace: dict[str, Any]) -> list[str]:

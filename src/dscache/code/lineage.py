@@ -10,7 +10,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from dscache.code import modules, origin
-from dscache.code.bindings import Bindings, Import, Made, bindings
+from dscache.code.bindings import Bindings, Import, Made, bindings, variables_of
 from dscache.code.bytecode import references
 
 Namespace = dict[str, Any]
@@ -74,11 +74,7 @@ class Lineage:
     def binding(self, namespace: Namespace, name: str) -> Import | Made | None:
         if id(namespace) not in self._bindings:
             self._bindings[id(namespace)] = bindings(namespace, modules.loaded_text(str(namespace.get("__file__"))))
-        found = self._bindings[id(namespace)]
-        if name in found.names:
-            return found.names[name]
-        starred = (Import(module, name) for module in reversed(found.starred) if name in _variables_of(module))
-        return None if name.startswith("__") else next(starred, None)
+        return self._bindings[id(namespace)].names.get(name)
 
     def _enter(self, module: ModuleType | None, attributes: tuple[str, ...]) -> None:
         if module and origin.is_user_module(module):
@@ -95,12 +91,8 @@ def _arguments_in(value: Any) -> list[object]:
 
 def is_outdated(value: object, taken: Import) -> bool:
     """Whether a value is the one that a module had under this name before a reload, and has no longer."""
-    now = _variables_of(taken.module).get(taken.name, value)
+    now = variables_of(taken.module).get(taken.name, value)
     return now is not value and modules.once_held(taken.module, taken.name, value)
-
-
-def _variables_of(module_name: str) -> Namespace:
-    return getattr(sys.modules.get(module_name), "__dict__", {})
 
 
 def _does_the_same(old: Any, module: ModuleType, name: str) -> bool:
