@@ -10,7 +10,7 @@ import pytest
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
-from dscache.code import modules
+from dscache.code import modules, source
 from dscache.code.reloading import reload_edited
 from dscache.errors import DscacheError
 from dscache.keys import compare, describe, fingerprint
@@ -64,6 +64,13 @@ def test_an_edit_with_no_reload_keeps_the_key_and_gets_a_note(shell, code):
     [note] = shell.capture().notes
     assert "tools.py is newer" in note
     assert "%dscache reload" in note
+
+
+def test_a_second_look_at_many_unchanged_modules_parses_none(code):
+    for number in range(100):
+        code.load(f"def f():\n    return {number}", f"many_{number}")
+    first, parsed = modules.states(), source.parse.cache_info().misses
+    assert (modules.states(), source.parse.cache_info().misses) == (first, parsed)
 
 
 def test_a_comment_is_no_edit(shell, code):

@@ -141,7 +141,8 @@ def _compare(module: ModuleType, path: str, loaded: _Loaded) -> tuple[State, str
     text = loaded.text if loaded.stamp and loaded.stamp == _stamp(path) else source.read_text(path)
     if text is None:
         return "missing", "its file is gone"
-    if error := _syntax_error(text, path):
+    is_known = loaded.verified and text == loaded.text  # Parsing every module again would slow each look at them.
+    if not is_known and (error := _syntax_error(text, path)):
         return "edited", error
     if text != loaded.text and _dump(text) != _dump(loaded.text):
         return "edited", ""
