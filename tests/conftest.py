@@ -88,12 +88,28 @@ def _libraries_are_no_garbage():
         gc.freeze()
 
 
+@pytest.fixture(autouse=True)
+def _own_module(request, monkeypatch):
+    """Only the running test file is in `sys.modules`, since each step would search them all as the user's code."""
+    monkeypatch.setitem(sys.modules, request.module.__name__, request.module)
+
+
+def pytest_collection_finish():
+    for name in [name for name in sys.modules if name.startswith("tests.") and ".test_" in name]:
+        del sys.modules[name]
+
+
+def pytest_sessionfinish():
+    gc.freeze()  # Each shell that a test made collects garbage at exit.
+
+
 def turn(item):
-    """Tests of `num_proc` go first: once torch or polars is loaded, a worker is spawned, which takes seconds."""
+    """Tests that load torch or polars go last. From then on a worker is spawned, which takes seconds."""
     text = item.nodeid + inspect.getsource(item.function)
     text += str(item.callspec.params.get("options")) if hasattr(item, "callspec") else ""
-    loads_them = re.search("torch|polars|transformers|iterable", text, re.IGNORECASE)
-    return 0 if "num_proc" in text and not loads_them else 1
+    if re.search("torch|polars|transformers|iterable|stream", text, re.IGNORECASE):
+        return 2
+    return 0 if "num_proc" in text else 1
 
 
 @pytest.hookimpl(tryfirst=True)  # Before `-m` selects.

@@ -11,7 +11,6 @@ import sys
 import urllib.request
 from pathlib import Path
 
-import nbformat
 import pytest
 from support import free_port, lab_flags, listens, wait_for
 
@@ -69,6 +68,8 @@ def test_every_link_leads_somewhere(page):
 @pytest.mark.slow
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
 def test_a_tutorial_gives_the_verdicts_that_it_was_saved_with(path):
+    import nbformat  # It takes seconds, which `make test` need not spend.
+
     if "embedding" in path.stem:
         pytest.importorskip("torch")
     runner = runpy.run_path(ROOT / "notebooks/run.py")

@@ -34,10 +34,11 @@ def code(tmp_path, monkeypatch):
     monkeypatch.chdir(folder)
     monkeypatch.syspath_prepend(folder)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    hashers = dict(custom.REGISTERED)
+    hashers, loaded = dict(custom.REGISTERED), dict(sys.modules)
     yield Project(folder)
     for name, module in list(sys.modules.items()):
-        if str(getattr(module, "__dict__", {}).get("__file__")).startswith(str(tmp_path)):
+        is_new = module is not loaded.get(name)
+        if is_new and str(getattr(module, "__dict__", {}).get("__file__")).startswith(str(tmp_path)):
             del sys.modules[name]
     slots.FILLS.clear()
     slots.SETTLED_KEYS.clear()

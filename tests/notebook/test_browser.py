@@ -6,7 +6,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import nbformat
 import pytest
 from support import free_port, lab_flags, listens, wait_for
 
@@ -76,6 +75,8 @@ long = cleaned.filter(is_long)""",
 
 @pytest.fixture
 def lab(tmp_path):
+    import nbformat  # It takes seconds, which `make test` need not spend.
+
     notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, CELLS.values())))
     notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
     notebook.cells[0].metadata.jupyter = {"source_hidden": True}

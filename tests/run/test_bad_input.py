@@ -16,7 +16,6 @@ def same(row):
     ("data", "function", "options", "message"),
     [
         ([{"n": 1}], same, {}, "not list"),
-        (numbers(2).to_iterable_dataset(), same, {}, "save_to_disk"),
         (numbers(2), "same", {}, "needs a function"),
         (numbers(2), same, {"batchsize": 2}, "Did you mean 'batch_size'"),
         (numbers(2), same, {"input_columns": "txt"}, "Did you mean 'text'"),
@@ -39,6 +38,12 @@ def same(row):
 def test_bad_input_names_the_cause_and_the_fix(data, function, options, message):
     with pytest.raises(DscacheError, match=message):
         cached_map(data, function, **options)
+
+
+def test_an_iterable_dataset_is_pointed_to_saving():
+    """Not a case above: making one loads torch, which must not happen while tests are collected."""
+    with pytest.raises(DscacheError, match="save_to_disk"):
+        cached_map(numbers(2).to_iterable_dataset(), same)
 
 
 @pytest.mark.parametrize(("mask", "message"), [(True, "one boolean for each row"), ([True], "1 booleans for 2 rows")])
