@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from itertools import chain
@@ -26,8 +25,6 @@ from dscache.store.format import ALONE, CALLS, FACTS, HALVED, ROWS, Legend, shor
 from dscache.tables import arrays, audio, encode, hf
 
 MOST_REFUSED = 32  # Outputs that cannot be stored are sought by halving. After this many, the rest are given up.
-ROWS_SHARE = 0.03  # Of the calls' time, for digesting the rows of batches in case `per_row` is added later.
-ROWS_ALLOWANCE_SECONDS = 0.005
 
 
 @dataclass
@@ -46,7 +43,6 @@ class Encoder:
     def __init__(self, step: MapStep, chunker: Chunker) -> None:
         self._step, self._options, self._chunker = step, step.options, chunker
         self._crediting, self._modes = Crediting(step, chunker.credit), set[str]()
-        self._seconds_for_rows = ROWS_ALLOWANCE_SECONDS
         self.halves: list[Block] = []  # Of batches that failed and may be skipped. They are still to be called.
 
     def encode(self, finished: Finished) -> int:
@@ -148,19 +144,17 @@ class Encoder:
         return table, {**legend, FACTS: {ALONE: True}} if self._step.alone else legend
 
     def _batch_rows(self, encoding: _Encoding, group: Group, seconds: float) -> pa.Array | None:
-        """What the rows of some batches would be as calls, unless finding that out costs more than it could save."""
-        block, started = encoding.finished.inputs.block, time.perf_counter()
+        """What the rows of some batches would be as calls under `per_row`, unless that costs more than it saves."""
+        block = encoding.finished.inputs.block
         lengths = block.lengths[group.calls]
-        self._seconds_for_rows += ROWS_SHARE * seconds
         is_slow = seconds > per_row.WORTH_KEEPING_SECONDS * lengths.sum()
         is_small = self._step.rows <= per_row.FEW_ROWS
-        if (group.counts != lengths).any() or not (is_slow or is_small or self._seconds_for_rows > 0):
+        if (group.counts != lengths).any() or not (is_slow or is_small):
             return None
         rows = replace(group, calls=block.places_of(group.calls), counts=np.ones(lengths.sum(), np.int64))
         table, _ = self._row_calls(encoding, group.calls, rows)
         fields = list(ROWS.type.value_type)
         values = pa.StructArray.from_arrays([table[field.name] for field in fields], fields=fields)
-        self._seconds_for_rows -= time.perf_counter() - started
         return pa.LargeListArray.from_arrays(arrays.running(lengths), values)
 
     def _calls(

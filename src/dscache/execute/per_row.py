@@ -20,7 +20,7 @@ from dscache.tables.view import DatasetView
 WINDOW_BATCHES = 256  # Rows are sorted by size among this many batches.
 WINDOW_ROWS = 1 << 16
 FEW_ROWS = 1 << 13  # Sorting or digesting this many takes a few milliseconds, so it is done however quick the function.
-WORTH_KEEPING_SECONDS = 10e-6  # For each row of a plain batch. Above this, its digest is always kept.
+WORTH_KEEPING_SECONDS = 10e-6  # For each row of a plain batch. Above this, its digest is kept.
 WORTH_SORTING_SECONDS = 100e-6  # For each row. A quicker function gains less than putting its rows back in order costs.
 
 
