@@ -10,6 +10,7 @@ from support import run
 
 from dscache import keys
 from dscache.code.origin import is_user_code
+from dscache.observe import wrappers
 from dscache.observe.hooks import observe
 from dscache.observe.reads import holds, path_of, read_change, read_file
 
@@ -49,6 +50,36 @@ def test_a_variable_is_kept_as_a_digest(monkeypatch):
     monkeypatch.delenv("BIRD")
     assert "pussycat" not in repr(reads)
     assert (holds(reads[0]), path_of(reads[0]), read_change(reads[0]).headline) == (False, None, "BIRD was unset")
+
+
+def test_a_method_is_still_seen_after_its_class_was_wrapped_a_thousand_times():
+    class Settings:
+        def __init__(self):
+            pass
+
+        def __getitem__(self, name):
+            return name
+
+        def get(self):
+            return self["bird"]
+
+    def counting(plain):
+        def wrapper(*arguments):
+            made.append(plain.__name__)
+            return plain(*arguments)
+
+        return wrapper
+
+    methods = ["__init__", "get", "__getitem__"]
+    for _ in range(1100):
+        made = []
+        for _ in range(50):  # Python speeds up what is called often.
+            Settings().get()
+        for name in methods:
+            wrappers.wrap(Settings, name, counting)
+        Settings().get()
+        wrappers.restore([])
+        assert made == methods
 
 
 def test_checking_is_not_observed(code):

@@ -122,6 +122,9 @@ def _wrap_method(cls: type, name: str, make: Wrap) -> None:
     functools.update_wrapper(wrapper, plain)
     setattr(wrapper, _ORIGINAL, (wrapper, original(plain)))
     replace(cls, name, kind(wrapper) if kind else wrapper)
+    if name == "__getitem__" and type(plain) is FunctionType:
+        # Python 3.13 goes on calling the old one once a class has been changed 1,000 times. This makes it look again.
+        plain.__code__ = plain.__code__
     if type(member) is staticmethod:  # The user may hold it apart from its class.
         stand_in(original(plain), make)
 
