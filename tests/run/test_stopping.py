@@ -312,3 +312,23 @@ def test_no_thread_tries_again_after_an_interrupt():
     with ThreadPoolExecutor(2) as threads, pytest.raises(KeyboardInterrupt):
         cached_map(numbers(9), ask, retries=5, executor=threads)
     assert calls() == 3
+
+
+@posix_only
+def test_sigterm_ends_the_process_even_if_cleaning_up_raises_another_error(tmp_path):
+    script = """
+        import contextlib, signal, dscache
+        from support import numbers
+
+        def work(row):
+            try:
+                signal.raise_signal(signal.SIGTERM)
+            finally:
+                raise OSError("the connection cannot be closed")
+
+        with contextlib.suppress(Exception):
+            dscache.cached_map(numbers(2), work)
+    """
+    process = start(tmp_path, script)
+    process.communicate(timeout=240)
+    assert process.returncode == -signal.SIGTERM

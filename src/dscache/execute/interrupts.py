@@ -23,10 +23,6 @@ class Terminated(BaseException):
     """SIGTERM, on its way out to where the process ends as it would have."""
 
 
-def _terminate(*_: object) -> None:
-    raise Terminated
-
-
 def signal_main_thread(number: int) -> None:
     if hasattr(signal, "pthread_kill"):  # Only a real signal ends a sleep.
         signal.pthread_kill(threading.main_thread().ident or 0, number)
@@ -68,16 +64,23 @@ def unwinding_on_signals() -> Iterator[None]:
 
 @contextmanager
 def _unwinding_on_sigterm() -> Iterator[None]:
+    """The process ends whatever becomes of `Terminated`: an error in some clean-up may take its place."""
     global _sigterm_is_ours
+    was_sent = False
+
+    def terminate(*_: object) -> None:
+        nonlocal was_sent
+        was_sent = True
+        raise Terminated
+
     try:
         _sigterm_is_ours = True
-        with _Tactful(signal.SIGTERM, _terminate).installed():
+        with _Tactful(signal.SIGTERM, terminate).installed():
             yield
-    except Terminated:
-        signal.raise_signal(signal.SIGTERM)
-        raise
     finally:
         _sigterm_is_ours = False
+        if was_sent:
+            signal.raise_signal(signal.SIGTERM)
 
 
 def _release_sigterm() -> None:
