@@ -147,9 +147,7 @@ class Encoder:
         """What the rows of some batches would be as calls under `per_row`, unless that costs more than it saves."""
         block = encoding.finished.inputs.block
         lengths = block.lengths[group.calls]
-        is_slow = seconds > per_row.WORTH_KEEPING_SECONDS * lengths.sum()
-        is_small = self._step.rows <= per_row.FEW_ROWS
-        if (group.counts != lengths).any() or not (is_slow or is_small):
+        if (group.counts != lengths).any() or not per_row.are_worth_keeping(self._step, int(lengths.sum()), seconds):
             return None
         rows = replace(group, calls=block.places_of(group.calls), counts=np.ones(lengths.sum(), np.int64))
         table, _ = self._row_calls(encoding, group.calls, rows)

@@ -24,6 +24,11 @@ WORTH_KEEPING_SECONDS = 10e-6  # For each row of a plain batch. Above this, its 
 WORTH_SORTING_SECONDS = 100e-6  # For each row. A quicker function gains less than putting its rows back in order costs.
 
 
+def are_worth_keeping(step: MapStep, rows: int, seconds: float) -> bool:
+    """Whether to digest each row of plain batches that took this long, so that they can serve under `per_row`."""
+    return step.rows <= FEW_ROWS or seconds > WORTH_KEEPING_SECONDS * rows
+
+
 class CannotPair(Exception):
     """A batch came back with another count of rows, and nothing says which row gave which."""
 

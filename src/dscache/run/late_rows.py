@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from dscache.execute.per_row import FEW_ROWS, WORTH_KEEPING_SECONDS
+from dscache.execute.per_row import are_worth_keeping
 from dscache.files import digest_json
 from dscache.plan import match
 from dscache.plan.signatures import digest_calls, signatures_in
@@ -42,7 +42,7 @@ def without_per_row(step: MapStep, batch_size: int) -> MapStep:
 
 def with_late_rows(step: MapStep, chunks: list[Chunk], batch_size: int) -> list[Chunk]:
     """The same chunks of batches of this size, with digests for the rows of those batches that the input still has."""
-    bare = [chunk for chunk in chunks if _is_worth_it(step, chunk) and chunk.batch_rows() is None]
+    bare = [it for it in chunks if are_worth_keeping(step, it.rows, it.seconds) and it.batch_rows() is None]
     if not bare:
         return chunks
     plan = match(without_per_row(step, batch_size), bare)
@@ -52,10 +52,6 @@ def with_late_rows(step: MapStep, chunks: list[Chunk], batch_size: int) -> list[
         for number, places in (arrays.groups(batches["chunk"]) if len(batches) else ())
     }
     return [completed.get(chunk.path, chunk) for chunk in chunks]
-
-
-def _is_worth_it(step: MapStep, chunk: Chunk) -> bool:
-    return step.rows <= FEW_ROWS or chunk.seconds > WORTH_KEEPING_SECONDS * chunk.rows
 
 
 def _completed(step: MapStep, chunk: Chunk, batches: np.ndarray) -> Chunk:
