@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import ast
 import linecache
-import sys
 from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from dscache.code import source
+from dscache.code import origin, source
 from dscache.code.bytecode import absolute
 
 STAR = "*"
@@ -50,13 +49,9 @@ def bindings(namespace: dict[str, Any], text: str | None) -> Bindings:
     return found
 
 
-def variables_of(module_name: str) -> dict[str, Any]:
-    return getattr(sys.modules.get(module_name), "__dict__", {})
-
-
 def _exported(module_name: str) -> list[str]:
     """The names that `from module import *` binds."""
-    variables = variables_of(module_name)
+    variables = origin.variables_of(module_name)
     if isinstance(listed := variables.get("__all__"), list | tuple):
         return list(map(str, listed))
     return [name for name in list(variables) if not name.startswith("_")]

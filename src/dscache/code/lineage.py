@@ -10,7 +10,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from dscache.code import modules, origin
-from dscache.code.bindings import Bindings, Import, Made, bindings, variables_of
+from dscache.code.bindings import Bindings, Import, Made, bindings
 from dscache.code.bytecode import references
 
 Namespace = dict[str, Any]
@@ -91,7 +91,7 @@ def _arguments_in(value: Any) -> list[object]:
 
 def is_outdated(value: object, taken: Import) -> bool:
     """Whether a value is the one that a module had under this name before a reload, and has no longer."""
-    now = variables_of(taken.module).get(taken.name, value)
+    now = origin.variables_of(taken.module).get(taken.name, value)
     return now is not value and modules.once_held(taken.module, taken.name, value)
 
 

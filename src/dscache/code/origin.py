@@ -124,8 +124,13 @@ def installed_version(library: str) -> str:
     return _owner(folder, library.replace(".", "/")).partition("-")[2].removesuffix(".dist-info")
 
 
+def variables_of(module_name: str) -> dict[str, Any]:
+    """Empty for a module that is not loaded."""
+    return getattr(sys.modules.get(module_name), "__dict__", {})
+
+
 def loaded_version(library: str) -> str:
-    version = getattr(sys.modules.get(library), "__dict__", {}).get("__version__")
+    version = variables_of(library).get("__version__")
     return str(version) if isinstance(version, str) else ""
 
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from dscache.code import origin
 from dscache.errors import BadType
 from dscache.keys.breakdown import Breakdown
 from dscache.keys.flat import ATOMS, atom
@@ -42,7 +42,7 @@ def hasher_for(cls: type, hash_funcs: HashFuncs) -> Callable[[Any], Any] | None:
 
 def _exported(dotted: str) -> Any:
     module, _, name = dotted.rpartition(".")
-    return getattr(sys.modules.get(module), "__dict__", {}).get(name)
+    return origin.variables_of(module).get(name)
 
 
 def replaced(value: Any, stand_in: Any) -> Breakdown:

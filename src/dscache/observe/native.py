@@ -171,7 +171,7 @@ def _library_attributes(function: FunctionType) -> Iterator[tuple[str, str]]:
         root = function.__globals__.get(chain.root) if chain.scope == "global" else None
         module = chain.root if chain.scope == "import" else root.__name__ if type(root) is ModuleType else ""
         for step in chain.steps if module else ():
-            value = getattr(sys.modules.get(module), "__dict__", {}).get(step.key)
+            value = origin.variables_of(module).get(step.key)
             if type(value) is _CACHED or _READING_NAME.search(str(step.key)):
                 yield module, step.key
             module += f".{step.key}"
