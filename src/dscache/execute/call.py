@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from dscache.execute import early
 from dscache.execute.chunker import Chunker
 from dscache.execute.inputs import BY_COLUMN, Inputs, is_about_placeholder
 from dscache.execute.rows import Tracked, filled, plain_rows, tracked_rows
@@ -25,6 +26,7 @@ from dscache.step import MapStep
 from dscache.tables import arrays
 
 LOOP_SECONDS = 0.02  # Outputs take time to make, so this also bounds the bytes that wait as Python objects.
+LIGHTENED_LOOP_SECONDS = 0.06  # Where `early` leaves few of those.
 QUICK_SECONDS = 0.25  # A loop that ends within this leaves too little garbage to be worth collecting.
 _jitter = random.Random()
 
@@ -126,7 +128,8 @@ class Loop:
     def _call_some(self, call: Call, inputs: Inputs, start: int, rows: Iterable[Any]) -> tuple[int, bool]:
         """Returns the next call, and whether that one has to be made again with all its values at hand."""
         tally, clock = _Tally(inputs, start, self._encode), time.perf_counter
-        outputs, deadline, error = tally.outputs, tally.started + LOOP_SECONDS, None
+        outputs, error, lightens = tally.outputs, None, early.suits(inputs, self._step.options)
+        deadline = tally.started + (LIGHTENED_LOOP_SECONDS if lightens else LOOP_SECONDS)
         with observe(self._step.options.ignore) as reads:
             try:
                 with self._chunker.calling(tally.hand_in):
@@ -135,7 +138,13 @@ class Loop:
                         if reads:  # Other threads may be appending to them.
                             tally.reads[start + len(outputs)] = own = reads.copy()
                             del reads[: len(own)]
-                        outputs.append(output.copy() if type(output) is dict else output)  # It may reuse one dict.
+                        if type(output) is dict:
+                            output = output.copy()  # The function may reuse one.
+                        try:
+                            if lightens:
+                                early.lighten(row, output)
+                        finally:  # The call has finished, even if an interrupt comes now.
+                            outputs.append(output)
                         if clock() > deadline:
                             break
             except BaseException as caught:

@@ -20,6 +20,7 @@ from dscache.sources.block import Block
 from dscache.step import MapStep
 from dscache.store.format import Signature
 from dscache.tables import arrays, media
+from dscache.tables.converted import Converted
 
 Reads = dict[int, list[Read]]  # By the number of a call in its block.
 
@@ -67,7 +68,7 @@ class Crediting:
         credit, bounds = self._credit, arrays.running(group.counts)
         wrote = any(read.kind == "written" for found in seen.values() for read in found)
         for values in group.columns.values():
-            if not isinstance(values, list):
+            if not isinstance(values, list | Converted):
                 continue
             credit.note_place(samples := sample_texts(values))
             if not (wrote or any(map(credit.is_new_file, samples))):

@@ -134,13 +134,12 @@ class Inputs(dict[str, tuple[Any, bytearray]]):
 
     def release(self, calls: Iterable[int]) -> None:
         """Forget the values of finished or failed calls, and what was done to them."""
-        held: list[dict[int, Any]] = [
-            found for values in self.on_demand().values() for found in (values, values.before, values.frames)
-        ]
-        others: list[dict[int, Any]] = [self.edits, self.decoding.files]
-        for call in calls if held or any(others) else ():
-            for found in (*held, *others):
-                found.pop(call, None)
+        loaded = self.on_demand().values()
+        for call in calls if loaded or self.edits or self.decoding.files else ():
+            for values in loaded:
+                values.forget(call)
+            self.edits.pop(call, None)
+            self.decoding.files.pop(call, None)
 
 
 def _as_stored(array: Any, kind: pa.DataType) -> Any:
@@ -158,7 +157,7 @@ class OnDemand(dict[int, Any]):
 
     def __init__(self, load: Any, *, watched: bool, flat: bool) -> None:
         super().__init__()
-        self._load, self._watched, self._flat = load, watched, flat
+        self._load, self._watched, self.is_flat = load, watched, flat
         self.before: dict[int, object] = {}
         self.frames: dict[int, dict[int, tuple[int, object]]] = {}
 
@@ -169,6 +168,10 @@ class OnDemand(dict[int, Any]):
             self.before[call] = self._snapshot(value, call)
         return value
 
+    def forget(self, call: int) -> None:
+        for held in (self, self.before, self.frames):
+            held.pop(call, None)
+
     def changed(self, call: int) -> bool:
         now = self._snapshot(self[call], call)
         try:
@@ -177,7 +180,7 @@ class OnDemand(dict[int, Any]):
             return True
 
     def _snapshot(self, value: Any, call: int) -> object:
-        if self._flat and type(value) is list:
+        if self.is_flat and type(value) is list:
             return value.copy()
         hasher = xxhash.xxh3_128()
         pickler = _Snapshot(SimpleNamespace(write=hasher.update), 4)

@@ -19,6 +19,7 @@ from dscache.options import Options
 from dscache.plan.signatures import FRAMES
 from dscache.store.format import KEPT, Mode, OutputKey, Shape
 from dscache.tables import hf, media
+from dscache.tables.converted import Converted
 from dscache.tables.encode import Values, flatten
 
 KEEP = "keep"  # The one column of a filter.
@@ -191,7 +192,7 @@ def _sequence(name: str, value: Any) -> Any:
         return pa.chunked_array([value])
     if not isinstance(value, list | pa.ChunkedArray) and hasattr(value, "__array__"):
         value = hf.to_python(value)
-    if not isinstance(value, list | tuple | np.ndarray | pa.ChunkedArray):
+    if not isinstance(value, list | tuple | np.ndarray | pa.ChunkedArray | Converted):
         raise BadType(
             f"With batched=True each column must be a list or an array with one value for each row, but {name!r} is "
             f"{_describe(value)}."
@@ -211,6 +212,8 @@ def _chained(parts: list[Any]) -> Values:
     first = parts[0]
     if all(isinstance(part, pa.ChunkedArray) and part.type == first.type for part in parts):
         return pa.chunked_array([chunk for part in parts for chunk in part.chunks], first.type)
+    if converted := Converted.joined(parts):
+        return converted
     if len(parts) == 1 and isinstance(first, np.ndarray):
         return first
     if all(isinstance(part, np.ndarray) and part.ndim == 1 and part.dtype == first.dtype for part in parts):

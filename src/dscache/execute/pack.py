@@ -14,6 +14,7 @@ from dscache.errors import BadValue
 from dscache.store.format import SHAPE, Legend, Shape, short_id
 from dscache.tables import arrays, encode, hf, widen
 from dscache.tables.column import Column
+from dscache.tables.converted import Converted
 from dscache.tables.encode import Encoded, Inference, Mixed, Values
 from dscache.tables.weights import weights_of
 
@@ -31,11 +32,12 @@ class Packer:
     def batches(self, shape: Shape, columns: dict[str, Values], weights: np.ndarray) -> list[pa.RecordBatch]:
         """`columns` has the values of the keys of `shape` that are not kept from the input."""
         if len(weights) and weights.sum() <= arrays.JOIN_BYTES // 2:
-            return [self._batch(shape, columns, len(weights))]
+            return self._batches(shape, columns, len(weights))
         cuts = arrays.cuts(weights, arrays.JOIN_BYTES // 2, len(weights))
-        return [self._batch(shape, {name: v[cut] for name, v in columns.items()}, cut.stop - cut.start) for cut in cuts]
+        parts = (({name: values[cut] for name, values in columns.items()}, cut.stop - cut.start) for cut in cuts)
+        return [batch for part, rows in parts for batch in self._batches(shape, part, rows)]
 
-    def _batch(self, shape: Shape, columns: dict[str, Values], rows: int) -> pa.RecordBatch:
+    def _batches(self, shape: Shape, columns: dict[str, Values], rows: int) -> list[pa.RecordBatch]:
         stored: dict[str, pa.Array] = {}
         choices: dict[str, np.ndarray] = {}
         labels = np.zeros(rows, np.int64)
@@ -55,7 +57,7 @@ class Packer:
                 e._replace(variant=str(choices[e.name][places[0]])) if e.name in columns else e for e in shape.keys
             )
             shapes[places] = self._register("shapes", replace(shape, keys=tuple(chosen)).to_json())
-        return pa.record_batch({**stored, SHAPE: pa.array(shapes)})
+        return list(pa.table({**stored, SHAPE: pa.array(shapes)}).to_batches())
 
     def _register(self, table: str, entry: list[Any]) -> int:
         number = short_id(entry)
@@ -129,7 +131,8 @@ def _overflows(name: str, value: Any) -> bool:
 
 def weights(columns: dict[str, Values], rows: int) -> np.ndarray:
     total = np.zeros(rows, np.int64)
-    for values in columns.values():
+    for column in columns.values():
+        values = column.pieces if isinstance(column, Converted) else column
         is_arrow = isinstance(values, pa.ChunkedArray)
         total += Column.of(values.chunks, values.type).measure(np.arange(rows)) if is_arrow else weights_of(values)
     return total

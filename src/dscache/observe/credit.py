@@ -171,7 +171,7 @@ def texts_in(value: Any, *, numbers: bool = True) -> Iterator[str]:
             yield from texts_in(item, numbers=numbers)
 
 
-def sample_texts(values: list[Any]) -> list[str]:
+def sample_texts(values: Sequence[Any]) -> list[str]:
     """From a few of a column's values, which is enough to tell whether it holds paths."""
-    sampled = values[:: max(len(values) // _SAMPLED_VALUES, 1)]
+    sampled = (values[place] for place in range(0, len(values), max(len(values) // _SAMPLED_VALUES, 1)))
     return [text for value in sampled for text in islice(texts_in(value, numbers=False), _SAMPLED_TEXTS)]

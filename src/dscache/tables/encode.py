@@ -16,9 +16,10 @@ from datasets import ClassLabel, Image, LargeList, List, Value
 
 from dscache.errors import BadValue
 from dscache.tables import arrays, hf, media
+from dscache.tables.converted import Converted
 
 NoneType = type(None)
-Values = Any  # A list, or an array whose first axis counts the values.
+Values = Any  # A list, `Converted`, or an array whose first axis counts the values.
 ERRORS = (TypeError, ValueError, OverflowError, KeyError, AttributeError, pa.ArrowException)
 _SCALARS = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_(), bytes: pa.binary()}
 _LISTS = {list, tuple, set, frozenset}
@@ -30,7 +31,7 @@ class Mixed(ValueError):
 
 
 class Encoded(NamedTuple):
-    array: pa.Array
+    array: pa.Array  # Values that were `Converted` stay in their pieces.
     feature: hf.Feature
 
 
@@ -50,10 +51,10 @@ class Inference:
         """`depth` is below 2 only where `datasets` recognises images: at the top, and in one list."""
         if isinstance(values, np.ndarray):
             return self._from_array(values) if is_numeric(values) else self.build(_items(values), depth)
-        if len(values) and type(values[0]) is str:
-            with suppress(*ERRORS):  # Arrow checks that all are text as it goes, which saves a pass.
-                if (array := pa.array(values)).type == pa.string():
-                    return Encoded(array, Value("string"))
+        if isinstance(values, Converted):
+            return Encoded(values.pieces, hf.feature_of(values.pieces.type))
+        if (texts := _texts(values)) is not None:
+            return Encoded(texts, Value("string"))
         kinds = set(map(type, values))
         nulls = _nulls(values) if NoneType in kinds else None
         kinds.discard(NoneType)
@@ -135,6 +136,25 @@ class Inference:
             return Encoded(to_json(values), hf.Json()) if self.use_json else None
         except (TypeError, ValueError):
             return None
+
+
+def _texts(values: list[Any]) -> pa.Array | None:
+    if len(values) and type(values[0]) is str:
+        with suppress(*ERRORS):  # Arrow checks that all are text as it goes, which saves a pass.
+            if isinstance(array := pa.array(values), pa.StringArray):
+                return array
+    return None
+
+
+def convert_texts(values: list[Any]) -> Converted | None:
+    """None unless the values are texts or lists of texts, which come back from Arrow just as they were."""
+    first = values[0] if values else None
+    if type(first) is list and first and type(first[0]) is str and set(map(type, values)) == {list}:
+        words, offsets = flatten(values)
+        array = None if (inner := _texts(words)) is None else arrays.nest(inner, offsets)
+    else:
+        array = _texts(values)
+    return None if array is None else Converted(pa.chunked_array([array]))
 
 
 def _scalars(values: list[Any], kind: type) -> Encoded:
