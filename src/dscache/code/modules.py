@@ -40,12 +40,15 @@ copies: WeakSet[ModuleType] = WeakSet()  # Those that `unpack` built.
 patchers: list[Callable[[FrameType], ModuleType | None]] = []  # Each gives the module that a frame is patching, if any.
 _users: dict[str, ModuleType] = {}
 _names: set[str] = set()
+_last_listed: list[str] = []
 _once_held: dict[str, set[tuple[str, int]]] = {}
 
 
 def refresh() -> None:
     """Note the user's modules that are new. Reloads are seen as they happen, so this looks at no other file."""
-    for name in sys.modules.keys() - _names:
+    if (listed := list(sys.modules)) == _last_listed:  # Many times quicker than looking each name up.
+        return
+    for name in set(listed) - _names:
         module = sys.modules.get(name)
         _names.add(name)
         with suppress(Exception):  # sys.modules can hold anything.
@@ -53,6 +56,7 @@ def refresh() -> None:
                 _users[name] = module
                 if (path := _path(module)) and path not in _loaded:
                     _load(path)
+    _last_listed[:] = listed
 
 
 def user_modules() -> dict[str, ModuleType]:

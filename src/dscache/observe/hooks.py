@@ -31,7 +31,7 @@ class _Installation:
         self.holders: set[object] = set()
         self.lock = threading.RLock()
         self._waiting: list[tuple[str, Callable[[ModuleType], None]]] = []
-        self._modules_before: set[str] = set()
+        self._modules_before: list[str] = []
         self._module_count = 0
 
     def hold(self, holder: object, roots: tuple[object, ...] = ()) -> None:
@@ -53,7 +53,7 @@ class _Installation:
         nearby, namespaces = reach.near(roots), _user_namespaces()
         if is_first:
             _add_audit_hook()
-            self._waiting, self._modules_before = _WRAPPERS.copy(), set(sys.modules)
+            self._waiting, self._modules_before = _WRAPPERS.copy(), list(sys.modules)
             settings.wrap_process()
             imports.wrap_imports(self._after_import)
         self._waiting += native.suspects(nearby)
@@ -82,7 +82,8 @@ class _Installation:
 
     def _uninstall(self) -> None:
         self._waiting.clear()
-        imported = (sys.modules.get(name) for name in sys.modules.keys() - self._modules_before)
+        new = () if (now := list(sys.modules)) == self._modules_before else set(now).difference(self._modules_before)
+        imported = map(sys.modules.get, new)
         wrappers.restore([*_user_namespaces(), *(vars(it) for it in imported if type(it) is ModuleType)])
         threads.forget()
         settings.forget()

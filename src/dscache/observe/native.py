@@ -136,10 +136,11 @@ def _info_asked(recorder: Recorder, _: Callers, system: Any, paths_or_selector: 
 
 
 def _wrap_readers(name: str, module: ModuleType) -> None:
+    names_in = cache(lambda holder: dir(getattr(module, holder, None) if holder else module))
     for entry in READERS[name].split():
         holder, dot, pattern = entry.lstrip(">").rpartition(".")
-        members = matching(dir(getattr(module, holder, None) if holder else module), pattern)
-        for member in members:
+        names = names_in(holder)
+        for member in matching(names, pattern) if "*" in pattern else {pattern}.intersection(names):
             wrappers.wrap(module, holder + dot + member, before(_writing if entry.startswith(">") else _reading))
     if name == "pyarrow.fs":
         wrappers.wrap(module, "FileSystem.get_file_info", before(_info_asked))

@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -64,15 +65,15 @@ class Version:
     cache: Cache
     key: str
 
-    @property
+    @cached_property
     def folder(self) -> Path:
         return self.cache.root / "recipes" / self.key
 
-    @property
+    @cached_property
     def chunks(self) -> Path:
         return self.folder / "chunks"
 
-    @property
+    @cached_property
     def results(self) -> Path:
         return self.folder / "results"
 
