@@ -306,8 +306,17 @@ def test_a_task_that_the_executor_cancels_ends_the_step_with_an_error(base):
         cached_map(numbers(3), double, executor=Cancelling())
 
 
+class ListsLate(set):
+    """As when a new thread runs for a while before the one that started it goes on."""
+
+    def add(self, thread):
+        time.sleep(0.3)
+        super().add(thread)
+
+
 def test_a_step_on_a_thread_of_its_own_executor_is_refused():
     with ThreadPoolExecutor(1) as threads, pytest.raises(DscacheError, match="wait for itself"):
+        threads._threads = ListsLate()
         threads.submit(cached_map, numbers(3), double, executor=threads).result()
 
 

@@ -6,6 +6,7 @@ import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -52,7 +53,7 @@ class Threads(Borrowed):
         self._watch = CrowdWatch(runner.watch)
         self._runner, self._receive, self._is_wanted = replace(runner, watch=self._watch), receive, True
         self._ranks, self._lock = ranks, threading.Lock()
-        if threading.current_thread() in getattr(executor, "_threads", ()):
+        if _is_on_thread_of(executor):
             raise DscacheError(
                 "The step runs on a thread of its own executor, so it could wait for itself for ever. Give it another."
             )
@@ -77,3 +78,9 @@ class Threads(Borrowed):
             self._receive(Receipt(notes=[WAITING]))
             while wait(self._still_running(), POLL_SECONDS).not_done:
                 pass
+
+
+def _is_on_thread_of(executor: ThreadPoolExecutor) -> bool:
+    """`submit` lists a new thread only after starting it, and holds this lock until then."""
+    with getattr(executor, "_shutdown_lock", nullcontext()):
+        return threading.current_thread() in getattr(executor, "_threads", ())
