@@ -27,7 +27,15 @@ from dscache.options import choose
 GRACE_SECONDS = 3.0  # To commit finished calls after being told to stop.
 NOT_AFTER_FORK = ("torch", "jax", "tensorflow", "polars")  # Their threads and devices do not survive it.
 _READY = b"dscache worker is ready\n"  # Whatever Python or a library printed as it started comes before this.
-_SPAWNED = "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); from {} import spawned; spawned()"
+_SPAWNED = """
+import gc, pickle, sys
+sys.path[:] = pickle.load(sys.stdin.buffer)
+gc.disable()  # Imports make no garbage, and looking for it would slow them by a third.
+from {} import spawned
+gc.freeze()
+gc.enable()
+spawned()
+"""
 
 
 def start_method() -> str:
