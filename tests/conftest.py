@@ -1,10 +1,6 @@
-import gc
-import inspect
 import os
-import re
 import shutil
 import signal
-import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -19,7 +15,6 @@ settings.register_profile(
 )
 settings.register_profile("long", settings.get_profile("quick"), derandomize=False, max_examples=2000)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
-_frozen = {"modules": 0}
 
 
 @pytest.fixture(autouse=True)
@@ -79,42 +74,8 @@ def s3(s3_server, monkeypatch):
         yield bucket
 
 
-@pytest.fixture(autouse=True)
-def _libraries_are_no_garbage():
-    """A full collection takes a second once torch is loaded, and clean-up makes one. So what is loaded is set aside."""
-    if len(sys.modules) > _frozen["modules"] + 100:
-        _frozen["modules"] = len(sys.modules)
-        gc.collect()
-        gc.freeze()
-
-
-@pytest.fixture(autouse=True)
-def _own_module(request, monkeypatch):
-    """Only the running test file is in `sys.modules`, since each step would search them all as the user's code."""
-    monkeypatch.setitem(sys.modules, request.module.__name__, request.module)
-
-
-def pytest_collection_finish():
-    for name in [name for name in sys.modules if name.startswith("tests.") and ".test_" in name]:
-        del sys.modules[name]
-
-
-def pytest_sessionfinish():
-    gc.freeze()  # Each shell that a test made collects garbage at exit.
-
-
-def turn(item):
-    """Tests that load torch or polars go last. From then on a worker is spawned, which takes seconds."""
-    text = item.nodeid + inspect.getsource(item.function)
-    text += str(item.callspec.params.get("options")) if hasattr(item, "callspec") else ""
-    if re.search("torch|polars|transformers|iterable|stream", text, re.IGNORECASE):
-        return 2
-    return 0 if "num_proc" in text else 1
-
-
 @pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
 def pytest_collection_modifyitems(items):
-    items.sort(key=turn)
     for item in items:
         if "s3_server" in item.fixturenames:
             item.add_marker(pytest.mark.slow)

@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import warm
 from datasets import Dataset, load_from_disk
 
@@ -51,7 +52,8 @@ def last():
 
 def numbers(count, start=0):
     rows = range(start, start + count)
-    return Dataset.from_dict({"n": list(rows), "text": [f"row {n}" for n in rows]})
+    table = pa.table({"n": list(rows), "text": [f"row {n}" for n in rows]})
+    return Dataset(table, fingerprint=f"numbers-{start}-{count}")  # Working one out takes longer than many a step.
 
 
 def on_disk(dataset, folder):
@@ -88,13 +90,13 @@ def child_env():
     return {**os.environ, "PYTHONPATH": path}
 
 
-_parents = warm.Parents(["datasets"], child_env())
+_parents = warm.Parents(["dscache.api.map", "dscache.api.save"], child_env())
 
 
 def start(folder, code, *arguments, name="script.py", fresh=False, **options):
     """Start a script that can import this module, and return a `Popen` or its like.
 
-    The process is forked from one that has imported `datasets`. It is a new interpreter with `fresh=True`, with a
+    The process is forked from one that has imported dscache. It is a new interpreter with `fresh=True`, with a
     variable that counts at start-up, such as `env={"PYTHONHASHSEED": "1"}`, or with a rare option of `Popen`.
     """
     script, text = Path(folder).absolute() / name, textwrap.dedent(code)

@@ -25,6 +25,7 @@ from pathlib import Path
 
 # macOS has `fork`, but its system libraries do not survive one.
 CAN_FORK = sys.platform == "linux"
+ALLOCATIONS_A_COLLECTION = 50_000  # At the usual 700, collecting is a third of the time that an import takes.
 LONGEST_REQUEST = 1 << 20
 # Python or a library reads variables with these prefixes once, as it starts.
 READ_AT_START = ("PYTHON", "LANG", "LC_", "HF_", "ARROW_", "NPY_", "OMP_", "OPENBLAS_", "FSSPEC_", "USE_", "MALLOC_")
@@ -257,5 +258,6 @@ def _renew_libraries():
 if __name__ == "__main__":
     this_module = sys.modules["__main__"]  # Kept alive, since a script takes its place.
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The tests end this process, by closing its socket.
+    gc.set_threshold(ALLOCATIONS_A_COLLECTION)
     _load(sys.argv[2:])
     become(serve(socket.socket(fileno=int(sys.argv[1]))))

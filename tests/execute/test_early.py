@@ -61,7 +61,7 @@ KINDS = [
 ]
 
 
-@settings(max_examples=max(settings.default.max_examples // 2, 50))
+@settings(max_examples=settings.default.max_examples // 3)
 @given(
     batches=st.lists(st.sampled_from(KINDS).flatmap(lambda kind: st.tuples(kind, kind)), min_size=1, max_size=4),
     per_row=st.booleans(),

@@ -1,9 +1,9 @@
 """The first two tutorials hold what their text promises about a second Run All and about a restart."""
 
+import json
 import re
 from pathlib import Path
 
-import nbformat
 import pytest
 
 NOTEBOOKS = Path(__file__).parents[2] / "notebooks"
@@ -11,7 +11,8 @@ TIMES = re.compile(r"(, saved| in|about) [\d.]+ (ms|s)\b")
 
 
 def code_cells(name):
-    return [cell.source for cell in nbformat.read(NOTEBOOKS / f"{name}.ipynb", 4).cells if cell.cell_type == "code"]
+    cells = json.loads((NOTEBOOKS / f"{name}.ipynb").read_bytes())["cells"]  # Importing nbformat takes seconds.
+    return ["".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"]
 
 
 def run_all(kernel, cells):

@@ -1,0 +1,87 @@
+"""What makes the tests quick, as a plugin: where their files lie, which go first, and less garbage collection."""
+
+import gc
+import inspect
+import os
+import re
+import shutil
+import sys
+import tempfile
+from enum import IntEnum, auto
+
+import pytest
+import warm
+
+MEMORY_FOLDER, MEMORY_BYTES = "/dev/shm", 4 << 30
+LOADS_TORCH = re.compile("torch|polars|transformers|iterable|stream|dataset_attributes", re.IGNORECASE)
+
+
+class Turn(IntEnum):
+    FORKS = auto()  # Once torch or polars is loaded, a worker is spawned, which takes a second.
+    LONG = auto()
+    OTHER = auto()
+    TORCH = auto()  # All in one process, so that only that one loads it.
+    FILLER = auto()  # Short tests, which keep the other processes busy until the end.
+
+
+def pytest_addoption(parser):
+    parser.addoption("--in-memory", action="store_true", help=f"keep temporary files in {MEMORY_FOLDER} if they fit")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_configure(config):
+    gc.set_threshold(warm.ALLOCATIONS_A_COLLECTION)
+    if config.getoption("in_memory") and not hasattr(config, "workerinput") and _memory_has_room():
+        folder = tempfile.TemporaryDirectory(prefix="dscache-tests-", dir=MEMORY_FOLDER)
+        config.add_cleanup(folder.cleanup)
+        os.environ["TMPDIR"] = tempfile.tempdir = folder.name
+
+
+def _memory_has_room():
+    """Some tests run the programs that they write, which a container may forbid there."""
+    if sys.platform != "linux" or not os.access(MEMORY_FOLDER, os.W_OK):
+        return False
+    return shutil.disk_usage(MEMORY_FOLDER).free > MEMORY_BYTES and not os.statvfs(MEMORY_FOLDER).f_flag & os.ST_NOEXEC
+
+
+@pytest.fixture(autouse=True)
+def _older_objects_are_no_garbage():
+    """A full collection takes a second once torch is loaded, and clean-up makes one. So older objects are set aside."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def _own_module(request, monkeypatch):
+    """Only the running test file is in `sys.modules`, since each step would search them all as the user's code."""
+    monkeypatch.setitem(sys.modules, request.module.__name__, request.module)
+
+
+def pytest_collection_finish():
+    for name in [name for name in sys.modules if name.startswith("tests.") and ".test_" in name]:
+        del sys.modules[name]
+
+
+def pytest_sessionfinish():
+    gc.freeze()  # Each shell that a test made collects garbage at exit.
+
+
+def _turn(item):
+    if item.path.name == "test_cases.py":  # Each runs in processes of its own.
+        return Turn.LONG if item.get_closest_marker("xdist_group") else Turn.FILLER
+    text = item.nodeid + inspect.getsource(item.function)
+    text += str(item.callspec.params.get("options")) if hasattr(item, "callspec") else ""
+    if LOADS_TORCH.search(text):
+        return Turn.TORCH
+    if "num_proc" in text:
+        return Turn.FORKS
+    return Turn.LONG if item.get_closest_marker("hypothesis") else Turn.OTHER
+
+
+@pytest.hookimpl(tryfirst=True)  # Before xdist looks at the groups.
+def pytest_collection_modifyitems(items):
+    turns = {item: _turn(item) for item in items}
+    items.sort(key=turns.get)
+    for item in items:
+        if turns[item] is Turn.TORCH and not item.get_closest_marker("slow"):
+            item.add_marker(pytest.mark.xdist_group("torch"))
