@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 from kernels import Kernel
 
 from dscache import progress, scope
+from dscache.store import leases
 
 os.environ.update(HF_DATASETS_DISABLE_PROGRESS_BARS="1", TOKENIZERS_PARALLELISM="false")
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell ignores it for a job in the background.
@@ -34,7 +35,9 @@ def cache(tmp_path_factory, monkeypatch):
     monkeypatch.setattr("dscache.store.remote.setting._chosen", [])
     monkeypatch.setattr(progress, "new_display", progress.TextDisplay)  # A test may load the extension in this process.
     monkeypatch.setattr(scope, "namespace", None)
-    return folder
+    yield folder
+    while leases._leases:  # Each holds a file open until the process ends, and there is one for every cache.
+        leases._leases.popitem()[1]._end(os.getpid())
 
 
 @pytest.fixture

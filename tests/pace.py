@@ -8,12 +8,14 @@ import shutil
 import sys
 import tempfile
 from enum import IntEnum, auto
+from functools import cache
 
 import pytest
 import warm
 
 MEMORY_FOLDER, MEMORY_BYTES = "/dev/shm", 4 << 30
 LOADS_TORCH = re.compile("torch|polars|transformers|iterable|stream|dataset_attributes", re.IGNORECASE)
+_source_of = cache(inspect.getsource)
 
 
 class Turn(IntEnum):
@@ -69,7 +71,7 @@ def pytest_sessionfinish():
 def _turn(item):
     if item.path.name == "test_cases.py":  # Each runs in processes of its own.
         return Turn.LONG if item.get_closest_marker("xdist_group") else Turn.FILLER
-    text = item.nodeid + inspect.getsource(item.function)
+    text = item.nodeid + _source_of(item.function)
     text += str(item.callspec.params.get("options")) if hasattr(item, "callspec") else ""
     if LOADS_TORCH.search(text):
         return Turn.TORCH

@@ -5,7 +5,7 @@ The names are found by reading the source, so a new use needs no new line here.
 
 import ast
 import pkgutil
-from functools import reduce
+from functools import cache, reduce
 from pathlib import Path
 
 import datasets
@@ -18,15 +18,16 @@ import dscache
 
 SOURCE = Path(dscache.__file__).parent
 HF, SHELL = "tables/hf.py", "notebook/shell.py"
-TREES = {
-    path.relative_to(SOURCE).as_posix(): ast.parse(path.read_bytes(), path) for path in sorted(SOURCE.rglob("*.py"))
-}
-
 DOCUMENTED_MODULES = {"datasets", "datasets.table", "datasets.utils", "datasets.exceptions"}
 DOCUMENTED_MODULES |= {"IPython", "IPython.display", "IPython.core.error", "IPython.core.magic"}
 DOCUMENTED_ON_SHELL = {"events", "user_ns", "user_global_ns", "register_magics", "set_next_input", "run_line_magic"}
 DOCUMENTED_ON_SHELL |= {"input_transformers_post", "transform_cell", "should_run_async", "ast_node_interactivity"}
 PRIVATE_IPYTHON_TEXT = ("deduperreload", ".deduperreload")
+
+
+@cache
+def trees():
+    return {path.relative_to(SOURCE).as_posix(): ast.parse(path.read_bytes(), path) for path in SOURCE.rglob("*.py")}
 
 
 def chain(node):
@@ -102,8 +103,8 @@ def shell(tmp_path):
 
 
 def test_datasets_still_has_the_private_names_that_dscache_uses(dataset_attributes):
-    used = {names[-1] for names in chains(TREES[HF]) if is_private(names[-1]) and names[0] not in ("self", "cls")}
-    gone = missing_imports(TREES[HF], "datasets") | (used - dataset_attributes)
+    used = {names[-1] for names in chains(trees()[HF]) if is_private(names[-1]) and names[0] not in ("self", "cls")}
+    gone = missing_imports(trees()[HF], "datasets") | (used - dataset_attributes)
     assert not gone, f"datasets {datasets.__version__} has moved {sorted(gone)}. Adapt {HF}."
     from dscache.tables.hf import NO_FORMAT
 
@@ -112,8 +113,8 @@ def test_datasets_still_has_the_private_names_that_dscache_uses(dataset_attribut
 
 
 def test_ipython_still_has_the_private_names_that_dscache_uses(shell):
-    used = [names for names in chains(TREES[SHELL]) if names[0] == "shell"]
-    gone = missing_imports(TREES[SHELL], "IPython") | {".".join(names) for names in used if not has(shell, names[1:])}
+    used = [names for names in chains(trees()[SHELL]) if names[0] == "shell"]
+    gone = missing_imports(trees()[SHELL], "IPython") | {".".join(names) for names in used if not has(shell, names[1:])}
     assert used and not gone, f"IPython {IPython.__version__} has moved {sorted(gone)}. Adapt {SHELL}."
 
 
@@ -133,7 +134,7 @@ def test_a_moved_name_is_noticed():
 
 
 def strays(home, find):
-    return {file: sorted(found) for file, tree in TREES.items() if file != home and (found := find(tree))}
+    return {file: sorted(found) for file, tree in trees().items() if file != home and (found := find(tree))}
 
 
 def test_private_names_of_datasets_are_in_one_file(dataset_attributes):
@@ -148,7 +149,7 @@ def test_private_names_of_datasets_are_in_one_file(dataset_attributes):
 
 def test_private_names_of_ipython_are_in_one_file(shell):
     undocumented = set(dir(shell)) - DOCUMENTED_ON_SHELL
-    ours = {node.name for node in TREES[SHELL].body if isinstance(node, ast.FunctionDef)}
+    ours = {node.name for node in trees()[SHELL].body if isinstance(node, ast.FunctionDef)}
 
     def find(tree):
         attributes = {names[-1] for names in chains(tree) if names[-2].lstrip("_") in ("shell", "ipython")}

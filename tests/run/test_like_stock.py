@@ -135,7 +135,9 @@ STEP = st.one_of(
 )
 EDITS = {
     "append": lambda data, more: (
-        concatenate_datasets([data, more.cast(data.features)]) if "extra" not in data.features else data
+        data
+        if "extra" in data.features
+        else concatenate_datasets([data, Dataset.from_list(more, features=FEATURES).cast(data.features)])
     ),
     "shuffle": lambda data, _: data.shuffle(seed=1),
     "filter": lambda data, _: data.filter(lambda n: n != 1, input_columns="n"),
@@ -153,7 +155,7 @@ def assert_same(ours, stock):
     assert ours.column_names == stock.column_names
     assert ours.features == stock.features
     assert ours.format == stock.format
-    assert ours.with_format(None).to_list() == stock.with_format(None).to_list()
+    assert ours.to_list() == stock.to_list()
 
 
 def assert_fails_too_or_keeps_the_values(our_step, stock_step, function, error):
@@ -196,8 +198,8 @@ def test_results_equal_stock_cold_warm_and_pickled(rows, more, step, edits, form
         data = Dataset.from_list(rows, features=FEATURES)
         data = on_disk(data, folder) if stored else data
         for edit in [None, *edits]:
-            data = EDITS[edit](data, Dataset.from_list(more, features=FEATURES)) if edit else data
-            given_ = data.with_format(**form)
+            data = EDITS[edit](data, more) if edit else data
+            given_ = data.with_format(**form) if form else data
             stock_step = partial(given_.filter if is_filter else given_.map, **options, load_from_cache_file=False)
             our_step = partial(cached_filter if is_filter else cached_map, given_, **options, cache_dir=folder + "/c")
             try:
@@ -213,6 +215,7 @@ def test_results_equal_stock_cold_warm_and_pickled(rows, more, step, edits, form
                 assert not warm or last().status == "hit"
                 assert_same(ours, stock)
                 assert_same(pickle.loads(pickle.dumps(ours)), stock)
+            assert ours.with_format(None).to_list() == stock.to_list()  # That makes a deep copy.
 
 
 DATA = Dataset.from_dict({"n": [1, 2, 3], "text": ["a", "b", "c"]})

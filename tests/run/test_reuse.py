@@ -9,6 +9,7 @@ import signal
 import sys
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from datasets import Dataset, DatasetDict, concatenate_datasets, load_from_disk
 from support import bytes_in, called, calls, last, numbers, on_disk, switched
@@ -150,7 +151,7 @@ def test_an_interrupt_while_committing_waits_for_the_commit(monkeypatch):
 @pytest.mark.parametrize("view", ["whole", "shuffled", "filtered", "repeated"])
 def test_a_small_column_on_100_mb_writes_under_one_percent(view, tmp_path, cache):
     blobs = [np.random.default_rng(n).bytes(50_000) for n in range(2000)]
-    data = on_disk(Dataset.from_dict({"n": range(2000), "blob": blobs}), tmp_path)
+    data = on_disk(Dataset(pa.table({"n": range(2000), "blob": blobs}), fingerprint="blobs"), tmp_path)
     rows = {
         "whole": range(2000),
         "shuffled": range(1999, -1, -1),
