@@ -41,10 +41,10 @@ def cache(tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture
-def kernel(tmp_path, cache, monkeypatch):
+def kernel(request, tmp_path, cache, monkeypatch):
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
     monkeypatch.delenv("HF_DATASETS_DISABLE_PROGRESS_BARS")
-    started = Kernel(tmp_path)
+    started = Kernel(tmp_path, fresh=bool(request.node.get_closest_marker("fresh_kernel")))
     yield started
     started.stop()
 

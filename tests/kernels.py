@@ -11,11 +11,8 @@ import warm
 from jupyter_client.manager import KernelManager
 from jupyter_client.provisioning import LocalProvisioner
 
-# Not `datasets` itself: as it is imported, tqdm looks for a running kernel to choose how it draws.
-PRELOADED = ["ipykernel.kernelapp", "pandas", "pyarrow.dataset", "pyarrow.parquet", "fsspec.asyn", "dill"]
-PRELOADED += ["filelock", "multiprocess.pool", "yaml"]
 _env = {name: value for name, value in os.environ.items() if name != "HF_DATASETS_DISABLE_PROGRESS_BARS"}
-_parents = warm.Parents(PRELOADED, _env)
+_parents = warm.Parents(["kernel_libraries"], _env)
 
 
 class WarmProvisioner(LocalProvisioner):

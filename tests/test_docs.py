@@ -39,7 +39,11 @@ def call(command, folder, **env):
     return done.stdout
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if FENCE.search(text_of(page))], ids=lambda page: page.name)
+WITH_EXAMPLES = [page for page in PAGES[1:] if FENCE.search(text_of(page))]
+FIRST_USE = pytest.param(PAGES[0], marks=pytest.mark.fresh_kernel)
+
+
+@pytest.mark.parametrize("page", [FIRST_USE, *WITH_EXAMPLES], ids=lambda page: page.name)
 def test_every_example_runs_and_prints_what_the_page_shows(page, kernel):
     kernel.run("import datasets; datasets.disable_progress_bars()")
     for language, block in FENCE.findall(text_of(page)):

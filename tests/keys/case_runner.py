@@ -23,7 +23,7 @@ else:
 HERE = Path(__file__).parent
 EDIT = re.compile(r"<<(.*?)\|(.*?)>>", re.DOTALL)
 INSTRUCTIONS = ("setup", "env", "needs", "moved")
-BEFORE, AFTER = 0, 1
+BEFORE, AFTER, LIGHT = 0, 1, 2
 PINS = tomllib.loads((HERE / "pins.toml").read_text(encoding="utf-8"))
 
 
@@ -56,17 +56,23 @@ def load_cases():
 
 
 def make_parents():
-    """One for each phase, so that the two share neither a hash seed nor the addresses of their objects."""
+    """One for each phase, so that the two share neither a hash seed nor the addresses of their objects.
+
+    A third has not loaded `datasets`, which makes it much quicker to fork.
+    """
     path = os.pathsep.join(filter(None, [str(HERE.parent), os.environ.get("PYTHONPATH")]))
     env = {**os.environ, "PYTHONPATH": path, "PYTHONDONTWRITEBYTECODE": "1", "OMP_NUM_THREADS": "1"}
-    return [warm.Parent(["keys.case_steps"], {**env, "PYTHONHASHSEED": seed}) for seed in ("5", "6")]
+    shipping = ["keys.case_steps", "dscache.ship.pack", "dscache.ship.unpack"]
+    caching = [*shipping, "keys.case_data", "dscache.api.map", "dscache.stamps"]
+    seeds = {"5": caching, "6": caching, "7": shipping}
+    return [warm.Parent(imports, {**env, "PYTHONHASHSEED": seed}) for seed, imports in seeds.items()]
 
 
 class Project:
     """A case's files on disk, as they are before its edit or after it."""
 
     def __init__(self, case, phase, home, parents):
-        self.case, self.home, self.parent = case, home, parents[phase]
+        self.case, self.home, self.phase, self.parents = case, home, phase, parents
         self.folder = home / ("elsewhere" if phase == AFTER and "moved" in case.files else "project")
         self.env = dict(line.split("=", 1) for line in case.text("env", phase).split())
         for name in (name for name in case.files if name not in INSTRUCTIONS):
@@ -80,8 +86,9 @@ class Project:
         """Do one of the steps in `case_steps.py`, and return its answer."""
         script = self.home / "step.py"
         script.write_text("from keys.case_steps import main\nmain()\n")
-        env = {**self.parent.env, **self.env}
-        process = self.parent.start([script, step, self.home], cwd=self.folder, env=env, imports=self.case.needs)
+        parent = self.parents[self.phase if step == "cache" or self.case.needs else LIGHT]
+        env = {**parent.env, **self.env}
+        process = parent.start([script, step, self.home], cwd=self.folder, env=env, imports=self.case.needs)
         _, errors = process.communicate(timeout=240)
         assert process.returncode == 0, errors
         return json.loads((self.home / "reply.json").read_text())

@@ -6,8 +6,6 @@ import sys
 import types
 from pathlib import Path
 
-import datasets
-
 import dscache
 
 ROWS = [
@@ -15,8 +13,6 @@ ROWS = [
     {"text": " the owl and THE pussycat ", "n": 4},
     {"text": "naïve <i>owl</i> facts", "n": 11},
 ]
-DATA = datasets.Dataset.from_list(ROWS)
-cached_map = dscache.cached_map  # Loaded here, so that a warm parent does it for all its children.
 
 
 def load_main():
@@ -37,7 +33,9 @@ def setup(home):
 
 def cache(home):
     """The step as a user runs it. This uses only public names, so that any release can compute pins."""
-    result = cached_map(DATA, load_main(), cache_dir=home / "cache")
+    from keys.case_data import DATA
+
+    result = dscache.cached_map(DATA, load_main(), cache_dir=home / "cache")
     report = dscache.history()[-1]
     return {"status": report.status, "verdict": str(report), "values": result["out"][:]}
 
