@@ -34,6 +34,7 @@ def cache(tmp_path_factory, monkeypatch):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr("dscache.store.remote.setting._chosen", [])
     monkeypatch.setattr(progress, "new_display", progress.TextDisplay)  # A test may load the extension in this process.
+    progress.runs.clear()
     monkeypatch.setattr(scope, "namespace", None)
     yield folder
     while leases._leases:  # Each holds a file open until the process ends, and there is one for every cache.

@@ -9,13 +9,16 @@ import sys
 import tempfile
 from enum import IntEnum, auto
 from functools import cache
+from itertools import accumulate
 
 import pytest
 import warm
 
 MEMORY_FOLDER, MEMORY_BYTES = "/dev/shm", 4 << 30
-LOADS_TORCH = re.compile("torch|polars|transformers|iterable|stream|dataset_attributes", re.IGNORECASE)
+LOADS_TORCH = re.compile("torch|polars|transformers|iterable|stream|test_private_names", re.IGNORECASE)
 _source_of = cache(inspect.getsource)
+_set_aside = {}
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads spin for a while in each new process.
 
 
 class Turn(IntEnum):
@@ -56,12 +59,13 @@ def _older_objects_are_no_garbage():
 @pytest.fixture(autouse=True)
 def _own_module(request, monkeypatch):
     """Only the running test file is in `sys.modules`, since each step would search them all as the user's code."""
-    monkeypatch.setitem(sys.modules, request.module.__name__, request.module)
+    for name in accumulate(request.module.__name__.split("."), "{}.{}".format):
+        monkeypatch.setitem(sys.modules, name, _set_aside[name])
 
 
 def pytest_collection_finish():
-    for name in [name for name in sys.modules if name.startswith("tests.") and ".test_" in name]:
-        del sys.modules[name]
+    for name in [name for name in sys.modules if name.partition(".")[0] in ("tests", "pace", "warm", "kernels")]:
+        _set_aside[name] = sys.modules.pop(name)
 
 
 def pytest_sessionfinish():
