@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import linecache
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 from dscache.code import origin, source
@@ -36,25 +36,25 @@ class Bindings(NamedTuple):
 
 def bindings(namespace: dict[str, Any], text: str | None) -> Bindings:
     """`text` is the module's. A notebook has none, and goes by the cells that it has run."""
-    found = Bindings({}, [])
+    found, exported = Bindings({}, []), cache(_exported)  # The cell with a `*` may have run many times.
     for cell in _cells(namespace) or [text or ""]:
         for name, binding in _statements(cell):
             if isinstance(binding, Import):
                 binding = binding._replace(module=absolute(binding.module, namespace))
                 if name == STAR:
                     found.starred.append(binding.module)
-                    found.names.update((each, Import(binding.module, each)) for each in _exported(binding.module))
+                    found.names.update(exported(binding.module))
                     continue
             found.names[name] = binding
     return found
 
 
-def _exported(module_name: str) -> list[str]:
-    """The names that `from module import *` binds."""
+def _exported(module_name: str) -> dict[str, Import]:
+    """What `from module import *` binds."""
     variables = origin.variables_of(module_name)
-    if isinstance(listed := variables.get("__all__"), list | tuple):
-        return list(map(str, listed))
-    return [name for name in list(variables) if not name.startswith("_")]
+    if not isinstance(names := variables.get("__all__"), list | tuple):
+        names = [name for name in list(variables) if not name.startswith("_")]
+    return {name: Import(module_name, name) for name in map(str, names)}
 
 
 def _cells(namespace: dict[str, Any]) -> list[str]:
