@@ -15,13 +15,14 @@ import datasets
 from common import corpus, scratch, timed
 
 import dscache
+from dscache import contents
 from dscache.cli import main as command
 from dscache.files import scratch_folder
 
 SLOW_ROWS, ROW_SECONDS = 12_000, 0.001
 LARGE_ROWS, ROW_BYTES = 10_000, 100_000
 LATENCY = 0.05
-ROUNDS = 3
+ROUNDS = 5
 sync = getattr(os, "sync", int)  # Windows has none.
 
 
@@ -83,14 +84,8 @@ def download(bucket, direct, folder, scale):
     def get(to):
         bucket.files.get(names, [str(to / Path(name).name) for name in names])
 
-    def get_and_sync(to):
-        """As safe against a power cut as a pull, though with no checksum."""
-        get(to)
-        sync()
-
     ways = {
         "fs.get": get,
-        "fs.get and a sync": get_and_sync,
         "dscache pull": pull,
         "a step": lambda cache: step(data, large, cache, mode="cached-only", **options),
     }
@@ -98,6 +93,11 @@ def download(bucket, direct, folder, scale):
     best = {name: min(found[name] for found in times) for name in ways}
     shown = ", ".join(f"{name} {seconds:.2f} s ({seconds / best['fs.get']:.2f}x)" for name, seconds in best.items())
     print(f"download of {len(data) * ROW_BYTES / 1e9:.2g} GB in {len(names)} chunks: {shown}")
+    as_new_machine(pull, folder / "cache")
+    sync()
+    contents._recent.clear()  # As in a new process.
+    first, second = (timed(ways["a step"], folder / "cache") for _ in range(2))
+    print(f"hits in a later process: the first {first:.2f} s, the second {second:.2f} s")
 
 
 def far_away(bucket, folder, scale):

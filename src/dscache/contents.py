@@ -124,14 +124,17 @@ def known_digests(paths: Sequence[str], statuses: Sequence[Status | None]) -> li
     return digests
 
 
-def remember(path: str | Path, status: Status, digest: str) -> None:
-    """Note a digest that the caller worked out. Unless it wrote the file itself, `status` must be `settled`."""
+def remember(path: str | Path, status: Status, digest: str, *, is_synced: bool = True) -> None:
+    """Note a digest that the caller worked out. Unless it wrote the file itself, `status` must be `settled`.
+
+    A power cut can leave a file that was not synced with its stamp and other content. So only this process is told.
+    """
     path, current = _absolute(os.fspath(path)), stamp(status)
     table = _tables[-1] if _tables and not _tables[-1].read_only else None
     if len(_recent) >= _FILES_IN_MEMORY:
         _recent.clear()
     _recent[path] = current, digest, table.folder if table else None
-    if table:
+    if table and is_synced:
         table.add(path, current, digest)
 
 

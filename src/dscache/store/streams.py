@@ -11,7 +11,7 @@ from pathlib import Path
 import pyarrow as pa
 import xxhash
 
-from dscache.contents import digest_file, remember
+from dscache.contents import digest_file, known_digests, remember
 from dscache.files import flush, temporary_in
 
 WRITE_BACK_BYTES = 4 << 20
@@ -67,9 +67,18 @@ class StreamFile:
 
 def is_intact(path: Path, size: int, checksum: str) -> bool:
     try:
-        return os.path.getsize(path) == size and digest_file(path) == checksum
+        if (status := os.stat(path)).st_size != size:
+            return False
+        return (known_digests([str(path)], [status])[0] or _digest_once_synced(path)) == checksum
     except OSError:
         return False
+
+
+def _digest_once_synced(path: Path) -> str:
+    """The digest is stored for later processes, so a file that was downloaded or copied must be on the disk first."""
+    with suppress(OSError), open(path, "r+b" if os.name == "nt" else "rb") as file:  # Windows needs write access.
+        os.fsync(file.fileno())
+    return digest_file(path)
 
 
 def read_stream(path: Path, offset: int = 0, columns: list[int] | None = None) -> pa.Table:

@@ -1,6 +1,7 @@
 """A remote that is damaged, down, slow or refuses costs calls, and never a result."""
 
 import json
+import os
 import threading
 import time
 import uuid
@@ -12,7 +13,7 @@ from machines import flipped, switch
 from support import calls, last, numbers, wait_for
 
 import dscache
-from dscache import DscacheError
+from dscache import DscacheError, contents
 from dscache.files import read_sealed, write_sealed
 from dscache.store.remote import objects, waiting
 
@@ -62,6 +63,33 @@ def test_rows_that_a_refresh_replaced_do_not_return_when_its_chunk_is_lost(harm,
         path.unlink()
     later = machine().draws(numbers(12))
     assert (set(later[:9]) & set(old), machine().draws(numbers(12))) == (set(), later)
+
+
+@pytest.mark.parametrize("by_pull", [True, False])
+def test_a_download_that_a_power_cut_spoils_unnoticed_is_fetched_again(by_pull, remote, machine, monkeypatch):
+    monkeypatch.setattr(contents, "stamp", lambda status: f"{status.st_size}:{status.st_ino}")
+    first, second = machine().draws(numbers(9)), machine()
+    second.command("pull") if by_pull else second.draws(numbers(9))
+    (path,) = second.chunks()
+    path.write_bytes(path.read_bytes().replace(first[0].encode(), bytes(len(first[0]))))
+    contents._recent.clear()  # As after a restart.
+    calls()
+    assert (second.draws(numbers(9)), calls()) == (first, 0)
+
+
+@pytest.mark.parametrize("mode", ["auto", "refresh"])
+def test_a_download_is_synced_before_later_processes_trust_its_stamp(mode, remote, machine, monkeypatch):
+    machine().draws(numbers(9), mode=mode)
+    second, synced = machine(), []
+    monkeypatch.setattr(os, "fsync", lambda descriptor: synced.append(os.fstat(descriptor).st_ino))
+    second.command("pull")
+    status = second.chunks()[0].stat()
+    assert synced.count(status.st_ino) == (mode == "refresh")
+    wait_for(lambda: contents.settled(status))
+    for _ in range(2):
+        contents._recent.clear()
+        second.draws(numbers(9))
+        assert synced.count(status.st_ino) == 1
 
 
 def test_a_reader_that_loses_a_chunk_to_gc_computes_its_calls(remote, machine, monkeypatch):

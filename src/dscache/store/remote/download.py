@@ -91,20 +91,23 @@ def _arrivals(
     largest = max((chunk.size for chunk in wanted), default=0)
     downloads = there.remote.each(lambda it: it.stem in present or _download(there, it), wanted, largest=largest)
     for chunk, is_sound in downloads:
+        if is_sound and chunk.stem not in present:
+            contents.remember(chunk.path, os.stat(chunk.path), chunk.checksum, is_synced=chunk.run.is_refresh)
         if is_sound:
-            contents.remember(chunk.path, os.stat(chunk.path), chunk.checksum)
             on_arrival(chunk)
         yield chunk.stem, chunk if is_sound else None
 
 
 def _download(there: RemoteVersion, chunk: Chunk) -> bool:
+    """A chunk that a power cut spoils is fetched again. Only a refresh is synced, or replaced rows could return."""
     with removed_after(temporary_in(chunk.folder)) as temporary:
         for _ in range(TRIES):
             if not there.remote.download(there.at(chunk_names(chunk.stem)[1]), temporary):
                 return False
             if contents.checksum(temporary) == chunk.checksum:
-                with open(temporary, "r+b") as file:
-                    flush(file)
+                if chunk.run.is_refresh:
+                    with open(temporary, "r+b") as file:
+                        flush(file)
                 os.replace(temporary, chunk.path)
                 return True
     there.discard(chunk.stem)
