@@ -38,6 +38,10 @@ def has_not(row):
     return "not" in row["text"].lower().split()
 
 
+def overwrite_batch(batch):
+    return {"text": [text.strip().lower() for text in batch["text"]]}
+
+
 def split_batch(batch):
     return {"out": [text.lower().split() for text in batch["text"]]}
 
@@ -117,9 +121,10 @@ def row_by_row(data):
 
 def in_batches(data):
     print(f"\n{HEADER}")
+    race("`overwrite_batch`", "1x", cold(data, overwrite_batch, batched=True), 7)
     for function in (lower_batch, split_batch):
         name = f"`{function.__name__}`"
-        race(name, "1x", cold(data, function, batched=True))
+        race(name, "1x", cold(data, function, batched=True), 7)
         race(f"{name}, on shuffled rows", "3x", cold(data.shuffle(seed=0), function, batched=True), 2)
 
 
