@@ -23,6 +23,7 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads spin for 
 
 class Turn(IntEnum):
     FORKS = auto()  # Once torch or polars is loaded, a worker is spawned, which takes a second.
+    KERNEL = auto()  # All in one process, so that only that one starts parents for kernels.
     LONG = auto()
     OTHER = auto()
     TORCH = auto()  # All in one process, so that only that one loads it.
@@ -79,6 +80,8 @@ def _turn(item):
     text += str(item.callspec.params.get("options")) if hasattr(item, "callspec") else ""
     if LOADS_TORCH.search(text):
         return Turn.TORCH
+    if "kernel" in item.fixturenames:
+        return Turn.KERNEL
     if "num_proc" in text:
         return Turn.FORKS
     return Turn.LONG if item.get_closest_marker("hypothesis") else Turn.OTHER
@@ -89,5 +92,5 @@ def pytest_collection_modifyitems(items):
     turns = {item: _turn(item) for item in items}
     items.sort(key=turns.get)
     for item in items:
-        if turns[item] is Turn.TORCH and not item.get_closest_marker("slow"):
-            item.add_marker(pytest.mark.xdist_group("torch"))
+        if turns[item] in (Turn.KERNEL, Turn.TORCH) and not item.get_closest_marker("slow"):
+            item.add_marker(pytest.mark.xdist_group(turns[item].name))
