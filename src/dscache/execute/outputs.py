@@ -60,7 +60,7 @@ def _are_plain(inputs: Inputs, outputs: list[Any]) -> bool:
     """The usual case, tested at the speed of C: dicts with the same keys, and rows that were left as they came."""
     if inputs.format or inputs.edits or inputs.on_demand() or set(map(type, outputs)) != {dict}:
         return False
-    return len(set(map(tuple, outputs))) == 1
+    return list(chain.from_iterable(outputs)) == list(outputs[0]) * len(outputs)  # No dict holds a key twice.
 
 
 def _mask(output: Any, rows: int) -> list[Any]:
