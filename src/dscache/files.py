@@ -8,7 +8,6 @@ import json
 import os
 import shutil
 import tempfile
-import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -26,9 +25,14 @@ def digest_json(value: object) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(value).encode())
 
 
+def make_folder(folder: Path) -> None:
+    if not os.path.isdir(folder):  # It nearly always is, and asking is much quicker than failing to make it.
+        folder.mkdir(parents=True, exist_ok=True)
+
+
 def temporary_in(folder: Path) -> Path:
-    folder.mkdir(parents=True, exist_ok=True)
-    return folder / f"{uuid.uuid4().hex}{TEMPORARY}"
+    make_folder(folder)
+    return folder / f"{os.urandom(16).hex()}{TEMPORARY}"
 
 
 def is_writable(path: str | Path) -> bool:
@@ -63,12 +67,17 @@ def write_json(path: Path, value: object, *, sync: bool = True) -> None:
 
 def write_bytes(path: Path, data: bytes, *, sync: bool = True) -> None:
     """Write to a temporary name, sync, rename. Pass `sync=False` for what can be worked out again."""
-    with removed_after(temporary_in(path.parent)) as temporary:
+    temporary = temporary_in(path.parent)
+    try:
         with open(temporary, "wb") as file:
             file.write(data)
             if sync:
                 flush(file)
         os.replace(temporary, path)
+    except BaseException:
+        with suppress(OSError):
+            temporary.unlink()
+        raise
 
 
 def read_json(path: Path) -> dict[str, Any] | None:

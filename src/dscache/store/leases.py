@@ -3,6 +3,9 @@
 Each process keeps a lease: a file with the keys that it has used. While one of its steps works with a version, all of
 that version is in use. After that, only the files that its datasets have mapped are. Linux shows those to other
 processes. Elsewhere a key counts until the process looks itself, at the end of a later step.
+
+The keys that are being worked with change twice in every step, and replacing a file takes a tenth of a hit's time. So
+they are lines in the lease's lock file, which is open anyway.
 """
 
 from __future__ import annotations
@@ -12,6 +15,7 @@ import gc
 import os
 import socket
 import sys
+import threading
 import time
 import uuid
 from collections.abc import Iterable, Iterator
@@ -20,7 +24,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from dscache.files import listed, modified, read_json, write_json
+from dscache.files import listed, make_folder, modified, read_json, write_json
 from dscache.store import locks
 from dscache.store.cache import KEY, Cache, Version
 
@@ -52,16 +56,32 @@ class _Lease:
         self.path = cache.root / "live" / f"{uuid.uuid4().hex}.json"
         self.keys, self.working = set[str](), set[str]()
         self.reviewed = time.monotonic()
-        self.path.parent.mkdir(parents=True, exist_ok=True)
+        self.turn = threading.RLock()  # One thread's step may begin just as another's ends.
+        make_folder(self.path.parent)
         self._lock = None
         with suppress(OSError):  # Without locks, others go by the number of this process.
             self._lock = locks.take(self.path.with_suffix(".lock"))
         atexit.register(self._end, os.getpid())
 
-    def write(self, keys: set[str], working: set[str]) -> None:
-        owner = {**locks.holder(), "descriptor": self._lock.fileno() if self._lock else None}
-        write_json(self.path, {"keys": sorted(keys), "working": sorted(working), **owner}, sync=False)
-        self.keys, self.working = keys, working
+    def list_keys(self, keys: set[str]) -> None:
+        if keys == self.keys:
+            with suppress(OSError):
+                os.utime(self.path)  # A sign of life, for machines that cannot see the lock.
+        else:
+            owner = {**locks.holder(), "descriptor": self._lock.fileno() if self._lock else None}
+            write_json(self.path, {"keys": sorted(keys), **owner}, sync=False)
+            self.keys = keys
+
+    def work_with(self, key: str) -> None:
+        self.list_keys(self.keys | {key})
+        if self._lock:
+            self._lock.write(f"{key}\n".encode())
+        self.working = self.working | {key}
+
+    def stop_working(self) -> None:
+        self.working = set()
+        if self._lock:
+            self._lock.truncate(0)
 
     def _end(self, owner: int) -> None:
         if owner == os.getpid():
@@ -82,11 +102,14 @@ def _own(cache: Cache) -> _Lease | None:
 def lease(version: Version) -> None:
     """Keep clean-up away from a version for the rest of this step, and then while a dataset has its files mapped."""
     cache, own = version.cache, _own(version.cache)
-    if own and version.key in own.working:
-        return
+    if own:
+        with own.turn:
+            if version.key in own.working:
+                return
     with suppress(OSError), locks.exclusive(locks.cache_lock(cache)):
         own = _leases[os.getpid(), cache] = _own(cache) or _Lease(cache)
-        own.write(own.keys | {version.key}, own.working | {version.key})
+        with own.turn:
+            own.work_with(version.key)
 
 
 @contextmanager
@@ -97,19 +120,20 @@ def during_step(cache: Cache) -> Iterator[None]:
         yield
     finally:
         _steps.discard(token)
-        if not _steps and (own := _own(cache)):
-            _rest(cache, own)
+        if own := _own(cache):
+            with suppress(OSError), own.turn:
+                if not _steps:
+                    _rest(cache, own)
 
 
 def _rest(cache: Cache, own: _Lease) -> None:
-    keys = own.keys
-    if keys - own.working and time.monotonic() - own.reviewed > REVIEW_SECONDS:
+    earlier = own.keys - own.working
+    own.stop_working()
+    if earlier and time.monotonic() - own.reviewed > REVIEW_SECONDS:
         here = InUse()
         here.add_mapped(cache, _mapped_here())
-        keys, own.reviewed = own.working | (keys & here.keys), time.monotonic()
-    with suppress(OSError), locks.exclusive(locks.cache_lock(cache)):
-        if not _steps:  # Another thread may have begun one.
-            own.write(keys, set())
+        own.reviewed = time.monotonic()
+        own.list_keys(own.keys - (earlier - here.keys))
 
 
 def in_use(cache: Cache, *, tidy: bool = False) -> InUse:
@@ -131,11 +155,12 @@ def of_others(cache: Cache, *, tidy: bool = False) -> InUse:
         if not _is_alive(path, body):
             if tidy:
                 _remove(path)
-        elif (mapped := _mapped_by(path, body)) is None:
-            use.add_whole(body.get("keys", ()))
-        else:
-            use.add_whole(body.get("working", ()))
+        elif seen := _seen_in_use(path, body):
+            working, mapped = seen
+            use.add_whole(working)
             use.add_mapped(cache, mapped)
+        else:
+            use.add_whole(body.get("keys", ()))
     return use
 
 
@@ -151,17 +176,18 @@ def _is_alive(path: Path, body: dict[str, Any]) -> bool:
     return True
 
 
-def _mapped_by(path: Path, body: dict[str, Any]) -> list[str] | None:
-    """The files that a lease's process has mapped, if this system shows them."""
-    process = PROCESSES / str(body.get("pid"))
+def _seen_in_use(path: Path, body: dict[str, Any]) -> tuple[list[str], list[str]] | None:
+    """The keys that a lease's process works with and the files that it has mapped, if this system shows those."""
+    process, lock = PROCESSES / str(body.get("pid")), path.with_suffix(".lock")
     try:
         # The same number may be another process's, if the lease is from another machine or container.
-        if not os.path.samefile(process / "fd" / str(body.get("descriptor")), path.with_suffix(".lock")):
+        if not os.path.samefile(process / "fd" / str(body.get("descriptor")), lock):
             return None
+        working = KEY.findall(lock.read_text("latin-1"))  # First, since a step maps its result before it ends.
         regions = [line.split(None, 5) for line in (process / "maps").read_bytes().splitlines()]
     except OSError:
         return None
-    return [os.fsdecode(fields[5]) for fields in regions if len(fields) == 6 and fields[5].endswith(b".arrow")]
+    return working, [os.fsdecode(fields[5]) for fields in regions if len(fields) == 6 and fields[5].endswith(b".arrow")]
 
 
 def _mapped_here() -> set[str]:

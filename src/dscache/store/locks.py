@@ -17,7 +17,7 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 
 from dscache.errors import StorageError
-from dscache.files import listed, read_json, write_json
+from dscache.files import listed, make_folder, read_json, write_json
 from dscache.store.cache import Cache, Version
 
 POLL_SECONDS = 0.02
@@ -52,7 +52,7 @@ def exclusive(path: Path, on_wait: Callable[[str], None] | None = None) -> Abstr
     """
     file, started = None, time.monotonic()
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        make_folder(path.parent)
         while not (file := take(path)):
             _wait(path, time.monotonic() - started, on_wait)
         weakref.finalize(file, _clear_in, os.getpid(), path)
