@@ -94,10 +94,13 @@ def _labelled(name: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
     if type(value) in (list, tuple, set, frozenset):
         for item in list(islice(value, _MOST_ITEMS)) if depth and is_secret_name(name) else ():
             yield from _labelled(name, item, depth - 1)
-    elif depth and len(entries := _entries(value)) <= _MOST_ITEMS:
+    elif depth and 0 < len(entries := _entries(value)) <= _MOST_ITEMS:
+        names_all = type(value) is dict and is_secret_name(name)  # As in `API_KEYS = {"main": ...}`.
         for key, item in list(entries.items()):
-            if type(key) is str:  # In `API_KEYS = {"main": ...}` the name of the whole stands for each entry.
-                yield from _labelled(name if type(value) is dict and is_secret_name(name) else key, item, depth - 1)
+            if type(key) is str and type(item) is str:
+                yield name if names_all else key, item
+            elif type(key) is str:
+                yield from _labelled(name if names_all else key, item, depth - 1)
 
 
 def _entries(value: Any) -> dict[Any, Any]:

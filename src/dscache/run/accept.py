@@ -66,6 +66,8 @@ def _option_names(recipe: keys.Recipe) -> set[str]:
 
 def offer(context: Context, plan: Plan) -> str | None:
     """The token for the recent version that has most of the missing rows. If those took long, say so."""
+    if not _other_keys(context):
+        return None
     sought = Spans.of(spread_rows(plan.missing, SOUGHT_ROWS))
     earlier, found = max(_recent(context, sought), key=lambda pair: pair[1].rows, default=(None, None))
     if earlier is None or found is None:

@@ -55,12 +55,20 @@ class Namer:
 
     @cached_property
     def name(self) -> StepName:
-        taken, free = self._numbered(self._stem(self.step.options.desc))
-        if hit := next((name for name in taken if history.has(self.cache, name, self.recipe.key)), None):
-            return hit
+        taken: list[StepName] = []
+        free: list[StepName] = []
+        for name in self._numbered(self._stem(self.step.options.desc)):
+            if not history.has(self.cache, name):
+                free.append(name)
+            elif history.has(self.cache, name, self.recipe.key):
+                return name
+            else:
+                taken.append(name)
+            if len(free) > LONGEST_GAP:
+                break
         records = [record for name in taken for record in history.records(self.cache, name, RECORDS_COMPARED)]
         ranked = sorted(records, key=self._resemblance, reverse=True)
-        return next((record.step for record in ranked if self.could_be(record, self.cache.version)), free)
+        return next((record.step for record in ranked if self.could_be(record, self.cache.version)), free[0])
 
     def _stem(self, desc: object) -> str:
         function = function_name(self.step.function)
@@ -74,16 +82,8 @@ class Namer:
         """Where its history lies from before it had a `desc`."""
         return StepName.here(self.label, self._stem(None))
 
-    def _numbered(self, stem: str) -> tuple[list[StepName], StepName]:
-        """The names with this stem that have a history, and the first that has none."""
-        taken: list[StepName] = []
-        free: list[StepName] = []
-        for number in count(1):
-            name = StepName.here(self.label, f"{stem} {number}" if number > 1 else stem)
-            (taken if history.has(self.cache, name) else free).append(name)
-            if len(free) > LONGEST_GAP:
-                break
-        return taken, free[0]
+    def _numbered(self, stem: str) -> Iterator[StepName]:
+        return (StepName.here(self.label, f"{stem} {number}" if number > 1 else stem) for number in count(1))
 
     def _resemblance(self, record: Record) -> tuple[object, ...]:
         """The same code counts most, then the same input, then the same columns, then having run lately."""

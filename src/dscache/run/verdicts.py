@@ -56,7 +56,6 @@ def record(context: Context, report: Report, fingerprints: list[str] | None = No
         traits=past.traits,
         report=report,
         last_work=past.own.last_work if past.own and report.status == "hit" else report,
-        inputs=step.source.fingerprints,
     )
     history.save(context.version.cache, entry)
 

@@ -77,6 +77,14 @@ class Version:
     def results(self) -> Path:
         return self.folder / "results"
 
+    @cached_property
+    def _state(self) -> Path:
+        return self.folder / "state.json"
+
+    @cached_property
+    def _refresh(self) -> Path:
+        return self.folder / "refresh.json"
+
     def exists(self) -> bool:
         return self.folder.exists()
 
@@ -94,29 +102,28 @@ class Version:
 
     def state(self) -> list[str]:
         """What the function was once seen to change. Chunks of such a recipe are never reused."""
-        path = self.folder / "state.json"
-        return format.load_state(read_json(path)) if path.exists() else []
+        return format.load_state(read_json(self._state)) if self._state.exists() else []
 
     def mark_stateful(self, names: list[str]) -> None:
         with writing(self.cache.root):
-            write_json(self.folder / "state.json", format.dump_state(names))
+            write_json(self._state, format.dump_state(names))
 
     def refreshing_since(self) -> int | None:
         """The start of a refresh that has not finished."""
-        return format.load_refresh(read_sealed(self.folder / "refresh.json"))
+        return format.load_refresh(read_sealed(self._refresh))
 
     def is_refreshing_remote_rows(self) -> bool:
         """Whether an unfinished refresh replaces calls that only the remote has."""
-        return format.load_refresh_of_remote(read_sealed(self.folder / "refresh.json"))
+        return format.load_refresh_of_remote(read_sealed(self._refresh))
 
     def mark_refreshing(self, since: int, *, replaces_remote: bool = False) -> None:
         body = format.dump_refresh(since, replaces_remote or self.is_refreshing_remote_rows())
         with writing(self.cache.root):
-            write_sealed(self.folder / "refresh.json", body)
+            write_sealed(self._refresh, body)
 
     def mark_refreshed(self) -> None:
         with suppress(OSError):
-            (self.folder / "refresh.json").unlink()
+            self._refresh.unlink()
 
     def row_check(self) -> RowCheck | None:
         return format.load_row_check(read_sealed(self.folder / "rows.json"))

@@ -10,7 +10,7 @@ import json
 import os
 import re
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -375,7 +375,6 @@ class Record:
     traits: Traits
     report: Report
     last_work: Report  # The latest report that was not a hit, which has the reasons.
-    inputs: list[str] = field(default_factory=list)  # The fingerprints of the input's splits.
 
 
 _REPORTS = ("report", "last_work")
@@ -384,18 +383,20 @@ _LATER_REPORT_FIELDS = ("accept_token", "rows_changed", "effect")
 _CHANGE_FIELDS = ("kind", "name", "detail", "route", "where", "verb")
 
 
-def dump_record(record: Record) -> tuple[Json, Json]:
-    """The record as every release reads it, and the further facts that lie beside it."""
+def dump_record(record: Record) -> tuple[Json, Json | None]:
+    """The record as every release reads it, and the further facts that lie beside it, if there are any."""
     body = {
         "step": _pick(record.step, ("id", "project", "label", "function")),
         **_pick(record, ("key", "time", "finished", "rows", "fingerprints", "traits")),
         **{name: _dump_report(getattr(record, name)) for name in _REPORTS},
     }
-    further = _pick(record, ("time", "inputs"))
-    for name in _REPORTS:
-        report = getattr(record, name)
-        further[name] = {**_pick(report, _LATER_REPORT_FIELDS), "paths": [failure.path for failure in report.failures]}
-    return body, further
+    further = {name: facts for name in _REPORTS if (facts := _dump_further(getattr(record, name)))}
+    return body, {"time": record.time, **further} if further else None
+
+
+def _dump_further(report: Report) -> Json:
+    facts = {**_pick(report, _LATER_REPORT_FIELDS), "paths": [failure.path for failure in report.failures] or None}
+    return {name: value for name, value in facts.items() if value is not None}
 
 
 def _dump_report(report: Report) -> Json:
@@ -411,7 +412,7 @@ def load_record(body: Json, further: Json | None) -> Record:
     further = further if further and further["time"] == body["time"] else {}
     reports = {name: _load_report(body[name], further.get(name, {})) for name in _REPORTS}
     nested = {"step": StepName(**body["step"]), "traits": Traits(*body["traits"]), **reports}
-    return Record(**{**body, **nested}, inputs=further.get("inputs", []))
+    return Record(**{**body, **nested})
 
 
 def _load_report(body: Json, further: Json) -> Report:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -19,7 +20,7 @@ _FURTHER = ".facts"
 
 
 def _path(cache: Cache, step: StepName, key: str) -> Path:
-    return cache.root / "steps" / step.id / f"{key}.json"
+    return cache.root.joinpath("steps", step.id, f"{key}.json")
 
 
 def save(cache: Cache, record: Record) -> None:
@@ -29,7 +30,10 @@ def save(cache: Cache, record: Record) -> None:
     )
     path = _path(cache, record.step, record.key)
     with suppress(OSError):
-        write_sealed(path.with_suffix(_FURTHER), further, sync=False)
+        # The old facts are void in any case, and renaming over them would make ext4 start writing to the disk.
+        (facts := path.with_suffix(_FURTHER)).unlink(missing_ok=True)
+        if further:
+            write_sealed(facts, further, sync=False)
         write_sealed(path, body, sync=False)
 
 
@@ -53,8 +57,7 @@ def _read(path: Path) -> Record | None:
 
 def has(cache: Cache, step: StepName, key: str | None = None) -> bool:
     """Whether a step has a record, under any key or under this one."""
-    path = _path(cache, step, key or "")
-    return (path if key else path.parent).exists()
+    return os.path.exists(_path(cache, step, key) if key else os.path.join(cache.root, "steps", step.id))
 
 
 def find(cache: Cache, step: StepName, key: str) -> Record | None:
