@@ -20,7 +20,7 @@ from dscache.tables.view import DatasetView
 
 SHARE_BYTES, SHARE_ROW_BYTES = 16 << 20, 512  # Columns beyond both are worth a mapping, which reads slowly.
 NULL_BYTES = 16  # About what each row of the table costs the columns that are stored in its order.
-WEIGHED_ROWS = 4096  # Of each window.
+WEIGHED_ROWS, FIRST_WEIGHED_ROWS = 4096, 64  # Of each window.
 _PLACE = np.dtype([("origin", "i4"), ("position", "i8")])  # Origins count from 1 here, so that zeros are nulls.
 
 
@@ -56,8 +56,7 @@ def mapping_if_worth_it(
     view: DatasetView, shared: list[str], rows: Rows, folder: Path, *, is_filter: bool
 ) -> Mapping | None:
     """A filter's result has a mapping in `datasets` too, so there it only has to save more than it costs."""
-    count, weight = _weigh(view, shared, rows)
-    if not is_filter and (weight < SHARE_BYTES or weight < SHARE_ROW_BYTES * count):
+    if not is_filter and not _weigh_at_least(view, shared, rows, max(SHARE_BYTES, SHARE_ROW_BYTES * _count(rows))):
         return None
     total, lengths = view.dataset.data.num_rows, list[int]()
     uses = spool.zeros(total, np.int64, folder)
@@ -70,17 +69,23 @@ def mapping_if_worth_it(
             yield copies * total + some
 
     indices, copies = spool.spooled(with_copies(), np.int64, folder), int(uses.max())
-    if weight < NULL_BYTES * total * copies:
+    if not _weigh_at_least(view, shared, rows, NULL_BYTES * total * copies):
         return None
     edges = arrays.running(lengths)
     return Mapping(lambda: (indices[start:stop] for start, stop in zip(edges, edges[1:])), total, copies)
 
 
-def _weigh(view: DatasetView, names: list[str], rows: Rows) -> tuple[int, float]:
-    """The count of the rows, and about their bytes in these columns."""
-    count, weight = 0, 0.0
+def _count(rows: Rows) -> int:
+    return sum(map(len, rows()))
+
+
+def _weigh_at_least(view: DatasetView, names: list[str], rows: Rows, least: int) -> bool:
+    """Whether the rows have about that many bytes in these columns. With media, the first few show it."""
+    weight = 0.0
     for some in rows():
         sample = some[:: max(len(some) // WEIGHED_ROWS, 1)]
-        count += len(some)
-        weight += len(some) * sum(float(view.column(name).measure(sample).mean()) for name in names)
-    return count, weight
+        for part in filter(len, np.split(sample, [FIRST_WEIGHED_ROWS])):
+            weight += sum(int(view.column(name).measure(part).sum()) for name in names) * len(some) / len(sample)
+            if weight >= least:
+                return True
+    return False

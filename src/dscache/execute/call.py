@@ -7,7 +7,7 @@ import inspect
 import random
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from itertools import islice
@@ -18,7 +18,7 @@ import numpy as np
 from dscache.execute import early
 from dscache.execute.chunker import Chunker
 from dscache.execute.inputs import BY_COLUMN, Inputs, is_about_placeholder
-from dscache.execute.rows import Tracked, filled, plain_rows, tracked_rows
+from dscache.execute.rows import Tracked, filled, plain_rows, subscripts_of, tracked_rows
 from dscache.observe.hooks import observe
 from dscache.observe.reads import Read
 from dscache.sources.block import Block
@@ -50,6 +50,13 @@ Encode = Callable[[Finished], int]  # Takes finished calls to the chunker, and r
 
 def is_async(function: Any) -> bool:
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+
+
+def columns_foreseen(step: MapStep) -> Collection[str] | None:
+    """The only columns that calls can read, if the options or the function's code show that."""
+    if any(view.format["_format_type"] not in BY_COLUMN for view in step.source.views):
+        return None
+    return step.options.input_columns or subscripts_of(step.function) or None
 
 
 def bind(step: MapStep, inputs: Inputs, rank: int | None) -> Call:

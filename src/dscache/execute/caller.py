@@ -9,7 +9,7 @@ import numpy as np
 
 from dscache import scope
 from dscache.execute import file_names
-from dscache.execute.call import Finished, Loop, is_async
+from dscache.execute.call import Finished, Loop, columns_foreseen, is_async
 from dscache.execute.call_async import Flight
 from dscache.execute.call_generator import Attempt
 from dscache.execute.chunker import Chunker
@@ -48,7 +48,6 @@ def performing(
     arguments = step.source.shared if isinstance(step, GeneratorStep) else step.options.fn_kwargs
     with (
         scope.in_step(),
-        job.writer.keeping_digests(),
         chunker.collecting(wanted),
         file_names.watching(),
         watching(step.function, arguments),
@@ -72,8 +71,11 @@ class _MapCaller:
         self._runner = runner(step, chunker, self._encode, rank, self._encoder.halves)
 
     def perform(self, calls: np.ndarray) -> None:
-        source, batched = self._step.source, self._step.options.batched
-        self._runner.run(self._batcher.blocks(calls) if self._batcher else source.blocks(calls, batched=batched))
+        step = self._step
+        if self._batcher:
+            self._runner.run(self._batcher.blocks(calls))
+        else:
+            self._runner.run(step.source.blocks(calls, batched=step.options.batched, names=columns_foreseen(step)))
 
     def _encode(self, finished: Finished) -> int:
         if self._batcher and len(calls := finished.calls):

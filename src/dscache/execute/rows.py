@@ -119,9 +119,14 @@ def tracked_rows(inputs: Inputs, start: int = 0) -> Iterator[Tracked]:
     return map(make, repeat(inputs), range(start, len(inputs.block)))
 
 
+def subscripts_of(function: Any) -> tuple[str, ...]:
+    """The columns that a function takes from its row, if its code shows that it does nothing else with it."""
+    return only_subscripts(function.__code__) if type(function) is FunctionType else ()
+
+
 def plain_rows(function: Any, inputs: Inputs) -> Iterator[dict[str, Any]] | None:
     """Plain dicts, which are much quicker, for a function whose code shows all that it does with its row."""
-    names = only_subscripts(function.__code__) if type(function) is FunctionType else ()
+    names = subscripts_of(function)
     if not names or not all(name in inputs.placeholders and inputs.is_eager(name) for name in names):
         return None
     for name in names:

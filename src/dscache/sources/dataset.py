@@ -61,15 +61,19 @@ class DatasetSource:
                 yield view, offset, calls[low:high] - offset
 
     def blocks(self, calls: np.ndarray, *, batched: bool, names: Collection[str] | None = None) -> Iterator[Block]:
-        """Blocks for calls in order of position. `names` are the columns that will be read, if that is known."""
+        """Blocks for calls in order of position.
+
+        `names` are the columns that will be read, if that is known. The others are not weighed, and count as heavy.
+        """
         for view, offset, own in self.by_split(calls):
             lengths = own[:, 1] - own[:, 0]
             columns = [name for name in view.features if names is None or name in names]
+            unweighed = view.features.keys() - columns
             for cut in arrays.cuts(lengths, 8 * arrays.BLOCK_ROWS, len(own)):  # Weighing takes memory for each row.
                 sizes = {name: view.weigh(name, own[cut]) for name in columns}
                 for part, heavy in cut_by_size(sizes, lengths[cut]):
                     rows = arrays.ranges(own[cut][part, 0], lengths[cut][part])
-                    yield Block(view, offset, rows, lengths[cut][part], batched, heavy)
+                    yield Block(view, offset, rows, lengths[cut][part], batched, heavy | unweighed)
 
 
 def cut_by_size(sizes: dict[str, np.ndarray], lengths: np.ndarray) -> Iterator[tuple[slice, set[str]]]:

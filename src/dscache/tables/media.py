@@ -62,6 +62,8 @@ def _backed(storage: pa.Array) -> np.ndarray:
     if storage.type != STORAGE:
         return np.zeros(0, np.int64)
     content, path = storage.flatten()
+    if not content.null_count:
+        return np.zeros(0, np.int64)
     return np.flatnonzero(arrays.null_mask(content) & ~arrays.null_mask(path))
 
 

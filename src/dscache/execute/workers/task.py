@@ -130,6 +130,7 @@ class Runner:
         try:
             with (
                 self.job.settings.applied(),
+                self.job.writer.keeping_digests(),
                 performing(self.job, self.credit, self.watch, rank, receive, wanted) as perform,
             ):
                 perform(calls)
