@@ -7,9 +7,9 @@ import pytest
 from datasets import Array2D, Dataset, Features, concatenate_datasets, load_from_disk
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import numbers, on_disk, tiny_windows
+from support import called, calls, numbers, on_disk, tiny_windows
 
-from dscache import cached_filter, cached_map
+from dscache import cached_filter, cached_map, contents
 from dscache.assemble import sharing
 from dscache.tables import hf
 
@@ -105,3 +105,28 @@ def test_windows_make_no_difference_to_a_result(tmp_path_factory, values, data):
             found.append([(result.features, result.to_list()) for result in both])
     assert found[0] == found[1]
     assert [row["value"] for row in found[1][1][1]] == [values[row] for row in rows]
+
+
+def test_a_small_file_that_a_power_cut_emptied_is_made_again_without_a_call(tmp_path, cache, monkeypatch):
+    def step():
+        return cached_filter(data, lambda row: called() or row["n"] % 2)["n"][:]
+
+    data = on_disk(numbers(6), tmp_path)
+    step(), calls()
+    (indices,) = cache.glob("recipes/*/results/*.arrow")
+    status, stamp = indices.stat(), contents.stamp
+    indices.write_bytes(bytes(status.st_size))
+    zeroed = stamp(indices.stat())  # After a power cut it would still have its old one.
+    monkeypatch.setattr(contents, "stamp", lambda found: stamp(status if stamp(found) == zeroed else found))
+    contents._recent.clear()
+    assert (step(), calls()) == ([1, 3, 5], 0)
+
+
+@pytest.mark.parametrize(("heavy_rows", "is_shared"), [((0, 1), True), ((198, 199), True), ((100,), False)])
+def test_columns_are_shared_by_their_weight_wherever_it_lies(heavy_rows, is_shared, tmp_path, monkeypatch):
+    monkeypatch.setattr(sharing, "SHARE_BYTES", 150_000)
+    data = Dataset.from_dict({"text": ["x" * (100_000 if row in heavy_rows else 1) for row in range(201)]})
+    some = on_disk(data, tmp_path).select([1, 0, *range(2, 200)])
+    result = cached_map(some, measure)
+    assert (hf.indices_of(result) is not None) == is_shared
+    assert result["size"][:] == list(map(len, some["text"]))

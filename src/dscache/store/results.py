@@ -21,6 +21,7 @@ from dscache.store.reads import all_hold, batches_of
 from dscache.store.streams import StreamFile, is_intact
 
 MOST_LISTED_READS = 256  # More go into a table.
+UNSYNCED_BYTES = 256 << 10  # Chunks can give such a file again, and checking it later is quicker than a sync now.
 _OWN_FILE = re.compile(r"(chunks|results)/[\w-]+\.arrow")
 
 
@@ -53,7 +54,7 @@ def write_columns(version: Version | None, schema: pa.Schema, batches: Iterable[
         opened = StreamFile(folder := scratch_folder())
     with writing(version.cache.root if version else folder), opened as file:
         file.append(schema, batches)
-        file.publish(path := folder / f"{file.checksum}.arrow")
+        file.publish(path := folder / f"{file.checksum}.arrow", sync=file.size > UNSYNCED_BYTES)
     return File(path, file.size, file.checksum)
 
 

@@ -56,13 +56,15 @@ class StreamFile:
             writer.write_batch(batch)
         writer.close()
 
-    def publish(self, path: Path) -> None:
+    def publish(self, path: Path, *, sync: bool = True) -> None:
+        """Without `sync`, the first later process that uses the file syncs and checks it."""
         if is_intact(path, self.size, self.checksum):
             return  # Someone may have it mapped, and it is the same.
-        flush(self._file)
+        if sync:
+            flush(self._file)
         self._file.close()
         os.replace(self._path, path)
-        remember(path, os.stat(path), self.checksum)
+        remember(path, os.stat(path), self.checksum, is_synced=sync)
 
 
 def is_intact(path: Path, size: int, checksum: str) -> bool:
