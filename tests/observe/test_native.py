@@ -226,6 +226,15 @@ def test_a_function_of_another_compiled_library_counts_if_it_is_named_like_a_rea
         assert notices_the_edit(read, lambda: code.write("a.mesh", "two"))
 
 
+def test_a_known_library_that_gains_its_reader_between_two_steps_is_watched(code, library, monkeypatch):
+    monkeypatch.setitem(sys.modules, "fasttext", library)
+    with watching():
+        assert not hasattr(library, "load_model")
+    library.load_model = library.read_mesh
+    code.write("a.bin", "one")
+    assert notices_the_edit(lambda: library.load_model("a.bin"), lambda: code.write("a.bin", "two"))
+
+
 def test_a_file_behind_a_librarys_warm_cache_counts(code, library):
     library.lexicon = functools.cache(lambda path: Path(path).read_text())
     code.write("a.txt", "one")

@@ -192,6 +192,8 @@ def _item(items: list[Any], index: int) -> Any:
 
 
 def _wrapped(value: Any) -> Any:
+    if not callable(value) and type(value) is not tuple:
+        return value
     if type(value) is staticmethod and id(value.__func__) in _stand_ins:
         return staticmethod(_stand_ins[id(value.__func__)])
     if type(value) is tuple and any(id(item) in _stand_ins for item in value[:_LONGEST_TUPLE]):
