@@ -84,3 +84,9 @@ def test_cuts_cover_everything_and_only_a_single_item_is_over_the_limit(weights,
     runs = [weights[cut] for cut in arrays.cuts(np.array(weights, np.int64), limit)]
     assert [weight for run in runs for weight in run] == weights
     assert all(sum(run) <= limit or len(run) == 1 for run in runs)
+
+
+def test_a_rows_digest_is_the_same_among_short_and_among_long_values():
+    short = ["first", "", None, "last"]
+    among_long = digests.row_digests(pa.array([*short, "x" * 10 * digests.SHORT_SPAN_BYTES]))
+    assert digests.row_digests(pa.array(short)).tolist() == among_long[:, :-1].tolist()

@@ -168,8 +168,9 @@ class Encoder:
         digests, ids = np.empty((2, len(calls)), np.uint64), np.empty(len(calls), np.int64)
         signatures: dict[str, object] = {}
         media: Reads = {}
-        for seen, places in encoding.finished.inputs.signatures(made_by, encoding.looks):
+        for seen, some in encoding.finished.inputs.signatures(made_by, encoding.looks):
             signature = replace(seen, as_audio=encoding.as_audio)
+            places = slice(None) if len(some) == len(calls) else some
             digests[:, places] = digest_block(self._step, block, signature, calls[places])
             media |= media_reads(encoding.finished, made_by[places], block, calls[places], signature)
             ids[places] = number = short_id(signature.to_json())

@@ -76,7 +76,7 @@ def _truths(values: list[Any]) -> np.ndarray:
     try:
         if inspect.iscoroutine(values[0]):
             raise TypeError("it returned a coroutine, so make the filter an `async def` that awaits it")
-        return np.frombuffer(bytes(map(bool, values)), bool)
+        return np.frombuffer(bytearray(map(operator.truth, values)), bool)
     except (TypeError, ValueError, RuntimeError) as error:
         raise BadType(f"A filter must return True or False for each row: {error}") from None
 

@@ -25,16 +25,27 @@ DONE = np.dtype(
         ("is_even", "?"),  # Each call has an output row for each input row.
     ]
 )
+_NAMES = DONE.names or ()
 NOTHING: Done = np.empty(0, DONE)
+Fields = dict[str, np.ndarray]  # The same with an array for each field, which is several times as quick to work on.
 
 
-def one_each(starts: np.ndarray, stops: np.ndarray, stored: np.ndarray | dict[str, np.ndarray]) -> Done:
+def one_each(starts: np.ndarray, stops: np.ndarray, stored: np.ndarray) -> Done:
     """A range for each call. `stored` has the `chunk`, `call`, `first` and `outputs` of each."""
-    done = np.empty(len(starts), DONE)
-    done["start"], done["stop"], done["size"] = starts, stops, stops - starts
-    for name in ("chunk", "call", "first", "outputs"):
-        done[name] = stored[name]
-    done["is_even"] = done["outputs"] == done["size"]
+    return _records(fields_of(starts, stops, stored), slice(None))
+
+
+def fields_of(starts: np.ndarray, stops: np.ndarray, stored: np.ndarray | Fields) -> Fields:
+    """As `one_each`, for calls that are about to be collapsed."""
+    sizes = stops - starts
+    fields = {name: stored[name] for name in ("chunk", "call", "first", "outputs")}
+    return {**fields, "start": starts, "stop": stops, "size": sizes, "is_even": stored["outputs"] == sizes}
+
+
+def _records(calls: Done | Fields, chosen: np.ndarray | slice) -> Done:
+    done = np.empty(len(calls["start"][chosen]), DONE)
+    for name in _NAMES:
+        done[name] = calls[name][chosen]
     return done
 
 
@@ -42,20 +53,20 @@ def count_calls(done: Done) -> np.ndarray:
     return np.asarray((done["stop"] - done["start"]) // done["size"])
 
 
-def collapse(calls: Done, borders: np.ndarray | None = None, *, only_even: bool = False) -> Done:
+def collapse(calls: Done | Fields, borders: np.ndarray | None = None, *, only_even: bool = False) -> Done:
     """Join single calls into ranges. None crosses `borders`, the positions at which splits start."""
-    if not len(calls):
-        return calls
-    before, after = calls[:-1], calls[1:]
+    if not (count := len(calls["start"])):
+        return NOTHING
+    before, after = ({name: calls[name][cut] for name in _NAMES} for cut in (slice(-1), slice(1, None)))
     goes_on = (after["start"] == before["stop"]) & (after["size"] == before["size"])
     goes_on &= (after["chunk"] == before["chunk"]) & (after["call"] == before["call"] + 1)
     if borders is not None and len(borders) > 2:
         goes_on &= ~np.isin(after["start"], borders)
     if only_even:
         goes_on &= after["is_even"] & before["is_even"]
-    firsts = np.flatnonzero(np.r_[True, ~goes_on])
-    done = calls.take(firsts)
-    done["stop"] = calls["stop"][np.r_[firsts[1:], len(calls)] - 1]
+    firsts = np.flatnonzero(np.append(True, ~goes_on))
+    done = _records(calls, firsts)
+    done["stop"] = calls["stop"][np.append(firsts[1:], count) - 1]
     done["outputs"] = np.add.reduceat(calls["outputs"], firsts)
     done["is_even"] = np.logical_and.reduceat(calls["is_even"], firsts)
     return done

@@ -9,8 +9,8 @@ from functools import partial
 import numpy as np
 
 from dscache.plan import known
-from dscache.plan.calls import column, first_outputs
-from dscache.plan.done import NOTHING, Done, by_position, collapse, merge, one_each, spool_done
+from dscache.plan.calls import first_outputs
+from dscache.plan.done import NOTHING, Done, by_position, collapse, fields_of, merge, spool_done
 from dscache.plan.parts import match_parts
 from dscache.plan.plan import Plan
 from dscache.plan.reads import ReadCheck
@@ -57,11 +57,12 @@ def adopt(step: Step, plan: Plan, chunks: list[Chunk]) -> Plan:
 
 
 def _as_written(step: MapStep, chunk: Chunk, number: int) -> Done:
-    starts, outputs = column(chunk, "start"), column(chunk, "outputs")
-    stored = {"chunk": np.array(number), "call": np.arange(len(starts)), "first": first_outputs(outputs)}
-    calls = one_each(starts, starts + column(chunk, "length"), {**stored, "outputs": outputs})
-    done = collapse(calls[outputs != HALVED] if HALVED in outputs else calls, step.source.offsets)
-    return next(by_position([(0, done)]))
+    starts, lengths, outputs = map(np.asarray, chunk.stored_calls("start", "length", "outputs"))
+    stored = {"chunk": np.full(len(starts), number, np.int32), "call": np.arange(len(starts), dtype=np.int32)}
+    calls = fields_of(starts, starts + lengths, {**stored, "first": first_outputs(outputs), "outputs": outputs})
+    if HALVED in outputs:
+        calls = {name: values[outputs != HALVED] for name, values in calls.items()}
+    return next(by_position([(0, collapse(calls, step.source.offsets))]))
 
 
 def _in_one_spool(parts: Iterator[Done], chunks: list[Chunk]) -> list[Done]:
@@ -106,7 +107,7 @@ def _finished(step: MapStep, wanted: Spans, found: np.ndarray) -> Iterator[Done]
     for calls, records in _side_by_side(wanted, found):
         is_whole = records["is_found"] & (records["outputs"] != HALVED)
         starts, stops = calls[is_whole].T
-        yield collapse(one_each(starts, stops, records.compress(is_whole)), step.source.offsets)
+        yield collapse(fields_of(starts, stops, records.compress(is_whole)), step.source.offsets)
 
 
 def _side_by_side(wanted: Spans, found: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:

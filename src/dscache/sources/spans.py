@@ -57,7 +57,7 @@ class Spans:
 
     def pick(self, numbers: np.ndarray) -> np.ndarray:
         """The calls with these numbers, one by one."""
-        run = np.searchsorted(self._calls_before, numbers, side="right") - 1
+        run = 0 if len(self.runs) == 1 else np.searchsorted(self._calls_before, numbers, side="right") - 1
         starts, stops, sizes = (column[run] for column in self.runs.T)
         firsts = starts + (numbers - self._calls_before[run]) * sizes
         return np.stack([firsts, np.minimum(firsts + sizes, stops)], 1)

@@ -65,11 +65,15 @@ class Chunk(Manifest):
 
     def calls(self, name: str) -> pa.Array:
         """One column of its calls."""
-        return self._row_calls(name) if format.AS_ROWS in self.facts else self._stored_calls(name)
+        return self._row_calls(name) if format.AS_ROWS in self.facts else self.stored_calls(name)[0]
 
-    def _stored_calls(self, name: str) -> pa.Array:
-        column = arrays.join(read_stream(self.path, self.calls_at, [CALLS.get_field_index(name)])[0].chunks)
-        return pa.array(np.cumsum(column.to_numpy())) if name == "start" else column
+    def stored_calls(self, *names: str) -> list[pa.Array]:
+        """Some columns of its calls as they were made, even if its batches now serve as rows."""
+        calls = read_stream(self.path, self.calls_at, list(map(CALLS.get_field_index, names)))
+        columns = {name: arrays.join(calls[name].chunks) for name in names}
+        if "start" in columns:
+            columns["start"] = pa.array(np.cumsum(columns["start"].to_numpy()))
+        return list(columns.values())
 
     def batch_rows(self) -> pa.Array | None:
         """The column `ROWS` of its calls, if it has one."""
@@ -83,7 +87,7 @@ class Chunk(Manifest):
 
     def _row_calls(self, name: str) -> pa.Array:
         """A batch becomes a call for each row. One that kept nothing about its rows stays, and matches no row."""
-        rows, stored = self.batch_rows(), self._stored_calls(name)
+        rows, (stored,) = self.batch_rows(), self.stored_calls(name)
         if rows is None:
             return stored
         is_spread = ~arrays.null_mask(rows)
@@ -112,7 +116,7 @@ class Chunk(Manifest):
     def content(self) -> Content:
         outputs = self.outputs()
         columns = {**dict(zip(outputs.column_names, outputs.columns)), SHAPE: self.shapes(outputs)}
-        calls = pa.record_batch(list(map(self._stored_calls, CALLS.names)), schema=CALLS)
+        calls = pa.record_batch(self.stored_calls(*CALLS.names), schema=CALLS)
         batches = pa.table(columns).to_batches()
         return Content(calls, batches, self.legend, self.seconds, self.use_json, self.batch_rows())
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import io
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +13,7 @@ import xxhash
 from dscache.tables import arrays
 
 Digests = np.ndarray  # Two rows of uint64, with one column for each digest.
+SHORT_SPAN_BYTES = 1024  # Up to this average, copying spans is quicker than making a view of each.
 
 
 class Leaf(NamedTuple):
@@ -98,13 +100,15 @@ def _hash_spans(leaf: Leaf) -> Digests:
     data = np.ascontiguousarray(leaf.items).view(np.uint8)
     edges = (np.arange(len(leaf.items) + 1) if leaf.bounds is None else leaf.bounds) * leaf.items.itemsize
     count = len(edges) - 1
-    if count > 64 and edges[-1] - edges[0] < 1024 * count:  # Arrow copies short spans faster than Python slices them.
-        buffers = [None, pa.py_buffer(edges), pa.py_buffer(data)]
-        spans = pa.Array.from_buffers(pa.large_binary(), count, buffers).to_numpy(zero_copy_only=False).tolist()
+    spans: Iterator[Any]
+    if edges[-1] - edges[0] < SHORT_SPAN_BYTES * count:
+        spans = map(io.BytesIO(data[edges[0] : edges[-1]].data).read, np.diff(edges).tolist())
     else:
         view, places = data.data, edges.tolist()
-        spans = [view[start:stop] for start, stop in zip(places, places[1:])]
-    return _from_bytes(b"".join(map(xxhash.xxh3_128_digest, spans)))
+        spans = (view[start:stop] for start, stop in zip(places, places[1:]))
+    found = io.BytesIO()
+    found.writelines(map(xxhash.xxh3_128_digest, spans))  # Unlike `join`, this lets go of each before making the next.
+    return _from_bytes(found.getvalue())
 
 
 def _from_bytes(data: bytes) -> Digests:
