@@ -83,7 +83,8 @@ def write_bytes(path: Path, data: bytes, *, sync: bool = True) -> None:
 def read_json(path: Path) -> dict[str, Any] | None:
     """The object in a JSON file, or None if the file is missing or holds anything else."""
     try:
-        return parse_json(path.read_bytes())
+        with open(path, "rb", buffering=0) as file:
+            return parse_json(file.read())
     except OSError:
         return None
 
@@ -97,15 +98,20 @@ def parse_json(data: bytes) -> dict[str, Any] | None:
 
 
 def listed(folder: Path) -> list[Path]:
+    return [folder / name for name in names_in(folder)]
+
+
+def names_in(folder: Path) -> list[str]:
+    """For folders of thousands of files, where making a `Path` of each takes longer than listing them."""
     try:
-        return [folder / name for name in sorted(os.listdir(folder))]
+        return sorted(os.listdir(folder))
     except OSError:
         return []
 
 
-def modified(path: Path) -> float:
+def modified(path: str | Path) -> float:
     try:
-        return path.stat().st_mtime
+        return os.stat(path).st_mtime
     except OSError:
         return 0.0
 

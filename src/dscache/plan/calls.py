@@ -53,7 +53,7 @@ def first_outputs(outputs: np.ndarray) -> np.ndarray:
 
 def stored_calls(chunk: Chunk, number: int, chosen: np.ndarray | None = None) -> np.ndarray:
     """Some or all calls of the chunk with that number, as `STORED`."""
-    columns = {name: column(chunk, name) for name in _AS_STORED}
+    columns = dict(zip(_AS_STORED, map(np.asarray, chunk.columns_of_calls(*_AS_STORED))))
     columns["first"], columns["call"] = first_outputs(columns["outputs"]), np.arange(len(columns["outputs"]))
     calls = np.empty(len(columns["call"] if chosen is None else chosen), STORED)
     calls["chunk"] = number

@@ -57,7 +57,7 @@ def adopt(step: Step, plan: Plan, chunks: list[Chunk]) -> Plan:
 
 
 def _as_written(step: MapStep, chunk: Chunk, number: int) -> Done:
-    starts, lengths, outputs = map(np.asarray, chunk.stored_calls("start", "length", "outputs"))
+    starts, lengths, outputs = map(np.asarray, chunk.columns_of_calls("start", "length", "outputs"))
     stored = {"chunk": np.full(len(starts), number, np.int32), "call": np.arange(len(starts), dtype=np.int32)}
     calls = fields_of(starts, starts + lengths, {**stored, "first": first_outputs(outputs), "outputs": outputs})
     if HALVED in outputs:

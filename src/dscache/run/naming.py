@@ -170,7 +170,7 @@ def _do_other_jobs(one: str, other: str) -> bool:
 
 def _leading_to(fingerprints: set[str], cache: Cache) -> Iterator[StepName]:
     for run in reversed(progress.runs):
-        made = set(run.outputs) - set(run.inputs)  # A function that returns None hands its input back.
-        if run.step and run.cache == cache and not fingerprints.isdisjoint(made):
+        # A function that returns None hands its input back.
+        if fingerprints.intersection(run.outputs).difference(run.inputs) and run.step and run.cache == cache:
             fingerprints = fingerprints.difference(run.outputs).union(run.inputs)
             yield run.step

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from dscache.files import read_sealed, removed_after, temporary_in, write_sealed, writing
+from dscache.files import names_in, read_sealed, removed_after, temporary_in, write_sealed, writing
 from dscache.observe.reads import Read
 from dscache.store import format
 from dscache.store.cache import Version
@@ -65,10 +65,12 @@ class Chunk(Manifest):
 
     def calls(self, name: str) -> pa.Array:
         """One column of its calls."""
-        return self._row_calls(name) if format.AS_ROWS in self.facts else self.stored_calls(name)[0]
+        return self.columns_of_calls(name)[0]
 
-    def stored_calls(self, *names: str) -> list[pa.Array]:
-        """Some columns of its calls as they were made, even if its batches now serve as rows."""
+    def columns_of_calls(self, *names: str) -> list[pa.Array]:
+        return list(map(self._row_calls, names)) if format.AS_ROWS in self.facts else self._stored_calls(*names)
+
+    def _stored_calls(self, *names: str) -> list[pa.Array]:
         calls = read_stream(self.path, self.calls_at, list(map(CALLS.get_field_index, names)))
         columns = {name: arrays.join(calls[name].chunks) for name in names}
         if "start" in columns:
@@ -87,7 +89,7 @@ class Chunk(Manifest):
 
     def _row_calls(self, name: str) -> pa.Array:
         """A batch becomes a call for each row. One that kept nothing about its rows stays, and matches no row."""
-        rows, (stored,) = self.batch_rows(), self.stored_calls(name)
+        rows, (stored,) = self.batch_rows(), self._stored_calls(name)
         if rows is None:
             return stored
         is_spread = ~arrays.null_mask(rows)
@@ -116,7 +118,7 @@ class Chunk(Manifest):
     def content(self) -> Content:
         outputs = self.outputs()
         columns = {**dict(zip(outputs.column_names, outputs.columns)), SHAPE: self.shapes(outputs)}
-        calls = pa.record_batch(self.stored_calls(*CALLS.names), schema=CALLS)
+        calls = pa.record_batch(self._stored_calls(*CALLS.names), schema=CALLS)
         batches = pa.table(columns).to_batches()
         return Content(calls, batches, self.legend, self.seconds, self.use_json, self.batch_rows())
 
@@ -191,11 +193,7 @@ def manifests(version: Version) -> list[Path]:
 
 def stems(version: Version) -> list[str]:
     """The names of the chunks that have a manifest. Every hit asks for them, so no paths are made."""
-    try:
-        names = sorted(os.listdir(version.chunks))
-    except OSError:
-        return []
-    found = (name.removesuffix(".json") for name in names if name.endswith(".json"))
+    found = (name.removesuffix(".json") for name in names_in(version.chunks) if name.endswith(".json"))
     return list(filter(CHUNK_NAME.fullmatch, found))
 
 

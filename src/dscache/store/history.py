@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from dscache.files import listed, modified, read_sealed, write_sealed
+from dscache.files import listed, modified, names_in, read_sealed, write_sealed
 from dscache.report import Report
 from dscache.store import format
 from dscache.store.cache import Cache
@@ -67,6 +67,6 @@ def find(cache: Cache, step: StepName, key: str) -> Record | None:
 def records(cache: Cache, step: StepName | None = None, most: int | None = None) -> list[Record]:
     """Newest first. `most` picks by the times of the files, and so saves reading a long history."""
     folders = [cache.root / "steps" / step.id] if step else listed(cache.root / "steps")
-    paths = [path for folder in folders for path in listed(folder) if path.suffix == ".json"]
+    paths = [f"{folder}{os.sep}{name}" for folder in folders for name in names_in(folder) if name.endswith(".json")]
     chosen = sorted(paths, key=modified)[-most:] if most and len(paths) > most else paths
-    return sorted(filter(None, map(_read, chosen)), key=lambda record: -record.time)
+    return sorted(filter(None, map(_read, map(Path, chosen))), key=lambda record: -record.time)

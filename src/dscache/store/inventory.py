@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import stat
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
@@ -56,7 +57,8 @@ def has_result(version: Version) -> bool:
 
 def size_of(path: Path) -> int:
     try:
-        return sum(map(size_of, listed(path))) if path.is_dir() and not path.is_symlink() else path.lstat().st_size
+        status = path.lstat()
+        return sum(map(size_of, listed(path))) if stat.S_ISDIR(status.st_mode) else status.st_size
     except OSError:
         return 0
 
