@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 
-.PHONY: demo lab test bench bench-large stress notebooks
+.PHONY: demo lab test bench bench-against bench-large stress notebooks
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-demo
@@ -21,9 +21,13 @@ test: $(VENV)/.has-dev
 	$(BIN)/pytest -n 3 -m "not slow" --in-memory $(ARGS)
 
 # Every topic, or one with TOPIC=save. ARGS alone names benchmarks in bench.py.
-TOPIC ?= $(if $(ARGS),bench,$(filter-out common,$(basename $(notdir $(sort $(wildcard benchmarks/*.py))))))
+TOPIC ?= $(if $(ARGS),bench,$(filter-out against common,$(basename $(notdir $(sort $(wildcard benchmarks/*.py))))))
 bench: $(VENV)/.has-dev
 	@for topic in $(TOPIC); do echo "== $$topic"; $(BIN)/python benchmarks/$$topic.py $(ARGS) || exit; done
+
+# The rows of bench.py beside those of an earlier commit.
+bench-against: $(VENV)/.has-dev
+	$(BIN)/python benchmarks/against.py $(or $(COMMIT),HEAD) $(ARGS)
 
 # 100 million rows, which take about 35 GB under TMPDIR. ARGS=20 runs 20 million.
 bench-large: $(VENV)/.has-dev

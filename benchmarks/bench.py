@@ -24,6 +24,7 @@ from datasets.fingerprint import Hasher
 import dscache
 
 ROWS = 200_000
+APPEND_TRIES = 2
 TOKENIZER = "google-bert/bert-base-uncased"
 BENCHMARKS = {}
 
@@ -128,10 +129,10 @@ def append(home):
     before = on_disk(whole.select(range(20_000)), home)
     after = concatenate_datasets([before, on_disk(whole.select(range(20_000, 20_200)), home)])
     dscache.cached_map(before, function, cache_dir=f"{home}/warm")
-    copies = [shutil.copytree(f"{home}/warm", f"{home}/copy{number}") for number in range(2)]
+    copies = [shutil.copytree(f"{home}/warm", f"{home}/copy{number}") for number in range(APPEND_TRIES)]
     sides = cold(after, function) | {"new rows alone": lambda _: [function({"text": ""}) for _ in range(200)]}
     sides["dscache"] = lambda _: dscache.cached_map(after, function, cache_dir=copies.pop())
-    race("Rerun after 1% more rows, 1 ms a row", "50x", sides, 2)
+    race("Rerun after 1% more rows, 1 ms a row", "50x", sides, APPEND_TRIES)
 
 
 def hits(work, target, data, function, home, **options):
@@ -243,12 +244,16 @@ def reading(home):
         race(f"Reading a result: {way}", "0.83x", sides)
 
 
-if __name__ == "__main__":
+def run(name):
     datasets.disable_progress_bars()
+    with scratch() as home, contextlib.redirect_stderr(io.StringIO()):
+        os.environ["DSCACHE_DIR"] = f"{home}/cache"
+        BENCHMARKS[name](home)
+
+
+if __name__ == "__main__":
     if len(sys.argv) == 2:
-        with scratch() as home, contextlib.redirect_stderr(io.StringIO()):
-            os.environ["DSCACHE_DIR"] = f"{home}/cache"
-            BENCHMARKS[sys.argv[1]](home)
+        run(sys.argv[1])
     else:
         print(HEADER, flush=True)
         for name in sys.argv[1:] or BENCHMARKS:  # A process each, so that none pays for another's imports.
