@@ -130,9 +130,14 @@ def _overflows(name: str, value: Any) -> bool:
 
 
 def weights(columns: dict[str, Values], rows: int) -> np.ndarray:
-    total = np.zeros(rows, np.int64)
-    for column in columns.values():
-        values = column.pieces if isinstance(column, Converted) else column
-        is_arrow = isinstance(values, pa.ChunkedArray)
-        total += Column.of(values.chunks, values.type).measure(np.arange(rows)) if is_arrow else weights_of(values)
-    return total
+    return sum((_weights_of_column(column, rows) for column in columns.values()), np.zeros(rows, np.int64))
+
+
+def _weights_of_column(values: Values, rows: int) -> np.ndarray:
+    if isinstance(values, Converted):
+        values = values.pieces
+        if (size := values.get_total_buffer_size()) < arrays.BLOCK_BYTES:  # Short texts need no weight each.
+            return np.full(rows, size // max(rows, 1), np.int64)
+    if isinstance(values, pa.ChunkedArray):
+        return Column.of(values.chunks, values.type).measure(np.arange(rows))
+    return weights_of(values)
