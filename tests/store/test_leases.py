@@ -9,6 +9,7 @@ import pytest
 from support import numbers, start
 
 from dscache import cached_map
+from dscache.files import read_json, write_json
 from dscache.store import leases
 from dscache.store.cache import Cache
 
@@ -61,3 +62,22 @@ def test_a_hit_shows_that_its_process_lives_without_replacing_the_lease(cache):
     step()
     assert os.path.samestat(lease.stat(), before)
     assert lease.stat().st_mtime > before.st_mtime
+
+
+def test_a_key_is_listed_again_after_an_interrupt_as_it_was_given_up(cache, monkeypatch):
+    def step(key):
+        with leases.during_step(Cache.open()):
+            leases.lease(Cache.open().version(key))
+
+    def write_and_stop(path, body, **options):
+        write_json(path, body, **options)
+        if body["keys"] == [OTHER]:
+            raise KeyboardInterrupt
+
+    step(ONE)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(leases, "REVIEW_SECONDS", 0)
+        patch.setattr(leases, "write_json", write_and_stop)
+        step(OTHER)
+    step(ONE)
+    assert [read_json(path)["keys"] for path in (cache / "live").glob("*.json")] == [[ONE, OTHER]]

@@ -68,7 +68,8 @@ class _Lease:
             with suppress(OSError):
                 os.utime(self.path)  # A sign of life, for machines that cannot see the lock.
         else:
-            owner = {**locks.holder(), "descriptor": self._lock.fileno() if self._lock else None}
+            owner = {**locks.holder(), "lock_descriptor": self._lock.fileno() if self._lock else None}
+            self.keys = self.keys & keys  # After an interrupt, the file must not lack a key that seems to be listed.
             write_json(self.path, {"keys": sorted(keys), **owner}, sync=False)
             self.keys = keys
 
@@ -181,7 +182,7 @@ def _seen_in_use(path: Path, body: dict[str, Any]) -> tuple[list[str], list[str]
     process, lock = PROCESSES / str(body.get("pid")), path.with_suffix(".lock")
     try:
         # The same number may be another process's, if the lease is from another machine or container.
-        if not os.path.samefile(process / "fd" / str(body.get("descriptor")), lock):
+        if not os.path.samefile(process / "fd" / str(body.get("lock_descriptor")), lock):
             return None
         working = KEY.findall(lock.read_text("latin-1"))  # First, since a step maps its result before it ends.
         regions = [line.split(None, 5) for line in (process / "maps").read_bytes().splitlines()]
