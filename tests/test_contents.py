@@ -96,3 +96,21 @@ def test_a_damaged_table_never_gives_a_wrong_digest(tmp_path, paths, opened):
         for damaged in (whole[:at], whole[:at] + bytes([whole[at] ^ 0x55]) + whole[at + 1 :]):
             segment.write_bytes(damaged)
             assert in_a_new_process(tmp_path / "digests", paths, read_only=True) == expected(paths)
+
+
+def test_the_digest_of_a_file_that_was_not_synced_reaches_no_table(tmp_path, paths):
+    status = os.stat(paths[0])
+    contents.remember(paths[0], status, expected(paths)[0], is_synced=False)
+    with contents.kept_in(tmp_path / "digests"):
+        assert contents.known_digests(paths[:1], [status]) == expected(paths)[:1]
+    contents._recent.clear()
+    with contents.kept_in(tmp_path / "digests"):
+        assert contents.known_digests(paths[:1], [status]) == [None]
+
+
+def test_an_arrow_file_is_synced_before_its_digest_is_kept(tmp_path, opened, monkeypatch):
+    synced, path = [], tmp_path / "rows.arrow"
+    path.write_text("rows")
+    monkeypatch.setattr(os, "fsync", lambda descriptor: synced.append(os.fstat(descriptor).st_ino))
+    in_a_new_process(tmp_path / "digests", [str(path)])
+    assert synced == [path.stat().st_ino]

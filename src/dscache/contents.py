@@ -28,7 +28,8 @@ COARSE_TICK_NS = 2_000_000_000  # FAT, and some network file systems, count whol
 _STATUSES_AT_A_TIME = 256  # So few that they do not set off Python's garbage collector.
 _STAMP_FIELDS = attrgetter("st_size", "st_mtime_ns", "st_ctime_ns", "st_ino")
 _TIMES = attrgetter("st_mtime_ns"), attrgetter("st_ctime_ns")
-_recent: dict[str, tuple[str, str, Path | None]] = {}  # By path: the stamp, the digest, and which table has them.
+# By path: the stamp, the digest, which table has them, and whether the file is synced, so that a table may have them.
+_recent: dict[str, tuple[str, str, Path | None, bool]] = {}
 _tables: list[StampTable] = []  # The last one is in use.
 
 
@@ -111,13 +112,13 @@ def known_digests(paths: Sequence[str], statuses: Sequence[Status | None]) -> li
         if status is None:
             continue
         path, current = _absolute(path), stamp(status)
-        noted, digest, folder = _recent.get(path, ("", "", None))
+        noted, digest, folder, is_synced = _recent.get(path, ("", "", None, False))
         if noted != current:
             unknown[index] = path, current
             continue
         digests[index] = digest
         if table and folder != table.folder:
-            remember(path, status, digest)
+            remember(path, status, digest, is_synced=is_synced)
     if table and unknown:
         for index, stored in zip(unknown, table.find(list(unknown.values()))):
             digests[index] = stored
@@ -133,7 +134,7 @@ def remember(path: str | Path, status: Status, digest: str, *, is_synced: bool =
     table = _tables[-1] if _tables and not _tables[-1].read_only else None
     if len(_recent) >= _FILES_IN_MEMORY:
         _recent.clear()
-    _recent[path] = current, digest, table.folder if table else None
+    _recent[path] = current, digest, table.folder if table else None, is_synced
     if table and is_synced:
         table.add(path, current, digest)
 
@@ -150,8 +151,16 @@ def checksum(path: str | Path) -> str:
 def _read(path: str, status: Status) -> str:
     is_trusted, digest = settled(status), checksum(path)
     if is_trusted:
+        if path.endswith(".arrow"):
+            _sync(path)
         remember(path, status, digest)
     return digest
+
+
+def _sync(path: str) -> None:
+    """A chunk that was downloaded or copied, or a result's small file, must be on the disk before its digest is."""
+    with suppress(OSError), open(path, "r+b" if os.name == "nt" else "rb") as file:  # Windows needs write access.
+        os.fsync(file.fileno())
 
 
 def _absolute(path: str) -> str:

@@ -11,7 +11,7 @@ from pathlib import Path
 import pyarrow as pa
 import xxhash
 
-from dscache.contents import digest_file, known_digests, remember
+from dscache.contents import digest_file, remember
 from dscache.files import flush, temporary_in
 
 WRITE_BACK_BYTES = 4 << 20
@@ -71,16 +71,9 @@ def is_intact(path: Path, size: int, checksum: str) -> bool:
     try:
         if (status := os.stat(path)).st_size != size:
             return False
-        return (known_digests([str(path)], [status])[0] or _digest_once_synced(path)) == checksum
+        return digest_file(path, status) == checksum
     except OSError:
         return False
-
-
-def _digest_once_synced(path: Path) -> str:
-    """The digest is stored for later processes, so a file that was downloaded or copied must be on the disk first."""
-    with suppress(OSError), open(path, "r+b" if os.name == "nt" else "rb") as file:  # Windows needs write access.
-        os.fsync(file.fileno())
-    return digest_file(path)
 
 
 def read_stream(path: Path, offset: int = 0, columns: list[int] | None = None) -> pa.Table:
