@@ -1,11 +1,15 @@
 import signal
+import threading
 import time
 import weakref
 from contextlib import contextmanager
 
 import pytest
+from support import called, calls, numbers, wait_for
 
-from dscache.execute.interrupts import unwinding_on_signals
+from dscache import cached_map
+from dscache.execute.interrupts import signal_main_thread, unwinding_on_signals
+from dscache.store.writer import Writer
 
 
 class Block:
@@ -63,3 +67,29 @@ def test_an_interrupt_inside_a_finalizer_is_not_swallowed():
         with unwinding_on_signals():
             weakref.finalize(Block(), signal.raise_signal, signal.SIGINT)
         time.sleep(5)
+
+
+def test_the_last_chunk_outlives_an_interrupt_under_a_handler_of_the_functions_own(monkeypatch):
+    def step():
+        return cached_map(numbers(5), with_own_handler)
+
+    def interrupted_commit(writer, *arguments):
+        signal_main_thread(signal.SIGINT)
+        return commit(writer, *arguments)
+
+    before, commit = signal.getsignal(signal.SIGINT), Writer.commit
+    try:
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(Writer, "commit", interrupted_commit)
+            step()
+    finally:
+        signal.signal(signal.SIGINT, before)
+    wait_for(lambda: all(thread.name != "dscache-writer" for thread in threading.enumerate()))
+    assert calls() == 5
+    assert (len(step()), calls()) == (5, 0)
+
+
+def with_own_handler(row):
+    called()
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    return {"x": row["n"]}

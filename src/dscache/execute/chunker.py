@@ -56,7 +56,7 @@ class Chunker:
                 ended.set()
                 try:
                     self.watch.check()
-                    self.commit(is_last=True)
+                    self.commit()
                 finally:
                     self._await_writing()
                     self._report()
@@ -134,17 +134,14 @@ class Chunker:
             self.commit()
         self._report()
 
-    def commit(self, *, is_last: bool = False) -> None:
+    def commit(self) -> None:
         """Writing and syncing leave Python free, so they go on beside the next calls. One chunk at a time."""
         contents, self._contents, self._bytes, self._variants = self._contents, [], 0, set()
         self._await_writing()
         if contents:
             self._writing = Future()
             arguments = (self._writing, contents, self.credit.confirmed(self.credit.shared()))
-            if is_last:
-                self._write(*arguments)
-            else:
-                threading.Thread(target=self._write, args=arguments, name="dscache-writer").start()
+            threading.Thread(target=self._write, args=arguments, name="dscache-writer").start()
         self._opened = time.perf_counter()
 
     def _write(self, written: Future[Chunk], contents: list[Content], reads: list[Read]) -> None:
