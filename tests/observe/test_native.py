@@ -5,7 +5,7 @@ import sys
 import zlib
 from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 
 import pyarrow as pa
 import pyarrow.csv
@@ -233,6 +233,11 @@ def test_a_known_library_that_gains_its_reader_between_two_steps_is_watched(code
     library.load_model = library.read_mesh
     code.write("a.bin", "one")
     assert notices_the_edit(lambda: library.load_model("a.bin"), lambda: code.write("a.bin", "two"))
+
+
+def test_a_stub_in_place_of_a_known_library_does_no_harm(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cv2", SimpleNamespace(imread=len))
+    assert cached_map(numbers(2), lambda row: {"x": row["n"]})["x"][:] == [0, 1]
 
 
 def test_a_file_behind_a_librarys_warm_cache_counts(code, library):

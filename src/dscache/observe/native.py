@@ -10,8 +10,8 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from fnmatch import fnmatchcase
-from functools import cache, lru_cache, partial
+from fnmatch import filter as matching
+from functools import cache, partial
 from types import FunctionType, ModuleType
 from typing import Any
 from urllib.request import url2pathname
@@ -20,7 +20,7 @@ from dscache.code import origin
 from dscache.code.bytecode import references
 from dscache.observe import settings, wrappers
 from dscache.observe.callers import Callers
-from dscache.observe.events import Handler, before
+from dscache.observe.events import before
 from dscache.observe.recorder import Recorder
 
 # By module: the functions, classes and methods that are given a path. ">" marks one that writes there.
@@ -136,22 +136,17 @@ def _info_asked(recorder: Recorder, _: Callers, system: Any, paths_or_selector: 
 
 
 def _wrap_readers(name: str, module: ModuleType) -> None:
-    for path, handler in _readers_in(name, module, len(vars(module))):
-        wrappers.wrap(module, path, before(handler))
-    if name == "pyarrow.fs":
-        wrappers.wrap(module, "FileSystem.get_file_info", before(_info_asked))
-
-
-@lru_cache(maxsize=4 * len(READERS))
-def _readers_in(name: str, module: ModuleType, _count_of_names: int) -> list[tuple[str, Handler]]:
-    """Every step wraps them, so they are sought again only if the module has gained names."""
-    found: list[tuple[str, Handler]] = []
+    own_names = dir(module)  # Asking for another name might make a lazy module import or warn.
     for entry in READERS[name].split():
         holder, dot, pattern = entry.lstrip(">").rpartition(".")
-        names = dir(getattr(module, holder, None) if holder else module)
-        members = [member for member in names if fnmatchcase(member, pattern)]
-        found += [(holder + dot + member, _writing if entry.startswith(">") else _reading) for member in members]
-    return found
+        if "*" in pattern:
+            members = matching(dir(getattr(module, holder, None)) if holder else own_names, pattern)
+        else:
+            members = [pattern] if holder or pattern in own_names else []
+        for member in members:
+            wrappers.wrap(module, holder + dot + member, before(_writing if entry.startswith(">") else _reading))
+    if name == "pyarrow.fs":
+        wrappers.wrap(module, "FileSystem.get_file_info", before(_info_asked))
 
 
 def suspects(near_function: Iterable[Any]) -> list[tuple[str, Callable[[ModuleType], None]]]:
