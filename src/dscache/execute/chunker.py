@@ -56,7 +56,7 @@ class Chunker:
                 ended.set()
                 try:
                     self.watch.check()
-                    self.commit()
+                    self.commit(on_this_thread=self.interrupts.are_deferred)
                 finally:
                     self._await_writing()
                     self._report()
@@ -134,14 +134,20 @@ class Chunker:
             self.commit()
         self._report()
 
-    def commit(self) -> None:
-        """Writing and syncing leave Python free, so they go on beside the next calls. One chunk at a time."""
+    def commit(self, *, on_this_thread: bool = False) -> None:
+        """Writing and syncing leave Python free, so they go on beside the next calls. One chunk at a time.
+
+        The last one needs a thread only to be safe from an interrupt.
+        """
         contents, self._contents, self._bytes, self._variants = self._contents, [], 0, set()
         self._await_writing()
         if contents:
             self._writing = Future()
             arguments = (self._writing, contents, self.credit.confirmed(self.credit.shared()))
-            threading.Thread(target=self._write, args=arguments, name="dscache-writer").start()
+            if on_this_thread:
+                self._write(*arguments)
+            else:
+                threading.Thread(target=self._write, args=arguments, name="dscache-writer").start()
         self._opened = time.perf_counter()
 
     def _write(self, written: Future[Chunk], contents: list[Content], reads: list[Read]) -> None:

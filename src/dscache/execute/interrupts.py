@@ -150,6 +150,7 @@ class Interrupts:
     def __init__(self) -> None:
         self._open = False
         self._pending: list[tuple[Any, int]] = []
+        self._holds: dict[int, Any] = {}
 
     @contextmanager
     def deferred(self) -> Iterator[None]:
@@ -174,10 +175,16 @@ class Interrupts:
             yield
             return
         try:
+            self._holds[number] = hold
             with handling(number, hold):
                 yield
         finally:
             is_holding = False
+
+    @property
+    def are_deferred(self) -> bool:
+        """Not if the user's function has put a handler of its own in place of ours."""
+        return all(signal.getsignal(number) is hold for number, hold in self._holds.items())
 
     def _deliver(self) -> None:
         while self._pending:
