@@ -14,7 +14,6 @@ import os
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 import zipfile
 from pathlib import Path
@@ -83,10 +82,10 @@ def print_rows(pipes):
 
 
 if __name__ == "__main__":
-    from bench import BENCHMARKS, millisecond
+    from bench import BENCHMARKS, millisecond, scratch
 
     commit, *names = sys.argv[1:]
-    with tempfile.TemporaryDirectory(prefix="dscache-bench-") as folder:
+    with scratch() as folder:
         archive = subprocess.check_output(["git", "archive", "--format=zip", commit, "src"], cwd=ROOT)
         zipfile.ZipFile(io.BytesIO(archive)).extractall(folder)
         for source in (Path(folder, "src"), ROOT / "src"):

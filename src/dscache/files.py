@@ -67,17 +67,12 @@ def write_json(path: Path, value: object, *, sync: bool = True) -> None:
 
 def write_bytes(path: Path, data: bytes, *, sync: bool = True) -> None:
     """Write to a temporary name, sync, rename. Pass `sync=False` for what can be worked out again."""
-    temporary = temporary_in(path.parent)
-    try:
+    with removed_after(temporary_in(path.parent)) as temporary:
         with open(temporary, "wb") as file:
             file.write(data)
             if sync:
                 flush(file)
         os.replace(temporary, path)
-    except BaseException:
-        with suppress(OSError):
-            temporary.unlink()
-        raise
 
 
 def read_json(path: Path) -> dict[str, Any] | None:

@@ -12,7 +12,7 @@ import numpy as np
 from dscache.diffs.sides import Side
 from dscache.plan import Done
 from dscache.plan.calls import column
-from dscache.plan.done import DONE, collapse, merge, one_each, spool_done, until
+from dscache.plan.done import DONE, collapse, fields_of, merge, spool_done, until
 from dscache.plan.reads import ReadCheck
 from dscache.plan.search import Search
 from dscache.plan.signatures import signatures_in
@@ -83,7 +83,7 @@ def _first_moved(before: Side, after: Side) -> int:
 def _as_ranges(wanted: Spans, found: np.ndarray) -> Iterator[Done]:
     for calls, records in zip(wanted.windows(size=arrays.WINDOW), spool.windows(found)):
         starts, stops = calls[records["is_found"]].T
-        yield collapse(one_each(starts, stops, records[records["is_found"]]))
+        yield collapse(fields_of(starts, stops, records[records["is_found"]]))
 
 
 def _stored_digests(side: Side, calls: np.ndarray) -> Digests:

@@ -43,7 +43,11 @@ def summary(chunk: Chunk) -> Summary:
 
 
 def column(chunk: Chunk, name: str) -> np.ndarray:
-    return np.asarray(chunk.calls(name).to_numpy())
+    return columns_of(chunk, name)[0]
+
+
+def columns_of(chunk: Chunk, *names: str) -> list[np.ndarray]:
+    return [np.asarray(array.to_numpy()) for array in chunk.columns_of_calls(*names)]
 
 
 def first_outputs(outputs: np.ndarray) -> np.ndarray:
@@ -53,7 +57,7 @@ def first_outputs(outputs: np.ndarray) -> np.ndarray:
 
 def stored_calls(chunk: Chunk, number: int, chosen: np.ndarray | None = None) -> np.ndarray:
     """Some or all calls of the chunk with that number, as `STORED`."""
-    columns = dict(zip(_AS_STORED, map(np.asarray, chunk.columns_of_calls(*_AS_STORED))))
+    columns = dict(zip(_AS_STORED, columns_of(chunk, *_AS_STORED)))
     columns["first"], columns["call"] = first_outputs(columns["outputs"]), np.arange(len(columns["outputs"]))
     calls = np.empty(len(columns["call"] if chosen is None else chosen), STORED)
     calls["chunk"] = number

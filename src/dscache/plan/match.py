@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from dscache.plan import known
-from dscache.plan.calls import first_outputs
+from dscache.plan.calls import columns_of, first_outputs
 from dscache.plan.done import NOTHING, Done, by_position, collapse, fields_of, merge, spool_done
 from dscache.plan.parts import match_parts
 from dscache.plan.plan import Plan
@@ -57,7 +57,7 @@ def adopt(step: Step, plan: Plan, chunks: list[Chunk]) -> Plan:
 
 
 def _as_written(step: MapStep, chunk: Chunk, number: int) -> Done:
-    starts, lengths, outputs = map(np.asarray, chunk.columns_of_calls("start", "length", "outputs"))
+    starts, lengths, outputs = columns_of(chunk, "start", "length", "outputs")
     stored = {"chunk": np.full(len(starts), number, np.int32), "call": np.arange(len(starts), dtype=np.int32)}
     calls = fields_of(starts, starts + lengths, {**stored, "first": first_outputs(outputs), "outputs": outputs})
     if HALVED in outputs:

@@ -68,5 +68,4 @@ def _files(view: DatasetView, name: str) -> Iterator[list[str]]:
     for chunk, start in zip(column.chunks, column.starts):
         for _, storage, rows in media.find(chunk, view.features[name], np.arange(start, start + len(chunk))):
             places, paths = media.backing(storage)
-            if paths:
-                yield media.local_files(paths if view.indices is None else list(compress(paths, is_used[rows[places]])))
+            yield media.local_files(paths if view.indices is None else list(compress(paths, is_used[rows[places]])))

@@ -59,11 +59,9 @@ def find(array: pa.Array, feature: hf.Feature, rows: np.ndarray) -> Iterator[tup
 
 def _backed(storage: pa.Array) -> np.ndarray:
     """The places of the values that are only a path."""
-    if storage.type != STORAGE:
+    if storage.type != STORAGE or not storage.field("bytes").null_count:
         return np.zeros(0, np.int64)
     content, path = storage.flatten()
-    if not content.null_count:
-        return np.zeros(0, np.int64)
     return np.flatnonzero(arrays.null_mask(content) & ~arrays.null_mask(path))
 
 
