@@ -14,6 +14,7 @@ from dscache.execute.chunker import Chunker
 from dscache.execute.outputs import SET
 from dscache.execute.pack import Packer
 from dscache.execute.refusals import with_place
+from dscache.observe.created import wrote_any
 from dscache.observe.credit import sample_texts, texts_in
 from dscache.observe.hooks import observe
 from dscache.observe.reads import Read
@@ -78,15 +79,16 @@ class Attempt:
 
     def _own_reads(self) -> list[Read]:
         credit, part = self._chunker.credit, self._step.source.part(self._part)
-        if not credit.shares:
-            return []
         values = [(name, text) for name, value in part.items() for text in texts_in(value)]
-        return credit.credit(self._reads, values) + credit.returned(self._made, self._reads)
+        created = [file.read for file in self._chunker.created.of_call(self._reads, values)]
+        if not credit.shares:
+            return created
+        return credit.credit(self._reads, values) + credit.returned(self._made, self._reads) + created
 
     def _add(self, buffer: Buffer, seconds: float) -> None:
         """The last buffer is empty, and carries what the part has read."""
         options, chunker, rows = self._step.options, self._chunker, len(buffer.weights)
-        if any(read.kind == "written" for read in self._reads):
+        if wrote_any(self._reads):
             self._made += [text for text in texts_in(buffer.columns, numbers=False) if os.path.exists(text)]
         for values in buffer.columns.values():
             chunker.credit.note_place(sample_texts(values))

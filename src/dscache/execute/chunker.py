@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 
@@ -14,6 +14,7 @@ from dscache.execute.interrupts import Interrupts
 from dscache.execute.job import Receipt
 from dscache.execute.state import SHARE, Watch
 from dscache.muting import unobserved
+from dscache.observe.created import CreatedFiles
 from dscache.observe.credit import ReadCredit
 from dscache.observe.reads import Read
 from dscache.report import Failure
@@ -34,6 +35,8 @@ class Chunker:
 
     def __init__(self, writer: Writer, credit: ReadCredit, watch: Watch, receive: Callable[[Receipt], None]) -> None:
         self.credit, self.watch, self.interrupts = credit, watch, Interrupts()
+        self.created = CreatedFiles()
+        self._of_chunk: list[Read] = []
         self._writer, self._receive, self._receipt = writer, receive, Receipt()
         self._contents: list[Content] = []
         self._variants: set[str] = set()
@@ -100,6 +103,10 @@ class Chunker:
         self._variants.update(content.legend["variants"])
         self._bytes += content.nbytes
 
+    def depend_on(self, reads: Iterable[Read]) -> None:
+        """Have all calls of the open chunk depend on these reads."""
+        self._of_chunk += reads
+
     def fail(self, failure: Failure) -> None:
         self._receipt.failures.append(failure)
 
@@ -143,7 +150,8 @@ class Chunker:
         self._await_writing()
         if contents:
             self._writing = Future()
-            arguments = (self._writing, contents, self.credit.confirmed(self.credit.shared()))
+            arguments = (self._writing, contents, self.credit.confirmed([*self.credit.shared(), *self._of_chunk]))
+            self._of_chunk = []
             if on_this_thread:
                 self._write(*arguments)
             else:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import filterfalse, product
 
@@ -10,11 +11,13 @@ import numpy as np
 import pyarrow as pa
 
 from dscache.execute.call import Finished
+from dscache.execute.chunker import Chunker
 from dscache.execute.decoding import paths_of
 from dscache.execute.inputs import Inputs
 from dscache.execute.outputs import Group
 from dscache.observe.claims import Value
-from dscache.observe.credit import ReadCredit, sample_texts, texts_in
+from dscache.observe.created import CreatedFile, wrote_any
+from dscache.observe.credit import sample_texts, texts_in
 from dscache.observe.reads import Read, holds, path_of, read_file
 from dscache.sources.block import Block
 from dscache.step import MapStep
@@ -26,25 +29,41 @@ Reads = dict[int, list[Read]]  # By the number of a call in its block.
 
 
 class Crediting:
-    def __init__(self, step: MapStep, credit: ReadCredit) -> None:
-        self._step, self._credit = step, credit
+    def __init__(self, step: MapStep, chunker: Chunker) -> None:
+        self._step, self._chunker, self._credit = step, chunker, chunker.credit
+        self._created: dict[int, list[CreatedFile]] = {}  # By call, for the calls that are being encoded.
 
     def of_calls(self, finished: Finished) -> Reads:
         """The reads that belong to each call alone. `ReadCredit` keeps the others."""
-        inputs, credit = finished.inputs, self._credit
+        inputs, credit, self._created = finished.inputs, self._credit, {}
         if not (credit.has_named or any(map(credit.is_news, finished.reads.values()))):
             return {}
         calls = sorted({*map(int, finished.calls), *finished.errors})
-        own = ((call, self._own(inputs, call, finished.reads.get(call, []))) for call in calls)
-        return {call: reads for call, reads in own if reads}
+        own = {call: self._own(inputs, call, finished.reads.get(call, [])) for call in calls}
+        self._created = {call: self._created_by(finished, call) for call in map(int, finished.calls)}
+        for call, files in self._created.items():
+            own[call] += (file.read for file in files)
+        return {call: reads for call, reads in own.items() if reads}
+
+    def _created_by(self, finished: Finished, call: int) -> list[CreatedFile]:
+        if not wrote_any(seen := finished.reads.get(call, [])):
+            return []
+        values = self._values(finished.inputs.block, call, finished.inputs.read_by(call))
+        return list(self._chunker.created.of_call(seen, values))
 
     def of_rows(self, finished: Finished, batches: Iterable[int]) -> Reads:
-        """What belongs to some batches, shared out among their rows."""
+        """What belongs to some batches, shared out among their rows. A created file that no row names goes to all."""
         block, found = finished.inputs.block, {}
         for call in batches:
-            names = finished.inputs.read_by(call)
+            names, created = finished.inputs.read_by(call), defaultdict[Value, list[Read]](list)
+            for file in self._created.get(call, ()):
+                self._chunker.depend_on([] if file.named_by else [file.read])
+                for value in file.named_by:
+                    created[value].append(file.read)
             for row in range(block.bounds[call], block.bounds[call + 1]):
-                found[row] = self._named(block.by_row, row, names, [])
+                values = self._values(block.by_row, row, names) if created else []
+                own = [read for value in values for read in created.get(value, ())]
+                found[row] = self._named(block.by_row, row, names, []) + own
         return found
 
     def _own(self, inputs: Inputs, call: int, seen: list[Read]) -> list[Read]:
@@ -58,15 +77,19 @@ class Crediting:
     def _named(self, block: Block, call: int, names: list[str], seen: list[Read]) -> list[Read]:
         if not (seen or self._credit.has_named):
             return []
+        return self._credit.credit(seen, self._values(block, call, names))
+
+    def _values(self, block: Block, call: int, names: list[str]) -> list[Value]:
+        """The texts and ids that a call has seen, any of which may name a file."""
         values: list[Value] = [(name, text) for name in names for text in _texts(block.arrow(name, call))]
         if self._step.options.with_indices:
             values += [("", str(index)) for index in self._step.indices(block.rows_of(call)).tolist()]
-        return self._credit.credit(seen, values)
+        return values
 
     def add_returned(self, group: Group, seen: Reads, own: Reads, made_by: np.ndarray | None = None) -> None:
         """Add the files that calls made and named in their outputs. For rows, `made_by` has the batch of each."""
         credit, bounds = self._credit, arrays.running(group.counts)
-        wrote = any(read.kind == "written" for found in seen.values() for read in found)
+        wrote = any(map(wrote_any, seen.values()))
         for values in group.columns.values():
             if not isinstance(values, list | Converted):
                 continue

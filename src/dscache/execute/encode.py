@@ -42,7 +42,7 @@ class _Encoding:
 class Encoder:
     def __init__(self, step: MapStep, chunker: Chunker) -> None:
         self._step, self._options, self._chunker = step, step.options, chunker
-        self._crediting, self._modes = Crediting(step, chunker.credit), set[str]()
+        self._crediting, self._modes = Crediting(step, chunker), set[str]()
         self.halves: list[Block] = []  # Of batches that failed and may be skipped. They are still to be called.
 
     def encode(self, finished: Finished) -> int:

@@ -18,11 +18,12 @@ from dscache import muting
 from dscache.code import origin
 from dscache.errors import BadValue
 from dscache.files import digest_json
-from dscache.keys import seeds, state
+from dscache.keys import clock, seeds, state
 from dscache.keys.advice import advice
 from dscache.keys.custom import HashFuncs, check_hashers
 from dscache.keys.ingredients import recipe_of
 from dscache.keys.notes import lineage_of, notes_on
+from dscache.keys.recipe import Recipe
 from dscache.keys.slots import SETTLED_KEYS
 from dscache.keys.survey import Root, Survey, Surveyor
 from dscache.keys.walk import STEP, qualified
@@ -46,7 +47,9 @@ class Capture:
         self._watcher = state.Watcher(walk, ignore, found.getters)
         self._settled_key = ""
         lineage = lineage_of(walk)
-        self.recipe = recipe_of(walk, SETTLED_KEYS.get(key := walk.key(), key), lineage.modules)
+        self._undated = recipe_of(walk, SETTLED_KEYS.get(key := walk.key(), key), lineage.modules)
+        self.clock = clock.use_in(walk, key)
+        self.recipe = clock.dated(self._undated, clock.today_in(self.clock.zones))
         self.notes = tuple(dict.fromkeys([*notes_on(walk, self.recipe.modules), *found.notes, *lineage.notes()]))
         self.unmatched = walk.ignored.unmatched(walk.strings, walk.stored, bool(walk.names & {"environ", "getenv"}))
         walk.hasher.release()
@@ -59,6 +62,10 @@ class Capture:
         filled = (read for fill in self._walk.fills.values() if fill.stands for read in fill.reads)
         with _hashing():
             return tuple(dict.fromkeys([*filled, *self._survey.getters.reads()]))
+
+    def matches(self, recipe: Recipe) -> bool:
+        """Whether another process has hashed the same. Its date may differ, as a step can run past midnight."""
+        return clock.dated(self._undated, clock.date_of(recipe)).key == recipe.key
 
     @property
     def has_caches(self) -> bool:
@@ -82,7 +89,7 @@ class Capture:
                 SETTLED_KEYS.pop(self._settled_key, None)
             elif len(self._watcher.settled) > settled:
                 self._settled_key = self._survey_again().walk.key()
-                SETTLED_KEYS[self._settled_key] = self.recipe.key
+                SETTLED_KEYS[self._settled_key] = self._undated.key
         return names
 
     def looks_unchanged(self) -> bool:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import lru_cache
 from types import FunctionType
 from typing import Any
 
 from dscache.code import modules, source
+from dscache.code.bytecode import references
 
 Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
@@ -30,6 +32,36 @@ def _definition(text: str) -> Definition | None:
 @lru_cache(maxsize=1024)
 def parents(tree: ast.AST) -> dict[ast.AST, ast.AST]:
     return {child: node for node in ast.walk(tree) for child in ast.iter_child_nodes(node)}
+
+
+def parameters(tree: Definition) -> list[str]:
+    given = tree.args
+    return [it.arg for it in (*given.posonlyargs, *given.args, given.vararg, *given.kwonlyargs, given.kwarg) if it]
+
+
+def known_values(function: FunctionType) -> dict[str, Any]:
+    """The values of the globals, closure variables and defaults that a function can name."""
+    code = function.__code__
+    names = references(code).names
+    known = {name: function.__globals__[name] for name in names if name in function.__globals__}
+    for name, cell in zip(code.co_freevars, function.__closure__ or ()):
+        with suppress(ValueError):  # An empty cell.
+            known[name] = cell.cell_contents
+    known.update(zip(code.co_varnames[: code.co_argcount][::-1], (function.__defaults__ or ())[::-1]))
+    return known | (function.__kwdefaults__ or {})
+
+
+def imports_in(tree: ast.AST) -> dict[str, str]:
+    """The dotted name behind each name that a function imports itself."""
+    found = {}
+    for node in ast.walk(tree):
+        for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
+            if isinstance(node, ast.ImportFrom):
+                found[alias.asname or alias.name] = f"{node.module}.{alias.name}"
+            else:
+                top = alias.name.partition(".")[0]
+                found[alias.asname or top] = alias.name if alias.asname else top
+    return found
 
 
 def last_name(node: ast.AST | None) -> str:

@@ -15,7 +15,7 @@ from typing import Any
 from dscache.code.origin import project_root
 from dscache.contents import COARSE_TICK_NS
 from dscache.observe.claims import Claim, Claimants, Value
-from dscache.observe.reads import IN_DOUBT, Read, holds, path_of, read_file, read_place
+from dscache.observe.reads import IN_DOUBT, WRITTEN, Read, holds, path_of, read_file, read_place
 
 _PROOF = 2  # One value in a path may be chance. Two that fill the same blank are design.
 _ENOUGH_VALUES = 8  # Counting on to here ranks a true pattern above one that a few values fit by chance.
@@ -63,7 +63,7 @@ class ReadCredit:
     def credit(self, reads: Iterable[Read], values: Sequence[Value]) -> list[Read]:
         """Note the reads of a call with these values, and return the ones that are its own."""
         with self._lock:
-            if fresh := [read for read in reads if read.kind != "written" and _answer(read) not in self._shared]:
+            if fresh := [read for read in reads if read.kind != WRITTEN and _answer(read) not in self._shared]:
                 claimants = Claimants(values, by_folder=self._by_folder)
                 for read in fresh:
                     self._add(read, claimants.claims_on(path) if (path := path_of(read)) else [])
@@ -104,7 +104,7 @@ class ReadCredit:
 
     def returned(self, texts: Iterable[str], reads: Iterable[Read]) -> list[Read]:
         """The files that a call made and named in its output, which must still be there for a hit."""
-        written = _Written(path for read in reads if read.kind == "written" and (path := path_of(read)))
+        written = _Written(path for read in reads if read.kind == WRITTEN and (path := path_of(read)))
         paths: list[str] = []
         for text in texts:
             paths += written.named_by(text)

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import importlib.util
 import os
+import re
 from collections.abc import Iterator
 from fnmatch import translate
+from itertools import takewhile
+from pathlib import PurePath
 from types import ModuleType
 from typing import Any
 
@@ -20,6 +23,7 @@ _LISTERS = {"scandir", "_scandir", "_iterdir", "_listdir"}
 _NOT_QUESTIONS = {"makedirs", "mkdir", "touch", "realpath", "resolve"}  # They call `stat` on their way.
 _NEVER_GUESSED = (".py", ".lock", "lock.mdb")  # Compilers look at source, which is in the key. Locks hold no data.
 _LOGINS = {".netrc", "_netrc", "credentials", "stored_tokens", "token"}
+_CACHE_FOLDER = re.compile(r"(?i)(cache|torchinductor|nltk_data|[\\/]\.\w).*[\\/]")
 _CLIENTS = {"aiohttp", "botocore", "huggingface_hub", "netrc", "requests"}
 _CACHING_STANDARD_MODULES = {"filecmp", "gettext"}  # They keep what they have read, and then only look for the file.
 
@@ -33,11 +37,28 @@ def _opened(recorder: Recorder, callers: Callers, target: Any, _mode: Any, flags
         return
     is_lock = path.endswith(".lock") and flags & os.O_CREAT
     if flags & (os.O_TRUNC | os.O_EXCL):
-        recorder.made(path)
+        _created(recorder, callers, path)
     elif flags & os.O_WRONLY:
-        recorder.appended_to(path)
+        is_new = flags & os.O_CREAT and not flags & os.O_APPEND and not os.path.lexists(path)  # As by `Path.touch`.
+        _created(recorder, callers, path) if is_new else recorder.appended_to(path)
     elif not callers.are_bystanders and not is_lock and not _is_a_clients_login(callers, path):
         recorder.read("file", importlib.util.source_from_cache(path) if is_bytecode else path)
+
+
+def _created(recorder: Recorder, callers: Callers, path: str) -> None:
+    if callers.are_bystanders or path.endswith(".lock") or _is_a_librarys_cache(callers, path):
+        recorder.made_in_passing(path)
+    else:
+        recorder.made(path)
+
+
+def _is_a_librarys_cache(callers: Callers, path: str) -> bool:
+    """Whether a library writes to a hidden folder or a cache, at a path that the user's code did not give it."""
+    if callers.asker.is_user or not _CACHE_FOLDER.search(whole := os.path.abspath(path)):
+        return False
+    entered = list(takewhile(lambda frame: not origin.is_user_code(frame), callers.frames))[-1:]
+    given = (it for frame in entered for it in frame.f_locals.values() if isinstance(it, str | PurePath) and str(it))
+    return not any(whole.startswith(os.path.abspath(text)) for text in given)
 
 
 def _is_a_clients_login(callers: Callers, path: str) -> bool:
@@ -126,12 +147,16 @@ def _folder_made(recorder: Recorder, callers: Callers, target: Any, *_: Any) -> 
     if not os.path.lexists(target):
         recorder.made_folder(os.fsdecode(target))
     if any(package_of(frame) == "tempfile" for frame in callers.frames[:2]):
-        recorder.add_scratch(os.fsdecode(target))
+        recorder.made_temporary_folder(os.fsdecode(target))
 
 
-def _renamed(recorder: Recorder, _: Callers, old: Any, new: Any, *__: Any) -> None:
+def _renamed(recorder: Recorder, callers: Callers, old: Any, new: Any, *_: Any) -> None:
     recorder.moved_away(os.fsdecode(old))
-    recorder.made(os.fsdecode(new))
+    _created(recorder, callers, os.fsdecode(new))
+
+
+def _linked(recorder: Recorder, callers: Callers, _target: Any, link: Any, *_: Any) -> None:
+    _created(recorder, callers, os.fsdecode(link))
 
 
 def _library_loaded(recorder: Recorder, callers: Callers, name: Any) -> None:
@@ -212,6 +237,8 @@ EVENTS: dict[str, Handler] = {
     "os.scandir": _listed,
     "os.mkdir": _folder_made,
     "os.rename": _renamed,
+    "os.link": _linked,
+    "os.symlink": _linked,
     "os.remove": lambda recorder, _, target, *__: recorder.removed(os.fsdecode(target)),
     "ctypes.dlopen": _library_loaded,
 }

@@ -43,6 +43,7 @@ class _Named(NamedTuple):
     recorder: Recorder
     path: str
     stamp: str | None
+    is_log: bool  # A shell appends to it.
 
 
 _running: WeakKeyDictionary[Any, list[_Named]] = WeakKeyDictionary()
@@ -59,7 +60,8 @@ def _starting(recorder: Recorder, callers: Callers, named: list[_Named], command
     for word in dict.fromkeys(islice(_words(arguments), _MOST_WORDS)):
         path = _path_for(word, folder)
         if not os.path.abspath(path).startswith(_INSTALLED):
-            named.append(_Named(recorder, path, stamp := _stamp(path)))
+            is_log = any(f">>{word}" in text or f">> {word}" in text for text in arguments)
+            named.append(_Named(recorder, path, stamp := _stamp(path), is_log))
             if stamp:
                 recorder.guess(path)
 
@@ -106,9 +108,9 @@ def _stamp(path: str) -> str | None:
 def _ended(named: list[_Named]) -> None:
     """What the program has written was its output, and no input."""
     with muting.unobserved():
-        for recorder, path, stamp in named:
+        for recorder, path, stamp, is_log in named:
             if _stamp(path) != stamp:
-                recorder.made(path)
+                recorder.made_in_passing(path) if is_log else recorder.made(path)
             if stamp and not os.path.lexists(path):
                 recorder.removed(path)
 

@@ -22,11 +22,13 @@ MISSING = "missing"
 IN_DOUBT = "changed while it was in use"  # As a digest, it never holds.
 ALL_VARIABLES = "*"
 ARGUMENTS = "sys.argv"
+# Kinds of reads that are about a call's own writing. The first is only noted while calls run, and never stored.
+WRITTEN, CREATED, REWRITTEN = "written", "created", "rewritten"
 _LITTER = {"__pycache__", ".ipynb_checkpoints", ".DS_Store"}  # Python, Jupyter and macOS leave these on their own.
 
 
 class Read(NamedTuple):
-    """`kind` is in one of the tables below, "written", or "listing" with the pattern of the names that count.
+    """`kind` is in one of the tables below, `WRITTEN`, or "listing" with the pattern of the names that count.
 
     While `stamp` is the file's, its content need not be hashed. Only the digest means anything on another machine.
     """
@@ -35,6 +37,14 @@ class Read(NamedTuple):
     name: str
     digest: str
     stamp: str = ""
+
+
+class Writing:
+    """What a `WRITTEN` read has in place of a digest."""
+
+    CREATED = "created"
+    INCIDENTAL = "incidental"  # A log, a temporary file, or a library's cache.
+    READ_BACK = "read back"
 
 
 class Vouched(Read):
@@ -100,14 +110,14 @@ def probe(kind: str, target: str) -> Read:
     if not is_path(kind):
         return Read(kind, target, _NAMED[kind].digest(target))
     status, stamp = status_of(target), ""
-    if kind == "file" and status and stat.S_ISREG(status.st_mode) and contents.settled(status):
+    if kind in ("file", CREATED) and status and stat.S_ISREG(status.st_mode) and contents.settled(status):
         stamp = contents.stamp(status)
     return Read(kind, name_of(target), _digest(kind, target, status), stamp)
 
 
 def holds(read: Read) -> bool:
     """Whether reading it again would give the same."""
-    if read.kind == "written" or isinstance(read, Vouched):
+    if read.kind == WRITTEN or isinstance(read, Vouched):
         return True
     with unobserved():
         if (path := path_of(read)) is None:
@@ -136,7 +146,8 @@ def read_change(read: Read) -> Change:
             return _NAMED[read.kind].explain(read)
         is_gone = read.kind not in _OF_NAMES and status_of(path) is None
     if read.digest == MISSING or is_gone:
-        return Change("file", shown(read.name), "", verb="appeared" if read.digest == MISSING else "is gone")
+        detail = _DETAILS[CREATED] if read.kind in (CREATED, REWRITTEN) else ""
+        return Change("file", shown(read.name), detail, verb="appeared" if read.digest == MISSING else "is gone")
     return Change("file", shown(read.name), _DETAILS.get(read.kind.partition(" ")[0], ""))
 
 
@@ -234,6 +245,8 @@ def _arguments(name: str) -> str:
 
 _OF_FILES: dict[str, Callable[[str, Status], str]] = {
     "file": _content,
+    CREATED: _content,
+    REWRITTEN: lambda *_: "there",
     "exists": lambda _, status: "folder" if stat.S_ISDIR(status.st_mode) else "file",
     "size": lambda _, status: str(status.st_size),
     "time": lambda _, status: f"{status.st_size}:{status.st_mtime_ns}",
@@ -251,4 +264,9 @@ _NAMED = {
     "cwd": _Named(lambda _: read_working_folder(os.getcwd()).digest, lambda read: Change("file", read.name, "")),
     "arguments": _Named(_arguments, lambda read: Change("env", read.name, "")),
 }
-_DETAILS = {"listing": "it holds other names", "glob": "the files that it matches differ", "link": "it leads elsewhere"}
+_DETAILS = {
+    "listing": "it holds other names",
+    "glob": "the files that it matches differ",
+    "link": "it leads elsewhere",
+    CREATED: "the function writes this file",
+}

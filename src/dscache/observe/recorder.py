@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 
 from dscache.code import origin
 from dscache.observe import reads
-from dscache.observe.reads import IN_DOUBT, MISSING, Read
+from dscache.observe.reads import IN_DOUBT, MISSING, WRITTEN, Read, Writing
 
 _SYSTEM = ("/proc/", "/sys/", "/dev/", "/etc/ssl/", "/usr/share/zoneinfo/")
 _LOOK_BACK = 64  # A file is written soon after it was looked for. Going further back would make long calls quadratic.
@@ -22,6 +22,7 @@ class Recorder:
         self._folder = os.getcwd()
         self._knows_folder = False
         self._scratch: set[str] = set()
+        self._temporary: set[str] = set()
         self._new_folders: set[str] = set()
         self._guesses: dict[str, list[Read]] = {}
 
@@ -34,7 +35,11 @@ class Recorder:
     def read(self, kind: str, target: str) -> Read | None:
         """Note what a path or name gives now, unless it does not count."""
         if reads.is_path(kind):
-            if not self._counts(target) or (self._scratch and self._is_scratch(target)):
+            if not self._counts(target):
+                return None
+            if _lies_in(self._scratch, target):
+                if kind == "file":
+                    self._note_write(target, Writing.READ_BACK)
                 return None
             if self._knows_folder and target.startswith(os.path.join(self._folder, "")):
                 self._knows_folder = False
@@ -60,14 +65,19 @@ class Recorder:
             self.reads.append(Read("file", reads.name_of(path), IN_DOUBT))
 
     def made(self, path: str) -> None:
-        """A file that is written and read back is scratch. One that was looked for first is a cache, and will count."""
+        """Note a file that the call has created. Reading it back is no input, unless the call looked for it first."""
         if not self._counts(path):
             return
         name = reads.name_of(self._findable(path))
         self._withdraw(self._guesses.pop(name, []))
         if not self.forget_absence(name):
-            self.add_scratch(path)
-        self.reads.append(Read("written", name, ""))
+            self._scratch.add(os.path.abspath(path))
+        self._note_write(path, Writing.INCIDENTAL if _lies_in(self._temporary, path) else Writing.CREATED)
+
+    def made_in_passing(self, path: str) -> None:
+        """Note a temporary file or a library's own, which nobody will miss."""
+        self._temporary.add(os.path.abspath(path))
+        self.made(path)
 
     def made_folder(self, path: str) -> None:
         """It is no scratch, since it may be a cache that a later run finds filled."""
@@ -84,16 +94,20 @@ class Recorder:
             self.read("file", path)
 
     def appended_to(self, path: str) -> None:
-        self.reads.append(Read("written", reads.name_of(self._findable(path)), ""))
+        self._note_write(path, Writing.INCIDENTAL)
+
+    def _note_write(self, path: str, how: str) -> None:
+        self.reads.append(Read(WRITTEN, reads.name_of(self._findable(path)), how))
 
     def removed(self, path: str) -> None:
         """A file that the function writes and then removes was scratch after all."""
         name = reads.name_of(self._findable(path))
-        if Read("written", name, "") in self.reads[-_LOOK_BACK:]:
+        if any(read[:2] == (WRITTEN, name) for read in self.reads[-_LOOK_BACK:]):
             self._withdraw([read for read in self.reads if read.name == name], len(self.reads))
 
-    def add_scratch(self, path: str) -> None:
+    def made_temporary_folder(self, path: str) -> None:
         self._scratch.add(os.path.abspath(path))
+        self._temporary.add(os.path.abspath(path))
 
     def forget_absence(self, name: str) -> bool:
         """The function creates what has this name, so its absence until now is no input. True if it had looked."""
@@ -120,17 +134,21 @@ class Recorder:
         """After the function has changed the working folder, a relative path would later mean another file."""
         return path if os.path.isabs(path) or os.getcwd() == self._folder else os.path.abspath(path)
 
-    def _is_scratch(self, path: str) -> bool:
-        path = os.path.abspath(path)
-        while path not in self._scratch and path != os.path.dirname(path):
-            path = os.path.dirname(path)
-        return path in self._scratch
-
     def _counts(self, path: str) -> bool:
         path = os.path.abspath(path)
         if (path.startswith(_SYSTEM) and not path.startswith("/dev/shm/")) or origin.is_installed(path):
             return False
         return not self.ignore or not any(_means(name, path) for name in self.ignore)
+
+
+def _lies_in(places: set[str], path: str) -> bool:
+    """Whether a path is one of these absolute paths, or below one."""
+    if not places:
+        return False
+    path = os.path.abspath(path)
+    while path not in places and path != os.path.dirname(path):
+        path = os.path.dirname(path)
+    return path in places
 
 
 def _means(name: str, path: str) -> bool:

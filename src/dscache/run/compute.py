@@ -11,6 +11,7 @@ from dscache.errors import DscacheError
 from dscache.execute import loops
 from dscache.execute.call import is_async
 from dscache.execute.refusals import place_of
+from dscache.observe import clock
 from dscache.plan import Plan
 from dscache.report import Failure
 from dscache.run import verdicts
@@ -51,6 +52,8 @@ def compute(context: Context, plan: Plan, writer: Writer | None = None) -> Outco
         verdicts.record(context, report)
         verdicts.announce(context, report)
         raise
+    if context.capture.clock.zones or any(read.kind == clock.CLOCK for read in context.credit.shared()):
+        context.note(clock.NOTE)
     reused = finished.rows - monitor.computed(finished)
     saved = plan.seconds if reused == plan.rows else finished.seconds * reused / max(finished.rows, 1)
     return Outcome(finished, reused, saved, why, monitor.failures())

@@ -14,11 +14,12 @@ import pyarrow.compute as pc
 from dscache import contents
 from dscache.code import origin
 from dscache.muting import unobserved
-from dscache.observe.reads import Read, holds
+from dscache.observe.reads import CREATED, Read, holds
 from dscache.store.format import JOINT_STAMP, READS
 from dscache.store.streams import read_batches
 
 AT_A_TIME = 4096
+_BY_CONTENT = pa.array([b"file", CREATED.encode()])
 
 
 def batches_of(reads: Iterable[Read]) -> Iterator[pa.RecordBatch]:
@@ -49,7 +50,7 @@ def _batch(reads: Sequence[Read]) -> pa.RecordBatch:
 
 
 def _is_stamped_file(batch: pa.RecordBatch) -> pa.Array:
-    return pc.and_(pc.equal(batch["kind"], b"file"), pc.not_equal(batch["stamp"], b""))
+    return pc.and_(pc.is_in(batch["kind"], _BY_CONTENT), pc.not_equal(batch["stamp"], b""))
 
 
 def _doubtful(batch: pa.RecordBatch, joint_stamp: str | None = None) -> list[Read]:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dscache.contents import status_of
 from dscache.errors import DscacheError
 from dscache.execute.workers.task import Reply, Runner
-from dscache.observe.reads import IN_DOUBT, MISSING, Read, holds, path_of, shown
+from dscache.observe.reads import CREATED, IN_DOUBT, MISSING, REWRITTEN, Read, holds, path_of, shown
 from dscache.store.format import load_reads
 
 _NOT_FOUND = FileNotFoundError.__name__
@@ -42,7 +42,7 @@ class SideFiles:
         """Raises if a file differs. The variables that differ may be meant to, so they only get the returned notes."""
         notes = []
         for read in reads:
-            if read.digest == IN_DOUBT or holds(read):
+            if read.kind in (CREATED, REWRITTEN) or read.digest == IN_DOUBT or holds(read):
                 continue
             if (path := path_of(read)) is None and read.kind != "module":
                 notes.append(

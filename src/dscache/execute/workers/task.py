@@ -107,7 +107,7 @@ class Runner:
         with keys.ThreadSettings.here().applied():  # The sender's come with the job, and must not outlast it here.
             job: Job = unpack(payload)
             capture = job.step.describe()
-        if capture.recipe.key != job.recipe.key:
+        if not capture.matches(job.recipe):
             changes = keys.compare(job.recipe, capture.recipe)
             raise DscacheError(
                 f"A worker would not run what was hashed here: {'; '.join(change.headline for change in changes[:3])}. "

@@ -1,0 +1,90 @@
+"""What a value has to do with the clock, and how that changes when values are combined."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import reduce
+
+ANY = ...  # As the key of a field: any item of a list, or an entry whose key is not a constant.
+_DEEPEST = 5  # A loop that nests a value in itself must come to an end.
+
+
+class Level(Enum):
+    EMPTY = auto()  # Unset, None or 0, which stand in for any value.
+    CLEAN = auto()  # The same on any day. A duration is clean.
+    INSTANT = auto()  # A reading of the clock.
+    STAMP = auto()  # A reading that has been formatted, or a part of one.
+    SHIFTED = auto()  # A reading plus or minus something, such as a deadline.
+    DERIVED = auto()  # Made from a reading in any other way.
+
+
+@dataclass(frozen=True)
+class Taint:
+    """A value's level. A container is clean itself, and lists its tainted entries in `fields`."""
+
+    level: Level
+    fields: frozenset[tuple[Hashable, Taint]] = frozenset()
+
+    def __bool__(self) -> bool:
+        return bool(self.fields) or self.level not in (Level.EMPTY, Level.CLEAN)
+
+    @property
+    def is_time(self) -> bool:
+        """Whether the difference between two such values is a duration."""
+        return self.level in (Level.INSTANT, Level.SHIFTED)
+
+    @property
+    def is_stamp(self) -> bool:
+        return self.level in (Level.INSTANT, Level.STAMP)
+
+    @property
+    def holds_only_stamps(self) -> bool:
+        """Whether it is untainted, or a container in which each reading is an entry of its own."""
+        return all(it.is_stamp or it.holds_only_stamps for _, it in self.fields) if self.fields else not self
+
+    @property
+    def depth(self) -> int:
+        return 1 + max((it.depth for _, it in self.fields), default=0)
+
+    def entry(self, key: Hashable) -> Taint:
+        if not self.fields:
+            return derived(self)
+        if key is ANY and any(name is not ANY for name, _ in self.fields):
+            return DERIVED
+        return join(it for name, it in self.fields if name in (key, ANY)) or CLEAN
+
+    def with_entry(self, key: Hashable, value: Taint) -> Taint:
+        return join([self, holding([(key, value)])]) if value else self
+
+
+EMPTY, CLEAN, INSTANT, STAMP, SHIFTED, DERIVED = map(Taint, Level)
+
+
+def holding(entries: Iterable[tuple[Hashable, Taint]]) -> Taint:
+    """A container with these entries."""
+    fields: dict[Hashable, Taint] = {}
+    for key, value in entries:
+        fields[key] = join([fields.get(key, EMPTY), value if value.depth < _DEEPEST else DERIVED])
+    return Taint(Level.CLEAN, frozenset((key, value) for key, value in fields.items() if value))
+
+
+def derived(*inputs: Taint) -> Taint:
+    """What an unknown operation makes of its inputs."""
+    return DERIVED if any(inputs) else CLEAN
+
+
+def join(values: Iterable[Taint]) -> Taint:
+    """A value that may be any of these."""
+    return reduce(_either, values, EMPTY)
+
+
+def _either(one: Taint, other: Taint) -> Taint:
+    if one == other or EMPTY in (one, other):
+        return other if one == EMPTY else one
+    if one.level == other.level == Level.CLEAN:
+        return holding([*one.fields, *other.fields])
+    if one.is_time and other.is_time:
+        return SHIFTED
+    return STAMP if one.is_stamp and other.is_stamp else DERIVED

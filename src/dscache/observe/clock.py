@@ -1,0 +1,37 @@
+"""Libraries that look at the date on the function's behalf, where nothing in its code shows that."""
+
+from __future__ import annotations
+
+from datetime import date
+from typing import Any
+
+from dscache.observe import reads, wrappers
+from dscache.observe.callers import Callers
+from dscache.observe.events import before
+from dscache.observe.recorder import Recorder
+from dscache.report import Change
+
+CLOCK = "clock"  # The kind of read, and the name that `ignore=` takes.
+TODAY = "today's date"
+NOTE = f"""The function works from {TODAY}, so the date counts and the step computes again on another day. \
+To leave it out: --ignore clock (ignore=["clock"])."""
+_IN_TEMPLATES = {"strftime_now", "now", "today", "utcnow"}
+
+
+def _called_by_template(recorder: Recorder, _: Callers, _context: Any, function: Any, /, *__: Any, **___: Any) -> None:
+    if function.__name__ in _IN_TEMPLATES:
+        recorder.read(CLOCK, CLOCK)
+
+
+def _date_completed(recorder: Recorder, _: Callers, _parser: Any, parts: Any, default: Any) -> None:
+    """dateutil fills in from today what a text such as "March 3" leaves out."""
+    if None in (parts.year, parts.month, parts.day) and default.date() == date.today():
+        recorder.read(CLOCK, CLOCK)
+
+
+reads.register(CLOCK, lambda _: str(date.today()), lambda read: Change("value", TODAY, f"it was {read.digest}"))
+
+WRAPPERS = {
+    "jinja2.runtime": lambda module: wrappers.wrap(module, "Context.call", before(_called_by_template)),
+    "dateutil.parser": lambda module: wrappers.wrap(module, "parser._build_naive", before(_date_completed)),
+}
