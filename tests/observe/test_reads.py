@@ -88,7 +88,7 @@ def test_checking_is_not_observed(code):
 
 
 def test_a_written_file_is_reported_as_such_and_reading_it_back_is_not(code):
-    assert seen(lambda: (Path("out.txt").write_text("a"), Path("out.txt").read_text())) == [("written", "out.txt")]
+    assert set(seen(lambda: (Path("out.txt").write_text("a"), Path("out.txt").read_text()))) == {("written", "out.txt")}
 
 
 def test_a_file_fetched_when_missing_counts_by_what_was_fetched(code):

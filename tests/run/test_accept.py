@@ -4,12 +4,14 @@ import json
 import random
 import re
 import shutil
+import time
+from pathlib import Path
 
 import pytest
 from datasets import Dataset
 from support import called, calls, last, numbers
 
-from dscache import CacheMiss, DscacheError, cached_filter, cached_map, explain, from_generator
+from dscache import CacheMiss, DscacheError, cached_filter, cached_map, explain, from_generator, preview
 from dscache.cli import main
 from dscache.run import accept
 
@@ -217,3 +219,107 @@ def test_a_function_that_gives_several_rows_for_one_can_be_accepted(option):
     data, stock = data.shuffle(seed=0), {**stock, "fn_kwargs": {"patience": 2}, "batch_size": 2}
     result = cached_map(data, split, accept=explain(data, split, **stock, **option).accept_token, **stock, **option)
     assert (last().status, result.to_list()) == ("hit", data.map(split, **stock).to_list())
+
+
+def translations(*languages):
+    return Dataset.from_dict({"text": [f"line {n}" for n in range(len(languages))], "language": list(languages)})
+
+
+def to_french(row):
+    return {"prompt": f"French: {row['text']}"}
+
+
+def to_its_language(row):
+    called()
+    return {"prompt": f"{row['language']}: {row['text']}"}
+
+
+def to_its_language_if_tagged(row):
+    called()
+    return {"prompt": f"{row['language'] if row['text'] == 'line 17' else 'French'}: {row['text']}"}
+
+
+@pytest.mark.parametrize("function", [to_its_language, to_its_language_if_tagged])
+@pytest.mark.parametrize("keeps_the_flag", [False, True])
+def test_a_column_that_only_the_new_code_reads_counts_for_the_accepted_rows(function, keeps_the_flag):
+    french, name = translations(*["French"] * 40), {"name": "prompts", "desc": "prompts"}
+    cached_map(french, to_french, **name)
+    offered = explain(french, function, **name).accept_token
+    cached_map(french, function, accept=offered, **name)
+    assert (last().status, calls()) == ("hit", 8)
+    mixed = translations(*["French"] * 17, "German", *["French"] * 22)
+    result = cached_map(mixed, function, **name, **({"accept": offered} if keeps_the_flag else {}))
+    assert (result["prompt"][16:18], calls()) == (["French: line 16", "German: line 17"], 1)
+
+
+@pytest.mark.parametrize("accepted", [range(200), range(100)], ids=["in the input", "in another input"])
+def test_a_difference_that_the_cache_holds_is_refused(accepted):
+    def clip(row, special):
+        return {"m": 0 if row["n"] == special else row["n"]}
+
+    data, now = numbers(200), {"fn_kwargs": {"special": 151}}
+    cached_map(data, clip, fn_kwargs={"special": None})
+    offered = explain(data, clip, **now).accept_token
+    cached_map(data.select([151]), clip, **now)
+    with pytest.raises(DscacheError, match="both versions have computed, the column 'm' is 151 before and 0 now"):
+        cached_map(data.select(accepted), clip, accept=offered, **now)
+
+
+@pytest.mark.parametrize(
+    ("edit", "finding"),
+    [
+        (lambda n: {"m": float(n)}, "'m' has the type .*int64.* before and .*float64"),
+        (lambda n: {"m": bool(n)}, "'m' has the type"),
+        (lambda n: {"m": n, "more": None}, "'more' is new"),
+        (lambda n: {}, "'m' is"),
+    ],
+)
+def test_another_type_or_set_of_columns_is_refused(edit, finding):
+    def label(row, make):
+        return make(row["n"] % 2)
+
+    cached_map(numbers(20), label, fn_kwargs={"make": lambda n: {"m": n}})
+    offered = explain(numbers(20), label, fn_kwargs={"make": edit}).accept_token
+    with pytest.raises(DscacheError, match=finding):
+        cached_map(numbers(20), label, fn_kwargs={"make": edit}, accept=offered)
+
+
+def test_a_column_that_varies_excuses_no_other():
+    def ask(row, factor, patience=1):
+        return {"m": row["n"] * factor, "at": time.time(), "id": random.SystemRandom().random()}
+
+    def accept_for(**now):
+        offered = explain(numbers(20), ask, fn_kwargs=now).accept_token
+        cached_map(numbers(20), ask, fn_kwargs=now, accept=offered)
+
+    cached_map(numbers(20), ask, fn_kwargs={"factor": 2})
+    with pytest.raises(DscacheError, match="the column 'm'"):
+        accept_for(factor=3)
+    accept_for(factor=2, patience=2)
+    assert last().status == "hit"
+
+
+def test_a_file_for_each_row_that_only_the_new_code_reads_is_refused(tmp_path):
+    def label(row, from_file):
+        return {"label": Path(row["prompt"]).read_text() if from_file else "old"}
+
+    data = prompts(*(str(tmp_path / f"{n}.txt") for n in range(20)))
+    for path in data["prompt"]:
+        Path(path).write_text("old")
+    cached_map(data, label, fn_kwargs={"from_file": False})
+    now = {"fn_kwargs": {"from_file": True}}
+    with pytest.raises(DscacheError, match="each row now uses a file of its own"):
+        cached_map(data, label, accept=explain(data, label, **now).accept_token, **now)
+
+
+def test_neither_a_preview_nor_a_failed_verify_commits_it():
+    def clip(row, special):
+        return {"m": 0 if row["n"] == special else row["n"]}
+
+    now = {"fn_kwargs": {"special": 51}}
+    cached_map(numbers(200), clip, fn_kwargs={"special": None})
+    offered = explain(numbers(200), clip, **now).accept_token
+    preview(numbers(200), clip, rows=3, accept=offered, **now)
+    with pytest.raises(DscacheError, match="row 51"):
+        cached_map(numbers(200), clip, accept=offered, mode="verify", **now)
+    assert cached_map(numbers(200), clip, **now)[51]["m"] == 0

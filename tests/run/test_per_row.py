@@ -320,3 +320,51 @@ def test_a_later_step_under_the_same_flag_passes_the_row_index_on():
 def test_a_row_index_that_is_not_the_place_in_the_batch_is_refused():
     with pytest.raises(ValueError, match="the place of its input row"):
         cached_map(numbers(20), lambda batch: {"place": [0] * len(batch["n"])}, row_index="place", **ROWS)
+
+
+def packed(batch, size):
+    tokens = [token for row in batch["ids"] for token in row]
+    return {"block": [tokens[start : start + size] for start in range(0, len(tokens) - size + 1, size)]}
+
+
+@pytest.mark.parametrize("workers", [{}, {"num_proc": 2}])
+@pytest.mark.parametrize(
+    "lengths",
+    [[20 + n % 100 for n in range(500)], [0] * 200 + [30] * 200 + [1030], [1] * 150 + [100] * 100],
+    ids=["no output in the check", "one long row", "no output in the first batch"],
+)
+def test_packing_rows_into_blocks_is_refused(lengths, workers):
+    data = Dataset.from_dict({"ids": [[7] * length for length in lengths]})
+    options = {**ROWS, "batch_size": 100, "remove_columns": "ids", "fn_kwargs": {"size": 1024}, **workers}
+    assert len(cached_map(data.select(range(3)), packed, **options)) == 0  # Too few rows to show anything.
+    for _ in range(2):
+        with pytest.raises(DscacheError, match=r"treats each row on its own, but a batch of 100 rows gave \d"):
+            cached_map(data, packed, **options)
+
+
+def test_dropping_duplicates_within_a_batch_is_refused():
+    def unique(batch):
+        return {"text": list(dict.fromkeys(batch["text"]))}
+
+    with pytest.raises(DscacheError, match="a batch of 8 rows gave 7 outputs, and each alone 8"):
+        cached_map(texts("x", "x", *map(str, range(100))), unique, **ROWS)
+
+
+@pytest.mark.parametrize("first_run", [{"per_row": True}, {}])
+def test_outputs_whose_counts_cancel_are_not_paired_by_position(first_run):
+    lines, options = [f"line{n}" for n in range(40)], {"batched": True, "remove_columns": "text"}
+    cached_map(texts(*lines), words, **options, **first_run)
+    cached_map(texts("", *lines, "two words"), words, **options, **first_run)
+    for rows in (["", *lines, "two words"], [*lines, "two words"], ["", "line3"]):
+        assert cached_map(texts(*rows), words, per_row=True, **options)["word"][:] == words({"text": rows})["word"]
+
+
+def test_falling_back_to_single_rows_costs_one_batch_once():
+    def letters(batch):
+        called(len(batch["text"]))
+        return {"letter": [letter for text in batch["text"] for letter in text]}
+
+    cached_map(numbers(40), letters, remove_columns=["n", "text"], **ROWS)
+    assert (last().status, last().rows_computed, sum(sizes())) == ("miss", 40, 10 + 8 + 40)
+    cached_map(numbers(45), letters, remove_columns=["n", "text"], **ROWS)
+    assert sizes() == [1] * 5

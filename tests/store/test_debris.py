@@ -56,7 +56,7 @@ def test_rows_that_no_finished_refresh_replaced_stay(monkeypatch):
         pages(numbers(9, start=2), mode="refresh")
     collect(), calls()
     assert (pages(numbers(9, start=100)), pages(numbers(9, start=2))) == (before[0], before[2])
-    assert (pages(same), calls()) == (one + before[1][:3], 0)
+    assert (pages(same), calls()) == (one + before[1][1:], 0)
 
 
 def test_a_generators_replaced_parts_are_freed(cache):

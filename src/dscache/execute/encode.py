@@ -17,6 +17,7 @@ from dscache.execute.chunker import Chunker
 from dscache.execute.crediting import Crediting, Reads, file_named, media_reads
 from dscache.execute.inputs import Inputs
 from dscache.execute.outputs import Group, grouped
+from dscache.plan.marks import marks_column
 from dscache.plan.signatures import digest_block, stays_audio
 from dscache.sources.block import Block
 from dscache.step import MapStep
@@ -117,6 +118,8 @@ class Encoder:
             table, legend = self._calls(encoding, made, block, made, group.counts, encoding.reads)
             rows = self._batch_rows(encoding, group, seconds) if block.batched else None
         content = Content(table, batches, {**packer.legend, **legend}, seconds, packer.use_json, rows)
+        if self._options.mode == "refresh":
+            content = replace(content, marks=marks_column(block.view, table["start"].to_numpy() - block.offset))
         self._chunker.add(content, int(block.lengths[made].sum()))
         self._modes.add(group.shape.mode)
         encoding.bytes += int(weights.sum())

@@ -13,6 +13,7 @@ from dscache.execute.outputs import Group
 from dscache.sources.block import Block
 from dscache.sources.dataset import cut_by_size
 from dscache.step import MapStep
+from dscache.store.format import KEPT, Shape
 from dscache.tables import arrays
 from dscache.tables.encode import Values
 from dscache.tables.view import DatasetView
@@ -30,7 +31,11 @@ def are_worth_keeping(step: MapStep, rows: int, seconds: float) -> bool:
 
 
 class CannotPair(Exception):
-    """A batch came back with another count of rows, and nothing says which row gave which."""
+    """Nothing says which of a batch's rows gave which of its outputs."""
+
+    def __init__(self, positions: list[int], outputs: int) -> None:
+        super().__init__(positions, outputs)
+        self.positions, self.outputs = positions, outputs
 
 
 class Batcher:
@@ -81,11 +86,20 @@ def by_row(step: MapStep, block: Block, batches: Group) -> Group:
         return Group(batches.shape, rows, np.bincount(owners, minlength=len(rows)), columns)
     if step.alone:
         return Group(batches.shape, rows, batches.counts, batches.columns)
-    if (batches.counts == lengths).all():
+    in_doubt = batches.counts != lengths
+    if not (step.may_pair or keeps_input(step, block.view, batches.shape)):
+        in_doubt |= lengths > 1
+    if not in_doubt.any():
         return Group(batches.shape, rows, np.ones(len(rows), np.int64), batches.columns)
     if name:
         return Group(batches.shape, rows, np.zeros(len(rows), np.int64), batches.columns)
-    raise CannotPair
+    first = int(in_doubt.argmax())
+    raise CannotPair((block.rows_of(batches.calls[first]) + block.offset).tolist(), int(batches.counts[first]))
+
+
+def keeps_input(step: MapStep, view: DatasetView, shape: Shape) -> bool:
+    """Whether outputs stand beside input columns, with which `Dataset.map` also pairs them by position."""
+    return shape.mode == "none" or KEPT in shape.columns(view.features, step.options.remove_columns).values()
 
 
 def _must_have_index(step: MapStep, block: Block, batches: Group) -> bool:

@@ -9,9 +9,11 @@ from typing import Any
 
 from dscache import words
 from dscache.keys.outline import MEMBER, WHOLE
+from dscache.observe.clock import TODAY
 from dscache.report import Change, one_line
 
 _SHOWN_ENTRIES, _SHOWN_LINES = 6, 24
+_NEWER_RULE, _NOW_COUNTS = UPGRADE_VERBS = "is keyed by a newer rule", "now counts"
 _ORDER = ("function", "class", "value", "file", "library", "option")
 
 
@@ -69,7 +71,7 @@ def compare(old: Recipe, new: Recipe) -> list[Change]:
     revised += [ingredient for ingredient in added if ingredient.label in rules]
     edited = [_change(before, after) for before, after in pairs if _is_edited(before, after) and after not in revised]
     edited += [_by_newer_rule(ingredient, rules[ingredient.label]) for ingredient in revised]
-    came = [_came(ingredient, "is new") for ingredient in added] + [
+    came = [_came(ingredient, _NOW_COUNTS if ingredient.label == TODAY else "is new") for ingredient in added] + [
         _came(ingredient, "is no longer used") for ingredient in removed
     ]
     options = [change for change in came if change.kind in ("option", "file")]
@@ -118,9 +120,7 @@ def _differs_unseen(old: Ingredient, new: Ingredient) -> bool:
 
 def _by_newer_rule(ingredient: Ingredient, rule: str) -> Change:
     detail = f"These rows are from before an upgrade of dscache, and the rule changed: now {rule}."
-    return Change(
-        ingredient.kind, ingredient.name, detail, ingredient.route, ingredient.where, "is keyed by a newer rule"
-    )
+    return Change(ingredient.kind, ingredient.name, detail, ingredient.route, ingredient.where, _NEWER_RULE)
 
 
 def _came(ingredient: Ingredient, verb: str) -> Change:

@@ -71,6 +71,13 @@ def last_name(node: ast.AST | None) -> str:
     return node.attr if isinstance(node, ast.Attribute) else ""
 
 
+def root(node: ast.AST) -> str:
+    """`a` for `a.b["c"]`."""
+    while isinstance(node, ast.Attribute | ast.Subscript):
+        node = node.value
+    return node.id if isinstance(node, ast.Name) else ""
+
+
 def names_in(*trees: ast.AST) -> set[str]:
     return {last_name(node) for tree in trees for node in ast.walk(tree)} - {""}
 

@@ -26,7 +26,9 @@ from dscache.observe.recorder import Recorder
 # By module: the functions, classes and methods that are given a path. ">" marks one that writes there.
 READERS = {
     "av": "open",
-    "cv2": "imread* imcount VideoCapture VideoCapture.open CascadeClassifier CascadeClassifier.load >imwrite* >VideoWriter",
+    "cv2": (
+        "imread* imcount VideoCapture VideoCapture.open CascadeClassifier CascadeClassifier.load >imwrite* >VideoWriter"
+    ),
     "cv2.dnn": "readNet*",
     "decord": "VideoReader AudioReader",
     "duckdb": "read_* from_csv_auto from_parquet DuckDBPyConnection.read_* DuckDBPyConnection.from_parquet",

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import groupby
 
 import numpy as np
 
-from dscache.plan import known
+from dscache.plan import known, marks
 from dscache.plan.calls import columns_of, first_outputs
 from dscache.plan.done import NOTHING, Done, by_position, collapse, fields_of, merge, spool_done
 from dscache.plan.parts import match_parts
@@ -37,9 +38,12 @@ def match(step: Step, chunks: list[Chunk], wanted: Spans | None = None, *, versi
     if isinstance(step, GeneratorStep):
         done, missing = match_parts(step, chunks, plan.missing, check := ReadCheck())
     else:
-        plan = known.recall(step, plan, version) if version and wanted is None else plan
-        search = Search(chunks, plan.done, share=step.options.distinct, with_halved=step.options.on_error == "skip")
-        (done, missing), check = _match_rows(step, plan, search), search.check
+        recalled = known.recall(step, plan, version) if version and wanted is None else plan
+        done, missing, check = _match_rows(step, recalled, _look_up)
+        if not step.options.distinct and marks.are_needed(done, chunks):
+            done, missing, check = _match_rows(step, plan, _look_up_by_marks)
+        else:
+            plan = recalled
     plan = replace(plan, done=done, missing=missing)
     return replace(plan, broken=check.lost(plan.reads))
 
@@ -77,30 +81,67 @@ def _in_one_spool(parts: Iterator[Done], chunks: list[Chunk]) -> list[Done]:
     return [done[start:stop] for start, stop in zip(edges, edges[1:])]
 
 
-def _match_rows(step: MapStep, plan: Plan, search: Search) -> tuple[Done, Spans]:
+def _match_rows(step: MapStep, plan: Plan, look_up: Callable[..., np.ndarray]) -> tuple[Done, Spans, ReadCheck]:
     """When failures are skipped, a batch that once failed is looked up by halves."""
+    search = Search(plan.chunks, plan.done, share=step.options.distinct, with_halved=step.options.on_error == "skip")
     done, missing, wanted = [plan.done], [], plan.missing
     while len(wanted) and search.signatures():
-        found = _look_up(step, plan.chunks, search, wanted)
+        found = look_up(step, plan.chunks, search, wanted)
         done.append(spool_done(_finished(step, wanted, found), plan.chunks))
         halved = []
         for calls, records in _side_by_side(wanted, found):
             missing.append(Spans.of(calls[~records["is_found"]]))
             halved.append(Spans.of(halves(calls[records["outputs"] == HALVED])))
         wanted = Spans.joined(halved)
-    return merge(done, plan.chunks), Spans.joined([*missing, wanted])
+    return merge(done, plan.chunks), Spans.joined([*missing, wanted]), search.check
 
 
 def _look_up(step: MapStep, chunks: list[Chunk], search: Search, wanted: Spans) -> np.ndarray:
-    """The input is digested once for each set of columns that stored calls have read."""
-    signatures, found = signatures_in(chunks), search.nothing_found(wanted)
+    """The stored call for each wanted one. The n-th of equal calls takes the n-th in the order of the chunks."""
+    found = search.nothing_found(wanted)
+    _fill_in(found, step, chunks, search, wanted)
+    return found
+
+
+def _look_up_by_marks(step: MapStep, chunks: list[Chunk], search: Search, wanted: Spans) -> np.ndarray:
+    """The same after a refresh of some among equal calls. Each new result goes to its own row, and no other moves.
+
+    The runs are replayed in the order in which they ran: an ordinary one adds calls, and a refresh overwrites them.
+    """
+    found, refreshes = search.nothing_found(wanted), marks.finished_refreshes(chunks)
+    is_refreshed = np.array([chunk.run in refreshes for chunk in chunks])
+    for refresh, runs in groupby(sorted({it.run for it in chunks}), lambda run: run if run in refreshes else None):
+        if refresh is None:
+            _fill_in(found, step, chunks, search.among(set(runs)), wanted)
+            continue
+        new = search.nothing_found(wanted)
+        for fields in marks.CHOICES:
+            _fill_in(new, step, chunks, search.among([refresh], fields), wanted, fields)
+        _overwrite(found, new)
+    # A refreshed call whose row cannot be recognised goes to the first equal row that has none.
+    unmarked = search.nothing_found(wanted)
+    for some, source in zip(spool.windows(unmarked), spool.windows(found)):
+        np.copyto(some, source, where=source["is_found"] & is_refreshed[source["chunk"]])
+    _fill_in(unmarked, step, chunks, search.among(refreshes), wanted)
+    _overwrite(found, unmarked)
+    return found
+
+
+def _overwrite(found: np.ndarray, newer: np.ndarray) -> None:
+    for some, source in zip(spool.windows(found), spool.windows(newer)):
+        np.copyto(some, source, where=source["is_found"])
+
+
+def _fill_in(
+    found: np.ndarray, step: MapStep, chunks: list[Chunk], search: Search, wanted: Spans, fields: tuple[str, ...] = ()
+) -> None:
+    """Look up the calls that `found` lacks. The input is digested once for each set of columns that calls have read."""
+    signatures = signatures_in(chunks)
     for turn in search.in_turn():
         for number in turn.signatures():
-            digest = partial(digest_calls, step, signatures[number])
-            turn.find(wanted, number, digest, found)
-            if has_large_types(step, signatures[number]):
-                turn.find(wanted, number, partial(digest, as_typed=True), found)
-    return found
+            for as_typed in (False, True) if has_large_types(step, signatures[number]) else (False,):
+                digest = partial(digest_calls, step, signatures[number], as_typed=as_typed)
+                turn.find(wanted, number, partial(marks.marked, step, digest, fields) if fields else digest, found)
 
 
 def _finished(step: MapStep, wanted: Spans, found: np.ndarray) -> Iterator[Done]:

@@ -6,12 +6,13 @@ The wanted digests and the stored ones are sorted into buckets on disk, and then
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from itertools import groupby
 from typing import Any
 
 import numpy as np
 
+from dscache.plan import marks
 from dscache.plan.calls import STORED, Marks, calls_taken, column, scratch_for, stored_calls, summary
 from dscache.plan.done import Done, by_position
 from dscache.plan.reads import ReadCheck, has_reads
@@ -38,6 +39,7 @@ class Search:
         self._runs = [run for run in _by_run(chunks) if self._free[run].any()]
         self._taken = Marks(chunks, self._numbers)
         self._taken.set_ranges(taken)
+        self._mark_fields: tuple[str, ...] = ()
 
     def signatures(self) -> list[int]:
         """The ids of those that free calls may have, the earliest first."""
@@ -48,11 +50,17 @@ class Search:
         """Searches to make one after another. A refresh replaces earlier calls even if those read other columns."""
         if len(self.signatures()) < 2:
             return [self]
-        turns = []
-        for _, runs in groupby(self._runs, lambda run: _refresh_of(self._chunks[run[0]])):
-            turns.append(turn := copy.copy(self))  # They have in common which calls are taken.
-            turn._runs = list(runs)
-        return turns
+        refreshes = groupby(self._runs, lambda run: _refresh_of(self._chunks[run[0]]))
+        return [self.among({self._chunks[run[0]].run for run in runs}, self._mark_fields) for _, runs in refreshes]
+
+    def among(self, runs: Collection[RunId], mark_fields: tuple[str, ...] = ()) -> Search:
+        """The search in some runs alone, for digests that include these fields of the calls' marks.
+
+        All such searches have in common which calls are taken.
+        """
+        part = copy.copy(self)
+        part._runs, part._mark_fields = [run for run in self._runs if self._chunks[run[0]].run in runs], mark_fields
+        return part
 
     @property
     def _numbers(self) -> list[int]:
@@ -119,12 +127,16 @@ class Search:
         chunk = self._chunks[number]
         if str(signature) not in chunk.legend["signatures"]:
             return np.empty(0, STORED)
+        sieve = None if self._mark_fields else sieve
         fits = np.ones(summary(chunk).calls, bool) if sieve is None else sieve.may_have(column(chunk, "low"))
         if len(chunk.legend["signatures"]) > 1:
             fits &= column(chunk, "signature") == signature
         if not fits.any():
             return np.empty(0, STORED)
-        return stored_calls(chunk, number, None if fits.all() else np.flatnonzero(fits))
+        calls = stored_calls(chunk, number, None if fits.all() else np.flatnonzero(fits))
+        if self._mark_fields:
+            calls["low"] ^= marks.of_chunk(chunk, self._mark_fields)[calls["call"]]
+        return calls
 
     def _free_once(self, calls: np.ndarray) -> np.ndarray:
         """A task that ran twice, or a merge that was cut short, leaves two copies of a call in one run."""

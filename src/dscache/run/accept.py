@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from dscache import keys
@@ -13,7 +14,9 @@ from dscache.plan import Plan, match
 from dscache.report import duration, plural
 from dscache.run.batch_rows import in_rows, stored_batch_size
 from dscache.run.context import Context
-from dscache.run.recheck import recheck, spread_rows
+from dscache.run.new_columns import NOTHING_READ, digested_again, newly_named, union
+from dscache.run.overlap import known_difference
+from dscache.run.recheck import COUNT, recheck, spread_rows
 from dscache.run.remote import Form, earlier_chunks
 from dscache.sources.spans import Spans
 from dscache.step import MapStep
@@ -37,6 +40,7 @@ class Earlier:
     """Another version, with its chunks in the form in which they could serve today's step."""
 
     version: Version
+    recipe: keys.Recipe
     token: str
     change: str
     chunks: list[Chunk]
@@ -57,22 +61,25 @@ def _earlier(context: Context, key: str, *, to_use: bool = False) -> Earlier | N
     if not (chunks := earlier_chunks(context, key, to_use=to_use, form=form)):
         return None
     change = "; ".join(change.headline for change in keys.compare(recipe, today)[:3])
-    return Earlier(version, token_of(key, today.key), change, form(chunks))
+    return Earlier(version, recipe, token_of(key, today.key), change, form(chunks))
 
 
 def _option_names(recipe: keys.Recipe) -> set[str]:
     return {part.name for part in recipe.ingredients if part.kind == "option"}
 
 
-def offer(context: Context, plan: Plan) -> str | None:
-    """The token for the recent version that has most of the missing rows. If those took long, say so."""
+def offer(context: Context, plan: Plan, *, is_upgrade: bool) -> str | None:
+    """The token for the recent version that has most of the missing rows.
+
+    A note gives it if those took long, or if only an upgrade of dscache has changed the key.
+    """
     if not _other_keys(context):
         return None
     sought = Spans.of(spread_rows(plan.missing, SOUGHT_ROWS))
     earlier, found = max(_recent(context, sought), key=lambda pair: pair[1].rows, default=(None, None))
     if earlier is None or found is None:
         return None
-    if found.seconds * len(plan.missing) / len(sought) >= WORTH_A_LINE_SECONDS:
+    if is_upgrade or found.seconds * len(plan.missing) / len(sought) >= WORTH_A_LINE_SECONDS:
         if len(sought) < len(plan.missing):
             found = match(context.step, earlier.chunks, plan.missing)
         which = "The last" if earlier.version.key == _other_keys(context)[0] else "An earlier"
@@ -119,23 +126,41 @@ def accepted_versions(context: Context) -> list[Earlier]:
     return found
 
 
-def check_acceptance(context: Context, earlier: Earlier, found: Plan) -> list[Chunk]:
-    """The chunks of `found`, marked as accepted. It raises if a few of their calls come out differently today."""
-    checked = recheck(context, found)
-    if checked.problem:
+def check_acceptance(context: Context, earlier: Earlier, own: Plan, found: Plan, scratch: Version) -> list[Chunk]:
+    """The chunks of `found`, marked as accepted. It raises if today's code is seen to give other rows.
+
+    A few calls are made again, and all that today's version has stored in `own` is compared too.
+    """
+    step, checked = context.step, recheck(context, found)
+    problem, left_out = checked.problem, {str(step.options.row_index), *context.capture.clock.stamped}
+    if not problem and known_difference(context, own, earlier.chunks, left_out) and COUNT not in checked.varying():
+        problem = known_difference(context, own, earlier.chunks, left_out | checked.varying())
+    if problem:
         raise DscacheError(
             f"--accept {earlier.token} is refused, since the change ({earlier.change}) is not harmless: "
-            f"{checked.problem}. Leave the flag out to compute the rows anew, or undo the change."
+            f"{problem}. Leave the flag out to compute the rows anew, or undo the change."
         )
     if checked.samples:
-        context.note("The function samples, so the accepted change could not be checked.")
+        context.note("The function samples, so the accepted change could not be checked in the columns that vary.")
     context.note(
         f"Accepted: {earlier.change}. {plural(found.rows, 'row')} came over from the earlier version, and will stay "
         'without the flag. --refresh (mode="refresh") undoes that.'
     )
+    carried = found.chunks
+    if isinstance(step, MapStep):
+        more = union([checked.newly_read, newly_named(step, earlier.recipe, context.capture.recipe)])
+        carried = carried if more == NOTHING_READ else digested_again(step, found, more, scratch)
     facts = {ACCEPTED: dump_acceptance(Acceptance(earlier.version.key, earlier.token, time.time_ns(), earlier.change))}
     # A change may move a constant into a file. It is then harmless only for as long as that file stays as it is.
-    return [
-        replace(chunk, reads=list(dict.fromkeys([*chunk.reads, *checked.reads]))).with_facts(facts)
-        for chunk in found.chunks
-    ]
+    return [replace(it, reads=list(dict.fromkeys([*it.reads, *checked.reads]))).with_facts(facts) for it in carried]
+
+
+@contextmanager
+def undone_on_error(context: Context) -> Iterator[None]:
+    """If the block fails, the changes that were accepted inside it do not stand."""
+    started = time.time_ns()
+    try:
+        yield
+    except DscacheError:
+        refreshes.withdraw_acceptances(context.version, since=started)
+        raise

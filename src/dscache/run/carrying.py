@@ -6,8 +6,10 @@ import time
 
 import numpy as np
 
+from dscache.execute.per_row import keeps_input
 from dscache.plan import Plan, match
 from dscache.report import plural
+from dscache.run import single_rows
 from dscache.run.accept import Earlier, accepted_versions, check_acceptance
 from dscache.run.batch_rows import from_batches
 from dscache.run.context import Context
@@ -15,11 +17,11 @@ from dscache.run.late_rows import WithLateRows
 from dscache.run.planning import make_plan
 from dscache.run.recheck import recheck
 from dscache.run.row_check import check_rows, false_statement
-from dscache.run.stored import goes_alone
+from dscache.run.stored import is_uneven
 from dscache.step import MapStep
 from dscache.store import chunks, refreshes
 from dscache.store.chunks import Chunk
-from dscache.store.format import ALONE, RunId
+from dscache.store.format import ALONE, DIGESTED_FROM, RunId, Shape
 from dscache.tables import arrays
 
 
@@ -30,7 +32,8 @@ def carry_over(context: Context, plan: Plan) -> Plan:
     batches = _batches(context)  # This hashes the function again, so it comes before any call.
     is_checked = check_rows(context)
     plan = _with_batches(context, plan, batches, is_checked=is_checked)
-    for earlier in accepted_versions(context) if len(plan.missing) else ():
+    is_preview = bool(context.step.options.preview)  # It shows what the new code gives, and commits to nothing.
+    for earlier in accepted_versions(context) if len(plan.missing) and not is_preview else ():
         plan = _with_accepted(context, plan, earlier)
     return plan
 
@@ -72,21 +75,27 @@ def _with_accepted(context: Context, plan: Plan, earlier: Earlier) -> Plan:
     if found.is_empty:
         return plan
     context.create_version()
-    return _copied(context, check_acceptance(context, earlier, found))
+    with context.version.scratch() as scratch:
+        return _copied(context, check_acceptance(context, earlier, plan, found, scratch))
 
 
 def _batches(context: Context) -> list[Chunk]:
-    """After a refresh, rows from before it do not come back."""
+    """After a refresh, rows from before it do not come back. Nor do those that cannot be paired by position."""
     if not isinstance(context.step, MapStep) or refreshes.last_finished(context.version):
         return []
-    return from_batches(context)
+    step, found = context.step, from_batches(context)
+    if not found or single_rows.may_pair(context, step, []):
+        return found
+    shapes = {chunk.stem: map(Shape.from_json, chunk.legend["shapes"].values()) for chunk in found}
+    views = step.source.views
+    return [it for it in found if all(keeps_input(step, view, shape) for shape in shapes[it.stem] for view in views)]
 
 
 def _of_use(context: Context, plan: Plan, offered: list[Chunk]) -> list[Chunk]:
     """Without those that the version has, and those that pair rows by position where that is known to be wrong."""
-    known = {chunk.checksum for chunk in plan.chunks}
-    may_pair = not goes_alone(context.version, plan.chunks)
-    return [chunk for chunk in offered if chunk.checksum not in known and (may_pair or ALONE in chunk.facts)]
+    known = {checksum for chunk in plan.chunks for checksum in (chunk.checksum, chunk.facts.get(DIGESTED_FROM))}
+    is_even = not is_uneven(context.version.row_check(), plan.chunks)
+    return [chunk for chunk in offered if chunk.checksum not in known and (is_even or ALONE in chunk.facts)]
 
 
 def _copied(context: Context, carried: list[Chunk]) -> Plan:

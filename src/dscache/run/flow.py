@@ -17,6 +17,7 @@ from dscache.execute.interrupts import unwinding_on_signals
 from dscache.execute.refusals import place_of
 from dscache.options import DRY_RUN
 from dscache.progress import Run
+from dscache.run.accept import undone_on_error
 from dscache.run.carrying import as_if_carried_over, carry_over
 from dscache.run.compute import compute
 from dscache.run.context import Context, allowing_for_state, describe, new_progress
@@ -100,7 +101,7 @@ def refresh(context: Context) -> list[Dataset]:
 
 
 def serve_and_verify(context: Context) -> list[Dataset]:
-    with alone_on(context):
+    with alone_on(context), undone_on_error(context):
         outcome = compute(context, carry_over(context, make_plan(context)))
         result = keep(context, outcome)
         return finish(context, result, verify(context, outcome, result))

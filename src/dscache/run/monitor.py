@@ -10,20 +10,14 @@ from dscache.execute.per_row import CannotPair
 from dscache.failures import EARLY_FAILURES, FailureLimit
 from dscache.plan import Plan, match
 from dscache.report import Failure
+from dscache.run import single_rows
 from dscache.run.context import Context
 from dscache.run.distinct import in_rounds
 from dscache.run.planning import state_note
-from dscache.run.stored import goes_alone
+from dscache.run.stored import serving
 from dscache.sources.spans import Spans
 from dscache.step import MapStep, Step
-from dscache.store import results
-from dscache.store.format import RowCheck
 from dscache.store.writer import Writer
-
-ONE_AT_A_TIME = (
-    "A batch came back with another count of rows, so the function gets one row at a time. If it returns a column with "
-    "each output's place in the batch, --row-index COLUMN (row_index=) keeps the batches."
-)
 
 
 class Monitor:
@@ -42,19 +36,29 @@ class Monitor:
         """
         step, version = self._context.step, self._context.version
         wanted = None if in_order else Spans.joined([plan.finished(), plan.missing])
-        if isinstance(step, MapStep) and step.per_row and goes_alone(version, plan.chunks):
-            self._context.note(ONE_AT_A_TIME, urgent=True)
-            step = replace(step, alone=True)
+        if not (isinstance(step, MapStep) and step.per_row):
+            return self._execute_all(step, plan, writer, wanted)
         try:
-            if isinstance(step, MapStep) and step.options.distinct and not version.state():
-                return in_rounds(step, plan, wanted, lambda some: self._execute(step, some, writer, in_order=False))
-            return self._execute(step, plan, writer, in_order=in_order)
-        except CannotPair:
-            version.mark_rows_checked((version.row_check() or RowCheck())._replace(alone=True))
-            results.forget_all(version)
+            return self._execute_all(single_rows.as_known(self._context, step, plan.chunks), plan, writer, wanted)
+        except CannotPair as batch:
+            single_rows.fall_back(self._context, step, batch, writer)
+        written = [chunk for chunk in writer.written() if chunk not in plan.chunks]
+        usable = serving(self._context, plan.chunks + written, 0, version.row_check())
+        if len(usable) < len(plan.chunks + written):
             self._context.note("The rows that had been paired with outputs by position are dropped.")
-            self.starts_over(plan := match(step, [], wanted))
-            return self.execute(plan, writer, in_order=in_order)
+        plan = match(step, usable, wanted)
+        self._progress.done, self._progress.failed, self._failures = plan.rows_from(written), 0, []
+        self._reuses(plan)
+        return self._execute_all(replace(step, alone=True), plan, writer, wanted)
+
+    def _execute_all(self, step: Step, plan: Plan, writer: Writer, wanted: Spans | None) -> Plan:
+        if isinstance(step, MapStep) and step.alone:
+            self._context.note(single_rows.ONE_AT_A_TIME, urgent=True)
+        if not len(plan.missing):
+            return plan
+        if isinstance(step, MapStep) and step.options.distinct and not self._context.version.state():
+            return in_rounds(step, plan, wanted, lambda some: self._execute(step, some, writer, in_order=False))
+        return self._execute(step, plan, writer, in_order=wanted is None)
 
     def _execute(self, step: Step, plan: Plan, writer: Writer, *, in_order: bool) -> Plan:
         context, done = self._context, self._progress.done

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from dscache.keys.recipe import UPGRADE_VERBS
 from dscache.plan import Plan, match
 from dscache.report import plural
 from dscache.run.accept import offer
@@ -80,4 +81,5 @@ def explain_plan(context: Context, plan: Plan) -> Why:
             urgent=True,
         )
     suggest_per_row(context, plan)
-    return replace(why, accept_token=offer(context, plan))
+    is_upgrade = any(change.verb in UPGRADE_VERBS for change in why.changes)
+    return replace(why, accept_token=offer(context, plan, is_upgrade=is_upgrade))

@@ -2,30 +2,40 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from itertools import chain
 
 import numpy as np
 
 from dscache.execute.per_row import CannotPair
-from dscache.observe.reads import Read
-from dscache.plan import Plan
+from dscache.observe.reads import Read, shown
+from dscache.plan import Plan, match
+from dscache.plan.calls import column
+from dscache.plan.done import expand
 from dscache.plan.signatures import signatures_in
 from dscache.run.context import Context
-from dscache.run.stored import goes_alone
-from dscache.run.trials import MEASURED_ROWS, Rows, difference, outputs, produced, trial
+from dscache.run.new_columns import NOTHING_READ, union
+from dscache.run.stored import is_uneven
+from dscache.run.trials import MEASURED_ROWS, Rows, assembled, difference, outputs, produced, trial
 from dscache.sources.spans import Spans
 from dscache.step import MapStep, Step
-from dscache.tables import arrays
+from dscache.store.cache import Version
+from dscache.store.format import Signature
+from dscache.tables import arrays, hf, widen
 
 TRIED_ROWS = 8  # Or one batch, or one part of a generator.
+COUNT = ""  # Among the columns that vary: the count of output rows.
 
 
 @dataclass(frozen=True)
 class Recheck:
     problem: str | None  # Where the stored rows differ from today's, and how.
-    samples: bool  # They differ, but so does the function from itself.
     reads: list[Read]  # The files and variables that all of today's calls depend on.
+    newly_read: Signature  # What today's calls saw of their rows, where that is more than the stored ones saw.
+    varying: Callable[[], set[str]]  # The columns in which the function differs from itself. This costs a second try.
+    samples: bool = False  # Some stored rows differ, but only where the function differs from itself.
 
 
 def recheck(context: Context, found: Plan) -> Recheck:
@@ -35,7 +45,8 @@ def recheck(context: Context, found: Plan) -> Recheck:
         return _compare(context, step, found, found.finished().spread(1))
     calls = _telling_calls(step, found)
     try:
-        return _compare(context, replace(step, alone=goes_alone(context.version, found.chunks)), found, calls)
+        alone = is_uneven(context.version.row_check(), found.chunks)
+        return _compare(context, replace(step, alone=alone), found, calls)
     except CannotPair:
         return _compare(context, replace(step, alone=True), found, calls)
 
@@ -67,23 +78,79 @@ def _largest_rows(step: MapStep, read: set[str], calls: np.ndarray) -> np.ndarra
 
 
 def _compare(context: Context, step: Step, found: Plan, calls: np.ndarray) -> Recheck:
+    stored = match(step, found.chunks, Spans.of(calls))
     with trial(context, step, calls) as first:
         first.raise_error()
+        fresh = match(step, first.chunks, Spans.of(calls))
         # The values of `row_index` depend on the batch, and are worked out anew for every result.
-        names = produced(found.chunks + first.chunks) - {step.options.row_index}
-        stored = [outputs(step, found.chunks, call[None], first.scratch, names) or [] for call in calls]
+        names = produced(found.chunks + first.chunks) - {step.options.row_index} - context.capture.clock.stamped
+        before = [outputs(step, found.chunks, call[None], first.scratch, names) or [] for call in calls]
         today = [rows or [] for rows in first.outputs(calls, names)]
-    reads = list(dict.fromkeys(read for chunk in first.chunks for read in chunk.reads))
-    if not (problem := _first_difference(step, calls, stored, today)):
-        return Recheck(None, False, reads)
+        types = [_features(step, plan, first.scratch) for plan in (stored, fresh)]
+        shared = list(dict.fromkeys(read for chunk in first.chunks for read in chunk.reads))
+        problem = _new_file_of_a_row(stored, fresh, shared)
+        second_try = cache(partial(_varying, context, step, calls, today, names))
+        checked = Recheck(problem, shared, _newly_read(step, stored, fresh), second_try)
+    if problem or not (_other_columns(*types) or _first_difference(step, calls, before, today, ())):
+        return checked
+    varying = second_try()
+    is_null = any(it.get(name) == widen.NULL for it in types for name in varying)  # By chance, no draw had a value.
+    problem = None if is_null or COUNT in varying else _other_columns(*types)
+    return replace(
+        checked, problem=_first_difference(step, calls, before, today, varying) or problem, samples=bool(varying)
+    )
+
+
+def _features(step: Step, plan: Plan, scratch: Version) -> dict[str, hf.Feature]:
+    views = [] if plan.is_empty else assembled(step, plan, scratch)
+    return {name: feature for view in views for name, feature in view.features.items()}
+
+
+def _other_columns(before: dict[str, hf.Feature], now: dict[str, hf.Feature]) -> str | None:
+    for name in before | now:
+        if name not in before or name not in now:
+            return f"the column {name!r} is {'new' if name in now else 'gone'}"
+        if before[name] != now[name]:
+            return f"the column {name!r} has the type {before[name]} before and {now[name]} now"
+    return None
+
+
+def _new_file_of_a_row(stored: Plan, fresh: Plan, shared: list[Read]) -> str | None:
+    """Which file belongs to which row shows only by making the call, so the stored rows could not depend on theirs."""
+    known = {read.name for read in (*stored.reads, *shared)}
+    name = next((read.name for read in fresh.reads if read.name not in known), None)
+    return name and f"each row now uses a file of its own, such as {shown(name)}"
+
+
+def _newly_read(step: Step, stored: Plan, fresh: Plan) -> Signature:
+    if not isinstance(step, MapStep):
+        return NOTHING_READ
+    old, new = (_signature_by_position(plan) for plan in (stored, fresh))
+    return union([NOTHING_READ, *(new[at] for at in new.keys() & old.keys() if union([old[at], new[at]]) != old[at])])
+
+
+def _signature_by_position(plan: Plan) -> dict[int, Signature]:
+    signatures, calls = signatures_in(plan.chunks), chain.from_iterable(expand(plan.done, plan.chunks))
+    return {int(it["start"]): signatures[column(plan.chunks[it["chunk"]], "signature")[it["call"]]] for it in calls}
+
+
+def _varying(context: Context, step: Step, calls: np.ndarray, today: list[Rows], names: set[str]) -> set[str]:
     with trial(context, step, calls) as second:
         second.raise_error()
         again = [rows or [] for rows in second.outputs(calls, names)]
-    samples = _first_difference(step, calls, today, again) is not None
-    return Recheck(None if samples else problem, samples, reads)
+    if list(map(len, today)) != list(map(len, again)):
+        return {COUNT, *names}
+    return {name for name in names if _first_difference(step, calls, today, again, names - {name})}
 
 
-def _first_difference(step: Step, calls: np.ndarray, before: list[Rows], now: list[Rows]) -> str | None:
+def _first_difference(
+    step: Step, calls: np.ndarray, before: list[Rows], now: list[Rows], but: Collection[str]
+) -> str | None:
+    if COUNT in but:
+        return None
+    before, now = (
+        [[{n: v for n, v in row.items() if n not in but} for row in rows] for rows in it] for it in (before, now)
+    )
     everything = list(chain.from_iterable(now))
     for (start, stop), old, new in zip(calls.tolist(), before, now):
         if found := difference(old, new, among=everything):

@@ -30,7 +30,7 @@ USUAL_FIX = (
     "Padding to the longest row, statistics of the batch and a row's place in it all do this. Pad to a fixed length "
     "or not at all, and take statistics beforehand"
 )
-UNCHECKED = "--per-row (per_row=True) has not been checked, since the rows that were tried for it failed."
+UNCHECKED = "--per-row (per_row=True) has not been checked, since the rows that were tried failed or gave no output."
 
 
 def check_rows(context: Context) -> bool:
@@ -62,6 +62,31 @@ def false_statement(finding: str, fix: str = USUAL_FIX) -> DscacheError:
     )
 
 
+def largest_batch(step: MapStep) -> np.ndarray:
+    """The positions of a batch of the largest rows, which are the likeliest to give any output."""
+    view, offset = max(zip(step.source.views, step.source.offsets), key=lambda split: step.called_rows(split[0]))
+    return np.asarray(np.sort(_by_size(step, view)[-step.batch_size :]) + offset)
+
+
+def count_together(context: Context, step: MapStep, positions: np.ndarray) -> int | None:
+    """How many outputs some rows of one split give as one batch, or None if that fails."""
+    view, first = step.source.locate(int(positions[0]))
+    rows = positions - positions[0] + first
+    with trial(context, _selection(step, view, rows), np.array([[0, len(rows)]])) as done:
+        return None if done.error else sum(chunk.rows for chunk in done.chunks)
+
+
+def _selection(step: MapStep, view: DatasetView, rows: np.ndarray) -> MapStep:
+    """The step on some rows, in batches as they are given. Other splits stay, empty, as they count in the key."""
+    views = []
+    for other in step.source.views:
+        chosen = rows.tolist() if other is view else []
+        dataset = other.dataset.select(chosen, keep_in_memory=True, new_fingerprint=hf.fingerprint_of(other.dataset))
+        views.append(DatasetView(dataset, other.split))
+    options = replace(step.options, drop_last_batch=False, batch_size=None)
+    return replace(step, source=DatasetSource(views), options=options, whole_batches=True, numbers=rows)
+
+
 def _run_check(context: Context, step: MapStep, view: DatasetView) -> tuple[np.ndarray, RowCheck | None]:
     """The rows that were tried, and what came of it."""
     budget = MOST_ROWS
@@ -76,10 +101,15 @@ def _run_check(context: Context, step: MapStep, view: DatasetView) -> tuple[np.n
 
 def _choose(step: MapStep, view: DatasetView, quantiles: tuple[float, ...]) -> np.ndarray:
     """No more rows than the step's batches have, since more might not fit in memory."""
-    rows = Spans.of_runs([(0, step.called_rows(view), 1)]).spread(MEASURED_ROWS)[:, 0]
-    by_size = rows[np.argsort(view.sizes(step.options.input_columns or view.features, rows), kind="stable")]
-    places = [round(share * (len(rows) - 1)) for share in quantiles[: step.batch_size or None]]
+    by_size = _by_size(step, view)
+    places = [round(share * (len(by_size) - 1)) for share in quantiles[: step.batch_size or None]]
     return np.array(list(dict.fromkeys(by_size[places])))
+
+
+def _by_size(step: MapStep, view: DatasetView) -> np.ndarray:
+    """Rows from all over a split, the smallest first."""
+    rows = Spans.of_runs([(0, step.called_rows(view), 1)]).spread(MEASURED_ROWS)[:, 0]
+    return np.asarray(rows[np.argsort(view.sizes(step.options.input_columns or view.features, rows), kind="stable")])
 
 
 def _are_all_equal(view: DatasetView, rows: np.ndarray) -> bool:
@@ -104,12 +134,14 @@ class _Check:
     rows: np.ndarray
 
     def judge(self, together: Rows, singles: list[Rows | None], budget: int) -> RowCheck | None:
-        """None if calls fail now and then. `budget` is the count of rows that may still be computed."""
+        """None if calls fail now and then, or give nothing. `budget` is how many rows may still be computed."""
         if None in singles:
             self._refuse_failure(singles.index(None))
             return None
         alone = [rows or [] for rows in singles]
         cannot_pair = not self.step.options.row_index and any(len(rows) != 1 for rows in alone)
+        if not together and not any(alone) and not cannot_pair:
+            return None
         expected = [row for place, rows in enumerate(alone) for row in self._at_place(rows, place)]
         if (found := difference(together, expected)) is None:
             return RowCheck(alone=cannot_pair)
@@ -136,23 +168,14 @@ class _Check:
 
     def attempt(self, singles: np.ndarray) -> _Tried:
         """All the rows as one batch, and then these each alone."""
-        step, lengths = self._selection(np.r_[self.rows, singles]), [len(self.rows), *[1] * len(singles)]
+        step = _selection(self.step, self.view, np.r_[self.rows, singles])
+        lengths = [len(self.rows), *[1] * len(singles)]
         bounds = arrays.running(lengths)
         calls = np.stack([bounds[:-1], bounds[1:]], 1)
         with trial(self.context, step, calls) as done:
             found = done.outputs(calls, produced(done.chunks))
         together, *alone = [None if rows is None else self._by_index(rows) for rows in found]
         return _Tried(together, alone, done.error)
-
-    def _selection(self, rows: np.ndarray) -> MapStep:
-        """The step on some rows, in batches as they are given. Other splits stay, empty, as they count in the key."""
-        views = []
-        for view in self.step.source.views:
-            chosen = rows.tolist() if view is self.view else []
-            dataset = view.dataset.select(chosen, keep_in_memory=True, new_fingerprint=hf.fingerprint_of(view.dataset))
-            views.append(DatasetView(dataset, view.split))
-        options = replace(self.step.options, drop_last_batch=False, batch_size=None)
-        return replace(self.step, source=DatasetSource(views), options=options, whole_batches=True, numbers=rows)
 
     def _index_of(self, rows: Rows) -> str | None:
         """The column that `row_index` names, if these rows have it."""

@@ -26,18 +26,15 @@ def usable_chunks(context: Context, version: Version) -> list[Chunk]:
 def serving(context: Context, stored: list[Chunk], refreshed: int, check: RowCheck | None) -> list[Chunk]:
     """`refreshed` is when the version's last finished refresh began."""
     stored = [chunk for chunk in refreshes.without_undone(stored, refreshed) if _may_be_checked(context, chunk)]
-    if _goes_alone(check, stored):  # Then the rows that were paired with outputs by position may be wrong.
+    if is_uneven(check, stored):  # Then the rows that were paired with outputs by position may be wrong.
         return [chunk for chunk in stored if ALONE in chunk.facts]
     return stored
 
 
-def goes_alone(version: Version, stored: list[Chunk]) -> bool:
-    """Whether the function's batches cannot be told apart by row."""
-    return _goes_alone(version.row_check(), stored)
-
-
-def _goes_alone(check: RowCheck | None, stored: list[Chunk]) -> bool:
-    return bool(check and check.alone) or any(ALONE in chunk.facts for chunk in stored)
+def is_uneven(check: RowCheck | None, stored: list[Chunk]) -> bool:
+    """Whether the function has been seen to give a row no output, or several."""
+    singles = (chunk for chunk in stored if ALONE in chunk.facts)
+    return bool(check and check.alone) or any((chunk.calls("outputs").to_numpy() != 1).any() for chunk in singles)
 
 
 def _may_be_checked(context: Context, chunk: Chunk) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import reprlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -25,7 +25,8 @@ from dscache.store.cache import Version
 from dscache.store.chunks import Chunk
 from dscache.store.format import KEPT, Shape
 from dscache.store.writer import Writer
-from dscache.tables import hf, media
+from dscache.tables import arrays, hf, media
+from dscache.tables.digests import row_digests
 from dscache.tables.view import DatasetView
 
 MEASURED_ROWS = 1 << 15  # The largest and the smallest row are sought among this many, evenly spread.
@@ -87,11 +88,16 @@ def outputs(step: Step, chunks: list[Chunk], calls: np.ndarray, scratch: Version
     plan = match(step, chunks, Spans.of(calls))
     if len(plan.missing):
         return None
-    if isinstance(step, MapStep):  # A filter's answers are read as a column.
+    views = assembled(step, plan, scratch)
+    return [row for view in views for row in _rows(view, [name for name in view.features if name in names])]
+
+
+def assembled(step: Step, plan: Plan, scratch: Version) -> list[DatasetView]:
+    """The result of a plan's finished calls, by split. A filter's answers are read as a column."""
+    if isinstance(step, MapStep):
         step = replace(step, is_filter=False, options=replace(step.options, row_index=None))
     layout = assemble(step, plan, scratch).layout
-    views = [DatasetView(dataset) for dataset, split in zip(load(step, layout), layout.splits) if split]
-    return [row for view in views for row in _rows(view, [name for name in view.features if name in names])]
+    return [DatasetView(dataset) for dataset, split in zip(load(step, layout), layout.splits) if split]
 
 
 def _rows(view: DatasetView, names: list[str]) -> Rows:
@@ -127,8 +133,23 @@ class Difference:
         return f"{what} is {first} {first_case} and {second} {second_case}{lengths}"
 
 
+def first_differing(one: DatasetView, other: DatasetView, names: Collection[str], may_round: bool) -> Difference | None:
+    """Where two results first differ in some columns or in their count of rows. Memory stays bounded."""
+    names = [name for name in one.features if name in names and name in other.features]
+    rows = np.arange(min(one.rows, other.rows))
+    for cut in arrays.cuts(one.sizes(names, rows) + other.sizes(names, rows)):
+        for name in names:
+            old, new = one.take(name, rows[cut]), other.take(name, rows[cut])
+            unequal = np.flatnonzero((row_digests(old) != row_digests(new)).any(axis=0)).tolist()
+            typical = typical_size(value.as_py() for value in old) if may_round and unequal else 0.0
+            for row in unequal:
+                if not (may_round and same(old[row].as_py(), new[row].as_py(), typical)):
+                    return Difference(cut.start + row, name, old[row].as_py(), new[row].as_py())
+    return Difference(len(rows), None, one.rows, other.rows) if one.rows != other.rows else None
+
+
 def difference(first: Rows, second: Rows, among: Rows | None = None) -> Difference | None:
-    """`among` has more rows of the same step, which show how large its numbers usually are."""
+    """The first difference beyond rounding. `among` has more rows of the step, which show how large its numbers are."""
     rows = among or first
     typical = {name: typical_size(row.get(name) for row in rows) for name in set().union(*rows)}
     for number, (one, other) in enumerate(zip(first, second)):

@@ -3,13 +3,8 @@
 from __future__ import annotations
 
 import reprlib
-from collections.abc import Iterable
 from dataclasses import replace
-from itertools import islice
 from typing import Any
-
-import numpy as np
-import pyarrow as pa
 
 from dscache.assemble import assemble, load
 from dscache.code.secrets import redact
@@ -19,12 +14,10 @@ from dscache.report import plural
 from dscache.run.compute import Outcome
 from dscache.run.context import Context
 from dscache.run.monitor import Monitor
-from dscache.run.rounding import same, typical_size
+from dscache.run.trials import first_differing
 from dscache.step import MapStep
 from dscache.store.results import Result
 from dscache.store.writer import Writer
-from dscache.tables import arrays
-from dscache.tables.digests import row_digests
 from dscache.tables.view import DatasetView
 
 
@@ -54,25 +47,13 @@ def _refuse_difference(cached: Any, fresh: Any, split: str | None, *, may_round:
         )
 
 
-def _differing_rows(old: pa.Array, new: pa.Array, may_round: bool) -> Iterable[int]:
-    rows: list[int] = np.flatnonzero((row_digests(old) != row_digests(new)).any(axis=0)).tolist()
-    if not (may_round and rows):
-        return rows
-    typical = typical_size(value.as_py() for value in old)
-    return (row for row in rows if not same(old[row].as_py(), new[row].as_py(), typical))
-
-
 def _difference(cached: DatasetView, fresh: DatasetView, may_round: bool) -> str:
     if list(cached.features) != list(fresh.features):
         return f"it has the columns {list(cached.features)}, and the new run {list(fresh.features)}"
-    rows = np.arange(min(cached.rows, fresh.rows))
-    for cut in arrays.cuts(cached.sizes(cached.features, rows) + fresh.sizes(fresh.features, rows)):
-        for name in cached.features:
-            old, new = cached.take(name, rows[cut]), fresh.take(name, rows[cut])
-            for row in islice(_differing_rows(old, new, may_round), 1):
-                was, now = (redact(reprlib.repr(side[row].as_py())) for side in (old, new))
-                return f"row {cut.start + row}, column {name!r} was {was} and is now {now}"
-    if cached.rows != fresh.rows:
-        return f"it has {cached.rows} rows, and the new run {fresh.rows}, so they part at row {len(rows)}"
+    if found := first_differing(cached, fresh, cached.features, may_round):
+        if found.column is None:
+            return f"it has {cached.rows} rows, and the new run {fresh.rows}, so they part at row {found.row}"
+        was, now = (redact(reprlib.repr(value)) for value in (found.first, found.second))
+        return f"row {found.row}, column {found.column!r} was {was} and is now {now}"
     changed = [name for name in cached.features if cached.features[name] != fresh.features[name]]
     return f"column {changed[0]!r} has another type from row 0 on" if changed else ""

@@ -26,6 +26,7 @@ class MapStep:
     source: DatasetSource
     is_filter: bool = False
     alone: bool = False  # Under `per_row`: the function gets one row at a time.
+    may_pair: bool = True  # Under `per_row`: as many outputs as rows means one for each row.
     whole_batches: bool = False  # Under `per_row`: batches are stored whole after all, though the key stays.
     numbers: np.ndarray | None = None  # If the source is a selection of one split: the numbers of its rows there.
 

@@ -16,7 +16,7 @@ from dscache.files import names_in, read_sealed, removed_after, temporary_in, wr
 from dscache.observe.reads import Read
 from dscache.store import format
 from dscache.store.cache import Version
-from dscache.store.format import CALLS, CHUNK_NAME, FACTS, ROWS, SHAPE, Legend, Manifest, RunId
+from dscache.store.format import CALLS, CHUNK_NAME, FACTS, MARKS, ROWS, SHAPE, Legend, Manifest, RunId
 from dscache.store.streams import StreamFile, is_intact, read_stream
 from dscache.tables import arrays
 
@@ -31,6 +31,7 @@ class Content:
     seconds: float
     use_json: bool | None = None  # Set if mixed types were met, so that the option made a difference.
     rows: pa.Array | None = None  # The column `ROWS`, if these calls have it.
+    marks: pa.Array | None = None  # Likewise `MARKS`.
 
     @property
     def nbytes(self) -> int:
@@ -79,8 +80,15 @@ class Chunk(Manifest):
 
     def batch_rows(self) -> pa.Array | None:
         """The column `ROWS` of its calls, if it has one."""
+        return self._optional(ROWS)
+
+    def marks(self) -> pa.Array | None:
+        """The column `MARKS` of its calls, if it is from a refresh and has one."""
+        return self._optional(MARKS) if self.run.is_refresh and format.AS_ROWS not in self.facts else None
+
+    def _optional(self, field: pa.Field) -> pa.Array | None:
         calls = read_stream(self.path, self.calls_at)
-        return arrays.join(calls[ROWS.name].chunks) if ROWS.name in calls.column_names else None
+        return arrays.join(calls[field.name].chunks) if field.name in calls.column_names else None
 
     def rows_in_batches(self) -> int:
         """How many rows it could serve singly."""
@@ -120,7 +128,7 @@ class Chunk(Manifest):
         columns = {**dict(zip(outputs.column_names, outputs.columns)), SHAPE: self.shapes(outputs)}
         calls = pa.record_batch(self._stored_calls(*CALLS.names), schema=CALLS)
         batches = pa.table(columns).to_batches()
-        return Content(calls, batches, self.legend, self.seconds, self.use_json, self.batch_rows())
+        return Content(calls, batches, self.legend, self.seconds, self.use_json, self.batch_rows(), self.marks())
 
 
 def write_chunk(version: Version, run: RunId, contents: Sequence[Content], reads: Sequence[Read]) -> Chunk:
@@ -162,10 +170,13 @@ def _joined_calls(contents: Sequence[Content]) -> pa.Table:
     calls = pa.Table.from_batches([content.calls for content in contents], CALLS).combine_chunks()
     steps = np.diff(calls["start"].to_numpy(), prepend=0)  # Differences compress to almost nothing.
     calls = calls.set_column(CALLS.get_field_index("start"), "start", pa.array(steps))
-    if all(content.rows is None for content in contents):
-        return calls
-    rows = [pa.nulls(len(each.calls), ROWS.type) if each.rows is None else each.rows for each in contents]
-    return calls.append_column(ROWS, arrays.join(rows))
+    for field, parts in ((ROWS, [it.rows for it in contents]), (MARKS, [it.marks for it in contents])):
+        if any(part is not None for part in parts):
+            filled = [
+                pa.nulls(len(it.calls), field.type) if part is None else part for it, part in zip(contents, parts)
+            ]
+            calls = calls.append_column(field, arrays.join(filled))
+    return calls
 
 
 def _padded(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:

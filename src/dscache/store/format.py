@@ -44,11 +44,14 @@ CALLS = pa.schema(
 )
 # One more column of the calls, for batches with one output for each row: what each row would be as a call of its own.
 ROWS = pa.field("rows", pa.large_list(pa.struct([CALLS.field("low"), CALLS.field("high"), CALLS.field("reads")])))
+# Another, for the calls of a refresh: what tells a call's first row from other rows that make an equal call.
+MARKS = pa.field("marks", pa.struct({"values": pa.uint64(), "place": pa.uint64()}))
 Legend = dict[str, Json]  # The tables "signatures", "shapes" and "variants", by id. Later ones are named below.
 FACTS = "facts"  # A table of the legend that says how the chunk came about, with these entries:
 ALONE = "alone"  # Its rows were computed one at a time.
 AS_ROWS = "as rows"  # It holds the batches of another version, and serves their rows.
 ACCEPTED = "accepted"  # It was carried over from another version: an `Acceptance`.
+DIGESTED_FROM = "digested from"  # It has the calls of the chunk with this checksum, under more columns.
 IMPORTS = "imports"  # It came from a remote, and checking its reads would import these modules.
 TRANSIT = "transit"  # A table only on a remote, with the `checksum` of the calls, and in an outline, with `calls_at`.
 
@@ -485,12 +488,13 @@ class RowCheck(NamedTuple):
     """What the check of `per_row` found. It is stored only if the statement held."""
 
     samples: bool = False  # The function differs from itself.
-    alone: bool = False  # Its rows cannot be told apart in a batch.
+    alone: bool = False  # Some row gives no output or several, so none may be paired with an output by position.
+    adds_up: bool = False  # It gets one row at a time, and those of one batch were seen to add up to that batch.
 
 
 def dump_row_check(check: RowCheck) -> Json:
-    return {"samples": check.samples, "alone": check.alone}
+    return check._asdict()
 
 
 def load_row_check(body: Json | None) -> RowCheck | None:
-    return RowCheck(body["samples"], body["alone"]) if body else None
+    return RowCheck(body["samples"], body["alone"], body.get("adds_up", False)) if body else None

@@ -7,7 +7,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from dscache.store import chunks
+from dscache.store import chunks, results
 from dscache.store.cache import Version
 from dscache.store.chunks import Chunk
 from dscache.store.format import HALVED, Acceptance, RunId, load_acceptance
@@ -39,27 +39,32 @@ def is_half_done(version: Version) -> bool:
 
 
 def replaced(stored: list[Chunk], finished: int) -> list[Chunk]:
-    """The chunks whose every call a later refresh has made again. `finished` is when the last finished one began."""
+    """The chunks whose every call a later refresh has made again. `finished` is when the last finished one began.
+
+    Equal calls each keep a result of their own, so it takes a refresh of all of them to replace any.
+    """
     by_run = defaultdict(list)
-    for chunk in stored if finished else ():
-        by_run[chunk.run].append(chunk)
-    found, renewed = [], np.empty(0, np.uint64)
-    for run in sorted(by_run, key=lambda run: (not run.is_refresh, -run.started)):
-        if run.started > finished and run.is_refresh:
-            continue
-        own = np.concatenate([_finished_calls(chunk) for chunk in by_run[run]])
-        digests, counts = np.unique(own, return_counts=True)
-        # Equal calls each keep a result of their own, so it takes as many new ones to replace them.
-        left = digests[counts > count_in(renewed, digests)]
-        found += [chunk for chunk in by_run[run] if _is_within(chunk, renewed, left)]
+    for chunk in stored:
+        if chunk.run.started <= finished:
+            by_run[chunk.run].append(chunk)
+    found: list[Chunk] = []
+    older: list[tuple[Chunk, np.ndarray]] = []  # Each with the digests of its calls that are still needed.
+    known = np.empty(0, np.uint64)  # In order, and each as often as there are equal calls.
+    for run in sorted(by_run):
+        own = np.sort(np.concatenate([_finished_calls(chunk) for chunk in by_run[run]]))
         if run.is_refresh:
-            renewed = np.sort(np.concatenate([renewed, own[np.isin(own, left)]]))
+            renewed = own[count_in(own, own) >= count_in(known, own)]
+            older = [(chunk, needed[count_in(renewed, needed) == 0]) for chunk, needed in older]
+            found += [chunk for chunk, needed in older if not len(needed)]
+            older = [(chunk, needed) for chunk, needed in older if len(needed)]
+            known, own = known[count_in(renewed, known) == 0], renewed
+        known = np.sort(np.concatenate([known, own]))
+        older += [(chunk, needed) for chunk in by_run[run] if len(needed := _digests(chunk))]
     return found
 
 
-def _is_within(chunk: Chunk, renewed: np.ndarray, left: np.ndarray) -> bool:
-    digests = chunk.calls("low").to_numpy()[chunk.calls("outputs").to_numpy() != HALVED]
-    return len(digests) > 0 and bool(count_in(renewed, digests).all() and not count_in(left, digests).any())
+def _digests(chunk: Chunk) -> np.ndarray:
+    return np.asarray(chunk.calls("low").to_numpy()[chunk.calls("outputs").to_numpy() != HALVED])
 
 
 def count_in(ordered: np.ndarray, digests: np.ndarray) -> np.ndarray:
@@ -81,6 +86,14 @@ def done_so_far(version: Version, stored: list[Chunk]) -> list[Chunk]:
 def without_undone(stored: list[Chunk], refreshed: int) -> list[Chunk]:
     """A finished refresh undoes every change that was accepted before it."""
     return [chunk for chunk in stored if not (found := load_acceptance(chunk.facts)) or found.time > refreshed]
+
+
+def withdraw_acceptances(version: Version, since: int) -> None:
+    """Remove the chunks that were accepted from some time on, and the results that may use them."""
+    for chunk in filter(None, map(chunks.read_chunk, chunks.manifests(version))):
+        if (found := load_acceptance(chunk.facts)) and found.time >= since:
+            chunk.manifest.unlink(missing_ok=True)
+            results.forget_all(version)
 
 
 def acceptances(version: Version) -> list[Acceptance]:

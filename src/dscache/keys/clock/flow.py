@@ -191,7 +191,7 @@ class _Frame:
             case ast.Name(id=name) if name not in self._outer:
                 self._variables[name] = taint
                 self._owners.pop(name, None)
-                if source and _root(source) not in ("", name):
+                if source and trees.root(source) not in ("", name):
                     self._owners[name] = source
             case ast.Tuple(elts=parts) | ast.List(elts=parts):
                 for index, part in enumerate(parts):
@@ -208,7 +208,7 @@ class _Frame:
                 pass
             case ast.Attribute(value=owner, attr=name):
                 self._shared[f".{name}"] = join([self._shared.get(f".{name}", EMPTY), taint])
-                if _root(owner) != "self":
+                if trees.root(owner) != "self":
                     self._store(owner, holding([(name, taint)]), seen)
             case ast.Name(id=name) if name in self._variables:
                 self._variables[name] = join([self._variables[name], taint])
@@ -398,13 +398,6 @@ def _merged(call: ast.Call, arguments: list[Taint]) -> Taint:
 
 def _key(node: ast.expr) -> Hashable:
     return node.value if isinstance(node, ast.Constant) else ANY
-
-
-def _root(node: ast.expr) -> str:
-    """`a` for `a.b["c"]`."""
-    while isinstance(node, ast.Attribute | ast.Subscript):
-        node = node.value
-    return node.id if isinstance(node, ast.Name) else ""
 
 
 def _is_suffix(node: ast.expr) -> bool:
