@@ -36,6 +36,7 @@ def through_a_rename(path):
 WRITERS = {
     "text": lambda path: Path(path).write_text("x"),
     "touch": lambda path: Path(path).touch(),
+    "folder": os.mkdir,
     "numpy": lambda path: np.save(path, np.zeros(2)),
     "native": lambda path: pq.write_table(pa.table({"n": [1]}), path),
     "rename": through_a_rename,
@@ -53,7 +54,7 @@ def test_a_deleted_file_costs_its_own_call(writer):
     files, _ = written(), calls()
     cached_map(numbers(4), export)
     assert calls() == 0
-    os.remove(f"out/{files[2]}")
+    os.replace(f"out/{files[2]}", "elsewhere")
     cached_map(numbers(4), export)
     assert (calls(), written()) == (1, files)
     assert f"{files[2]} is gone" in str(last())
@@ -107,15 +108,15 @@ def test_undoing_an_edit_brings_the_earlier_files_back():
 def test_a_file_that_every_call_overwrites_only_has_to_exist():
     def report(row):
         called()
-        Path("out/status.txt").write_text(row["text"])
+        Path("status.txt").absolute().write_text(row["text"])  # The folder's name ends in 0, like the first id.
 
     cached_map(numbers(5), report)
     calls()
     cached_map(numbers(5), report)
     assert calls() == 0
-    os.remove("out/status.txt")
+    os.remove("status.txt")
     cached_map(numbers(5), report)
-    assert written() == ["status.txt"]
+    assert os.path.exists("status.txt")
 
 
 def test_logs_and_scratch_files_need_not_be_there():

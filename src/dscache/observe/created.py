@@ -23,6 +23,7 @@ class CreatedFiles:
 
     A call's own file counts by its content, since other code may overwrite it. A file that every call writes anew,
     such as a status file, only has to exist. If the call also reads it back, it is scratch and does not count.
+    A folder counts only if the row names it, since a folder for logs need not be there.
     """
 
     def __init__(self) -> None:
@@ -35,10 +36,13 @@ class CreatedFiles:
         if len(self._seen) > _MOST_REMEMBERED:
             self._seen.clear()
         claimants, has_examples = Claimants(values, by_folder=False), bool(self._seen)
+        for write in (write for write in writes if write.digest == Writing.FOLDER):
+            if (named_by := _naming(path := str(path_of(write)), claimants)) and os.path.isdir(path):
+                yield CreatedFile(probe(REWRITTEN, path)._replace(name=write.name), named_by)
         for write in created:
             path, is_repeated = str(path_of(write)), hash(write.name) in self._seen
             self._seen.add(hash(write.name))
-            named_by = frozenset(claim.value for claim in claimants.claims_on(_end_of(path)))
+            named_by = _naming(path, claimants)
             is_own = bool(named_by or has_examples) and not is_repeated
             if is_own or named_by or write.name not in read_back:
                 with unobserved():
@@ -51,6 +55,8 @@ def wrote_any(reads: Iterable[Read]) -> bool:
     return any(read.kind == WRITTEN for read in reads)
 
 
-def _end_of(path: str) -> str:
-    """The file's name and its folder's. A number further up, as in `/tmp/run-0`, equals a row's id by chance."""
-    return os.path.join(os.path.basename(os.path.dirname(path)), os.path.basename(path))
+def _naming(path: str, claimants: Claimants) -> frozenset[Value]:
+    """The values that appear in a file's name, or are its folder's. Further up, as in `run0`, an id fits by chance."""
+    folder, name = os.path.split(path)
+    in_folder = (claim for claim in claimants.claims_on(os.path.basename(folder)) if len(claim.pattern) < 2)
+    return frozenset(claim.value for claim in (*claimants.claims_on(name), *in_folder))

@@ -15,7 +15,7 @@ from typing import Any
 from dscache.code.origin import project_root
 from dscache.contents import COARSE_TICK_NS
 from dscache.observe.claims import Claim, Claimants, Value
-from dscache.observe.reads import IN_DOUBT, WRITTEN, Read, holds, path_of, read_file, read_place
+from dscache.observe.reads import IN_DOUBT, WRITTEN, Read, Writing, holds, path_of, read_file, read_place
 
 _PROOF = 2  # One value in a path may be chance. Two that fill the same blank are design.
 _ENOUGH_VALUES = 8  # Counting on to here ranks a true pattern above one that a few values fit by chance.
@@ -104,7 +104,8 @@ class ReadCredit:
 
     def returned(self, texts: Iterable[str], reads: Iterable[Read]) -> list[Read]:
         """The files that a call made and named in its output, which must still be there for a hit."""
-        written = _Written(path for read in reads if read.kind == WRITTEN and (path := path_of(read)))
+        files = (read for read in reads if read.kind == WRITTEN and read.digest != Writing.FOLDER)
+        written = _Written(filter(None, map(path_of, files)))
         paths: list[str] = []
         for text in texts:
             paths += written.named_by(text)

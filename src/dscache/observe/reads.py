@@ -44,6 +44,7 @@ class Writing:
 
     CREATED = "created"
     INCIDENTAL = "incidental"  # A log, a temporary file, or a library's cache.
+    FOLDER = "folder"
     READ_BACK = "read back"
 
 

@@ -84,6 +84,8 @@ class Recorder:
         name = reads.name_of(self._findable(path))
         self.forget_absence(name)
         self._new_folders.add(name)
+        if self._counts(path):
+            self._note_write(path, Writing.FOLDER)
 
     def moved_away(self, path: str) -> None:
         """What is moved goes into its new place, unless it is a folder in which the function staged its own files."""
