@@ -61,6 +61,7 @@ _HOMES = {
     "api.generate": ("from_generator",),
     "api.remote": ("set_remote",),
     "api.save": ("save_to_disk",),
+    "tables.masked": ("_unpickle_block",),  # Pickled results call it by this name.
 }
 
 

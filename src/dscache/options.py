@@ -12,9 +12,7 @@ from dscache.failures import check_max_failures
 
 MODES = ("auto", "refresh", "verify", "cached-only")
 DRY_RUN = "dry-run"
-NO_MEANING = frozenset(
-    {"keep_in_memory", "cache_file_name", "cache_file_names", "disable_nullable", "suffix_template", "desc"}
-)
+NO_MEANING = frozenset({"cache_file_name", "cache_file_names", "disable_nullable", "suffix_template", "desc"})
 CONTROLS = frozenset(
     {"name", "ignore", "depends_on", "mode", "reuse_previous", "on_error", "executor", "hash_funcs"}
     | {"retries", "max_concurrency", "cache_dir"}
@@ -22,6 +20,7 @@ CONTROLS = frozenset(
 )
 FILTER = NO_MEANING - {"disable_nullable"} | CONTROLS | {"with_indices", "with_rank", "input_columns", "batched"}
 FILTER |= {"batch_size", "load_from_cache_file", "writer_batch_size", "fn_kwargs", "num_proc", "new_fingerprint"}
+FILTER |= {"keep_in_memory"}
 MAP = FILTER | NO_MEANING | {"with_split", "drop_last_batch", "remove_columns", "features"}
 MAP |= {"try_original_type", "on_mixed_types"}
 
@@ -38,6 +37,7 @@ class Options:
     batch_size: int | None = 1000
     drop_last_batch: bool = False
     remove_columns: tuple[str, ...] = ()
+    keep_in_memory: bool = False
     writer_batch_size: int = 1000
     features: Any = None
     fn_kwargs: Mapping[str, Any] = field(default_factory=dict)

@@ -33,6 +33,8 @@ class Run:
     rows_out: int | None = None
     input_files: tuple[str, ...] = ()  # What those splits map, which outlasts a stock step such as `shuffle`.
     output_files: tuple[str, ...] = ()
+    input_columns: frozenset[str] = frozenset()
+    new_columns: frozenset[str] = frozenset()
 
 
 class Display(Protocol):

@@ -240,3 +240,99 @@ def test_the_private_names_of_ipython_are_where_we_expect_them(cell):
     assert not shell.is_running_a_cell(ipython), "IPython has changed: see notebook/shell.py"
     assert cell("from dscache.notebook import shell; print(shell.is_running_a_cell(get_ipython()))") == "True\n"
     assert shell.parse(ipython, "x = 1")[0].body
+
+
+# What a preview or a dry run leaves behind.
+
+STEPS = """
+from types import SimpleNamespace
+def shout(row):
+    return {"text": row["text"] + "!"}
+def measure(row):
+    return {"size": len(row["text"])}
+class Job:
+    def run(self):
+        if not self.is_done:
+            self.ds, self.is_done = self.ds.map(shout), True
+class Slotted:
+    __slots__ = ("ds",)
+def advance():
+    global ds
+    ds = ds.map(shout)
+data.map(shout)
+"""
+PLACES = {
+    "name": ("ds = data", "ds = ds.map(shout)", "ds"),
+    "deleted": ("raw = data", "ds = raw.map(shout)\ndel raw", "ds"),
+    "global": ("ds = data", "advance()", "ds"),
+    "split": ("ds = DatasetDict(train=data)", "ds['train'] = ds['train'].map(shout)", "ds['train']"),
+    "popped": ("ds = {'a': data}", "ds['b'] = ds.pop('a').map(shout)", "ds['b']"),
+    "loop": ("ds = {'a': [data]}", "for parts in ds.values():\n    parts[0] = parts[0].map(shout)", "ds['a'][0]"),
+    "list": ("ds = []", "ds.append(data.map(shout))\nassert len(ds) == 1", "ds[0]"),
+    "attribute": ("state = SimpleNamespace(ds=data)", "state.ds = state.ds.map(shout)", "state.ds"),
+    "method": ("job = Job(); job.ds, job.is_done = data, False", "job.run()", "job.ds"),
+    "slot": ("job = Slotted(); job.ds = data", "job.ds = job.ds.map(shout)", "job.ds"),
+    "class": ("Job.ds = data", "Job.ds = Job.ds.map(shout)", "Job.ds"),
+}
+
+
+@pytest.mark.parametrize(("start", "first", "place"), PLACES.values(), ids=PLACES)
+def test_the_real_run_applies_each_step_once(start, first, place, cell):
+    cell(f"%%cached_map\n{STEPS}\n{start}")
+    body = f"{first}\n{place} = {place}.map(measure)"
+    for flag in ("--dry-run", "--preview 1", ""):
+        cell(f"%%cached_map {flag}\n{body}")
+    assert cell(f"print({place}[0])").strip() == str({"n": 0, "text": "row 0!", "size": 6})
+
+
+@pytest.mark.parametrize("ending", ["", "1 / 0"])
+def test_a_dry_run_that_no_step_stops_changes_nothing_either(ending, cell):
+    cell(f"%%cached_map\n{STEPS}\nds = data")
+    text = cell(f"%%cached_map --dry-run\nds = ds.map(shout)\nprint(ds[0]['text'])\n{ending}", fails=bool(ending))
+    assert "row 0!" in text and (ending or "as they were" in text)
+    cell("assert ds is data")
+
+
+def test_data_goes_back_and_what_was_defined_or_loaded_stays(cell):
+    cell("""
+        import weakref
+        from collections import Counter
+        from types import SimpleNamespace
+        class Model:
+            def __init__(self, inner=None):
+                self.inner = inner
+        count, words, tally, label, state = 1, ["a"], Counter(a=2), "old", SimpleNamespace(count=1, model=None)
+        model, lazy = Model(), None
+        wrapped = plain = Model()
+        watch = weakref.ref(model)
+    """)
+    cell("""%%cached_map --preview
+        import json
+        LIMIT, label, unused = 3, "new", 1
+        def cut(row):
+            return {"text": row["text"][:LIMIT]}
+        count += 1; words.append("b"); tally["a"] += 1; state.count += 1
+        del model
+        was_freed = Model(watch() is None)
+        model, wrapped, state.model = Model("new"), Model(wrapped), Model()
+        lazy = lazy or Model()
+        data.set_format("numpy")
+        some = data.select([0, 1])
+        some.map(cut)
+    """)
+    cell("assert (count, words, tally, label, state.count) == (1, ['a'], {'a': 2}, 'old', 1) and wrapped is plain")
+    cell("assert data.format['type'] is None and not {'some', 'unused'} & set(globals())")
+    cell("assert json and cut(data[0]) == {'text': 'row'} and model.inner == 'new' and lazy and state.model")
+    cell("assert was_freed.inner")
+
+
+def test_a_preview_in_a_kernel_that_caches_every_cell_shows_its_diff_and_leaves_the_chain(kernel):
+    kernel.run(SETUP)
+    kernel.run("%dscache on")
+    kernel.run(STEPS + "\nshell = get_ipython()")
+    chain = "import asyncio\nawait asyncio.sleep(0)\nds = ds.map(shout)\nds = ds.map(measure)"
+    kernel.run(f"ds = data\n{chain}")
+    kernel.run("ds = data\ndef measure(row):\n    return {'size': -len(row['text'])}")
+    assert "changed `size` in 2 of 2" in kernel.run(f"%%cached_map --preview 2\n{chain}").text
+    kernel.run(chain)
+    assert kernel.run("ds[0]").value == str({"n": 0, "text": "row 0!", "size": -6})

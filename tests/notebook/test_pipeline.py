@@ -52,8 +52,10 @@ def test_steps_are_linked_through_stock_steps(between, tmp_path):
         assert edges() == {"a": [], "odd": ["a"], "b": ["odd"], "c": ["a"], "d": []}
 
 
-def test_steps_are_linked_through_a_stock_map_that_writes_beside_a_result():
-    add(add(numbers(3), "a").map(lambda row: {"stock": 1}), "b")
+@pytest.mark.parametrize("is_on_disk", [False, True])
+def test_steps_are_linked_through_a_stock_map(is_on_disk, tmp_path):
+    data = on_disk(numbers(3), tmp_path) if is_on_disk else numbers(3)
+    add(add(data, "a").map(lambda row: {"stock": 1}), "b")
     assert edges() == {"a": [], "b": ["a"]}
 
 

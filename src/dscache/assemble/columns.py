@@ -34,10 +34,18 @@ class Assembler:
     """Lays out one split, whose first row has the position `offset`. A generator's has no `view`."""
 
     def __init__(
-        self, layout: Layout, version: Version, options: Options, view: DatasetView | None, offset: int = 0
+        self,
+        layout: Layout,
+        version: Version,
+        options: Options,
+        view: DatasetView | None,
+        offset: int = 0,
+        *,
+        may_share: bool = True,
     ) -> None:
         self._layout, self._version, self._options, self._view, self._offset = layout, version, options, view, offset
         self._writer = ColumnWriter(version, bool(options.features))
+        self._may_share = may_share
         self._inputs = view.features if view else {}
         self._features: dict[str, hf.Feature] = {}
         self._columns: dict[str, list[Stored]] = {}
@@ -108,7 +116,7 @@ class Assembler:
         """Columns of the input that come through unchanged. Those in files are shared if they can be."""
         if (view := self._view) is None or not names:
             return
-        shared = [name for name in names if name in view.segments]
+        shared = [name for name in names if self._may_share and name in view.segments]
         if shared and not is_whole and not sharing.is_whole(view, rows):
             if is_filter and len(shared) == len(names):
                 self._mapping = sharing.Mapping(rows, view.dataset.data.num_rows)

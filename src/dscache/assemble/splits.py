@@ -27,7 +27,7 @@ def _lay_out_splits(step: MapStep, plan: Plan, version: Version, layout: Layout)
     source = step.source
     edges = [arrays.count_below(plan.done["start"], offset) for offset in source.offsets.tolist()]
     for view, offset, low, high in zip(source.views, source.offsets.tolist(), edges, edges[1:]):
-        assembler = Assembler(layout, version, step.options, view, offset)
+        assembler = Assembler(layout, version, step.options, view, offset, may_share=not step.stands_alone(view))
         arrange = assembler.filtered if step.is_filter else assembler.mapped
         layout.splits.append(arrange(Outputs(plan.chunks, plan.done[low:high])) if view.rows else None)
     if step.stores_batches and _has_halves(step, plan):

@@ -20,7 +20,9 @@ from dscache.errors import DryRunStop, DscacheError
 from dscache.notebook import edits, flags, hook, shell, verdict
 from dscache.notebook.body import Body
 from dscache.notebook.pipeline import Pipeline
-from dscache.options import disabled
+from dscache.notebook.snapshot import Snapshot
+from dscache.notebook.uses import Uses
+from dscache.options import DRY_RUN, disabled
 from dscache.report import one_line
 from dscache.store import names
 from dscache.store.cache import Cache
@@ -33,6 +35,7 @@ NOTHING = (
     "Nothing in this cell went through dscache. It caches the map, filter, from_generator and save_to_disk calls that "
     "your own code makes on a Dataset or DatasetDict."
 )
+UNDONE = "The cell's variables are as they were before it. Run it without --dry-run or --preview to set them."
 
 
 @magics_class
@@ -88,13 +91,20 @@ class DscacheMagics(Magics):  # type: ignore[misc]
 
         __tracebackhide__ = True
         own = scope.Cell(flags.cell_options(arguments, self.shell.user_ns), _has_one_step(body.statements))
-        with rerouting(), _lent(own, self.shell.user_global_ns):
-            yield
+        is_trial = own.flags.get("mode") == DRY_RUN
+        earlier = Snapshot(self.shell.user_ns, Uses.of(body.statements)) if is_trial else None
+        try:
+            with rerouting(), _lent(own, self.shell.user_global_ns):
+                yield
+        finally:
+            has_undone = earlier is not None and earlier.restore()
         scope.refuse_unmatched(own.unmatched)
         if not own.steps:
             verdict.say(self.shell, "DSCACHE_DISABLE is set, so nothing is cached." if disabled() else NOTHING)
         elif arguments.preview:
             verdict.say(self.shell, "No step had rows to compute, so there was nothing to preview.")
+        if has_undone:
+            verdict.say(self.shell, UNDONE)
 
     @line_magic  # type: ignore[untyped-decorator]
     def dscache(self, line: str) -> None:

@@ -70,8 +70,16 @@ class Pipeline:
         # A filter's only file lists its rows, and a shuffle replaces that list. The number of rows still tells.
         if run.input_files and (alike := self._by_count.get((os.path.dirname(run.input_files[0]), run.rows_in))):
             makers.add(alike)
+        if not run.input_files:
+            makers.update(self._by_columns(run))
         further_up = {ancestor for maker in makers for ancestor in self.ancestors(step_id(maker))}
         return sorted((maker for maker in makers if step_id(maker) not in further_up), key=step_id)
+
+    def _by_columns(self, run: Run) -> list[Run]:
+        """A stock `map` in memory leaves no file. Its result still has the rows and new columns of the step before."""
+        earlier = (node.run for step, node in self.nodes.items() if step != step_id(run) and node.run.inputs)
+        same_rows = (other for other in earlier if other.rows_out == run.rows_in)
+        return [other for other in same_rows if other.new_columns and other.new_columns <= run.input_columns]
 
     def ancestors(self, step: str) -> set[str]:
         return _reached([step], lambda child: self.nodes[child].parents)

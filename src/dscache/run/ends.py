@@ -22,6 +22,8 @@ def with_ends(run: Run, read: Sequence[object], made: Sequence[object]) -> Run:
         rows_out=sum(map(len, outputs)) if outputs else None,
         input_files=_files(inputs),
         output_files=_files(outputs),
+        input_columns=_columns(inputs),
+        new_columns=_columns(outputs) - _columns(inputs),
     )
 
 
@@ -30,5 +32,9 @@ def _splits(values: Sequence[object]) -> list[Dataset]:
     return [split for split in splits if isinstance(split, Dataset)]
 
 
+def _columns(splits: Sequence[Dataset]) -> frozenset[str]:
+    return frozenset(name for split in splits for name in split.info.features)
+
+
 def _files(splits: Sequence[Dataset]) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(file["filename"] for split in splits for file in split.cache_files))
+    return tuple(dict.fromkeys(path for split in splits for path in hf.files_of(split)))

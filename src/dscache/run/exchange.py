@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
@@ -14,7 +14,7 @@ from dscache.report import plural, size
 from dscache.store import history
 from dscache.store.cache import Version
 from dscache.store.format import KEY, Record, StepName
-from dscache.store.remote import outline, records, waiting
+from dscache.store.remote import outline, receipts, records, waiting
 from dscache.store.remote.objects import Remote, RemoteError
 from dscache.store.remote.upload import Upload
 from dscache.store.remote.version import RemoteVersion
@@ -27,7 +27,7 @@ STOPPED_SECONDS = 15.0  # How long a step that has stopped goes on uploading. A 
 
 @dataclass(eq=False)
 class Exchange:
-    """Until a step lacks calls and `look`s for them, nothing here makes a request."""
+    """Requests are made only if a step lacks calls and `look`s for them, or has some that the remote may lack."""
 
     remote: Remote | None
     version: Version
@@ -155,11 +155,26 @@ class Exchange:
         if not self._write_trouble and self.version.exists() and (upload := self._uploads):
             self._wait_for(waiting.start(self._send, upload), upload, patience)
 
+    def catch_up(self, step: StepName, earlier: Iterable[Version] = ()) -> None:
+        """Upload all that a finished step has, whenever it was computed, and the `earlier` versions that served it."""
+        if not (remote := self.remote) or self.read_only or remote.read_only:
+            return
+        if not (self._uploads or receipts.is_uploaded(remote, self.version)):
+            self._upload = Upload(remote, self.version)
+        self.send_the_rest()
+        for version in earlier:
+            if not self._write_trouble and not receipts.is_uploaded(remote, version):
+                upload = Upload(remote, version)
+                self._wait_for(waiting.start(self._send, upload), upload, math.inf)
+                self._send_record(history.find(version.cache, step, version.key))
+
     def send_record(self, step: StepName) -> None:
+        if self._upload:
+            self._send_record(history.find(self.version.cache, step, self.version.key))
+
+    def _send_record(self, record: Record | None) -> None:
         """History only explains, so it is no loss if this fails."""
-        remote = self._upload and not self._write_trouble and self.remote
-        record = history.find(self.version.cache, step, self.version.key) if remote else None
-        if remote and record and record.time != self._sent_record:
+        if (remote := self.remote) and record and not self._write_trouble and record.time != self._sent_record:
             with suppress(RemoteError):
                 remote.ask(lambda: records.send(remote, record))
                 self._sent_record = record.time

@@ -11,6 +11,7 @@ from datasets import Dataset
 from dscache.assemble import assemble, load
 from dscache.files import digest_json
 from dscache.observe.reads import IN_DOUBT
+from dscache.options import DRY_RUN
 from dscache.plan import Plan, remember_plan
 from dscache.plan.signatures import columns_by_content
 from dscache.report import Report
@@ -47,8 +48,18 @@ def stored_result(context: Context) -> Result | None:
 
 def recall(context: Context) -> list[Dataset] | None:
     """A full hit, with no pass over the rows."""
-    result = stored_result(context)
-    return _deliver(context, result, verdicts.hit_report(context, result.rows, result.seconds)) if result else None
+    if not (result := stored_result(context)):
+        return None
+    _upload(context)
+    return _deliver(context, result, verdicts.hit_report(context, result.rows, result.seconds))
+
+
+def _upload(context: Context, plan: Plan | None = None) -> None:
+    """Under `reuse_previous`, some of a plan's rows lie in the versions of earlier code."""
+    if context.step.options.mode != DRY_RUN:
+        used = plan.used_chunks() if plan and context.step.options.reuse_previous else []
+        keys = {chunk.folder.parent.name for chunk in used} - {context.version.key}
+        context.exchange.catch_up(context.past.name, map(context.version.cache.version, keys))
 
 
 def keep(context: Context, outcome: Outcome) -> Result:
@@ -76,7 +87,7 @@ def _remember(context: Context, result: Result, plan: Plan) -> None:
 
 
 def finish(context: Context, result: Result, outcome: Outcome) -> list[Dataset]:
-    context.exchange.send_the_rest()
+    _upload(context, outcome.plan)
     if outcome.why is None:
         report = verdicts.hit_report(context, result.rows, result.seconds)
     else:
@@ -87,7 +98,7 @@ def finish(context: Context, result: Result, outcome: Outcome) -> list[Dataset]:
 
 
 def _deliver(context: Context, result: Result, report: Report) -> list[Dataset]:
-    datasets, layout = load(context.step, result.layout), result.layout
+    datasets, layout = load(context.step, result.layout, context.version), result.layout
     report = replace(report, seconds=context.progress.seconds, notes=(*report.notes, *layout.notes))
     fingerprints = [split.fingerprint if split else "" for split in layout.splits]
     verdicts.record(context, report, fingerprints)

@@ -68,7 +68,13 @@ class MapStep:
             found.append(self.batch_size)
         if options.distinct:
             found.append("distinct")
+        if any(map(self.stands_alone, self.source.views)):
+            found.append(list(map(self.stands_alone, self.source.views)))
         return found
+
+    def stands_alone(self, view: DatasetView) -> bool:
+        """Whether a split's result shares no file with it. After `keep_in_memory`, people delete or overwrite those."""
+        return self.options.keep_in_memory and not self.is_filter and bool(view.dataset.cache_files)
 
     @cached_property
     def _formats(self) -> dict[str | None, Any]:

@@ -11,9 +11,10 @@ from itertools import accumulate, groupby
 from typing import Any, cast
 
 import pyarrow as pa
-from datasets.table import ConcatenationTable, MemoryMappedTable
+from datasets.table import ConcatenationTable, MemoryMappedTable, TableBlock
 
 from dscache.tables.hf import Segment
+from dscache.tables.masked import listed_once, masked_like, unmasked
 
 Replay = tuple[str, tuple[Any, ...], dict[str, Any]]
 _NO_METADATA: Replay = ("replace_schema_metadata", (None,), {})
@@ -113,7 +114,7 @@ def _block(segments: dict[str, Segment], origins: dict[int, Origin]) -> MemoryMa
     return MemoryMappedTable(rows.rename_columns(list(segments)).replace_schema_metadata(), first.block.path, replays)
 
 
-def empty_block(path: str, schema: pa.Schema) -> MemoryMappedTable:
+def _empty_block(path: str, schema: pa.Schema) -> MemoryMappedTable:
     """No rows of a file, with all the columns of a schema."""
     batch = pa.record_batch([pa.nulls(0, field.type) for field in schema], schema=schema.remove_metadata())
     return MemoryMappedTable(pa.Table.from_batches([batch]), path, [("from_batches", ([batch],), {})])
@@ -123,7 +124,7 @@ def _staying_joined(method: Callable[..., ConcatenationTable]) -> Callable[..., 
     def call(table: Joined, *arguments: Any, **options: Any) -> Joined:
         result = method(table, *arguments, **options)
         result.__class__ = Joined  # Making a new one would index all its record batches again.
-        return cast(Joined, result).with_lead(table.blocks[0][0].path)
+        return cast(Joined, result).with_lead(table.blocks[0][0])
 
     return call
 
@@ -134,11 +135,13 @@ class Joined(ConcatenationTable):  # type: ignore[misc]
     Bands are joined in the order of the first one's columns. So this table keeps an empty first band that has them all.
     """
 
-    blocks: list[list[MemoryMappedTable]]
+    blocks: list[list[TableBlock]]
 
-    def with_lead(self, path: str) -> Joined:
+    def with_lead(self, first: TableBlock) -> Joined:
+        """The empty band takes its file, and how that is listed, from `first`."""
         if not self.blocks or len(self.blocks[0]) > 1:
-            self.blocks = [[empty_block(path, self.schema)], *self.blocks]
+            self.blocks = [[masked_like(first, _empty_block(unmasked(first).path, self.schema))], *self.blocks]
+        self.blocks = listed_once(self.blocks)
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -19,6 +19,8 @@ from datasets.table import ConcatenationTable, InMemoryTable, MemoryMappedTable,
 from datasets.utils.file_utils import is_remote_url, xgetsize, xopen
 from datasets.utils.py_utils import asdict, convert_file_size_to_int
 
+from dscache.tables.masked import unmasked
+
 __all__ = ["asdict", "cast_array_to_feature", "convert_file_size_to_int", "is_remote_url", "xgetsize", "xopen"]
 
 Feature = Any
@@ -71,7 +73,7 @@ def features_of(dataset: Dataset) -> dict[str, Feature]:
 
 
 def indices_of(dataset: Dataset) -> Table | None:
-    return dataset._indices
+    return unmasked(dataset._indices)
 
 
 def batches_of(table: Table) -> tuple[list[pa.RecordBatch], Any]:
@@ -105,26 +107,31 @@ def unformatted(dataset: Dataset) -> Dataset:
 
 
 def bytes_in_memory(dataset: Dataset) -> int:
-    tables = [*(block for band in blocks_of(dataset) for block in band), dataset._indices]
-    return sum(table.nbytes for table in tables if isinstance(table, InMemoryTable))
+    """Those that a pickle would hold."""
+    bands = getattr(dataset.data, "blocks", [[dataset.data]])
+    tables = [*(block for band in bands for block in band), dataset._indices]
+    copied = (it for it in tables if isinstance(it, InMemoryTable) or getattr(it, "has_lost_its_file", False))
+    return sum(table.nbytes for table in copied)
 
 
 def blocks_of(dataset: Dataset) -> list[list[Any]]:
     """The tables that a dataset is made of, as bands of rows with tables side by side."""
-    data = dataset.data
-    return [band for band in (data.blocks if isinstance(data, ConcatenationTable) else [[data]]) if band]
+    return [band for band in _bands(dataset.data) if band]
+
+
+def _bands(data: Table) -> list[list[Any]]:
+    return [list(map(unmasked, band)) for band in (data.blocks if isinstance(data, ConcatenationTable) else [[data]])]
 
 
 def makings_of(
     dataset: Dataset, digest_file: Callable[[str], str], shows_file: Callable[[Any], object]
 ) -> tuple[Any, ...]:
     """All that decides what a dataset gives. A mapped table stands as its file's digest and what was done to it."""
-    blocks = getattr(dataset.data, "blocks", [[dataset.data]])
     tables = [
         [(digest_file(str(block.path)), block.replays) if shows_file(block) else block.table for block in band]
-        for band in blocks
+        for band in _bands(dataset.data)
     ]
-    return tables, dataset._indices, dataset.features, dataset.format, dataset._indexes
+    return tables, indices_of(dataset), dataset.features, dataset.format, dataset._indexes
 
 
 @dataclass(frozen=True)
@@ -173,8 +180,8 @@ def schema_of(features: dict[str, Feature]) -> pa.Schema:
 
 
 def files_of(dataset: Dataset) -> list[str]:
-    """The files that a pickled dataset would open."""
-    tables = [*(block for band in blocks_of(dataset) for block in band), dataset._indices]
+    """The files that a dataset reads its rows from, whether or not `cache_files` lists them."""
+    tables = [*(block for band in blocks_of(dataset) for block in band), indices_of(dataset)]
     return [table.path for table in tables if isinstance(table, MemoryMappedTable)]
 
 

@@ -15,7 +15,7 @@ from support import calls, last, numbers, wait_for
 import dscache
 from dscache import DscacheError, contents
 from dscache.files import read_sealed, write_sealed
-from dscache.store.remote import objects, waiting
+from dscache.store.remote import objects, receipts, waiting
 
 HARMS = {
     "a flipped output": ("chunks/*.arrow", lambda content: flipped(content, 300)),
@@ -254,3 +254,21 @@ def test_a_bad_url_in_the_variable_is_a_note(machine, monkeypatch):
     monkeypatch.setenv("DSCACHE_REMOTE", "s4://bucket")
     machine().draws(numbers(1))
     assert "no protocol 's4'" in last().notes[0]
+
+
+def test_a_hit_goes_on_through_an_outage_and_uploads_after_it(flaky, machine):
+    here, flaky.trouble = machine(), refuse
+    draws = here.draws(numbers(3))
+    assert (here.draws(numbers(3)), last().status, len(last().notes)) == (draws, "hit", 1)
+    flaky.trouble = None
+    assert (here.draws(numbers(3)), last().notes, machine().draws(numbers(3))) == (draws, (), draws)
+
+
+def test_the_next_process_asks_a_server_only_when_its_receipt_has_expired(flaky, machine, requests, monkeypatch):
+    here, url = machine(), f"flaky://{uuid.uuid4().hex}"
+    dscache.set_remote(url)
+    draws = here.draws(numbers(3))
+    flaky().rm(url, recursive=True), requests.clear(), dscache.set_remote(url)
+    assert (here.draws(numbers(3)), requests) == (draws, [])
+    monkeypatch.setattr(receipts, "LIFE_SECONDS", 0)
+    assert here.draws(numbers(3)) == machine().draws(numbers(3)) == draws

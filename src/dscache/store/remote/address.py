@@ -38,6 +38,12 @@ class Address:
         return self.url.partition("://")[0].partition("::")[0] if "://" in self.url else "file"
 
     @property
+    def identity(self) -> list[object]:
+        """What tells it from other remotes, without credentials. One URL may name a bucket on several servers."""
+        endpoints = sorted(value for name, value in os.environ.items() if "ENDPOINT_URL" in name)
+        return [str(self), redact(repr([self.options, endpoints]), secrets_of(self.url, self.options))]
+
+    @property
     def has_folders(self) -> bool:
         return self.protocol not in _BUCKET_STORES
 

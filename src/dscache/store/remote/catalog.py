@@ -43,6 +43,7 @@ class Catalog:
 
     def remove_version(self, entry: Entry) -> None:
         there, remote = self.versions[entry.version.key], self.remote
+        remote.receipts.clear()
         _remove_objects(there, own_objects(there))
         remote.map(remote.remove, [records.name_of(record) for record in entry.records])
         folders = [there.at("chunks"), there.at("refreshes"), there.at("")]

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 from dscache.errors import StorageError
 from dscache.files import TEMPORARY, parse_json, seal, unseal
 from dscache.store import format
-from dscache.store.cache import MARKER
+from dscache.store.cache import MARKER, Version
 from dscache.store.format import FORMAT, Json
 from dscache.store.remote import waiting
 from dscache.store.remote.address import Address
@@ -47,6 +47,7 @@ class Remote:
     def __init__(self, address: Address, *, read_only: bool) -> None:
         self.address, self.read_only = address, read_only
         self.has_marker = False
+        self.receipts: dict[Version, tuple[str, float]] = {}  # Those of this process. See `receipts.py`.
         self._is_checked = self._is_silent = False
         self._shared: tuple[Any, str] | None = None
         self._per_thread, self._opening = threading.local(), threading.Lock()

@@ -12,6 +12,7 @@ from dscache.store import chunks, format, refreshes
 from dscache.store.cache import Version
 from dscache.store.chunks import Chunk
 from dscache.store.format import BEGUN, FINISHED, TRANSIT, Json
+from dscache.store.remote import outline, receipts
 from dscache.store.remote.objects import Remote
 from dscache.store.remote.version import RECIPE, ROW_CHECK, STATE, RemoteVersion, chunk_names
 
@@ -26,6 +27,8 @@ class Upload:
         self._there, self._is_listed = there or RemoteVersion(remote, version.key, {}), there is not None
         self._settled: set[str] = set()  # The stems that are there, or are not worth sending.
         self._own: set[str] = set()  # Those that were sent from here.
+        self._is_compared = False  # With the refreshes that the remote has.
+        self._noted = ""
         self._unwanted = {chunk.stem for chunk in _replaced(version)}
 
     def look_again(self) -> None:
@@ -46,7 +49,10 @@ class Upload:
     def send(self, on_sent: Callable[[Chunk], object] = lambda _: None) -> None:
         if not self._is_listed:
             self._there = self.remote.ask(lambda: RemoteVersion.listed(self.remote, self.version.key))
-            self._settled, self._is_listed = set(), True
+            self._settled, self._is_listed, self._is_compared = set(), True, False
+        if not self._is_compared:
+            self._settled, self._is_compared = self._settled | self._replaced_there(), True
+        summary = receipts.summary(self.version)
         # Looked at in this order, a refresh that counts as finished has all its chunks among these, and a chunk that
         # was committed after state was found is not sent.
         finished, stems = refreshes.last_finished(self.version), chunks.stems(self.version)
@@ -67,6 +73,19 @@ class Upload:
             renewed = (stem for stem in stems if (run := chunks.run_of(stem)).is_refresh and run.started <= finished)
             body = format.dump_finished(set(renewed) - {chunk.stem for chunk in _replaced(self.version)})
             self._write({format.refresh_mark(finished, FINISHED): body})
+        if summary != self._noted:
+            receipts.note(self.remote, self.version, summary)
+            self._noted = summary
+
+    def _replaced_there(self) -> set[str]:
+        """The stems that the remote lacks and must not get back, since a refresh on another machine replaced them."""
+        there, stems = self._there, set(chunks.stems(self.version))
+        older = [stem for stem in stems if chunks.run_of(stem).started < there.last_finished]
+        renewing = [stem for stem in there.stems if stem not in stems and chunks.run_of(stem).is_refresh]
+        if not renewing or all(map(there.has_chunk, older)):
+            return set()
+        known = chunks.load_chunks(self.version)[0] + outline.fetch_chunks(there, renewing, discard=False)[0]
+        return {chunk.stem for chunk in refreshes.replaced(known, there.last_finished)}
 
     def _facts(self) -> Iterator[tuple[str, Json]]:
         version = self.version
