@@ -9,7 +9,7 @@ import time
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import bytes_in, called, calls, last, numbers, start
+from support import bytes_in, called, calls, last, numbers, on_disk, start
 
 from dscache import DscacheError, cached_filter, cached_map, explain, history
 from dscache.cli import main
@@ -116,8 +116,8 @@ def test_a_cap_applies_after_each_run_but_spares_its_result(monkeypatch, cache):
     assert (len(list(cache.glob("recipes/*"))), scale(3)) == (1, 0)
 
 
-def test_gc_takes_debris_and_stock_files_and_nothing_that_is_not_ours(command, cache):
-    cached_map(numbers(5), lambda row: {"x": 1}).map(lambda row: {"y": 2})
+def test_gc_takes_debris_and_stock_files_and_nothing_that_is_not_ours(command, cache, tmp_path):
+    cached_map(on_disk(numbers(5), tmp_path), lambda row: {"x": 1}).map(lambda row: {"y": 2})
     (version,) = cache.glob("recipes/*")
     debris = [
         *version.rglob("cache-*.arrow"),

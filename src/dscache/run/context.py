@@ -11,6 +11,7 @@ from dscache import scope
 from dscache.execute.caller import new_credit
 from dscache.keys import Capture
 from dscache.observe.credit import ReadCredit
+from dscache.options import DRY_RUN
 from dscache.progress import Progress
 from dscache.run.exchange import Exchange
 from dscache.run.naming import LAMBDA
@@ -62,7 +63,8 @@ def describe(step: Step, cache: Cache, progress: Progress, *, read_only: bool = 
     capture = step.describe()
     scope.check_ignored(capture.unmatched)
     version = cache.version(capture.recipe.key)
-    step, exchange = allowing_for_state(step, version), Exchange(setting.current(), version, progress, read_only)
+    step = allowing_for_state(step, version)
+    exchange = Exchange(setting.current(), version, progress, read_only or step.options.mode == DRY_RUN)
     past = Past.of(step, progress.name, capture.recipe, version, exchange)
     progress.name = _shown_name(step, past)
     progress.notes += [*step.options.notes, *capture.notes]

@@ -11,7 +11,6 @@ from datasets import Dataset
 from dscache.assemble import assemble, load
 from dscache.files import digest_json
 from dscache.observe.reads import IN_DOUBT
-from dscache.options import DRY_RUN
 from dscache.plan import Plan, remember_plan
 from dscache.plan.signatures import columns_by_content
 from dscache.report import Report
@@ -56,10 +55,9 @@ def recall(context: Context) -> list[Dataset] | None:
 
 def _upload(context: Context, plan: Plan | None = None) -> None:
     """Under `reuse_previous`, some of a plan's rows lie in the versions of earlier code."""
-    if context.step.options.mode != DRY_RUN:
-        used = plan.used_chunks() if plan and context.step.options.reuse_previous else []
-        keys = {chunk.folder.parent.name for chunk in used} - {context.version.key}
-        context.exchange.catch_up(context.past.name, map(context.version.cache.version, keys))
+    used = plan.used_chunks() if plan and context.step.options.reuse_previous else []
+    keys = {chunk.folder.parent.name for chunk in used} - {context.version.key}
+    context.exchange.catch_up(context.past.name, map(context.version.cache.version, keys))
 
 
 def keep(context: Context, outcome: Outcome) -> Result:

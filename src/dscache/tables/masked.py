@@ -111,6 +111,8 @@ def listed_once(bands: list[list[TableBlock]]) -> list[list[TableBlock]]:
             return block
         is_repeat = shown.path in seen
         seen.add(shown.path)
+        if is_repeat == getattr(block, "is_repeat", False):
+            return block
         return masked_like(block, unmasked(block), is_repeat=is_repeat)
 
     return [list(map(once, band)) for band in bands]
