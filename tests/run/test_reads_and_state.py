@@ -89,7 +89,7 @@ def test_an_edited_file_behind_a_media_column_costs_one_call(feature):
     assert calls() == 4 + 1
 
 
-def test_a_returned_file_must_still_be_there_and_a_file_only_written_need_not():
+def test_a_returned_file_must_still_be_there_and_a_shared_one_for_the_call_that_created_it():
     def export(row):
         called()
         Path(f"out{row['n']}.txt").write_text("data")
@@ -100,7 +100,7 @@ def test_a_returned_file_must_still_be_there_and_a_file_only_written_need_not():
     os.remove("scratch.txt")
     os.remove("out2.txt")
     cached_map(numbers(4), export)
-    assert (calls(), Path("out2.txt").exists()) == (4 + 1, True)
+    assert (calls(), Path("out2.txt").exists(), Path("scratch.txt").exists()) == (4 + 2, True, True)
 
 
 def test_calls_are_not_kept_when_their_file_changes_under_them():

@@ -22,7 +22,7 @@ class CreatedFiles:
     """Follows the files that the calls of one run create.
 
     A call's own file counts by its content, since other code may overwrite it. A file that every call writes anew,
-    such as a status file, only has to exist. If the call also reads it back, it is scratch and does not count.
+    such as a status file, only has to exist, and only for the first. If that reads it back, it is scratch.
     A folder counts only if the row names it, since a folder for logs need not be there.
     """
 
@@ -44,7 +44,7 @@ class CreatedFiles:
             self._seen.add(hash(write.name))
             named_by = _naming(path, claimants)
             is_own = bool(named_by or has_examples) and not is_repeated
-            if is_own or named_by or write.name not in read_back:
+            if is_own or named_by or not (is_repeated or write.name in read_back):
                 with unobserved():
                     read = probe(CREATED if is_own and os.path.isfile(path) else REWRITTEN, path)
                 if read.digest != MISSING:
