@@ -3,6 +3,7 @@ import traceback
 import uuid
 from pathlib import Path
 
+import datasets
 import fsspec
 import pytest
 from datasets import DatasetDict
@@ -102,6 +103,15 @@ def resumes_and_keeps_the_old_dataset(url, monkeypatch):
 def test_a_url_follows_its_source(url):
     follows_a_folder(url)
     assert sorted(os.listdir()) == ["more.png", "photos"]
+
+
+@pytest.mark.parametrize("wrap", [lambda rows: rows, lambda rows: DatasetDict(train=rows)])
+def test_loading_a_url_again_gives_the_newer_save(url, wrap):
+    loaded = []
+    for count in (2, 3, 3, 4):
+        save_to_disk(wrap(numbers(count)), url)
+        loaded.append((count, datasets.load_from_disk(url)))
+    assert all(columns_of(data) == columns_of(wrap(numbers(count))) for count, data in loaded)
 
 
 def test_a_save_to_a_url_resumes(url, monkeypatch):

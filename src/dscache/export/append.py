@@ -19,7 +19,7 @@ def refuse_unfit_folder(place: Place, splits: list[str]) -> None:
         held, given = ("a Dataset", "a DatasetDict") if ROOT in old else ("a DatasetDict", "a Dataset")
         raise BadValue(f"{place} holds {held}, so {given} cannot be appended to it.")
     damaged = [join(split, STATE) for split in [ROOT, *old, *splits] if is_damaged(place, split)]
-    if not old and place.is_file(SPLITS):
+    if not old and place.read(SPLITS) is not None:
         damaged.append(SPLITS)
     if damaged:
         raise StorageError(

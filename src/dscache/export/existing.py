@@ -59,10 +59,11 @@ def _stock_features(place: Place, split: str, info: Json, filenames: list[str]) 
 
 def is_damaged(place: Place, split: str) -> bool:
     """Whether the folder has the shards of a finished save, and no `state.json` that names them."""
-    names = place.names(split)
-    if not any(map(ANY_SHARD.fullmatch, names)) or records.data_files(place.read_json(join(split, STATE))) is not None:
+    shards = [Shard(name, {}) for name in place.names(split) if ANY_SHARD.fullmatch(name)]
+    if not shards or records.data_files(place.read_json(join(split, STATE))) is not None:
         return False
-    return STATE in names or PARTIAL not in place.names(ROOT)
+    is_finished = place.read(join(split, STATE)) is not None or PARTIAL not in place.names(ROOT)
+    return is_finished and any(place.has_shard(split, shard) for shard in shards)
 
 
 def refuse_obstacles(place: Place, splits: list[str]) -> None:
@@ -75,7 +76,8 @@ def refuse_obstacles(place: Place, splits: list[str]) -> None:
             )
     for split in splits:
         state = join(split, STATE)
-        if place.is_file(state) and records.data_files(place.read_json(state)) is None and not is_damaged(place, split):
+        is_other = records.data_files(place.read_json(state)) is None and place.read(state) is not None
+        if is_other and not is_damaged(place, split):
             raise StorageError(
                 f"{place} holds {state!r}, which is not part of a saved dataset, so it is left as it is. "
                 "Choose another folder, or move that away."

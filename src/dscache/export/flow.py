@@ -42,6 +42,7 @@ class Save:
                 self._before_writing()
             with self._place.writing():
                 switch.publish(self._place, splits)
+                self._place.renew_downloads(splits)
         return self._report(reason, "written", is_changed=is_changed and bool(reason))
 
     def _look_at_place(self) -> tuple[dict[str, Saved | None], str]:

@@ -46,12 +46,12 @@ class LocalFolder(Place):
         return os.path.isfile(self.path / file)
 
     def remove(self, file: str) -> None:
-        path = self.path / file
         with suppress(OSError):  # Windows keeps a file that is still mapped.
-            if path.is_dir():
-                path.rmdir()
-            else:
-                path.unlink()
+            (self.path / file).unlink()
+
+    def remove_if_empty(self, folder: str) -> None:
+        with suppress(OSError):
+            (self.path / folder).rmdir()
 
     def new_shard(self, split: str) -> StreamFile:
         return StreamFile(self.path / PARTIAL / split)
@@ -68,9 +68,9 @@ class LocalFolder(Place):
             os.replace(self.path / PARTIAL / split / filename, self.path / split / filename)
             self._remember(split, filename)
 
-    def size_of(self, split: str, filename: str) -> int | None:
-        status = contents.status_of(self._find(split, filename))
-        return status.st_size if status else None
+    def has_shard(self, split: str, shard: Shard) -> bool:
+        status = contents.status_of(self._find(split, shard.filename))
+        return status is not None and shard.size in (0, status.st_size)
 
     def is_sound(self, split: str, shard: Shard) -> bool:
         if not is_intact(self._find(split, shard.filename), shard.size, shard.checksum):
@@ -96,15 +96,14 @@ class LocalFolder(Place):
         finally:
             _saving_to.reset(token)
 
-    def in_one_step(self, change: Callable[[Place], None]) -> bool:
+    def in_one_step(self, change: Callable[[Place], bool]) -> bool:
         """Change a copy that is made of links, then exchange the two folders."""
         spare = self._beside("-swap")
         try:
             if Path.cwd().is_relative_to(self.path) or self._holds_much_else():
                 return False
             shutil.copytree(self.path, spare, symlinks=True, copy_function=os.link)
-            change(LocalFolder(spare))
-            return _exchange(spare, self.path)
+            return change(LocalFolder(spare)) and _exchange(spare, self.path)
         except OSError:
             return False
         finally:

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 import pyarrow as pa
 
-from dscache.export.records import PARTIAL, SHARD_NOTE, Json, Shard
+from dscache.export.records import PARTIAL, SHARD_NOTE, Json, Saved, Shard
 from dscache.files import digest_json
 
 
@@ -36,20 +36,24 @@ class Place(ABC):
 
     @abstractmethod
     def read(self, file: str) -> bytes | None:
-        """None only if there is no such file."""
+        """None only if there is no such file, whatever a listing says."""
 
     @abstractmethod
     def write_json(self, file: str, value: Json) -> None: ...
 
     @abstractmethod
-    def names(self, folder: str) -> list[str]: ...
+    def names(self, folder: str) -> list[str]:
+        """A listing can lag: it may lack a new file, and still have one that was removed."""
 
     @abstractmethod
     def is_file(self, file: str) -> bool: ...
 
     @abstractmethod
     def remove(self, file: str) -> None:
-        """A file or an empty folder. What cannot be removed stays."""
+        """What cannot be removed stays."""
+
+    @abstractmethod
+    def remove_if_empty(self, folder: str) -> None: ...
 
     @abstractmethod
     def new_shard(self, split: str) -> AbstractContextManager[Any]:
@@ -64,8 +68,8 @@ class Place(ABC):
         """Put an added shard where `state.json` will name it."""
 
     @abstractmethod
-    def size_of(self, split: str, filename: str) -> int | None:
-        """Of a shard, added or installed. None if it is missing."""
+    def has_shard(self, split: str, shard: Shard) -> bool:
+        """Whether it is there, added or installed, and has its size if that is known."""
 
     @abstractmethod
     def is_sound(self, split: str, shard: Shard) -> bool: ...
@@ -83,8 +87,11 @@ class Place(ABC):
     def look_again(self) -> None:  # noqa: B027
         """Forget what was seen of the files, which someone else may have changed since."""
 
-    def in_one_step(self, change: Callable[[Place], None]) -> bool:
-        """Make a change of many files so that nobody sees a part of it. False if this place cannot."""
+    def renew_downloads(self, splits: dict[str, Saved]) -> None:  # noqa: B027
+        """After a save, keep `datasets.load_from_disk` from opening an earlier copy of these splits."""
+
+    def in_one_step(self, change: Callable[[Place], bool]) -> bool:
+        """Make a change of many files so that nobody sees a part of it. False if this place or `change` cannot."""
         return False
 
     def read_json(self, file: str) -> Json | None:

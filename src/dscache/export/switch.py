@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import time
 from dataclasses import asdict
 from posixpath import join
 
@@ -14,6 +15,7 @@ from dscache.files import TEMPORARY
 
 _STOCK_CACHE = re.compile(r"cache-[0-9a-f]{16}[\w-]*\.arrow")  # Results of `datasets` for the rows that were here.
 _NOTED_SWITCH = join(PARTIAL, SWITCH)
+_WAITS = (0.1, 0.2, 0.4, 0.8, 1.6)  # Seconds, for a place that shows a new shard only after a moment.
 
 
 def changed_splits(place: Place, splits: dict[str, Saved]) -> list[str]:
@@ -33,7 +35,7 @@ def publish(place: Place, splits: dict[str, Saved]) -> None:
     needs_several_steps = _steps_to_switch(place, splits) > 1
     place.write_sealed(_NOTED_SWITCH, asdict(switch))
     if needs_several_steps:
-        if place.in_one_step(lambda copy: _carry_out(copy, switch)):
+        if place.in_one_step(lambda copy: _carry_out_in_copy(copy, splits, switch)):
             return
         place.remove(SPLITS)  # A mix of two datasets must not load.
     _carry_out(place, switch)
@@ -57,17 +59,22 @@ def _read_files(place: Place, split: str) -> dict[str, Json | None]:
     return {name: place.read_json(join(split, name)) for name in (STATE, INFO)}
 
 
+def _missing_shard(place: Place, splits: dict[str, Saved]) -> str | None:
+    place.look_again()
+    shards = ((split, shard) for split, saved in splits.items() for shard in saved.shards)
+    return next((join(split, shard.filename) for split, shard in shards if not place.has_shard(split, shard)), None)
+
+
 def _refuse_missing_shards(place: Place, splits: dict[str, Saved]) -> None:
     """A remote has no lock, so another save may have tidied them away."""
-    place.look_again()
-    for split, saved in splits.items():
-        for shard in saved.shards:
-            size = place.size_of(split, shard.filename)
-            if size is None or (shard.size and size != shard.size):
-                raise StorageError(
-                    f"{join(str(place), split, shard.filename)} is missing or cut short, so the folder is left as it "
-                    "is. Let any other save to it finish, then save again, without append=True."
-                )
+    waits = iter(_WAITS)
+    while missing := _missing_shard(place, splits):
+        if (seconds := next(waits, None)) is None:
+            raise StorageError(
+                f"{join(str(place), missing)} is missing or cut short, so the folder is left as it is. "
+                "Let any other save to it finish, then save again, without append=True."
+            )
+        time.sleep(seconds)
 
 
 def _replaced(place: Place, splits: dict[str, Saved]) -> dict[str, list[str]]:
@@ -87,21 +94,30 @@ def _steps_to_switch(place: Place, splits: dict[str, Saved]) -> int:
     return len(rewritten) if old == list(splits) else len(rewritten) + 1
 
 
+def _carry_out_in_copy(copy: Place, splits: dict[str, Saved], switch: Switch) -> bool:
+    """False if the copy lacks a shard, as it does if it was made from a listing that lags."""
+    _carry_out(copy, switch)
+    return not _missing_shard(copy, splits)
+
+
 def _carry_out(place: Place, switch: Switch) -> None:
     """`load_from_disk` prefers a `state.json` to a `dataset_dict.json`, so that file switches between the kinds."""
     for split, files in switch.splits.items():
         _install(place, split, files[STATE], files[INFO])
-    if ROOT in switch.splits:
-        place.remove(SPLITS)
-    elif place.read_json(SPLITS) != {"splits": list(switch.splits)}:
+    if ROOT not in switch.splits and place.read_json(SPLITS) != {"splits": list(switch.splits)}:
         place.write_json(SPLITS, {"splits": list(switch.splits)})
+    if ROOT in switch.splits and place.read(SPLITS) is not None:
+        place.remove(SPLITS)
     unfinished = [name for name in place.names(PARTIAL) if not place.is_file(join(PARTIAL, name))]
     for split in dict.fromkeys([ROOT, *switch.splits, *switch.replaced, *unfinished]):
         _tidy(place, split, switch)
     for folder in [*(join(PARTIAL, name) for name in unfinished), PARTIAL]:
-        for name in sorted(place.names(folder), key=lambda name: name == SWITCH):
-            place.remove(join(folder, name))
-        place.remove(folder)
+        for file in {join(folder, name) for name in place.names(folder)} - {_NOTED_SWITCH}:
+            if place.is_file(file):
+                place.remove(file)
+        if folder == PARTIAL:
+            place.remove(_NOTED_SWITCH)
+        place.remove_if_empty(folder)
 
 
 def _install(place: Place, split: str, state: Json, info: Json) -> None:
@@ -116,15 +132,19 @@ def _install(place: Place, split: str, state: Json, info: Json) -> None:
 
 
 def _tidy(place: Place, split: str, switch: Switch) -> None:
-    """Remove what is left of old and unfinished datasets, and nothing else."""
-    if split in switch.replaced and split not in switch.splits:
+    """Remove what is left of old and unfinished datasets, and nothing else.
+
+    The switch itself says which shards are needed, since the place may not show its new `state.json` yet.
+    """
+    is_new, old = split in switch.splits, switch.replaced.get(split)
+    if old is not None and not is_new:
         place.remove(join(split, STATE))
         place.remove(join(split, INFO))
-    needed, old = set(_files_of(place, split) or []), switch.replaced.get(split)
-    for name in place.names(split):
+    needed = set((data_files(switch.splits[split][STATE]) if is_new else _files_of(place, split)) or [])
+    for name in dict.fromkeys([*place.names(split), *filter(ANY_SHARD.fullmatch, old or [])]):
         is_ours = OUR_SHARD.fullmatch(name) or name.endswith(TEMPORARY)
         is_old = old is not None and (name in old or ANY_SHARD.fullmatch(name) or _STOCK_CACHE.fullmatch(name))
         if name not in needed and (is_ours or is_old):
             place.remove(join(split, name))
-    if split != ROOT and not place.names(split):
-        place.remove(split)
+    if split != ROOT and not is_new:
+        place.remove_if_empty(split)

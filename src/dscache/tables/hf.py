@@ -60,6 +60,11 @@ def decode(feature: Feature, value: Any) -> Any:
     return _features.decode_nested_example(feature, value)
 
 
+def download_folder(path: str) -> str:
+    """Where `load_from_disk` puts its copy of a folder of a remote file system."""
+    return str(Dataset._build_local_temp_path(path))
+
+
 def fingerprint_of(dataset: Dataset) -> str:
     return str(dataset._fingerprint)
 
