@@ -53,6 +53,7 @@ def read(root: str, names: list[str], given: Any, account: Account) -> Metadata 
         own_files, found = [], [("", sheets.from_table(given))]
     if not found:
         return None
+    account.remarks += [sheet.remark for _, sheet in found if sheet.remark]
     entries = _entries(found, _Names(root, names))
     columns = _joined([sheet for _, sheet in found], account).drop_columns(FILE_NAME)
     return Metadata(columns, entries, set(own_files))

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import csv
 import io
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
@@ -17,6 +16,7 @@ import pyarrow.parquet
 from datasets import Features
 
 from dscache.errors import BadType, BadValue, StorageError
+from dscache.sources.folder.quoting import Delimited
 from dscache.tables import encode, hf
 
 FILE_NAME = "file_name"
@@ -32,6 +32,7 @@ class Sheet:
     table: pa.Table
     lines: Sequence[int] | None = None  # Where each row starts, in a file of text.
     delimiter: str | None = None  # Set for a CSV file, whose cells are still strings.
+    remark: str = ""  # For the verdict, if the file could be read in another way too.
 
     def place(self, row: int) -> str:
         return f"{self.origin}, row {row}" if self.lines is None else f"{self.origin}, line {self.lines[row]}"
@@ -94,10 +95,10 @@ def _lines(content: bytes, origin: str) -> list[str]:
 
 def _read_delimited(content: bytes, origin: str) -> Sheet:
     lines = _lines(content, origin)
-    start, delimiter = _find_header(lines, origin)
-    (_, headings), *records = _records(lines, start, delimiter, origin)
+    start, delimiter, names_at = _find_header(lines, origin)
+    ((_, _, headings), *rows), remark = Delimited(lines, start, delimiter, names_at, origin).records()
     names = _column_names(headings, f"{origin}, line {start + 1}")
-    records = [(line, cells) for line, cells in records if cells != headings]  # Files that were joined repeat it.
+    records = [(line, cells) for line, _, cells in rows if cells != headings]  # Files that were joined repeat it.
     for line, cells in records:
         if len(cells) > len(names) and "".join(cells[len(names) :]).strip():
             raise BadValue(
@@ -109,37 +110,21 @@ def _read_delimited(content: bytes, origin: str) -> Sheet:
         values = [cells[index] or None if index < len(cells) else None for _, cells in records]
         if headings[index].strip() or any(values):
             columns[name] = pa.array(values, pa.string())
-    return Sheet(origin, pa.table(columns), [line for line, _ in records], delimiter)
+    return Sheet(origin, pa.table(columns), [line for line, _ in records], delimiter, remark)
 
 
-def _find_header(lines: list[str], origin: str) -> tuple[int, str]:
-    """The first line with a cell `file_name`, and the delimiter that makes it one."""
+def _find_header(lines: list[str], origin: str) -> tuple[int, str, int]:
+    """The first line with a cell `file_name`, the delimiter that makes it one, and the number of that cell."""
     for index, line in enumerate(islice(lines, HEADER_WITHIN)):
         for delimiter in DELIMITERS:
-            if any(_is_file_name(cell.strip().strip('"')) for cell in line.split(delimiter)):
-                return index, delimiter
+            for place, cell in enumerate(line.split(delimiter)):
+                if _is_file_name(cell.strip().strip('"')):
+                    return index, delimiter, place
     first = next((line.strip()[:80] for line in lines if line.strip()), "")
     raise BadValue(
         f"{origin} has no column {FILE_NAME}: line 1 is {first!r}. "
         f"Give it a header, and name the column that holds the files' paths {FILE_NAME}."
     )
-
-
-def _records(lines: list[str], start: int, delimiter: str, origin: str) -> Iterator[tuple[int, list[str]]]:
-    """The rows that are not empty, each with the number of its first line."""
-    is_spaced = f"{delimiter} " in lines[start].rstrip()
-    reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
-    line = start + 1
-    try:
-        for cells in reader:
-            if "".join(cells).strip():
-                yield line, cells
-            line = start + reader.line_num + 1
-    except csv.Error as error:
-        raise BadValue(
-            f"{origin}, line {line} cannot be read ({error}). A value that starts with a double quote must end with "
-            "one, and have those inside it doubled. For very long values, use JSONL."
-        ) from None
 
 
 def _read_json_lines(content: bytes, origin: str) -> Sheet:
