@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
-from dscache.assemble import sharing, types
+from dscache.assemble import handed_back, sharing, types
 from dscache.assemble.gather import Gathered, Origin, OutputColumn, Rows, Values
 from dscache.assemble.layout import ColumnWriter, Stored
 from dscache.assemble.outputs import Outputs, Window
@@ -65,7 +65,10 @@ class Assembler:
         early = outputs.first_batch() if options.batched else options.writer_batch_size
         for name in [name for name in options.features or variants if name not in self._columns]:
             values = self._values(name, outputs, variants.get(name, [None] * len(outputs.shapes)), early)
-            self._produce(name, values, outputs, self._candidates(name, values, early, from_table="table" in modes))
+            candidates = self._candidates(name, values, early, from_table="table" in modes)
+            if self._view and not options.features:
+                candidates = handed_back.with_input_features(candidates, name, values, self._view, outputs.chunks)
+            self._produce(name, values, outputs, candidates)
         return self._split(list(options.features or variants))
 
     def filtered(self, outputs: Outputs) -> SplitLayout:

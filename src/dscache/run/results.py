@@ -8,7 +8,7 @@ from itertools import chain
 
 from datasets import Dataset
 
-from dscache.assemble import assemble, load
+from dscache.assemble import assemble, handed_back, load
 from dscache.files import digest_json
 from dscache.observe.reads import IN_DOUBT
 from dscache.plan import Plan, remember_plan
@@ -42,7 +42,9 @@ def stored_result(context: Context) -> Result | None:
     if version.state() or not results.has(version, name):
         return None
     context.lease(version)
-    return results.recall(version, name, context.step.source.media_files.holds)
+    result = results.recall(version, name, context.step.source.media_files.holds)
+    views = getattr(context.step.source, "views", ())
+    return None if result and handed_back.may_lack_features(result.layout, views) else result
 
 
 def recall(context: Context) -> list[Dataset] | None:

@@ -11,7 +11,7 @@ import numpy as np
 from datasets import LargeList, List, Value
 
 from dscache.errors import BadType
-from dscache.tables import arrays, hf, images
+from dscache.tables import arrays, decoders, hf, images
 from dscache.tables.weights import weight_of
 
 MOST_ROWS = 4096
@@ -56,7 +56,9 @@ def _own(value: Any) -> Any:
         return images.EncodedImage(images.encode(value))
     if hasattr(value, "detach") and hasattr(value, "clone"):
         return value.detach().clone()
-    return value.copy() if isinstance(value, np.ndarray | bytearray) else value
+    if isinstance(value, np.ndarray | bytearray):
+        return value.copy()
+    return decoders.encode(value) if decoders.is_decoder(value) and decoders.can_be_stored(value) else value
 
 
 def conformed(value: Any, feature: hf.Feature) -> Any:

@@ -15,7 +15,7 @@ import pyarrow as pa
 from datasets import ClassLabel, Image, LargeList, List, Value
 
 from dscache.errors import BadValue
-from dscache.tables import arrays, hf, media
+from dscache.tables import arrays, decoders, hf, media
 from dscache.tables.converted import Converted
 
 NoneType = type(None)
@@ -48,7 +48,10 @@ class Inference:
         self.mixed = False  # `use_json` made a difference.
 
     def build(self, values: Values, depth: int = 0) -> Encoded:
-        """`depth` is below 2 only where `datasets` recognises images: at the top, and in one list."""
+        """`depth` is below 2 only where `datasets` recognises images: at the top, and in one list.
+
+        Deeper down they are plain dicts, as in `datasets`, unless one is only a path, which a save has to embed.
+        """
         if isinstance(values, np.ndarray):
             return self._from_array(values) if is_numeric(values) else self.build(_items(values), depth)
         if isinstance(values, Converted):
@@ -67,8 +70,13 @@ class Inference:
         if kinds == {dict}:
             return self._from_dicts(values, nulls)
         present = [value for value in values if value is not None]
-        if depth < 2 and all(map(media.is_image, present)):
-            return Encoded(pa.array([media.encode(value, Image()) for value in values], media.STORAGE), Image())
+        if all(map(media.is_image, present)):
+            stored = [media.encode(value, Image()) for value in values]
+            if depth < 2 or any(value and value["bytes"] is None for value in stored):
+                return Encoded(pa.array(stored, media.STORAGE), Image())
+            return self.build(stored, depth)
+        if any(map(decoders.is_decoder_type, kinds)):
+            return self._from_decoders(values)
         if kinds == {np.ndarray} and all(map(is_numeric, present)) and len(set(map(kind_of, present))) == 1:
             return self._from_arrays(present, nulls)
         simpler = [simplified(value) for value in values]
@@ -111,6 +119,19 @@ class Inference:
             np.zeros(len(values), bool) if nulls is None else nulls,
         )
         return Encoded(array, {name: field.feature for name, field in fields.items()})
+
+    def _from_decoders(self, values: list[Any]) -> Encoded:
+        """Audio or video. Beside decoders there may be dicts, with samples or with `bytes` and a `path`."""
+        others = [value for value in values if value is not None and not decoders.is_decoder(value)]
+        if others and (self.strict or not all(isinstance(value, Mapping) for value in others)):
+            raise Mixed(f"it mixes decoders and {type(others[0]).__name__}")
+        values = [decoders.encode(value) if decoders.is_decoder(value) else value for value in values]
+        feature, *features = (value.feature for value in values if isinstance(value, decoders.EncodedDecoder))
+        for other in features:
+            if (both := media.joined(feature, other)) is None:
+                raise Mixed(f"it mixes {feature} and {other}")
+            feature = both
+        return Encoded(pa.array([media.encode(value, feature) for value in values], media.STORAGE), feature)
 
     def _from_others(self, values: list[Any], present: list[Any], depth: int) -> Encoded:
         if not self.strict and any(map(_is_nan, present)) and any(isinstance(v, _NO_NUMBERS) for v in present):
@@ -221,7 +242,7 @@ def kind_of(value: Any) -> object:
     if isinstance(value, list | tuple):
         kinds = set(map(type, value))
         return list, frozenset(kinds if kinds <= _SCALARS.keys() else map(kind_of, value))
-    if isinstance(value, Mapping):
+    if isinstance(value, Mapping) and not decoders.is_decoder(value):
         return dict, frozenset((name, kind_of(item)) for name, item in value.items())
     if hasattr(value, "dtype") and hasattr(value, "ndim"):
         return str(value.dtype), value.ndim

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from datasets import Audio, Image, LargeList, List, Video
+from datasets import Audio, Image, LargeList, List, Value, Video
 
-from dscache.tables import arrays, audio, hf, images
+from dscache.tables import arrays, audio, decoders, hf, images
 from dscache.tables.images import is_image as is_image
 
 STORAGE = pa.struct({"bytes": pa.binary(), "path": pa.string()})
@@ -18,6 +19,29 @@ STORAGE = pa.struct({"bytes": pa.binary(), "path": pa.string()})
 
 def is_media(feature: hf.Feature) -> bool:
     return hasattr(feature, "embed_storage") or isinstance(feature, Video)  # It has none in datasets 4.0.
+
+
+def is_stored_form(feature: hf.Feature) -> bool:
+    """Whether it is what `{"bytes", "path"}` values are inferred as."""
+    if not isinstance(feature, dict) or feature.keys() != {"bytes", "path"}:
+        return False
+    return feature["bytes"] in (Value("binary"), Value("null")) and feature["path"] in (Value("string"), Value("null"))
+
+
+def joined(one: hf.Feature, other: hf.Feature) -> hf.Feature | None:
+    """The feature for the media of both, if there is one. Audio that names no rate or channels takes the other's."""
+    if is_media(one) and (one == other or is_stored_form(other)):
+        return one
+    if is_media(other) and is_stored_form(one):
+        return other
+    if isinstance(one, Audio) and isinstance(other, Audio):
+        names = [name for name in ("sampling_rate", "num_channels") if hasattr(one, name)]
+        first, second = (
+            replace(own, **{name: getattr(own, name) or getattr(others, name) for name in names})
+            for own, others in ((one, other), (other, one))
+        )
+        return first if first == second else None
+    return None
 
 
 def holds(feature: hf.Feature, test: Callable[[hf.Feature], bool] = is_media) -> bool:
@@ -36,6 +60,8 @@ def encode(value: Any, feature: hf.Feature) -> dict[str, Any] | None:
         return {"bytes": value, "path": None}
     if is_image(value):
         return images.encode(value)
+    if decoders.is_decoder(value):
+        return dict(decoders.encode(value))
     if isinstance(feature, Audio) and audio.has_samples(value):
         return {"bytes": audio.wav(value), "path": None}
     if isinstance(value, Mapping) and (value.get("bytes") is not None or value.get("path") is not None):

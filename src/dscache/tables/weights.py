@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from dscache.tables import arrays, media
+from dscache.tables import arrays, decoders, media
 from dscache.tables.encode import NoneType, Values, is_numeric
 
 NUMBER_BYTES = 8
@@ -56,4 +56,6 @@ def weight_of(value: Any) -> int:
         return sum(map(weight_of, value.values()))
     if media.is_image(value):
         return int(value.width * value.height * len(value.getbands()))
-    return int(getattr(value, "nbytes", NUMBER_BYTES))
+    if hasattr(value, "nbytes"):
+        return int(value.nbytes)
+    return decoders.size_of(value) if decoders.is_decoder(value) else NUMBER_BYTES

@@ -35,7 +35,7 @@ def widen(one: hf.Feature, other: hf.Feature, *, use_json: bool, join_keys: bool
         return one if one == other and inner == one.feature else List(inner)
     elif one == other:
         return one
-    elif (common := _common_value(_as_value(one), _as_value(other))) is not None:
+    elif (common := media.joined(one, other) or _common_value(_as_value(one), _as_value(other))) is not None:
         return common
     elif hasattr(one, "shape") or hasattr(other, "shape"):
         return widen(_as_value(one), _as_value(other), use_json=use_json)

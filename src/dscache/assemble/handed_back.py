@@ -1,0 +1,123 @@
+"""Giving media that a function returned under a new name the feature of the input column that they came from.
+
+Undecoded media are plain `{"bytes", "path"}` values, and a decoder does not tell all the settings of its feature.
+So the first such value of a column is looked up among the media that the calls read.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from datasets import Audio, Image, LargeList, List, Video
+
+from dscache.assemble.gather import Values
+from dscache.plan.signatures import signatures_in
+from dscache.store.chunks import Chunk
+from dscache.store.results import Layout
+from dscache.tables import arrays, hf, media, widen
+from dscache.tables.view import DatasetView
+
+_ANY_MEDIA = Image(decode=False)
+_NO_BYTES = f'"bytes": {hf.dump_feature(widen.NULL)}'  # In the text of a feature, where such values are only paths.
+
+
+def with_input_features(
+    candidates: Iterable[hf.Feature], name: str, values: Values, view: DatasetView, chunks: list[Chunk]
+) -> Iterator[hf.Feature]:
+    """The candidates for a column, each after its form with the input's features if it holds the input's media."""
+    for feature in candidates:
+        if feature != view.features.get(name) and any(map(_may_be_handed_back, _leaves(feature))):
+            read = {column for signature in signatures_in(chunks).values() for column in signature.read}
+            columns = [column for column, own in view.features.items() if column in read and media.holds(own)]
+            if columns and (retyped := _retyped(feature, values, view, columns)) != feature:
+                yield retyped
+        yield feature
+
+
+def may_lack_features(layout: Layout, views: Iterable[DatasetView]) -> bool:
+    """Whether a stored result has a new column of bare paths, which may be media that were not recognised."""
+    texts = (text for split in layout.splits if split for name, text in split.features.items() if split.columns[name])
+    return any(_NO_BYTES in text for text in texts) and any(media.holds(view.features) for view in views)
+
+
+def _may_be_handed_back(leaf: hf.Feature) -> bool:
+    return isinstance(leaf, Audio | Video) or media.is_stored_form(leaf)
+
+
+def _leaves(feature: hf.Feature) -> list[hf.Feature]:
+    """The media in a feature, typed or not, in the order of `media.find`."""
+    if media.is_media(feature) or media.is_stored_form(feature):
+        return [feature]
+    if isinstance(feature, dict):
+        return [leaf for child in feature.values() for leaf in _leaves(child)]
+    return _leaves(feature.feature) if isinstance(feature, List | LargeList) else []
+
+
+def _replaced(feature: hf.Feature, replace: Callable[[hf.Feature], hf.Feature]) -> hf.Feature:
+    if media.is_media(feature) or media.is_stored_form(feature):
+        return replace(feature)
+    if isinstance(feature, dict):
+        return {name: _replaced(child, replace) for name, child in feature.items()}
+    if isinstance(feature, List):
+        return List(_replaced(feature.feature, replace), length=feature.length)
+    return LargeList(_replaced(feature.feature, replace)) if isinstance(feature, LargeList) else feature
+
+
+def _retyped(feature: hf.Feature, values: Values, view: DatasetView, columns: list[str]) -> hf.Feature:
+    try:
+        samples = iter(_first_values(values, _replaced(feature, lambda _: _ANY_MEDIA)))
+    except widen.Misfit:
+        return feature
+
+    def choose(leaf: hf.Feature) -> hf.Feature:
+        if (sample := next(samples)) is None or not _may_be_handed_back(leaf):
+            return leaf
+        found = [own for column in columns for own in _features_holding(sample, view, column)]
+        if media.is_stored_form(leaf):
+            return min(found, key=lambda own: getattr(own, "decode", True), default=leaf)
+        found = [own for own in found if type(own) is type(leaf) and own.decode]
+        return found[0] if found and all(own == found[0] for own in found) and _suits(found[0], leaf) else leaf
+
+    return _replaced(feature, choose)
+
+
+def _suits(own: hf.Feature, inferred: hf.Feature) -> bool:
+    return getattr(inferred, "sampling_rate", None) in (None, getattr(own, "sampling_rate", None))
+
+
+def _first_values(values: Values, feature: hf.Feature) -> list[pa.StructScalar | None]:
+    """For each leaf of media, the first value that is not null."""
+    found: list[pa.StructScalar | None] = [None] * len(_leaves(feature))
+    for piece in values.pieces():
+        gathered = piece.gather()
+        for cut in arrays.cuts(gathered.sizes()):
+            array = gathered.take(cut, feature, forced=False)
+            for number, (_, storage, _) in enumerate(media.find(array, feature, np.arange(len(array)))):
+                if found[number] is None and storage.null_count < len(storage):
+                    found[number] = storage[int(np.argmin(arrays.null_mask(storage)))]
+            if all(value is not None for value in found):
+                return found
+    return found
+
+
+def _features_holding(value: pa.StructScalar, view: DatasetView, name: str) -> Iterator[hf.Feature]:
+    """The features of those media in an input column that have this value."""
+    feature = view.features[name]
+    for number, leaf in enumerate(filter(media.is_media, _leaves(feature))):
+        count = partial(_count, value, feature, number)
+        starts = range(0, view.rows, arrays.BLOCK_ROWS)
+        windows = (np.arange(start, min(start + arrays.BLOCK_ROWS, view.rows)) for start in starts)
+        if any(view.column(name).measure(view.underlying(rows), count).any() for rows in windows):
+            yield leaf
+
+
+def _count(value: pa.StructScalar, feature: hf.Feature, leaf: int, array: pa.Array) -> np.ndarray:
+    """How often each row has this value in one leaf. Bytes identify it, and without them its path does."""
+    _, storage, rows = list(media.find(array, feature, np.arange(len(array))))[leaf]
+    field = "bytes" if value["bytes"].is_valid else "path"
+    is_same = pc.equal(pc.struct_field(storage, field), value[field]).fill_null(False)
+    return np.bincount(rows[is_same.to_numpy(zero_copy_only=False)], minlength=len(array))
