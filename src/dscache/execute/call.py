@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import gc
 import inspect
-import random
 import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -18,6 +17,7 @@ import numpy as np
 from dscache.execute import early
 from dscache.execute.chunker import Chunker
 from dscache.execute.inputs import BY_COLUMN, Inputs, is_about_placeholder
+from dscache.execute.retries import Tries
 from dscache.execute.rows import Tracked, filled, plain_rows, subscripts_of, tracked_rows
 from dscache.observe.hooks import observe
 from dscache.observe.reads import Read
@@ -28,7 +28,6 @@ from dscache.tables import arrays
 LOOP_SECONDS = 0.02  # Outputs take time to make, so this also bounds the bytes that wait as Python objects.
 LIGHTENED_LOOP_SECONDS = 0.06  # Where `early` leaves few of those.
 QUICK_SECONDS = 0.25  # A loop that ends within this leaves too little garbage to be worth collecting.
-_jitter = random.Random()
 
 Call = Callable[[Any], Any]
 
@@ -78,24 +77,27 @@ def bind(step: MapStep, inputs: Inputs, rank: int | None) -> Call:
     return call
 
 
-def retries(row: Tracked, count: int) -> Iterator[float]:
-    """The pause before each further try. Asking for one undoes what the failed try did to its row."""
-    for attempt in range(count):
-        row.edits = None
-        row.inputs.release([row.call])
-        yield float(min(0.1 * 2**attempt, 30) * _jitter.uniform(0.75, 1.25))
+def reset(row: Tracked) -> None:
+    """Undo what a failed try did to its row."""
+    row.edits = None
+    row.inputs.release([row.call])
 
 
-def _retrying(call: Call, count: int, wait: Callable[[float], None]) -> Call:
+def _retrying(call: Call, count: int, chunker: Chunker) -> Call:
     def patient(row: Tracked) -> Any:
-        pauses = retries(row, count)
+        tries = Tries(count, chunker.pause)
         while True:
+            while seconds := tries.wait_left():
+                chunker.sleep(seconds)
             try:
-                return call(row)
-            except Exception:
-                if (pause := next(pauses, None)) is None:
+                output = call(row)
+            except Exception as error:
+                if not tries.go_on_after(error):
                     raise
-            wait(pause)
+                reset(row)
+            else:
+                tries.succeeded()
+                return output
 
     return patient
 
@@ -114,7 +116,7 @@ class Loop:
             inputs, start = Inputs(block, for_filter=self._step.is_filter), 0
             call = bind(self._step, inputs, self._rank)
             if count := self._step.options.retries:
-                call = _retrying(call, count, self._chunker.pause)
+                call = _retrying(call, count, self._chunker)
             rows = self._rows(inputs, call, start)
             while start < len(block):
                 with _rare_collections() if self._is_quick else nullcontext():

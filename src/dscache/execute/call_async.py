@@ -12,10 +12,11 @@ from concurrent.futures import Future
 from functools import cache
 from typing import Any
 
-from dscache.execute.call import LOOP_SECONDS, Call, Encode, Finished, bind, retries
+from dscache.execute.call import LOOP_SECONDS, Call, Encode, Finished, bind, reset
 from dscache.execute.chunker import Chunker
 from dscache.execute.inputs import Inputs
 from dscache.execute.interrupts import WAITING, Terminated
+from dscache.execute.retries import PausedTooLong, Tries
 from dscache.execute.rows import Tracked, tracked_rows
 from dscache.keys import ThreadSettings
 from dscache.observe.hooks import observe
@@ -24,6 +25,7 @@ from dscache.step import MapStep
 
 GRACE_SECONDS = 5.0  # After an error or SIGTERM, calls in flight get at least this long to finish and be kept.
 DRAIN_SECONDS = 8.0  # A stuck call holds up the others for no longer than this.
+WAKE_SECONDS = 0.1  # How often a waiting call looks whether the step has stopped.
 
 
 @cache
@@ -119,18 +121,23 @@ class Flight:
         self._landed.put(finished)
 
     async def _patiently(self, call: Call, row: Tracked) -> Any:
-        pauses = retries(row, self._step.options.retries)
+        if not self._step.options.retries:
+            return await call(row)
+        tries = Tries(self._step.options.retries, self._chunker.pause)
         while True:
+            while not self._stopping and (seconds := tries.wait_left()):
+                await asyncio.sleep(min(seconds, WAKE_SECONDS))
+            if self._stopping:
+                raise asyncio.CancelledError  # It has tries left, so it is no failure of the row.
             try:
-                return await call(row)
-            except Exception:
-                if (pause := next(pauses, None)) is None:
+                output = await call(row)
+            except Exception as error:
+                if not tries.go_on_after(error):
                     raise
-                until = time.perf_counter() + pause
-                while not self._stopping and time.perf_counter() < until:
-                    await asyncio.sleep(LOOP_SECONDS)
-                if self._stopping:
-                    raise asyncio.CancelledError from None  # It has tries left, so it is no failure of the row.
+                reset(row)
+            else:
+                tries.succeeded()
+                return output
 
     def _collect(self) -> None:
         """Encode the calls that finish within a few milliseconds. The first fatal error is held back."""
@@ -154,7 +161,8 @@ class Flight:
             pass
 
     def _is_fatal(self, error: BaseException) -> bool:
-        return self._step.options.on_error == "raise" or not isinstance(error, Exception)
+        can_be_skipped = isinstance(error, Exception) and not isinstance(error, PausedTooLong)
+        return self._step.options.on_error == "raise" or not can_be_skipped
 
     def _land(self, seconds: float) -> None:
         """Stop for good, and keep the calls that finish within this time."""

@@ -44,7 +44,7 @@ def performing(
     wanted: Callable[[], bool] = lambda: True,
 ) -> Iterator[Perform]:
     """Gives a function that runs calls. Whatever has finished is committed on the way out."""
-    step, chunker = job.step, Chunker(job.writer, credit, watch, receive)
+    step, chunker = job.step, Chunker(job.writer, credit, watch, job.pause, receive)
     arguments = step.source.shared if isinstance(step, GeneratorStep) else step.options.fn_kwargs
     with (
         scope.in_step(),

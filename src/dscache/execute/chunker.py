@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from dscache.execute.interrupts import Interrupts
 from dscache.execute.job import Receipt
+from dscache.execute.retries import Pause
 from dscache.execute.state import SHARE, Watch
 from dscache.muting import unobserved
 from dscache.observe.credit import ReadCredit
@@ -32,8 +33,10 @@ TIMER_SECONDS = 1.0
 class Chunker:
     """A chunk is committed only after a check for state, since a later run trusts it without having seen the calls."""
 
-    def __init__(self, writer: Writer, credit: ReadCredit, watch: Watch, receive: Callable[[Receipt], None]) -> None:
-        self.credit, self.watch, self.interrupts = credit, watch, Interrupts()
+    def __init__(
+        self, writer: Writer, credit: ReadCredit, watch: Watch, pause: Pause, receive: Callable[[Receipt], None]
+    ) -> None:
+        self.credit, self.watch, self.pause, self.interrupts = credit, watch, pause, Interrupts()
         self._writer, self._receive, self._receipt = writer, receive, Receipt()
         self._contents: list[Content] = []
         self._variants: set[str] = set()
@@ -107,12 +110,11 @@ class Chunker:
         self._receipt.notes.append(text)
         self._report()
 
-    def pause(self, seconds: float) -> None:
-        """Wait inside a call, before its next try. If the step has stopped meanwhile, the receiver raises."""
-        until = time.perf_counter() + seconds
-        while self._wanted() and (left := until - time.perf_counter()) > 0:
-            time.sleep(min(left, TIMER_SECONDS))
-        if not self._wanted():
+    def sleep(self, seconds: float) -> None:
+        """Wait inside a call, for a second at most. If the step has stopped meanwhile, the receiver raises."""
+        with unobserved():
+            self._receive(Receipt())
+            time.sleep(min(seconds, TIMER_SECONDS))
             self._receive(Receipt())
 
     def own_reads(self, reads: Sequence[Sequence[Read]]) -> pa.Array:

@@ -17,6 +17,7 @@ from dscache.execute.chunker import Chunker
 from dscache.execute.crediting import Crediting, Reads, file_named, media_reads
 from dscache.execute.inputs import Inputs
 from dscache.execute.outputs import Group, grouped
+from dscache.execute.retries import PausedTooLong
 from dscache.plan.signatures import digest_block, stays_audio
 from dscache.sources.block import Block
 from dscache.step import MapStep
@@ -68,7 +69,7 @@ class Encoder:
 
     def _set_aside(self, encoding: _Encoding, call: int, error: BaseException) -> None:
         inputs, block = encoding.finished.inputs, encoding.finished.inputs.block
-        if not isinstance(error, Exception):
+        if not isinstance(error, Exception) or isinstance(error, PausedTooLong):
             raise error
         path = file_named(block, call, inputs.read_by(call), error) if block.lengths[call] == 1 else None
         if self._options.on_error == "raise":

@@ -84,6 +84,7 @@ class Execution:
 
     def _receive(self, receipt: Receipt) -> None:
         self.total.add(receipt)
+        receipt.notes += self._job.pause.news()
         if receipt.chunks:
             self.total.chunks = self._job.writer.tidy(self.total.chunks)
         self._listener.received(receipt)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from dscache.execute.retries import Pause
 from dscache.failures import FailureLimit
 from dscache.keys import Recipe, ThreadSettings
 from dscache.report import Failure
@@ -19,6 +20,7 @@ class Job:
     writer: Writer
     limit: FailureLimit | None = None  # A worker's task ends early if it passes this by itself.
     settings: ThreadSettings = field(default_factory=ThreadSettings.here)
+    pause: Pause = field(default_factory=Pause)
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """Running calls on other processes, threads or machines."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 
 from dscache.execute.job import Job, Receipt
 from dscache.execute.workers.borrowed import Threads
@@ -13,5 +14,11 @@ from dscache.keys import Capture
 __all__ = ["Runner", "Threads", "calls_together", "schedule", "start"]
 
 
-def start(job: Job, capture: Capture, calls: int, receive: Callable[[Receipt], None]) -> Pool:
-    return LocalPool(job, capture, calls) if job.step.options.executor is None else Cluster(job, receive)
+@contextmanager
+def start(job: Job, capture: Capture, calls: int, receive: Callable[[Receipt], None]) -> Iterator[Pool]:
+    options = job.step.options
+    with (
+        job.pause.shared() if options.retries else nullcontext(),
+        LocalPool(job, capture, calls) if options.executor is None else Cluster(job, receive) as pool,
+    ):
+        yield pool
