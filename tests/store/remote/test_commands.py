@@ -7,6 +7,7 @@ from machines import flipped
 from support import bytes_in, calls, numbers
 
 import dscache
+from dscache.store.remote.objects import Remote
 
 
 def other(row):
@@ -99,3 +100,12 @@ def test_the_magic_sets_shows_and_switches_off_the_remote(kernel):
     shown = [kernel.run(f"%dscache {line}").text.strip() for line in lines]
     assert shown[0] == shown[3] == "There is no remote. `%dscache remote URL` sets one."
     assert (shown[1].endswith("my drive."), shown[2]) == (True, "The remote is memory://a, read-only.")
+
+
+def test_a_chunk_that_a_listing_lacks_for_a_while_is_neither_flagged_nor_removed(filled, remote, monkeypatch):
+    filled.command("push")
+    before, sizes = sorted(remote.rglob("*")), Remote.sizes
+    monkeypatch.setattr(Remote, "sizes", lambda *args: {it: n for it, n in sizes(*args).items() if ".arrow" not in it})
+    filled.command("verify", "--remote")
+    filled.command("gc", "--remote", "--yes")
+    assert sorted(remote.rglob("*")) == before

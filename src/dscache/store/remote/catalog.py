@@ -94,6 +94,7 @@ def debris(there: RemoteVersion) -> list[str]:
     """The objects of damaged and replaced chunks, and what uploads of long ago left unfinished."""
     sound = _sound(there)
     kept = {chunk.stem for chunk in sound} - _replaced(there, sound)
+    kept |= {stem for stem in there.named_stems if _is_unlisted(there, stem)}
     # A chunk without a manifest may be on its way up.
     begun = [stem for stem in there.named_stems if chunk_names(stem)[0] not in there.sizes]
     recent = [*_temporary(there), *(name for stem in begun for name in chunk_names(stem) if name in there.sizes)]
@@ -102,6 +103,15 @@ def debris(there: RemoteVersion) -> list[str]:
         *(name for stem in {*there.named_stems} - kept - {*begun} for name in chunk_names(stem) if name in there.sizes),
         *(name for name, age in zip(recent, ages) if age > STALE_SECONDS),
     ]
+
+
+def _is_unlisted(there: RemoteVersion, stem: str) -> bool:
+    """Whether a chunk is there although the listing lacks it, as it may for a while after a write."""
+    manifest, name, _ = chunk_names(stem)
+    if name in there.sizes or manifest not in there.sizes:
+        return False
+    with tempfile.TemporaryDirectory(prefix="dscache-") as folder:
+        return there.remote.download(there.at(name), Path(folder, "chunk"))
 
 
 def damage(there: RemoteVersion) -> list[tuple[str, str]]:
@@ -119,7 +129,7 @@ def _problem(there: RemoteVersion, name: str) -> str | None:
         if there.remote.read_sealed(there.at(name), there.sizes[name]) is None:
             return "does not match its seal"
         is_alone = name.startswith("chunks/") and chunk_names(Path(name).stem)[1] not in there.sizes
-        return "has lost its chunk" if is_alone else None
+        return "has lost its chunk" if is_alone and not _is_unlisted(there, Path(name).stem) else None
     if name.endswith(".arrow"):
         with tempfile.TemporaryDirectory(prefix="dscache-") as folder:
             copy = Path(folder, "chunk")
