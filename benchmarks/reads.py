@@ -8,7 +8,8 @@ from pathlib import Path
 from common import scratch, timed
 from datasets import Dataset
 
-from dscache import cached_map, contents
+from dscache import cached_map
+from dscache.fs import contents
 from dscache.observe.hooks import watching
 
 

@@ -15,9 +15,9 @@ import datasets
 from common import corpus, scratch, timed
 
 import dscache
-from dscache import contents
 from dscache.cli import main as command
-from dscache.files import scratch_folder
+from dscache.fs import contents
+from dscache.fs.files import scratch_folder
 
 SLOW_ROWS, ROW_SECONDS = 12_000, 0.001
 LARGE_ROWS, ROW_BYTES = 10_000, 100_000

@@ -26,7 +26,7 @@ from common import Peak, corpus, light, on_disk, scratch, timed
 from datasets import Dataset, concatenate_datasets
 
 from dscache import cached_filter, cached_map, history
-from dscache.contents import checksum
+from dscache.fs.contents import checksum
 
 MILLION = 10**6
 MIB = 1 << 20

@@ -11,7 +11,7 @@ from support import called, switched
 
 from dscache import cached_map, explain
 from dscache.cli import main
-from dscache.files import scratch_folder
+from dscache.fs.files import scratch_folder
 
 
 def sample(row):

@@ -29,9 +29,10 @@ from datasets import disable_progress_bars, load_from_disk
 from stress_jobs import KINDS, PART, WORKERS, Job, labelled
 
 import dscache
-from dscache import cli, contents, muting, progress, scope
+from dscache import cli, muting, progress, scope
 from dscache.execute import chunker
 from dscache.execute.interrupts import signal_main_thread
+from dscache.fs import contents
 
 EVENTS = ("right", "interrupts", "terminations", "kills", "clean-ups", "files harmed", "refused")
 FAULTS = ("wrong", "lost", "hung", "failed", "left behind")

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from dscache import keys as _keys  # noqa: F401  (It remembers the text of modules from here on.)
 from dscache.code import modules as _modules
+from dscache.display.report import Report
 from dscache.errors import CacheMiss, DscacheError, UnhashableError
 from dscache.notebook import shell as _shell
-from dscache.report import Report
 
 if TYPE_CHECKING:
     from dscache.api.diff import diff

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from importlib.metadata import version
 
 from dscache.commands.parser import add_commands, answer
+from dscache.display.report import printable
 from dscache.errors import DscacheError
-from dscache.report import printable
 
 
 def main(argv: Sequence[str] | None = None) -> int:

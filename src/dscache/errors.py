@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Iterable
 
-from dscache.report import printable
+from dscache.display.report import printable
 
 
 class DscacheError(Exception):

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 
+from dscache.display.report import Failure, plural
 from dscache.errors import BadValue, DscacheError
-from dscache.report import Failure, plural
 
 EARLY_FAILURES = 3  # This many, with nothing finished before them, are worth a warning.
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
-from dscache.report import Report, duration, one_line, printable, size
+from dscache.display.report import Report, duration, one_line, printable, size
 
 if TYPE_CHECKING:
     from dscache.keys import Recipe

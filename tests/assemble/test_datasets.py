@@ -9,8 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import called, calls, numbers, on_disk, tiny_windows
 
-from dscache import cached_filter, cached_map, contents
+from dscache import cached_filter, cached_map
 from dscache.assemble import sharing
+from dscache.fs import contents
 from dscache.tables import hf
 
 

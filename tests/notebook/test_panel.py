@@ -7,10 +7,10 @@ from support import bytes_in, called, calls, numbers, wait_for
 import dscache
 from dscache import progress
 from dscache.cli import main
+from dscache.display.report import size
 from dscache.notebook import panel as panel_module
 from dscache.notebook.panel import pacing
 from dscache.notebook.panel import rows as rows_part
-from dscache.report import size
 
 MARKUP = "<img src=x onerror=alert(1)>"
 

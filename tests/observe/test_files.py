@@ -11,10 +11,11 @@ import datasets
 import pytest
 from support import last, numbers, picture
 
-from dscache import cached_map, contents, from_generator
+from dscache import cached_map, from_generator
+from dscache.fs import contents
 from dscache.observe.hooks import observe
 from dscache.observe.reads import IN_DOUBT, Read, holds, read_file
-from dscache.sources import generator
+from dscache.step.sources import generator
 
 
 def point(link, target):

@@ -9,7 +9,7 @@ import pytest
 from support import numbers, start
 
 from dscache import cached_map
-from dscache.files import read_json, write_json
+from dscache.fs.files import read_json, write_json
 from dscache.store import leases
 from dscache.store.cache import Cache
 

@@ -8,12 +8,13 @@ from typing import Any
 
 from datasets import Dataset, DatasetDict
 
-from dscache import contents, scope
 from dscache import options as opts
+from dscache import scope
 from dscache.errors import BadType, BadValue, StorageError, suggest
+from dscache.folder.load import Request, load
+from dscache.fs import contents
 from dscache.progress import Progress, Run
 from dscache.run.ends import with_ends
-from dscache.sources.folder.load import Request, load
 from dscache.store import listings
 from dscache.store.cache import Cache
 

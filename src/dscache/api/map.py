@@ -12,11 +12,11 @@ from datasets import Dataset, DatasetDict
 from dscache import options as opts
 from dscache import run, scope
 from dscache.diffs import Preview
+from dscache.display.report import Report
 from dscache.errors import BadType, BadValue, suggest
-from dscache.files import scratch_folder
-from dscache.report import Report
-from dscache.sources.dataset import DatasetSource
+from dscache.fs.files import scratch_folder
 from dscache.step import MapStep
+from dscache.step.sources.dataset import DatasetSource
 from dscache.tables.view import DatasetView
 
 Data = TypeVar("Data", Dataset, DatasetDict)

@@ -16,18 +16,18 @@ from datasets import Dataset
 from dscache import options as opts
 from dscache import scope
 from dscache.errors import BadType, BadValue, suggest
-from dscache.export.existing import is_split_name
-from dscache.export.feeds import Feed
-from dscache.export.flow import Save
-from dscache.export.local import LocalFolder
-from dscache.export.own_input import mend_sources
-from dscache.export.places import Place
-from dscache.export.records import ROOT
-from dscache.export.remote import RemoteFolder
-from dscache.export.split import Settings
 from dscache.failures import check_max_failures
 from dscache.progress import Progress, Run
 from dscache.run.ends import with_ends
+from dscache.save.existing import is_split_name
+from dscache.save.feeds import Feed
+from dscache.save.flow import Save
+from dscache.save.local import LocalFolder
+from dscache.save.own_input import mend_sources
+from dscache.save.places import Place
+from dscache.save.records import ROOT
+from dscache.save.remote import RemoteFolder
+from dscache.save.split import Settings
 from dscache.store.cache import Cache
 from dscache.units import parse_size
 

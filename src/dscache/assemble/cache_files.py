@@ -10,8 +10,8 @@ from functools import cache, cached_property
 import pyarrow as pa
 from datasets.table import MemoryMappedTable, TableBlock
 
-from dscache.files import is_writable
-from dscache.step import MapStep, Step
+from dscache.fs.files import is_writable
+from dscache.step import Step
 from dscache.store import results
 from dscache.store.cache import Version
 from dscache.tables import hf
@@ -32,13 +32,12 @@ class CacheFiles:
         cls, step: Step, view: DatasetView | None, own: Collection[str], version: Version | None, fingerprint: str
     ) -> CacheFiles:
         """A map lists its own files. A filter lists its input's too, as stock's does."""
-        is_filter = isinstance(step, MapStep) and step.is_filter
         of_input = {file["filename"] for file in view.dataset.cache_files} if view else set()
-        if (view and not of_input) or (step.options.keep_in_memory and not is_filter):
+        if (view and not of_input) or (step.options.keep_in_memory and not step.is_filter):
             return cls(None, version, fingerprint)
         paths = set(own).difference(hf.files_of(view.dataset) if view else ())
         can_write = cache(is_writable)  # Stock steps write beside the first file.
-        listed = {path for path in (paths | of_input if is_filter else paths) if can_write(os.path.dirname(path))}
+        listed = {path for path in (paths | of_input if step.is_filter else paths) if can_write(os.path.dirname(path))}
         return cls(listed, version, fingerprint)
 
     def mask(self, block: MemoryMappedTable) -> TableBlock:

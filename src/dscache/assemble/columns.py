@@ -15,7 +15,7 @@ from dscache.assemble.outputs import Outputs, Window
 from dscache.errors import BadValue
 from dscache.execute import refusals
 from dscache.execute.outputs import KEEP
-from dscache.files import digest_json
+from dscache.fs.files import digest_json
 from dscache.options import Options
 from dscache.store.cache import Version
 from dscache.store.format import KEPT, Extent, SplitLayout

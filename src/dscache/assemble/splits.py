@@ -5,7 +5,7 @@ from __future__ import annotations
 from dscache.assemble.columns import Assembler
 from dscache.assemble.outputs import Outputs
 from dscache.plan import Plan
-from dscache.step import GeneratorStep, MapStep, Step
+from dscache.step import MapStep, Step
 from dscache.store.cache import Version
 from dscache.store.results import Layout, Result
 from dscache.tables import arrays, spool
@@ -16,10 +16,10 @@ HALVED = "A batch that failed was halved, so some rows were computed in smaller 
 def assemble(step: Step, plan: Plan, version: Version) -> Result:
     """Columns that have to be gathered or widened are written to `version`."""
     layout = Layout()
-    if isinstance(step, GeneratorStep):
-        layout.splits.append(Assembler(layout, version, step.options, None).mapped(Outputs(plan.chunks, plan.done)))
-    else:
+    if isinstance(step, MapStep):
         _lay_out_splits(step, plan, version, layout)
+    else:
+        layout.splits.append(Assembler(layout, version, step.options, None).mapped(Outputs(plan.chunks, plan.done)))
     return Result(layout, plan.rows, plan.seconds)
 
 

@@ -12,8 +12,8 @@ from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, Literal
 from weakref import WeakSet
 
-from dscache import contents
 from dscache.code import origin, source
+from dscache.fs import contents
 from dscache.muting import unobserved
 
 State = Literal["current", "reloaded", "edited", "missing"]

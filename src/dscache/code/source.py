@@ -21,7 +21,7 @@ from typing import Any
 
 from dscache.code import syntax
 from dscache.code.literals import redact_source
-from dscache.files import digest_json
+from dscache.fs.files import digest_json
 
 Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 _LAZY_ANNOTATIONS = __future__.annotations.compiler_flag

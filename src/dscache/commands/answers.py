@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from dscache.report import one_line
+from dscache.display.report import one_line
 
 
 @dataclass(frozen=True)

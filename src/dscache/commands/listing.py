@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from dscache.commands.answers import Answer, table
-from dscache.report import ago, size
+from dscache.display.report import ago, size
 from dscache.store import inventory
 from dscache.store.cache import Cache
 from dscache.store.history import Record, StepName

@@ -15,7 +15,7 @@ from dscache.commands.listing import ls
 from dscache.commands.removal import gc, rm
 from dscache.commands.verify import verify
 from dscache.commands.why import why
-from dscache.report import printable
+from dscache.display.report import printable
 from dscache.store.cache import Cache
 
 Command = Callable[[Cache, argparse.Namespace], Answer]

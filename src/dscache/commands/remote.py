@@ -13,8 +13,8 @@ from typing import Any
 from dscache.commands import listing, removal
 from dscache.commands.answers import Answer
 from dscache.commands.verify import describe_damage
+from dscache.display.report import one_line, plural, size
 from dscache.errors import BadValue, StorageError
-from dscache.report import one_line, plural, size
 from dscache.store import chunks, cleanup, history, inventory, leases, names, refreshes
 from dscache.store.cache import Cache, Version
 from dscache.store.chunks import Chunk

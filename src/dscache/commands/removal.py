@@ -9,8 +9,8 @@ from typing import Any
 
 from dscache.commands.answers import Answer
 from dscache.commands.listing import SHORT_KEY, Use
+from dscache.display.report import one_line, plural, size
 from dscache.errors import BadValue
-from dscache.report import one_line, plural, size
 from dscache.store import cleanup, inventory, names
 from dscache.store.cache import Cache
 from dscache.store.history import StepName

@@ -6,7 +6,7 @@ import argparse
 from collections.abc import Sequence
 
 from dscache.commands.answers import Answer
-from dscache.report import plural, size
+from dscache.display.report import plural, size
 from dscache.store import inventory
 from dscache.store.cache import Cache
 from dscache.store.inventory import Entry

@@ -6,7 +6,7 @@ import argparse
 import time
 
 from dscache.commands.answers import Answer
-from dscache.report import printable
+from dscache.display.report import printable
 from dscache.store import history, names, refreshes
 from dscache.store.cache import Cache
 from dscache.store.format import dump_acceptance

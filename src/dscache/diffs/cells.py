@@ -14,7 +14,7 @@ from dscache.diffs.sides import Side
 from dscache.diffs.values import AS_IN_THE_INPUT, to_python
 from dscache.diffs.windows import Rows
 from dscache.execute.outputs import KEEP
-from dscache.sources.dataset import DatasetSource
+from dscache.step.sources.dataset import DatasetSource
 from dscache.store.format import KEPT, InputOutline, Shape
 from dscache.tables import arrays, hf
 from dscache.tables.column import Column

@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from dscache import words
 from dscache.diffs import media
 from dscache.diffs.values import Medium, Outputs, is_same
-from dscache.report import plural, size
-from dscache.words import GAP, Piece
+from dscache.display import words
+from dscache.display.report import plural, size
+from dscache.display.words import GAP, Piece
 
 MOST_PARTS = 5  # Of one value.
 MOST_ITEMS = 8  # Of a list or a dict, wherever one is shown.

@@ -17,8 +17,8 @@ from dscache.diffs.sides import Side
 from dscache.diffs.unequal import differing
 from dscache.diffs.values import Outputs
 from dscache.diffs.windows import Groups, Rows, side_by_side
-from dscache.report import plural
-from dscache.sources.dataset import DatasetSource
+from dscache.display.report import plural
+from dscache.step.sources.dataset import DatasetSource
 from dscache.store.format import KEPT, InputOutline
 from dscache.tables import arrays
 

@@ -6,12 +6,12 @@ from collections.abc import Iterable, Sequence
 from itertools import groupby, islice
 from typing import TYPE_CHECKING, Any
 
-from dscache import markup, words
 from dscache.diffs import media, text
 from dscache.diffs.changes import MOST_ITEMS, Part, cut, parts, short
 from dscache.diffs.values import Medium
-from dscache.markup import CODE, QUIET, Html, join, quiet, tag, tint
-from dscache.report import plural
+from dscache.display import markup, words
+from dscache.display.markup import CODE, QUIET, Html, join, quiet, tag, tint
+from dscache.display.report import plural
 
 if TYPE_CHECKING:
     from dscache.diffs.result import Diff, Example

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from datasets import Dataset
 
-from dscache.sources.dataset import DatasetSource
+from dscache.step.sources.dataset import DatasetSource
 from dscache.tables import hf
 from dscache.tables.view import DatasetView
 

@@ -10,7 +10,7 @@ from typing import IO
 import numpy as np
 
 from dscache.diffs.values import Medium
-from dscache.report import duration, size
+from dscache.display.report import duration, size
 from dscache.tables import audio, media
 
 THUMBNAIL_SIDE = 160

@@ -16,8 +16,8 @@ from dscache.plan.done import DONE, collapse, fields_of, merge, spool_done, unti
 from dscache.plan.reads import ReadCheck
 from dscache.plan.search import Search
 from dscache.plan.signatures import signatures_in
-from dscache.sources.dataset import DatasetSource
-from dscache.sources.spans import Spans
+from dscache.step.sources.dataset import DatasetSource
+from dscache.step.sources.spans import Spans
 from dscache.store.chunks import Chunk
 from dscache.tables import arrays, spool
 from dscache.tables.digests import Digests

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 
 from datasets import Dataset, DatasetDict
 
-from dscache import markup
 from dscache.diffs import html, text
 from dscache.diffs.result import Diff
 from dscache.diffs.samples import Sample
-from dscache.markup import tag
-from dscache.report import duration, one_line, plural, size
+from dscache.display import markup
+from dscache.display.markup import tag
+from dscache.display.report import duration, one_line, plural, size
 
 
 @dataclass(frozen=True, repr=False)

@@ -8,7 +8,7 @@ from typing import Any
 from dscache.diffs import html, text
 from dscache.diffs.cells import FILTER_COLUMN
 from dscache.diffs.changes import brief
-from dscache.report import plural
+from dscache.display.report import plural
 
 MOST_NAMED = 4  # Columns, in one sentence.
 

@@ -11,7 +11,7 @@ from dscache.diffs.sides import Side
 from dscache.diffs.text import place
 from dscache.diffs.values import Outputs
 from dscache.diffs.windows import rows_between
-from dscache.sources.dataset import DatasetSource
+from dscache.step.sources.dataset import DatasetSource
 
 MOST_OUTPUTS = 50  # Of one call.
 

@@ -15,9 +15,9 @@ from dscache.plan import Done, Plan, match
 from dscache.plan.calls import column, stored_calls
 from dscache.plan.done import DONE, NOTHING, by_position, collapse, merge, one_each
 from dscache.plan.signatures import signatures_in
-from dscache.sources.dataset import DatasetSource
-from dscache.sources.spans import Spans
-from dscache.step import MapStep, Step
+from dscache.step import MapStep, Step, column_names
+from dscache.step.sources.dataset import DatasetSource
+from dscache.step.sources.spans import Spans
 from dscache.store import chunks, refreshes, traces
 from dscache.store.cache import Version
 from dscache.store.chunks import Chunk
@@ -79,7 +79,7 @@ def outline_of(step: Step) -> InputOutline:
     if not isinstance(step, MapStep):
         return InputOutline([], [], [], distinct=False)
     splits = [(view.split, view.rows) for view in step.source.views]
-    return InputOutline(splits, step.source.columns, list(step.options.remove_columns), step.options.distinct)
+    return InputOutline(splits, column_names(step.source), list(step.options.remove_columns), step.options.distinct)
 
 
 def remember(step: Step, plan: Plan, version: Version, *, reused: int) -> None:

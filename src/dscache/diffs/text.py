@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby, islice
 from typing import TYPE_CHECKING, Any
 
-from dscache import words
 from dscache.diffs.changes import MOST_ITEMS, Part, cut, parts, short
-from dscache.report import one_line, plural
+from dscache.display import words
+from dscache.display.report import one_line, plural
 
 if TYPE_CHECKING:
     from dscache.diffs.result import Diff, Example

@@ -6,8 +6,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dscache import contents
 from dscache.diffs.values import is_json, is_same, to_python
+from dscache.fs import contents
 from dscache.tables import arrays, equal, hf, media
 
 

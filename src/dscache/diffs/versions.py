@@ -10,8 +10,8 @@ from dscache.diffs.compare import compare
 from dscache.diffs.result import Diff
 from dscache.diffs.samples import samples
 from dscache.diffs.sides import Side
-from dscache.markup import Html
-from dscache.sources.dataset import DatasetSource
+from dscache.display.markup import Html
+from dscache.step.sources.dataset import DatasetSource
 from dscache.store import history, traces
 from dscache.store.cache import Cache
 from dscache.store.format import Record, StepName

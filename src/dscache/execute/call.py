@@ -21,8 +21,8 @@ from dscache.execute.retries import Tries
 from dscache.execute.rows import Tracked, filled, plain_rows, subscripts_of, tracked_rows
 from dscache.observe.hooks import observe
 from dscache.observe.reads import Read
-from dscache.sources.block import Block
 from dscache.step import MapStep
+from dscache.step.sources.block import Block
 from dscache.tables import arrays
 
 LOOP_SECONDS = 0.02  # Outputs take time to make, so this also bounds the bytes that wait as Python objects.

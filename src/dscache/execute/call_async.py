@@ -20,8 +20,8 @@ from dscache.execute.retries import PausedTooLong, Tries
 from dscache.execute.rows import Tracked, tracked_rows
 from dscache.keys import ThreadSettings
 from dscache.observe.hooks import observe
-from dscache.sources.block import Block
 from dscache.step import MapStep
+from dscache.step.sources.block import Block
 
 GRACE_SECONDS = 5.0  # After an error or SIGTERM, calls in flight get at least this long to finish and be kept.
 DRAIN_SECONDS = 8.0  # A stuck call holds up the others for no longer than this.

@@ -30,7 +30,7 @@ def new_credit(step: Step, capture: Capture) -> ReadCredit:
         capture.reads,
         shares=not step.options.new_fingerprint,  # That stands for the function, and for files that no row names.
         remembers=capture.has_caches or bool(step.options.ignore),  # What is ignored may be a memo.
-        by_folder=isinstance(step, GeneratorStep),
+        by_folder=step.unit == "part",
     )
 
 
@@ -45,16 +45,16 @@ def performing(
 ) -> Iterator[Perform]:
     """Gives a function that runs calls. Whatever has finished is committed on the way out."""
     step, chunker = job.step, Chunker(job.writer, credit, watch, job.pause, receive)
-    arguments = step.source.shared if isinstance(step, GeneratorStep) else step.options.fn_kwargs
     with (
         scope.in_step(),
         chunker.collecting(wanted),
         file_names.watching(),
-        watching(step.function, arguments),
+        watching(step.function, step.keywords),
     ):
         if isinstance(step, GeneratorStep):
             yield lambda calls: _generate(step, calls, chunker)
         else:
+            assert isinstance(step, MapStep)
             yield _MapCaller(step, chunker, rank).perform
 
 

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 
 import pyarrow as pa
 
+from dscache.display.report import Failure
 from dscache.execute.interrupts import Interrupts
 from dscache.execute.job import Receipt
 from dscache.execute.retries import Pause
@@ -18,7 +19,6 @@ from dscache.muting import unobserved
 from dscache.observe.created import CreatedFiles
 from dscache.observe.credit import ReadCredit
 from dscache.observe.reads import Read
-from dscache.report import Failure
 from dscache.store.chunks import Chunk, Content
 from dscache.store.format import dump_reads
 from dscache.store.writer import Writer

@@ -19,8 +19,8 @@ from dscache.observe.claims import Value
 from dscache.observe.created import CreatedFile, wrote_any
 from dscache.observe.credit import sample_texts, texts_in
 from dscache.observe.reads import Read, holds, path_of, read_file
-from dscache.sources.block import Block
 from dscache.step import MapStep
+from dscache.step.sources.block import Block
 from dscache.store.format import Signature
 from dscache.tables import arrays, media
 from dscache.tables.converted import Converted

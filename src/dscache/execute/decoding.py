@@ -11,8 +11,8 @@ from dscache.execute import file_names
 from dscache.muting import unobserved
 from dscache.observe.reads import Read
 from dscache.plan.signatures import hides_names
-from dscache.sources.block import Block
-from dscache.sources.parcel import read_media
+from dscache.step.sources.block import Block
+from dscache.step.sources.parcel import read_media
 from dscache.tables import media
 
 TRANSFORM = "custom"  # The format of `with_transform`, under which the user's code runs while values are made.

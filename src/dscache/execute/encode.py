@@ -20,8 +20,8 @@ from dscache.execute.outputs import Group, grouped
 from dscache.execute.retries import PausedTooLong
 from dscache.plan.marks import marks_column
 from dscache.plan.signatures import digest_block, stays_audio
-from dscache.sources.block import Block
 from dscache.step import MapStep
+from dscache.step.sources.block import Block
 from dscache.store.chunks import Content
 from dscache.store.format import ALONE, CALLS, FACTS, HALVED, ROWS, Legend, short_id
 from dscache.tables import arrays, audio, encode, hf

@@ -15,8 +15,7 @@ from dscache.execute.state import StateFound, Watch
 from dscache.keys import Capture
 from dscache.observe.credit import ReadCredit
 from dscache.plan import Plan, adopt, match
-from dscache.sources.spans import WINDOW, Spans
-from dscache.step import MapStep
+from dscache.step.sources.spans import WINDOW, Spans
 
 STRETCH_SECONDS = 0.004  # What it costs at most to start and encode a few calls on their own.
 
@@ -45,7 +44,7 @@ class Execution:
         self._watch = Watch(capture, self._credit, self._on_state)
         self._watch.names = state
         # Gathered batches are never in order. Otherwise: no call has run ahead of one that is missing or reused.
-        self._in_order = not (isinstance(job.step, MapStep) and job.step.per_row)
+        self._in_order = not job.step.per_row
 
     def run(self, *, suspect_state: bool = False, in_order: bool = True) -> Plan:
         """The plan with its missing calls finished, but for those that were skipped.

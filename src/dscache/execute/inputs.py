@@ -16,7 +16,7 @@ import xxhash
 from datasets import ClassLabel, Value
 
 from dscache.execute.decoding import Decoding
-from dscache.sources.block import Block
+from dscache.step.sources.block import Block
 from dscache.store.format import Signature
 from dscache.tables import arrays, hf, media
 

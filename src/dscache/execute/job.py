@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from dscache.display.report import Failure
 from dscache.execute.retries import Pause
 from dscache.failures import FailureLimit
 from dscache.keys import Recipe, ThreadSettings
-from dscache.report import Failure
 from dscache.step import Step
 from dscache.store.chunks import Chunk
 from dscache.store.writer import Writer

@@ -10,9 +10,9 @@ import pyarrow as pa
 
 from dscache.errors import BadValue, suggest
 from dscache.execute.outputs import Group
-from dscache.sources.block import Block
-from dscache.sources.dataset import cut_by_size
 from dscache.step import MapStep
+from dscache.step.sources.block import Block
+from dscache.step.sources.dataset import cut_by_size
 from dscache.store.format import KEPT, Shape
 from dscache.tables import arrays
 from dscache.tables.encode import Values

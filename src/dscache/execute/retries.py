@@ -15,9 +15,9 @@ from dataclasses import dataclass
 from email.utils import mktime_tz, parsedate_tz
 from typing import Any
 
+from dscache.display.report import duration
 from dscache.errors import DscacheError
 from dscache.muting import unobserved
-from dscache.report import duration
 
 LONGEST_PAUSE = 600.0  # Seconds. A server that holds back all calls for longer stops the step.
 MOST_FREE_TRIES = 20  # For one call, so that a row that is always limited does not hold up the others for ever.

@@ -16,8 +16,9 @@ from typing import Any
 
 from dscache import muting
 from dscache.code import origin
+from dscache.display.report import Change
 from dscache.errors import BadValue
-from dscache.files import digest_json
+from dscache.fs.files import digest_json
 from dscache.keys import clock, seeds, state
 from dscache.keys.advice import advice
 from dscache.keys.custom import HashFuncs, check_hashers
@@ -29,7 +30,6 @@ from dscache.keys.survey import Root, Survey, Surveyor
 from dscache.keys.walk import STEP, qualified
 from dscache.observe import reads
 from dscache.observe.reads import Read
-from dscache.report import Change
 
 _latest = threading.local()  # The capture of the step that this thread is planning.
 

@@ -19,8 +19,9 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
+from dscache.display.report import plural
 from dscache.errors import UnhashableError
-from dscache.files import digest_json
+from dscache.fs.files import digest_json
 from dscache.keys import lazy, revisions, touching
 from dscache.keys.breakdown import Breakdown
 from dscache.keys.differences import Differences
@@ -31,7 +32,6 @@ from dscache.keys.values import Node
 from dscache.keys.walk import Walk, qualified
 from dscache.observe import reads
 from dscache.observe.reads import Read
-from dscache.report import plural
 
 _FEW_ENTRIES = 16  # More than this many are a memo, of which only the first are watched.
 

@@ -14,7 +14,8 @@ from typing import Any
 from dscache.code import origin
 from dscache.code.secrets import redact
 from dscache.errors import UnhashableError
-from dscache.files import digest_json
+from dscache.format1 import NAMES_IN_KEYS
+from dscache.fs.files import digest_json
 from dscache.keys import members, process, revisions
 from dscache.keys.breakdown import Breakdown, Kind
 from dscache.keys.custom import REGISTERED, HashFuncs
@@ -23,14 +24,6 @@ from dscache.keys.slots import FILLS, Absent, Assignments, Fill, Slot
 from dscache.keys.values import Hasher, Node, Opaque
 from dscache.observe.wrappers import original
 
-# Stored keys name our own functions by these modules, wherever the functions live.
-_NAMES_IN_KEYS = {
-    "dscache.api.generate": "dscache.stream.generator",
-    "dscache.api.map": "dscache.engine.api",
-    "dscache.api.reroute": "dscache.reroute",
-    "dscache.api.save": "dscache.stream.save",
-    "dscache.progress": "dscache.engine.events",
-}
 _NOTED = ("cache", "property", "random", "sink", "training")
 
 
@@ -220,7 +213,8 @@ class Graph:
     def _library_class(self, cls: type) -> str | Breakdown:
         module = origin.module_of(cls)
         self.library(module)
-        name = f"{module.partition('.')[0] if origin.is_standard(module) else module}.{cls.__qualname__}"
+        home = module.partition(".")[0] if origin.is_standard(module) else NAMES_IN_KEYS.get(module, module)
+        name = f"{home}.{cls.__qualname__}"
         inside = {name: function for _, name, function in members.patches(cls)}
         if "<locals>" in name:  # A factory made it, perhaps from the user's arguments.
             inside |= {name: it for name, it in vars(cls).items() if name[0] != "_" and type(it) in members.DATA}
@@ -233,7 +227,7 @@ class Graph:
             return Breakdown("singledispatch", [("", dict(vars(function)["registry"]))])
         if is_importable(function):
             self.library(function.__module__)
-            return f"{_NAMES_IN_KEYS.get(function.__module__, function.__module__)}.{function.__qualname__}"
+            return f"{NAMES_IN_KEYS.get(function.__module__, function.__module__)}.{function.__qualname__}"
         inside = [Slot(cell, "").get() for cell in function.__closure__ or ()]
         own, revision = vars(function), ""
         if own.get("statistics") and not self.mentions("statistics"):  # Those of a retrying decorator.

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from types import FunctionType, ModuleType
 
 from dscache.code import origin, source
-from dscache.files import digest_json
+from dscache.fs.files import digest_json
 from dscache.keys.credentials import credentials_near
 from dscache.keys.graph import Element
 from dscache.keys.outline import outline

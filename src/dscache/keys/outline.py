@@ -11,12 +11,12 @@ from typing import Any
 
 from dscache.code import origin
 from dscache.code.secrets import HIDDEN, hide_random_words, is_secret_name, redact
-from dscache.files import digest_json
+from dscache.display.report import plural
+from dscache.fs.files import digest_json
 from dscache.keys import breakdown
 from dscache.keys.breakdown import Breakdown
 from dscache.keys.flat import ATOMS
 from dscache.keys.values import Hasher
-from dscache.report import plural
 
 MEMBER = "member"  # The text of an item in a set, which is all in its path.
 WHOLE = "\0\0"  # What follows this in an entry is a long text in full.

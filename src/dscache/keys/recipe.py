@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from dscache import words
+from dscache.display import words
+from dscache.display.report import Change, one_line
 from dscache.keys.outline import MEMBER, WHOLE
 from dscache.observe.clock import TODAY
-from dscache.report import Change, one_line
 
 _SHOWN_ENTRIES, _SHOWN_LINES = 6, 24
 _NEWER_RULE, _NOW_COUNTS = UPGRADE_VERBS = "is keyed by a newer rule", "now counts"

@@ -16,6 +16,7 @@ import dscache
 from dscache import progress, scope
 from dscache.commands.answers import table
 from dscache.commands.parser import answer
+from dscache.display.report import one_line
 from dscache.errors import DryRunStop, DscacheError
 from dscache.notebook import edits, flags, hook, shell, verdict
 from dscache.notebook.body import Body
@@ -23,7 +24,6 @@ from dscache.notebook.pipeline import Pipeline
 from dscache.notebook.snapshot import Snapshot
 from dscache.notebook.uses import Uses
 from dscache.options import DRY_RUN, disabled
-from dscache.report import one_line
 from dscache.store import names
 from dscache.store.cache import Cache
 from dscache.store.history import records

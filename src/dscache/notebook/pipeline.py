@@ -8,8 +8,8 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 
 from dscache import progress
+from dscache.display.report import LOADED
 from dscache.progress import Run
-from dscache.report import LOADED
 from dscache.store.names import short_names
 
 

@@ -7,11 +7,11 @@ from typing import Any
 
 from IPython.display import display
 
-from dscache import markup
-from dscache.markup import Html, tag
+from dscache.display import markup
+from dscache.display.markup import Html, tag
+from dscache.display.report import SHOWN, Report, plural, printable
 from dscache.notebook import shell
 from dscache.progress import Progress, bars_enabled
-from dscache.report import SHOWN, Report, plural, printable
 
 _FRAME = "font-size:13px;line-height:20px;margin:2px 0;max-width:900px;overflow-wrap:anywhere;white-space:normal"
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from datetime import date
 from typing import Any
 
+from dscache.display.report import Change
 from dscache.observe import reads, wrappers
 from dscache.observe.callers import Callers
 from dscache.observe.events import before
 from dscache.observe.recorder import Recorder
-from dscache.report import Change
 
 CLOCK = "clock"  # The kind of read, and the name that `ignore=` takes.
 TODAY = "today's date"

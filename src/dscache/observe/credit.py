@@ -13,7 +13,7 @@ from itertools import islice
 from typing import Any
 
 from dscache.code.origin import project_root
-from dscache.contents import COARSE_TICK_NS
+from dscache.fs.contents import COARSE_TICK_NS
 from dscache.observe.claims import Claim, Claimants, Value
 from dscache.observe.reads import IN_DOUBT, WRITTEN, Read, Writing, holds, path_of, read_file, read_place
 

@@ -15,7 +15,8 @@ from types import ModuleType
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from dscache import contents, muting
+from dscache import muting
+from dscache.fs import contents
 from dscache.observe import settings, wrappers
 from dscache.observe.callers import Callers
 from dscache.observe.credit import texts_in

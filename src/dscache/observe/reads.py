@@ -11,12 +11,13 @@ from collections.abc import Callable
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from dscache import contents
+from dscache import format1
 from dscache.code import origin
-from dscache.contents import Status, status_of
-from dscache.files import digest_json
+from dscache.display.report import Change
+from dscache.fs import contents
+from dscache.fs.contents import Status, status_of
+from dscache.fs.files import digest_json
 from dscache.muting import unobserved
-from dscache.report import Change
 
 MISSING = "missing"
 IN_DOUBT = "changed while it was in use"  # As a digest, it never holds.
@@ -127,15 +128,9 @@ def holds(read: Read) -> bool:
         status = status_of(path)
         if status and read.stamp == contents.stamp(status):
             return True
-        return _digest(read.kind, path, status) == read.digest and not _was_taken_literally(read, path)
-
-
-def _was_taken_literally(read: Read, path: str) -> bool:
-    """Version 0.1 stored a pattern or a path with `~` as a missing file, while a native reader found files by it."""
-    if (read.kind, read.digest) != ("file", MISSING):
-        return False
-    pattern = os.path.expanduser(read.name) if read.name.startswith("~") else path
-    return (pattern != path or "*" in read.name) and any(glob.iglob(pattern, recursive=True))
+        if (read.kind, read.digest) == ("file", MISSING) and format1.is_pattern_with_matches(read.name, path):
+            return False
+        return _digest(read.kind, path, status) == read.digest
 
 
 def read_change(read: Read) -> Change:

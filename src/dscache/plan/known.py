@@ -12,13 +12,13 @@ from itertools import islice, takewhile
 
 import numpy as np
 
-from dscache.files import digest_json
+from dscache.fs.files import digest_json
 from dscache.plan.done import DONE, Done, until
 from dscache.plan.plan import Plan
 from dscache.plan.reads import reads_of
 from dscache.plan.signatures import columns_by_content, digest_calls, signatures_in
-from dscache.sources.spans import Spans
 from dscache.step import MapStep, Step
+from dscache.step.sources.spans import Spans
 from dscache.store import plans
 from dscache.store.cache import Version
 from dscache.store.chunks import Chunk

@@ -17,8 +17,8 @@ from dscache.plan.plan import Plan
 from dscache.plan.reads import ReadCheck
 from dscache.plan.search import Search
 from dscache.plan.signatures import digest_calls, has_large_types, signatures_in
-from dscache.sources.spans import Spans, halves
 from dscache.step import GeneratorStep, MapStep, Step
+from dscache.step.sources.spans import Spans, halves
 from dscache.store.cache import Version
 from dscache.store.chunks import Chunk
 from dscache.store.format import HALVED
@@ -32,12 +32,13 @@ def match(step: Step, chunks: list[Chunk], wanted: Spans | None = None, *, versi
     """
     step.source.media_files.stamp_all()
     chunks = [chunk for chunk in chunks if chunk.use_json in (None, step.options.use_json)]
-    plan = Plan(chunks, NOTHING, step.calls if wanted is None else wanted, [], isinstance(step, GeneratorStep))
+    plan = Plan(chunks, NOTHING, step.calls if wanted is None else wanted, [], step.rows is None)
     if not chunks or not len(plan.missing):
         return plan
     if isinstance(step, GeneratorStep):
         done, missing = match_parts(step, chunks, plan.missing, check := ReadCheck())
     else:
+        assert isinstance(step, MapStep)
         recalled = known.recall(step, plan, version) if version and wanted is None else plan
         done, missing, check = _match_rows(step, recalled, _look_up)
         if not step.options.distinct and marks.are_needed(done, chunks):
@@ -55,6 +56,7 @@ def adopt(step: Step, plan: Plan, chunks: list[Chunk]) -> Plan:
         done["chunk"] += len(plan.chunks)
         parts = [done]
     else:
+        assert isinstance(step, MapStep)
         written = (_as_written(step, chunk, number) for number, chunk in enumerate(chunks, len(plan.chunks)))
         parts = _in_one_spool(written, chunks)
     return replace(plan, chunks=plan.chunks + chunks, done=merge([plan.done, *parts], plan.chunks + chunks))

@@ -9,8 +9,8 @@ import numpy as np
 from dscache.plan.calls import STORED, column, stored_calls
 from dscache.plan.done import NOTHING, Done, one_each
 from dscache.plan.reads import ReadCheck
-from dscache.sources.spans import Spans
 from dscache.step import GeneratorStep
+from dscache.step.sources.spans import Spans
 from dscache.store.chunks import Chunk
 from dscache.store.format import Buffers
 from dscache.tables import digests, spool
@@ -25,7 +25,7 @@ def match_parts(step: GeneratorStep, chunks: list[Chunk], wanted: Spans, check: 
     signatures = np.concatenate([column(chunk, "signature") for chunk in chunks])
     attempts = _whole_attempts(Buffers(signatures, stored["start"], stored["length"]))
     lasts, found = np.array(list(attempts), np.int64), np.full(len(parts), -1)
-    for digest_of in (step.source.digests.__getitem__, step.source.digest_in_place):
+    for digest_of in (step.source.digests.__getitem__, step.source.older_digest):
         if len(free := lasts[~np.isin(lasts, found)]) and (unfound := found < 0).any():
             asked = np.concatenate([digests.seeded(digest_of(part), 1) for part in parts[unfound].tolist()], 1)
             free = free[np.isin(stored["low"][free], asked[0])]

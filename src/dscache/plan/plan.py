@@ -11,7 +11,7 @@ import numpy as np
 from dscache.observe.reads import Read
 from dscache.plan.done import DONE, Done, expand, until
 from dscache.plan.reads import reads_of
-from dscache.sources.spans import Spans
+from dscache.step.sources.spans import Spans
 from dscache.store.chunks import Chunk
 from dscache.store.format import Section
 from dscache.tables import arrays, spool

@@ -16,7 +16,7 @@ from dscache.plan import marks
 from dscache.plan.calls import STORED, Marks, calls_taken, column, scratch_for, stored_calls, summary
 from dscache.plan.done import Done, by_position
 from dscache.plan.reads import ReadCheck, has_reads
-from dscache.sources.spans import Spans
+from dscache.step.sources.spans import Spans
 from dscache.store.chunks import Chunk
 from dscache.store.format import HALVED, RunId
 from dscache.tables import arrays, digests, spool

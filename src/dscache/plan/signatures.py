@@ -12,10 +12,10 @@ import numpy as np
 import pyarrow as pa
 from datasets import Audio
 
-from dscache.files import digest_json
-from dscache.sources.block import Block
-from dscache.sources.parcel import media_digests
+from dscache.fs.files import digest_json
 from dscache.step import MapStep
+from dscache.step.sources.block import Block
+from dscache.step.sources.parcel import media_digests
 from dscache.store.chunks import Chunk
 from dscache.store.format import Signature
 from dscache.tables import arrays, digests, equal, hf, media

@@ -8,18 +8,18 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from dscache import keys
+from dscache.display.report import duration, plural
 from dscache.errors import DscacheError
-from dscache.files import digest_json
+from dscache.fs.files import digest_json
 from dscache.plan import Plan, match
-from dscache.report import duration, plural
 from dscache.run.batch_rows import in_rows, stored_batch_size
 from dscache.run.context import Context
 from dscache.run.new_columns import NOTHING_READ, digested_again, newly_named, union
 from dscache.run.overlap import known_difference
 from dscache.run.recheck import COUNT, recheck, spread_rows
 from dscache.run.remote import Form, earlier_chunks
-from dscache.sources.spans import Spans
 from dscache.step import MapStep
+from dscache.step.sources.spans import Spans
 from dscache.store import refreshes
 from dscache.store.cache import Version
 from dscache.store.chunks import Chunk

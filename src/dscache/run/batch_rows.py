@@ -6,15 +6,15 @@ from dataclasses import replace
 
 import numpy as np
 
+from dscache.display.report import duration, plural
 from dscache.keys import Recipe
 from dscache.plan import Plan, match
-from dscache.report import duration, plural
 from dscache.run.context import Context
 from dscache.run.late_rows import with_late_rows, without_per_row
 from dscache.run.remote import Form, earlier_chunks
 from dscache.run.stored import usable_chunks
-from dscache.sources.spans import Spans
 from dscache.step import MapStep
+from dscache.step.sources.spans import Spans
 from dscache.store.chunks import Chunk
 from dscache.store.format import AS_ROWS, HALVED, Shape
 

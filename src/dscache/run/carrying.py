@@ -6,9 +6,9 @@ import time
 
 import numpy as np
 
+from dscache.display.report import plural
 from dscache.execute.per_row import keeps_input
 from dscache.plan import Plan, match
-from dscache.report import plural
 from dscache.run import single_rows
 from dscache.run.accept import Earlier, accepted_versions, check_acceptance
 from dscache.run.batch_rows import from_batches

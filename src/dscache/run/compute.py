@@ -7,13 +7,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from dscache.code.secrets import error_text
+from dscache.display.report import Failure
 from dscache.errors import DscacheError
 from dscache.execute import loops
 from dscache.execute.call import is_async
 from dscache.execute.refusals import place_of
 from dscache.observe import clock
 from dscache.plan import Plan
-from dscache.report import Failure
 from dscache.run import verdicts
 from dscache.run.context import Context
 from dscache.run.monitor import Monitor

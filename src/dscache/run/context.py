@@ -16,7 +16,7 @@ from dscache.progress import Progress
 from dscache.run.exchange import Exchange
 from dscache.run.naming import LAMBDA
 from dscache.run.reasons import Past
-from dscache.step import MapStep, Step
+from dscache.step import MapStep, Step, fingerprints
 from dscache.step.recipe import function_name
 from dscache.store import leases, names
 from dscache.store.cache import Cache, Version
@@ -68,7 +68,7 @@ def describe(step: Step, cache: Cache, progress: Progress, *, read_only: bool = 
     past = Past.of(step, progress.name, capture.recipe, version, exchange)
     progress.name = _shown_name(step, past)
     progress.notes += [*step.options.notes, *capture.notes]
-    if past.own and past.own.fingerprints and past.own.fingerprints == step.source.fingerprints:
+    if past.own and past.own.fingerprints and past.own.fingerprints == fingerprints(step.source):
         progress.note("The input is this step's own last result, so the function is applied on top of itself.")
     return Context(step, capture, version, past, progress, exchange, read_only)
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from dscache.plan import Plan, match
 from dscache.plan.signatures import digest_calls, signatures_in
-from dscache.sources.spans import Spans
 from dscache.step import MapStep
+from dscache.step.sources.spans import Spans
 from dscache.store.format import Signature
 from dscache.tables import arrays
 

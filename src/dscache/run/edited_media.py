@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from dscache.contents import status_of
+from dscache.fs.contents import status_of
 from dscache.observe.reads import Read, name_of
 from dscache.plan import Plan
 from dscache.plan.signatures import columns_by_content

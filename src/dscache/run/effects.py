@@ -9,11 +9,11 @@ from dataclasses import replace
 
 from dscache import diffs, progress, scope
 from dscache.diffs import Side, inputs, pairing, sides, versions
+from dscache.display.report import Report
 from dscache.plan import Plan
-from dscache.report import Report
 from dscache.run.context import Context
 from dscache.run.naming import LAMBDA
-from dscache.sources.dataset import DatasetSource
+from dscache.step.sources.dataset import DatasetSource
 from dscache.store.names import function_word
 
 SHARE = 0.08  # Of the step's time, which leaves room for noticing that it is up.

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
+from dscache.display.report import plural, size
 from dscache.errors import StorageError
 from dscache.progress import Progress, running
-from dscache.report import plural, size
 from dscache.store import history
 from dscache.store.cache import Version
 from dscache.store.format import KEY, Record, StepName

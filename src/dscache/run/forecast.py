@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from dscache.display.report import Report
 from dscache.plan import Plan
-from dscache.report import Report
 from dscache.run.carrying import as_if_carried_over
 from dscache.run.context import Context, describe, new_progress
 from dscache.run.planning import explain_plan, make_plan, plan_refresh

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from dscache.execute.per_row import are_worth_keeping
-from dscache.files import digest_json
+from dscache.fs.files import digest_json
 from dscache.plan import match
 from dscache.plan.signatures import digest_calls, signatures_in
 from dscache.step import MapStep

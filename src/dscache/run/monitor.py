@@ -4,19 +4,19 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from dscache.display.report import Failure
 from dscache.execute import Execution, Job
 from dscache.execute.job import Receipt
 from dscache.execute.per_row import CannotPair
 from dscache.failures import EARLY_FAILURES, FailureLimit
 from dscache.plan import Plan, match
-from dscache.report import Failure
 from dscache.run import single_rows
 from dscache.run.context import Context
 from dscache.run.distinct import in_rounds
 from dscache.run.planning import state_note
 from dscache.run.stored import serving
-from dscache.sources.spans import Spans
 from dscache.step import MapStep, Step
+from dscache.step.sources.spans import Spans
 from dscache.store.writer import Writer
 
 

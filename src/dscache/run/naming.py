@@ -16,9 +16,9 @@ from functools import cached_property
 from itertools import count
 
 from dscache import progress, scope
-from dscache.files import digest_json
+from dscache.fs.files import digest_json
 from dscache.keys import Recipe
-from dscache.step import MapStep, Step
+from dscache.step import MapStep, Step, column_names, fingerprints
 from dscache.step.recipe import function_name, plain_function
 from dscache.store import history
 from dscache.store.cache import Cache, Version
@@ -51,7 +51,7 @@ class Namer:
     @cached_property
     def traits(self) -> Traits:
         source = self.step.source
-        return Traits(digest_json(code_of(self.recipe)), source.identity, digest_json(source.columns))
+        return Traits(digest_json(code_of(self.recipe)), source.identity, digest_json(column_names(source)))
 
     @cached_property
     def name(self) -> StepName:
@@ -134,7 +134,7 @@ class Namer:
     @cached_property
     def upstream(self) -> set[StepName]:
         """The steps of this session that led to the input."""
-        return set(_leading_to(set(self.step.source.fingerprints), self.cache))
+        return set(_leading_to(set(fingerprints(self.step.source)), self.cache))
 
     @property
     def is_in_chain(self) -> bool:
@@ -168,9 +168,9 @@ def _do_other_jobs(one: str, other: str) -> bool:
     return bool(_columns_of(one) and _columns_of(other)) and _RETURNED_KEY.sub("", one) != _RETURNED_KEY.sub("", other)
 
 
-def _leading_to(fingerprints: set[str], cache: Cache) -> Iterator[StepName]:
+def _leading_to(known: set[str], cache: Cache) -> Iterator[StepName]:
     for run in reversed(progress.runs):
         # A function that returns None hands its input back.
-        if fingerprints.intersection(run.outputs).difference(run.inputs) and run.step and run.cache == cache:
-            fingerprints = fingerprints.difference(run.outputs).union(run.inputs)
+        if known.intersection(run.outputs).difference(run.inputs) and run.step and run.cache == cache:
+            known = known.difference(run.outputs).union(run.inputs)
             yield run.step

@@ -14,7 +14,7 @@ from dscache.plan import Plan
 from dscache.plan.calls import column
 from dscache.plan.done import expand
 from dscache.plan.signatures import digest_calls, hides_names, signatures_in
-from dscache.step import MapStep
+from dscache.step import MapStep, column_names
 from dscache.store import chunks
 from dscache.store.cache import Version
 from dscache.store.chunks import Chunk
@@ -39,7 +39,7 @@ def newly_named(step: MapStep, before: Recipe, now: Recipe) -> Signature:
     old, new = (
         "\n".join(text for it in r.ingredients for text in (it.text, *it.entries.values())) for r in (before, now)
     )
-    patterns = {name: re.compile(rf"""["']{re.escape(name)}["'](?!\s*:)""") for name in step.source.columns}
+    patterns = {name: re.compile(rf"""["']{re.escape(name)}["'](?!\s*:)""") for name in column_names(step.source)}
     views = step.source.views
     read = [name for name, it in patterns.items() if len(it.findall(new)) > len(it.findall(old))]
     read = [name for name in read if all(name in view.features for view in views)]

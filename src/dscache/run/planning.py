@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from dscache.display.report import plural
 from dscache.keys.recipe import UPGRADE_VERBS
 from dscache.plan import Plan, match
-from dscache.report import plural
 from dscache.run.accept import offer
 from dscache.run.batch_rows import suggest_per_row
 from dscache.run.context import Context

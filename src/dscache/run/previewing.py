@@ -12,10 +12,10 @@ from dscache import diffs
 from dscache.assemble import assemble, load
 from dscache.diffs import Preview, Side, versions
 from dscache.diffs.samples import samples
+from dscache.display.report import PREVIEWED
 from dscache.errors import DscacheError
 from dscache.plan import Plan, match
 from dscache.progress import Run
-from dscache.report import PREVIEWED
 from dscache.run.carrying import carry_over
 from dscache.run.context import Context
 from dscache.run.monitor import Monitor
@@ -24,8 +24,8 @@ from dscache.run.reasons import Why
 from dscache.run.remote import chunks_for
 from dscache.run.trials import produced
 from dscache.run.verdicts import work_report
-from dscache.sources.spans import Spans
 from dscache.step import MapStep
+from dscache.step.sources.spans import Spans
 from dscache.store.writer import Writer
 from dscache.tables import arrays
 

@@ -7,9 +7,9 @@ from functools import cached_property
 from itertools import dropwhile
 
 from dscache import keys
+from dscache.display.report import Change, plural
 from dscache.observe.reads import read_change
 from dscache.plan import Plan
-from dscache.report import Change, plural
 from dscache.run.exchange import Exchange
 from dscache.run.naming import LAMBDA, Namer, recipe_of
 from dscache.step import MapStep, Step

@@ -19,8 +19,8 @@ from dscache.run.context import Context
 from dscache.run.new_columns import NOTHING_READ, union
 from dscache.run.stored import is_uneven
 from dscache.run.trials import MEASURED_ROWS, Rows, assembled, difference, outputs, produced, trial
-from dscache.sources.spans import Spans
 from dscache.step import MapStep, Step
+from dscache.step.sources.spans import Spans
 from dscache.store.cache import Version
 from dscache.store.format import Signature
 from dscache.tables import arrays, hf, widen

@@ -5,12 +5,12 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 
+from dscache.display.report import plural, size
 from dscache.options import DRY_RUN
 from dscache.plan import Plan, match
-from dscache.report import plural, size
 from dscache.run.context import Context
 from dscache.run.stored import serving, usable_chunks
-from dscache.sources.spans import Spans
+from dscache.step.sources.spans import Spans
 from dscache.store import chunks, refreshes
 from dscache.store.cache import Version
 from dscache.store.chunks import Chunk

@@ -9,11 +9,11 @@ from itertools import chain
 from datasets import Dataset
 
 from dscache.assemble import assemble, handed_back, load
-from dscache.files import digest_json
+from dscache.display.report import Report
+from dscache.fs.files import digest_json
 from dscache.observe.reads import IN_DOUBT
 from dscache.plan import Plan, remember_plan
 from dscache.plan.signatures import columns_by_content
-from dscache.report import Report
 from dscache.run import effects, verdicts
 from dscache.run.compute import Outcome
 from dscache.run.context import Context

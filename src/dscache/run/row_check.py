@@ -10,9 +10,9 @@ from dscache.code.secrets import error_text
 from dscache.errors import BadValue, DscacheError
 from dscache.run.context import Context
 from dscache.run.trials import MEASURED_ROWS, Difference, Rows, difference, produced, trial
-from dscache.sources.dataset import DatasetSource
-from dscache.sources.spans import Spans
 from dscache.step import MapStep
+from dscache.step.sources.dataset import DatasetSource
+from dscache.step.sources.spans import Spans
 from dscache.store.format import RowCheck
 from dscache.tables import arrays, hf
 from dscache.tables.digests import row_digests

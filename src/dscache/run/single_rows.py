@@ -10,9 +10,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from dscache.display.report import plural
 from dscache.execute.per_row import CannotPair
 from dscache.keys.row_counts import may_change_count
-from dscache.report import plural
 from dscache.run.context import Context
 from dscache.run.row_check import count_together, false_statement, largest_batch
 from dscache.run.stored import is_uneven

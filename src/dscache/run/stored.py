@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import sys
 
-from dscache.report import plural
+from dscache.display.report import plural
 from dscache.run.context import Context
 from dscache.store import chunks, refreshes
 from dscache.store.cache import Version

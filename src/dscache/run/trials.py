@@ -19,8 +19,8 @@ from dscache.execute.refusals import place_of
 from dscache.plan import Plan, match
 from dscache.run.context import Context
 from dscache.run.rounding import same, typical_size
-from dscache.sources.spans import Spans
 from dscache.step import MapStep, Step
+from dscache.step.sources.spans import Spans
 from dscache.store.cache import Version
 from dscache.store.chunks import Chunk
 from dscache.store.format import KEPT, Shape
@@ -54,7 +54,7 @@ class Trial:
 
 @contextmanager
 def trial(context: Context, step: Step, calls: np.ndarray) -> Iterator[Trial]:
-    step = replace(step, options=replace(step.options, on_error="raise", distinct=False))
+    step = step.with_options(on_error="raise", distinct=False)
     with context.version.scratch() as scratch:
         job, error = Job(step, context.capture.recipe, Writer(scratch)), None
         try:

@@ -8,12 +8,12 @@ from dataclasses import replace
 
 from datasets import Dataset
 
+from dscache.display.report import STOPPED, Failure, Report
 from dscache.progress import Run
-from dscache.report import STOPPED, Failure, Report
 from dscache.run.context import Context
 from dscache.run.ends import with_ends
 from dscache.run.reasons import Why
-from dscache.sources.dataset import DatasetSource
+from dscache.step.sources.dataset import DatasetSource
 from dscache.store import history
 from dscache.store.format import Record
 

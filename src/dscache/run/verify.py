@@ -8,9 +8,9 @@ from typing import Any
 
 from dscache.assemble import assemble, load
 from dscache.code.secrets import redact
+from dscache.display.report import plural
 from dscache.errors import DscacheError
 from dscache.plan import match
-from dscache.report import plural
 from dscache.run.compute import Outcome
 from dscache.run.context import Context
 from dscache.run.monitor import Monitor

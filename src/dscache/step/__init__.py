@@ -2,7 +2,6 @@
 
 from dscache.step.generator import GeneratorStep
 from dscache.step.map import MapStep
+from dscache.step.protocol import Source, Step, column_names, fingerprints
 
-__all__ = ["GeneratorStep", "MapStep", "Step"]
-
-Step = MapStep | GeneratorStep
+__all__ = ["GeneratorStep", "MapStep", "Source", "Step", "column_names", "fingerprints"]

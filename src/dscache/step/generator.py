@@ -1,4 +1,4 @@
-"""A step whose calls are the parts of a generator."""
+"""The step of `from_generator`: each of its calls is one part of the generator's arguments."""
 
 from __future__ import annotations
 
@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from dscache import keys
-from dscache.files import digest_json
+from dscache.display.report import Failure
+from dscache.fs.files import digest_json
 from dscache.options import Options
-from dscache.report import Failure
-from dscache.sources.generator import Arguments, GeneratorSource
-from dscache.sources.spans import Spans
 from dscache.step.recipe import describe, feature_texts
+from dscache.step.sources.generator import Arguments, GeneratorSource
+from dscache.step.sources.spans import Spans
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,8 @@ class GeneratorStep:
     source: GeneratorSource
     split: Any
 
-    rows = None  # Nobody knows them in advance.
+    unit, rows = "part", None
+    is_filter = per_row = stores_batches = False
 
     @classmethod
     def of(cls, function: Any, options: Options, kwargs: Arguments, split: Any) -> GeneratorStep:
@@ -33,12 +34,21 @@ class GeneratorStep:
         return cls(function, options, GeneratorSource.of(kwargs, digest), split)
 
     @property
+    def keywords(self) -> Arguments:
+        return self.source.shared
+
+    def with_options(self, **changes: Any) -> GeneratorStep:
+        return replace(self, options=replace(self.options, **changes))
+
+    def as_plain_loop(self) -> GeneratorStep:
+        return self
+
+    @property
     def calls(self) -> Spans:
         return Spans.of_runs([(0, len(self.source.digests), 1)])
 
     @property
     def arrangement(self) -> list[object]:
-        """The options that shape the result without touching a call."""
         return [self.options.writer_batch_size, self.options.use_json]
 
     def describe(self) -> keys.Capture:

@@ -1,8 +1,9 @@
-"""A map or a filter."""
+"""The step of a map or a filter: each of its calls is one row or one batch of a dataset."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -10,11 +11,11 @@ import numpy as np
 from datasets import Image
 
 from dscache import keys
+from dscache.display.report import Failure
 from dscache.options import Options
-from dscache.report import Failure
-from dscache.sources.dataset import DatasetSource
-from dscache.sources.spans import Spans
 from dscache.step.recipe import describe, feature_texts
+from dscache.step.sources.dataset import DatasetSource
+from dscache.step.sources.spans import Spans
 from dscache.tables import media
 from dscache.tables.view import DatasetView
 
@@ -30,9 +31,21 @@ class MapStep:
     whole_batches: bool = False  # Under `per_row`: batches are stored whole after all, though the key stays.
     numbers: np.ndarray | None = None  # If the source is a selection of one split: the numbers of its rows there.
 
+    unit = "row"
+
+    @property
+    def keywords(self) -> Mapping[str, Any]:
+        return self.options.fn_kwargs
+
+    def with_options(self, **changes: Any) -> MapStep:
+        return replace(self, options=replace(self.options, **changes))
+
+    def as_plain_loop(self) -> MapStep:
+        return replace(self.with_options(row_index=None), whole_batches=True) if self.per_row else self
+
     @property
     def batch_size(self) -> int:
-        """0 stands for a whole split."""
+        """The rows that the function gets at once, or 0 for a whole split."""
         return max(int(self.options.batch_size or 0), 0) if self.options.batched else 1
 
     @property
@@ -41,10 +54,10 @@ class MapStep:
 
     @property
     def stores_batches(self) -> bool:
-        """Otherwise each row is stored as a call, however the function gets it."""
         return self.options.batched and not self.per_row
 
     def called_rows(self, view: DatasetView) -> int:
+        """How many rows of a split reach the function. `drop_last_batch` leaves some out."""
         drops = self.options.batched and self.options.drop_last_batch and self.batch_size
         return view.rows - view.rows % self.batch_size if drops else view.rows
 
@@ -60,7 +73,6 @@ class MapStep:
 
     @property
     def arrangement(self) -> list[object]:
-        """The options that shape the result without touching a call."""
         options = self.options
         formats = [view.format["_format_columns"] for view in self.source.views]
         shaping = [options.drop_last_batch, options.try_original_type, int(options.writer_batch_size), options.use_json]
@@ -79,7 +91,7 @@ class MapStep:
 
     @cached_property
     def _formats(self) -> dict[str | None, Any]:
-        """One entry for all splits if they agree."""
+        """The format of each split, or one entry under None if all splits agree."""
         formats = {v.split: (v.format["_format_type"], v.format["_format_kwargs"]) for v in self.source.views}
         first: object = next(iter(formats.values()), (None, {}))
         return {None: first} if all(found == first for found in formats.values()) else formats

@@ -14,10 +14,19 @@ from urllib.parse import unquote
 
 import platformdirs
 
-from dscache import contents
 from dscache.code.urls import as_url, shown_url
 from dscache.errors import BadType, BadValue, StorageError
-from dscache.files import listed, read_json, read_sealed, removed_after, temporary_in, write_json, write_sealed, writing
+from dscache.fs import contents
+from dscache.fs.files import (
+    listed,
+    read_json,
+    read_sealed,
+    removed_after,
+    temporary_in,
+    write_json,
+    write_sealed,
+    writing,
+)
 from dscache.store import format
 from dscache.store.format import FORMAT, KEY, RowCheck
 

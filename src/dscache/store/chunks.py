@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from dscache.files import names_in, read_sealed, removed_after, temporary_in, write_sealed, writing
+from dscache.fs.files import names_in, read_sealed, removed_after, temporary_in, write_sealed, writing
 from dscache.observe.reads import Read
 from dscache.store import format
 from dscache.store.cache import Version

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from dscache.errors import DscacheError, StorageError
-from dscache.files import is_writable, listed
+from dscache.fs.files import is_writable, listed
 from dscache.store import history, inventory, leases, locks
 from dscache.store.cache import KEY, Cache
 from dscache.store.debris import debris

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from pathlib import Path
 
-from dscache.files import listed, modified, read_sealed
+from dscache.fs.files import listed, modified, read_sealed
 from dscache.store import chunks, format, inventory, refreshes, traces
 from dscache.store.inventory import Entry
 from dscache.store.streams import is_intact

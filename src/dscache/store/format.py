@@ -16,9 +16,9 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from dscache.files import digest_json
+from dscache.display.report import Change, Failure, Report
+from dscache.fs.files import digest_json
 from dscache.observe.reads import Read
-from dscache.report import Change, Failure, Report
 
 FORMAT = 1
 KEY = re.compile(r"[0-9a-f]{32}")

@@ -7,8 +7,8 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from dscache.files import listed, modified, names_in, read_sealed, write_sealed
-from dscache.report import Report
+from dscache.display.report import Report
+from dscache.fs.files import listed, modified, names_in, read_sealed, write_sealed
 from dscache.store import format
 from dscache.store.cache import Cache
 from dscache.store.format import KEY, Record, StepName

@@ -11,8 +11,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from dscache.contents import checksum
-from dscache.files import TEMPORARY, listed, read_sealed
+from dscache.fs.contents import checksum
+from dscache.fs.files import TEMPORARY, listed, read_sealed
 from dscache.store import history
 from dscache.store.cache import KEY, Cache, Version
 from dscache.store.format import CHUNK_NAME

@@ -24,7 +24,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from dscache.files import listed, make_folder, modified, read_json, write_json
+from dscache.fs.files import listed, make_folder, modified, read_json, write_json
 from dscache.store import locks
 from dscache.store.cache import KEY, Cache, Version
 

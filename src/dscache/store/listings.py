@@ -9,7 +9,7 @@ from pathlib import Path
 
 import xxhash
 
-from dscache.files import digest_json, removed_after, temporary_in
+from dscache.fs.files import digest_json, removed_after, temporary_in
 from dscache.store.cache import Cache
 
 _SEPARATOR = "\0"  # The one character that no file's name holds.

@@ -17,7 +17,7 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 
 from dscache.errors import StorageError
-from dscache.files import listed, make_folder, read_json, write_json
+from dscache.fs.files import listed, make_folder, read_json, write_json
 from dscache.store.cache import Cache, Version
 
 POLL_SECONDS = 0.02

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from contextlib import suppress
 
-from dscache.files import read_sealed, write_sealed
+from dscache.fs.files import read_sealed, write_sealed
 from dscache.store import format
 from dscache.store.cache import Version
 from dscache.store.format import PlanRecord

@@ -11,8 +11,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dscache import contents
 from dscache.code import origin
+from dscache.fs import contents
 from dscache.muting import unobserved
 from dscache.observe.reads import CREATED, Read, holds
 from dscache.store.format import JOINT_STAMP, READS

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from dscache.files import listed, read_sealed, scratch_folder, write_sealed, writing
+from dscache.fs.files import listed, read_sealed, scratch_folder, write_sealed, writing
 from dscache.observe.reads import Read
 from dscache.store import format
 from dscache.store.cache import Version

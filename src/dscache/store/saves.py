@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import suppress
 from pathlib import Path
 
-from dscache.files import digest_json, read_json, write_json
+from dscache.fs.files import digest_json, read_json, write_json
 from dscache.store.cache import Cache
 
 

@@ -11,8 +11,8 @@ from pathlib import Path
 import pyarrow as pa
 import xxhash
 
-from dscache.contents import digest_file, remember
-from dscache.files import flush, temporary_in
+from dscache.fs.contents import digest_file, remember
+from dscache.fs.files import flush, temporary_in
 
 WRITE_BACK_BYTES = 4 << 20
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import suppress
 from pathlib import Path
 
-from dscache.files import digest_json, read_sealed, write_sealed
+from dscache.fs.files import digest_json, read_sealed, write_sealed
 from dscache.store import format
 from dscache.store.cache import Version
 from dscache.store.format import Trace

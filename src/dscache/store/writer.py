@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from dscache.errors import DscacheError
-from dscache.files import removed_after, temporary_in, write_sealed, writing
+from dscache.fs.files import removed_after, temporary_in, write_sealed, writing
 from dscache.observe.reads import Read
 from dscache.store import chunks
 from dscache.store.cache import Cache, Version

@@ -14,7 +14,7 @@ import pyarrow as pa
 import xxhash
 from datasets.table import MemoryMappedTable
 
-from dscache.contents import stamp, status_of
+from dscache.fs.contents import stamp, status_of
 from dscache.tables import blocks
 from dscache.tables.digests import digest_chunks
 

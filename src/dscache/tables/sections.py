@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from dscache.files import digest_json
+from dscache.fs.files import digest_json
 from dscache.tables import arrays, digests
 from dscache.tables.view import DatasetView
 

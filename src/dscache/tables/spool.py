@@ -11,7 +11,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from dscache.files import writing
+from dscache.fs.files import writing
 from dscache.tables import arrays
 
 MEMORY_BYTES = 16 << 20

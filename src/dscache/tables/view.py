@@ -12,7 +12,7 @@ import pyarrow as pa
 import xxhash
 from datasets import Dataset
 
-from dscache.files import digest_json
+from dscache.fs.files import digest_json
 from dscache.tables import arrays, hf
 from dscache.tables.column import Column
 from dscache.tables.digests import digest_chunks

@@ -13,8 +13,9 @@ from machines import flipped, switch
 from support import calls, last, numbers, wait_for
 
 import dscache
-from dscache import DscacheError, contents
-from dscache.files import read_sealed, write_sealed
+from dscache import DscacheError
+from dscache.fs import contents
+from dscache.fs.files import read_sealed, write_sealed
 from dscache.store.remote import objects, receipts, waiting
 
 HARMS = {

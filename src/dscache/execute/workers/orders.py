@@ -9,16 +9,16 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from dscache.contents import status_of
 from dscache.execute.interrupts import unwinding_on_signals
 from dscache.execute.workers import side_files
 from dscache.execute.workers.spool import Piece, Spool
 from dscache.execute.workers.task import Crash, Reply, Runner, portable, reseed
+from dscache.fs.contents import status_of
 from dscache.observe.reads import Read
 from dscache.ship.unpack import process
-from dscache.sources.dataset import DatasetSource
-from dscache.sources.parcel import Parcel, with_tables
 from dscache.step import MapStep
+from dscache.step.sources.dataset import DatasetSource
+from dscache.step.sources.parcel import Parcel, with_tables
 from dscache.store.writer import Ticket
 
 Landmarks = dict[str, tuple[int, int] | None]  # By path: a file's size and time, which are the same on any machine.

@@ -14,8 +14,8 @@ from dscache.errors import DscacheError
 from dscache.execute.call import is_async
 from dscache.execute.job import Receipt
 from dscache.execute.workers.task import Reply
-from dscache.sources.spans import WINDOW, Spans
 from dscache.step import MapStep, Step
+from dscache.step.sources.spans import WINDOW, Spans
 
 TASK_SECONDS = 2.0
 POLL_SECONDS = 0.1

@@ -6,9 +6,9 @@ import os
 import time
 from collections.abc import Iterator
 
-from dscache.contents import status_of
 from dscache.errors import DscacheError
 from dscache.execute.workers.task import Reply, Runner
+from dscache.fs.contents import status_of
 from dscache.observe.reads import CREATED, IN_DOUBT, MISSING, REWRITTEN, Read, holds, path_of, shown
 from dscache.store.format import load_reads
 

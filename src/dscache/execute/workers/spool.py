@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from dscache.files import modified
+from dscache.fs.files import modified
 from dscache.store.chunks import Chunk
 from dscache.tables import arrays
 

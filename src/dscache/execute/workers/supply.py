@@ -11,8 +11,8 @@ from dscache.execute.job import Job
 from dscache.execute.workers.orders import Lack, Landmarks, Setup, landmarks
 from dscache.execute.workers.task import payload_of
 from dscache.ship.unpack import process
-from dscache.sources.parcel import Parcel, mapped_tables, media_paths, weigh_calls, without_rows
 from dscache.step import MapStep
+from dscache.step.sources.parcel import Parcel, mapped_tables, media_paths, weigh_calls, without_rows
 from dscache.tables import arrays, hf
 
 PARCEL_BYTES = 8 << 20  # Or the rows of one call, if they are larger. Dask warns about a task above 10 MB.

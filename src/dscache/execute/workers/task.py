@@ -150,7 +150,7 @@ def portable(reply: Reply) -> Reply:
 
 
 def payload_of(job: Job) -> bytes:
-    return pack(replace(job, step=replace(job.step, options=replace(job.step.options, executor=None))))
+    return pack(replace(job, step=job.step.with_options(executor=None)))
 
 
 def reseed() -> None:

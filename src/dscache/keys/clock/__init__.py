@@ -8,7 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from datetime import datetime, timezone
 
-from dscache.files import digest_json
+from dscache.fs.files import digest_json
 from dscache.keys.clock import readings
 from dscache.keys.clock.flow import Analysis
 from dscache.keys.clock.readings import LOCAL, UNKNOWN, Zone

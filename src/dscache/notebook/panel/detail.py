@@ -9,15 +9,16 @@ from dataclasses import replace
 
 import ipywidgets as widgets
 
-from dscache import keys, markup
+from dscache import keys
 from dscache.commands.listing import SHORT_KEY
+from dscache.display import markup
+from dscache.display.markup import Html, join, quiet, tag
+from dscache.display.report import Failure, ago, duration, plural
 from dscache.keys import Ingredient, Recipe
-from dscache.markup import Html, join, quiet, tag
 from dscache.notebook import verdict
 from dscache.notebook.panel.parts import MOST, Pager, div, fold, more, row, show, span
 from dscache.notebook.panel.rows import Rows, is_small
 from dscache.progress import Run
-from dscache.report import Failure, ago, duration, plural
 from dscache.store import history
 from dscache.store.format import Record
 

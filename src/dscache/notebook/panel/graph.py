@@ -12,14 +12,14 @@ from functools import partial
 import ipywidgets as widgets
 from IPython import get_ipython
 
-from dscache.markup import Html, join, quiet, tag
+from dscache.display.markup import Html, join, quiet, tag
+from dscache.display.report import duration, one_line, plural
 from dscache.notebook import verdict
 from dscache.notebook.panel import placing
 from dscache.notebook.panel.parts import button, div, show, span
 from dscache.notebook.panel.placing import ACROSS, DOWN, Direction, Place
 from dscache.notebook.pipeline import Pipeline, step_id
 from dscache.progress import Run
-from dscache.report import duration, one_line, plural
 
 MOST_STEPS = 24
 SHORTEST_SHARED = 6  # Characters. Cutting fewer than these from a name gains nothing.

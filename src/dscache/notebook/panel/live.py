@@ -11,7 +11,7 @@ from functools import partial
 import ipywidgets as widgets
 
 from dscache import progress
-from dscache.markup import join
+from dscache.display.markup import join
 from dscache.notebook import edits, hook
 from dscache.notebook.edits import Reach
 from dscache.notebook.panel import pacing, runs, still

@@ -7,13 +7,13 @@ from collections.abc import Callable, Sequence
 import ipywidgets as widgets
 from IPython import get_ipython
 
-from dscache import markup
-from dscache.markup import Html, join, quiet
+from dscache.display import markup
+from dscache.display.markup import Html, join, quiet
+from dscache.display.report import plural
 from dscache.notebook import hook
 from dscache.notebook.edits import Reach
 from dscache.notebook.panel.parts import MOST, button, controls, div, heading, more, row, show, span
 from dscache.notebook.pipeline import Pipeline
-from dscache.report import plural
 
 _COLOURS = {"reloaded": "partial", "edited": "miss", "missing": "failed"}
 

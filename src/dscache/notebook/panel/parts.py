@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 import ipywidgets as widgets
 
-from dscache.markup import Html, quiet, tag
-from dscache.report import plural
+from dscache.display.markup import Html, quiet, tag
+from dscache.display.report import plural
 
 MOST = 200  # Of any list that has no pages: parts of a key, changes, modules, steps.
 Item = TypeVar("Item")

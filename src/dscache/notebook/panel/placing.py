@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from graphlib import TopologicalSorter
 from typing import TypeVar
 
-from dscache.markup import Html, tag
+from dscache.display.markup import Html, tag
 
 Parents = Mapping[str, Sequence[str]]  # For each box, those that its arrows come from.
 Length = TypeVar("Length", int, float)

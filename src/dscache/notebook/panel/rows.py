@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import ipywidgets as widgets
 
-from dscache import markup
-from dscache.markup import Html, join, tag
+from dscache.display import markup
+from dscache.display.markup import Html, join, tag
 from dscache.notebook.panel.parts import button, controls, fold, show
 from dscache.progress import Run
 

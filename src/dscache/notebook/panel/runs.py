@@ -8,13 +8,13 @@ from functools import partial
 
 import ipywidgets as widgets
 
-from dscache import markup
-from dscache.markup import Html, join, quiet, tag
+from dscache.display import markup
+from dscache.display.markup import Html, join, quiet, tag
+from dscache.display.report import duration, one_line, size
 from dscache.notebook import verdict
 from dscache.notebook.panel.parts import Pager, button, div, set_class, show, span
 from dscache.notebook.pipeline import step_id
 from dscache.progress import Progress, Run
-from dscache.report import duration, one_line, size
 
 PAGE = 6
 _COLOURS = {"reused": "hit", "computed": "miss", "failed": "failed"}

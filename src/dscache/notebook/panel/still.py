@@ -14,11 +14,11 @@ from typing import Any
 import ipywidgets as widgets
 from IPython.display import display
 
-from dscache.markup import Html, join, quiet, tag
+from dscache.display.markup import Html, join, quiet, tag
+from dscache.display.report import duration
 from dscache.notebook import verdict
 from dscache.notebook.panel.graph import Box, Graph
 from dscache.notebook.panel.parts import div, heading
-from dscache.report import duration
 
 STYLE = files("dscache.notebook.panel").joinpath("style.css").read_text(encoding="utf-8")
 CAPTION = "The dscache panel, as it last was. Run its cell to make it live."

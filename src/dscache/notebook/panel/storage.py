@@ -10,14 +10,15 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from dscache import markup, progress
+from dscache import progress
 from dscache.commands import removal
 from dscache.commands.answers import Answer
 from dscache.commands.listing import Use, by_step
+from dscache.display import markup
+from dscache.display.markup import Html, join, quiet, tag
+from dscache.display.report import ago, plural, size
 from dscache.errors import DscacheError
-from dscache.markup import Html, join, quiet, tag
 from dscache.notebook.panel.parts import MOST, button, controls, div, fold, heading, more, row, show, span
-from dscache.report import ago, plural, size
 from dscache.store import inventory
 from dscache.store.cache import Cache
 from dscache.store.format import StepName

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from dscache import contents
-from dscache.files import TEMPORARY
+from dscache.fs import contents
+from dscache.fs.files import TEMPORARY
 from dscache.store import format, refreshes
 from dscache.store.chunks import Chunk
 from dscache.store.cleanup import STALE_SECONDS

@@ -8,8 +8,8 @@ from itertools import groupby
 
 import numpy as np
 
-from dscache import contents
-from dscache.files import flush, removed_after, temporary_in, write_sealed, writing
+from dscache.fs import contents
+from dscache.fs.files import flush, removed_after, temporary_in, write_sealed, writing
 from dscache.store import chunks, format, refreshes, results
 from dscache.store.cache import Version
 from dscache.store.chunks import Chunk

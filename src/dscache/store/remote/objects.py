@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from dscache.errors import StorageError
-from dscache.files import TEMPORARY, parse_json, seal, unseal
+from dscache.fs.files import TEMPORARY, parse_json, seal, unseal
 from dscache.store import format
 from dscache.store.cache import MARKER, Version
 from dscache.store.format import FORMAT, Json

@@ -14,7 +14,7 @@ from functools import partial
 import pyarrow as pa
 import xxhash
 
-from dscache.files import digest_json, parse_json, scratch_folder, write_bytes, write_json, write_sealed
+from dscache.fs.files import digest_json, parse_json, scratch_folder, write_bytes, write_json, write_sealed
 from dscache.keys import Recipe
 from dscache.store import format
 from dscache.store.cache import Cache, Version

@@ -9,7 +9,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from dscache.files import digest_json, listed, modified, read_json, write_json
+from dscache.fs.files import digest_json, listed, modified, read_json, write_json
 from dscache.store import chunks
 from dscache.store.cache import KEY, Version
 from dscache.store.remote.objects import Remote

@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import suppress
 from dataclasses import replace
 
-from dscache.files import digest_json
+from dscache.fs.files import digest_json
 from dscache.store import format
 from dscache.store.format import KEY, MALFORMED, Record, StepName
 from dscache.store.remote.objects import Remote

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import xxhash
 
-from dscache import contents
+from dscache.fs import contents
 from dscache.store import chunks, format, refreshes
 from dscache.store.cache import Version
 from dscache.store.chunks import Chunk

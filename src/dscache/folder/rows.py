@@ -1,0 +1,86 @@
+"""The chosen files as a `Dataset`, or one for each split."""
+
+from __future__ import annotations
+
+import os
+import re
+from bisect import bisect_left
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from datasets import ClassLabel, Dataset, DatasetDict, DatasetInfo, Features, NamedSplit, Value
+
+from dscache.errors import BadValue
+from dscache.folder.metadata import Metadata
+from dscache.folder.sheets import FILE_NAME
+from dscache.fs.files import digest_json
+from dscache.store.listings import Listing
+from dscache.tables import arrays, digests, hf
+from dscache.tables.encode import Encoded
+
+LABEL = "label"
+Columns = dict[str, Encoded]
+
+
+def columns_of(
+    root: str,
+    names: list[str],
+    media: tuple[str, hf.Feature],
+    labels: list[str | None] | None,
+    metadata: Metadata | None,
+) -> Columns:
+    """`media` is the name and the feature of the first column."""
+    file_names = pa.array(names, pa.string())
+    columns = [
+        (media[0], Encoded(_storage(root, file_names), media[1])),
+        (FILE_NAME, Encoded(file_names, Value("string"))),
+    ]
+    if labels is not None:
+        columns.append((LABEL, _class_labels(labels)))
+    if metadata:
+        table = metadata.columns.take(pa.array([metadata.entries[name].row for name in names], pa.int64()))
+        features = Features.from_arrow_schema(table.schema) if table.num_columns else {}
+        columns += [(name, Encoded(table[name].combine_chunks(), features[name])) for name in table.column_names]
+    taken = [name for name, _ in columns]
+    if twice := next((name for name in taken if taken.count(name) > 1), None):
+        fix = "pass another column=" if twice == media[0] else "leave out labels=True"
+        raise BadValue(f"Two columns would be named {twice!r}. Rename that of the metadata, or {fix}.")
+    return dict(columns)
+
+
+def _storage(root: str, file_names: pa.Array) -> pa.Array:
+    """Built in Arrow, since `Audio` would import torch to encode even a path."""
+    inside = file_names if os.sep == "/" else pc.replace_substring(file_names, "/", os.sep)
+    paths = pc.binary_join_element_wise(os.path.join(root, ""), inside, "")
+    return arrays.struct({"bytes": pa.nulls(len(paths), pa.binary()), "path": paths}, np.zeros(len(paths), bool))
+
+
+def _class_labels(labels: list[str | None]) -> Encoded:
+    classes = sorted(filter(None, set(labels)))
+    numbers = pc.index_in(pa.array(labels, pa.string()), pa.array(classes, pa.string()))
+    return Encoded(numbers.cast(pa.int64()), ClassLabel(names=classes))
+
+
+def dataset_of(columns: Columns, listing: Listing, splits: dict[str, str]) -> Dataset | DatasetDict:
+    """`splits` has the name of each split by its folder."""
+    if not splits:
+        return _dataset(columns, listing, slice(None), None)
+    return DatasetDict(
+        {split: _dataset(columns, listing, _rows_in(folder, listing.names), split) for folder, split in splits.items()}
+    )
+
+
+def _rows_in(folder: str, names: list[str]) -> slice:
+    """The names are in order, and `0` is the character after `/`."""
+    return slice(bisect_left(names, f"{folder}/"), bisect_left(names, f"{folder}0"))
+
+
+def _dataset(columns: Columns, listing: Listing, rows: slice, split: str | None) -> Dataset:
+    """Its fingerprint follows the content of the files, so that what `datasets` itself caches is not stale."""
+    features = Features({name: column.feature for name, column in columns.items()})
+    values = [column.array[rows] for column in columns.values()]
+    held = [features.to_dict(), digests.digest_chunks(values), "".join(listing.digests[rows])]
+    named = NamedSplit(split) if split and re.fullmatch(r"\w+(\.\w+)*", split) else None  # It refuses other names.
+    table = pa.table(values, schema=features.arrow_schema)
+    return Dataset(table, info=DatasetInfo(features=features), split=named, fingerprint=digest_json(held))

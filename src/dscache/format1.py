@@ -1,0 +1,53 @@
+"""What it takes to go on using data of format 1, where dscache has since come to write or name things differently."""
+
+from __future__ import annotations
+
+import glob
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from dscache.fs.files import digest_json, read_sealed
+
+# Stored keys name dscache's own functions and classes by these modules, wherever those live now.
+NAMES_IN_KEYS = {
+    "dscache.api.generate": "dscache.stream.generator",
+    "dscache.api.map": "dscache.engine.api",
+    "dscache.api.reroute": "dscache.reroute",
+    "dscache.api.save": "dscache.stream.save",
+    "dscache.display.report": "dscache.report",
+    "dscache.progress": "dscache.engine.events",
+}
+
+
+def is_pattern_with_matches(name: str, path: str) -> bool:
+    """Whether a file that was stored as missing is really a glob pattern or a path with `~`, and finds files."""
+    pattern = os.path.expanduser(name) if name.startswith("~") else path
+    return (pattern != path or "*" in name) and any(glob.iglob(pattern, recursive=True))
+
+
+def digest_with_full_paths(part: Mapping[str, Any]) -> str:
+    """The digest of a generator's part, in which paths do not count relative to the project."""
+    return digest_json(repr(part))
+
+
+def tells_large_types_apart(as_typed: list[str], plain: list[str]) -> bool:
+    """Whether a call may be stored under the features as they are typed: `large_string` where it is now `string`."""
+    return as_typed != plain
+
+
+def facts_file(record: Path) -> Path:
+    """The file beside a record of a step's history that may hold more fields of its reports."""
+    return record.with_suffix(".facts")
+
+
+def with_facts(body: dict[str, Any], record: Path) -> dict[str, Any]:
+    """A record of a step's history, with the fields that lie in its facts file."""
+    facts = read_sealed(facts_file(record)) or {}
+    for name in ("report", "last_work") if facts.get("time") == body["time"] else ():
+        further = dict(facts.get(name, {}))
+        for failure, path in zip(body[name]["failures"], further.pop("paths", ())):
+            failure["path"] = path
+        body[name].update(further)
+    return body

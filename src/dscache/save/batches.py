@@ -1,0 +1,133 @@
+"""Rows measured by their real bytes, files included, and handed out in order with a short look ahead."""
+
+from __future__ import annotations
+
+import stat
+import time
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from dscache.fs import contents
+from dscache.save.feeds import Stretch
+from dscache.save.problems import is_url
+from dscache.save.records import Features
+from dscache.tables import arrays, hf
+
+BATCH_BYTES = 8 << 20  # The most that is read into memory at once, unless one row is larger.
+_LOOK_AHEAD_BYTES = 2 * BATCH_BYTES  # The rows of a stored batch can have measured a little differently back then.
+_SETTLE_SECONDS = 0.025  # One tick of a usual file system's clock.
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Consecutive rows of a stretch, with the files that they name in the order of their rows."""
+
+    stretch: Stretch
+    first: int
+    offsets: np.ndarray  # The running total of the rows' bytes, which is one longer than the rows.
+    owners: np.ndarray
+    paths: np.ndarray
+    statuses: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    @property
+    def features(self) -> Features:
+        return self.stretch.features
+
+    @property
+    def rows(self) -> np.ndarray:
+        return np.arange(self.first, self.first + len(self))
+
+    @property
+    def sizes(self) -> np.ndarray:
+        return np.diff(self.offsets)
+
+    @property
+    def bytes(self) -> int:
+        return int(self.offsets[-1] - self.offsets[0])
+
+    def cut(self, start: int, stop: int) -> Batch:
+        """Copies nothing."""
+        files = slice(*np.searchsorted(self.owners, [self.first + start, self.first + stop]))
+        owners, paths, statuses = self.owners[files], self.paths[files], self.statuses[files]
+        return Batch(self.stretch, self.first + start, self.offsets[start : stop + 1], owners, paths, statuses)
+
+    def rows_within(self, limit: int) -> int:
+        """How many of the first rows fit. A larger row stands alone."""
+        return max(int(np.searchsorted(self.offsets, self.offsets[0] + limit, side="right")) - 1, 1)
+
+
+def measure(stretch: Stretch) -> Batch:
+    """A file that cannot be found counts as empty here. Reading it tells what is wrong."""
+    order = np.argsort(stretch.owners, kind="stable")
+    owners, paths = stretch.owners[order], np.array(stretch.paths, object)[order]
+    statuses = [contents.status_of(local(path)) for path in paths]
+    sizes = stretch.sizes.copy()
+    np.add.at(sizes, owners - stretch.first, np.fromiter(map(_size, paths, statuses), np.int64, len(paths)))
+    _let_settle(statuses)
+    return Batch(stretch, stretch.first, arrays.running(sizes), owners, paths, np.fromiter(statuses, object))
+
+
+def local(path: str) -> str:
+    return path.removeprefix("file://")
+
+
+def _size(path: str, status: contents.Status | None) -> int:
+    if status:
+        return status.st_size if stat.S_ISREG(status.st_mode) else 0
+    try:
+        return int(hf.xgetsize(path) or BATCH_BYTES) if is_url(path) else 0
+    except Exception:
+        return 0
+
+
+def _let_settle(statuses: list[contents.Status | None]) -> None:
+    """The digest of a file that was written just now is not kept, so the next save would have to open it again."""
+    newest = max(filter(None, statuses), key=lambda status: status.st_ctime_ns, default=None)
+    if newest and not contents.settled(newest):
+        time.sleep(_SETTLE_SECONDS)
+
+
+class Cursor:
+    """The rows of a split that are still to be saved."""
+
+    def __init__(self, stretches: Iterator[Stretch]) -> None:
+        self.position = 0
+        self._coming = map(measure, stretches)
+        self._ahead: deque[Batch] = deque()
+
+    def head(self) -> Batch | None:
+        """The next rows, as far as their stretch goes."""
+        return self._at(0)
+
+    def peek(self, skip: int, count: int) -> list[Batch] | None:
+        """Rows further on. None if there are too few of them, or if they are too large to have been one batch."""
+        found: list[Batch] = []
+        index, start, stop = 0, self.position + skip, self.position + skip + count
+        while start < stop:
+            if not (batch := self._at(index)):
+                return None
+            if start < (end := min(batch.first + len(batch), stop)):
+                found.append(batch.cut(start - batch.first, end - batch.first))
+                start = end
+            if count > 1 and sum(piece.bytes for piece in found) > _LOOK_AHEAD_BYTES:
+                return None
+            index += 1
+        return found
+
+    def advance(self, count: int) -> None:
+        self.position += count
+        while self._ahead and (head := self._ahead[0]).first < self.position:
+            self._ahead.popleft()
+            if self.position < head.first + len(head):
+                self._ahead.appendleft(head.cut(self.position - head.first, len(head)))
+
+    def _at(self, index: int) -> Batch | None:
+        if index == len(self._ahead) and (batch := next(self._coming, None)):
+            self._ahead.append(batch)
+        return self._ahead[index] if index < len(self._ahead) else None

@@ -1,0 +1,162 @@
+"""The rows that `save_to_disk` is given, as Arrow, in stretches whose files are named but not read."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sized
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from datasets import Dataset, IterableDataset
+
+from dscache.errors import BadValue
+from dscache.save.iterables import stored_rows
+from dscache.save.problems import Problem
+from dscache.save.records import Features
+from dscache.tables import arrays, encode, hf, media, widen
+from dscache.tables.buffers import Buffer, fill
+from dscache.tables.column import Column
+from dscache.tables.view import DatasetView
+
+Columns = dict[str, pa.Array]
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Consecutive rows. Here and below, a row's number is its place in the split."""
+
+    features: Features
+    first: int
+    sizes: np.ndarray  # Without the files.
+    paths: list[str]
+    owners: np.ndarray  # The row of each path.
+    take: Callable[[np.ndarray], Columns]
+
+
+class Feed:
+    """One split of the source. Its features are given, or else they widen as its rows are read."""
+
+    def __init__(self, rows: Any, split: str, features: Features | None, num_shards: int | None) -> None:
+        self.rows, self.split, self.num_shards = rows, split, num_shards
+        self.length = len(rows) if isinstance(rows, Sized) and not isinstance(rows, IterableDataset) else None
+        declared = rows.features if isinstance(rows, Dataset | IterableDataset) else None
+        self.features: Features = dict(features or declared or {})
+        self.is_inferred = not self.features
+        self.hints: Features = {}  # For inferred columns whose values cannot tell their feature.
+        if isinstance(rows, Dataset) and set(self.features) != set(rows.column_names):
+            raise BadValue(
+                f"features= has {list(self.features)}, but the dataset has {rows.column_names}. Name the same columns."
+            )
+        if num_shards and self.length is None:
+            raise BadValue("num_shards needs a source with a length. Use max_shard_size for a stream of rows.")
+
+    @cached_property
+    def view(self) -> DatasetView | None:
+        """None for rows that can be read only in order, and perhaps only once."""
+        return DatasetView(self.rows) if isinstance(self.rows, Dataset) else None
+
+    def stretches(self, skip: Callable[[Problem], None] | None = None) -> Iterator[Stretch]:
+        """`skip` takes the rows that a stream cannot decode for its own `map` or `filter`."""
+        if self.view:
+            return _DatasetReader(self.view, self.features).stretches()
+        return self._buffered(iter(stored_rows(self.rows, skip)))
+
+    def paths(self) -> Iterator[list[str]]:
+        """Those of all the files that a `Dataset` names, a stretch at a time."""
+        assert self.view
+        reader = _DatasetReader(self.view, self.features)
+        return (reader.files(rows)[0] for rows in reader.windows())
+
+    def _buffered(self, rows: Iterator[Any]) -> Iterator[Stretch]:
+        first = 0
+        while len((buffer := fill(rows, first)).weights):
+            stretch = self._stretch_of(buffer, first)
+            del buffer  # Or its rows would be in memory twice.
+            yield stretch
+            first += len(stretch.sizes)
+
+    def _stretch_of(self, buffer: Buffer, first: int) -> Stretch:
+        values, count = buffer.columns, len(buffer.weights)
+        if buffer.weights[-1] > arrays.ROW_BYTES:  # Such a row ends its buffer. Arrow would hang on it.
+            values = {name: [*column[:-1], None] for name, column in values.items()}
+        encode.refuse_other_columns(values, None if self.is_inferred else self.features)
+        names = {**self.features, **values}
+        columns = {name: self._encode(name, values.get(name, [None] * count), first) for name in names}
+        sizes = sum(map(arrays.sizes, columns.values()), np.zeros(count, np.int64))
+        sizes = np.where(buffer.weights > arrays.ROW_BYTES, buffer.weights, sizes)
+        rows = np.arange(first, first + count)
+        paths, owners = _files((array, self.features[name], rows) for name, array in columns.items())
+        return Stretch(dict(self.features), first, sizes, paths, owners, partial(_take, columns, first))
+
+    def _encode(self, name: str, values: list[Any], first: int) -> pa.Array:
+        """Widens the column's feature as far as these values need."""
+        declared, use_json = (self.hints if self.is_inferred else self.features).get(name), hf.Json is not None
+        try:
+            array, feature = encode.encode_column(values, declared, encode.Inference(strict=False, use_json=use_json))
+            if declared is not None:
+                self.features[name] = declared
+                return array
+            self.features[name] = widen.widen(self.features.get(name, widen.NULL), feature, use_json=use_json)
+            return widen.convert(array, feature, self.features[name])
+        except encode.ERRORS as error:
+            raise BadValue(
+                f"The column {name!r} cannot be stored, somewhere from row {first} to row {first + len(values) - 1}: "
+                f"{error}. Give values of one type, or pass features= that fit."
+            ) from error
+
+
+@dataclass(frozen=True)
+class _DatasetReader:
+    source: DatasetView
+    features: Features
+
+    def windows(self) -> Iterator[np.ndarray]:
+        for first in range(0, self.source.rows, arrays.BLOCK_ROWS):
+            yield np.arange(first, min(first + arrays.BLOCK_ROWS, self.source.rows))
+
+    def stretches(self) -> Iterator[Stretch]:
+        for rows in self.windows():
+            sizes = self.source.sizes(self.source.features, rows)
+            yield Stretch(self.features, int(rows[0]), sizes, *self.files(rows), self._take)
+
+    def files(self, rows: np.ndarray) -> tuple[list[str], np.ndarray]:
+        names = [name for name, feature in self.features.items() if media.holds(feature)]
+        return _files(piece for name in names for piece in self._backed_by_files(name, rows))
+
+    def _backed_by_files(self, name: str, rows: np.ndarray) -> Iterator[tuple[pa.Array, hf.Feature, np.ndarray]]:
+        """Rows whose media are all embedded are passed over, since taking them could copy them."""
+        source, feature = self.source, self.features[name]
+        counts = source.column(name).measure(
+            source.underlying(rows), lambda array: media.count_paths(self._cast(name, array), feature)
+        )
+        backed = rows[counts > 0]
+        for cut in arrays.cuts(source.sizes([name], backed)):
+            yield self._cast(name, source.take(name, backed[cut])), feature, backed[cut]
+
+    def _take(self, rows: np.ndarray) -> Columns:
+        return {name: self._cast(name, self.source.take(name, rows)) for name in self.features}
+
+    def _cast(self, name: str, array: pa.Array) -> pa.Array:
+        own, wanted = self.source.features[name], self.features[name]
+        try:
+            return array if own == wanted else widen.cast(array, own, wanted)
+        except encode.ERRORS as error:
+            raise BadValue(f"The column {name!r} cannot be stored as {wanted}: {error}") from error
+
+
+def _files(columns: Iterable[tuple[pa.Array, hf.Feature, np.ndarray]]) -> tuple[list[str], np.ndarray]:
+    """The files that some columns name, and the row of each."""
+    paths: list[str] = []
+    owners = [np.zeros(0, np.int64)]
+    for array, feature, rows in columns:
+        for _, storage, value_rows in media.find(array, feature, rows):
+            places, names = media.backing(storage)
+            paths += names
+            owners.append(value_rows[places])
+    return paths, np.concatenate(owners)
+
+
+def _take(columns: Columns, first: int, rows: np.ndarray) -> Columns:
+    return {name: Column.of([array], array.type).take(rows - first) for name, array in columns.items()}

@@ -1,0 +1,55 @@
+"""Rows that cannot be saved: an error, or under `on_error="skip"` a failure in the report."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from dscache.code.secrets import redact
+from dscache.display.report import Failure
+from dscache.errors import DscacheError, StorageError
+from dscache.failures import FailureLimit
+from dscache.progress import Progress
+
+FILES_NAMED = 3  # Of one row, in a message.
+
+
+@dataclass(frozen=True)
+class Problem:
+    row: int
+    text: str
+    path: str | None = None
+    kind: type[DscacheError] = StorageError
+
+
+class Skipped:
+    """The rows that a save leaves out."""
+
+    def __init__(self, allowed: bool, max_failures: int | float | None, progress: Progress) -> None:
+        self.failures: list[Failure] = []
+        self._allowed, self._progress = allowed, progress
+        self._limit = FailureLimit(max_failures, progress.total)
+
+    def add(self, split: str, problem: Problem) -> None:
+        failure = Failure(problem.row, problem.text, split or None, problem.path and shown(problem.path))
+        if not self._allowed:
+            fix = 'Mend or remove it, or pass on_error="skip" to leave such rows out.'
+            raise problem.kind(f"Cannot save {failure}. {fix}")
+        self.failures.append(failure)
+        self._limit.check(self.failures)
+        self._progress.advance(failed=1)
+
+    def of(self, split: str) -> list[Failure]:
+        return [failure for failure in self.failures if failure.split == (split or None)]
+
+    def check_share(self, rows_saved: int) -> None:
+        """For the end, when the length of a stream is known."""
+        replace(self._limit, total=rows_saved + len(self.failures)).check(self.failures)
+
+
+def is_url(path: str) -> bool:
+    """A colon alone, as in `run-12:30`, does not make one."""
+    return "://" in path and not path.startswith("file://")
+
+
+def shown(path: str) -> str:
+    return redact(path) if is_url(path) else path

@@ -1,0 +1,71 @@
+"""The files that an input's media columns name.
+
+Calls that count media by content keep no list of their files. So a stored result keeps one stamp for each such column,
+and a full hit costs a `stat` for each file.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from itertools import compress
+
+import numpy as np
+
+from dscache.fs import contents
+from dscache.fs.files import digest_json
+from dscache.observe.reads import Read, holds
+from dscache.tables import equal, media
+from dscache.tables.view import DatasetView
+
+MEDIA = "media"  # The kind of a read whose name is a column, and whose digest is the stamp of that column's files.
+NO_FILES = digest_json([])
+
+
+class MediaFiles:
+    """Each column is stamped once in a run, and before any of its files is read."""
+
+    def __init__(self, views: list[DatasetView]) -> None:
+        self._views = views
+        self._columns = {name for view in views for name, kind in view.features.items() if equal.is_decoded_media(kind)}
+        self._stamps: dict[str, str | None] = {}
+
+    def stamp_all(self) -> None:
+        for name in self._columns:
+            self._stamp(name)
+
+    def holds(self, read: Read) -> bool:
+        """For any read of a stored result."""
+        return self._stamp(read.name) == read.digest if read.kind == MEDIA else holds(read)
+
+    def reads(self, columns: Iterable[str]) -> list[Read] | None:
+        """What a result depends on whose calls decoded these columns. None if a file may have changed meanwhile."""
+        found = []
+        for name in sorted(self._columns.intersection(columns)):
+            stamp = self._stamps.get(name)
+            if stamp is None or stamp != self._stamp_now(name):
+                return None
+            if stamp != NO_FILES:
+                found.append(Read(MEDIA, name, stamp))
+        return found
+
+    def _stamp(self, name: str) -> str | None:
+        if name not in self._stamps:
+            self._stamps[name] = self._stamp_now(name)
+        return self._stamps[name]
+
+    def _stamp_now(self, name: str) -> str | None:
+        views = (view for view in self._views if name in view.features)
+        stamps = [contents.joint_stamp(paths) for view in views for paths in _files(view, name) if paths]
+        return None if None in stamps else digest_json(stamps)
+
+
+def _files(view: DatasetView, name: str) -> Iterator[list[str]]:
+    """In the order of the table behind a shuffle or a filter, so that no embedded bytes are copied."""
+    column = view.column(name)
+    is_used = np.full(column.starts[-1], view.indices is None)
+    if view.indices is not None:
+        is_used[view.indices] = True
+    for chunk, start in zip(column.chunks, column.starts):
+        for _, storage, rows in media.find(chunk, view.features[name], np.arange(start, start + len(chunk))):
+            places, paths = media.backing(storage)
+            yield media.local_files(paths if view.indices is None else list(compress(paths, is_used[rows[places]])))
