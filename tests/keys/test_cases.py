@@ -2,6 +2,8 @@
 
 import json
 import sys
+import sysconfig
+from importlib import metadata
 
 import pytest
 import warm
@@ -38,29 +40,39 @@ def check(case, home, parents):
 
 
 def pin_of(case):
-    """None for a case that is newer than the release."""
-    if case.name in PINS["depend_on_python"] and not sys.version.startswith(PINS["python"] + "."):
+    """The released keys, or None if the case is newer or its keys depend on versions that are not installed here."""
+    pin = PINS["with_libraries"].get(case.name)
+    if (pin or case.name in PINS["depend_on_python"]) and not sys.version.startswith(PINS["python"] + "."):
         return None
-    return PINS["changed"].get(case.name) or PINS["released"].get(case.name)
+    if pin and not (sysconfig.get_platform() == PINS["platform"] and all(map(is_as_pinned, pin["libraries"]))):
+        return None
+    return PINS["changed"].get(case.name) or (pin["keys"] if pin else PINS["released"].get(case.name))
+
+
+def is_as_pinned(library):
+    return [found.version for found in metadata.distributions(name=library)][:1] == [PINS["versions"][library]]
+
+
+def check_with_pin(case, home, parents):
+    keys = check(case, home, parents)
+    line, pinned = f"{json.dumps(case.name)} = {json.dumps(keys)}", pin_of(case) or keys
+    assert keys == pinned, f"Stored results would miss. If that is meant, add to [changed] in pins.toml:\n{line}"
 
 
 class TestPlain:
     @pytest.mark.parametrize("case", PLAIN, ids=lambda case: case.name)
     def test_an_edit_misses_exactly_when_it_matters(self, case, tmp_path, parents):
-        keys = check(case, tmp_path, parents)
-        pinned = pin_of(case) or keys
-        line = f"{json.dumps(case.name)} = {json.dumps(keys)}"
-        assert keys == pinned, f"Stored results would miss. If that is meant, add to [changed] in pins.toml:\n{line}"
+        check_with_pin(case, tmp_path, parents)
 
 
 @pytest.mark.xdist_group("key cases with libraries")
 class TestWithLibraries:
     @pytest.mark.parametrize("case", WITH_LIBRARIES, ids=lambda case: case.name)
     def test_an_edit_misses_exactly_when_it_matters(self, case, tmp_path, parents):
-        check(case, tmp_path, parents)
+        check_with_pin(case, tmp_path, parents)
 
 
 def test_every_pin_belongs_to_one_case():
     names = [case.name for case in CASES]
     assert len(names) == len(set(names))
-    assert {*PINS["changed"], *PINS["depend_on_python"]} <= set(PINS["released"]) <= {case.name for case in PLAIN}
+    assert {*PINS["changed"], *PINS["depend_on_python"]} <= {*PINS["released"], *PINS["with_libraries"]} <= set(names)
