@@ -10,7 +10,7 @@ import pytest
 from datasets import Dataset, Image
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import last, numbers
+from support import last, numbers, run
 
 from dscache import cached_map
 from dscache.keys import seeds
@@ -124,3 +124,60 @@ def test_autocast_counts_and_travels_with_grad_mode(where):
         with torch.no_grad(), torch.autocast("cpu"):
             assert cached_map(numbers(1), function, **options)["out"][0] == "torch.bfloat16 False"
         assert cached_map(numbers(1), function, **options)["out"][0] == "torch.float32 True"
+
+
+PRECISIONS = [
+    "backends.fp32_precision = 'tf32'",
+    "backends.mkldnn.matmul.fp32_precision = 'bf16'",
+    "torch.set_float32_matmul_precision('medium'); backends.cuda.matmul.allow_tf32 = False",
+    "backends.cudnn.allow_tf32 = False",
+]
+WITH_PRECISION = """
+import torch
+from torch import backends
+from datasets import Dataset
+import dscache
+
+def precision(row):
+    return {"out": [it.fp32_precision for it in (backends.cuda.matmul, backends.mkldnn.matmul, backends.cudnn.conv)]}
+
+def step(**options):
+    result = dscache.cached_map(Dataset.from_dict({"n": [1]}), precision, **options)
+    assert result["out"][0] == precision({})["out"]
+    print(dscache.history()[-1].status)
+
+step()
+%s
+step(num_proc=1)
+step()
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("setting", PRECISIONS)
+def test_the_precision_of_torch_counts_and_travels_however_it_is_set(tmp_path, setting):
+    pytest.importorskip("torch", "2.9")
+    printed, _ = run(tmp_path, WITH_PRECISION % setting, env={"DSCACHE_START_METHOD": "spawn"})
+    assert printed.split() == ["miss", "miss", "hit"]
+
+
+def test_a_torch_step_runs_after_tf32_is_enabled(monkeypatch):
+    torch = pytest.importorskip("torch", "2.9")
+    statuses = []
+    for precision in ("none", "tf32", "tf32"):
+        monkeypatch.setattr(torch.backends, "fp32_precision", precision)
+        assert cached_map(numbers(2), lambda row: {"out": torch.tensor(row["n"]).item()})["out"][:] == [0, 1]
+        statuses.append(last().status)
+    assert statuses == ["miss", "miss", "hit"]
+
+
+def test_a_long_seed_of_torch_counts(tmp_path):
+    pytest.importorskip("torch")
+    script = """
+    import datasets, dscache, torch
+    for seed in (2**40, 2**41, 2**41):
+        torch.manual_seed(seed)
+        dscache.cached_map(datasets.Dataset.from_dict({"n": [1]}), lambda row: {"out": torch.rand(1).item()})
+        print(dscache.history()[-1].status)
+    """
+    assert run(tmp_path, script)[0].split() == ["miss", "miss", "hit"]

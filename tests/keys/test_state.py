@@ -1,7 +1,10 @@
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from support import last, numbers
 
+from dscache import cached_map
 from dscache.keys import describe
 from dscache.observe.hooks import observe
 from dscache.ship.pack import pack
@@ -310,3 +313,12 @@ def test_a_librarys_bookkeeping_looks_unchanged(library):
     capture = describe(fn, {})
     fn("a")
     assert capture.looks_unchanged()
+
+
+def test_a_counter_in_a_module_that_is_imported_by_name_is_state(code):
+    code.write("counting.py", "COUNT = 0\ndef count():\n global COUNT\n COUNT += 1\n return COUNT")
+    fn = code.load("import importlib\ndef fn(row): return {'out': importlib.import_module('counting').count()}").fn
+    assert cached_map(numbers(2), fn)["out"][:] == [1, 2]
+    sys.modules["counting"].COUNT = 0
+    assert cached_map(numbers(3), fn)["out"][:] == [1, 2, 3]
+    assert "counting.COUNT" in str(last())

@@ -13,7 +13,7 @@ from typing import Any, Literal
 from weakref import WeakSet
 
 from dscache import contents
-from dscache.code import origin, source
+from dscache.code import builds, origin, source
 from dscache.muting import unobserved
 
 State = Literal["current", "reloaded", "edited", "missing"]
@@ -203,7 +203,16 @@ def _about_to_run(namespace: dict[str, Any], code: CodeType) -> None:
         note_values(namespace)
         if loaded := _load(path):
             source.remember_text(code.co_filename, loaded.text)  # Autoreload names a property's file "<string>".
+    else:
+        builds.note_loaded(path)
+
+
+def _note_loaded_libraries() -> None:
+    for module in list(sys.modules.values()):
+        if type(module) is ModuleType and (path := _path(module)) and not origin.is_user_file(path):
+            builds.note_loaded(path)
 
 
 sys.addaudithook(_audit)
+_note_loaded_libraries()
 refresh()

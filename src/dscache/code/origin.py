@@ -11,16 +11,20 @@ from functools import lru_cache
 from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
+from dscache.code import distributions
+from dscache.code.distributions import Distribution
+
 OWN = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 PROJECT = "<project>"
 _STANDARD = tuple({os.path.dirname(os.__file__) + os.sep, sysconfig.get_path("stdlib") + os.sep})
 _SITE = re.compile(r".*[\\/](?:site|dist)-packages(?=[\\/])")
 _adopted_root: list[str] = []
+_own_roots: set[str] = set()  # The installed packages and modules that are known to be the user's.
 
 
 def is_user_code(frame: FrameType) -> bool:
-    """Whether a frame runs the user's code: a cell, a script, or a module that is not installed."""
+    """Whether a frame runs the user's code: a cell, a script, or a module that is no library's."""
     return _is_user(frame.f_code.co_filename, frame.f_globals)
 
 
@@ -72,8 +76,39 @@ def is_user_file(filename: str) -> bool:
     if filename.startswith("<"):
         return not filename.startswith("<frozen ")
     path = os.path.abspath(filename)
-    folders = (entry for entry in sys.path if entry and path.startswith(entry + os.sep))
-    return not is_installed(path) and not any(_owner(folder, _top_name(path[len(folder) + 1 :])) for folder in folders)
+    if path.startswith(OWN) or is_in_python(path):
+        return False
+    site = _SITE.match(path)
+    folders = [site[0]] if site else [entry for entry in sys.path if entry and path.startswith(entry + os.sep)]
+    tops = [(folder, _top_name(path[len(folder) + 1 :])) for folder in folders]
+    for top in tops:
+        _look_for_own_roots(*top)
+    inside = path + os.sep  # A namespace package is the user's if one of theirs lies in it.
+    if any(inside.startswith(root + os.sep) or root.startswith(inside) for root in tuple(_own_roots)):
+        return True
+    return not site and not any(_owner(*top) for top in tops)
+
+
+@lru_cache(maxsize=4096)
+def _look_for_own_roots(folder: str, _top: str) -> None:
+    """Once for each top-level name, since a package may be installed while the process runs."""
+    _own_roots.update(distributions.users_roots(folder))
+
+
+def own_roots() -> list[str]:
+    return sorted(_own_roots)
+
+
+def adopt_own_roots(roots: list[str]) -> None:
+    """Make a worker take the same installed code for the user's as the process that sent it work does."""
+    if not _own_roots.issuperset(roots):
+        _own_roots.update(roots)
+        is_user_file.cache_clear()
+
+
+def is_in_python(path: str) -> bool:
+    """Whether an absolute path lies in the standard library."""
+    return path.startswith(_STANDARD) and "-packages" not in path
 
 
 def is_installed(path: str) -> bool:
@@ -115,13 +150,25 @@ def library_of(module_name: str) -> str:
 
 
 def installed_version(library: str) -> str:
+    place = _installed_at(library)
+    return place[1].partition("-")[2].removesuffix(".dist-info") if place else "not installed"
+
+
+def distribution_of(library: str) -> Distribution | None:
+    """None if no installer has recorded the library's files."""
+    place = _installed_at(library)
+    return distributions.at(*place) if place and place[1] else None
+
+
+def _installed_at(library: str) -> tuple[str, str] | None:
+    """The folder that a library is imported from, and its `.dist-info` entry there or ""."""
     place = locate(library.partition(".")[0])
     if place is None:
-        return "not installed"
+        return None
     folder = os.path.dirname(place)
     if os.path.basename(place).startswith("__init__."):
         folder = os.path.dirname(folder)
-    return _owner(folder, library.replace(".", "/")).partition("-")[2].removesuffix(".dist-info")
+    return folder, _owner(folder, library.replace(".", "/"))
 
 
 def variables_of(module_name: str) -> dict[str, Any]:
@@ -162,7 +209,7 @@ def project_root() -> str:
     if _adopted_root:
         return _adopted_root[0]
     script = getattr(sys.modules.get("__main__"), "__file__", None)
-    if isinstance(script, str) and script.endswith(".py") and is_user_file(script):
+    if isinstance(script, str) and script.endswith(".py") and is_user_file(script) and not is_installed(script):
         return _root_around(script if os.path.isabs(script) else os.path.abspath(script))
     return _root_of(os.getcwd())
 

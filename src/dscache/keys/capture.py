@@ -18,19 +18,21 @@ from dscache import muting
 from dscache.code import origin
 from dscache.errors import BadValue
 from dscache.files import digest_json
-from dscache.keys import seeds, state
+from dscache.keys import installed, library_settings, seeds, state
 from dscache.keys.advice import advice
 from dscache.keys.custom import HashFuncs, check_hashers
+from dscache.keys.getters import Getters
 from dscache.keys.ingredients import recipe_of
 from dscache.keys.notes import lineage_of, notes_on
 from dscache.keys.slots import SETTLED_KEYS
 from dscache.keys.survey import Root, Survey, Surveyor
 from dscache.keys.walk import STEP, qualified
-from dscache.observe import reads
+from dscache.observe import plugins, reads
 from dscache.observe.reads import Read
 from dscache.report import Change
 
 _latest = threading.local()  # The capture of the step that this thread is planning.
+_module_watchers: dict[str, state.Watcher] = {}  # Of the modules that the step imports by name.
 
 
 class Capture:
@@ -40,7 +42,7 @@ class Capture:
     """
 
     def __init__(self, survey: Callable[[], Survey], ignore: Sequence[str]) -> None:
-        self._survey_again = survey
+        self._survey_again, self._ignore = survey, tuple(ignore)
         self._survey = found = survey()
         self._walk = walk = found.walk
         self._watcher = state.Watcher(walk, ignore, found.getters)
@@ -55,10 +57,12 @@ class Capture:
 
     @property
     def reads(self) -> tuple[Read, ...]:
-        """What was read to load a value earlier. The function relies on it without reading it again."""
+        """What the function relies on without reading it: installed packages, and what a value was loaded from."""
         filled = (read for fill in self._walk.fills.values() if fill.stands for read in fill.reads)
         with _hashing():
-            return tuple(dict.fromkeys([*filled, *self._survey.getters.reads()]))
+            packages = installed.reads_of(self._walk, self.recipe.modules, self._ignore)
+            settings = library_settings.reads_of(self._walk, self._ignore)
+            return tuple(dict.fromkeys([*filled, *self._survey.getters.reads(), *packages, *settings]))
 
     @property
     def has_caches(self) -> bool:
@@ -76,7 +80,7 @@ class Capture:
         """The names of captured state that has changed. `reads` are those that a lazy value may have come from."""
         with _hashing():
             settled = len(self._watcher.settled)
-            names = self._watcher.changed(reads)
+            names = self._watcher.changed(reads) or self._changed_in_modules(reads)
             seeds.keep(self._survey.seeds)
             if names:
                 SETTLED_KEYS.pop(self._settled_key, None)
@@ -84,6 +88,11 @@ class Capture:
                 self._settled_key = self._survey_again().walk.key()
                 SETTLED_KEYS[self._settled_key] = self.recipe.key
         return names
+
+    def _changed_in_modules(self, reads: Sequence[Read]) -> list[str]:
+        imported = [_module_watchers.get(read.name) for read in reads if read.kind == "module"]
+        names = (name for watcher in filter(None, imported) for name in watcher.changed(reads))
+        return [name for name in names if not self._walk.ignored.matches(name, name.rpartition(".")[0])]
 
     def looks_unchanged(self) -> bool:
         """Whether nothing captured has changed since the last check. False in any doubt.
@@ -122,6 +131,9 @@ def describe(
     check_hashers(hash_funcs or {})
     ignore = [ignore] if isinstance(ignore, str) else list(ignore)
     digest_module.cache_clear()
+    _module_watchers.clear()
+    library_settings.digest.cache_clear()
+    plugins.forget()
     with _hashing():
         if new_fingerprint is None:
             roots: list[Root] = [("value", _name_of(function), STEP, function)]
@@ -158,7 +170,10 @@ def digest_module(name: str) -> str:
         module = pkgutil.resolve_name(name if ":" in name else f"{name}:")
     except Exception:
         return reads.MISSING
-    return Surveyor([("value", name, "the module", module)], origin.project_root(), ["getattr"]).plain_key()
+    surveyor = Surveyor([("value", name, "the module", module)], origin.project_root(), ["getattr"])
+    walk = surveyor.plain_walk()
+    _module_watchers[name] = state.Watcher(walk, (), Getters(walk, (), surveyor.digest))
+    return walk.key()
 
 
 def _explain_module(read: Read) -> Change:

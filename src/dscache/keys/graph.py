@@ -160,6 +160,9 @@ class Graph:
         if not origin.is_standard(name) and (name, is_loaded) not in self._versioned:
             self._versioned.add((name, is_loaded))
             facts |= {origin.installed_version(name), origin.loaded_version(name) if is_loaded else ""}
+            if (distribution := origin.distribution_of(name)) and distribution.source in ("folder", "url"):
+                facts.add("not from an index")  # Its files are checked as a read, which older rows do not have.
+                element.revision = revisions.INSTALLED
         element.digest = ", ".join(sorted(filter(None, facts)))
 
     @property

@@ -8,6 +8,7 @@ from types import FunctionType, ModuleType
 
 from dscache.code import origin, source
 from dscache.files import digest_json
+from dscache.keys import installed, revisions
 from dscache.keys.credentials import credentials_near
 from dscache.keys.graph import Element
 from dscache.keys.outline import outline
@@ -21,6 +22,8 @@ _outlines: dict[tuple[str, str, str], dict[str, str]] = {}
 def recipe_of(walk: Walk, key: str, more_modules: set[str]) -> Recipe:
     reached = tuple(sorted(name for name in walk.modules | more_modules if name and qualified(name, "")))
     revised = {it.label.removesuffix(" defaults"): it.revision for it in walk.elements.values() if it.revision}
+    direct = [*installed.users_packages(reached), *(name for name, it in walk.libraries.items() if it.revision)]
+    revised |= dict.fromkeys([revisions.PACKAGES, *(f"library {name}" for name in direct)], revisions.INSTALLED)
     return Recipe(key, tuple(_ingredients(walk)), reached, revised)
 
 

@@ -13,6 +13,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
+from dscache.keys import precision
+
 Values = dict[str, dict[str, Any]]  # By setting: those of its options that are not at their default.
 
 
@@ -31,17 +33,23 @@ class Setting:
     only_for: tuple[str, ...] = ()  # If any, it counts only for code that uses one of these names.
 
     def changed(self) -> dict[str, Any]:
-        with suppress(AttributeError, KeyError, TypeError):  # Not loaded, or a version without it.
+        with suppress(Exception):  # Not loaded, or a version without it. No step fails over a setting.
             module = sys.modules[self.module]
             defaults = self.defaults(module)
             return {name: it for name, it in self.read(module).items() if name in defaults and it != defaults[name]}
         return {}
 
     def change_to(self, wanted: Mapping[str, Any]) -> None:
-        if (now := self.changed()) != wanted:
+        """In the order of the defaults, since one option may set others. A worker's key shows any that is refused."""
+        if (now := self.changed()) == wanted:
+            return
+        with suppress(ImportError):
             module = importlib.import_module(self.module)
-            for name in now.keys() | wanted.keys():
-                self.write(module, name, wanted[name] if name in wanted else self.defaults(module)[name])
+            for name, default in self.defaults(module).items():
+                with suppress(Exception):
+                    if (name in now) != (name in wanted) or now.get(name) != wanted.get(name):
+                        self.write(module, name, wanted.get(name, default))
+                        now = self.changed()
 
 
 def _attributes(module: str, **defaults: Any) -> Setting:
@@ -101,21 +109,27 @@ def _locale(locale: Any) -> dict[str, str]:
 
 _DEVICES = ("cpu", "cuda", "mps", "xpu")
 _LOCALE = ("LC_COLLATE", "LC_MONETARY", "LC_NUMERIC", "LC_TIME")
-_TORCH = ("torch", "diffusers", "sentence_transformers", "timm", "torchaudio", "torchvision", "transformers")
+TORCH = ("torch", "diffusers", "sentence_transformers", "timm", "torchaudio", "torchvision", "transformers")
 _PRINTING = {
     **{"precision": 8, "threshold": 1000, "edgeitems": 3, "linewidth": 75, "suppress": False, "sign": "-"},
     **{"nanstr": "nan", "infstr": "inf", "formatter": None, "floatmode": "maxprec", "legacy": False},
 }
+# It is checked as a read, and is in no key.
+TORCH_BACKENDS = Setting(
+    "torch backends", "torch", precision.of_backends, precision.set_for_backend, lambda _: precision.BACKEND_DEFAULTS
+)
 SETTINGS = (
-    Setting("torch autocast", "torch", _autocast, _set_autocast, lambda _: dict.fromkeys(_DEVICES), _TORCH, (), True),
-    _option(
+    Setting("torch autocast", "torch", _autocast, _set_autocast, lambda _: dict.fromkeys(_DEVICES), TORCH, (), True),
+    Setting(
         "torch matmul precision",
         "torch",
-        "get_float32_matmul_precision",
-        "set_float32_matmul_precision",
-        "highest",
-        *_TORCH,
+        precision.of_products,
+        precision.set_for_products,
+        lambda _: {"": "highest"},
+        TORCH,
+        ("set_float32_matmul_precision",),
     ),
+    TORCH_BACKENDS,
     _option("torch grad mode", "torch", "is_grad_enabled", "set_grad_enabled", True, per_thread=True),
     _attributes("PIL.ImageFile", LOAD_TRUNCATED_IMAGES=False),
     _attributes("PIL.Image", MAX_IMAGE_PIXELS=89_478_485),

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dscache import words
+from dscache.keys import revisions
 from dscache.keys.outline import MEMBER, WHOLE
 from dscache.report import Change, one_line
 
@@ -65,10 +66,14 @@ def compare(old: Recipe, new: Recipe) -> list[Change]:
         return []
     pairs, removed, added = _pair(old.ingredients, new.ingredients)
     rules = (new.revisions or {}) if old.revisions is None else {}
+    rules = {label: rule for label, rule in rules.items() if rule != revisions.INSTALLED}
     revised = [after for before, after in pairs if after.label in rules and _differs_unseen(before, after)]
     revised += [ingredient for ingredient in added if ingredient.label in rules]
-    edited = [_change(before, after) for before, after in pairs if _is_edited(before, after) and after not in revised]
+    packages = _counted_by_version(old, new)
+    unseen = [after for before, after in pairs if packages and _is_effect_of(packages, before, after)]
+    edited = [_change(*pair) for pair in pairs if _is_edited(*pair) and pair[1] not in revised + unseen]
     edited += [_by_newer_rule(ingredient, rules[ingredient.label]) for ingredient in revised]
+    edited += [_by_newer_rule(package, revisions.INSTALLED) for package in packages]
     came = [_came(ingredient, "is new") for ingredient in added] + [
         _came(ingredient, "is no longer used") for ingredient in removed
     ]
@@ -82,6 +87,20 @@ def compare(old: Recipe, new: Recipe) -> list[Change]:
         "the functions or values that it reaches have swapped places",
     )
     return sorted(changes, key=lambda change: len(change.route)) or [fallback]
+
+
+def _counted_by_version(old: Recipe, new: Recipe) -> list[Ingredient]:
+    """The packages of an old recipe that now count by their code."""
+    if revisions.PACKAGES in (old.revisions or {}):
+        return []
+    return [it for it in old.ingredients if (new.revisions or {}).get(it.label) == revisions.INSTALLED]
+
+
+def _is_effect_of(packages: list[Ingredient], old: Ingredient, new: Ingredient) -> bool:
+    """Whether two may differ only because these packages count by their code."""
+    if old in packages:
+        return new.text.startswith(f"{old.text},")
+    return _differs_unseen(old, new)
 
 
 def _pair(

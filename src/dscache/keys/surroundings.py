@@ -1,4 +1,4 @@
-"""Adds to a key what the function depends on without naming it: settings of the process, seeds, patched libraries."""
+"""Adds to a key what the function depends on without naming it: settings of the process, seeds, patches, registries."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from dscache.code import origin
-from dscache.keys import adapters, lazy, members, process, revisions, seeds
+from dscache.keys import adapters, lazy, members, process, registered, revisions, seeds
 from dscache.keys.seeds import Seed
 from dscache.keys.walk import Walk
 
@@ -43,6 +43,7 @@ _PLUMBING = [
 def add_to_key(walk: Walk, implied: Iterable[str]) -> list[tuple[str, Seed]]:
     """Returns the global generators that the function draws from, with their seeds."""
     _add_patches(walk)
+    registered.add_to_key(walk)
     _add_settings(walk, implied)
     walk.noted["random"] += _indirect_draws(walk)
     return _add_seeds(walk)

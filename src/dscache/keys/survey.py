@@ -39,18 +39,21 @@ class Surveyor:
         forget_replaced_fills()
         forget_cleared()
         for walk in self._walks():
-            getters = Getters(walk, self.ignore, self._digest)
+            getters = Getters(walk, self.ignore, self.digest)
             getters.add_to_key()
-            notes = [*getters.notes, *leftovers.add_to_key(walk, self._digest)]
+            notes = [*getters.notes, *leftovers.add_to_key(walk, self.digest)]
             seeds = [] if libraries is None else surroundings.add_to_key(walk, libraries)
         return Survey(walk, getters, notes, seeds)
 
     def plain_key(self) -> str:
         """Of code and values alone."""
-        *_, walk = self._walks()
-        return walk.key()
+        return self.plain_walk().key()
 
-    def _digest(self, value: Any) -> str:
+    def plain_walk(self) -> Walk:
+        *_, walk = self._walks()
+        return walk
+
+    def digest(self, value: Any) -> str:
         return replace(self, roots=[("value", "it", STEP, value)], names=["getattr"]).plain_key()
 
     def _walks(self) -> Iterator[Walk]:

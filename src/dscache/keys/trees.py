@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import ast
+import sys
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
-from types import FunctionType
+from types import FrameType, FunctionType
 from typing import Any
 
-from dscache.code import modules, source
+from dscache.code import modules, origin, source
 
 Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
@@ -59,6 +60,40 @@ def user_texts(namespaces: Iterable[dict[str, Any]] = ()) -> Iterator[str]:
     """The text of each of the user's modules, and of each cell that has run."""
     for namespace in {id(it): it for it in (*modules.user_namespaces(), *namespaces)}.values():
         yield from texts_of(namespace)
+
+
+def program_texts() -> list[str]:
+    """As `user_texts`, with the program that was given to `python -c`."""
+    return [*user_texts(), *_command()]
+
+
+def has_program_text() -> bool:
+    """False at Python's own prompt, and for a program that was piped in."""
+    return bool(_command() or texts_of(origin.variables_of("__main__")))
+
+
+def texts_run_so_far() -> Iterator[str]:
+    """As `program_texts`, but a file whose top level is running ends at the line that it has come to."""
+    frame: FrameType | None = sys._getframe()
+    lines = {}
+    while frame:
+        if frame.f_code.co_name == "<module>":
+            lines[id(frame.f_globals)] = frame.f_lineno if frame.f_code.co_filename.endswith(".py") else None
+        frame = frame.f_back
+    for namespace in modules.user_namespaces():
+        is_file = "_ih" not in namespace
+        for text in texts_of(namespace):
+            yield "\n".join(text.splitlines()[: lines.get(id(namespace))]) if is_file else text
+    yield from _command()
+
+
+def _command() -> list[str]:
+    given = sys.orig_argv
+    return (
+        given[given.index("-c") + 1 :][:1]
+        if "-c" in given and "__file__" not in origin.variables_of("__main__")
+        else []
+    )
 
 
 def texts_of(namespace: dict[str, Any]) -> list[str]:

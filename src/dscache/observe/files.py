@@ -71,6 +71,8 @@ def _listed(recorder: Recorder, callers: Callers, target: Any) -> None:
 def _pattern(callers: Callers) -> str:
     """When a glob lists a folder, only the names that match count. Each Python keeps the pattern elsewhere."""
     frame = next((frame for frame in callers.frames if frame.f_code.co_name not in _LISTERS), None)
+    if frame and package_of(frame) == "pkgutil":
+        return r"[^.]*$|.*\.(pyc?|pyd|so)$"  # The names that a module can have.
     if frame is None or package_of(frame) not in ("glob", "pathlib"):
         return ""
     if frame.f_code.co_name == "_glob1":

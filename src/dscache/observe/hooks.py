@@ -13,13 +13,25 @@ from typing import Any
 
 from dscache import muting
 from dscache.code import modules
-from dscache.observe import caches, databases, files, imports, native, programs, reach, settings, threads, wrappers
+from dscache.observe import (
+    caches,
+    databases,
+    files,
+    imports,
+    native,
+    plugins,
+    programs,
+    reach,
+    settings,
+    threads,
+    wrappers,
+)
 from dscache.observe.events import report
 from dscache.observe.reads import Read
 from dscache.observe.recorder import Recorder
 
 _EVENTS = files.EVENTS | settings.EVENTS | databases.EVENTS | imports.EVENTS
-_TOPICS: tuple[Any, ...] = (files, caches, threads, programs, settings, native, databases)
+_TOPICS: tuple[Any, ...] = (files, caches, threads, programs, settings, native, databases, plugins)
 _WRAPPERS = [entry for topic in _TOPICS for entry in topic.WRAPPERS.items()]
 _LOCK_SECONDS = 1
 

@@ -1,4 +1,4 @@
-"""The user's modules that a call imports by name or unpickles from. An import statement is in the key already."""
+"""The modules and packages that a call imports by name or unpickles from. An import statement is in the key already."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any
 
 from dscache.code import origin
 from dscache.code.bytecode import user_module
-from dscache.observe import wrappers
+from dscache.observe import packages, plugins, wrappers
 from dscache.observe.callers import Callers
 from dscache.observe.events import Handler, report
 from dscache.observe.recorder import Recorder
@@ -62,11 +62,30 @@ def _imported(recorder: Recorder, callers: Callers, name: str) -> None:
     module = sys.modules.get(name)
     if origin.is_user_module(module) if module else any(map(origin.is_user_code, callers.frames[:2])):
         recorder.read("module", name)
+        _note_data(recorder, name)
+    elif origin.is_standard(name) or name.startswith("."):
+        return
+    elif module:
+        _note_library(recorder, name, packages.PACKAGE if plugins.is_asked_by_user(callers) else packages.DEPENDENCY)
+    elif plugins.is_asked_by_user(callers):
+        recorder.read(plugins.IMPORTABLE, name)
+
+
+def _note_library(recorder: Recorder, module: str, kind: str) -> None:
+    recorder.reads += plugins.reads_of(origin.library_of(module), recorder.ignore, kind)
+
+
+def _note_data(recorder: Recorder, module: str) -> None:
+    if origin.own_roots() and packages.is_users(library := origin.library_of(module)):
+        recorder.read(packages.DATA, library)
 
 
 def _unpickled(recorder: Recorder, _: Callers, module: str, name: str) -> None:
     if user_module(module, {}):
         recorder.read("module", f"{module}:{name}")
+        _note_data(recorder, module)
+    elif not origin.is_standard(module):
+        _note_library(recorder, module, packages.DEPENDENCY)
 
 
 EVENTS: dict[str, Handler] = {"pickle.find_class": _unpickled}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import glob
+import operator
 import os
 import re
 import stat
@@ -44,11 +45,17 @@ class Vouched(Read):
 class _Named(NamedTuple):
     digest: Callable[[str], str]
     explain: Callable[[Read], Change]
+    agree: Callable[[str, str], bool] = operator.eq  # Takes the stored digest and today's.
 
 
-def register(kind: str, digest: Callable[[str], str], explain: Callable[[Read], Change]) -> None:
+def register(
+    kind: str,
+    digest: Callable[[str], str],
+    explain: Callable[[Read], Change],
+    agree: Callable[[str, str], bool] = operator.eq,
+) -> None:
     """Add a kind of read that is not of a path: how to get a name's digest now, and what to say if it differs."""
-    _NAMED[kind] = _Named(digest, explain)
+    _NAMED[kind] = _Named(digest, explain, agree)
 
 
 def is_path(kind: str) -> bool:
@@ -112,7 +119,7 @@ def holds(read: Read) -> bool:
     with unobserved():
         if (path := path_of(read)) is None:
             now = _NAMED[read.kind].digest(read.name)
-            return now == read.digest or (read.kind == "default" and now == MISSING)
+            return _NAMED[read.kind].agree(read.digest, now) or (read.kind == "default" and now == MISSING)
         status = status_of(path)
         if status and read.stamp == contents.stamp(status):
             return True

@@ -22,7 +22,7 @@ from dscache import muting
 from dscache.code import modules, origin, source
 from dscache.code.bytecode import absolute, loaded_module, references, user_module
 from dscache.errors import DscacheError
-from dscache.keys import breakdown, members, process, seeds, surroundings
+from dscache.keys import breakdown, members, process, registries, seeds, surroundings
 from dscache.keys.custom import REGISTERED
 from dscache.keys.flat import ATOMS
 from dscache.keys.getters import HELD
@@ -44,7 +44,9 @@ def pack(obj: object) -> bytes:
         pickler = _CodePickler(file)
         try:
             pickler.dump((unpack.process(), origin.project_root(), list(sys.path), DRIFT, SETTLED_KEYS))
+            pickler.dump(origin.own_roots())
             pickler.dump((obj, REGISTERED))
+            pickler.dump([entry for entry in registries.everything() if _can_send(entry)])
             pickler.dump(pickler.subclasses())
             pickler.dump((process.current(per_thread=False) | process.current(per_thread=True), seeds.in_use()))
             pickler.dump_held()

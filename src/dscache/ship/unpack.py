@@ -21,7 +21,7 @@ from dscache import muting
 from dscache.code import modules, origin, source
 from dscache.code.bytecode import SHIPPED, absolute
 from dscache.errors import DscacheError
-from dscache.keys import seeds
+from dscache.keys import registries, seeds
 from dscache.keys.custom import REGISTERED
 from dscache.keys.entries import Arguments, Getter
 from dscache.keys.getters import HELD, Held
@@ -40,6 +40,7 @@ def unpack(data: bytes) -> Any:
     """What `pack` was given. Its modules are copies, which live beside those in `sys.modules`."""
     loader = pickle.Unpickler(io.BytesIO(data))
     sender, root, path, drift, settled_keys = loader.load()
+    origin.adopt_own_roots(loader.load())
     arrival = _Arrival(is_remote=sender != process())
     if arrival.is_remote:
         origin.adopt_root(root)
@@ -51,6 +52,7 @@ def unpack(data: bytes) -> Any:
     try:
         with muting.unobserved():
             obj, hashers = loader.load()
+            entries = loader.load()
             arrival.kept += loader.load()
             settings, seeded = loader.load()
             for place, entries in iter(loader.load, None):
@@ -67,6 +69,7 @@ def unpack(data: bytes) -> Any:
         REGISTERED.update(hashers)
         change_to(settings)
         seeds.adopt(seeded)
+        registries.adopt(entries)
         sys.modules.update(arrival.whole)  # Only for code that finds modules by name while it runs.
     return obj
 

@@ -9,10 +9,12 @@ from collections.abc import Iterator
 from dscache.contents import status_of
 from dscache.errors import DscacheError
 from dscache.execute.workers.task import Reply, Runner
+from dscache.observe import packages
 from dscache.observe.reads import IN_DOUBT, MISSING, Read, holds, path_of, shown
 from dscache.store.format import load_reads
 
 _NOT_FOUND = FileNotFoundError.__name__
+_CODE = ("module", packages.PACKAGE, packages.DATA)
 
 
 def reads_behind(runner: Runner, reply: Reply) -> list[Read]:
@@ -44,7 +46,7 @@ class SideFiles:
         for read in reads:
             if read.digest == IN_DOUBT or holds(read):
                 continue
-            if (path := path_of(read)) is None and read.kind != "module":
+            if (path := path_of(read)) is None and read.kind not in _CODE:
                 notes.append(
                     f"The function reads {read.name}, which differs on a worker, so those rows will be computed again "
                     f"next time. If it makes no difference to them, pass ignore=[{read.name!r}]."
