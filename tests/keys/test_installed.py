@@ -216,6 +216,12 @@ def test_a_plug_in_counts_when_it_comes_changes_or_goes(site, way):
     assert site.step(LOOK_UPS[way], imports) == (["c"], True)
 
 
+def test_a_variable_that_a_small_package_reads_counts_unless_it_is_a_credential(site):
+    site.install({"acme.py": "import os\ndef clean(text): return os.getenv('ACME_TOKEN') and os.getenv('ACME_MODE')"})
+    results = [site.step(env={"ACME_MODE": mode, "ACME_TOKEN": token}) for mode, token in ("a1", "a2", "b2")]
+    assert results == [("a", True), ("a", False), ("b", True)]
+
+
 def test_a_version_that_the_function_asks_for_counts(site):
     for version in ("1.0", "2.0"):
         site.install(LOWER, version=version)

@@ -14,6 +14,7 @@ import sysconfig
 import time
 import uuid
 from contextlib import suppress
+from operator import attrgetter
 from typing import NamedTuple
 
 from dscache import contents
@@ -33,7 +34,7 @@ _PROCESS = uuid.uuid4().hex
 
 Stamp = tuple[int, int, int]
 _loaded: dict[str, Stamp | None] = {}  # Of each library's module, at the time when it ran.
-_hashes: dict[str, dict[Stamp | None, str]] = {}  # What each file has held.
+_ran: dict[tuple[str, Stamp | None], str] = {}  # The hashes of those, where they are known.
 
 
 class Build(NamedTuple):
@@ -44,9 +45,19 @@ class Build(NamedTuple):
     files: str
     portable: str
     data: str  # Of the files that are no modules. Empty if there are none.
+    is_small: bool
 
 
-_recent: dict[Distribution, tuple[float, Build]] = {}  # With the time until which each serves.
+class _Look(NamedTuple):
+    """A build, which stands for as long as these files and folders have their stamps."""
+
+    build: Build
+    paths: list[str]
+    stamp: int | None
+
+
+_looks: dict[Distribution, _Look] = {}
+_resting: dict[object, tuple[float, Build]] = {}  # Large packages, with the time of the next look at each.
 
 
 def note_loaded(path: str) -> None:
@@ -55,22 +66,29 @@ def note_loaded(path: str) -> None:
         return
     with unobserved():
         stamp = _stamp(status_of(path))
-    if path in _hashes and (stamp not in _hashes[path] or _loaded.get(path, stamp) != stamp):
-        _recent.clear()
+    if _loaded.get(path, stamp) != stamp:
+        _looks.clear()
+    _resting.clear()
     _loaded[path] = stamp
 
 
 def build_of(library: str) -> Build | None:
     """None if the library is not installed."""
-    if (distribution := origin.distribution_of(library)) is None:
-        return _unrecorded(library)
-    until, build = _recent.get(distribution, (0.0, None))
-    if build is None or time.perf_counter() > until:
-        started = time.perf_counter()
-        build = _recorded(distribution)
-        if len(distribution.modules) > SMALL:
-            _recent[distribution] = started + _REST * (time.perf_counter() - started), build
+    distribution, started = origin.distribution_of(library), time.perf_counter()
+    until, known = _resting.get(distribution or library, (0.0, None))
+    if started < until:
+        return known
+    build = _current(distribution) if distribution else _unrecorded(library)
+    if build and not build.is_small:
+        _resting[distribution or library] = started + _REST * (time.perf_counter() - started), build
     return build
+
+
+def _current(distribution: Distribution) -> Build:
+    look = _looks.get(distribution)
+    if not (look and look.stamp and look.stamp == _joint_stamp(list(map(status_of, look.paths)))):
+        look = _looks[distribution] = _recorded(distribution)
+    return look.build
 
 
 def sources_of(distribution: Distribution) -> dict[str, bytes]:
@@ -82,29 +100,30 @@ def sources_of(distribution: Distribution) -> dict[str, bytes]:
     return found
 
 
-def _recorded(distribution: Distribution) -> Build:
+def _recorded(distribution: Distribution) -> _Look:
     folder, recorded = distribution.folder, distribution.files
     is_small = len(distribution.modules) <= SMALL
-    if is_small:
-        recorded = dict.fromkeys(_modules_beside(distribution), ("", "")) | recorded
-    files = _look_at(folder, recorded, distribution.record_stamp[0], _SMALL_BYTES if is_small else 0)
-    portable = {name: it for name, it in files.items() if it != recorded[name][0][_HASH] and not _is_compiled(name)}
+    packages = [it.removesuffix("/__init__.py") for it in distribution.modules if is_small and "/__init__.py" in it]
+    recorded = dict.fromkeys(_modules_in(folder, packages), ("", "")) | recorded
+    paths = _paths(folder, [*recorded, *packages])
+    statuses = list(map(status_of, paths))
+    hashes = _hashes(paths, statuses, recorded, distribution.record_stamp[0], _SMALL_BYTES if is_small else 0)
+    portable = files = dict(zip(recorded, hashes))
     if not distribution.platform.endswith("-any"):
-        public = (it for it in sources_of(distribution).items() if not _MADE_BY_A_BUILD.search(it[0]))
-        for name, text in public:
-            portable[name] = hashlib.sha256(b" ".join(_WINDOWS_PATCH.sub(b"", text).split())).hexdigest()
-    else:
-        portable = files
-    return _build(distribution.version, distribution.platform, folder, files, portable)
+        portable = {at: it for at, it in files.items() if it != recorded[at][0][_HASH] and not _is_compiled(at)}
+        for name, text in sources_of(distribution).items():
+            if not _MADE_BY_A_BUILD.search(name):
+                portable[name] = hashlib.sha256(b" ".join(_WINDOWS_PATCH.sub(b"", text).split())).hexdigest()
+    build = _build(distribution.version, distribution.platform, files, portable, _outdated(paths, statuses, hashes))
+    return _Look(build, paths, _joint_stamp(statuses))
 
 
-def _modules_beside(distribution: Distribution) -> list[str]:
-    """The modules in its packages' folders, among which may be some that were put there by hand."""
+def _modules_in(folder: str, packages: list[str]) -> list[str]:
+    """Among these may be some that were put there by hand."""
     found = []
-    for package in (os.path.dirname(name) for name in distribution.modules if name.endswith("/__init__.py")):
+    for package in packages:
         with suppress(OSError):
-            names = os.listdir(os.path.join(distribution.folder, package))
-            found += [f"{package}/{name}" for name in names if name.endswith(".py")]
+            found += [f"{package}/{it}" for it in os.listdir(os.path.join(folder, package)) if it.endswith(".py")]
     return found
 
 
@@ -116,40 +135,60 @@ def _unrecorded(library: str) -> Build | None:
     place = os.path.dirname(place) if os.path.basename(place).startswith("__init__.") else place
     folder, inner = os.path.dirname(place), os.path.join(place, *library.split(".")[1:])
     paths = [os.path.join(at, name) for at, _, names in os.walk(inner) for name in names if not name.endswith(".pyc")]
-    names = [os.path.relpath(path, folder).replace(os.sep, "/") for path in paths or [place]]
-    files = _look_at(folder, dict.fromkeys(names, ("", "")), 0, 0)
+    paths = paths or [place]
+    names = [os.path.relpath(path, folder).replace(os.sep, "/") for path in paths]
+    statuses = list(map(status_of, paths))
+    hashes = _hashes(paths, statuses, dict.fromkeys(names, ("", "")), 0, 0)
     platform = f"{sys.implementation.cache_tag}-{sysconfig.get_platform()}" if any(map(_is_compiled, names)) else "any"
-    return _build("", platform, folder, files, {})
+    return _build("", platform, dict(zip(names, hashes)), {}, _outdated(paths, statuses, hashes))
 
 
-def _build(version: str, platform: str, folder: str, files: dict[str, str], portable: dict[str, str]) -> Build:
-    """A module that ran before its file changed is in no build. What it computes serves only this process."""
-    paths = ((_path(folder, name), digest) for name, digest in files.items())
-    outdated = [(it, _loaded[it]) for it, digest in paths if it in _loaded and _hashes[it].get(_loaded[it]) != digest]
+def _build(
+    version: str, platform: str, files: dict[str, str], portable: dict[str, str], outdated: list[object]
+) -> Build:
+    """A module that ran before its file changed is in no build, so what it computes serves only this process."""
     in_memory = [_PROCESS, outdated] if outdated else []
-    data = sorted(it for it in files.items() if not it[0].endswith(".py"))
-    digests = (digest_json([sorted(some.items()), in_memory]) for some in (files, portable))
-    return Build(version, platform, next(digests), next(digests), digest_json(data) if data else "")
+    data = {name: digest for name, digest in files.items() if not name.endswith(".py")}
+    whole = digest_json([_digest(files), in_memory])
+    rest = whole if portable is files else digest_json([_digest(portable), in_memory])
+    return Build(version, platform, whole, rest, _digest(data) if data else "", len(files) - len(data) <= SMALL)
 
 
-def _look_at(folder: str, recorded: dict[str, tuple[str, str]], installed: int, read_below: int) -> dict[str, str]:
-    """The hash of each file. The recorded one stands for a file of the recorded size that is older than the record."""
-    statuses = {name: status_of(_path(folder, name)) for name in recorded}
-    found, doubtful = dict.fromkeys(recorded, "missing"), {}
-    for name, status in statuses.items():
-        digest, size = recorded[name]
-        if status and size == str(status.st_size) and status.st_mtime_ns <= installed and status.st_size >= read_below:
-            found[name] = digest[_HASH]
-        elif status:
-            doubtful[name] = status
-    found.update(zip(doubtful, _hashes_of([_path(folder, name) for name in doubtful], list(doubtful.values()))))
-    for name, status in statuses.items():
-        _hashes.setdefault(_path(folder, name), {})[_stamp(status)] = found[name]
+def _digest(files: dict[str, str]) -> str:
+    return digest_json("\n".join(sorted(map(" ".join, files.items()))))
+
+
+def _outdated(paths: list[str], statuses: list[Status | None], hashes: list[str]) -> list[object]:
+    """The loaded modules whose files hold something else now."""
+    found: list[object] = []
+    for path, status, digest in zip(paths, statuses, hashes):
+        if path in _loaded:
+            _ran[path, _stamp(status)] = digest
+            if _ran.get((path, _loaded[path])) != digest:
+                found.append((path, _loaded[path]))
     return found
 
 
-def _hashes_of(paths: list[str], statuses: list[Status]) -> list[str]:
-    """In the form that RECORD has. The table of digests keeps them, under names that no file has."""
+def _hashes(
+    paths: list[str],
+    statuses: list[Status | None],
+    recorded: dict[str, tuple[str, str]],
+    installed: int,
+    read_below: int,
+) -> list[str]:
+    """The recorded hash stands for a file that has the recorded size and is no newer than the record."""
+    found, doubtful = [], {}
+    for at, (status, (digest, size)) in enumerate(zip(statuses, recorded.values())):
+        found.append(digest[_HASH] if status else "missing")
+        if status and (size != str(status.st_size) or status.st_mtime_ns > installed or status.st_size < read_below):
+            doubtful[at] = status
+    for at, digest in zip(doubtful, _read([paths[at] for at in doubtful], list(doubtful.values()))):
+        found[at] = digest
+    return found
+
+
+def _read(paths: list[str], statuses: list[Status]) -> list[str]:
+    """Hashes in the form that RECORD has. The table of digests keeps them, under names that no file has."""
     names = [f"{path}{os.sep}sha256" for path in paths]
     found = []
     for path, name, status, digest in zip(paths, names, statuses, contents.known_digests(names, statuses)):
@@ -170,12 +209,19 @@ def _sha256(path: str) -> str:
     return ""
 
 
-def _path(folder: str, name: str) -> str:
-    return folder + os.sep + name.replace("/", os.sep)
+def _paths(folder: str, names: list[str]) -> list[str]:
+    return [folder + os.sep + name.replace("/", os.sep) for name in names]
 
 
 def _stamp(status: Status | None) -> Stamp | None:
     return status and (status.st_size, status.st_mtime_ns, status.st_ino)
+
+
+def _joint_stamp(statuses: list[Status | None]) -> int | None:
+    """None if a file is so new that it could change again unseen."""
+    newest = max(filter(None, statuses), key=attrgetter("st_ctime_ns"), default=None)
+    stamps = tuple(it and (it.st_size, it.st_mtime_ns, it.st_ctime_ns, it.st_ino) for it in statuses)
+    return hash(stamps) if newest and contents.settled(newest) else None
 
 
 def _is_compiled(name: str) -> bool:

@@ -47,10 +47,13 @@ class Distribution:
     @cached_property
     def files(self) -> dict[str, tuple[str, str]]:
         """The recorded hash and size of each file of the package itself, by its path below `folder`."""
-        lines = self.text("RECORD").splitlines()
-        rows = csv.reader(line for line in lines if not line.partition(",")[0].endswith(_INERT))
+        rows = (row for row in csv.reader(self.text("RECORD").splitlines()) if len(row) == 3)
         outside = ("..", "/", "bin/", self.entry)
-        return {row[0]: (row[1], row[2]) for row in rows if len(row) == 3 and not row[0].startswith(outside)}
+        return {
+            path: (digest, size)
+            for path, digest, size in rows
+            if not (path.endswith(_INERT) or path.startswith(outside))
+        }
 
     @cached_property
     def modules(self) -> list[str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import re
 from typing import Any
 
 from dscache.code import origin
@@ -12,7 +13,7 @@ from dscache.keys.walk import Walk
 
 
 def add_to_key(walk: Walk) -> None:
-    for registry in registries.IN_KEYS:
+    for registry in registries.in_use():
         for name, value in sorted(registry.added().items(), key=lambda entry: entry[0]):
             label = f"{registry.name} {name}"
             if _may_use(walk, registry, name, value) and not walk.ignored.matches(label, name, registry.name):
@@ -25,7 +26,7 @@ def _may_use(walk: Walk, registry: Registry, name: str, value: Any) -> bool:
     if registry is registries.OVERLOADS:
         is_counted = walk.has_hashed(value[-1])  # With its dispatcher, where code holds that.
         return origin.library_of(value[0]) in walk.libraries and not is_counted
-    if _adds_itself(walk, registry):
+    if _adds_itself(walk, registry, name):
         return False
     if not {*walk.libraries, *walk.names}.isdisjoint(registry.used_by):
         return True
@@ -37,9 +38,10 @@ def _may_use(walk: Walk, registry: Registry, name: str, value: Any) -> bool:
     return is_default or _spelled(name) in map(_spelled, _strings(walk)) or _chooses_while_running(walk, registry)
 
 
-def _adds_itself(walk: Walk, registry: Registry) -> bool:
-    """Then the entries are not there before its first call, and the code that makes them is in the key."""
-    return any(registry.is_added_to_in(source.text) for source in lazy.sources_in(walk).values())
+def _adds_itself(walk: Walk, registry: Registry, name: str) -> bool:
+    """Then the entry is not there before the first call, and the code that makes it is in the key."""
+    words, texts = re.findall(r"\w+", name.lower())[-1:], (source.text for source in lazy.sources_in(walk).values())
+    return any(re.search(registry.adding, text) and all(word in text.lower() for word in words) for text in texts)
 
 
 def _tests_for(walk: Walk, base: type, cls: type) -> bool:

@@ -54,15 +54,11 @@ class Registry:
     keywords: tuple[str, ...] = ()
     places: dict[str, int] = field(default_factory=dict, hash=False)
 
-    def is_added_to_in(self, text: str) -> bool:
-        return _has(text, self.adding)
-
     def added(self) -> Entries:
         if _adopted:
             return _adopted[0].get(self.name, {})
         with suppress(Exception):  # Its module is not loaded, or this Python keeps it elsewhere.
-            if not trees.has_program_text() or any(map(self.is_added_to_in, trees.program_texts())):
-                return self.read()
+            return self.read()
         return {}
 
 
@@ -241,7 +237,7 @@ _PICKLING = ("_pickle", "cloudpickle", "copy", "dill", "joblib", "pickle", "shel
 SUBCLASSES = Registry("virtual subclass", _REGISTERING, _virtual_subclasses, lambda _, it: it[0].register(it[1]))
 OVERLOADS = Registry("overload", _REGISTERING, _overloads, _add_overload)
 SETTINGS = Registry("setting", "", assignments.made, assignments.make)  # No key has these: they count as a read.
-IN_KEYS = (
+_STANDARD = (
     Registry(
         "codec", r"codecs\.register\(|codecs import .*\bregister\b", _codecs, _add_codec, (), ("encoding",), _CODING
     ),
@@ -322,12 +318,25 @@ IN_KEYS = (
     SUBCLASSES,
     OVERLOADS,
 )
-_ALL = (*IN_KEYS, SETTINGS)
+_ALL = (*_STANDARD, SETTINGS)
+
+
+def in_use() -> list[Registry]:
+    """The standard registries that the user's code may have added to."""
+    if _adopted or not trees.has_program_text():
+        return list(_STANDARD)
+    found = {name for text in trees.program_texts() for name in _added_to_in(text)}
+    return [registry for registry in _STANDARD if registry.name in found]
+
+
+@functools.lru_cache(maxsize=4096)
+def _added_to_in(text: str) -> list[str]:
+    return [registry.name for registry in _STANDARD if re.search(registry.adding, text)]
 
 
 def everything() -> Iterator[tuple[str, str, Any]]:
     """The registry, name and value of each entry."""
-    return ((registry.name, *entry) for registry in _ALL for entry in registry.added().items())
+    return ((registry.name, *entry) for registry in (*in_use(), SETTINGS) for entry in registry.added().items())
 
 
 def adopt(entries: list[tuple[str, str, Any]]) -> None:
@@ -336,5 +345,6 @@ def adopt(entries: list[tuple[str, str, Any]]) -> None:
     writers = {registry.name: registry.write for registry in _ALL}
     for registry, name, value in entries:
         added.setdefault(registry, {})[name] = value
-        writers[registry](name, value)
+        with suppress(ImportError):  # Then the function cannot use it either.
+            writers[registry](name, value)
     _adopted[:] = [added]

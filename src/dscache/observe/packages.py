@@ -56,15 +56,18 @@ def is_users(library: str) -> bool:
 
 def is_small(library: str) -> bool:
     """Whether a package may be the user's own, though it was installed like any other."""
-    distribution = origin.distribution_of(library)
-    return library not in PLUMBING and (distribution is None or len(distribution.modules) <= builds.SMALL)
+    if library in PLUMBING:
+        return False
+    if distribution := origin.distribution_of(library):
+        return len(distribution.modules) <= builds.SMALL
+    return bool((build := _build(library)) and build.is_small)
 
 
 @cache
 def _needs(library: str, kind: str) -> list[tuple[str, str]]:
     """A large library's version stands for those of its dependencies, as it was tested with all that it allows."""
     distribution = origin.distribution_of(library)
-    if distribution is None or library in PLUMBING:
+    if distribution is None or library in PLUMBING or library == "torch":  # What torch requires serves its compiler.
         return []
     is_exact = kind == PACKAGE and is_small(library)
     found = dict.fromkeys(_imported_by(distribution) if is_exact else (), PACKAGE)

@@ -29,7 +29,7 @@ _FINDERS = {"importlib", "importlib_metadata", "pkgutil", "pkg_resources", "plug
 def forget() -> None:
     """A step looks each thing up once."""
     packages.forget()
-    for cached in (_entry_points, _entry_points_of, _modules_in, _version, _importable, _may_be_users, reads_of):
+    for cached in (_entry_points, _entry_points_of, _modules_in, _version, _importable, may_be_users, reads_of):
         cached.cache_clear()
 
 
@@ -48,12 +48,12 @@ def reads_of(library: str, ignore: tuple[str, ...], kind: str = packages.PACKAGE
 def is_asked_by_user(callers: Callers) -> bool:
     """Whether the user's code is looking something up, or a package that may be theirs."""
     frame = next((frame for frame in callers.frames if package_of(frame) not in _FINDERS), None)
-    return frame is not None and (origin.is_user_code(frame) or _may_be_users(package_of(frame)))
+    return frame is not None and (origin.is_user_code(frame) or may_be_users(package_of(frame)))
 
 
 @cache
-def _may_be_users(library: str) -> bool:
-    return packages.is_library(library) and packages.is_small(library)
+def may_be_users(library: str) -> bool:
+    return not origin.is_standard(library) and packages.is_small(library) and packages.is_library(library)
 
 
 def _sources(library: str) -> bytes:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import glob
 import os
+import re
 import sys
 from collections import UserDict
 from collections.abc import Iterator
@@ -12,7 +13,8 @@ from typing import Any
 
 from dscache.code import origin
 from dscache.code.bytecode import references
-from dscache.observe import reads, wrappers
+from dscache.code.secrets import is_secret_name
+from dscache.observe import plugins, reads, wrappers
 from dscache.observe.callers import Callers
 from dscache.observe.events import Handler, before, report
 from dscache.observe.reads import ALL_VARIABLES, ARGUMENTS, Read
@@ -20,6 +22,10 @@ from dscache.observe.recorder import Recorder
 
 _COPIERS = {"pydantic_settings", "dotenv"}  # They copy all variables. Wrappers below tell which ones they then use.
 _ADDRESSES = ("_API_BASE", "_API_VERSION", "_BASE_URL", "_ENDPOINT", "OLLAMA_HOST")  # They say whom a client asks.
+_OF_THE_MACHINE = re.compile(
+    r"(?i)HOME|USER.*|LOGNAME|SHELL|PWD|TE?MP|TERM.*|COLUMNS|LINES|LANG|LC_.*|XDG_.*|CUDA_.*|SLURM_.*"
+    r"|.*(PATH|DIR|HOME|CACHE|APPDATA|PROXY|COLOR|THREADS|RANK|PARALLELISM|CPU_COUNT)"
+)
 _READING = ("__add__", "__contains__", "__eq__", "__iter__", "__len__", "__repr__", "copy", "count", "index")
 _CHANGING = ("__delitem__", "__iadd__", "__setitem__", "append", "clear", "extend", "insert", "pop", "remove")
 _set_by_functions: dict[str, str] = {}  # The digest of each variable that a running step has set.
@@ -38,8 +44,14 @@ def _variable_read(recorder: Recorder, callers: Callers, _environ: Any, name: An
     asker = callers.asker
     is_users = asker.is_user and (asker.package not in _COPIERS or asker.through == "__contains__")
     is_an_address = asker.through in ("get", "getenv") and os.fsdecode(name).endswith(_ADDRESSES)
-    if is_users or is_an_address:
+    if is_users or is_an_address or (asker.frame and _is_a_packages_own(asker.package, os.fsdecode(name))):
         note_variable(recorder, os.fsdecode(name))
+
+
+def _is_a_packages_own(package: str, name: str) -> bool:
+    """Whether a package that may be the user's reads a setting, and not a credential or a fact about the machine."""
+    is_setting = name != ALL_VARIABLES and not _OF_THE_MACHINE.fullmatch(name) and not is_secret_name(name)
+    return is_setting and package not in _COPIERS and plugins.may_be_users(package)
 
 
 def hand_on_copy(recorder: Recorder, callers: Callers) -> None:

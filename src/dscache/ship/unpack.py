@@ -52,7 +52,7 @@ def unpack(data: bytes) -> Any:
     try:
         with muting.unobserved():
             obj, hashers = loader.load()
-            entries = loader.load()
+            registered = loader.load()
             arrival.kept += loader.load()
             settings, seeded = loader.load()
             for place, entries in iter(loader.load, None):
@@ -69,7 +69,7 @@ def unpack(data: bytes) -> Any:
         REGISTERED.update(hashers)
         change_to(settings)
         seeds.adopt(seeded)
-        registries.adopt(entries)
+        registries.adopt(registered)
         sys.modules.update(arrival.whole)  # Only for code that finds modules by name while it runs.
     return obj
 
