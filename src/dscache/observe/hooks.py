@@ -20,6 +20,7 @@ from dscache.observe import (
     files,
     imports,
     native,
+    plugins,
     programs,
     reach,
     settings,
@@ -31,7 +32,7 @@ from dscache.observe.reads import Read
 from dscache.observe.recorder import Recorder
 
 _EVENTS = files.EVENTS | settings.EVENTS | databases.EVENTS | imports.EVENTS
-_TOPICS: tuple[Any, ...] = (files, caches, threads, programs, settings, native, databases, clock)
+_TOPICS: tuple[Any, ...] = (files, caches, threads, programs, settings, native, databases, plugins, clock)
 _WRAPPERS = [entry for topic in _TOPICS for entry in topic.WRAPPERS.items()]
 _LOCK_SECONDS = 1
 
