@@ -14,7 +14,7 @@ from dscache.execute.job import Job, Receipt
 from dscache.execute.state import StateFound, Watch
 from dscache.keys import Capture
 from dscache.observe.credit import ReadCredit
-from dscache.plan import Plan, adopt, match
+from dscache.plan import Plan, adopt
 from dscache.step.sources.spans import WINDOW, Spans
 
 STRETCH_SECONDS = 0.004  # What it costs at most to start and encode a few calls on their own.
@@ -28,7 +28,7 @@ class Listener(Protocol):
         """Called before any more chunks are committed."""
 
     def starts_over(self, reused: Plan) -> None:
-        """Only these calls are still reused, and nothing that workers did counts."""
+        """Called when state is found midway: only these calls, which lie before it, are still reused."""
 
 
 class Execution:
@@ -141,13 +141,10 @@ class Execution:
         return None
 
     def _on_processes(self) -> None:
-        """Workers change only their own copies, so after that the step can start over here."""
+        """Raises `StateFound` if a worker's calls change their copy of the function's values. Ours are untouched."""
         try:
             with workers.start(self._job, self._capture, len(self.reused.missing), self._receive) as pool:
                 workers.schedule(pool, self._step, self.reused.missing, self._receive)
         except StateFound as found:
-            self._watch.names = list(found.args)
-            self._on_state(self._watch.names)
-            self.reused, self.total = match(self._step, []), Receipt()
-            self._listener.starts_over(self.reused)
-            self._here(self.reused.missing)
+            self._on_state(list(found.args))
+            raise

@@ -8,6 +8,7 @@ from dscache.display.report import Failure
 from dscache.execute import Execution, Job
 from dscache.execute.job import Receipt
 from dscache.execute.per_row import CannotPair
+from dscache.execute.state import StateFound
 from dscache.failures import EARLY_FAILURES, FailureLimit
 from dscache.plan import Plan, match
 from dscache.run import single_rows
@@ -67,6 +68,9 @@ class Monitor:
         self._reuses(plan)
         try:
             return execution.run(suspect_state=context.past.had_state(), in_order=in_order)
+        except StateFound:
+            self.starts_over(plan := match(step, []))
+            return self._execute(step, plan, writer, in_order=in_order)
         except BaseException:
             self._progress.done = done + execution.rows_kept()
             raise
