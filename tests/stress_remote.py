@@ -25,7 +25,7 @@ from datasets import Dataset, disable_progress_bars
 import dscache
 from dscache.cli import main as command
 from dscache.execute import chunker
-from dscache.run import exchange
+from dscache.run import sync
 
 RIGHT, WRONG, FAILED, REPEATED = 0, 3, 4, 5
 OUTCOMES = {None: "hung", RIGHT: "right", WRONG: "wrong", REPEATED: "repeated"}
@@ -65,7 +65,7 @@ def perform(kind, rows, **options):
 def machine(folder, env, kind, rows, edition, oldest, mode, must_hit):
     """`oldest` is the earliest edition that a result may hold."""
     os.environ.update(env, DSCACHE_DIR=str(folder))
-    chunker.CHUNK_SECONDS, exchange.UPLOAD_SECONDS, exchange.RETRY_SECONDS = 0.03, 0.05, 0.2
+    chunker.CHUNK_SECONDS, sync.UPLOAD_SECONDS, sync.RETRY_SECONDS = 0.03, 0.05, 0.2
     sys.edition, tempfile.tempdir = edition, str(folder.parent)
     disable_progress_bars()
     with open(f"{folder}.log", "a", buffering=1) as log:

@@ -67,10 +67,10 @@ def tiny_windows(monkeypatch):
     for name, value in {
         "tables.arrays.WINDOW": 4,
         "tables.spool.MEMORY_BYTES": 64,
-        "plan.known.SECTION_ROWS": 8,
+        "plan.stored_plan.SECTION_ROWS": 8,
     }.items():
         monkeypatch.setattr(f"dscache.{name}", value)
-    monkeypatch.setattr("dscache.plan.known.FEWEST_ROWS", 2)
+    monkeypatch.setattr("dscache.plan.stored_plan.FEWEST_ROWS", 2)
 
 
 def bytes_in(folder):

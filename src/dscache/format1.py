@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from dscache.fs.files import digest_json, read_sealed
+from dscache.fs.files import digest_json
 
 # Stored keys name dscache's own functions and classes by these modules, wherever those live now.
 NAMES_IN_KEYS = {
@@ -42,9 +42,9 @@ def facts_file(record: Path) -> Path:
     return record.with_suffix(".facts")
 
 
-def with_facts(body: dict[str, Any], record: Path) -> dict[str, Any]:
-    """A record of a step's history, with the fields that lie in its facts file."""
-    facts = read_sealed(facts_file(record)) or {}
+def with_facts(body: dict[str, Any], facts: dict[str, Any] | None) -> dict[str, Any]:
+    """A record of a step's history, with the fields that were stored apart from it, if they are of the same run."""
+    facts = facts or {}
     for name in ("report", "last_work") if facts.get("time") == body["time"] else ():
         further = dict(facts.get(name, {}))
         for failure, path in zip(body[name]["failures"], further.pop("paths", ())):

@@ -13,7 +13,7 @@ from support import called, calls, last, numbers
 
 from dscache import CacheMiss, DscacheError, cached_filter, cached_map, explain, from_generator, preview
 from dscache.cli import main
-from dscache.run import accept
+from dscache.run.borrow import accept
 
 
 def double(row, patience, factor=2):

@@ -283,16 +283,6 @@ def test_batches_serve_as_rows_after_a_step_down_to_batches_of_one():
         cached_map(data, padded, **{**ROWS, "batch_size": 1})
 
 
-def test_batches_without_digests_of_their_rows_serve_where_the_input_still_has_them(monkeypatch):
-    with monkeypatch.context() as as_the_first_release:
-        as_the_first_release.setattr("dscache.execute.encode.Encoder._batch_rows", lambda *_: None)
-        cached_map(numbers(20), shout, batched=True, batch_size=8)
-    assert explain(numbers(21), shout, **ROWS).rows_computed == 5
-    for data, cost in [(numbers(21), 5), (numbers(22).shuffle(seed=0), 1)]:
-        result = cached_map(data, shout, **ROWS)
-        assert (last().rows_computed, result["loud"][:]) == (cost, [text.upper() for text in data["text"]])
-
-
 def test_a_batch_that_returns_nothing_needs_no_row_index():
     def sparse(batch):
         return words_with_index(batch) if any(batch["text"]) else {}

@@ -51,7 +51,7 @@ def from_generator(
     parsed = opts.parse(scope.with_cell(options), _OWN | _STOCK | _BUILDER, "from_generator")
     info = options.get("info")
     parsed = replace(parsed, new_fingerprint=fingerprint, features=parsed.features or getattr(info, "features", None))
-    dataset = run.run(GeneratorStep.of(generator, parsed, dict(gen_kwargs or {}), split))[0]
+    dataset = run.run_step(GeneratorStep.of(generator, parsed, dict(gen_kwargs or {}), split))[0]
     if info is not None:
         dataset.info.update(replace(info, features=None))
     return dataset

@@ -64,7 +64,7 @@ def explain(dataset: Dataset | DatasetDict, function: Callable[..., Any] | None 
 
     >>> print(explain(dataset, tokenize, batched=True))
     """
-    return run.explain(_step(dataset, function, scope.with_cell(options), "explain", is_filter=False))
+    return run.explain_step(_step(dataset, function, scope.with_cell(options), "explain", is_filter=False))
 
 
 def preview(dataset: Dataset | DatasetDict, function: Callable[..., Any], rows: int = 20, **options: Any) -> Preview:
@@ -85,7 +85,7 @@ def preview(dataset: Dataset | DatasetDict, function: Callable[..., Any], rows: 
         given["cache_dir"] = tempfile.mkdtemp(dir=scratch_folder())
     step = _step(dataset, function, given, "preview", is_filter=False)
     label = options.get("name") or (scope.cell and scope.cell.flags.get("name")) or run.last_label(step)
-    return run.preview(replace(step, options=replace(step.options, name=label)))
+    return run.preview_step(replace(step, options=replace(step.options, name=label)))
 
 
 def _run(dataset: Any, function: Any, options: dict[str, Any], *, is_filter: bool) -> Any:
@@ -93,7 +93,7 @@ def _run(dataset: Any, function: Any, options: dict[str, Any], *, is_filter: boo
     method = "filter" if is_filter else "map"
     if opts.disabled():
         return getattr(dataset, method)(function, **{k: v for k, v in options.items() if k not in opts.CONTROLS})
-    results = run.run(_step(dataset, function, scope.with_cell(options), f"cached_{method}", is_filter=is_filter))
+    results = run.run_step(_step(dataset, function, scope.with_cell(options), f"cached_{method}", is_filter=is_filter))
     return DatasetDict(zip(dataset, results)) if isinstance(dataset, DatasetDict) else results[0]
 
 

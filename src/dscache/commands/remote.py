@@ -110,8 +110,8 @@ def _pull_version(there: RemoteVersion, version: Version, bar: Any) -> tuple[lis
     while True:
         stored = chunks.load_chunks(version)[0]
         offered, damaged = outline.fetch_others(there, stored, but=lost, discard=True)
-        finished = max(there.last_finished, refreshes.last_finished(version))
-        replaced = {chunk.stem for chunk in refreshes.replaced(stored + offered, finished)}
+        order = max(there.order, refreshes.order_of(version))
+        replaced = {chunk.stem for chunk in order.replaced(stored + offered)}
         wanted = [chunk for chunk in offered if chunk.stem not in replaced]
         failed = download.download(there, version, wanted, lambda chunk: bar.update(chunk.size))
         lost.update(damaged, failed)

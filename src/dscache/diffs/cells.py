@@ -15,7 +15,7 @@ from dscache.diffs.values import AS_IN_THE_INPUT, to_python
 from dscache.diffs.windows import Rows
 from dscache.execute.outputs import KEEP
 from dscache.step.sources.dataset import DatasetSource
-from dscache.store.format import KEPT, InputOutline, Shape
+from dscache.store.format import KEPT, InputSummary, Shape
 from dscache.tables import arrays, hf
 from dscache.tables.column import Column
 
@@ -39,7 +39,7 @@ class Values:
 
 
 class Cells:
-    def __init__(self, side: Side, outline: InputOutline, source: DatasetSource | None) -> None:
+    def __init__(self, side: Side, outline: InputSummary, source: DatasetSource | None) -> None:
         self._side, self._outline, self._source = side, outline, source
         self._outputs = Outputs(side.chunks, side.done)
         self._legends = [side.chunks[number].legend for number in self._outputs.tables]

@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 
 from dscache.diffs import media
-from dscache.diffs.values import Medium, Outputs, is_same
+from dscache.diffs.values import Medium, Outputs
 from dscache.display import words
 from dscache.display.report import plural, size
 from dscache.display.words import GAP, Piece
+from dscache.tables.compare import is_same
 
 MOST_PARTS = 5  # Of one value.
 MOST_ITEMS = 8  # Of a list or a dict, wherever one is shown.

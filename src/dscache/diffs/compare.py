@@ -14,13 +14,13 @@ from dscache.diffs import pairing
 from dscache.diffs.cells import FILTER_COLUMN, Cells, Values, read_inputs
 from dscache.diffs.result import Diff, Example
 from dscache.diffs.sides import Side
-from dscache.diffs.unequal import differing
 from dscache.diffs.values import Outputs
 from dscache.diffs.windows import Groups, Rows, side_by_side
 from dscache.display.report import plural
 from dscache.step.sources.dataset import DatasetSource
-from dscache.store.format import KEPT, InputOutline
+from dscache.store.format import KEPT, InputSummary
 from dscache.tables import arrays
+from dscache.tables.compare import unequal_rows
 
 BYTES_AT_ONCE = 16 << 20
 EXAMPLE_BYTES = 32 << 20  # Examples hold whole values, so there are fewer of them if those are huge.
@@ -147,7 +147,7 @@ class _Tally:
         for cut in arrays.cuts(old.sizes() + new.sizes(), BYTES_AT_ONCE, len(mask)):
             if time.perf_counter() > self._deadline:
                 raise TooSlow
-            mask[cut] = differing(old.take(cut), new.take(cut), (old.feature, new.feature))
+            mask[cut] = unequal_rows(old.take(cut), new.take(cut), (old.feature, new.feature))
         return mask
 
     def _example(self, groups: Groups, group: int, name: str) -> Example:
@@ -166,7 +166,7 @@ class _Tally:
         return Example(row, name, values[0], values[1], split, inputs, length)
 
 
-def locate(outline: InputOutline, position: int) -> tuple[str | None, int]:
+def locate(outline: InputSummary, position: int) -> tuple[str | None, int]:
     """The split and the row at a position."""
     for split, rows in outline.splits:
         if position < rows:

@@ -13,15 +13,15 @@ from dscache.keys import Recipe
 from dscache.options import Options
 from dscache.plan import Done, Plan, match
 from dscache.plan.calls import column, stored_calls
-from dscache.plan.done import DONE, NOTHING, by_position, collapse, merge, one_each
+from dscache.plan.done import DONE, NOTHING, by_position, collapse, merge, one_each, restored
 from dscache.plan.signatures import signatures_in
 from dscache.step import MapStep, Step, column_names
 from dscache.step.sources.dataset import DatasetSource
 from dscache.step.sources.spans import Spans
-from dscache.store import chunks, refreshes, traces
+from dscache.store import chunks, plans, refreshes
 from dscache.store.cache import Version
 from dscache.store.chunks import Chunk
-from dscache.store.format import HALVED, IMPORTS, InputOutline, Trace
+from dscache.store.format import HALVED, IMPORTS, InputSummary, StoredPlan
 from dscache.tables import spool
 
 MOST_RANGES = 1 << 14  # About 1 MB of JSON. Calls that are scattered more widely are looked up again.
@@ -32,12 +32,12 @@ class Side:
     version: Version
     chunks: list[Chunk]
     done: Done
-    input: InputOutline
+    input: InputSummary
     identity: str | None  # Of the input. None if the positions are only those at which each call was once made.
 
     @classmethod
     def of_plan(cls, step: Step, plan: Plan, version: Version) -> Side:
-        return cls(version, plan.chunks, plan.done, outline_of(step), step.source.identity)
+        return cls(version, plan.chunks, plan.done, summary_of(step), step.source.identity)
 
     @cached_property
     def plan(self) -> Plan:
@@ -57,15 +57,15 @@ class Side:
         return list(dict.fromkeys(name for signature in signatures for name in signature.read))
 
     def matched_with(self, source: DatasetSource) -> Side:
-        """With the calls that the version has for an input, which is cut into calls as that version would cut it."""
+        """This side with the calls that its version has for an input, cut into batches as that version would cut it."""
         size = self.settings.get("batch_size", "")
         switches = {name: name in self.settings for name in ("batched", "per_row", "with_indices", "with_split")}
         options = Options(batch_size=int(size) if size.isdigit() else None, distinct=self.input.distinct)
         step = MapStep(None, replace(options, on_error="skip", **switches), source)  # type: ignore[arg-type]
         # To check what a call from a remote has read, its modules would have to be imported, and so run.
         plan = match(step, [replace(chunk, use_json=None) for chunk in self.chunks if IMPORTS not in chunk.facts])
-        outline = outline_of(step)._replace(removed=self.input.removed)
-        return Side(self.version, plan.chunks, plan.done, outline, source.identity)
+        summary = summary_of(step)._replace(removed=self.input.removed)
+        return Side(self.version, plan.chunks, plan.done, summary, source.identity)
 
 
 def settings_of(version: Version) -> dict[str, str]:
@@ -75,11 +75,9 @@ def settings_of(version: Version) -> dict[str, str]:
     return {part.name: part.text.strip("'") for part in ingredients if part.kind == "option"}
 
 
-def outline_of(step: Step) -> InputOutline:
-    if not isinstance(step, MapStep):
-        return InputOutline([], [], [], distinct=False)
+def summary_of(step: Step) -> InputSummary:
     splits = [(view.split, view.rows) for view in step.source.views]
-    return InputOutline(splits, column_names(step.source), list(step.options.remove_columns), step.options.distinct)
+    return InputSummary(splits, column_names(step.source), list(step.options.remove_columns), step.options.distinct)
 
 
 def remember(step: Step, plan: Plan, version: Version, *, reused: int) -> None:
@@ -89,51 +87,51 @@ def remember(step: Step, plan: Plan, version: Version, *, reused: int) -> None:
         return
     ranges = [list(each) for each in plan.done.tolist()] if is_listed else None
     stems = [chunk.stem for chunk in (plan.chunks if is_listed else plan.used_chunks())]
-    trace = Trace(time.time(), plan.rows, stems, ranges, outline_of(step))
-    if earlier := traces.recall(version, step.source.identity):
-        trace = _after(earlier, trace, has_broken_reads=bool(plan.broken))
-    traces.remember(version, step.source.identity, trace)
+    stored_plan = StoredPlan(stems, ranges, input=summary_of(step), time=time.time())
+    if earlier := plans.load(path := plans.path_for_input(version, step.source.identity)):
+        stored_plan = _after(earlier, stored_plan, has_broken_reads=bool(plan.broken))
+    plans.save(path, stored_plan)
 
 
-def _after(earlier: Trace, trace: Trace, *, has_broken_reads: bool) -> Trace:
-    """If a file that the calls read was edited, or that was undone, the earlier result is kept to compare with."""
-    is_undone = earlier.replaced is not None and _calls_of(earlier.replaced) == _calls_of(trace)
-    if (has_broken_reads or is_undone) and _calls_of(earlier) != _calls_of(trace):
-        return trace._replace(replaced=earlier._replace(replaced=None))
-    return trace._replace(time=earlier.time, replaced=earlier.replaced)
+def _after(earlier: StoredPlan, stored_plan: StoredPlan, *, has_broken_reads: bool) -> StoredPlan:
+    """The plan to store after an earlier one, which it keeps for diffs if a file that calls read has changed."""
+    is_undone = earlier.replaced is not None and _calls_of(earlier.replaced) == _calls_of(stored_plan)
+    if (has_broken_reads or is_undone) and _calls_of(earlier) != _calls_of(stored_plan):
+        return stored_plan._replace(replaced=earlier._replace(replaced=None))
+    return stored_plan._replace(time=earlier.time, replaced=earlier.replaced)
 
 
-def _calls_of(trace: Trace) -> set[object]:
-    if trace.ranges is None:
-        return set(trace.chunks)
-    return {(start, stop, trace.chunks[chunk], call) for start, stop, _, chunk, call, *_ in trace.ranges}
+def _calls_of(stored_plan: StoredPlan) -> set[object]:
+    if stored_plan.ranges is None:
+        return set(stored_plan.chunks)
+    return {(start, stop, stored_plan.chunks[chunk], call) for start, stop, _, chunk, call, *_ in stored_plan.ranges}
 
 
-def load(version: Version, identity: str, trace: Trace | None, source: DatasetSource | None = None) -> Side | None:
+def load(
+    version: Version, identity: str, stored_plan: StoredPlan | None, source: DatasetSource | None = None
+) -> Side | None:
     """The calls of a version's result for some input, which `source` is if given. None if they are all gone."""
-    stored = refreshes.without_undone(chunks.load_chunks(version)[0], refreshes.last_finished(version))
+    stored = refreshes.order_of(version).winners_first(chunks.load_chunks(version)[0])
     if not stored:
         return None
-    if trace and (done := _traced(trace, stored)) is not None:
-        return Side(version, stored, done, trace.input, identity)
-    side = Side(version, stored, NOTHING, trace.input if trace else InputOutline([], [], [], distinct=False), None)
+    summary = (stored_plan and stored_plan.input) or InputSummary([], [], [], distinct=False)
+    if stored_plan and (done := _restored(stored_plan, stored)) is not None:
+        return Side(version, stored, done, summary, identity)
+    side = Side(version, stored, NOTHING, summary, None)
     if side.kind == "generator":
         return replace(side, done=_whole_parts(stored))
     if source:
         return side.matched_with(source)
-    outline = side.input if trace else side.input._replace(columns=side.columns_read)
-    return replace(side, done=_as_computed(stored, list(range(len(stored)))), input=outline)
+    summary = side.input if stored_plan else side.input._replace(columns=side.columns_read)
+    return replace(side, done=_as_computed(stored, list(range(len(stored)))), input=summary)
 
 
-def _traced(trace: Trace, stored: list[Chunk]) -> Done | None:
-    """None if one of the chunks is gone."""
-    numbers = {chunk.stem: number for number, chunk in enumerate(stored)}
-    today = np.array([numbers.get(stem, -1) for stem in trace.chunks], np.int32)
-    if trace.ranges is None:
-        return None if (today < 0).any() else _as_computed(stored, today.tolist())
-    done = np.array(list(map(tuple, trace.ranges)), DONE)
-    done["chunk"] = today[done["chunk"]]
-    return None if (done["chunk"] < 0).any() else done
+def _restored(stored_plan: StoredPlan, stored: list[Chunk]) -> Done | None:
+    """The calls of a stored plan, or None if one of its chunks is gone."""
+    if stored_plan.ranges is not None:
+        return restored(stored_plan, stored)
+    numbers = [number for number, chunk in enumerate(stored) if chunk.stem in stored_plan.chunks]
+    return _as_computed(stored, numbers) if len(numbers) == len(stored_plan.chunks) else None
 
 
 def _as_computed(stored: list[Chunk], numbers: list[int]) -> Done:
@@ -153,7 +151,7 @@ def _not_among(done: Done, chunk: Chunk, number: int) -> Done:
 
 
 def _whole_parts(stored: list[Chunk]) -> Done:
-    """Of a generator: the buffers of the latest whole attempt at each part, in the order of their making."""
+    """The buffers of the latest whole attempt at each part of a generator, in the order in which they were made."""
     calls = np.concatenate([stored_calls(chunk, number) for number, chunk in enumerate(stored)])
     attempts = np.concatenate([column(chunk, "signature") for chunk in stored])
     is_last = calls["length"] > 0

@@ -7,6 +7,7 @@ from typing import Any
 from datasets import LargeList, List
 
 from dscache.tables import hf, media
+from dscache.tables.compare import is_json
 
 
 class Medium(dict[str, Any]):
@@ -30,7 +31,7 @@ AS_IN_THE_INPUT = _Unknown()  # A value that a call passed on, when the input is
 
 
 def to_python(value: Any, feature: hf.Feature) -> Any:
-    """`value` is as Arrow gives it."""
+    """Turn a value as Arrow gives it into one for an example: JSON decoded, and each file as a `Medium`."""
     if value is None or not (media.holds(feature) or media.holds(feature, is_json)):
         return value
     if media.is_media(feature):
@@ -40,18 +41,3 @@ def to_python(value: Any, feature: hf.Feature) -> Any:
     if isinstance(feature, dict):
         return {name: to_python(item, feature[name]) for name, item in value.items()}
     return hf.decode(feature, value)
-
-
-def is_json(feature: hf.Feature) -> bool:
-    return hf.Json is not None and isinstance(feature, hf.Json)
-
-
-def is_same(one: Any, other: Any) -> bool:
-    """As `==`, but NaN is itself, a boolean is no number, and a key that one dict lacks counts as None."""
-    if isinstance(one, dict) and isinstance(other, dict):
-        return all(is_same(one.get(name), other.get(name)) for name in one.keys() | other.keys())
-    if isinstance(one, list) and isinstance(other, list):
-        return len(one) == len(other) and all(map(is_same, one, other))
-    if isinstance(one, bool) != isinstance(other, bool):
-        return False
-    return bool(one == other or (one != one and other != other))

@@ -1,4 +1,4 @@
-"""From a step's history to the two results that are compared."""
+"""Finds in a step's history the two results that a diff compares."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from dscache.diffs.samples import samples
 from dscache.diffs.sides import Side
 from dscache.display.markup import Html
 from dscache.step.sources.dataset import DatasetSource
-from dscache.store import history, traces
+from dscache.store import history, plans
 from dscache.store.cache import Cache
 from dscache.store.format import Record, StepName
 from dscache.tables import arrays
@@ -43,7 +43,7 @@ def first_rows(cache: Cache, step: StepName, key: str | None = None, count: int 
 
 
 def _from(records: list[Record], key: str | None) -> list[Record]:
-    """The finished ones, from that with a key back."""
+    """The records of finished runs, from the one with a key back in time."""
     finished = [record for record in records if record.finished]
     keys = [record.key for record in finished]
     if key is None:
@@ -54,7 +54,7 @@ def _from(records: list[Record], key: str | None) -> list[Record]:
 def side_of(cache: Cache, record: Record, source: DatasetSource | None = None) -> Side | None:
     """A record's result. `source` is its input, if at hand."""
     version, identity = cache.version(record.key), record.traits.input
-    side = sides.load(version, identity, traces.recall(version, identity), source)
+    side = sides.load(version, identity, plans.load(plans.path_for_input(version, identity)), source)
     if side and side.identity is None and _is_all_of(side, record):
         return replace(side, identity=identity)
     return side
@@ -69,10 +69,10 @@ def _is_all_of(side: Side, record: Record) -> bool:
 def side_before(after: Side, identity: str, earlier: Iterable[Record]) -> Side | None:
     """The result that came before: under the last other key, or under the same one if a file was edited since."""
     version = after.version
-    trace = traces.recall(version, identity)
+    plan = plans.load(plans.path_for_input(version, identity))
     others = [record for record in earlier if record.finished and record.key != version.key]
-    if trace and trace.replaced and (not others or others[0].time < trace.time):
-        side = sides.load(version, identity, trace.replaced)
+    if plan and plan.replaced and (not others or others[0].time < plan.time):
+        side = sides.load(version, identity, plan.replaced)
         if side and side.identity:
             return side
     return next(filter(None, (side_of(version.cache, record) for record in others)), None)

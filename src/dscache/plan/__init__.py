@@ -1,8 +1,8 @@
 """Which of a step's calls are stored, and which are missing."""
 
 from dscache.plan.done import Done
-from dscache.plan.known import remember as remember_plan
 from dscache.plan.match import adopt, match
 from dscache.plan.plan import Plan
+from dscache.plan.stored_plan import remember as remember_plan
 
 __all__ = ["Done", "Plan", "adopt", "match", "remember_plan"]

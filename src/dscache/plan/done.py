@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from dscache.store.chunks import Chunk
+from dscache.store.format import StoredPlan
 from dscache.tables import arrays, spool
 
 Done = np.ndarray
@@ -124,6 +125,14 @@ def merge(parts: Iterable[Done], chunks: list[Chunk]) -> Done:
 
 def spool_done(pieces: Iterable[Done], chunks: list[Chunk]) -> Done:
     return spool.spooled(pieces, DONE, chunks[0].folder if chunks else None)
+
+
+def restored(stored: StoredPlan, chunks: list[Chunk]) -> Done | None:
+    """The ranges of a stored plan, with the numbers that their chunks have in `chunks`. None if one is gone."""
+    numbers = {chunk.stem: number for number, chunk in enumerate(chunks)}
+    done = np.array(list(map(tuple, stored.ranges or ())), DONE)
+    done["chunk"] = np.array([numbers.get(stem, -1) for stem in stored.chunks], np.int32)[done["chunk"]]
+    return None if (done["chunk"] < 0).any() else done
 
 
 def until(done: Done, position: int, chunks: list[Chunk]) -> Done:

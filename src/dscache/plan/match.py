@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import groupby
 
 import numpy as np
 
-from dscache.plan import known, marks
+from dscache.plan import row_marks, stored_plan
 from dscache.plan.calls import columns_of, first_outputs
 from dscache.plan.done import NOTHING, Done, by_position, collapse, fields_of, merge, spool_done
 from dscache.plan.parts import match_parts
@@ -21,7 +20,8 @@ from dscache.step import GeneratorStep, MapStep, Step
 from dscache.step.sources.spans import Spans, halves
 from dscache.store.cache import Version
 from dscache.store.chunks import Chunk
-from dscache.store.format import HALVED
+from dscache.store.format import HALVED, RunId
+from dscache.store.run_order import in_time_order
 from dscache.tables import arrays, spool
 
 
@@ -39,9 +39,9 @@ def match(step: Step, chunks: list[Chunk], wanted: Spans | None = None, *, versi
         done, missing = match_parts(step, chunks, plan.missing, check := ReadCheck())
     else:
         assert isinstance(step, MapStep)
-        recalled = known.recall(step, plan, version) if version and wanted is None else plan
+        recalled = stored_plan.recall(step, plan, version) if version and wanted is None else plan
         done, missing, check = _match_rows(step, recalled, _look_up)
-        if not step.options.distinct and marks.are_needed(done, chunks):
+        if not step.options.distinct and row_marks.are_needed(done, chunks):
             done, missing, check = _match_rows(step, plan, _look_up_by_marks)
         else:
             plan = recalled
@@ -110,16 +110,15 @@ def _look_up_by_marks(step: MapStep, chunks: list[Chunk], search: Search, wanted
 
     The runs are replayed in the order in which they ran: an ordinary one adds calls, and a refresh overwrites them.
     """
-    found, refreshes = search.nothing_found(wanted), marks.finished_refreshes(chunks)
+    found, refreshes = search.nothing_found(wanted), set[RunId]()
+    for runs, is_refresh in in_time_order(chunks):
+        new = search.nothing_found(wanted) if is_refresh else found
+        for fields in row_marks.CHOICES if is_refresh else [()]:
+            _fill_in(new, step, chunks, search.among(runs, fields), wanted, fields)
+        if is_refresh:
+            _overwrite(found, new)
+            refreshes |= runs
     is_refreshed = np.array([chunk.run in refreshes for chunk in chunks])
-    for refresh, runs in groupby(sorted({it.run for it in chunks}), lambda run: run if run in refreshes else None):
-        if refresh is None:
-            _fill_in(found, step, chunks, search.among(set(runs)), wanted)
-            continue
-        new = search.nothing_found(wanted)
-        for fields in marks.CHOICES:
-            _fill_in(new, step, chunks, search.among([refresh], fields), wanted, fields)
-        _overwrite(found, new)
     # A refreshed call whose row cannot be recognised goes to the first equal row that has none.
     unmarked = search.nothing_found(wanted)
     for some, source in zip(spool.windows(unmarked), spool.windows(found)):
@@ -143,7 +142,7 @@ def _fill_in(
         for number in turn.signatures():
             for as_typed in (False, True) if has_large_types(step, signatures[number]) else (False,):
                 digest = partial(digest_calls, step, signatures[number], as_typed=as_typed)
-                turn.find(wanted, number, partial(marks.marked, step, digest, fields) if fields else digest, found)
+                turn.find(wanted, number, partial(row_marks.marked, step, digest, fields) if fields else digest, found)
 
 
 def _finished(step: MapStep, wanted: Spans, found: np.ndarray) -> Iterator[Done]:

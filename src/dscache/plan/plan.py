@@ -24,6 +24,7 @@ class Plan:
     missing: Spans
     broken: list[Read] = field(default_factory=list)  # The reads that no longer hold, and so cost a stored call.
     counts_outputs: bool = False  # A generator has no input rows, so what it yields counts instead.
+    is_forecast: bool = False  # It counts on rows of other versions that have yet to be checked.
     sections: tuple[Section, ...] = ()  # The start of the input, as far as it was recognised from an earlier run.
 
     @cached_property

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from dscache.plan import marks
+from dscache.plan import row_marks
 from dscache.plan.calls import STORED, Marks, calls_taken, column, scratch_for, stored_calls, summary
 from dscache.plan.done import Done, by_position
 from dscache.plan.reads import ReadCheck, has_reads
@@ -135,7 +135,7 @@ class Search:
             return np.empty(0, STORED)
         calls = stored_calls(chunk, number, None if fits.all() else np.flatnonzero(fits))
         if self._mark_fields:
-            calls["low"] ^= marks.of_chunk(chunk, self._mark_fields)[calls["call"]]
+            calls["low"] ^= row_marks.of_chunk(chunk, self._mark_fields)[calls["call"]]
         return calls
 
     def _free_once(self, calls: np.ndarray) -> np.ndarray:
@@ -151,14 +151,14 @@ class Search:
         """The calls that are wanted, and whose reads are as they were. None if no call read anything."""
         if not any(has_reads(self._chunks[number]) for number in self._numbers):
             return None
-        marks = Marks(self._chunks, self._numbers)
+        row_marks = Marks(self._chunks, self._numbers)
         for bucket in range(count):
             for calls in _read(stored, bucket):
                 for some in _read(asked, bucket):
-                    marks.set(calls[digests.match(_digests(calls), _digests(some), share=True) >= 0])
-        for number, calls in marks.marked():
-            marks.of_chunk(number)[calls] = self.check.holding(self._chunks[number], calls)
-        return marks
+                    row_marks.set(calls[digests.match(_digests(calls), _digests(some), share=True) >= 0])
+        for number, calls in row_marks.marked():
+            row_marks.of_chunk(number)[calls] = self.check.holding(self._chunks[number], calls)
+        return row_marks
 
     def _pair(self, asked: Iterable[np.ndarray], calls: np.ndarray, found: np.ndarray) -> None:
         for some in asked:

@@ -6,12 +6,14 @@ wherever those lie. A call that saw a file's name has a signature without `by_co
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from functools import partial
 
 import numpy as np
 import pyarrow as pa
 from datasets import Audio
 
+from dscache import format1
 from dscache.fs.files import digest_json
 from dscache.step import MapStep
 from dscache.step.sources.block import Block
@@ -22,11 +24,23 @@ from dscache.tables import arrays, digests, equal, hf, media
 from dscache.tables.view import DatasetView
 
 FRAMES = ("arrow", "pandas", "polars")  # Formats that show a function how values are stored.
+NOTHING_READ = Signature((), (), False)
 
 
 def signatures_in(chunks: list[Chunk]) -> dict[int, Signature]:
     stored = {number: data for chunk in chunks for number, data in chunk.legend["signatures"].items()}
     return {int(number): Signature.from_json(data) for number, data in stored.items()}
+
+
+def union(signatures: Iterable[Signature]) -> Signature:
+    """The signature of a call that has seen all that these have. Media count by content unless one saw their paths."""
+    first, *_ = signatures = list(signatures)
+    read = {name for it in signatures for name in it.read}
+    by_path = {name for it in signatures for name in it.read if name not in it.by_content}
+    is_listed = any(it.listed for it in signatures)
+    tested = set() if is_listed else {name for it in signatures for name in it.tested} - read
+    by_content = tuple(sorted(read - by_path))
+    return Signature(tuple(sorted(read)), tuple(sorted(tested)), is_listed, by_content, first.as_audio)
 
 
 def columns_by_content(chunks: list[Chunk]) -> set[str]:
@@ -46,7 +60,7 @@ def stays_audio(step: MapStep, view: DatasetView, name: str) -> bool:
 
 
 def has_large_types(step: MapStep, signature: Signature) -> bool:
-    """If so, calls are also looked up `as_typed`: the first release told large strings and lists from plain ones."""
+    """Whether calls must also be looked up `as_typed`, under which a `large_string` differs from a `string`."""
     return any(_has_large_types(view, signature) for view in step.source.views)
 
 
@@ -72,7 +86,11 @@ def _fits(step: MapStep, view: DatasetView, signature: Signature) -> bool:
 def _has_large_types(view: DatasetView, signature: Signature) -> bool:
     if signature.by_content or signature.as_audio or not all(name in view.features for name in signature.read):
         return False
-    return any(_feature_text(view, name) != view.feature_texts[name] for name in signature.read)
+    as_typed, plain = (
+        [view.feature_texts[it] for it in signature.read],
+        [_feature_text(view, it) for it in signature.read],
+    )
+    return format1.tells_large_types_apart(as_typed, plain)
 
 
 def _feature_text(view: DatasetView, name: str) -> str:

@@ -1,7 +1,6 @@
 """One run of a step, from its recipe to its verdict. Start at `flow.py`."""
 
-from dscache.run.flow import preview, run
-from dscache.run.forecast import explain
+from dscache.run.flow import explain_step, preview_step, run_step
 from dscache.run.naming import last_label
 
-__all__ = ["explain", "last_label", "preview", "run"]
+__all__ = ["explain_step", "last_label", "preview_step", "run_step"]

@@ -1,98 +1,120 @@
-"""What the stages of one run share."""
+"""What the stages of one run share: the step, its mode, its recipe and its version."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
-from typing import Any
 
 from dscache import scope
 from dscache.execute.caller import new_credit
 from dscache.keys import Capture
 from dscache.observe.credit import ReadCredit
-from dscache.options import DRY_RUN
 from dscache.progress import Progress
-from dscache.run.exchange import Exchange
+from dscache.run.history import History
+from dscache.run.modes import Mode
 from dscache.run.naming import LAMBDA
-from dscache.run.reasons import Past
-from dscache.step import MapStep, Step, fingerprints
+from dscache.run.plan import Offer, usable_chunks
+from dscache.run.sync import Sync
+from dscache.step import Step, fingerprints
 from dscache.step.recipe import function_name
 from dscache.store import leases, names
 from dscache.store.cache import Cache, Version
+from dscache.store.chunks import Chunk
 from dscache.store.remote import setting
 
 _ARGUMENTS = ("with_split", "with_indices", "with_rank")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Context:
     step: Step
+    mode: Mode
     capture: Capture
     version: Version
-    past: Past
+    history: History
     progress: Progress
-    exchange: Exchange
-    read_only: bool = False  # Nothing is written, and nothing is shown.
+    sync: Sync
 
     @cached_property
     def credit(self) -> ReadCredit:
-        """One for all calls of the run. A model that a trial call has loaded is not read again by the real ones."""
+        """The record of what calls have read. The run has one, since a model that a check loaded is not read again."""
         return new_credit(self.step, self.capture)
 
     def note(self, text: str, *, urgent: bool = False) -> None:
-        self.progress.note(text, urgent=urgent and not self.read_only)
+        """Add a sentence to the verdict. An urgent one is also shown at once, while the step runs."""
+        if text:
+            self.progress.note(text, urgent=urgent and self.mode.writes)
 
     def lease(self, version: Version) -> None:
-        if not self.read_only:
+        """Keep clean-up away from a version while this run uses it."""
+        if self.mode.writes:
             leases.lease(version)
 
     def create_version(self) -> None:
         self.lease(self.version)
         self.version.create(self.capture.recipe.to_json())
 
+    def chunks_of(self, version: Version, offer: Offer | None = None) -> list[Chunk]:
+        """The chunks of a version that may serve this run. Notes tell of those that may not."""
+        if version.exists():
+            self.lease(version)
+        is_own = version == self.version
+        usable = usable_chunks(version, self.capture.recipe, offer, to_resume=is_own and self.mode.replaces)
+        self.note(usable.damage if is_own else "")
+        for refusal in usable.refusals:
+            self.note(refusal, urgent=True)
+        return usable.chunks
+
+    def state(self) -> list[str]:
+        """The names of what the function is known to change, here or on another machine."""
+        return self.version.state() or self.sync.state()
+
+    def allow_for_state(self, names: list[str]) -> None:
+        """Have the step run as a plain loop would, and say why."""
+        self.step = self.step.as_plain_loop()
+        self.note_state(names)
+
+    def note_state(self, names: list[str]) -> None:
+        self.note(
+            f"The function changes {', '.join(names)}, so its calls depend on each other: this step always runs whole, "
+            f"in order and in one process. {self.capture.advice(names)}",
+            urgent=True,
+        )
+
 
 def new_progress(step: Step) -> Progress:
     return Progress(step.options.name or function_name(step.function), step.rows)
 
 
-def describe(step: Step, cache: Cache, progress: Progress, *, read_only: bool = False) -> Context:
+def describe(step: Step, mode: Mode, cache: Cache, progress: Progress) -> Context:
     """Work out the step's recipe, and so the version that holds its calls."""
-    if isinstance(step, MapStep) and step.function is None:
+    if step.function is None:
         step = _as_stored(step, cache)
     capture = step.describe()
     scope.check_ignored(capture.unmatched)
     version = cache.version(capture.recipe.key)
-    step = allowing_for_state(step, version)
-    exchange = Exchange(setting.current(), version, progress, read_only or step.options.mode == DRY_RUN)
-    past = Past.of(step, progress.name, capture.recipe, version, exchange)
-    progress.name = _shown_name(step, past)
+    sync = Sync(setting.current(), version, progress, mode)
+    history = History.of(step, progress.name, capture.recipe, version, sync)
+    progress.name = _shown_name(step, history)
     progress.notes += [*step.options.notes, *capture.notes]
-    if past.own and past.own.fingerprints and past.own.fingerprints == fingerprints(step.source):
+    if history.own and history.own.fingerprints and history.own.fingerprints == fingerprints(step.source):
         progress.note("The input is this step's own last result, so the function is applied on top of itself.")
-    return Context(step, capture, version, past, progress, exchange, read_only)
+    return Context(step, mode, capture, version, history, progress, sync)
 
 
-def allowing_for_state(step: Step, version: Version) -> Step:
-    """A function with state runs as a plain loop over batches would, whatever `per_row` says."""
-    if isinstance(step, MapStep) and step.per_row and version.state():
-        return replace(step, options=replace(step.options, row_index=None), whole_batches=True)
-    return step
-
-
-def _shown_name(step: Step, past: Past) -> str:
-    """The label, with the function where a chain of steps shares it, as in `ds = ds.map(...)`."""
-    name = past.name
+def _shown_name(step: Step, history: History) -> str:
+    """The step's label, with its function where a chain of steps shares the label, as in `ds = ds.map(...)`."""
+    name = history.name
     if name.label == function_name(step.function):
         return name.function if name.label == LAMBDA and step.options.desc else name.label
-    return names.full_name(name) if past.namer.is_in_chain else name.label
+    return names.full_name(name) if history.namer.is_in_chain else name.label
 
 
-def _as_stored(step: MapStep, cache: Cache) -> MapStep:
-    """Who loads a result by its `new_fingerprint` alone need not say which further arguments its function took."""
+def _as_stored(step: Step, cache: Cache) -> Step:
+    """For a step that has only a `new_fingerprint`: the step with the further arguments that its function once took."""
     for switches in product((False, True), repeat=len(_ARGUMENTS)):
-        switched_on: dict[str, Any] = {name: True for name, is_on in zip(_ARGUMENTS, switches) if is_on}
-        variant = replace(step, options=replace(step.options, **switched_on))
+        variant = step.with_options(**{name: True for name, is_on in zip(_ARGUMENTS, switches) if is_on})
         if cache.version(variant.describe().recipe.key).exists():
             return variant
     return step

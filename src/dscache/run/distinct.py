@@ -1,4 +1,4 @@
-"""Under `distinct`, equal calls share one result. Which are equal shows only once a call has said what it reads."""
+"""`distinct`: makes one call of each kind, in rounds, since only a call shows which columns make rows equal."""
 
 from __future__ import annotations
 
@@ -39,13 +39,13 @@ def in_rounds(step: MapStep, plan: Plan, wanted: Spans | None, execute: Callable
 
 
 def _still_missing(plan: Plan, waiting: np.ndarray) -> np.ndarray:
-    """The plan may lack only a half of a batch, if an equal batch has failed and been halved."""
+    """The plan's missing calls that lie inside the `waiting` ones. They may be halves, if an equal batch has failed."""
     missing = plan.missing.listed()
     return missing[np.isin(missing[:, 0], arrays.ranges(waiting[:, 0], waiting[:, 1] - waiting[:, 0]))]
 
 
 def _next_signature(plan: Plan, tried: list[Signature]) -> Signature | None:
-    """Of the sets of columns that finished calls have read, the smallest that is not in `tried`. It is added there."""
+    """Add to `tried` the smallest new set of columns that finished calls have read, and return the last in `tried`."""
     known = sorted(signatures_in(plan.chunks).values(), key=lambda signature: len(signature.read))
     tried += [signature for signature in known if signature not in tried][:1]
     return tried[-1] if tried else None

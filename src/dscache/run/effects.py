@@ -1,4 +1,4 @@
-"""What an edit did to the rows, as the last line of the verdict."""
+"""Works out what an edit did to a step's rows, for the last line of its verdict."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def note_input(context: Context) -> None:
 
 
 def with_effect(context: Context, plan: Plan, report: Report) -> Report:
-    """The report of a finished run, which after an edit says what that changed."""
+    """Add to a finished run's report what an edit has changed, and store the run's plan for later diffs."""
     step, source = context.step, context.step.source
     sides.remember(step, plan, context.version, reused=report.rows_reused)
     if not _follows_an_edit(context, plan, report):
@@ -51,13 +51,13 @@ def with_effect(context: Context, plan: Plan, report: Report) -> Report:
 
 
 def _follows_an_edit(context: Context, plan: Plan, report: Report) -> bool:
-    """A hit does so too if a preview has made all its calls."""
-    last = next((record for record in context.past.local if record.finished), None)
+    """Whether the code, or a file that it reads, was edited since the last finished run."""
+    last = next((record for record in context.history.local if record.finished), None)
     if last is None:
         return False
     if last.key == context.version.key:
         return bool(plan.broken) and report.status != "hit"
-    return report.status != "hit" or (context.past.own is None and not context.step.options.accept)
+    return report.status != "hit" or (context.history.own is None and not context.step.options.accept)
 
 
 def _compare(context: Context, after: Side, source: DatasetSource | None) -> diffs.Diff | None:
@@ -67,7 +67,7 @@ def _compare(context: Context, after: Side, source: DatasetSource | None) -> dif
     deadline = time.perf_counter() + allowed
     if size / BYTES_A_SECOND + rows / ROWS_A_SECOND > allowed:
         raise diffs.TooSlow
-    before = versions.side_before(after, context.step.source.identity, context.past.local)
+    before = versions.side_before(after, context.step.source.identity, context.history.local)
     if before is None:
         return None
     if source and not pairing.is_lined_up(before, after) and rows / LOOK_UPS_A_SECOND > allowed:
@@ -77,7 +77,7 @@ def _compare(context: Context, after: Side, source: DatasetSource | None) -> dif
 
 def _command(context: Context, report: Report) -> str:
     in_ipython = scope.namespace is not None or progress.new_display is not progress.TextDisplay
-    name = context.past.name
+    name = context.history.name
     words = ["diff", function_word(name) if name.label == LAMBDA else report.name]
     if context.step.options.cache_dir:
         words += ["--cache-dir", str(context.version.cache.root)]

@@ -1,4 +1,4 @@
-"""Which step of the history a run continues.
+"""Decides which step of the history a run continues.
 
 A step is named by its label and its `desc` or function. Where that is not enough, as for the lambdas in a chain of
 `ds = ds.map(...)`, steps are numbered in the order in which they first ran. One rule gives a run its number: it
@@ -18,7 +18,7 @@ from itertools import count
 from dscache import progress, scope
 from dscache.fs.files import digest_json
 from dscache.keys import Recipe
-from dscache.step import MapStep, Step, column_names, fingerprints
+from dscache.step import Step, column_names, fingerprints
 from dscache.step.recipe import function_name, plain_function
 from dscache.store import history
 from dscache.store.cache import Cache, Version
@@ -74,19 +74,18 @@ class Namer:
         function = function_name(self.step.function)
         if desc:
             return str(desc)
-        is_filter = isinstance(self.step, MapStep) and self.step.is_filter
-        return f"filter {function}" if function == LAMBDA and is_filter else function
+        return f"filter {function}" if function == LAMBDA and self.step.is_filter else function
 
     @property
     def name_without_desc(self) -> StepName:
-        """Where its history lies from before it had a `desc`."""
+        """The name that the step had before it was given a `desc`."""
         return StepName.here(self.label, self._stem(None))
 
     def _numbered(self, stem: str) -> Iterator[StepName]:
         return (StepName.here(self.label, f"{stem} {number}" if number > 1 else stem) for number in count(1))
 
     def _resemblance(self, record: Record) -> tuple[object, ...]:
-        """The same code counts most, then the same input, then the same columns, then having run lately."""
+        """Rank a record by how like this step it is: by its code, then its input, its columns and its time."""
         return (*map(operator.eq, record.traits, self.traits), record.time)
 
     def could_be(self, record: Record, version_of: Callable[[str], Version]) -> bool:
@@ -117,7 +116,7 @@ class Namer:
         return bool(code) and re.search(rf"{re.escape(_squeezed(code))}[,)]", others) is not None
 
     def _has_just_run(self, record: Record) -> bool:
-        """A script cannot be edited while it runs. It tries a variant by running both, on one input and by one name."""
+        """Whether this same script left a record moments ago. A script tries an edit by running both variants."""
         is_script = self._file == getattr(plain_function(self.step.function), "__globals__", {}).get("__file__")
         is_on_our_input = record.traits.input == self.traits.input or self.label != LAMBDA
         return (
@@ -138,8 +137,8 @@ class Namer:
 
     @property
     def is_in_chain(self) -> bool:
-        """Whether its label is also that of its input, as in `ds = ds.map(...)`."""
-        datasets = [view.dataset for view in getattr(self.step.source, "views", ())]
+        """Whether the step's label is also that of its input, as in `ds = ds.map(...)`."""
+        datasets = [view.dataset for view in self.step.source.views]
         return scope.is_named(self.label, datasets) or any(name.label == self.label for name in self.upstream)
 
 
@@ -159,12 +158,12 @@ def _squeezed(code: str) -> str:
 
 
 def _columns_of(code: str) -> set[str]:
-    """Those that a lambda is seen to return."""
+    """The columns that a lambda's code is seen to return."""
     return set(_RETURNED_KEY.findall(code))
 
 
 def _do_other_jobs(one: str, other: str) -> bool:
-    """Of two lambdas with no column in common: whether both name theirs, and differ in more than those names."""
+    """Whether two lambdas both name the columns that they return, and differ in more than those names."""
     return bool(_columns_of(one) and _columns_of(other)) and _RETURNED_KEY.sub("", one) != _RETURNED_KEY.sub("", other)
 
 

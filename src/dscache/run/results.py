@@ -1,4 +1,4 @@
-"""The two ends of a run: a result that is stored already, and one that has just been finished."""
+"""Delivers a step's result: one that is stored already, or one that is assembled from a finished plan."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from dscache.store import locks, refreshes, results
 from dscache.store.results import Result
 
 
-def alone_on(context: Context) -> AbstractContextManager[object]:
+def step_lock(context: Context) -> AbstractContextManager[object]:
     """Wait for any other process that is computing this step on this input."""
 
     def on_wait(holder: str) -> None:
@@ -32,10 +32,11 @@ def alone_on(context: Context) -> AbstractContextManager[object]:
 
 def _result_name(context: Context) -> str:
     step = context.step
-    return digest_json([step.source.identity, step.arrangement, refreshes.last_finished(context.version)])
+    return digest_json([step.source.identity, step.arrangement, refreshes.order_of(context.version).last_refresh])
 
 
 def stored_result(context: Context) -> Result | None:
+    """The stored result for this very input, if all that its calls read is still as it was."""
     version, name = context.version, _result_name(context)
     if refreshes.is_half_done(version):
         context.note("A refresh stopped early, so the earlier results stand. --refresh resumes it.")
@@ -43,23 +44,22 @@ def stored_result(context: Context) -> Result | None:
         return None
     context.lease(version)
     result = results.recall(version, name, context.step.source.media_files.holds)
-    views = getattr(context.step.source, "views", ())
-    return None if result and handed_back.may_lack_features(result.layout, views) else result
+    return None if result and handed_back.may_lack_features(result.layout, context.step.source.views) else result
 
 
 def recall(context: Context) -> list[Dataset] | None:
-    """A full hit, with no pass over the rows."""
-    if not (result := stored_result(context)):
+    """Deliver the stored result for this very input, if there is one. That takes no pass over the rows."""
+    if not (context.mode.recalls and (result := stored_result(context))):
         return None
     _upload(context)
-    return _deliver(context, result, verdicts.hit_report(context, result.rows, result.seconds))
+    return _deliver(context, result, verdicts.hit_report(context.progress, result.rows, result.seconds))
 
 
 def _upload(context: Context, plan: Plan | None = None) -> None:
-    """Under `reuse_previous`, some of a plan's rows lie in the versions of earlier code."""
+    """Upload what the remote lacks of a result. Under `reuse_previous`, some of it lies in earlier versions."""
     used = plan.used_chunks() if plan and context.step.options.reuse_previous else []
     keys = {chunk.folder.parent.name for chunk in used} - {context.version.key}
-    context.exchange.catch_up(context.past.name, map(context.version.cache.version, keys))
+    context.sync.catch_up(context.history.name, map(context.version.cache.version, keys))
 
 
 def keep(context: Context, outcome: Outcome) -> Result:
@@ -68,8 +68,8 @@ def keep(context: Context, outcome: Outcome) -> Result:
     if not version.exists():
         with suppress(OSError):
             context.create_version()
-    if not refreshes.is_half_done(version):
-        version.mark_refreshed()  # One that replaces nothing has been completed by this run.
+    if context.mode.replaces or not refreshes.is_half_done(version):  # Any run completes one that replaces nothing.
+        version.mark_refreshed()
     result = assemble(context.step, plan, version)
     if any(read.digest == IN_DOUBT for read in plan.reads):
         context.note("A file changed while the function was reading it, so the calls in doubt are not kept.")
@@ -87,12 +87,13 @@ def _remember(context: Context, result: Result, plan: Plan) -> None:
 
 
 def finish(context: Context, result: Result, outcome: Outcome) -> list[Dataset]:
+    """Deliver a result that has just been assembled, with its verdict."""
     _upload(context, outcome.plan)
     if outcome.why is None:
-        report = verdicts.hit_report(context, result.rows, result.seconds)
+        report = verdicts.hit_report(context.progress, result.rows, result.seconds)
     else:
         computed = result.rows - outcome.reused
-        report = verdicts.work_report(context, outcome.why, outcome.reused, computed, outcome.seconds_saved)
+        report = verdicts.work_report(context.progress, outcome.why, outcome.reused, computed, outcome.seconds_saved)
     report = effects.with_effect(context, outcome.plan, replace(report, failures=outcome.failures))
     return _deliver(context, result, report)
 

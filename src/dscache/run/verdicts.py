@@ -1,33 +1,39 @@
-"""Reports: making them, storing them in the step's history, and showing them."""
+"""Makes a run's report, stores it in the step's history, and shows it as a verdict."""
 
 from __future__ import annotations
 
 import time
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from datasets import Dataset
 
-from dscache.display.report import STOPPED, Failure, Report
-from dscache.progress import Run
+from dscache.display.report import STOPPED, Change, Failure, Report
+from dscache.progress import Progress, Run
 from dscache.run.context import Context
 from dscache.run.ends import with_ends
-from dscache.run.reasons import Why
-from dscache.step.sources.dataset import DatasetSource
 from dscache.store import history
 from dscache.store.format import Record
 
 
-def hit_report(context: Context, rows: int, seconds_saved: float) -> Report:
-    progress = context.progress
+@dataclass(frozen=True)
+class Why:
+    """Why a step had to compute."""
+
+    changes: tuple[Change, ...] = ()
+    reason: str = ""  # For work that no change explains.
+    accept_token: str | None = None
+
+
+def hit_report(progress: Progress, rows: int, seconds_saved: float) -> Report:
     return Report(
         progress.name, "hit", rows, seconds=progress.seconds, seconds_saved=seconds_saved, notes=tuple(progress.notes)
     )
 
 
-def work_report(context: Context, why: Why, reused: int, computed: int, seconds_saved: float) -> Report:
+def work_report(progress: Progress, why: Why, reused: int, computed: int, seconds_saved: float) -> Report:
     return replace(
-        hit_report(context, reused, seconds_saved),
+        hit_report(progress, reused, seconds_saved),
         status="partial" if reused else "miss",
         rows_computed=computed,
         changes=why.changes,
@@ -36,16 +42,15 @@ def work_report(context: Context, why: Why, reused: int, computed: int, seconds_
     )
 
 
-def stopped_report(context: Context, why: Why, failures: tuple[Failure, ...] = ()) -> Report:
-    progress = context.progress
+def stopped_report(progress: Progress, why: Why, failures: tuple[Failure, ...] = ()) -> Report:
     left = max((progress.total or 0) - progress.reused - progress.done - len(failures), 0)
-    report = work_report(context, why, progress.reused, progress.done, 0.0)
+    report = work_report(progress, why, progress.reused, progress.done, 0.0)
     return replace(report, failures=failures, rows_left=left, action=STOPPED)
 
 
 def record(context: Context, report: Report, fingerprints: list[str] | None = None) -> None:
-    """Without `fingerprints` of a result, the run counts as unfinished."""
-    past, step = context.past, context.step
+    """Store a report in the step's history. Without the `fingerprints` of a result, the run counts as unfinished."""
+    past, step = context.history, context.step
     entry = Record(
         step=past.name,
         key=context.version.key,
@@ -61,7 +66,7 @@ def record(context: Context, report: Report, fingerprints: list[str] | None = No
 
 
 def announce(context: Context, report: Report, datasets: Sequence[Dataset] = (), size: int = 0) -> None:
-    source = context.step.source
-    read = [view.dataset for view in source.views] if isinstance(source, DatasetSource) else []
-    run = Run(report, context.capture.recipe, context.version.cache, context.past.name, size)
+    """Show a verdict, and add the run to those of this process."""
+    read = [view.dataset for view in context.step.source.views]
+    run = Run(report, context.capture.recipe, context.version.cache, context.history.name, size)
     context.progress.finish(with_ends(run, read, datasets))

@@ -12,6 +12,7 @@ from dscache.options import Options
 from dscache.step.recipe import describe, feature_texts
 from dscache.step.sources.generator import Arguments, GeneratorSource
 from dscache.step.sources.spans import Spans
+from dscache.tables.view import DatasetView
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,9 @@ class GeneratorStep:
 
     def with_options(self, **changes: Any) -> GeneratorStep:
         return replace(self, options=replace(self.options, **changes))
+
+    def called_rows(self, view: DatasetView) -> int:
+        return 0
 
     def as_plain_loop(self) -> GeneratorStep:
         return self

@@ -57,7 +57,6 @@ class MapStep:
         return self.options.batched and not self.per_row
 
     def called_rows(self, view: DatasetView) -> int:
-        """How many rows of a split reach the function. `drop_last_batch` leaves some out."""
         drops = self.options.batched and self.options.drop_last_batch and self.batch_size
         return view.rows - view.rows % self.batch_size if drops else view.rows
 

@@ -86,6 +86,9 @@ class Step(Protocol):
     def arrangement(self) -> list[object]:
         """The options that shape the result without touching a call."""
 
+    def called_rows(self, view: DatasetView) -> int:
+        """How many rows of a split reach the function. `drop_last_batch` leaves some out."""
+
     def describe(self) -> Capture:
         """Hash the function and the options into a recipe."""
 

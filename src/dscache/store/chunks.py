@@ -16,7 +16,7 @@ from dscache.fs.files import names_in, read_sealed, removed_after, temporary_in,
 from dscache.observe.reads import Read
 from dscache.store import format
 from dscache.store.cache import Version
-from dscache.store.format import CALLS, CHUNK_NAME, FACTS, MARKS, ROWS, SHAPE, Legend, Manifest, RunId
+from dscache.store.format import CALLS, CHUNK_NAME, FACTS, MARKS, ROWS, SHAPE, Legend, Manifest, RunId, Shape
 from dscache.store.streams import StreamFile, is_intact, read_stream
 from dscache.tables import arrays
 
@@ -60,6 +60,11 @@ class Chunk(Manifest):
     @property
     def facts(self) -> dict[str, Any]:
         return self.legend.get(FACTS, {})
+
+    @property
+    def all_shapes(self) -> list[Shape]:
+        """Each set of keys that one of its calls returned."""
+        return list(map(Shape.from_json, self.legend["shapes"].values()))
 
     def with_facts(self, facts: dict[str, Any]) -> Chunk:
         return replace(self, legend={**self.legend, FACTS: {**self.facts, **facts}})
@@ -223,8 +228,13 @@ def read_chunk(path: Path) -> Chunk | None:
     return Chunk(**vars(manifest), folder=path.parent) if manifest and manifest.stem == path.stem else None
 
 
+def read_chunks(version: Version) -> list[Chunk]:
+    """The chunks whose manifests can be read. Their files are not checked."""
+    return list(filter(None, map(read_chunk, manifests(version))))
+
+
 def load_chunks(version: Version) -> tuple[list[Chunk], int]:
-    """The sound chunks, in the order in which their calls are used, and the count of damaged ones."""
+    """The chunks that match their checksums, and the count of damaged ones."""
     sound, damaged = [], 0
     for manifest in manifests(version):
         chunk = read_chunk(manifest)
@@ -232,13 +242,4 @@ def load_chunks(version: Version) -> tuple[list[Chunk], int]:
             sound.append(chunk)
         elif manifest.exists():  # Otherwise it has just been merged.
             damaged += 1
-    since = version.refreshing_since()
-    return sorted(sound, key=lambda chunk: precedence(chunk.run, since)), damaged
-
-
-def precedence(run: RunId, refreshing_since: int | None) -> tuple[int, int]:
-    """Finished refreshes come first, the newest leading. Then other runs, oldest first. An unfinished one is last."""
-    if not run.is_refresh:
-        return 1, run.started
-    is_unfinished = refreshing_since is not None and run.started >= refreshing_since
-    return 2 if is_unfinished else 0, -run.started
+    return sound, damaged

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from dscache.fs.files import listed, modified, read_sealed
-from dscache.store import chunks, format, inventory, refreshes, traces
+from dscache.store import chunks, format, inventory, plans, refreshes
 from dscache.store.inventory import Entry
 from dscache.store.streams import is_intact
 
@@ -21,7 +21,7 @@ def debris(entry: Entry) -> list[Path]:
     needed = {version.folder / name for name in inventory.FACT_FILES}
     if not version.state():
         sound = chunks.load_chunks(version)[0]
-        replaced = {chunk.stem for chunk in refreshes.replaced(sound, refreshes.last_finished(version))}
+        replaced = {chunk.stem for chunk in refreshes.order_of(version).replaced(sound)}
         needed |= {path for chunk in sound if chunk.stem not in replaced for path in (chunk.path, chunk.manifest)}
         for files in _wanted_layouts(entry):
             if all(path in needed for path in files if path.parent == version.chunks):
@@ -32,14 +32,14 @@ def debris(entry: Entry) -> list[Path]:
 def _wanted_layouts(entry: Entry) -> Iterator[list[Path]]:
     """The record and the files of each."""
     version, latest = entry.version, [record.fingerprints for record in entry.records if record.finished]
-    latest_traces = {traces.path_of(version, record.traits.input) for record in entry.records}
+    latest_traces = {plans.path_for_input(version, record.traits.input) for record in entry.records}
     paths = sorted((path for path in listed(version.results) if path.suffix == ".json"), key=modified, reverse=True)
     for age, path in enumerate(paths):
         if not (body := read_sealed(path)):
             continue
-        files, fingerprints = format.load_result_outline(body)
+        files, fingerprints = format.load_files_and_fingerprints(body)
         own_bytes = sum(size for name, size, _ in files if name.startswith("results/"))
-        if format.is_trace(body):  # That of a shuffle lists every row.
+        if format.is_plan_for_diffs(body):  # That of a shuffle lists every row.
             own_bytes += inventory.size_of(path)
         is_latest = fingerprints in latest or path in latest_traces
         is_wanted = is_latest or (age < KEPT_LAYOUTS and own_bytes < SMALL_COPY_BYTES)

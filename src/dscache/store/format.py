@@ -1,22 +1,18 @@
-"""Every record that the cache stores, field by field. `docs/format.md` describes them.
-
-Releases share caches, and the first takes a record with a field too many for damaged. So a record never gains a field:
-new facts go into new files, or into a chunk's legend.
-"""
+"""Every record that the cache stores, field by field. `docs/format.md` describes them."""
 
 from __future__ import annotations
 
 import json
 import os
 import re
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import asdict, dataclass
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from dscache.display.report import Change, Failure, Report
+from dscache.display.report import Report
 from dscache.fs.files import digest_json
 from dscache.observe.reads import Read
 
@@ -62,7 +58,7 @@ def short_id(value: object) -> int:
 
 
 class RunId(NamedTuple):
-    """The run that wrote a chunk."""
+    """Names the run that wrote a chunk. Runs sort by when they began."""
 
     started: int  # In nanoseconds.
     is_refresh: bool = False
@@ -115,7 +111,7 @@ class Acceptance(NamedTuple):
 
 
 def dump_acceptance(acceptance: Acceptance) -> Json:
-    return _pick(acceptance, ("earlier", "token", "time", "change"))
+    return acceptance._asdict()
 
 
 def load_acceptance(facts: Json) -> Acceptance | None:
@@ -123,7 +119,7 @@ def load_acceptance(facts: Json) -> Acceptance | None:
 
 
 def dump_reads(reads: Iterable[Read]) -> str | None:
-    """The `reads` of one call."""
+    """The text that the column `reads` holds for one call."""
     unique = list(dict.fromkeys(reads))
     return json.dumps(unique) if unique else None
 
@@ -134,10 +130,7 @@ def load_reads(text: str) -> list[Read]:
 
 @dataclass(frozen=True)
 class Signature:
-    """The columns that a call read, the other names that it tested, and whether it listed all names.
-
-    The first release ignores the last two fields. It finds other digests for calls that have them, and misses.
-    """
+    """The columns that a call read, the other names that it tested, and whether it listed all names."""
 
     read: tuple[str, ...]
     tested: tuple[str, ...]
@@ -187,7 +180,7 @@ class Shape:
 
 
 class Buffers(NamedTuple):
-    """A generator's rows are stored a buffer at a time, each as one call, in columns that are named for maps."""
+    """A generator's calls. Its rows are stored a buffer at a time, each as one call, in the columns of `CALLS`."""
 
     attempt: np.ndarray  # Tells one go at a part from another.
     number: np.ndarray  # From 1.
@@ -199,7 +192,7 @@ class Buffers(NamedTuple):
 
 
 def buffer_call(digest: np.ndarray, attempt: int, number: int, rows: int, reads: pa.Array) -> pa.RecordBatch:
-    """A buffer with no rows is the last of its attempt."""
+    """The stored call for one buffer of a generator's rows. A buffer with no rows is the last of its attempt."""
     numbers = {"start": number, "length": 0 if rows else number, "outputs": rows, "signature": attempt}
     return pa.record_batch([*digest, *(np.array([value]) for value in numbers.values()), reads], schema=CALLS)
 
@@ -257,8 +250,8 @@ def load_result(body: Json) -> ResultRecord:
     return ResultRecord(splits, body["files"], body["notes"], reads, body["rows"], body["seconds"])
 
 
-def load_result_outline(body: Json) -> tuple[list[tuple[str, int, str]], list[str]]:
-    """Of any record in `results/`: its files, and the fingerprints of its splits as history has them."""
+def load_files_and_fingerprints(body: Json) -> tuple[list[tuple[str, int, str]], list[str]]:
+    """The files that any record in `results/` names, and the fingerprints of its splits."""
     return body.get("files", []), [table["fingerprint"] if table else "" for table in body.get("tables", [])]
 
 
@@ -268,7 +261,7 @@ def _load_split(table: Json) -> SplitLayout:
 
 
 # A result with many reads has them in a table among its files, and in their place one read of this kind, which names
-# that file. The first release takes a kind that it does not know for broken, and so looks at the calls.
+# that file.
 READS_IN_TABLE = "table"
 JOINT_STAMP = "joint"  # In the first row of a record batch: one stamp for all its files.
 READS = pa.schema({**dict.fromkeys(Read._fields, pa.binary()), JOINT_STAMP: pa.string()})
@@ -284,25 +277,7 @@ class Section(NamedTuple):
     stamp: str | None  # A digest of where those lie, if in files.
 
 
-class PlanRecord(NamedTuple):
-    """Which calls served the rows of an input."""
-
-    sections: list[Section]
-    chunks: list[str]  # The stems of all that could have served, in the order of their use.
-    ranges: list[tuple[Any, ...]]  # As in `plan/done.py`.
-
-
-def dump_plan(record: PlanRecord) -> Json:
-    """Clean-up asks everything among the results for its `files`."""
-    return {**record._asdict(), "files": []}
-
-
-def load_plan(body: Json) -> PlanRecord:
-    sections = [Section(*section) for section in body["sections"]]
-    return PlanRecord(sections, body["chunks"], list(map(tuple, body["ranges"])))
-
-
-class InputOutline(NamedTuple):
+class InputSummary(NamedTuple):
     """What it takes to make sense of a step's calls without its input."""
 
     splits: list[tuple[str | None, int]]  # Each one's name and count of rows.
@@ -311,30 +286,32 @@ class InputOutline(NamedTuple):
     distinct: bool
 
 
-class Trace(NamedTuple):
-    """Which calls make up a result."""
+class StoredPlan(NamedTuple):
+    """Which calls served the rows of an input. The next run needs its `sections`, and a diff the fields after that."""
 
-    time: float
-    rows: int
-    chunks: list[str]  # Their stems.
-    ranges: list[list[Any]] | None  # As in `plan/done.py`. None: all the chunks' calls, each where it was made.
-    input: InputOutline
-    replaced: Trace | None = None  # The result for the same input from before a file that the calls read was edited.
-
-
-def dump_trace(trace: Trace) -> Json:
-    replaced = trace.replaced and dump_trace(trace.replaced)
-    return {**trace._asdict(), "input": trace.input._asdict(), "replaced": replaced, "files": []}
+    chunks: list[str]  # The stems of all that could have served, in the order of their use.
+    ranges: list[Any] | None  # As in `plan/done.py`. None: all the chunks' calls, each where it was made.
+    sections: Sequence[Section] = ()
+    input: InputSummary | None = None
+    time: float = 0.0
+    replaced: StoredPlan | None = None  # The plan for the same input from before a file that the calls read was edited.
 
 
-def is_trace(body: Json) -> bool:
-    """Among the records in `results/`."""
-    return "ranges" in body and "input" in body
+def dump_plan(plan: StoredPlan) -> Json:
+    summary, replaced = plan.input and plan.input._asdict(), plan.replaced and dump_plan(plan.replaced)
+    return {**plan._asdict(), "input": summary, "replaced": replaced}
 
 
-def load_trace(body: Json) -> Trace:
-    outline, replaced = InputOutline(**body["input"]), body["replaced"] and load_trace(body["replaced"])
-    return Trace(body["time"], body["rows"], body["chunks"], body["ranges"], outline, replaced)
+def load_plan(body: Json) -> StoredPlan:
+    sections = [Section(*section) for section in body.get("sections", ())]
+    summary = InputSummary(**body["input"]) if body.get("input") else None
+    replaced = load_plan(body["replaced"]) if body.get("replaced") else None
+    return StoredPlan(body["chunks"], body["ranges"], sections, summary, body.get("time", 0.0), replaced)
+
+
+def is_plan_for_diffs(body: Json) -> bool:
+    """Whether a record in `results/` is the plan of one result, which a diff can read without the input."""
+    return "ranges" in body and bool(body.get("input"))
 
 
 # History.
@@ -380,60 +357,13 @@ class Record:
     last_work: Report  # The latest report that was not a hit, which has the reasons.
 
 
-_REPORTS = ("report", "last_work")
-_REPORT_FIELDS = ("name", "status", "rows_reused", "rows_computed", "seconds", "seconds_saved", "action", "rows_left")
-_LATER_REPORT_FIELDS = ("accept_token", "rows_changed", "effect")
-_CHANGE_FIELDS = ("kind", "name", "detail", "route", "where", "verb")
+def dump_record(record: Record) -> Json:
+    return asdict(record)
 
 
-def dump_record(record: Record) -> tuple[Json, Json | None]:
-    """The record as every release reads it, and the further facts that lie beside it, if there are any."""
-    body = {
-        "step": _pick(record.step, ("id", "project", "label", "function")),
-        **_pick(record, ("key", "time", "finished", "rows", "fingerprints", "traits")),
-        **{name: _dump_report(getattr(record, name)) for name in _REPORTS},
-    }
-    further = {name: facts for name in _REPORTS if (facts := _dump_further(getattr(record, name)))}
-    return body, {"time": record.time, **further} if further else None
-
-
-def _dump_further(report: Report) -> Json:
-    facts = {**_pick(report, _LATER_REPORT_FIELDS), "paths": [failure.path for failure in report.failures] or None}
-    return {name: value for name, value in facts.items() if value is not None}
-
-
-def _dump_report(report: Report) -> Json:
-    return {
-        **_pick(report, (*_REPORT_FIELDS, "notes", "reason")),
-        "failures": [_pick(failure, ("row", "error", "split")) for failure in report.failures],
-        "changes": [_pick(change, _CHANGE_FIELDS) for change in report.changes],
-    }
-
-
-def load_record(body: Json, further: Json | None) -> Record:
-    """Further facts count only if they are of the same run."""
-    further = further if further and further["time"] == body["time"] else {}
-    reports = {name: _load_report(body[name], further.get(name, {})) for name in _REPORTS}
-    nested = {"step": StepName(**body["step"]), "traits": Traits(*body["traits"]), **reports}
-    return Record(**{**body, **nested})
-
-
-def _load_report(body: Json, further: Json) -> Report:
-    failures = [Failure(**failure) for failure in body["failures"]]
-    if paths := further.get("paths"):
-        failures = [replace(failure, path=path) for failure, path in zip(failures, paths)]
-    later: Json = {name: further.get(name) for name in _LATER_REPORT_FIELDS}
-    return Report(
-        **{name: body[name] for name in (*_REPORT_FIELDS, "reason")},
-        **later,
-        failures=tuple(failures),
-        changes=tuple(Change(**{**change, "route": tuple(change["route"])}) for change in body["changes"]),
-        notes=tuple(body["notes"]),
-    )
-
-
-def _pick(value: object, names: Iterable[str]) -> Json:
-    return {name: getattr(value, name) for name in names}
+def load_record(body: Json) -> Record:
+    reports: Json = {name: Report.from_json(body[name]) for name in ("report", "last_work")}
+    return Record(**{**body, "step": StepName(**body["step"]), "traits": Traits(*body["traits"]), **reports})
 
 
 # Facts about a version. `recipe.json` is `Recipe.to_json`, and a saved dataset's record is in `export`.
@@ -448,13 +378,12 @@ def dump_state(names: list[str]) -> Json:
 
 
 def load_state(body: Json | None) -> list[str]:
-    """That the file is there is enough, even if it cannot be read."""
+    """The names of what a function changes. A file that cannot be read still means that it changes something."""
     return list((body or {}).get("names") or ["what it captured"])
 
 
 def dump_refresh(since: int, replaces_remote: bool) -> Json:
-    """The first release looks up `since` and passes over the rest."""
-    return {"since": since, "replaces_remote": True} if replaces_remote else {"since": since}
+    return {"since": since, "replaces_remote": replaces_remote}
 
 
 def load_refresh_of_remote(body: Json | None) -> bool:
@@ -475,7 +404,7 @@ def refresh_mark(started: int, kind: str) -> str:
 
 
 def dump_finished(stems: Iterable[str]) -> Json:
-    """The chunks that hold the refresh's rows."""
+    """The mark of a finished refresh, which lists the chunks that hold its rows."""
     return {"chunks": sorted(stems)}
 
 
@@ -485,7 +414,7 @@ def load_finished(body: Json | None) -> set[str] | None:
 
 
 class RowCheck(NamedTuple):
-    """What the check of `per_row` found. It is stored only if the statement held."""
+    """What the checks of `per_row` found out about a function that they did not refuse."""
 
     samples: bool = False  # The function differs from itself.
     alone: bool = False  # Some row gives no output or several, so none may be paired with an output by position.

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from dscache import format1
 from dscache.display.report import Report
 from dscache.fs.files import listed, modified, names_in, read_sealed, write_sealed
 from dscache.store import format
@@ -16,7 +17,6 @@ from dscache.store.format import KEY, Record, StepName
 __all__ = ["Record", "StepName", "find", "forget", "has", "records", "save"]
 
 KEPT_FAILURES = 1000
-_FURTHER = ".facts"
 
 
 def _path(cache: Cache, step: StepName, key: str) -> Path:
@@ -24,17 +24,10 @@ def _path(cache: Cache, step: StepName, key: str) -> Path:
 
 
 def save(cache: Cache, record: Record) -> None:
-    """History only explains results, so a folder that cannot take it still serves them."""
-    body, further = format.dump_record(
-        replace(record, report=_short(record.report), last_work=_short(record.last_work))
-    )
-    path = _path(cache, record.step, record.key)
+    """Store a step's latest run. History only explains results, so a folder that cannot take it still serves them."""
+    body = format.dump_record(replace(record, report=_short(record.report), last_work=_short(record.last_work)))
     with suppress(OSError):
-        # The old facts are void in any case, and renaming over them would make ext4 start writing to the disk.
-        (facts := path.with_suffix(_FURTHER)).unlink(missing_ok=True)
-        if further:
-            write_sealed(facts, further, sync=False)
-        write_sealed(path, body, sync=False)
+        write_sealed(_path(cache, record.step, record.key), body, sync=False)
 
 
 def _short(report: Report) -> Report:
@@ -43,7 +36,7 @@ def _short(report: Report) -> Report:
 
 def forget(cache: Cache, record: Record) -> None:
     path = _path(cache, record.step, record.key)
-    for remove in (path.unlink, path.with_suffix(_FURTHER).unlink, path.parent.rmdir):
+    for remove in (path.unlink, format1.facts_file(path).unlink, path.parent.rmdir):
         with suppress(OSError):
             remove()
 
@@ -52,7 +45,7 @@ def _read(path: Path) -> Record | None:
     body = read_sealed(path)
     if not body or not KEY.fullmatch(path.stem) or (body["key"], body["step"]["id"]) != (path.stem, path.parent.name):
         return None
-    return format.load_record(body, read_sealed(path.with_suffix(_FURTHER)))
+    return format.load_record(format1.with_facts(body, read_sealed(format1.facts_file(path))))
 
 
 def has(cache: Cache, step: StepName, key: str | None = None) -> bool:
@@ -65,7 +58,7 @@ def find(cache: Cache, step: StepName, key: str) -> Record | None:
 
 
 def records(cache: Cache, step: StepName | None = None, most: int | None = None) -> list[Record]:
-    """Newest first. `most` picks by the times of the files, and so saves reading a long history."""
+    """The runs of one step or of all, newest first. `most` saves reading a long history."""
     folders = [cache.root / "steps" / step.id] if step else listed(cache.root / "steps")
     paths = [f"{folder}{os.sep}{name}" for folder in folders for name in names_in(folder) if name.endswith(".json")]
     chosen = sorted(paths, key=modified)[-most:] if most and len(paths) > most else paths

@@ -46,8 +46,7 @@ class Writer:
 
     def written(self) -> list[Chunk]:
         """This run's chunks, also those that a worker committed on its way out."""
-        found = map(chunks.read_chunk, chunks.manifests(self.version))
-        return [chunk for chunk in found if chunk and chunk.run == self.run]
+        return [chunk for chunk in chunks.read_chunks(self.version) if chunk.run == self.run]
 
     def commit_file(self, written: Chunk, content: bytes) -> Chunk:
         """Take a chunk that a worker has written on a disk of its own."""

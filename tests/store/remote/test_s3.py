@@ -8,7 +8,7 @@ from support import calls, last, numbers
 
 import dscache
 from dscache.execute import chunker
-from dscache.run import exchange
+from dscache.run import sync
 from dscache.store.remote import objects
 
 
@@ -53,7 +53,7 @@ def test_what_the_driver_reads_is_no_part_of_a_call(bucket, machine, monkeypatch
         return {"x": 1}
 
     monkeypatch.setattr(chunker, "CHUNK_SECONDS", 0.05)
-    monkeypatch.setattr(exchange, "UPLOAD_SECONDS", 0.05)
+    monkeypatch.setattr(sync, "UPLOAD_SECONDS", 0.05)
     first = machine()
     first.map(numbers(15), slow)
     assert {len(dscache.files.read_json(path.with_suffix(".json"))["reads"]) for path in first.chunks()} == {0}

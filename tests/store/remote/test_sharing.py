@@ -16,7 +16,7 @@ from support import called, calls, last, numbers, start, wait_for
 import dscache
 from dscache import CacheMiss, DscacheError, cached_filter, from_generator
 from dscache.execute import chunker
-from dscache.run import exchange
+from dscache.run import sync
 from dscache.store import merge
 
 
@@ -253,7 +253,7 @@ def test_merged_chunks_take_the_place_of_small_ones_in_the_remote(remote, machin
 
     monkeypatch.setattr(chunker.Chunker, "_is_old", lambda _: True)
     monkeypatch.setattr(merge, "MOST_SMALL", 5)
-    monkeypatch.setattr(exchange, "UPLOAD_SECONDS", 0.01)
+    monkeypatch.setattr(sync, "UPLOAD_SECONDS", 0.01)
     first = machine()
     first.map(numbers(12), wait_for_upload, ignore=[str(remote), "wait_for"])
     assert len(first.chunks()) < 5

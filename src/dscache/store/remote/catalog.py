@@ -11,7 +11,7 @@ from pathlib import Path
 
 from dscache.fs import contents
 from dscache.fs.files import TEMPORARY
-from dscache.store import format, refreshes
+from dscache.store import format
 from dscache.store.chunks import Chunk
 from dscache.store.cleanup import STALE_SECONDS
 from dscache.store.format import BEGUN, FINISHED, KEY
@@ -67,15 +67,15 @@ def _sound(there: RemoteVersion) -> list[Chunk]:
 
 
 def _replaced(there: RemoteVersion, sound: list[Chunk]) -> set[str]:
-    return {chunk.stem for chunk in refreshes.replaced(sound, there.last_finished)}
+    return {chunk.stem for chunk in there.order.replaced(sound)}
 
 
 def remove_debris(there: RemoteVersion, names: list[str]) -> None:
     """The marks of refreshes must stop listing replaced chunks first, or those would count as lost."""
-    remote, replaced = there.remote, _replaced(there, _sound(there)) if names and there.last_finished else set()
+    remote, replaced = there.remote, _replaced(there, _sound(there)) if names and there.order.last_refresh else set()
     for started, stems in there.refreshed_chunks().items() if replaced else ():
         begun, finished = (there.at(format.refresh_mark(started, kind)) for kind in (BEGUN, FINISHED))
-        if stems and stems <= replaced and started < there.last_finished:
+        if stems and stems <= replaced and started < there.order.last_refresh:
             remote.ask(partial(remote.remove, begun, finished))
         elif stems and stems & replaced:
             remote.ask(partial(remote.write, finished, format.dump_finished(stems - replaced)))

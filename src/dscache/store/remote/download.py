@@ -1,20 +1,19 @@
-"""Bringing chunks from the remote into the local cache."""
+"""Brings chunks from the remote into the local cache."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Iterator
-from itertools import groupby
-
-import numpy as np
+from collections.abc import Callable, Iterator
 
 from dscache.fs import contents
 from dscache.fs.files import flush, removed_after, temporary_in, write_sealed, writing
 from dscache.store import chunks, format, refreshes, results
 from dscache.store.cache import Version
 from dscache.store.chunks import Chunk
+from dscache.store.format import RunId
 from dscache.store.remote.outline import TRIES, as_stored, outline_of
 from dscache.store.remote.version import RemoteVersion, chunk_names
+from dscache.store.run_order import RunOrder
 from dscache.store.streams import is_intact
 
 
@@ -29,48 +28,17 @@ def adopt_facts(there: RemoteVersion, version: Version) -> None:
         version.mark_rows_checked(check)
 
 
-def with_replacements(wanted: list[Chunk], offered: list[Chunk], stored: list[Chunk], finished: int) -> list[Chunk]:
-    """Add the chunks of finished refreshes that replace any call that the local cache has, or is about to have.
-
-    A later hit asks the remote nothing, so without them it would serve rows that are known to be replaced.
-    """
-    chosen = {chunk.stem: chunk for chunk in wanted}
-    renewing = sorted((it for it in offered if it.run.is_refresh and it.run.started <= finished), key=lambda it: it.run)
-    for run, members in groupby(renewing, lambda chunk: chunk.run):
-        older = [it for it in (*stored, *chosen.values()) if not it.run.is_refresh or it.run.started < run.started]
-        chosen.update((chunk.stem, chunk) for chunk in _overlapping(members, older))
-    latest = [chunk for chunk in renewing if chunk.run.started == finished]
-    if stored and latest and not any(chunk.run == latest[0].run for chunk in (*stored, *chosen.values())):
-        sign = min(latest, key=lambda chunk: chunk.size)  # A local cache knows of a refresh only by its chunks.
-        chosen[sign.stem] = sign
-    return list(chosen.values())
-
-
-def _overlapping(newer: Iterable[Chunk], older: list[Chunk]) -> list[Chunk]:
-    """Calls that read different columns have different digests for the same row, so such chunks may overlap too."""
-    if not older:
-        return []
-    digests = np.sort(np.concatenate([chunk.calls("low").to_numpy() for chunk in older]))
-    signatures = {number for chunk in older for number in chunk.legend["signatures"]}
-    return [
-        chunk
-        for chunk in newer
-        if len(signatures.union(chunk.legend["signatures"])) > 1
-        or refreshes.count_in(digests, chunk.calls("low").to_numpy()).any()
-    ]
-
-
 def download(
     there: RemoteVersion, version: Version, outlines: list[Chunk], on_arrival: Callable[[Chunk], object]
 ) -> list[str]:
-    """Returns the stems of the chunks that were damaged or gone. After such a loss, others may have been left out."""
+    """Download some chunks, and return the stems of those that were damaged or gone. Others may then be left out."""
     wanted, runs = [as_stored(outline, version) for outline in outlines], chunks.runs(version)
     # Refreshes come first. Whenever this stops, no replaced row is here without the one that replaces it.
     arrivals = dict(_arrivals(there, [chunk for chunk in wanted if chunk.run.is_refresh], on_arrival))
     lost = [stem for stem, chunk in arrivals.items() if chunk is None]
     newest_lost = max((chunks.run_of(stem).started for stem in lost), default=0)
     renewing = [chunk for chunk in arrivals.values() if chunk and chunk.run.started >= newest_lost]
-    _enter_refreshes(version, renewing, there.last_finished)
+    _enter_refreshes(version, renewing, there.order)
     ordinary = [] if lost else [chunk for chunk in wanted if not chunk.run.is_refresh]
     latest = max((run.started for run in runs if not run.is_refresh), default=0)
     if any(chunk.run.started < latest for chunk in ordinary):
@@ -86,7 +54,7 @@ def download(
 def _arrivals(
     there: RemoteVersion, wanted: list[Chunk], on_arrival: Callable[[Chunk], object]
 ) -> Iterator[tuple[str, Chunk | None]]:
-    """Each stem, with its chunk if the file is now here. It has no manifest yet."""
+    """Download the files of chunks, without their manifests. Yields each stem, with its chunk if that arrived sound."""
     present = {chunk.stem for chunk in wanted if is_intact(chunk.path, chunk.size, chunk.checksum)}
     largest = max((chunk.size for chunk in wanted), default=0)
     downloads = there.remote.each(lambda it: it.stem in present or _download(there, it), wanted, largest=largest)
@@ -99,7 +67,7 @@ def _arrivals(
 
 
 def _download(there: RemoteVersion, chunk: Chunk) -> bool:
-    """A chunk that a power cut spoils is fetched again. Only a refresh is synced, or replaced rows could return."""
+    """Download one chunk's file. Only that of a refresh is synced: if it were lost, replaced rows would return."""
     with removed_after(temporary_in(chunk.folder)) as temporary:
         for _ in range(TRIES):
             if not there.remote.download(there.at(chunk_names(chunk.stem)[1]), temporary):
@@ -115,22 +83,22 @@ def _download(there: RemoteVersion, chunk: Chunk) -> bool:
 
 
 def _enter(version: Version, chunk: Chunk) -> None:
-    """A manifest that a power cut loses only costs its download again, so it is not synced."""
+    """Make a downloaded chunk count, by writing its manifest. That is not synced, as it can be fetched again."""
     with writing(version.cache.root):
         write_sealed(chunk.manifest, format.dump_manifest(chunk), sync=False)
 
 
-def _enter_refreshes(version: Version, arrived: list[Chunk], finished_there: int) -> None:
-    """They count as an unfinished refresh until all are entered, so that a kill leaves no mix of old and new rows."""
-    finished_here, since = refreshes.last_finished(version), version.refreshing_since()
-    if newer := [chunk.run.started for chunk in arrived if chunk.run.started > finished_here]:
+def _enter_refreshes(version: Version, arrived: list[Chunk], order_there: RunOrder) -> None:
+    """Make the downloaded chunks of refreshes count, all at once, so that a kill leaves no mix of old and new rows."""
+    order_here, since = refreshes.order_of(version), version.refreshing_since()
+    if newer := [chunk.run.started for chunk in order_here.to_resume(arrived)]:
         version.mark_refreshing(min(*newer, since or newer[0]))
     for chunk in arrived:
         _enter(version, chunk)
     if arrived:
         results.forget_all(version)
-    starts = [since or 0, *(run.started for run in chunks.runs(version) if run.is_refresh)]
-    unfinished = min((started for started in starts if started > max(finished_here, finished_there)), default=None)
+    runs = filter(max(order_here, order_there).is_unfinished_refresh, [RunId(since or 0, True), *chunks.runs(version)])
+    unfinished = min((run.started for run in runs), default=None)
     if unfinished is None:
         version.mark_refreshed()
     elif unfinished != version.refreshing_since():

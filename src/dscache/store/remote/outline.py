@@ -1,7 +1,7 @@
-"""An outline of the remote's versions: their facts, manifests and calls, without any outputs.
+"""Fetches outlines of the remote's versions: their facts, manifests and calls, without any outputs.
 
-It is enough to match a step and to explain a miss. It lies in a temporary folder that is laid out as a cache, so the
-code that reads a cache can read it, and later steps of this process need not ask for the same chunks again.
+An outline is enough to plan a step and to explain a miss. It lies in a temporary folder that is laid out as a cache,
+so the code that reads a cache can read it, and later steps of this process need not ask for the same chunks again.
 """
 
 from __future__ import annotations
@@ -18,10 +18,11 @@ from dscache.fs.files import digest_json, parse_json, scratch_folder, write_byte
 from dscache.keys import Recipe
 from dscache.store import format
 from dscache.store.cache import Cache, Version
-from dscache.store.chunks import Chunk, read_chunk, run_of
+from dscache.store.chunks import Chunk, read_chunk
 from dscache.store.format import CALLS, IMPORTS, MALFORMED, TRANSIT, Signature
 from dscache.store.remote.objects import Remote
 from dscache.store.remote.version import RECIPE, ROW_CHECK, STATE, RemoteVersion, chunk_names
+from dscache.store.run_order import since_last_loss
 
 LARGEST_CALLS_BYTES = 8 << 20  # About what the calls of a full chunk of tiny rows take.
 TRIES = 2  # An object counts as damaged only if it comes out wrong twice.
@@ -58,7 +59,8 @@ def fetch_others(
     """The outlines of the chunks that can serve beside the `stored` ones, and the stems of the damaged ones."""
     known = {*but, *(chunk.stem for chunk in stored)}
     offered, lost = fetch_chunks(there, [stem for stem in there.stems if stem not in known], discard=discard)
-    return _without_outdated(there, offered, stored), lost
+    refreshed = there.refreshed_chunks(after=min(chunk.run.started for chunk in offered)) if offered else {}
+    return since_last_loss(offered, {chunk.stem for chunk in (*offered, *stored)}, refreshed), lost
 
 
 def fetch_chunks(there: RemoteVersion, stems: Iterable[str], *, discard: bool) -> tuple[list[Chunk], set[str]]:
@@ -92,7 +94,7 @@ def _fetch_chunk(there: RemoteVersion, discard: bool, stem: str) -> Chunk | None
 
 
 def _store(chunk: Chunk, calls: bytes) -> Chunk:
-    """A chunk's outline is a chunk whose file holds only the calls. Raises one of `MALFORMED` if they are unsound."""
+    """Store a chunk's outline, whose file holds only the calls. Raises one of `MALFORMED` if they are unsound."""
     if chunk.legend.get(TRANSIT, {}).get("checksum") not in (None, xxhash.xxh3_128_hexdigest(calls)):
         raise ValueError("The calls do not match their checksum.")
     _check(chunk, calls)
@@ -105,7 +107,7 @@ def _store(chunk: Chunk, calls: bytes) -> Chunk:
 
 
 def _check(chunk: Chunk, data: bytes) -> None:
-    """Read all that matching will read."""
+    """Raise unless all that planning will read of a chunk's calls is well formed."""
     try:
         calls = pa.ipc.open_stream(data).read_all()
     except OSError as error:
@@ -128,17 +130,7 @@ def as_stored(outline: Chunk, version: Version) -> Chunk:
 
 
 def _imports(outline: Chunk) -> list[str]:
-    """The modules that checking its reads would import."""
+    """The modules that checking a chunk's reads would import."""
     texts = outline.calls("reads").drop_null().to_pylist()
     own = (read for text in texts if '"module"' in text or "\\u" in text for read in format.load_reads(text))
     return sorted({read.name for reads in (outline.reads, own) for read in reads if read.kind == "module"})
-
-
-def _without_outdated(there: RemoteVersion, offered: list[Chunk], stored: list[Chunk]) -> list[Chunk]:
-    """If a finished refresh has lost a chunk, there is no telling which earlier calls it had replaced."""
-    sound, broken = {chunk.stem for chunk in (*offered, *stored)}, 0
-    if offered:
-        for started, stems in there.refreshed_chunks(after=min(chunk.run.started for chunk in offered)).items():
-            lost = [started] if stems is None else [run_of(stem).started for stem in stems - sound]
-            broken = max([broken, *lost])
-    return [chunk for chunk in offered if chunk.run.started >= broken]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from contextlib import suppress
 from dataclasses import replace
 
+from dscache import format1
 from dscache.fs.files import digest_json
 from dscache.store import format
 from dscache.store.format import KEY, MALFORMED, Record, StepName
@@ -21,8 +22,7 @@ def name_of(record: Record) -> str:
 
 def send(remote: Remote, record: Record) -> None:
     """Makes a request."""
-    body, further = format.dump_record(record)
-    remote.write(name_of(record), {"record": body, "further": further})
+    remote.write(name_of(record), {"record": format.dump_record(record)})
 
 
 def fetch(remote: Remote, step: StepName | None = None) -> list[Record]:
@@ -37,7 +37,7 @@ def _read(remote: Remote, name: str, size: int) -> Record | None:
     """Its key and its step's id become names of local files, so neither is taken on trust."""
     body = remote.read_sealed(name, size) or {}
     with suppress(*MALFORMED):
-        record = format.load_record(body["record"], body["further"])
+        record = format.load_record(format1.with_facts(body["record"], body.get("further")))
         if KEY.fullmatch(record.key) and name_of(record) == name and str(record.report):
             return replace(record, step=_local_name(record.step), time=float(record.time))
     return None

@@ -1,4 +1,8 @@
-"""Copying a local version to the remote, in an order in which every prefix means the right thing."""
+"""Copies a local version to the remote. A reader may look at any moment, so the order matters.
+
+The recipe and the mark that a refresh has begun go first. Each chunk goes before its manifest. The mark that a refresh
+has finished goes last.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +24,7 @@ THREADS = 4  # A driver may read a whole chunk into memory.
 
 
 class Upload:
-    """Each `send` brings the remote up to date. It remembers what is there, so with nothing new it asks nothing."""
+    """Keeps the remote's copy of one version up to date. With nothing new, `send` makes no request."""
 
     def __init__(self, remote: Remote, version: Version, there: RemoteVersion | None = None) -> None:
         self.remote, self.version, self.sent = remote, version, list[Chunk]()
@@ -29,13 +33,14 @@ class Upload:
         self._own: set[str] = set()  # Those that were sent from here.
         self._is_compared = False  # With the refreshes that the remote has.
         self._noted = ""
-        self._unwanted = {chunk.stem for chunk in _replaced(version)}
+        self._unwanted = {chunk.stem for chunk in refreshes.replaced_in(version)}
 
     def look_again(self) -> None:
-        """Someone may have cleaned up since the remote was listed."""
+        """Have the next `send` list the remote anew, since someone may have cleaned it up."""
         self._is_listed = False
 
     def left(self) -> list[Chunk]:
+        """The chunks that are still to be sent."""
         return self._unsent(chunks.stems(self.version))
 
     def _unsent(self, stems: list[str]) -> list[Chunk]:
@@ -55,7 +60,7 @@ class Upload:
         summary = receipts.summary(self.version)
         # Looked at in this order, a refresh that counts as finished has all its chunks among these, and a chunk that
         # was committed after state was found is not sent.
-        finished, stems = refreshes.last_finished(self.version), chunks.stems(self.version)
+        order, stems = refreshes.order_of(self.version), chunks.stems(self.version)
         new = self._unsent(stems)
         begun = {format.refresh_mark(chunk.run.started, BEGUN): Json() for chunk in new if chunk.run.is_refresh}
         self._write({**dict(self._facts()), **begun})
@@ -69,10 +74,10 @@ class Upload:
                 on_sent(chunk)
         if is_complete:
             self._remove_merged(stems)
-        if finished > self._there.last_finished and not self.version.state():
-            renewed = (stem for stem in stems if (run := chunks.run_of(stem)).is_refresh and run.started <= finished)
-            body = format.dump_finished(set(renewed) - {chunk.stem for chunk in _replaced(self.version)})
-            self._write({format.refresh_mark(finished, FINISHED): body})
+        if order > self._there.order and not self.version.state():
+            renewed = (stem for stem in stems if order.is_finished_refresh(chunks.run_of(stem)))
+            body = format.dump_finished(set(renewed) - {chunk.stem for chunk in refreshes.replaced_in(self.version)})
+            self._write({format.refresh_mark(order.last_refresh, FINISHED): body})
         if summary != self._noted:
             receipts.note(self.remote, self.version, summary)
             self._noted = summary
@@ -80,12 +85,12 @@ class Upload:
     def _replaced_there(self) -> set[str]:
         """The stems that the remote lacks and must not get back, since a refresh on another machine replaced them."""
         there, stems = self._there, set(chunks.stems(self.version))
-        older = [stem for stem in stems if chunks.run_of(stem).started < there.last_finished]
+        older = [stem for stem in stems if chunks.run_of(stem).started < there.order.last_refresh]
         renewing = [stem for stem in there.stems if stem not in stems and chunks.run_of(stem).is_refresh]
         if not renewing or all(map(there.has_chunk, older)):
             return set()
         known = chunks.load_chunks(self.version)[0] + outline.fetch_chunks(there, renewing, discard=False)[0]
-        return {chunk.stem for chunk in refreshes.replaced(known, there.last_finished)}
+        return {chunk.stem for chunk in there.order.replaced(known)}
 
     def _facts(self) -> Iterator[tuple[str, Json]]:
         version = self.version
@@ -106,7 +111,7 @@ class Upload:
             self._there = replace(self._there, sizes={**self._there.sizes, **dict.fromkeys(names, 0)})
 
     def _send_chunk(self, chunk: Chunk) -> bool:
-        """False if the local file is damaged, or has just been merged into another."""
+        """Upload a chunk and its manifest. Returns False if the local file is damaged, or has just been merged."""
         manifest, name, flag = chunk_names(chunk.stem)
         try:
             if contents.checksum(chunk.path) != chunk.checksum:
@@ -123,17 +128,12 @@ class Upload:
         return True
 
     def _remove_merged(self, stems: list[str]) -> None:
-        """A merge writes the large chunk before it removes the small ones, so by now the remote has their calls."""
+        """Remove the small chunks that were sent and have since been merged into a large one, which is up by now."""
         runs = set(map(chunks.run_of, self._own.intersection(stems)))
         gone = [stem for stem in self._own.difference(stems) if chunks.run_of(stem) in runs]
         if gone and stems == chunks.stems(self.version):  # Otherwise the listing may have met a merge half way.
             self.remote.map(self._there.discard, gone)
             self._own.difference_update(gone)
-
-
-def _replaced(version: Version) -> list[Chunk]:
-    finished = refreshes.last_finished(version)
-    return refreshes.replaced(chunks.load_chunks(version)[0], finished) if finished else []
 
 
 def _calls_checksum(chunk: Chunk) -> str:

@@ -9,12 +9,13 @@ from dscache.store import format
 from dscache.store.chunks import run_of
 from dscache.store.format import BEGUN, CHUNK_NAME, FINISHED, REFRESH_MARK, RunId
 from dscache.store.remote.objects import Remote
+from dscache.store.run_order import RunOrder
 
-RECIPE, STATE, ROW_CHECK, REFRESH = "recipe.json", "state.json", "rows.json", "refresh.json"
+RECIPE, STATE, ROW_CHECK = "recipe.json", "state.json", "rows.json"
 
 
 def chunk_names(stem: str) -> tuple[str, str, str]:
-    """The manifest, the chunk, and the flag that `verify` sets on a damaged one. They are removed in this order."""
+    """The names of a chunk's manifest, its file, and the flag that `verify` sets on damage, in the order of removal."""
     return f"chunks/{stem}.json", f"chunks/{stem}.arrow", f"chunks/{stem}.damaged"
 
 
@@ -23,14 +24,11 @@ class RemoteVersion:
     remote: Remote
     key: str
     sizes: dict[str, int]  # Of its objects, by their names inside its folder.
-    refreshing_since: int | None = None  # Only if the remote began as a plain copy of a cache folder.
 
     @classmethod
     def listed(cls, remote: Remote, key: str) -> RemoteVersion:
-        """Makes requests."""
-        sizes = remote.sizes(f"recipes/{key}")
-        refresh = remote.read_sealed(f"recipes/{key}/{REFRESH}", sizes[REFRESH]) if REFRESH in sizes else None
-        return cls(remote, key, sizes, format.load_refresh(refresh))
+        """Ask the remote what it has under a key."""
+        return cls(remote, key, remote.sizes(f"recipes/{key}"))
 
     def at(self, name: str) -> str:
         return f"recipes/{self.key}/{name}"
@@ -41,13 +39,13 @@ class RemoteVersion:
 
     @cached_property
     def named_stems(self) -> list[str]:
-        """Of every chunk of which any object is there."""
+        """The stem of every chunk of which the remote has any object."""
         names = (name.removeprefix("chunks/").partition(".")[0] for name in self.sizes if name.startswith("chunks/"))
         return sorted(set(filter(CHUNK_NAME.fullmatch, names)))
 
     @cached_property
     def stems(self) -> list[str]:
-        """Of the chunks that are there with their manifests, and not known to be damaged."""
+        """The stems of the chunks that are there with their manifests, and not flagged as damaged."""
         return [stem for stem in self.named_stems if self.has_chunk(stem)]
 
     def has_chunk(self, stem: str, size: int | None = None) -> bool:
@@ -85,8 +83,7 @@ class RemoteVersion:
         return dict(self.remote.each(read, [started for started in self.marked(FINISHED) if started > after]))
 
     @cached_property
-    def last_finished(self) -> int:
-        """When the latest finished refresh began, or 0. As in a local cache, it finishes those before it too."""
+    def order(self) -> RunOrder:
+        """The order of its runs. A refresh is unfinished only between the marks of its beginning and its end."""
         unmarked = {run.started for run in self.runs if run.is_refresh} - self.marked(BEGUN)
-        copied = (started for started in unmarked if self.refreshing_since is None or started < self.refreshing_since)
-        return max([*self.marked(FINISHED), *copied], default=0)
+        return RunOrder(max(self.marked(FINISHED) | unmarked, default=0))

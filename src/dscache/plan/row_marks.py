@@ -18,8 +18,8 @@ from dscache.plan.calls import Marks, calls_taken, column
 from dscache.plan.done import Done
 from dscache.step import MapStep
 from dscache.store.chunks import Chunk
-from dscache.store.format import MARKS, RunId
-from dscache.store.refreshes import count_in
+from dscache.store.format import MARKS
+from dscache.store.run_order import count_in, order_behind
 from dscache.tables import arrays, digests, hf
 from dscache.tables.view import DatasetView
 
@@ -73,19 +73,9 @@ def of_chunk(chunk: Chunk, fields: tuple[str, ...]) -> np.ndarray:
     return np.asarray(reduce(xor, (stored.field(name).fill_null(0).to_numpy() for name in fields)))
 
 
-def finished_refreshes(chunks: list[Chunk]) -> set[RunId]:
-    """For chunks in the order of their use, where finished refreshes lead, the newest first."""
-    found: list[RunId] = []
-    for run in dict.fromkeys(chunk.run for chunk in chunks):
-        if not run.is_refresh or (found and run > found[-1]):
-            break
-        found.append(run)
-    return set(found)
-
-
 def are_needed(done: Done, chunks: list[Chunk]) -> bool:
     """Whether a plan uses a call that is equal to one which a later refresh has made, and marked."""
-    if not (refreshes := finished_refreshes(chunks)):
+    if not (refreshes := set(filter(order_behind(chunks).is_finished_refresh, (chunk.run for chunk in chunks)))):
         return False
     used = np.flatnonzero(calls_taken(done, chunks)).tolist()
     older = [number for number in used if chunks[number].run < max(refreshes)]

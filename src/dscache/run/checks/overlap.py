@@ -9,9 +9,9 @@ import numpy as np
 from dscache.plan import Plan, match
 from dscache.plan.calls import STORED, stored_calls
 from dscache.plan.reads import ReadCheck
-from dscache.run.context import Context
-from dscache.run.trials import Rows, assembled, difference, first_differing, produced
-from dscache.step import MapStep
+from dscache.run.checks.recompute import Difference, Rows, assembled, first_difference, first_difference_in, produced
+from dscache.step import Step
+from dscache.store.cache import Version
 from dscache.store.chunks import Chunk
 from dscache.store.format import Shape
 from dscache.tables import digests, spool
@@ -19,31 +19,30 @@ from dscache.tables import digests, spool
 MOST_OTHER_CALLS = 20_000  # Of the calls for other inputs than today's, which are compared one by one.
 
 
-def known_difference(context: Context, own: Plan, earlier: list[Chunk], but: Collection[str]) -> str | None:
-    """Where today's version and an earlier one have stored different outputs for one call, outside some columns."""
+def known_difference(step: Step, own: Plan, earlier: list[Chunk], scratch: Version, but: Collection[str]) -> str | None:
+    """Say where today's version and an earlier one have stored different outputs for one call, outside some columns."""
     if not own.chunks:
         return None
-    return _in_the_input(context, own, earlier, but) or _in_other_inputs(context, own.chunks, earlier, but)
+    found = _in_the_input(step, own, earlier, scratch, but)
+    if found is None and step.unit == "row":
+        found = _in_other_inputs(own.chunks, earlier, but)
+    return f"in a row that both versions have computed, {found.describe('before', 'now')}" if found else None
 
 
-def _in_the_input(context: Context, own: Plan, earlier: list[Chunk], but: Collection[str]) -> str | None:
-    """Rows are paired by position, so the versions need not read the same columns."""
-    step = context.step
+def _in_the_input(
+    step: Step, own: Plan, earlier: list[Chunk], scratch: Version, but: Collection[str]
+) -> Difference | None:
+    """Compare the rows of today's input. They are paired by position, so the versions may read different columns."""
     theirs = match(step, earlier, own.finished())
     if theirs.is_empty:
         return None
     ours, names = match(step, own.chunks, theirs.finished()), produced(earlier + own.chunks).difference(but)
-    with context.version.scratch() as scratch:
-        for before, now in zip(assembled(step, theirs, scratch), assembled(step, ours, scratch)):
-            if found := first_differing(before, now, names, may_round=True):
-                return f"in a row that both versions have computed, {found.describe('before', 'now')}"
-    return None
+    splits = zip(assembled(step, theirs, scratch), assembled(step, ours, scratch))
+    return next(filter(None, (first_difference_in(*pair, names, may_round=True) for pair in splits)), None)
 
 
-def _in_other_inputs(context: Context, own: list[Chunk], earlier: list[Chunk], but: Collection[str]) -> str | None:
-    """Calls are paired by their digests."""
-    if not isinstance(context.step, MapStep):
-        return None
+def _in_other_inputs(own: list[Chunk], earlier: list[Chunk], but: Collection[str]) -> Difference | None:
+    """Compare the calls that have the same digest in both versions, whichever input they were made for."""
     ours = spool.joined([stored_calls(chunk, number) for number, chunk in enumerate(own)], STORED)[:MOST_OTHER_CALLS]
     ours = ours[ReadCheck().holding_each(own, ours)]
     for chunk in earlier:
@@ -53,8 +52,10 @@ def _in_other_inputs(context: Context, own: list[Chunk], earlier: list[Chunk], b
         pairs = pairs[ReadCheck().holding(chunk, places[pairs])] if len(pairs) else pairs
         for old, new in zip(_outputs([chunk], theirs[places[pairs]]), _outputs(own, ours[pairs])):
             names = set(old[0]).intersection(new[0]).difference(but) if old and new else set()
-            if found := difference(*([{name: row.get(name) for name in names} for row in it] for it in (old, new))):
-                return f"in a row that both versions have computed, {found.describe('before', 'now')}"
+            if found := first_difference(
+                *([{name: row.get(name) for name in names} for row in it] for it in (old, new))
+            ):
+                return found
     return None
 
 

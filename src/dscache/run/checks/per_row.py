@@ -1,4 +1,4 @@
-"""Checking the statement of `per_row`: a few rows must give the same together as each does alone."""
+"""Checks what `per_row` claims: a few rows must give the same together as each does alone."""
 
 from __future__ import annotations
 
@@ -8,8 +8,10 @@ import numpy as np
 
 from dscache.code.secrets import error_text
 from dscache.errors import BadValue, DscacheError
+from dscache.plan import Plan
+from dscache.run.checks.recompute import MEASURED_ROWS, Difference, Rows, first_difference, produced, recompute
 from dscache.run.context import Context
-from dscache.run.trials import MEASURED_ROWS, Difference, Rows, difference, produced, trial
+from dscache.run.plan import PLAN_AGAIN, Extra
 from dscache.step import MapStep
 from dscache.step.sources.dataset import DatasetSource
 from dscache.step.sources.spans import Spans
@@ -33,29 +35,28 @@ USUAL_FIX = (
 UNCHECKED = "--per-row (per_row=True) has not been checked, since the rows that were tried failed or gave no output."
 
 
-def check_rows(context: Context) -> bool:
-    """Whether the statement is known to hold. It is checked once for a key, and raises if it is false."""
+def check_rows(context: Context, _: Plan) -> Extra | None:
+    """The stage that raises if a `per_row` function does not treat each row on its own. It checks once for a key."""
     step = context.step
-    if not (isinstance(step, MapStep) and step.per_row):
-        return False
-    if context.version.row_check():
-        return True
+    if not (isinstance(step, MapStep) and step.per_row) or context.version.row_check():
+        return None
     view = max(step.source.views, key=step.called_rows)
     if step.batch_size == 1 or step.called_rows(view) < 2:
-        return False  # No row has any company yet.
+        return None  # No row has any company yet.
     context.create_version()
     rows, found = _run_check(context, step, view)
     if found is None:
         context.note(UNCHECKED)
-        return False
+        return None
     if found.samples:
         context.note(SAMPLES, urgent=True)
     if found.samples or found.alone or not _are_all_equal(view, rows):  # Equal rows say nothing about other data.
         context.version.mark_rows_checked(found)
-    return True
+    return PLAN_AGAIN if found.alone else None
 
 
 def false_statement(finding: str, fix: str = USUAL_FIX) -> DscacheError:
+    """The error for a function that was seen not to treat each row on its own."""
     return DscacheError(
         f"--per-row (per_row=True) says that the function treats each row on its own, but {finding}. "
         f"{fix}. Or leave the flag out, and whole batches are reused."
@@ -72,7 +73,7 @@ def count_together(context: Context, step: MapStep, positions: np.ndarray) -> in
     """How many outputs some rows of one split give as one batch, or None if that fails."""
     view, first = step.source.locate(int(positions[0]))
     rows = positions - positions[0] + first
-    with trial(context, _selection(step, view, rows), np.array([[0, len(rows)]])) as done:
+    with recompute(context, _selection(step, view, rows), np.array([[0, len(rows)]])) as done:
         return None if done.error else sum(chunk.rows for chunk in done.chunks)
 
 
@@ -88,7 +89,7 @@ def _selection(step: MapStep, view: DatasetView, rows: np.ndarray) -> MapStep:
 
 
 def _run_check(context: Context, step: MapStep, view: DatasetView) -> tuple[np.ndarray, RowCheck | None]:
-    """The rows that were tried, and what came of it."""
+    """Try some rows, and others if those fail. Returns the rows that were tried last, and the finding."""
     budget = MOST_ROWS
     for quantiles in (QUANTILES, SPARE_QUANTILES):
         check = _Check(context, step, view, _choose(step, view, quantiles))
@@ -100,7 +101,7 @@ def _run_check(context: Context, step: MapStep, view: DatasetView) -> tuple[np.n
 
 
 def _choose(step: MapStep, view: DatasetView, quantiles: tuple[float, ...]) -> np.ndarray:
-    """No more rows than the step's batches have, since more might not fit in memory."""
+    """Rows of different sizes to try. No more than a batch has, since more might not fit in memory."""
     by_size = _by_size(step, view)
     places = [round(share * (len(by_size) - 1)) for share in quantiles[: step.batch_size or None]]
     return np.array(list(dict.fromkeys(by_size[places])))
@@ -128,13 +129,18 @@ class _Tried:
 
 @dataclass(frozen=True)
 class _Check:
+    """The check on one choice of rows."""
+
     context: Context
     step: MapStep
     view: DatasetView
     rows: np.ndarray
 
     def judge(self, together: Rows, singles: list[Rows | None], budget: int) -> RowCheck | None:
-        """None if calls fail now and then, or give nothing. `budget` is how many rows may still be computed."""
+        """Compare a batch with its rows alone, and raise if they differ. `budget` more rows may be computed.
+
+        Returns None if nothing could be found out, because calls fail now and then or give no output.
+        """
         if None in singles:
             self._refuse_failure(singles.index(None))
             return None
@@ -143,14 +149,16 @@ class _Check:
         if not together and not any(alone) and not cannot_pair:
             return None
         expected = [row for place, rows in enumerate(alone) for row in self._at_place(rows, place)]
-        if (found := difference(together, expected)) is None:
+        if (found := first_difference(together, expected)) is None:
             return RowCheck(alone=cannot_pair)
         owner = int(np.searchsorted(arrays.running(list(map(len, alone)))[1:-1], found.row, side="right"))
         for _ in range(budget // (len(self.rows) + 1)):  # With few outcomes, a draw can repeat itself by chance.
             again = self.attempt(self.rows[[owner]])
             if again.together is None or again.alone[0] is None:
                 return None
-            if difference(together, again.together) or difference(alone[owner], again.alone[0], among=together):
+            if first_difference(together, again.together) or first_difference(
+                alone[owner], again.alone[0], among=together
+            ):
                 return RowCheck(samples=True, alone=cannot_pair)
         if found.column and found.column == self.step.options.row_index:
             raise BadValue(
@@ -167,12 +175,12 @@ class _Check:
             raise self._refusal(place, f"it works in a batch and raises {error_text(again.error)} alone", fix)
 
     def attempt(self, singles: np.ndarray) -> _Tried:
-        """All the rows as one batch, and then these each alone."""
+        """Compute all the chosen rows as one batch, and then each of `singles` alone."""
         step = _selection(self.step, self.view, np.r_[self.rows, singles])
         lengths = [len(self.rows), *[1] * len(singles)]
         bounds = arrays.running(lengths)
         calls = np.stack([bounds[:-1], bounds[1:]], 1)
-        with trial(self.context, step, calls) as done:
+        with recompute(self.context, step, calls) as done:
             found = done.outputs(calls, produced(done.chunks))
         together, *alone = [None if rows is None else self._by_index(rows) for rows in found]
         return _Tried(together, alone, done.error)

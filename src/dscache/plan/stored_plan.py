@@ -6,14 +6,14 @@ on are recognised, since which of several equal calls a row takes depends on the
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import islice, takewhile
 
 import numpy as np
 
 from dscache.fs.files import digest_json
-from dscache.plan.done import DONE, Done, until
+from dscache.plan.done import Done, restored, until
 from dscache.plan.plan import Plan
 from dscache.plan.reads import reads_of
 from dscache.plan.signatures import columns_by_content, digest_calls, signatures_in
@@ -22,7 +22,7 @@ from dscache.step.sources.spans import Spans
 from dscache.store import plans
 from dscache.store.cache import Version
 from dscache.store.chunks import Chunk
-from dscache.store.format import PlanRecord, Section
+from dscache.store.format import Section, StoredPlan
 from dscache.store.reads import AT_A_TIME, broken_among
 from dscache.tables import sections
 from dscache.tables.view import DatasetView
@@ -37,7 +37,7 @@ def recall(step: MapStep, plan: Plan, version: Version) -> Plan:
     if not _suits(step, plan.chunks):
         return plan
     seen = _Seen(step, plan.chunks)
-    record = plans.recall(version, seen.name)
+    record = plans.load(plans.path_for_start(version, seen.start))
     done = _renumbered(record, plan.chunks) if record else None
     if record is None or done is None:
         return plan
@@ -54,8 +54,8 @@ def remember(step: Step, plan: Plan, version: Version) -> None:
     stop = int(plan.done["start"][MOST_RANGES] if len(plan.done) > MOST_RANGES else step.source.offsets[-1])
     found = list(seen.extend(plan.sections, stop)) if stop >= FEWEST_ROWS else []
     if found and found[-1].stop >= FEWEST_ROWS:
-        record = PlanRecord(found, [chunk.stem for chunk in plan.chunks], plan.done[:MOST_RANGES].tolist())
-        plans.remember(version, seen.name, record)
+        record = StoredPlan([chunk.stem for chunk in plan.chunks], plan.done[:MOST_RANGES].tolist(), found)
+        plans.save(plans.path_for_start(version, seen.start), record)
 
 
 def _suits(step: MapStep, chunks: list[Chunk]) -> bool:
@@ -73,9 +73,9 @@ class _Seen:
         self._settings: dict[int, str] = {}
 
     @property
-    def name(self) -> str:
-        """One function may run on several inputs, which their first rows tell apart."""
-        return digest_json(["plan", self._setting(0), self._step.options.distinct, self._step.options.use_json])
+    def start(self) -> list[object]:
+        """How the input begins. That tells apart the several inputs that one function may run on."""
+        return [self._setting(0), self._step.options.distinct, self._step.options.use_json]
 
     def _setting(self, position: int) -> str:
         """The digests of a call on a split's first row cover all else that its calls see, such as features."""
@@ -97,7 +97,7 @@ class _Seen:
         is_inside = section.start < self._source.offsets[-1] and section.stop <= self._end_of_split(section.start)
         return bool(is_inside) and section.setting == self._setting(section.start)
 
-    def recognise(self, stored: list[Section]) -> Iterator[Section]:
+    def recognise(self, stored: Sequence[Section]) -> Iterator[Section]:
         """The sections that are as they were, up to the first that is not. Those in new files get new stamps."""
         for section in takewhile(self._still_fits, stored):
             rows = self._rows(section.start, section.stop)
@@ -122,11 +122,9 @@ class _Seen:
             start = end
 
 
-def _renumbered(record: PlanRecord, chunks: list[Chunk]) -> Done | None:
+def _renumbered(record: StoredPlan, chunks: list[Chunk]) -> Done | None:
     """The ranges, with today's numbers for chunks. None if one is gone, or if other calls now come before theirs."""
-    done, today = np.array(record.ranges, DONE), {chunk.stem: number for number, chunk in enumerate(chunks)}
-    done["chunk"] = np.array([today.get(stem, -1) for stem in record.chunks])[done["chunk"]]
-    if not len(done) or done["chunk"].min() < 0:
+    if (done := restored(record, chunks)) is None or not len(done):
         return None
     ranks = {stem: rank for rank, stem in enumerate(record.chunks)}
     earlier = chunks[: done["chunk"].max() + 1]

@@ -1,4 +1,7 @@
-"""One step's dealings with the remote. None of them can fail the step: trouble becomes one note."""
+"""Keeps one step in sync with the remote: it asks what is there, and uploads chunks while the step computes.
+
+Trouble with the remote never fails a step. It becomes one note in the verdict.
+"""
 
 from __future__ import annotations
 
@@ -11,6 +14,7 @@ from dataclasses import dataclass, field
 from dscache.display.report import plural, size
 from dscache.errors import StorageError
 from dscache.progress import Progress, running
+from dscache.run.modes import Mode
 from dscache.store import history
 from dscache.store.cache import Version
 from dscache.store.format import KEY, Record, StepName
@@ -26,13 +30,13 @@ STOPPED_SECONDS = 15.0  # How long a step that has stopped goes on uploading. A 
 
 
 @dataclass(eq=False)
-class Exchange:
-    """Requests are made only if a step lacks calls and `look`s for them, or has some that the remote may lack."""
+class Sync:
+    """One run's connection to the remote. It makes requests only if the step lacks calls, or the remote may."""
 
     remote: Remote | None
     version: Version
     progress: Progress
-    read_only: bool = False
+    mode: Mode
     lost: set[str] = field(default_factory=set)  # The stems of the chunks that were damaged or gone.
     _listed: dict[str, RemoteVersion] = field(default_factory=dict)
     _is_in_use: bool = False
@@ -46,14 +50,14 @@ class Exchange:
 
     @contextmanager
     def reading(self) -> Iterator[None]:
-        """After trouble in this block, the step asks the remote for nothing more."""
+        """Wrap requests that read. An error in the block becomes a note, and the step then asks for nothing more."""
         try:
             self.progress.activity = "looking in the remote"
             with waiting.ticking(self._redraw):
                 yield
         except OSError as error:
             self._read_trouble = _cause(error)
-            self._say(urgent=not self.read_only)
+            self._say(urgent=self.mode.writes)
         finally:
             self.progress.activity = ""
 
@@ -62,7 +66,7 @@ class Exchange:
             self.progress.advance()
 
     def look(self, key: str, *, again: bool = False) -> RemoteVersion | None:
-        """What the remote has of a version, if anything. Its facts are then in its outline."""
+        """List what the remote has of a version, and fetch that version's recipe, state and check of rows."""
         remote, self._is_in_use = self.remote, True
         if remote and not self._read_trouble and (again or key not in self._listed):
             with self.reading():
@@ -101,13 +105,13 @@ class Exchange:
 
     @property
     def _uploads(self) -> Upload | None:
-        if self._upload is None and self.remote and self._is_in_use and not (self.read_only or self.remote.read_only):
+        if self._upload is None and self.remote and self._is_in_use and self.mode.uploads and not self.remote.read_only:
             self._upload = Upload(self.remote, self.version, self._listed.get(self.version.key))
         return self._upload
 
     @contextmanager
     def uploading(self, step: StepName) -> Iterator[None]:
-        """Chunks go up while the block runs, and the last ones before it is left."""
+        """Upload chunks on another thread while the block runs, and wait for the last ones when it ends."""
         self._is_in_use = True
         if (upload := self._uploads) is None:
             yield
@@ -151,13 +155,13 @@ class Exchange:
         self._say(left=upload)
 
     def send_the_rest(self, patience: float = math.inf) -> None:
-        """What the step has stored outside `uploading`: carried rows, what a check found, the end of a refresh."""
+        """Upload what was stored outside `uploading`: borrowed rows, what a check found, the end of a refresh."""
         if not self._write_trouble and self.version.exists() and (upload := self._uploads):
             self._wait_for(waiting.start(self._send, upload), upload, patience)
 
     def catch_up(self, step: StepName, earlier: Iterable[Version] = ()) -> None:
         """Upload all that a finished step has, whenever it was computed, and the `earlier` versions that served it."""
-        if not (remote := self.remote) or self.read_only or remote.read_only:
+        if not (remote := self.remote) or not self.mode.uploads or remote.read_only:
             return
         if not (self._uploads or receipts.is_uploaded(remote, self.version)):
             self._upload = Upload(remote, self.version)
@@ -173,14 +177,14 @@ class Exchange:
             self._send_record(history.find(self.version.cache, step, self.version.key))
 
     def _send_record(self, record: Record | None) -> None:
-        """History only explains, so it is no loss if this fails."""
+        """Upload a record of the step's history. History only explains, so it is no loss if this fails."""
         if (remote := self.remote) and record and not self._write_trouble and record.time != self._sent_record:
             with suppress(RemoteError):
                 remote.ask(lambda: records.send(remote, record))
                 self._sent_record = record.time
 
     def _say(self, *, urgent: bool = False, left: Upload | None = None) -> None:
-        """Keep the one note up to date."""
+        """Bring the verdict's note about the remote up to date."""
         sentences = []
         if cause := self._read_trouble or self._write_trouble:
             sentences.append(f"The remote {self.remote} could not be used ({cause}), so this step went on locally.")

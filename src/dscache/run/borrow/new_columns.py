@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -13,28 +12,31 @@ from dscache.keys import Recipe
 from dscache.plan import Plan
 from dscache.plan.calls import column
 from dscache.plan.done import expand
-from dscache.plan.signatures import digest_calls, hides_names, signatures_in
-from dscache.step import MapStep, column_names
+from dscache.plan.signatures import NOTHING_READ, digest_calls, hides_names, signatures_in, union
+from dscache.step import MapStep, Step, column_names
 from dscache.store import chunks
 from dscache.store.cache import Version
 from dscache.store.chunks import Chunk
 from dscache.store.format import AS_ROWS, CALLS, DIGESTED_FROM, FACTS, Legend, Signature, short_id
 
-NOTHING_READ = Signature((), (), False)
+
+def with_new_columns(
+    step: Step, found: Plan, newly_read: Signature, recipes: tuple[Recipe, Recipe], scratch: Version
+) -> list[Chunk]:
+    """The chunks of a plan, in which each call also depends on the columns that only the new code reads.
+
+    A chunk that lacks any is written anew, into `scratch`. Only the calls that today's input has can then be found.
+    """
+    if not isinstance(step, MapStep) or (more := union([newly_read, _newly_named(step, *recipes)])) == NOTHING_READ:
+        return found.chunks
+    served = np.concatenate(list(expand(found.done, found.chunks)))
+    return [
+        _with_columns(step, chunk, served[served["chunk"] == number], more, scratch)
+        for number, chunk in enumerate(found.chunks)
+    ]
 
 
-def union(signatures: Iterable[Signature]) -> Signature:
-    """The signature of a call that has seen all that these have. Media count by content unless one saw their paths."""
-    first, *_ = signatures = list(signatures)
-    read = {name for it in signatures for name in it.read}
-    by_path = {name for it in signatures for name in it.read if name not in it.by_content}
-    is_listed = any(it.listed for it in signatures)
-    tested = set() if is_listed else {name for it in signatures for name in it.tested} - read
-    by_content = tuple(sorted(read - by_path))
-    return Signature(tuple(sorted(read)), tuple(sorted(tested)), is_listed, by_content, first.as_audio)
-
-
-def newly_named(step: MapStep, before: Recipe, now: Recipe) -> Signature:
+def _newly_named(step: MapStep, before: Recipe, now: Recipe) -> Signature:
     """The columns that the new code names more often than the old. It may read them only in rows that are not tried."""
     old, new = (
         "\n".join(text for it in r.ingredients for text in (it.text, *it.entries.values())) for r in (before, now)
@@ -44,18 +46,6 @@ def newly_named(step: MapStep, before: Recipe, now: Recipe) -> Signature:
     read = [name for name, it in patterns.items() if len(it.findall(new)) > len(it.findall(old))]
     read = [name for name in read if all(name in view.features for view in views)]
     return Signature(tuple(read), (), False, tuple(it for it in read if all(hides_names(view, it) for view in views)))
-
-
-def digested_again(step: MapStep, found: Plan, more: Signature, scratch: Version) -> list[Chunk]:
-    """The chunks of a plan, in which each call also depends on the columns of `more`.
-
-    A chunk that lacks any is written anew, into `scratch`. Only the calls that today's input has can then be found.
-    """
-    served = np.concatenate(list(expand(found.done, found.chunks)))
-    return [
-        _with_columns(step, chunk, served[served["chunk"] == number], more, scratch)
-        for number, chunk in enumerate(found.chunks)
-    ]
 
 
 def _with_columns(step: MapStep, chunk: Chunk, served: np.ndarray, more: Signature, scratch: Version) -> Chunk:

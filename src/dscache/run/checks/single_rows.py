@@ -13,12 +13,13 @@ import numpy as np
 from dscache.display.report import plural
 from dscache.execute.per_row import CannotPair
 from dscache.keys.row_counts import may_change_count
+from dscache.run.checks.per_row import count_together, false_statement, largest_batch
+from dscache.run.checks.recompute import recompute
 from dscache.run.context import Context
-from dscache.run.row_check import count_together, false_statement, largest_batch
-from dscache.run.stored import is_uneven
-from dscache.run.trials import trial
+from dscache.run.plan import is_uneven
 from dscache.step import MapStep
 from dscache.store import chunks, results
+from dscache.store.cache import Version
 from dscache.store.chunks import Chunk
 from dscache.store.format import RowCheck
 from dscache.store.writer import Writer
@@ -35,14 +36,14 @@ def as_known(context: Context, step: MapStep, stored: list[Chunk]) -> MapStep:
     """The step with what is known about pairing its outputs with rows."""
     if (context.version.row_check() or RowCheck()).adds_up:
         return replace(step, alone=True)
-    return replace(step, may_pair=may_pair(context, step, stored))
+    return replace(step, may_pair=may_pair(context.version, step, stored))
 
 
-def may_pair(context: Context, step: MapStep, stored: list[Chunk]) -> bool:
+def may_pair(version: Version, step: MapStep, stored: list[Chunk]) -> bool:
     """Whether a batch with as many outputs as rows can be taken to have one for each, if no input column shows it."""
     if step.options.row_index or step.is_filter:
         return True
-    is_seen_uneven = is_uneven(context.version.row_check(), stored)
+    is_seen_uneven = is_uneven(version.row_check(), stored)
     return not is_seen_uneven and not may_change_count(step.function, step.options.fn_kwargs)
 
 
@@ -57,7 +58,7 @@ def fall_back(context: Context, step: MapStep, batch: CannotPair, writer: Writer
     check = version.row_check() or RowCheck()
     check = check._replace(alone=check.alone or batch.outputs != len(batch.positions))
     if count:
-        with trial(context, replace(step, alone=True), np.stack([rows, rows + 1], 1)) as singly:
+        with recompute(context, replace(step, alone=True), np.stack([rows, rows + 1], 1)) as singly:
             total = sum(chunk.rows for chunk in singly.chunks)
             if not (singly.error or total == count or check.samples or count_together(context, step, rows) != count):
                 finding = (

@@ -1,4 +1,4 @@
-"""Before rows of another version may serve, a few of them are computed again and compared."""
+"""Checks the rows of another version before they may serve: a few are computed again and compared."""
 
 from __future__ import annotations
 
@@ -14,11 +14,10 @@ from dscache.observe.reads import Read, shown
 from dscache.plan import Plan, match
 from dscache.plan.calls import column
 from dscache.plan.done import expand
-from dscache.plan.signatures import signatures_in
+from dscache.plan.signatures import NOTHING_READ, signatures_in, union
+from dscache.run.checks.recompute import MEASURED_ROWS, Rows, assembled, first_difference, produced, recompute
 from dscache.run.context import Context
-from dscache.run.new_columns import NOTHING_READ, union
-from dscache.run.stored import is_uneven
-from dscache.run.trials import MEASURED_ROWS, Rows, assembled, difference, outputs, produced, trial
+from dscache.run.plan import is_uneven
 from dscache.step import MapStep, Step
 from dscache.step.sources.spans import Spans
 from dscache.store.cache import Version
@@ -31,6 +30,8 @@ COUNT = ""  # Among the columns that vary: the count of output rows.
 
 @dataclass(frozen=True)
 class Recheck:
+    """What came of computing a few stored calls again."""
+
     problem: str | None  # Where the stored rows differ from today's, and how.
     reads: list[Read]  # The files and variables that all of today's calls depend on.
     newly_read: Signature  # What today's calls saw of their rows, where that is more than the stored ones saw.
@@ -57,7 +58,7 @@ def spread_rows(calls: Spans, rows: int) -> np.ndarray:
 
 
 def _telling_calls(step: MapStep, found: Plan) -> np.ndarray:
-    """The largest row and the smallest come first, since a new limit or special case may show in no other."""
+    """The calls to try. They include the largest and the smallest row, as a new limit may show in no other."""
     finished = found.finished()
     read = {name for signature in signatures_in(found.chunks).values() for name in signature.read}
     measured, evenly = spread_rows(finished, MEASURED_ROWS), spread_rows(finished, TRIED_ROWS)
@@ -68,7 +69,7 @@ def _telling_calls(step: MapStep, found: Plan) -> np.ndarray:
 
 
 def _largest_rows(step: MapStep, read: set[str], calls: np.ndarray) -> np.ndarray:
-    """For each call, the bytes of its largest row."""
+    """The bytes of the largest row in each call."""
     found = []
     for view, _, own in step.source.by_split(calls):
         lengths = own[:, 1] - own[:, 0]
@@ -79,25 +80,25 @@ def _largest_rows(step: MapStep, read: set[str], calls: np.ndarray) -> np.ndarra
 
 def _compare(context: Context, step: Step, found: Plan, calls: np.ndarray) -> Recheck:
     stored = match(step, found.chunks, Spans.of(calls))
-    with trial(context, step, calls) as first:
+    with recompute(context, step, calls) as first:
         first.raise_error()
         fresh = match(step, first.chunks, Spans.of(calls))
         # The values of `row_index` depend on the batch, and are worked out anew for every result.
         names = produced(found.chunks + first.chunks) - {step.options.row_index} - context.capture.clock.stamped
-        before = [outputs(step, found.chunks, call[None], first.scratch, names) or [] for call in calls]
+        before = [rows or [] for rows in first.outputs(calls, names, found.chunks)]
         today = [rows or [] for rows in first.outputs(calls, names)]
         types = [_features(step, plan, first.scratch) for plan in (stored, fresh)]
         shared = list(dict.fromkeys(read for chunk in first.chunks for read in chunk.reads))
         problem = _new_file_of_a_row(stored, fresh, shared)
         second_try = cache(partial(_varying, context, step, calls, today, names))
         checked = Recheck(problem, shared, _newly_read(step, stored, fresh), second_try)
-    if problem or not (_other_columns(*types) or _first_difference(step, calls, before, today, ())):
+    if problem or not (_other_columns(*types) or _describe_difference(step, calls, before, today, ())):
         return checked
     varying = second_try()
     is_null = any(it.get(name) == widen.NULL for it in types for name in varying)  # By chance, no draw had a value.
     problem = None if is_null or COUNT in varying else _other_columns(*types)
     return replace(
-        checked, problem=_first_difference(step, calls, before, today, varying) or problem, samples=bool(varying)
+        checked, problem=_describe_difference(step, calls, before, today, varying) or problem, samples=bool(varying)
     )
 
 
@@ -116,7 +117,7 @@ def _other_columns(before: dict[str, hf.Feature], now: dict[str, hf.Feature]) ->
 
 
 def _new_file_of_a_row(stored: Plan, fresh: Plan, shared: list[Read]) -> str | None:
-    """Which file belongs to which row shows only by making the call, so the stored rows could not depend on theirs."""
+    """Report a file that today's code uses for one row. The stored rows cannot be made to depend on such files."""
     known = {read.name for read in (*stored.reads, *shared)}
     name = next((read.name for read in fresh.reads if read.name not in known), None)
     return name and f"each row now uses a file of its own, such as {shown(name)}"
@@ -135,15 +136,15 @@ def _signature_by_position(plan: Plan) -> dict[int, Signature]:
 
 
 def _varying(context: Context, step: Step, calls: np.ndarray, today: list[Rows], names: set[str]) -> set[str]:
-    with trial(context, step, calls) as second:
+    with recompute(context, step, calls) as second:
         second.raise_error()
         again = [rows or [] for rows in second.outputs(calls, names)]
     if list(map(len, today)) != list(map(len, again)):
         return {COUNT, *names}
-    return {name for name in names if _first_difference(step, calls, today, again, names - {name})}
+    return {name for name in names if _describe_difference(step, calls, today, again, names - {name})}
 
 
-def _first_difference(
+def _describe_difference(
     step: Step, calls: np.ndarray, before: list[Rows], now: list[Rows], but: Collection[str]
 ) -> str | None:
     if COUNT in but:
@@ -153,7 +154,7 @@ def _first_difference(
     )
     everything = list(chain.from_iterable(now))
     for (start, stop), old, new in zip(calls.tolist(), before, now):
-        if found := difference(old, new, among=everything):
+        if found := first_difference(old, new, among=everything):
             if isinstance(step, MapStep) and len(old) == len(new) == stop - start:
                 start, stop = start + found.row, start + found.row + 1
             return f"for {step.source.place(start, stop)}, {found.describe('before', 'now')}"

@@ -1,0 +1,1 @@
+"""Checks that make calls only to compare their outputs. `recompute.py` has what they share."""
