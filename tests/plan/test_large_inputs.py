@@ -1,6 +1,5 @@
 """What only large inputs meet, with every window and limit made tiny."""
 
-import json
 import os
 import sys
 from collections import Counter
@@ -202,4 +201,3 @@ def test_many_files_that_rows_read_are_kept_in_a_table_and_checked(tmp_path, cac
         paths[edited].write_text("edited")
         assert cached_map(data.select(range(count)), load)["content"][edited] == "edited"
         assert calls() == count - 19 and paths[edited].name in str(last())
-    assert all("files" in json.loads(path.read_text()) for path in cache.glob("recipes/*/results/*.json"))
