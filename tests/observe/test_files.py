@@ -191,10 +191,10 @@ def test_a_kind_of_read_from_a_later_version_never_holds(code):
     assert not holds(Read("colour", "a.txt", "missing"))
 
 
-def test_a_look_at_the_installed_packages_is_no_read(code):
+def test_a_look_at_the_installed_packages_is_one_read_and_of_no_file(code):
     with observe() as reads:
         importlib.metadata.entry_points(group="none")
-    assert reads == []
+    assert [read[:2] for read in reads] == [("entry points", "none")]
 
 
 def lines(files):
