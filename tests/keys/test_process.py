@@ -180,4 +180,4 @@ def test_a_long_seed_of_torch_counts(tmp_path):
         dscache.cached_map(datasets.Dataset.from_dict({"n": [1]}), lambda row: {"out": torch.rand(1).item()})
         print(dscache.history()[-1].status)
     """
-    assert run(tmp_path, script)[0].split() == ["miss", "miss", "hit"]
+    assert run(tmp_path, script, fresh=True)[0].split() == ["miss", "miss", "hit"]

@@ -29,6 +29,7 @@ _UNSEEDING = re.compile(r"\.seed\((None)?\)")
 _RESTORING = re.compile(r"set_?state\(|set_bit_generator\(")
 _SEEDING_PYTHON = re.compile(r"(?<!manual_)(?<!np\.random\.)(?<!numpy\.random\.)seed\w*\((?!\)|None\))|setstate\(")
 _SEEDING_TORCH = re.compile(r"\b(torch\.(random\.)?|(?<!\.))manual_seed\((?!\d{1,9}\))")
+_UNSEEDING_TORCH = re.compile(r"(?<!random)\.seed\(\)")
 _known: dict[tuple[int, ...], Seed] = {}  # By the start of a block that was drawn under it.
 _adopted: dict[str, Seed] = {}  # In a worker, those of the process that sent the work.
 _latest: dict[str, Seed] = {}  # As the last key counted them.
@@ -85,7 +86,7 @@ def _find(generator: str) -> Seed:
 def _seed_of_torch() -> Seed:
     """The seed that torch gives itself has 64 bits, so one that long counts only if the user's code may have set it."""
     seed: int | None = sys.modules["torch"].initial_seed() if "torch" in sys.modules else None
-    is_own = seed is not None and seed >> 32 and (not _is_written(_SEEDING_TORCH) or _is_written(_UNSEEDING))
+    is_own = seed is not None and seed >> 32 and (not _is_written(_SEEDING_TORCH) or _is_written(_UNSEEDING_TORCH))
     return None if is_own else seed
 
 
