@@ -131,8 +131,8 @@ class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
             return self._function(obj)
         if _is_user_module(obj):
             return unpack.same, (self._namespace(vars(obj)),), [*self._whole(vars(obj))], None, None, unpack.bind
-        if issubclass(cls, ModuleType) and cls is not ModuleType and sys.modules.get(obj.__name__) is obj:
-            return importlib.import_module, (obj.__name__,)  # cloudpickle knows no subclass, such as `torch.backends`.
+        if issubclass(cls, ModuleType) and cls is not ModuleType and sys.modules.get(name := obj.__name__) is obj:
+            return importlib.import_module, (name,)  # cloudpickle knows no subclass, such as `torch.backends`.
         if issubclass(cls, type) and origin.is_user_class(obj):
             self._classes.append(obj)
             return _class(obj)
