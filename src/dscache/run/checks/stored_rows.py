@@ -97,9 +97,8 @@ def _compare(context: Context, step: Step, found: Plan, calls: np.ndarray) -> Re
     varying = second_try()
     is_null = any(it.get(name) == widen.NULL for it in types for name in varying)  # By chance, no draw had a value.
     problem = None if is_null or COUNT in varying else _other_columns(*types)
-    return replace(
-        checked, problem=_describe_difference(step, calls, before, today, varying) or problem, samples=bool(varying)
-    )
+    problem = problem or _describe_difference(step, calls, before, today, varying)
+    return replace(checked, problem=problem, samples=bool(varying))
 
 
 def _features(step: Step, plan: Plan, scratch: Version) -> dict[str, hf.Feature]:
