@@ -18,7 +18,7 @@ from dscache.execute.crediting import Crediting, Reads, file_named, media_reads
 from dscache.execute.inputs import Inputs
 from dscache.execute.outputs import Group, grouped
 from dscache.execute.retries import PausedTooLong
-from dscache.plan.row_marks import marks_column
+from dscache.plan.row_tags import marks_column
 from dscache.plan.signatures import digest_block, stays_audio
 from dscache.step import MapStep
 from dscache.step.sources.block import Block

@@ -70,7 +70,7 @@ def scratch_for(chunks: list[Chunk]) -> Path | None:
     return chunks[0].folder if chunks else None
 
 
-class Marks:
+class CallFlags:
     """A flag for each call of some chunks."""
 
     def __init__(self, chunks: list[Chunk], numbers: Iterable[int]) -> None:
@@ -98,7 +98,7 @@ class Marks:
         """A view, through which they can be changed."""
         return self._flags[self._edges[number] : self._edges[number + 1]]
 
-    def marked(self) -> Iterator[tuple[int, np.ndarray]]:
+    def flagged(self) -> Iterator[tuple[int, np.ndarray]]:
         """Each chunk that has any, with the numbers of its marked calls."""
         for number in np.flatnonzero(self._counts).tolist():
             if len(calls := np.flatnonzero(self.of_chunk(number))):

@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from dscache.plan import row_marks, stored_plan
+from dscache.plan import row_tags, stored_plan
 from dscache.plan.calls import columns_of, first_outputs
 from dscache.plan.done import NOTHING, Done, by_position, collapse, fields_of, merge, spool_done
 from dscache.plan.parts import match_parts
@@ -41,7 +41,7 @@ def match(step: Step, chunks: list[Chunk], wanted: Spans | None = None, *, versi
         assert isinstance(step, MapStep)
         recalled = stored_plan.recall(step, plan, version) if version and wanted is None else plan
         done, missing, check = _match_rows(step, recalled, _look_up)
-        if not step.options.distinct and row_marks.are_needed(done, chunks):
+        if not step.options.distinct and row_tags.are_needed(done, chunks):
             done, missing, check = _match_rows(step, plan, _look_up_by_marks)
         else:
             plan = recalled
@@ -113,7 +113,7 @@ def _look_up_by_marks(step: MapStep, chunks: list[Chunk], search: Search, wanted
     found, refreshes = search.nothing_found(wanted), set[RunId]()
     for runs, is_refresh in in_time_order(chunks):
         new = search.nothing_found(wanted) if is_refresh else found
-        for fields in row_marks.CHOICES if is_refresh else [()]:
+        for fields in row_tags.CHOICES if is_refresh else [()]:
             _fill_in(new, step, chunks, search.among(runs, fields), wanted, fields)
         if is_refresh:
             _overwrite(found, new)
@@ -142,7 +142,7 @@ def _fill_in(
         for number in turn.signatures():
             for as_typed in (False, True) if has_large_types(step, signatures[number]) else (False,):
                 digest = partial(digest_calls, step, signatures[number], as_typed=as_typed)
-                turn.find(wanted, number, partial(row_marks.marked, step, digest, fields) if fields else digest, found)
+                turn.find(wanted, number, partial(row_tags.marked, step, digest, fields) if fields else digest, found)
 
 
 def _finished(step: MapStep, wanted: Spans, found: np.ndarray) -> Iterator[Done]:

@@ -8,7 +8,7 @@ from itertools import chain
 import numpy as np
 
 from dscache.observe.reads import Read
-from dscache.plan.calls import Marks, calls_taken, summary
+from dscache.plan.calls import CallFlags, calls_taken, summary
 from dscache.plan.done import Done
 from dscache.store.chunks import Chunk
 from dscache.store.format import load_reads
@@ -21,9 +21,9 @@ def reads_of(done: Done, chunks: list[Chunk]) -> Iterator[Read]:
     used = np.flatnonzero(calls_taken(done, chunks)).tolist()
     yield from dict.fromkeys(read for number in used for read in chunks[number].reads)
     if owners := [number for number in used if summary(chunks[number]).has_own_reads]:
-        marks = Marks(chunks, owners)
-        marks.set_ranges(done)
-        for number, calls in marks.marked():
+        flags = CallFlags(chunks, owners)
+        flags.set_ranges(done)
+        for number, calls in flags.flagged():
             for _, own in _own_reads(chunks[number], calls):
                 yield from dict.fromkeys(chain.from_iterable(own))
 

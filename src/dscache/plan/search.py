@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from dscache.plan import row_marks
-from dscache.plan.calls import STORED, Marks, calls_taken, column, scratch_for, stored_calls, summary
+from dscache.plan import row_tags
+from dscache.plan.calls import STORED, CallFlags, calls_taken, column, scratch_for, stored_calls, summary
 from dscache.plan.done import Done, by_position
 from dscache.plan.reads import ReadCheck, has_reads
 from dscache.step.sources.spans import Spans
@@ -37,7 +37,7 @@ class Search:
         taken = taken[:0] if share else taken
         self._free = np.array([summary(chunk).calls for chunk in chunks], np.int64) - calls_taken(taken, chunks)
         self._runs = [run for run in _by_run(chunks) if self._free[run].any()]
-        self._taken = Marks(chunks, self._numbers)
+        self._taken = CallFlags(chunks, self._numbers)
         self._taken.set_ranges(taken)
         self._mark_fields: tuple[str, ...] = ()
 
@@ -135,7 +135,7 @@ class Search:
             return np.empty(0, STORED)
         calls = stored_calls(chunk, number, None if fits.all() else np.flatnonzero(fits))
         if self._mark_fields:
-            calls["low"] ^= row_marks.of_chunk(chunk, self._mark_fields)[calls["call"]]
+            calls["low"] ^= row_tags.of_chunk(chunk, self._mark_fields)[calls["call"]]
         return calls
 
     def _free_once(self, calls: np.ndarray) -> np.ndarray:
@@ -147,18 +147,18 @@ class Search:
             is_free[1:] &= (np.diff(calls["start"]) != 0) | (np.diff(calls["length"]) != 0)
         return calls if is_free.all() else calls.compress(is_free)
 
-    def _holding(self, asked: Buckets, stored: Buckets, count: int) -> Marks | None:
+    def _holding(self, asked: Buckets, stored: Buckets, count: int) -> CallFlags | None:
         """The calls that are wanted, and whose reads are as they were. None if no call read anything."""
         if not any(has_reads(self._chunks[number]) for number in self._numbers):
             return None
-        row_marks = Marks(self._chunks, self._numbers)
+        row_tags = CallFlags(self._chunks, self._numbers)
         for bucket in range(count):
             for calls in _read(stored, bucket):
                 for some in _read(asked, bucket):
-                    row_marks.set(calls[digests.match(_digests(calls), _digests(some), share=True) >= 0])
-        for number, calls in row_marks.marked():
-            row_marks.of_chunk(number)[calls] = self.check.holding(self._chunks[number], calls)
-        return row_marks
+                    row_tags.set(calls[digests.match(_digests(calls), _digests(some), share=True) >= 0])
+        for number, calls in row_tags.flagged():
+            row_tags.of_chunk(number)[calls] = self.check.holding(self._chunks[number], calls)
+        return row_tags
 
     def _pair(self, asked: Iterable[np.ndarray], calls: np.ndarray, found: np.ndarray) -> None:
         for some in asked:

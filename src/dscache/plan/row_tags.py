@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 from datasets import ClassLabel, Value
 
-from dscache.plan.calls import Marks, calls_taken, column
+from dscache.plan.calls import CallFlags, calls_taken, column
 from dscache.plan.done import Done
 from dscache.step import MapStep
 from dscache.store.chunks import Chunk
@@ -79,12 +79,12 @@ def are_needed(done: Done, chunks: list[Chunk]) -> bool:
         return False
     used = np.flatnonzero(calls_taken(done, chunks)).tolist()
     older = [number for number in used if chunks[number].run < max(refreshes)]
-    taken = Marks(chunks, older)
+    taken = CallFlags(chunks, older)
     taken.set_ranges(done)
     for refresh in sorted(refreshes) if older else ():
         renewed = [column(it, "low") for it in chunks if it.run == refresh and it.marks() is not None]
         ordered = np.sort(np.concatenate([np.empty(0, np.uint64), *renewed]))
-        for number, calls in taken.marked() if len(ordered) else ():
+        for number, calls in taken.flagged() if len(ordered) else ():
             if chunks[number].run < refresh and count_in(ordered, column(chunks[number], "low")[calls]).any():
                 return True
     return False
