@@ -65,6 +65,18 @@ COUNTS = {
         def start():
             global NOW
             NOW = datetime.now()""",
+    "step named like a method": """
+        def encode(row): return {'bytes': row['text'].encode(), 'age': date.today() - row['born']}
+        fn = encode""",
+    "method named like a library's": """
+        class Ages:
+            def transform(self, row): return {'x': row['model'].transform(1), 'age': date.today() - row['born']}
+        fn = Ages().transform""",
+    "cached helper": """
+        import functools
+        @functools.cache
+        def today(): return date.today()
+        def fn(row): return {'age': today() - row['born']}""",
     "seed": "def fn(row):\n random.seed(date.today().toordinal())\n return {'x': random.random()}",
     "day of the year": "def fn(row):\n now = date.today()\n return {'day': (now - now.replace(month=1, day=1)).days}",
     "inner function": "def fn(row):\n age = lambda day: now - day\n now = date.today()\n return {'a': age(row['a'])}",
@@ -132,6 +144,18 @@ HARMLESS = {
             note(row['text'])
             with open(f'{date.today()}.log', 'a') as file: file.write(json.dumps({'at': time.time(), **row}))
             with open('prompt.txt') as file: return {'answer': json.loads(ask(file.read()))}""",
+    "stamp or nothing": "def fn(row): return {'at': datetime.now().isoformat() if row['text'] else ''}",
+    "stamp from a method": """
+        class Client:
+            def now(self): return datetime.now().isoformat()
+            def ask(self, row): return {'answer': ask(row['text']), 'at': self.now()}
+        client = Client()
+        def fn(row): return client.ask(row)""",
+    "log through a library's class": """
+        from tqdm import tqdm
+        def fn(row):
+            tqdm.write(time.ctime())
+            return {'words': [word for word in tqdm(row['words'])]}""",
     "pause": "START = 5\ndef fn(row):\n if time.time() < START: time.sleep(START - time.time())\n return {'a': 1}",
     "dates of the row": "def fn(row): return {'a': time.strftime('%F', time.gmtime(row['at'])), 'b': row['at'].time()}",
     "a setting named today": "class Args: today = 3\nargs = Args()\ndef fn(row): return {'age': args.today - row['a']}",

@@ -22,6 +22,7 @@ UNEVEN = [
     "return {'w': sum(map(pieces, b['t']), [])}",
     "return {'w': ' '.join(b['t']).split()}",
     "return {'w': np.concatenate(b['lists'])}",
+    "return {'n': np.repeat(b['n'], b['times'])}",
     "return b.explode('t')",
     "keep = b['n'] > 3\nreturn b[keep]",
     "return tokenizer(b['t'], return_overflowing_tokens=True)",
@@ -37,6 +38,7 @@ EVEN = [
     "out = []\nfor at in range(0, len(b['t']), 32): out.extend(model(b['t'][at : at + 32]))\nreturn {'e': out}",
     "out = {k: [] for k in 'ab'}\nfor t in b['t']:\n for k in out: out[k].append(t)\nreturn out",
     "x = model(**tokenizer(b['t']))[0]\nreturn {'e': torch.cat([x.mean(1), x[:, 0]], dim=-1)}",
+    "return {'score': model(**tokenizer(b['t'])).logits.flatten().tolist()}",
     "return {'long': b['n'] > 3}",
 ]
 

@@ -1,4 +1,4 @@
-"""One side of a comparison: the calls of a version, each at the position of its rows in an input."""
+"""Loads one side of a diff: the calls of a version, each at the position of its rows in an input."""
 
 from __future__ import annotations
 
@@ -110,7 +110,7 @@ def _calls_of(stored_plan: StoredPlan) -> set[object]:
 def load(
     version: Version, identity: str, stored_plan: StoredPlan | None, source: DatasetSource | None = None
 ) -> Side | None:
-    """The calls of a version's result for some input, which `source` is if given. None if they are all gone."""
+    """Load a version's result for an input. `source` is that input, if at hand. None if its chunks are all gone."""
     stored = refreshes.order_of(version).winners_first(chunks.load_chunks(version)[0])
     if not stored:
         return None

@@ -19,7 +19,7 @@ from dscache.tables import arrays
 
 
 def of_step(cache: Cache, step: StepName, key: str | None = None, limit: int = 20) -> Diff | None:
-    """A version's result against the one before it. By default that is the last. None if the cache lacks either."""
+    """Compare a step's last version, or the one with `key`, with the one before. None if the cache lacks either."""
     records = _from(history.records(cache, step), key)
     if not records:
         return None
@@ -52,7 +52,7 @@ def _from(records: list[Record], key: str | None) -> list[Record]:
 
 
 def side_of(cache: Cache, record: Record, source: DatasetSource | None = None) -> Side | None:
-    """A record's result. `source` is its input, if at hand."""
+    """Load the result of a recorded run. `source` is its input, if at hand."""
     version, identity = cache.version(record.key), record.traits.input
     side = sides.load(version, identity, plans.load(plans.path_for_input(version, identity)), source)
     if side and side.identity is None and _is_all_of(side, record):
@@ -67,7 +67,7 @@ def _is_all_of(side: Side, record: Record) -> bool:
 
 
 def side_before(after: Side, identity: str, earlier: Iterable[Record]) -> Side | None:
-    """The result that came before: under the last other key, or under the same one if a file was edited since."""
+    """Load the result that came before: under the last other key, or this one if a file was edited since."""
     version = after.version
     plan = plans.load(plans.path_for_input(version, identity))
     others = [record for record in earlier if record.finished and record.key != version.key]

@@ -18,7 +18,7 @@ from dscache.execute.crediting import Crediting, Reads, file_named, media_reads
 from dscache.execute.inputs import Inputs
 from dscache.execute.outputs import Group, grouped
 from dscache.execute.retries import PausedTooLong
-from dscache.plan.row_tags import marks_column
+from dscache.plan.row_tags import tags_column
 from dscache.plan.signatures import digest_block, stays_audio
 from dscache.step import MapStep
 from dscache.step.sources.block import Block
@@ -120,7 +120,7 @@ class Encoder:
             rows = self._batch_rows(encoding, group, seconds) if block.batched else None
         content = Content(table, batches, {**packer.legend, **legend}, seconds, packer.use_json, rows)
         if self._options.mode == "refresh":
-            content = replace(content, marks=marks_column(block.view, table["start"].to_numpy() - block.offset))
+            content = replace(content, tags=tags_column(block.view, table["start"].to_numpy() - block.offset))
         self._chunker.add(content, int(block.lengths[made].sum()))
         self._modes.add(group.shape.mode)
         encoding.bytes += int(weights.sum())

@@ -18,7 +18,7 @@ from dscache.code import origin
 from dscache.keys import trees
 
 _RESHAPES = re.compile(
-    r"chain|from_iterable|reduce|flatten|ravel|explode|melt|repeat|tile|set|unique|drop_duplicates|dropna|drop_nulls?"
+    r"chain|from_iterable|reduce|explode|melt|set|unique|drop_duplicates|dropna|drop_nulls?"
     r"|filter|filterfalse|compress|query|merge|join_asof|list_flatten|(split|create)_documents|findall"
 )
 _CONCATENATES = {"concatenate", "concat", "cat", "vstack", "hstack"}
@@ -86,6 +86,8 @@ class _Trace:
     def _call_is_uneven(self, call: ast.Call) -> bool:
         name, keywords = trees.last_name(call.func), {keyword.arg: keyword.value for keyword in call.keywords}
         if _RESHAPES.fullmatch(name) or getattr(keywords.get(_OVERFLOW), "value", _OVERFLOW in keywords):
+            return True
+        if re.fullmatch(r"flatten|(np|numpy|.*index)\.repeat", ast.unparse(call.func)):  # Not a tensor's own method.
             return True
         if name == "sum" and len(call.args) > 1 and self._is_list(call.args[1]):
             return True

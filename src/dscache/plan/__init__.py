@@ -1,4 +1,4 @@
-"""Which of a step's calls are stored, and which are missing."""
+"""Works out which of a step's calls are stored, and which are missing. Start at `match.py`."""
 
 from dscache.plan.done import Done
 from dscache.plan.match import adopt, match

@@ -1,4 +1,4 @@
-"""The calls that chunks hold, read a chunk at a time."""
+"""Reads the table of calls that each chunk holds, a chunk at a time."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ _summaries: dict[tuple[str, bool], Summary] = {}
 
 
 def summary(chunk: Chunk) -> Summary:
-    """Kept by checksum, since most chunks are asked about several times and need not be read for anything else."""
+    """A few facts about a chunk's calls. They are kept by checksum, since most chunks are asked several times."""
     key = chunk.checksum, AS_ROWS in chunk.facts
     if (found := _summaries.get(key)) is None:
         if len(_summaries) >= _MOST_SUMMARIES:
@@ -51,12 +51,12 @@ def columns_of(chunk: Chunk, *names: str) -> list[np.ndarray]:
 
 
 def first_outputs(outputs: np.ndarray) -> np.ndarray:
-    """Where each call's output rows start. A batch that failed has a negative count, and none."""
+    """Where each call's output rows start, given the count of each. A failed batch has a negative count."""
     return arrays.running(np.maximum(outputs, 0))[:-1]
 
 
 def stored_calls(chunk: Chunk, number: int, chosen: np.ndarray | None = None) -> np.ndarray:
-    """Some or all calls of the chunk with that number, as `STORED`."""
+    """The `chosen` calls of a chunk, or all, as records of `STORED`. `number` is the chunk's place in its plan."""
     columns = dict(zip(_AS_STORED, columns_of(chunk, *_AS_STORED)))
     columns["first"], columns["call"] = first_outputs(columns["outputs"]), np.arange(len(columns["outputs"]))
     calls = np.empty(len(columns["call"] if chosen is None else chosen), STORED)
@@ -74,7 +74,7 @@ class CallFlags:
     """A flag for each call of some chunks."""
 
     def __init__(self, chunks: list[Chunk], numbers: Iterable[int]) -> None:
-        """Only the chunks with these numbers can be asked about."""
+        """Start with no flag set. Only the chunks with these numbers can be asked about."""
         self._counts = np.zeros(len(chunks), np.int64)
         for number in numbers:
             self._counts[number] = summary(chunks[number]).calls
@@ -95,18 +95,18 @@ class CallFlags:
                 self._flags[arrays.ranges(starts[cut], counts[cut])] = True
 
     def of_chunk(self, number: int) -> np.ndarray:
-        """A view, through which they can be changed."""
+        """The flags of one chunk's calls, as a view through which they can be changed."""
         return self._flags[self._edges[number] : self._edges[number + 1]]
 
     def flagged(self) -> Iterator[tuple[int, np.ndarray]]:
-        """Each chunk that has any, with the numbers of its marked calls."""
+        """The number of each chunk that has flagged calls, with the numbers of those calls."""
         for number in np.flatnonzero(self._counts).tolist():
             if len(calls := np.flatnonzero(self.of_chunk(number))):
                 yield number, calls
 
 
 def calls_taken(done: Done, chunks: list[Chunk]) -> np.ndarray:
-    """How many calls each chunk serves."""
+    """How many of the finished calls lie in each chunk."""
     taken = np.zeros(len(chunks), np.int64)
     for some in spool.windows(done):
         taken += np.bincount(some["chunk"], count_calls(some), len(chunks)).astype(np.int64)

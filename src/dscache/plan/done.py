@@ -32,12 +32,12 @@ Fields = dict[str, np.ndarray]  # The same with an array for each field, which i
 
 
 def one_each(starts: np.ndarray, stops: np.ndarray, stored: np.ndarray) -> Done:
-    """A range for each call. `stored` has the `chunk`, `call`, `first` and `outputs` of each."""
+    """Make a range for each call. `stored` has the `chunk`, `call`, `first` and `outputs` of each."""
     return _records(fields_of(starts, stops, stored), slice(None))
 
 
 def fields_of(starts: np.ndarray, stops: np.ndarray, stored: np.ndarray | Fields) -> Fields:
-    """As `one_each`, for calls that are about to be collapsed."""
+    """The fields of a range for each call, as separate arrays that `collapse` can join quickly."""
     sizes = stops - starts
     fields = {name: stored[name] for name in ("chunk", "call", "first", "outputs")}
     return {**fields, "start": starts, "stop": stops, "size": sizes, "is_even": stored["outputs"] == sizes}
@@ -74,7 +74,7 @@ def collapse(calls: Done | Fields, borders: np.ndarray | None = None, *, only_ev
 
 
 def expand(done: Done, chunks: list[Chunk]) -> Iterator[Done]:
-    """A range for each call again, a window at a time."""
+    """Split ranges into one for each call, a window at a time."""
     for some in spool.windows(done):
         for cut in arrays.cuts(count_calls(some), arrays.WINDOW, arrays.WINDOW):
             yield _single_calls(some[cut], chunks)
@@ -98,7 +98,7 @@ def _single_calls(done: Done, chunks: list[Chunk]) -> Done:
 
 
 def by_position(pieces: Iterable[tuple[int, np.ndarray]]) -> Iterator[np.ndarray]:
-    """Records in order of `start`. Each piece comes with a bound, below which neither it nor a later one has any."""
+    """Sort a stream of records by `start`. Each piece comes with a bound below which no later record starts."""
     held: list[np.ndarray] = []
     for bound, piece in pieces:
         if held:
@@ -118,7 +118,7 @@ def _in_order(pieces: list[np.ndarray]) -> np.ndarray:
 
 
 def merge(parts: Iterable[Done], chunks: list[Chunk]) -> Done:
-    """Each part is in order of position, and so is the result."""
+    """Merge several lists of ranges, each in order of position, into one in that order."""
     pieces = [(int(piece["start"][0]), piece) for part in parts for piece in spool.windows(part)]
     return spool_done(by_position(sorted(pieces, key=lambda piece: piece[0])), chunks)
 

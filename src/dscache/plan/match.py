@@ -1,4 +1,4 @@
-"""Matching a step's calls with stored ones."""
+"""Makes a plan, by matching a step's calls with the stored ones."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ def match(step: Step, chunks: list[Chunk], wanted: Spans | None = None, *, versi
         recalled = stored_plan.recall(step, plan, version) if version and wanted is None else plan
         done, missing, check = _match_rows(step, recalled, _look_up)
         if not step.options.distinct and row_tags.are_needed(done, chunks):
-            done, missing, check = _match_rows(step, plan, _look_up_by_marks)
+            done, missing, check = _match_rows(step, plan, _look_up_by_tags)
         else:
             plan = recalled
     plan = replace(plan, done=done, missing=missing)
@@ -50,7 +50,7 @@ def match(step: Step, chunks: list[Chunk], wanted: Spans | None = None, *, versi
 
 
 def adopt(step: Step, plan: Plan, chunks: list[Chunk]) -> Plan:
-    """The plan with the calls that this run wrote. They know their positions, and what they read is not checked."""
+    """Add to a plan the chunks that this run has written. Their calls know their positions, so none is looked up."""
     if isinstance(step, GeneratorStep):
         done = match_parts(step, chunks, plan.missing, None)[0]
         done["chunk"] += len(plan.chunks)
@@ -72,7 +72,7 @@ def _as_written(step: MapStep, chunk: Chunk, number: int) -> Done:
 
 
 def _in_one_spool(parts: Iterator[Done], chunks: list[Chunk]) -> list[Done]:
-    """The same parts. Where calls ran out of order, they have a range each, and may be too many for memory."""
+    """Move lists of ranges into one spool, since calls that ran out of order may be too many for memory."""
     edges = [0]
 
     def noted(part: Done) -> Done:
@@ -84,7 +84,7 @@ def _in_one_spool(parts: Iterator[Done], chunks: list[Chunk]) -> list[Done]:
 
 
 def _match_rows(step: MapStep, plan: Plan, look_up: Callable[..., np.ndarray]) -> tuple[Done, Spans, ReadCheck]:
-    """When failures are skipped, a batch that once failed is looked up by halves."""
+    """Find a map's missing calls among the stored ones. Under `skip`, a failed batch is sought by its halves."""
     search = Search(plan.chunks, plan.done, share=step.options.distinct, with_halved=step.options.on_error == "skip")
     done, missing, wanted = [plan.done], [], plan.missing
     while len(wanted) and search.signatures():
@@ -105,8 +105,8 @@ def _look_up(step: MapStep, chunks: list[Chunk], search: Search, wanted: Spans) 
     return found
 
 
-def _look_up_by_marks(step: MapStep, chunks: list[Chunk], search: Search, wanted: Spans) -> np.ndarray:
-    """The same after a refresh of some among equal calls. Each new result goes to its own row, and no other moves.
+def _look_up_by_tags(step: MapStep, chunks: list[Chunk], search: Search, wanted: Spans) -> np.ndarray:
+    """`_look_up` after a refresh of some among equal calls: each new result goes to its row, and no other moves.
 
     The runs are replayed in the order in which they ran: an ordinary one adds calls, and a refresh overwrites them.
     """
@@ -120,11 +120,11 @@ def _look_up_by_marks(step: MapStep, chunks: list[Chunk], search: Search, wanted
             refreshes |= runs
     is_refreshed = np.array([chunk.run in refreshes for chunk in chunks])
     # A refreshed call whose row cannot be recognised goes to the first equal row that has none.
-    unmarked = search.nothing_found(wanted)
-    for some, source in zip(spool.windows(unmarked), spool.windows(found)):
+    untagged = search.nothing_found(wanted)
+    for some, source in zip(spool.windows(untagged), spool.windows(found)):
         np.copyto(some, source, where=source["is_found"] & is_refreshed[source["chunk"]])
-    _fill_in(unmarked, step, chunks, search.among(refreshes), wanted)
-    _overwrite(found, unmarked)
+    _fill_in(untagged, step, chunks, search.among(refreshes), wanted)
+    _overwrite(found, untagged)
     return found
 
 
@@ -142,7 +142,7 @@ def _fill_in(
         for number in turn.signatures():
             for as_typed in (False, True) if has_large_types(step, signatures[number]) else (False,):
                 digest = partial(digest_calls, step, signatures[number], as_typed=as_typed)
-                turn.find(wanted, number, partial(row_tags.marked, step, digest, fields) if fields else digest, found)
+                turn.find(wanted, number, partial(row_tags.tagged, step, digest, fields) if fields else digest, found)
 
 
 def _finished(step: MapStep, wanted: Spans, found: np.ndarray) -> Iterator[Done]:

@@ -1,4 +1,4 @@
-"""Matching a generator's parts with stored ones. A part is found by the last buffer of an attempt."""
+"""Matches a generator's parts with stored ones. A part is found by the last buffer of an attempt at it."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from dscache.tables import digests, spool
 
 
 def match_parts(step: GeneratorStep, chunks: list[Chunk], wanted: Spans, check: ReadCheck | None) -> tuple[Done, Spans]:
-    """The finished calls and the missing ones. Without `check`, what the calls read is taken to hold."""
+    """Split the `wanted` parts into finished and missing ones. Without `check`, their reads are taken to hold."""
     parts = wanted.listed()[:, 0]
     if not len(parts) or not chunks:
         return NOTHING.copy(), wanted
@@ -40,7 +40,7 @@ def match_parts(step: GeneratorStep, chunks: list[Chunk], wanted: Spans, check: 
 
 
 def _whole_attempts(buffers: Buffers) -> dict[int, list[int]]:
-    """The places of the buffers of each attempt that has them all, by the place of its last."""
+    """Find the attempts that have all their buffers. Maps the place of the last to the places of all."""
     attempts: defaultdict[int, dict[int, int]] = defaultdict(dict)
     for place, (attempt, number) in enumerate(zip(buffers.attempt.tolist(), buffers.number.tolist())):
         attempts[attempt][number] = place

@@ -29,7 +29,7 @@ class Plan:
 
     @cached_property
     def _by_chunk(self) -> dict[str, np.ndarray]:
-        """The input rows that each chunk serves, and its output rows for them."""
+        """How many input rows each chunk serves, and how many output rows it has for them."""
         totals = {name: np.zeros(len(self.chunks), np.int64) for name in ("inputs", "outputs")}
         for done in spool.windows(self.done):
             for name, counts in (("inputs", done["stop"] - done["start"]), ("outputs", done["outputs"])):
@@ -38,7 +38,7 @@ class Plan:
 
     @property
     def rows(self) -> int:
-        """The rows that are finished."""
+        """The count of finished rows."""
         return self.rows_from(self.chunks)
 
     def rows_from(self, chunks: list[Chunk]) -> int:
@@ -55,13 +55,13 @@ class Plan:
 
     @property
     def seconds(self) -> float:
-        """What the finished calls once took."""
+        """How long the finished calls took when they were made."""
         outputs = self._by_chunk["outputs"].tolist()
         return float(sum(chunk.seconds * count / max(chunk.rows, 1) for chunk, count in zip(self.chunks, outputs)))
 
     @property
     def reads(self) -> Iterator[Read]:
-        """All that the finished calls depend on. Each row may have its own, so they are loaded on demand."""
+        """The files and variables that the finished calls depend on. They are streamed, as rows may have their own."""
         return reads_of(self.done, self.chunks)
 
     def finished(self) -> Spans:

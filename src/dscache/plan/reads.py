@@ -1,4 +1,4 @@
-"""What stored calls read, and whether it is still as it was."""
+"""Checks whether the files and variables that stored calls have read are still as they were."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from dscache.tables import arrays
 
 
 def reads_of(done: Done, chunks: list[Chunk]) -> Iterator[Read]:
-    """A read that calls far apart have in common may come more than once."""
+    """All that some finished calls have read. A read that calls far apart share may come more than once."""
     used = np.flatnonzero(calls_taken(done, chunks)).tolist()
     yield from dict.fromkeys(read for number in used for read in chunks[number].reads)
     if owners := [number for number in used if summary(chunks[number]).has_own_reads]:
@@ -47,7 +47,7 @@ class ReadCheck:
         self._broken: dict[tuple[str, str], Read] = {}  # The newest of each kind and name.
 
     def holding(self, chunk: Chunk, calls: np.ndarray) -> np.ndarray:
-        """For each of these calls of the chunk, whether all that it read is still as it was."""
+        """A mask of the chunk's `calls` whose reads are all still as they were."""
         new = [read for read in chunk.reads if read not in self._shared]
         broken = self._check(new)
         self._shared.update((read, read not in broken) for read in new)
@@ -58,7 +58,7 @@ class ReadCheck:
         return holds
 
     def holding_each(self, chunks: list[Chunk], calls: np.ndarray) -> np.ndarray:
-        """The same for records with a `chunk` and a `call`."""
+        """A mask of the calls whose reads are all still as they were, for records with a `chunk` and a `call`."""
         holds = np.ones(len(calls), bool)
         for number, members in arrays.groups(calls["chunk"]):
             holds[members] = self.holding(chunks[number], calls["call"][members])
@@ -70,7 +70,7 @@ class ReadCheck:
         return set(broken)
 
     def lost(self, used: Iterable[Read]) -> list[Read]:
-        """The broken reads that no call in use has made good."""
+        """The reads that no longer hold, apart from those of a file or variable that a call in use has read anew."""
         for read in used if self._broken else ():
             self._broken.pop((read.kind, read.name), None)
         return list(self._broken.values())

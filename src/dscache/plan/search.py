@@ -1,4 +1,4 @@
-"""Finding stored calls by their digests, in memory that does not grow with the count of either.
+"""Finds stored calls by their digests, in memory that does not grow with the count of either.
 
 The wanted digests and the stored ones are sorted into buckets on disk, and then paired one bucket at a time.
 """
@@ -29,7 +29,7 @@ _WANTED = np.dtype([("low", "u8"), ("high", "u8"), ("number", "i8")])
 
 
 class Search:
-    """The n-th of equal wanted calls takes the n-th stored one that is free. With `share`, they all take the first."""
+    """Pairs wanted calls with stored ones. The n-th of equal calls takes the n-th, or with `share` the first."""
 
     def __init__(self, chunks: list[Chunk], taken: Done, *, share: bool, with_halved: bool) -> None:
         self.check = ReadCheck()
@@ -39,27 +39,27 @@ class Search:
         self._runs = [run for run in _by_run(chunks) if self._free[run].any()]
         self._taken = CallFlags(chunks, self._numbers)
         self._taken.set_ranges(taken)
-        self._mark_fields: tuple[str, ...] = ()
+        self._tag_fields: tuple[str, ...] = ()
 
     def signatures(self) -> list[int]:
-        """The ids of those that free calls may have, the earliest first."""
+        """The ids of the signatures that calls which are not yet taken may have, the earliest first."""
         chunks = (self._chunks[number] for number in self._numbers if self._free[number])
         return list(dict.fromkeys(int(name) for chunk in chunks for name in chunk.legend["signatures"]))
 
     def in_turn(self) -> list[Search]:
-        """Searches to make one after another. A refresh replaces earlier calls even if those read other columns."""
+        """Split the search into one for each refresh, so that its calls win even over those that read other columns."""
         if len(self.signatures()) < 2:
             return [self]
         refreshes = groupby(self._runs, lambda run: _refresh_of(self._chunks[run[0]]))
-        return [self.among({self._chunks[run[0]].run for run in runs}, self._mark_fields) for _, runs in refreshes]
+        return [self.among({self._chunks[run[0]].run for run in runs}, self._tag_fields) for _, runs in refreshes]
 
-    def among(self, runs: Collection[RunId], mark_fields: tuple[str, ...] = ()) -> Search:
-        """The search in some runs alone, for digests that include these fields of the calls' marks.
+    def among(self, runs: Collection[RunId], tag_fields: tuple[str, ...] = ()) -> Search:
+        """The search in some runs alone, for digests that include these fields of the calls' tags.
 
         All such searches have in common which calls are taken.
         """
         part = copy.copy(self)
-        part._runs, part._mark_fields = [run for run in self._runs if self._chunks[run[0]].run in runs], mark_fields
+        part._runs, part._tag_fields = [run for run in self._runs if self._chunks[run[0]].run in runs], tag_fields
         return part
 
     @property
@@ -70,7 +70,7 @@ class Search:
         return spool.zeros(len(wanted), FOUND, scratch_for(self._chunks))
 
     def find(self, wanted: Spans, signature: int, digest: Digester, found: np.ndarray) -> None:
-        """Fill in `found`, which has a record for each wanted call."""
+        """Look up the wanted calls under one signature, and write what is found into `found`, a record for each."""
         unfound = sum(len(some) - int(np.count_nonzero(some["is_found"])) for some in spool.windows(found))
         if unfound == len(found) > arrays.WINDOW and not self._share:
             unfound -= self._find_in_order(wanted, signature, digest, found)
@@ -91,7 +91,7 @@ class Search:
                 self._pair(_read(asked, bucket), calls if holding is None else calls[holding[calls]], found)
 
     def _find_in_order(self, wanted: Spans, signature: int, digest: Digester, found: np.ndarray) -> int:
-        """How many of the first calls are stored in the same order, as after a stop. Those need no sorting."""
+        """Take the first calls for as long as they are stored in the same order, and return their count."""
         count = 0
         for calls in self._stored(signature, None):
             if count == len(found):
@@ -110,7 +110,7 @@ class Search:
         return Buckets(pieces, dtype, "high", count, scratch_for(self._chunks))
 
     def _stored(self, signature: int, sieve: Sieve | None) -> Iterator[np.ndarray]:
-        """The free calls in the order of their use: by run, then by position, and batches that failed last."""
+        """Stream the calls that are not yet taken: by run, then by position, and batches that failed last."""
         halved = []
         for run in self._runs:
             pieces = ((summary(self._chunks[n]).earliest, self._candidates(n, signature, sieve)) for n in run)
@@ -127,19 +127,19 @@ class Search:
         chunk = self._chunks[number]
         if str(signature) not in chunk.legend["signatures"]:
             return np.empty(0, STORED)
-        sieve = None if self._mark_fields else sieve
+        sieve = None if self._tag_fields else sieve
         fits = np.ones(summary(chunk).calls, bool) if sieve is None else sieve.may_have(column(chunk, "low"))
         if len(chunk.legend["signatures"]) > 1:
             fits &= column(chunk, "signature") == signature
         if not fits.any():
             return np.empty(0, STORED)
         calls = stored_calls(chunk, number, None if fits.all() else np.flatnonzero(fits))
-        if self._mark_fields:
-            calls["low"] ^= row_tags.of_chunk(chunk, self._mark_fields)[calls["call"]]
+        if self._tag_fields:
+            calls["low"] ^= row_tags.of_chunk(chunk, self._tag_fields)[calls["call"]]
         return calls
 
     def _free_once(self, calls: np.ndarray) -> np.ndarray:
-        """A task that ran twice, or a merge that was cut short, leaves two copies of a call in one run."""
+        """Drop the calls that are taken, and second copies, which a task that ran twice leaves in one run."""
         is_free = ~self._taken[calls]
         if (calls["start"][1:] == calls["start"][:-1]).any():
             order = np.lexsort([is_free, calls["length"], calls["start"]])
@@ -148,17 +148,17 @@ class Search:
         return calls if is_free.all() else calls.compress(is_free)
 
     def _holding(self, asked: Buckets, stored: Buckets, count: int) -> CallFlags | None:
-        """The calls that are wanted, and whose reads are as they were. None if no call read anything."""
+        """Flag the stored calls that are wanted and whose reads are as they were. None if no call read anything."""
         if not any(has_reads(self._chunks[number]) for number in self._numbers):
             return None
-        row_tags = CallFlags(self._chunks, self._numbers)
+        flags = CallFlags(self._chunks, self._numbers)
         for bucket in range(count):
             for calls in _read(stored, bucket):
                 for some in _read(asked, bucket):
-                    row_tags.set(calls[digests.match(_digests(calls), _digests(some), share=True) >= 0])
-        for number, calls in row_tags.flagged():
-            row_tags.of_chunk(number)[calls] = self.check.holding(self._chunks[number], calls)
-        return row_tags
+                    flags.set(calls[digests.match(_digests(calls), _digests(some), share=True) >= 0])
+        for number, calls in flags.flagged():
+            flags.of_chunk(number)[calls] = self.check.holding(self._chunks[number], calls)
+        return flags
 
     def _pair(self, asked: Iterable[np.ndarray], calls: np.ndarray, found: np.ndarray) -> None:
         for some in asked:
@@ -215,7 +215,7 @@ def _sifted(pieces: Iterable[np.ndarray], sieve: Sieve) -> Iterator[np.ndarray]:
 
 
 def _read(buckets: Buckets, bucket: int) -> Iterator[np.ndarray]:
-    """A bucket holds up to a window of records on average, so this is the whole of nearly every one."""
+    """The records of one bucket, in pieces. Nearly every bucket is a single piece."""
     return buckets.read(bucket, 2 * arrays.WINDOW)
 
 

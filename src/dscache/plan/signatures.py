@@ -1,4 +1,4 @@
-"""The digest of a call: of the values in the columns that it read, and of all else that it could see.
+"""Works out the digest of a call, from the values in the columns that it read and all else that it could see.
 
 Equal values are equal calls. A `string` counts as a `large_string` does, and decoded media count by their bytes,
 wherever those lie. A call that saw a file's name has a signature without `by_content`, which counts the path.
@@ -65,7 +65,7 @@ def has_large_types(step: MapStep, signature: Signature) -> bool:
 
 
 def digest_calls(step: MapStep, signature: Signature, calls: np.ndarray, *, as_typed: bool = False) -> digests.Digests:
-    """For calls in order of position. Where the signature does not fit a split they get zeros, which match nothing."""
+    """The digests of calls, given in order of position. Where the signature does not fit a split they are zero."""
     found, start = np.zeros((2, len(calls)), np.uint64), 0
     for block in step.source.blocks(calls, batched=step.stores_batches, names=signature.read):
         if _has_large_types(block.view, signature) if as_typed else _fits(step, block.view, signature):
@@ -129,7 +129,7 @@ def digest_block(
 
 
 def _by_content(column: pa.Array | pa.ChunkedArray, view: DatasetView, name: str) -> pa.Array | pa.ChunkedArray:
-    """A batch that came in pieces because of its embedded files is whole again, as it is when they are paths."""
+    """Replace a column's media by the digests of their bytes. A batch that came in pieces is then joined again."""
     feature, digest_files = view.features[name], partial(media_digests, view)
     if not isinstance(column, pa.ChunkedArray):
         return equal.by_content(column, feature, digest_files)

@@ -1,4 +1,4 @@
-"""Rows that are as in the last run take the calls that they took then, so that an append costs only the new rows.
+"""Reuses the last plan for the rows that are as they were then, so that an append costs only the new rows.
 
 The plan of a large input is stored with the input's sections. Only sections that follow each other from the first row
 on are recognised, since which of several equal calls a row takes depends on the rows before it.
@@ -33,7 +33,7 @@ MOST_RANGES = 1 << 13  # About 400 kB of JSON. Calls that are scattered more wid
 
 
 def recall(step: MapStep, plan: Plan, version: Version) -> Plan:
-    """From a plan with every call missing, one that has those of the recognised sections."""
+    """Fill an empty plan with the calls of the input's first sections, as far as they are as in the last run."""
     if not _suits(step, plan.chunks):
         return plan
     seen = _Seen(step, plan.chunks)
@@ -59,7 +59,7 @@ def remember(step: Step, plan: Plan, version: Version) -> None:
 
 
 def _suits(step: MapStep, chunks: list[Chunk]) -> bool:
-    """Where calls count media by content, equal rows are not enough: their files may have changed."""
+    """Whether storing a plan pays and is safe. It is not if calls count media by content, as files may change."""
     return step.rows >= FEWEST_ROWS and step.numbers is None and not columns_by_content(chunks)
 
 
@@ -74,11 +74,11 @@ class _Seen:
 
     @property
     def start(self) -> list[object]:
-        """How the input begins. That tells apart the several inputs that one function may run on."""
+        """Describe how the input begins, which tells apart the several inputs that one function may run on."""
         return [self._setting(0), self._step.options.distinct, self._step.options.use_json]
 
     def _setting(self, position: int) -> str:
-        """The digests of a call on a split's first row cover all else that its calls see, such as features."""
+        """A digest of all that calls in a position's split see besides their values, such as features."""
         first = position - self._source.locate(position)[1]
         if first not in self._settings:
             found = (digest_calls(self._step, each, np.array([[first, first + 1]])) for each in self._signatures)
@@ -98,7 +98,7 @@ class _Seen:
         return bool(is_inside) and section.setting == self._setting(section.start)
 
     def recognise(self, stored: Sequence[Section]) -> Iterator[Section]:
-        """The sections that are as they were, up to the first that is not. Those in new files get new stamps."""
+        """The stored sections that are as they were, up to the first that is not. Moved ones get new stamps."""
         for section in takewhile(self._still_fits, stored):
             rows = self._rows(section.start, section.stop)
             stamp = sections.stamp(*rows)
@@ -108,7 +108,7 @@ class _Seen:
             yield section._replace(stamp=stamp)
 
     def extend(self, recognised: tuple[Section, ...], stop: int) -> Iterator[Section]:
-        """Those sections, and new ones up to a position. They end early at rows that are slow to read."""
+        """The recognised sections, and new ones up to a position. They end early at rows that are slow to read."""
         kept = [section for section in takewhile(self._still_fits, recognised) if section.stop <= stop]
         if kept and kept[-1].stop - kept[-1].start < FEWEST_ROWS:
             kept.pop()  # So that many small appends do not make as many sections.
@@ -123,7 +123,7 @@ class _Seen:
 
 
 def _renumbered(record: StoredPlan, chunks: list[Chunk]) -> Done | None:
-    """The ranges, with today's numbers for chunks. None if one is gone, or if other calls now come before theirs."""
+    """The stored ranges with today's numbers for chunks. None if one is gone, or if another now comes first."""
     if (done := restored(record, chunks)) is None or not len(done):
         return None
     ranks = {stem: rank for rank, stem in enumerate(record.chunks)}
@@ -135,7 +135,7 @@ def _renumbered(record: StoredPlan, chunks: list[Chunk]) -> Done | None:
 
 
 def _while_reads_hold(done: Done, chunks: list[Chunk]) -> Done:
-    """With a broken read, all is left to the look-up, which knows what else can serve."""
+    """The ranges if all that their calls read is unchanged, and otherwise none of them."""
     reads = reads_of(done, chunks)
     while some := list(islice(reads, AT_A_TIME)):
         if broken_among(some):
@@ -144,7 +144,7 @@ def _while_reads_hold(done: Done, chunks: list[Chunk]) -> Done:
 
 
 def _are_calls_of(step: MapStep, done: Done) -> np.ndarray:
-    """Not so for the halves of a batch, or for a last one that has since grown or is now dropped."""
+    """A mask of the ranges whose calls the step still has. Halved batches and a grown last one are not."""
     starts, stops, sizes = step.calls.runs_at(done["start"]).T
     return np.asarray((done["size"] == sizes) & (done["start"] >= starts) & (done["stop"] <= stops))
 

@@ -110,7 +110,7 @@ class Namer:
         return any(map(operator.eq, record.traits, self.traits))
 
     def _still_stands(self, code: str) -> bool:
-        """Whether another function's code is still there, in the cell or the file that has ours."""
+        """Whether another function's code is still in the cell or the file that has this step's."""
         around = _squeezed("".join(linecache.getlines(self._file)))
         others = around.replace(_squeezed(code_of(self.recipe)), "", 1)
         return bool(code) and re.search(rf"{re.escape(_squeezed(code))}[,)]", others) is not None
@@ -132,7 +132,7 @@ class Namer:
 
     @cached_property
     def upstream(self) -> set[StepName]:
-        """The steps of this session that led to the input."""
+        """The steps that this process ran on the way to this step's input."""
         return set(_leading_to(set(fingerprints(self.step.source)), self.cache))
 
     @property

@@ -85,7 +85,7 @@ class MapStep:
         return found
 
     def stands_alone(self, view: DatasetView) -> bool:
-        """Whether a split's result shares no file with it. After `keep_in_memory`, people delete or overwrite those."""
+        """Whether a split's result must share no file with its input, as after `keep_in_memory`."""
         return self.options.keep_in_memory and not self.is_filter and bool(view.dataset.cache_files)
 
     @cached_property
@@ -100,7 +100,7 @@ class MapStep:
         return view.split if self.options.with_split or None not in self._formats else None
 
     def indices(self, rows: np.ndarray) -> np.ndarray:
-        """What `with_indices` shows for some rows of a split."""
+        """The numbers that `with_indices` gives the function for some rows of a split."""
         return rows if self.numbers is None else self.numbers[rows]
 
     def describe(self) -> keys.Capture:

@@ -1,4 +1,4 @@
-"""What every kind of step does to get its recipe."""
+"""Turns a step's function and options into a recipe, in the same way for every kind of step."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from dscache.tables import hf
 
 
 def describe(function: Any, settings: dict[str, Any], options: Options, libraries: Sequence[str] = ()) -> keys.Capture:
-    """Settings at their defaults stay out of the recipe, so that adding an option changes no key."""
+    """Hash a function and its settings. Those at their defaults are left out, so a new option changes no key."""
     return keys.describe(
         function,
         {name: value for name, value in settings.items() if value},

@@ -1,4 +1,4 @@
-"""Where things lie in a cache folder."""
+"""Knows where things lie in a cache folder, and reads and writes the small facts about a version."""
 
 from __future__ import annotations
 
@@ -69,7 +69,7 @@ class Cache:
 
 @dataclass(frozen=True)
 class Version:
-    """All that is stored under one recipe."""
+    """The folder that holds all that is stored under one key."""
 
     cache: Cache
     key: str
@@ -101,7 +101,7 @@ class Version:
         return read_sealed(self.folder / "recipe.json")
 
     def create(self, recipe: dict[str, Any]) -> None:
-        """Raises before any work is done if the folder cannot be written."""
+        """Create the version's folder with its recipe. Raises if it cannot be written, before any work is done."""
         with writing(self.cache.root):
             self.cache.create()
             with removed_after(temporary_in(self.chunks)) as probe:
@@ -110,7 +110,7 @@ class Version:
                 write_sealed(self.folder / "recipe.json", recipe, sync=False)
 
     def state(self) -> list[str]:
-        """What the function was once seen to change. Chunks of such a recipe are never reused."""
+        """The names of what the function was once seen to change. If there are any, no chunk is reused."""
         return format.load_state(read_json(self._state)) if self._state.exists() else []
 
     def mark_stateful(self, names: list[str]) -> None:

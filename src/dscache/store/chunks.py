@@ -1,4 +1,4 @@
-"""Chunks: the outputs and digests of finished calls, and the manifests that vouch for them."""
+"""Writes and reads chunks: files with the outputs and digests of finished calls, each vouched for by a manifest."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from dscache.fs.files import names_in, read_sealed, removed_after, temporary_in,
 from dscache.observe.reads import Read
 from dscache.store import format
 from dscache.store.cache import Version
-from dscache.store.format import CALLS, CHUNK_NAME, FACTS, MARKS, ROWS, SHAPE, Legend, Manifest, RunId, Shape
+from dscache.store.format import CALLS, CHUNK_NAME, FACTS, ROWS, SHAPE, TAGS, Legend, Manifest, RunId, Shape
 from dscache.store.streams import StreamFile, is_intact, read_stream
 from dscache.tables import arrays
 
@@ -31,7 +31,7 @@ class Content:
     seconds: float
     use_json: bool | None = None  # Set if mixed types were met, so that the option made a difference.
     rows: pa.Array | None = None  # The column `ROWS`, if these calls have it.
-    marks: pa.Array | None = None  # Likewise `MARKS`.
+    tags: pa.Array | None = None  # Likewise `TAGS`.
 
     @property
     def nbytes(self) -> int:
@@ -40,7 +40,7 @@ class Content:
 
 @dataclass(frozen=True)
 class Chunk(Manifest):
-    """A manifest, and the way to the file that it vouches for."""
+    """A stored chunk: the fields of its manifest, and methods that read its file."""
 
     folder: Path
 
@@ -54,7 +54,7 @@ class Chunk(Manifest):
 
     @property
     def has_outputs(self) -> bool:
-        """False for the outline of a chunk that is still in the remote."""
+        """Whether the chunk's file is on this machine. An outline of the remote's chunk has only the calls."""
         return self.calls_at > 0
 
     @property
@@ -63,14 +63,14 @@ class Chunk(Manifest):
 
     @property
     def all_shapes(self) -> list[Shape]:
-        """Each set of keys that one of its calls returned."""
+        """Each set of keys that a call in the chunk returned."""
         return list(map(Shape.from_json, self.legend["shapes"].values()))
 
     def with_facts(self, facts: dict[str, Any]) -> Chunk:
         return replace(self, legend={**self.legend, FACTS: {**self.facts, **facts}})
 
     def calls(self, name: str) -> pa.Array:
-        """One column of its calls."""
+        """Read one column of the chunk's table of calls."""
         return self.columns_of_calls(name)[0]
 
     def columns_of_calls(self, *names: str) -> list[pa.Array]:
@@ -84,24 +84,24 @@ class Chunk(Manifest):
         return list(columns.values())
 
     def batch_rows(self) -> pa.Array | None:
-        """The column `ROWS` of its calls, if it has one."""
+        """Read the column `ROWS`, which has what each row of a batch would be as a call. None if there is none."""
         return self._optional(ROWS)
 
-    def marks(self) -> pa.Array | None:
-        """The column `MARKS` of its calls, if it is from a refresh and has one."""
-        return self._optional(MARKS) if self.run.is_refresh and format.AS_ROWS not in self.facts else None
+    def tags(self) -> pa.Array | None:
+        """Read the column `TAGS`, which tells equal rows apart. Only the chunks of a refresh have one."""
+        return self._optional(TAGS) if self.run.is_refresh and format.AS_ROWS not in self.facts else None
 
     def _optional(self, field: pa.Field) -> pa.Array | None:
         calls = read_stream(self.path, self.calls_at)
         return arrays.join(calls[field.name].chunks) if field.name in calls.column_names else None
 
     def rows_in_batches(self) -> int:
-        """How many rows it could serve singly."""
+        """How many rows of the chunk's batches could serve singly under `per_row`."""
         rows = self.batch_rows()
         return 0 if rows is None else len(rows.flatten())
 
     def _row_calls(self, name: str) -> pa.Array:
-        """A batch becomes a call for each row. One that kept nothing about its rows stays, and matches no row."""
+        """One column of the calls, with a call for each row of a batch. A batch without `ROWS` matches no row."""
         rows, (stored,) = self.batch_rows(), self._stored_calls(name)
         if rows is None:
             return stored
@@ -133,7 +133,7 @@ class Chunk(Manifest):
         columns = {**dict(zip(outputs.column_names, outputs.columns)), SHAPE: self.shapes(outputs)}
         calls = pa.record_batch(self._stored_calls(*CALLS.names), schema=CALLS)
         batches = pa.table(columns).to_batches()
-        return Content(calls, batches, self.legend, self.seconds, self.use_json, self.batch_rows(), self.marks())
+        return Content(calls, batches, self.legend, self.seconds, self.use_json, self.batch_rows(), self.tags())
 
 
 def write_chunk(version: Version, run: RunId, contents: Sequence[Content], reads: Sequence[Read]) -> Chunk:
@@ -175,7 +175,7 @@ def _joined_calls(contents: Sequence[Content]) -> pa.Table:
     calls = pa.Table.from_batches([content.calls for content in contents], CALLS).combine_chunks()
     steps = np.diff(calls["start"].to_numpy(), prepend=0)  # Differences compress to almost nothing.
     calls = calls.set_column(CALLS.get_field_index("start"), "start", pa.array(steps))
-    for field, parts in ((ROWS, [it.rows for it in contents]), (MARKS, [it.marks for it in contents])):
+    for field, parts in ((ROWS, [it.rows for it in contents]), (TAGS, [it.tags for it in contents])):
         if any(part is not None for part in parts):
             filled = [
                 pa.nulls(len(it.calls), field.type) if part is None else part for it, part in zip(contents, parts)

@@ -41,7 +41,7 @@ CALLS = pa.schema(
 # One more column of the calls, for batches with one output for each row: what each row would be as a call of its own.
 ROWS = pa.field("rows", pa.large_list(pa.struct([CALLS.field("low"), CALLS.field("high"), CALLS.field("reads")])))
 # Another, for the calls of a refresh: what tells a call's first row from other rows that make an equal call.
-MARKS = pa.field("marks", pa.struct({"values": pa.uint64(), "place": pa.uint64()}))
+TAGS = pa.field("tags", pa.struct({"values": pa.uint64(), "place": pa.uint64()}))
 Legend = dict[str, Json]  # The tables "signatures", "shapes" and "variants", by id. Later ones are named below.
 FACTS = "facts"  # A table of the legend that says how the chunk came about, with these entries:
 ALONE = "alone"  # Its rows were computed one at a time.
@@ -268,7 +268,7 @@ READS = pa.schema({**dict.fromkeys(Read._fields, pa.binary()), JOINT_STAMP: pa.s
 
 
 class Section(NamedTuple):
-    """Consecutive input rows of one split."""
+    """A stretch of input rows of one split, with digests by which the next run recognises it."""
 
     start: int
     stop: int
@@ -278,7 +278,7 @@ class Section(NamedTuple):
 
 
 class InputSummary(NamedTuple):
-    """What it takes to make sense of a step's calls without its input."""
+    """The facts about an input that a diff needs, once the input itself is gone."""
 
     splits: list[tuple[str | None, int]]  # Each one's name and count of rows.
     columns: list[str]

@@ -1,4 +1,4 @@
-"""The latest run of each step under each recipe: what a miss is compared with, and what `ls` and `why` show."""
+"""Stores the latest run of each step under each key: what a miss is compared with, and what `ls` and `why` show."""
 
 from __future__ import annotations
 

@@ -18,7 +18,7 @@ ROW_BYTES = 64  # The least that a row counts for. Calls take far more memory to
 
 
 def merge_small(version: Version, chunks: list[Chunk]) -> list[Chunk]:
-    """The same calls in the same order."""
+    """Merge the small ones among a run's chunks, once there are many. The calls keep their order."""
     if sum(map(_is_small, chunks)) < MOST_SMALL:
         return chunks
     merged: list[Chunk] = []

@@ -1,4 +1,4 @@
-"""Many reads at once: as an Arrow table, and checked at about one `stat` for each file."""
+"""Stores and checks many reads at once: as an Arrow table, at about one `stat` for each file."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def broken_among(reads: Sequence[Read]) -> list[Read]:
 
 
 def _batch(reads: Sequence[Read]) -> pa.RecordBatch:
-    """Names go as bytes, since that of a file need not be text."""
+    """Put reads into a record batch. The fields are bytes, since the name of a file need not be text."""
     columns = [pa.array(map(os.fsencode, field), pa.binary()) for field in zip(*reads)]
     return pa.record_batch(columns, names=Read._fields)
 
@@ -54,7 +54,7 @@ def _is_stamped_file(batch: pa.RecordBatch) -> pa.Array:
 
 
 def _doubtful(batch: pa.RecordBatch, joint_stamp: str | None = None) -> list[Read]:
-    """All but the reads of files that have their stamp, or else their content."""
+    """The reads that must be checked one by one: all but those of files with an unchanged stamp or content."""
     is_file = _is_stamped_file(batch)
     files, others = batch.filter(is_file), _reads(batch.filter(pc.invert(is_file)))
     paths = _paths(files["name"])
@@ -74,7 +74,7 @@ def _moved(paths: list[bytes], stamps: pa.Array) -> list[int]:
 
 
 def _paths(names: pa.Array) -> list[bytes]:
-    """As `path_of` gives them, but relative ones stay so, which the system looks up faster."""
+    """Turn the stored names of files into paths. Relative ones stay so, which the system looks up faster."""
     prefix = os.fsencode(origin.PROJECT)
     in_project = pc.starts_with(names, prefix)
     if in_project.true_count:
@@ -95,5 +95,5 @@ def _reads(batch: pa.RecordBatch) -> list[Read]:
 
 
 def _values(column: pa.Array) -> list[Any]:
-    """Ten times as fast as `to_pylist`."""
+    """A column as a Python list, ten times as fast as `to_pylist`."""
     return list(column.to_numpy(zero_copy_only=False).tolist())

@@ -1,4 +1,4 @@
-"""Finished results. Where each column lies is stored, so that a full hit needs no pass over the rows."""
+"""Stores where each column of a finished result lies, so that a full hit needs no pass over the rows."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Arrow stream files that appear whole, with a checksum, or not at all."""
+"""Writes and reads Arrow stream files, which appear whole and with a checksum, or not at all."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ class StreamFile:
         writer.close()
 
     def publish(self, path: Path, *, sync: bool = True) -> None:
-        """Without `sync`, the first later process that uses the file syncs and checks it."""
+        """Give the file its final name. Without `sync`, the first later process that uses it syncs and checks it."""
         if is_intact(path, self.size, self.checksum):
             return  # Someone may have it mapped, and it is the same.
         if sync:

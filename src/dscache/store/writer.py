@@ -1,4 +1,4 @@
-"""All that running calls know of the cache: somewhere to commit."""
+"""The writer, through which running calls commit their chunks. It is all that they know of the cache."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from dscache.store.streams import StreamFile
 
 @dataclass(frozen=True)
 class Ticket:
-    """Stands for a running step. A worker that finds it can commit, and the step has ended when it is gone."""
+    """A file that exists while a step runs. A worker that sees it can commit, and stops when it is gone."""
 
     _path: str
 
@@ -41,7 +41,7 @@ class Writer:
         return chunks.write_chunk(self.version, self.run, contents, reads)
 
     def tidy(self, written: list[Chunk]) -> list[Chunk]:
-        """The same calls in the same order, in fewer files if there are many."""
+        """Merge the chunks that this run has written into fewer files, if there are many."""
         return merge_small(self.version, written)
 
     def written(self) -> list[Chunk]:
@@ -63,7 +63,7 @@ class Writer:
         return chunk
 
     def aside(self, folder: Path) -> Writer:
-        """One that writes the same chunks into another folder, for a worker that cannot see the cache."""
+        """A writer of the same run into another folder, for a worker that cannot see the cache."""
         return replace(self, version=Cache(folder).version(self.version.key))
 
     @contextmanager

@@ -7,6 +7,7 @@ of its own in what the step returns. Any use that is not understood counts.
 from __future__ import annotations
 
 import ast
+import inspect
 import re
 from collections.abc import Hashable, Iterable, Sequence
 from types import FunctionType, ModuleType
@@ -60,9 +61,9 @@ class Analysis:
         self.zones.update(reading.zones)
         return Taint(reading.level)
 
-    def call(self, function: FunctionType, arguments: Variables) -> tuple[Taint, Variables]:
+    def call(self, function: FunctionType, arguments: Variables, *, is_recursive: bool) -> tuple[Taint, Variables]:
         """What a helper returns, and what it has stored into its arguments."""
-        self._called.add(function)
+        self._called.update([] if is_recursive else [function])
         return self._result(function, {name: value for name, value in arguments.items() if value})
 
     def _result(self, function: FunctionType, arguments: Variables) -> tuple[Taint, Variables]:
@@ -91,7 +92,7 @@ class _Frame:
     """One call of one function, with the taint of each of its local variables."""
 
     def __init__(self, analysis: Analysis, function: FunctionType, tree: trees.Definition) -> None:
-        self._analysis, self._shared = analysis, analysis.shared
+        self._analysis, self._shared, self._function = analysis, analysis.shared, function
         self._known = analysis.keywords | trees.known_values(function)
         self._imports = trees.imports_in(tree)
         self._outer = {name for it in ast.walk(tree) if isinstance(it, ast.Global | ast.Nonlocal) for name in it.names}
@@ -204,7 +205,7 @@ class _Frame:
         match place:
             case ast.Subscript(value=owner, slice=key):
                 self._store(owner, DERIVED if self._value(key) else holding([(_key(key), taint)]), seen)
-            case _ if not taint:
+            case _ if not taint or self._dotted(place):  # A library's stream or class keeps nothing.
                 pass
             case ast.Attribute(value=owner, attr=name):
                 self._shared[f".{name}"] = join([self._shared.get(f".{name}", EMPTY), taint])
@@ -227,7 +228,7 @@ class _Frame:
             case ast.Constant(value=str(text)) if reading := readings.of_text(text):
                 return self._analysis.take(reading)
             case ast.Constant(value=constant):
-                return EMPTY if constant in (None, 0) else CLEAN
+                return EMPTY if constant in (None, 0, "") else CLEAN
             case ast.Name() | ast.Attribute() if reading := readings.of_function(self._dotted(node)):
                 return self._analysis.take(reading)
             case ast.Name(id=name):
@@ -305,7 +306,9 @@ class _Frame:
         given = [*call.args, *(keyword.value for keyword in call.keywords)]
         arguments = list(map(self._value, given))
         if helpers := [] if dotted else self._helpers(call.func):
-            return join([self._call_helper(helper, call, arguments) for helper in helpers])
+            result = join([self._call_helper(helper, call, arguments) for helper in helpers])
+            is_guess = owner is not None and trees.root(owner) != "self" and self._known_value(call.func) is None
+            return (is_guess and derived(*arguments)) or result  # A library's method may have the same name.
         if reading := readings.of_call(dotted or (name if owner else ""), call, self._known_value):
             return self._analysis.take(reading)
         subject = self._value(owner) if owner else CLEAN
@@ -348,10 +351,18 @@ class _Frame:
         """The user's functions that a call may run."""
         value, name = self._known_value(callee), trees.last_name(callee)
         functions = self._analysis.functions
-        if found := [function for function in functions if function is getattr(value, "__func__", value)]:
+        plain = inspect.getattr_static(value, "__wrapped__", None) or (
+            value.__func__ if inspect.ismethod(value) else None
+        )
+        if found := [function for function in functions if function is value] or [
+            it for it in functions if it is plain
+        ]:
             return found
         is_method = isinstance(callee, ast.Attribute) and not self._value(callee.value).is_stamp
-        return [it for it in functions if it.__name__ == name and (is_method or name not in self._variables)]
+        named = [function for function in functions if function.__name__ == name and function is not self._function]
+        if is_method and trees.root(callee) not in self._imports:
+            return [function for function in named if function.__qualname__.rpartition("<locals>.")[2] != name]
+        return named if name not in self._variables else []
 
     def _call_helper(self, helper: FunctionType, call: ast.Call, arguments: list[Taint]) -> Taint:
         code = helper.__code__
@@ -363,7 +374,7 @@ class _Frame:
         passed = {name: given[argument] for name, argument in bound.items()}
         if any(taint for argument, taint in given.items() if argument not in bound.values()):
             passed = dict.fromkeys(code.co_varnames, DERIVED)
-        returned, stored = self._analysis.call(helper, passed)
+        returned, stored = self._analysis.call(helper, passed, is_recursive=helper is self._function)
         for name, taint in stored.items():
             for argument in [bound[name]] if name in bound else given:
                 self._store(argument, taint)

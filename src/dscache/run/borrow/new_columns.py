@@ -67,5 +67,5 @@ def _with_columns(step: MapStep, chunk: Chunk, served: np.ndarray, more: Signatu
         "signatures": {str(short_id(signature.to_json())): signature.to_json() for signature in wider.values()},
         FACTS: {name: fact for name, fact in chunk.facts.items() if name != AS_ROWS} | {DIGESTED_FROM: chunk.checksum},
     }
-    content = replace(chunk.content(), calls=calls, legend=legend, rows=None, marks=None)
+    content = replace(chunk.content(), calls=calls, legend=legend, rows=None, tags=None)
     return chunks.write_chunk(scratch, chunk.run, [content], chunk.reads)

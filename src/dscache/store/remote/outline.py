@@ -33,7 +33,7 @@ def outline_of(remote: Remote, key: str) -> Version:
 
 
 def fetch_facts(there: RemoteVersion) -> Version:
-    """The version's outline, with the recipe, the state and the check of rows as the remote has them now."""
+    """Fetch a version's recipe, state and check of rows into its outline, and return that."""
     outline = outline_of(there.remote, there.key)
     for name in {STATE, ROW_CHECK} - there.sizes.keys():
         (outline.folder / name).unlink(missing_ok=True)
@@ -56,7 +56,7 @@ def _fetch_fact(there: RemoteVersion, outline: Version, name: str) -> None:
 def fetch_others(
     there: RemoteVersion, stored: list[Chunk], *, but: Collection[str] = (), discard: bool
 ) -> tuple[list[Chunk], set[str]]:
-    """The outlines of the chunks that can serve beside the `stored` ones, and the stems of the damaged ones."""
+    """Fetch the outlines of the remote's chunks that are not `stored` here. Also returns the damaged ones' stems."""
     known = {*but, *(chunk.stem for chunk in stored)}
     offered, lost = fetch_chunks(there, [stem for stem in there.stems if stem not in known], discard=discard)
     refreshed = there.refreshed_chunks(after=min(chunk.run.started for chunk in offered)) if offered else {}

@@ -1,4 +1,4 @@
-"""What the remote is known to have of each local version, so that a hit need not ask it.
+"""Remembers what the remote has of each local version, so that a hit need not ask it.
 
 A receipt expires, since someone may have emptied the remote. Other processes trust it only if asking is slow for them.
 """
@@ -32,7 +32,7 @@ def is_uploaded(remote: Remote, version: Version) -> bool:
 
 
 def note(remote: Remote, version: Version, uploaded: str) -> None:
-    """`uploaded` is the version's summary from before the upload began."""
+    """Record that the remote has all of a version. `uploaded` is its `summary` from before the upload began."""
     remote.receipts[version] = uploaded, time.time()
     if path := _path(remote, version):
         with suppress(OSError):

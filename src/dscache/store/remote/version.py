@@ -1,4 +1,4 @@
-"""What the remote holds of one version, as far as the names of its objects tell."""
+"""Lists what the remote holds of one version, as far as the names of its objects tell."""
 
 from __future__ import annotations
 
@@ -70,7 +70,7 @@ class RemoteVersion:
         return list(filter(REFRESH_MARK.fullmatch, self.sizes))
 
     def marked(self, kind: str) -> set[int]:
-        """When the refreshes began that have this kind of mark."""
+        """The start times of the refreshes that have left this kind of mark."""
         return {int(mark[1]) for mark in map(REFRESH_MARK.fullmatch, self.refresh_marks) if mark and mark[2] == kind}
 
     def refreshed_chunks(self, after: int = 0) -> dict[int, set[str] | None]:
@@ -84,6 +84,6 @@ class RemoteVersion:
 
     @cached_property
     def order(self) -> RunOrder:
-        """The order of its runs. A refresh is unfinished only between the marks of its beginning and its end."""
+        """The order of the version's runs. A refresh is unfinished between the marks of its beginning and its end."""
         unmarked = {run.started for run in self.runs if run.is_refresh} - self.marked(BEGUN)
         return RunOrder(max(self.marked(FINISHED) | unmarked, default=0))
