@@ -20,6 +20,8 @@ import numpy as np
 from dscache.store.chunks import Chunk, run_of
 from dscache.store.format import HALVED, RunId, load_acceptance
 
+_PLACED = np.dtype([("low", "u8"), ("start", "i8")])
+
 
 @dataclass(frozen=True, order=True)
 class RunOrder:
@@ -79,16 +81,17 @@ class RunOrder:
                 by_run[chunk.run].append(chunk)
         found: list[Chunk] = []
         older: list[tuple[Chunk, np.ndarray]] = []  # Each with the digests of its calls that are still needed.
-        known = np.empty(0, np.uint64)  # Sorted, and each as often as there are equal calls.
+        known = np.empty(0, _PLACED)  # Two runs that made a call for the same position made the same call.
         for run in sorted(by_run):
-            own = np.sort(np.concatenate([_digests(chunk, whole_parts=True) for chunk in by_run[run]]))
+            own = _sorted(np.concatenate([_placed_calls(chunk) for chunk in by_run[run]]))
             if run.is_refresh:
-                renewed = own[count_in(own, own) >= count_in(known, own)]
-                older = [(chunk, needed[count_in(renewed, needed) == 0]) for chunk, needed in older]
+                own = own[count_in(own["low"], own["low"]) >= count_in(known["low"], own["low"])]
+                older = [(chunk, needed[count_in(own["low"], needed) == 0]) for chunk, needed in older]
                 found += [chunk for chunk, needed in older if not len(needed)]
                 older = [(chunk, needed) for chunk, needed in older if len(needed)]
-                known, own = known[count_in(renewed, known) == 0], renewed
-            known = np.sort(np.concatenate([known, own]))
+                known = known[count_in(own["low"], known["low"]) == 0]
+            known = _sorted(np.concatenate([known, own]))
+            known = known[np.append(True, known[1:] != known[:-1])[: len(known)]]
             older += [(chunk, needed) for chunk in by_run[run] if len(needed := _digests(chunk))]
         return found
 
@@ -138,10 +141,21 @@ def count_in(ordered: np.ndarray, digests: np.ndarray) -> np.ndarray:
     return np.asarray(np.searchsorted(ordered, digests, "right") - np.searchsorted(ordered, digests))
 
 
-def _digests(chunk: Chunk, *, whole_parts: bool = False) -> np.ndarray:
-    """The low word of each finished call's digest. With `whole_parts`, a generator's part counts once, at its end."""
-    low, outputs, lengths = (column.to_numpy() for column in chunk.columns_of_calls("low", "outputs", "length"))
-    return np.asarray(low[(outputs != HALVED) & ((lengths > 0) | (not whole_parts))])
+def _digests(chunk: Chunk) -> np.ndarray:
+    """The low word of each finished call's digest."""
+    low, outputs = (column.to_numpy() for column in chunk.columns_of_calls("low", "outputs"))
+    return np.asarray(low[outputs != HALVED])
+
+
+def _placed_calls(chunk: Chunk) -> np.ndarray:
+    """The low word and the position of each finished call. A generator's part counts once, by its last buffer."""
+    columns = chunk.columns_of_calls("low", "start", "outputs", "length")
+    low, start, outputs, lengths = (column.to_numpy() for column in columns)
+    return np.asarray(np.rec.fromarrays([low, start], dtype=_PLACED)[(outputs != HALVED) & (lengths > 0)], _PLACED)
+
+
+def _sorted(calls: np.ndarray) -> np.ndarray:
+    return np.asarray(calls[np.lexsort([calls["start"], calls["low"]])])
 
 
 def _overlapping(newer: Iterable[Chunk], older: list[Chunk]) -> list[Chunk]:

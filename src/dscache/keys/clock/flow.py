@@ -351,13 +351,12 @@ class _Frame:
         """The user's functions that a call may run."""
         value, name = self._known_value(callee), trees.last_name(callee)
         functions = self._analysis.functions
-        plain = inspect.getattr_static(value, "__wrapped__", None) or (
-            value.__func__ if inspect.ismethod(value) else None
-        )
-        if found := [function for function in functions if function is value] or [
-            it for it in functions if it is plain
-        ]:
-            return found
+        for known in (
+            value.__func__ if inspect.ismethod(value) else value,
+            inspect.getattr_static(value, "__wrapped__", 0),
+        ):
+            if any(function is known for function in functions):
+                return [known]
         is_method = isinstance(callee, ast.Attribute) and not self._value(callee.value).is_stamp
         named = [function for function in functions if function.__name__ == name and function is not self._function]
         if is_method and trees.root(callee) not in self._imports:
