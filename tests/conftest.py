@@ -32,7 +32,7 @@ def cache(tmp_path_factory, monkeypatch):
         "DSCACHE_REMOTE_READ_ONLY",
     ):
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.setattr("dscache.store.remote.setting._chosen", [])
+    monkeypatch.setattr("dscache.store.remote.connection._chosen", [])
     monkeypatch.setattr(progress, "new_display", progress.TextDisplay)  # A test may load the extension in this process.
     progress.runs.clear()
     monkeypatch.setattr(scope, "namespace", None)

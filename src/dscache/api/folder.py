@@ -12,7 +12,7 @@ from dscache import options as opts
 from dscache import scope
 from dscache.errors import BadType, BadValue, StorageError, suggest
 from dscache.folder.load import Request, load
-from dscache.fs import contents
+from dscache.fs import contents, urls
 from dscache.progress import Progress, Run
 from dscache.run.ends import with_ends
 from dscache.store import listings
@@ -68,8 +68,8 @@ def from_folder(
 def _folder(path: object) -> str:
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         raise BadType(f"from_folder needs the path of a folder, not {path!r}.")
-    name = os.fsdecode(path).removeprefix("file://")
-    if "://" in name:
+    name = urls.local_path(os.fsdecode(path))
+    if urls.is_url(name):
         raise BadValue("from_folder takes a local folder, not a URL. Download or mount the files first.")
     root = os.path.abspath(os.path.expanduser(name))
     try:

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from dscache.errors import BadType, BadValue
-from dscache.store.remote import setting
-from dscache.store.remote.address import Address
+from dscache.fs.client import Address
+from dscache.store.remote import connection
 
 
 def set_remote(
@@ -23,14 +23,14 @@ def set_remote(
     >>> dscache.set_remote("/content/drive/MyDrive/dscache")
     """
     if url is None:
-        return setting.choose(None)
+        return connection.choose(None)
     if not isinstance(url, str | os.PathLike):
         raise BadType(f"The remote must be a URL, a path or None, not {type(url).__name__}.")
     if not isinstance(storage_options, Mapping | None):
         raise BadType(f"storage_options must be a dict, not {type(storage_options).__name__}.")
-    if not (place := os.fspath(url).strip()):
+    if not (location := os.fspath(url).strip()):
         raise BadValue("The remote's URL is empty. To switch the remote off, pass None.")
-    address = Address.of(place, storage_options, read_only=bool(read_only))
+    address = Address.of(location, storage_options)
     if problem := address.missing_driver():
         raise BadValue(f"Cannot use the remote {address}: {problem}.")
-    return setting.choose(address)
+    return connection.choose(address, read_only=bool(read_only))

@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import datasets
-import fsspec
 from datasets import Dataset
 
 from dscache import options as opts
 from dscache import scope
 from dscache.errors import BadType, BadValue, suggest
 from dscache.failures import check_max_failures
+from dscache.fs import urls
 from dscache.progress import Progress, Run
 from dscache.run.ends import with_ends
 from dscache.save.existing import is_split_name
@@ -30,9 +29,6 @@ from dscache.save.remote import RemoteFolder
 from dscache.save.split import Settings
 from dscache.store.cache import Cache
 from dscache.units import parse_size
-
-_LOCAL_SCHEME = re.compile(r"^(file|local)://")
-_URL_AS_PATH = re.compile(r"(\w{2,}):[/\\]")  # What `Path` makes of a URL. One letter is a drive on Windows.
 
 
 def save_to_disk(
@@ -109,11 +105,11 @@ def _place(path: Any, storage_options: Mapping[str, Any] | None) -> Place:
         raise BadType(f"save_to_disk needs a folder as its second argument, not {path!r}.")
     if not isinstance(storage_options, Mapping | None):
         raise BadType(f"storage_options must be a dict, not {type(storage_options).__name__}.")
-    name = _LOCAL_SCHEME.sub("", os.fspath(path))
-    if "://" in name:
+    name = urls.local_path(os.fspath(path)).removeprefix("local://")
+    if urls.is_url(name):
         return RemoteFolder(name, storage_options or {})
-    if (found := _URL_AS_PATH.match(name)) and found[1] in fsspec.available_protocols():
-        raise BadValue(f'This path looks like a URL that lost a slash, as in a Path. Give it as "{found[1]}://...".')
+    if protocol := urls.protocol_in_path(name):
+        raise BadValue(f'This path looks like a URL that lost a slash, as in a Path. Give it as "{protocol}://...".')
     return LocalFolder(Path(name).expanduser().resolve())
 
 

@@ -19,9 +19,9 @@ from dscache.store import chunks, cleanup, history, inventory, leases, names, re
 from dscache.store.cache import Cache, Version
 from dscache.store.chunks import Chunk
 from dscache.store.inventory import Entry
-from dscache.store.remote import catalog, download, outline, records, setting
+from dscache.store.remote import catalog, connection, download, outline, records
 from dscache.store.remote.catalog import Catalog
-from dscache.store.remote.objects import Remote
+from dscache.store.remote.connection import Remote
 from dscache.store.remote.upload import Upload
 from dscache.store.remote.version import RemoteVersion
 
@@ -29,7 +29,7 @@ REPAIR = "`dscache push` replaces those that this machine has, and `dscache gc -
 
 
 def _remote(*, to_write: bool = False) -> Remote:
-    if (remote := setting.current()) is None:
+    if (remote := connection.current()) is None:
         raise BadValue(
             "No remote is set. Set DSCACHE_REMOTE to a URL or a path, or in a notebook `%dscache remote URL`."
         )

@@ -18,6 +18,7 @@ from dscache.errors import BadValue
 from dscache.folder import cells, sheets
 from dscache.folder.account import Account, some
 from dscache.folder.sheets import FILE_NAME, Sheet
+from dscache.fs.urls import has_scheme
 
 _FOUND_UNASKED = (".csv", ".tsv", ".jsonl", ".ndjson", ".parquet")  # A `metadata.txt` is as likely to be prose.
 
@@ -94,7 +95,7 @@ class _Names:
         path = posixpath.normpath(path)
         for root in self._roots:
             path = path.removeprefix(root)
-        if path.split("/")[0] in ("", "..") or ntpath.splitdrive(path)[0] or "://" in typed:
+        if path.split("/")[0] in ("", "..") or ntpath.splitdrive(path)[0] or has_scheme(typed):
             raise BadValue(
                 f"{place}: {typed} leads out of the folder. Move the file inside, and give its path from there."
             )

@@ -27,7 +27,7 @@ from dscache.options import DRY_RUN, disabled
 from dscache.store import names
 from dscache.store.cache import Cache
 from dscache.store.history import records
-from dscache.store.remote import setting
+from dscache.store.remote import connection
 
 _MAGIC_CALL = "get_ipython().run_cell_magic('cached_map', "
 _STEPS = ("map", "filter", "from_generator", "cached_map", "cached_filter")
@@ -135,7 +135,7 @@ class DscacheMagics(Magics):  # type: ignore[misc]
             dscache.set_remote(None if url.lower() in ("off", "none") else url, read_only=read_only)
         elif read_only:
             raise flags.BadFlag("%dscache remote: --read-only goes with a URL.")
-        if remote := setting.current():
+        if remote := connection.current():
             print(one_line(f"The remote is {remote}{', read-only' if remote.read_only else ''}."))
         else:
             print("There is no remote. `%dscache remote URL` sets one.")

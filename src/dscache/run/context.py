@@ -20,7 +20,7 @@ from dscache.step import MapStep, Step, fingerprints
 from dscache.step.recipe import function_name
 from dscache.store import leases, names
 from dscache.store.cache import Cache, Version
-from dscache.store.remote import setting
+from dscache.store.remote import connection
 
 _ARGUMENTS = ("with_split", "with_indices", "with_rank")
 
@@ -64,7 +64,7 @@ def describe(step: Step, cache: Cache, progress: Progress, *, read_only: bool = 
     scope.check_ignored(capture.unmatched)
     version = cache.version(capture.recipe.key)
     step = allowing_for_state(step, version)
-    exchange = Exchange(setting.current(), version, progress, read_only or step.options.mode == DRY_RUN)
+    exchange = Exchange(connection.current(), version, progress, read_only or step.options.mode == DRY_RUN)
     past = Past.of(step, progress.name, capture.recipe, version, exchange)
     progress.name = _shown_name(step, past)
     progress.notes += [*step.options.notes, *capture.notes]

@@ -10,12 +10,14 @@ from dataclasses import dataclass, field
 
 from dscache.display.report import plural, size
 from dscache.errors import StorageError
+from dscache.fs import waiting
+from dscache.fs.client import RemoteError
 from dscache.progress import Progress, running
 from dscache.store import history
 from dscache.store.cache import Version
 from dscache.store.format import KEY, Record, StepName
-from dscache.store.remote import outline, receipts, records, waiting
-from dscache.store.remote.objects import Remote, RemoteError
+from dscache.store.remote import outline, receipts, records
+from dscache.store.remote.connection import Remote
 from dscache.store.remote.upload import Upload
 from dscache.store.remote.version import RemoteVersion
 

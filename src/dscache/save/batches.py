@@ -11,8 +11,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from dscache.fs import contents
+from dscache.fs.urls import is_url, local_path
 from dscache.save.feeds import Stretch
-from dscache.save.problems import is_url
 from dscache.save.records import Features
 from dscache.tables import arrays, hf
 
@@ -66,15 +66,11 @@ def measure(stretch: Stretch) -> Batch:
     """A file that cannot be found counts as empty here. Reading it tells what is wrong."""
     order = np.argsort(stretch.owners, kind="stable")
     owners, paths = stretch.owners[order], np.array(stretch.paths, object)[order]
-    statuses = [contents.status_of(local(path)) for path in paths]
+    statuses = [contents.status_of(local_path(path)) for path in paths]
     sizes = stretch.sizes.copy()
     np.add.at(sizes, owners - stretch.first, np.fromiter(map(_size, paths, statuses), np.int64, len(paths)))
     _let_settle(statuses)
     return Batch(stretch, stretch.first, arrays.running(sizes), owners, paths, np.fromiter(statuses, object))
-
-
-def local(path: str) -> str:
-    return path.removeprefix("file://")
 
 
 def _size(path: str, status: contents.Status | None) -> int:

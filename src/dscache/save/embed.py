@@ -17,10 +17,11 @@ from dscache.code.secrets import error_text
 from dscache.display.report import size
 from dscache.errors import BadValue, DscacheError
 from dscache.fs import contents
-from dscache.save.batches import Batch, local
+from dscache.fs.urls import is_url, local_path
+from dscache.save.batches import Batch
 from dscache.save.digests import by_content
 from dscache.save.feeds import Columns
-from dscache.save.problems import FILES_NAMED, Problem, is_url, shown
+from dscache.save.problems import FILES_NAMED, Problem, shown
 from dscache.save.records import Features
 from dscache.tables import arrays, decodable, hf, media
 
@@ -78,7 +79,7 @@ class Loader:
         files = {path: file for path, file in found.items() if isinstance(file, _File)}
         for path, file in files.items():
             if file.settled_status:
-                contents.remember(local(path), file.settled_status, file.digest)
+                contents.remember(local_path(path), file.settled_status, file.digest)
         return files
 
     def _read_all(self, paths: list[str]) -> Iterable[_File | Exception]:
@@ -91,7 +92,7 @@ class Loader:
 def file_digests(batch: Batch) -> dict[str, str | None]:
     """None for a file that cannot be read. A local file is opened only if it may have changed."""
     paths = batch.paths.tolist()
-    digests = dict(zip(paths, contents.digest_files([local(path) for path in paths], batch.statuses.tolist())))
+    digests = dict(zip(paths, contents.digest_files([local_path(path) for path in paths], batch.statuses.tolist())))
     for path in [path for path, digest in digests.items() if digest is None and is_url(path)]:
         digests[path] = file.digest if isinstance(file := _read(path), _File) else None
     return digests
@@ -122,7 +123,7 @@ def _without(rows: np.ndarray, problems: dict[int, Problem]) -> np.ndarray:
 def _read(path: str) -> _File | Exception:
     try:
         if not is_url(path):
-            return _read_local(local(path))
+            return _read_local(local_path(path))
         with hf.xopen(path, "rb") as remote:
             content = remote.read()
         return _File(pa.py_buffer(content), xxhash.xxh3_128_hexdigest(content), None)

@@ -8,6 +8,7 @@ from dscache.code.secrets import redact
 from dscache.display.report import Failure
 from dscache.errors import DscacheError, StorageError
 from dscache.failures import FailureLimit
+from dscache.fs.urls import is_url
 from dscache.progress import Progress
 
 FILES_NAMED = 3  # Of one row, in a message.
@@ -44,11 +45,6 @@ class Skipped:
     def check_share(self, rows_saved: int) -> None:
         """For the end, when the length of a stream is known."""
         replace(self._limit, total=rows_saved + len(self.failures)).check(self.failures)
-
-
-def is_url(path: str) -> bool:
-    """A colon alone, as in `run-12:30`, does not make one."""
-    return "://" in path and not path.startswith("file://")
 
 
 def shown(path: str) -> str:

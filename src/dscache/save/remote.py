@@ -8,26 +8,24 @@ from __future__ import annotations
 
 import json
 import posixpath
-import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import pyarrow as pa
 import xxhash
-from fsspec.core import url_to_fs
 
-from dscache.code.secrets import redact
-from dscache.code.urls import secrets_of, shown_url
 from dscache.errors import StorageError
 from dscache.fs import files
+from dscache.fs.client import Address, Client, RemoteError
 from dscache.save.places import Place
 from dscache.save.records import INFO, STATE, Json, Saved, Shard, data_files
 from dscache.tables import hf
 
-_BLOCK_BYTES = 4 << 20
+Result = TypeVar("Result")
+_STOCK_SHARD_BYTES = 500_000_000  # What is assumed, for its time limit, of a shard whose size is not recorded.
 
 
 class LocalCopy:
@@ -58,35 +56,33 @@ class LocalCopy:
 
 class RemoteFolder(Place):
     def __init__(self, url: str, storage_options: Mapping[str, Any]) -> None:
-        self.location = shown_url(url)
+        self._client = Client(Address(url, storage_options), patient=True)
+        self.location = str(self._client)
         self.name = posixpath.basename(self.location)
-        self._secrets = secrets_of(url, storage_options)
         self._listings: dict[str, dict[str, int | None]] = {}
         self._named: dict[str, set[str]] = {}  # For each split, the shards that its `state.json` names.
-        self._records: dict[str, bytes | None] = {}  # The files that this save wrote, and None for those it removed.
+        self._records: dict[str, bytes | None] = {}  # The JSON files that this save wrote. None for one it removed.
         self._uploaded: set[str] = set()
-        with self._asking():
-            self._fs, self._root = url_to_fs(url, **storage_options)
-            self._fs.invalidate_cache()
+        self._root = self._ask(self._client.path_of, "")
 
     def read(self, file: str) -> bytes | None:
-        if file in self._records:
-            return self._records[file]
-        is_listed = self.is_file(file)
-        with self._asking():
+        def request() -> bytes | None:
             try:
-                return bytes(self._fs.cat_file(self._at(file)))
-            except FileNotFoundError:
-                return None
-            except Exception as error:  # Drivers have other errors too for a file that is not there.
+                return self._client.read(file)
+            except Exception as error:  # Not every driver raises FileNotFoundError for a missing file.
                 if is_listed or isinstance(error, ConnectionError | TimeoutError):
                     raise
                 return None
 
+        if file in self._records:
+            return self._records[file]
+        is_listed = self.is_file(file)
+        return self._ask(request)
+
     def write_json(self, file: str, value: Json) -> None:
         content = json.dumps(value).encode()
-        with self._asking():
-            self._fs.pipe_file(self._prepared(file), content)
+        self._listings.clear()
+        self._ask(self._client.write_bytes, file, content, size=len(content))
         self._records[file] = content
 
     def names(self, folder: str) -> list[str]:
@@ -99,19 +95,18 @@ class RemoteFolder(Place):
         if file in self._records:
             return self._records[file] is not None
         if not file:
-            with self._asking():
-                return bool(self._fs.isfile(self._root))
+            return self._ask(self._client.is_file, file)
         return self._listed_size(file) is not None
 
     def remove(self, file: str) -> None:
-        with suppress(Exception):
-            self._fs.rm_file(self._at(file))
+        with suppress(StorageError):
+            self._ask(self._client.remove, file)
             self._records[file] = None
 
     def remove_if_empty(self, folder: str) -> None:
-        with suppress(Exception):  # Also what an object store says about a folder, of which it has none.
-            if not self._list(folder):
-                self._fs.rmdir(self._at(folder))
+        with suppress(StorageError):
+            if not self._ask(self._client.children, folder):
+                self._ask(self._client.remove_empty_folders, folder)
 
     def new_shard(self, split: str) -> LocalCopy:
         return LocalCopy()
@@ -123,8 +118,8 @@ class RemoteFolder(Place):
         file.file.seek(0)
         if not is_there:
             name = posixpath.join(split, shard.filename)
-            with self._asking(), self._fs.open(self._prepared(name), "wb") as remote:
-                shutil.copyfileobj(file.file, remote, _BLOCK_BYTES)
+            self._listings.clear()
+            self._ask(self._client.upload_stream, file.file, name, size=shard.size)
             self._uploaded.add(name)
         file.file.close()
 
@@ -140,8 +135,8 @@ class RemoteFolder(Place):
         is_listed = size is not None and shard.size in (0, size)
         if is_listed == (shard.filename in self._named[split] or file in self._uploaded):
             return is_listed
-        with suppress(Exception):
-            return len(self._fs.cat_file(self._at(file), start=max(shard.size - 1, 0), end=shard.size + 1)) == 1
+        with suppress(StorageError):
+            return len(self._ask(self._client.read, file, shard.size + 1, max(shard.size - 1, 0)) or b"") == 1
         return False
 
     def is_sound(self, split: str, shard: Shard) -> bool:
@@ -151,8 +146,7 @@ class RemoteFolder(Place):
     def record_batches(self, split: str, shard: Shard) -> Iterator[pa.RecordBatch]:
         file = posixpath.join(split, shard.filename)
         with LocalCopy() as copy:
-            with self._asking(), self._fs.open(self._at(file), "rb") as remote:
-                shutil.copyfileobj(remote, copy, _BLOCK_BYTES)
+            self._ask(self._client.download_stream, file, copy, size=shard.size or _STOCK_SHARD_BYTES)
             if shard.checksum and copy.checksum != shard.checksum:
                 raise StorageError(f"{self}/{file} is damaged. Remove it, and save again.")
             copy.file.seek(0)
@@ -170,20 +164,12 @@ class RemoteFolder(Place):
 
         So those are pointed at that subfolder. The old shards stay, since a dataset may be using them.
         """
+        self._client.address.forget_shared_listings()
         for split, saved in splits.items():
-            if (folder := Path(hf.download_folder(self._at(split)))).is_dir():
+            if (folder := Path(hf.download_folder(posixpath.join(self._root, split).rstrip("/")))).is_dir():
                 shards = [{"filename": f"{folder.name}/{name}"} for name in saved.filenames]
                 files.write_json(folder / INFO, saved.info)
                 files.write_json(folder / STATE, {**saved.state, "_data_files": shards})
-
-    def _at(self, file: str) -> str:
-        return posixpath.join(self._root, file).rstrip("/")
-
-    def _prepared(self, file: str) -> str:
-        """The full name of a file that is about to be written."""
-        self._listings.clear()
-        self._fs.makedirs(posixpath.dirname(self._at(file)), exist_ok=True)
-        return self._at(file)
 
     def _listed_size(self, file: str) -> int | None:
         return self._listing(posixpath.dirname(file)).get(posixpath.basename(file))
@@ -191,27 +177,15 @@ class RemoteFolder(Place):
     def _listing(self, folder: str) -> dict[str, int | None]:
         """The size of each file in a folder, and None for each subfolder. One request serves all its shards."""
         if folder not in self._listings:
-            with self._asking():
-                self._listings[folder] = self._list(folder)
+            self._listings[folder] = self._ask(self._client.children, folder) or {}
         return self._listings[folder]
 
-    def _list(self, folder: str) -> dict[str, int | None]:
-        self._fs.invalidate_cache(self._at(folder))
+    def _ask(self, request: Callable[..., Result], *arguments: object, size: int = 0) -> Result:
+        """Make a request that moves `size` bytes, and word its failure as the failure of a save."""
         try:
-            entries = self._fs.ls(self._at(folder), detail=True)
-        except (FileNotFoundError, NotADirectoryError):
-            return {}
-        sizes = {entry["name"].rstrip("/"): entry["size"] if entry["type"] == "file" else None for entry in entries}
-        return {posixpath.basename(name): size for name, size in sizes.items() if name != self._at(folder)}
-
-    @contextmanager
-    def _asking(self) -> Iterator[None]:
-        """Drivers raise all kinds of errors, which can quote a credential. So the original is not passed on."""
-        try:
-            yield
-        except Exception as error:
+            return self._client.ask(lambda: request(*arguments), size=size)
+        except RemoteError as error:
             fix = "Check the URL, the connection and the credentials. Finished shards are kept."
-            if isinstance(error, ImportError):
+            if error.cause.startswith(("ImportError", "ModuleNotFoundError")):
                 fix = "Install its fsspec driver, as with `pip install s3fs` or `pip install gcsfs`."
-            cause = redact(f"{type(error).__name__}: {error}", self._secrets).rstrip(".: ")
-            raise StorageError(f"Cannot save to {self}: {cause}. {fix}") from None
+            raise StorageError(f"Cannot save to {self}: {error.cause}. {fix}") from None

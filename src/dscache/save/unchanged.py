@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from dscache.fs import contents
 from dscache.fs.files import digest_json
-from dscache.save.batches import local
+from dscache.fs.urls import has_scheme, is_url, local_path
 from dscache.save.feeds import Feed
-from dscache.save.problems import is_url
 from dscache.save.records import Saved, feature_texts
 from dscache.save.split import Settings
 from dscache.tables import media
@@ -32,6 +31,6 @@ def outcome_digest(identity: str, saved: Saved) -> str:
 
 
 def _joint_stamp(paths: list[str]) -> str | None:
-    if "://" in "\n".join(paths):  # One search is much quicker than one for each path.
-        return None if any(map(is_url, paths)) else contents.joint_stamp(list(map(local, paths)))
+    if has_scheme("\n".join(paths)):  # One search is much quicker than one for each path.
+        return None if any(map(is_url, paths)) else contents.joint_stamp(list(map(local_path, paths)))
     return contents.joint_stamp(paths)

@@ -14,7 +14,6 @@ from urllib.parse import unquote
 
 import platformdirs
 
-from dscache.code.urls import as_url, shown_url
 from dscache.errors import BadType, BadValue, StorageError
 from dscache.fs import contents
 from dscache.fs.files import (
@@ -27,6 +26,7 @@ from dscache.fs.files import (
     write_sealed,
     writing,
 )
+from dscache.fs.urls import as_url, shown_url
 from dscache.store import format
 from dscache.store.format import FORMAT, KEY, RowCheck
 

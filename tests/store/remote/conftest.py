@@ -4,7 +4,7 @@ import pytest
 from machines import Machine
 
 import dscache
-from dscache.store.remote.objects import Remote
+from dscache.store.remote.connection import Remote
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from machines import flipped
 from support import bytes_in, calls, numbers
 
 import dscache
-from dscache.store.remote.objects import Remote
+from dscache.store.remote.connection import Remote
 
 
 def other(row):

@@ -8,13 +8,13 @@ from support import calls, last, numbers
 
 import dscache
 from dscache.execute import chunker
+from dscache.fs import client
 from dscache.run import exchange
-from dscache.store.remote import objects
 
 
 @pytest.fixture
 def bucket(s3, monkeypatch):
-    monkeypatch.setattr(objects, "PING_SECONDS", 60)  # On a busy machine, setting up the driver alone takes seconds.
+    monkeypatch.setattr(client, "PING_SECONDS", 60)  # On a busy machine, setting up the driver alone takes seconds.
     dscache.set_remote(s3.url)
     return s3
 
@@ -65,12 +65,12 @@ def test_a_step_goes_on_through_an_outage_and_push_follows(outage, cause, bucket
     first.draws(numbers(1))
     getattr(bucket.link, outage)()
     with monkeypatch.context() as patch:
-        patch.setattr(objects, "PING_SECONDS", 1 if outage == "hang" else 60)
+        patch.setattr(client, "PING_SECONDS", 1 if outage == "hang" else 60)
         draws = first.draws(numbers(3))
         (note,) = last().notes
         assert (cause in note, "`dscache push`: " in note, cause in first.command("push", code=2)) == (True,) * 3
     bucket.link.start()
-    monkeypatch.setattr(objects, "RETURN_SECONDS", 60)
+    monkeypatch.setattr(client, "RETURN_SECONDS", 60)
     assert first.command("push", "--json")["chunks"] == 1
     assert machine().draws(numbers(3)) == draws
 

@@ -14,9 +14,9 @@ from support import calls, last, numbers, wait_for
 
 import dscache
 from dscache import DscacheError
-from dscache.fs import contents
+from dscache.fs import client, contents, waiting
 from dscache.fs.files import read_sealed, write_sealed
-from dscache.store.remote import objects, receipts, waiting
+from dscache.store.remote import connection, receipts
 
 HARMS = {
     "a flipped output": ("chunks/*.arrow", lambda content: flipped(content, 300)),
@@ -95,13 +95,13 @@ def test_a_download_is_synced_before_later_processes_trust_its_stamp(mode, remot
 
 def test_a_reader_that_loses_a_chunk_to_gc_computes_its_calls(remote, machine, monkeypatch):
     machine().draws(numbers(3))
-    download = objects.Remote.download
+    download = connection.Remote.download
 
     def lose(self, name, target):
         (remote / name).unlink()
         return download(self, name, target)
 
-    monkeypatch.setattr(objects.Remote, "download", lose)
+    monkeypatch.setattr(connection.Remote, "download", lose)
     assert (calls(), len(machine().draws(numbers(3))), calls()) == (3, 3, 3)
 
 
@@ -175,14 +175,14 @@ def test_a_remote_that_takes_no_writes_still_serves(flaky, machine):
 @pytest.fixture
 def impatient(monkeypatch):
     for name in ("QUIET_SECONDS", "RETURN_SECONDS"):
-        monkeypatch.setattr(objects, name, 0.02)
-    monkeypatch.setattr(objects, "PING_SECONDS", 0.5)
+        monkeypatch.setattr(client, name, 0.02)
+    monkeypatch.setattr(client, "PING_SECONDS", 0.5)
     monkeypatch.setattr(waiting, "TICK_SECONDS", 0.01)
 
 
 @pytest.mark.parametrize("stuck", [None, "put_file"])
 def test_a_remote_that_never_answers_does_not_hang_a_step(stuck, flaky, impatient, machine, monkeypatch):
-    monkeypatch.setattr(objects, "STALL_SECONDS", 0.5)
+    monkeypatch.setattr(client, "STALL_SECONDS", 0.5)
     over = threading.Event()
     flaky.trouble = lambda kind: stuck in (None, kind) and over.wait()
     try:

@@ -17,7 +17,7 @@ from dscache.store.cleanup import STALE_SECONDS
 from dscache.store.format import BEGUN, FINISHED, KEY
 from dscache.store.inventory import FACT_FILES, Entry
 from dscache.store.remote import outline, records
-from dscache.store.remote.objects import Remote
+from dscache.store.remote.connection import Remote
 from dscache.store.remote.version import RECIPE, ROW_CHECK, STATE, RemoteVersion, chunk_names
 
 

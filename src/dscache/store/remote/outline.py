@@ -20,7 +20,7 @@ from dscache.store import format
 from dscache.store.cache import Cache, Version
 from dscache.store.chunks import Chunk, read_chunk, run_of
 from dscache.store.format import CALLS, IMPORTS, MALFORMED, TRANSIT, Signature
-from dscache.store.remote.objects import Remote
+from dscache.store.remote.connection import Remote
 from dscache.store.remote.version import RECIPE, ROW_CHECK, STATE, RemoteVersion, chunk_names
 
 LARGEST_CALLS_BYTES = 8 << 20  # About what the calls of a full chunk of tiny rows take.

@@ -12,7 +12,7 @@ from pathlib import Path
 from dscache.fs.files import digest_json, listed, modified, read_json, write_json
 from dscache.store import chunks
 from dscache.store.cache import KEY, Version
-from dscache.store.remote.objects import Remote
+from dscache.store.remote.connection import Remote
 
 LIFE_SECONDS = 3600.0
 _QUICK_PROTOCOLS = ("file", "memory")  # No driver has to be loaded, and no connection opened.

@@ -8,7 +8,7 @@ from dataclasses import replace
 from dscache.fs.files import digest_json
 from dscache.store import format
 from dscache.store.format import KEY, MALFORMED, Record, StepName
-from dscache.store.remote.objects import Remote
+from dscache.store.remote.connection import Remote
 
 
 def _folder(step: StepName) -> str:

@@ -13,7 +13,7 @@ from dscache.store.cache import Version
 from dscache.store.chunks import Chunk
 from dscache.store.format import BEGUN, FINISHED, TRANSIT, Json
 from dscache.store.remote import outline, receipts
-from dscache.store.remote.objects import Remote
+from dscache.store.remote.connection import Remote
 from dscache.store.remote.version import RECIPE, ROW_CHECK, STATE, RemoteVersion, chunk_names
 
 THREADS = 4  # A driver may read a whole chunk into memory.

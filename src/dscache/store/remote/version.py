@@ -8,7 +8,7 @@ from functools import cached_property
 from dscache.store import format
 from dscache.store.chunks import run_of
 from dscache.store.format import BEGUN, CHUNK_NAME, FINISHED, REFRESH_MARK, RunId
-from dscache.store.remote.objects import Remote
+from dscache.store.remote.connection import Remote
 
 RECIPE, STATE, ROW_CHECK, REFRESH = "recipe.json", "state.json", "rows.json", "refresh.json"
 

@@ -67,7 +67,7 @@ def _serve(work: Callable[[Item], object], waiting: deque[Item], finished: Queue
             item = waiting.popleft()
             try:
                 finished.put((item, work(item), None))
-            except Exception as error:
+            except BaseException as error:  # The waiting thread raises it.
                 finished.put((item, None, error))
 
 
