@@ -12,6 +12,7 @@ from support import bytes_in, called, calls, numbers, start, switched
 from dscache import cached_filter, cached_map, from_generator
 from dscache.store import cleanup, leases
 from dscache.store.cache import Cache
+from dscache.store.inventory import LocalInventory
 
 PAGE = 1000
 
@@ -28,7 +29,7 @@ def pages(data, **options):
 
 
 def collect(**limits):
-    return cleanup.collect(Cache.open(), **limits)
+    return cleanup.collect(LocalInventory(Cache.open()), **limits)
 
 
 def test_rows_that_a_refresh_replaced_are_freed_also_while_the_new_ones_are_held(cache):

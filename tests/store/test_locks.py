@@ -15,6 +15,7 @@ from support import numbers, start
 from dscache import DscacheError, cached_map
 from dscache.store import cleanup, locks
 from dscache.store.cache import Cache
+from dscache.store.inventory import LocalInventory
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs flock and fork")
 HOLDER = """
@@ -40,7 +41,7 @@ def without_flock(monkeypatch, number=errno.ENOSYS):
 def test_steps_and_clean_up_finish_on_a_file_system_without_locks(answer, monkeypatch, cache):
     without_flock(monkeypatch, getattr(errno, answer))
     assert cached_map(numbers(2), lambda row: {"m": row["n"] + 1})["m"][:] == [1, 2]
-    assert len(cleanup.collect(Cache.open(), max_size=0).removed) == 1
+    assert len(cleanup.collect(LocalInventory(Cache.open()), max_size=0).removed) == 1
     assert not list(cache.glob("locks/*"))
 
 
@@ -49,10 +50,10 @@ def test_without_locks_a_result_is_still_spared_while_its_process_lives(tmp_path
     process = start(tmp_path, HOLDER, stdin=subprocess.PIPE)
     assert process.stdout.readline() == "ready\n"
     without_flock(monkeypatch)
-    assert len(cleanup.collect(Cache.open(), max_size=0).in_use) == 1
+    assert len(cleanup.collect(LocalInventory(Cache.open()), max_size=0).in_use) == 1
     process.kill()
     process.communicate()
-    assert len(cleanup.collect(Cache.open(), max_size=0).removed) == 1
+    assert len(cleanup.collect(LocalInventory(Cache.open()), max_size=0).removed) == 1
 
 
 def hold(path):
@@ -102,7 +103,7 @@ def test_a_process_that_is_stuck_on_the_caches_lock_does_not_hold_up_others(monk
     with locks.exclusive(locks.cache_lock(Cache.open())):
         assert len(cached_map(numbers(2), lambda row: {"m": 1})) == 2
         with pytest.raises(DscacheError, match="does not let go"):
-            cleanup.collect(Cache.open())
+            cleanup.collect(LocalInventory(Cache.open()))
 
 
 @posix

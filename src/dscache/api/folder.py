@@ -15,7 +15,7 @@ from dscache.folder.load import Request, load
 from dscache.fs import contents, urls
 from dscache.progress import Progress, Run
 from dscache.run.ends import with_ends
-from dscache.store import listings
+from dscache.store import folders
 from dscache.store.cache import Cache
 
 
@@ -57,10 +57,10 @@ def from_folder(
         Progress(cell.get("name") or os.path.basename(root)) as progress,
         contents.kept_in(cache.digests, read_only=keeps_nothing),
     ):
-        before = listings.read(cache, subject)
+        before = folders.read_listing(cache, subject)
         loaded = load(request, before, progress)
         if loaded.listing is not before and not keeps_nothing:
-            listings.write(cache, subject, loaded.listing)
+            folders.write_listing(cache, subject, loaded.listing)
         progress.finish(with_ends(Run(loaded.report), [], [loaded.dataset]))
     return loaded.dataset
 

@@ -8,13 +8,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from dscache.commands import remote
+from dscache.commands import transfer
 from dscache.commands.answers import Answer
-from dscache.commands.diff import diff
-from dscache.commands.listing import ls
+from dscache.commands.queries import diff, ls, verify, why
 from dscache.commands.removal import gc, rm
-from dscache.commands.verify import verify
-from dscache.commands.why import why
 from dscache.display.report import printable
 from dscache.store.cache import Cache
 
@@ -22,33 +19,31 @@ Command = Callable[[Cache, argparse.Namespace], Answer]
 
 
 def add_commands(subparsers: Any) -> None:
-    def add(name: str, run: Command, summary: str, on_remote: Command | None = None) -> argparse.ArgumentParser:
+    def add(name: str, run: Command, summary: str, *, on_remote: bool = False) -> argparse.ArgumentParser:
         parser: argparse.ArgumentParser = subparsers.add_parser(name, help=summary, description=summary)
         parser.add_argument("--json", action="store_true", help="print JSON")
         parser.add_argument("--cache-dir", metavar="DIR", help="the cache folder (default: DSCACHE_DIR)")
         if on_remote:
-            parser.add_argument(
-                "--remote", action="store_const", dest="run", const=on_remote, help="work on the remote"
-            )
+            parser.add_argument("--remote", action="store_true", help="work on the remote")
         parser.set_defaults(run=run)
         return parser
 
-    add("ls", ls, "list the steps in the cache", remote.ls)
+    add("ls", ls, "list the steps in the cache", on_remote=True)
     add("why", why, "show why a step last computed").add_argument("step", nargs="?", help="default: the latest")
     compare = add("diff", diff, "show the rows that a step's last edit changed")
     compare.add_argument("step", help="a step's name, as its verdict shows it")
     compare.add_argument("--limit", metavar="N", type=int, default=20, help="examples to show (default: 20)")
-    add("verify", verify, "check every file against its checksum", remote.verify)
-    remove = add("rm", rm, "remove a step's results", remote.rm)
+    add("verify", verify, "check every file against its checksum", on_remote=True)
+    remove = add("rm", rm, "remove a step's results", on_remote=True)
     remove.add_argument("step", help="a step's name, or a version as ls shows it")
-    collect = add("gc", gc, "remove debris, and old results if asked", remote.gc)
+    collect = add("gc", gc, "remove debris, and old results if asked", on_remote=True)
     collect.add_argument("--max-size", metavar="SIZE", nargs="+", help="as in 20GB; least recently used go first")
     collect.add_argument("--older-than", metavar="AGE", nargs="+", help="as in 30d, since last use")
     collect.add_argument("--keep", metavar="N", type=int, help="versions to keep of each step")
     for parser in (remove, collect):
         parser.add_argument("--dry-run", action="store_true", help="only say what would go")
         parser.add_argument("--yes", action="store_true", help="with --remote: go beyond a preview")
-    for name, run, way in (("push", remote.push, "to"), ("pull", remote.pull, "from")):
+    for name, run, way in (("push", transfer.push, "to"), ("pull", transfer.pull, "from")):
         add(name, run, f"copy results {way} the remote").add_argument("step", nargs="?", help="default: all")
 
 

@@ -8,13 +8,13 @@ from dataclasses import replace
 from typing import Any
 
 from dscache.commands.answers import Answer
-from dscache.commands.listing import SHORT_KEY, Use
+from dscache.commands.queries import SHORT_KEY, StepVersion, inventory_for
 from dscache.display.report import one_line, plural, size
 from dscache.errors import BadValue
-from dscache.store import cleanup, inventory, names
+from dscache.store import cleanup, history, names
 from dscache.store.cache import Cache
 from dscache.store.history import StepName
-from dscache.store.inventory import Entry
+from dscache.store.inventory import Entry, Inventory, LocalInventory
 from dscache.units import parse_age, parse_size
 
 SHORTEST_KEY = 6  # Fewer characters could be a mistyped name.
@@ -22,9 +22,12 @@ Among = Collection[str] | None  # After a preview, the keys that it listed. No o
 
 
 def rm(cache: Cache, arguments: argparse.Namespace) -> Answer:
-    name, entries = arguments.step, inventory.entries(cache)
+    if arguments.remote:
+        inventory, dry_run = _target_of(cache, arguments)
+        chosen = versions_named(inventory.entries, arguments.step, "remote")
+        return _outcome(cleanup.remove(inventory, chosen, dry_run=dry_run), inventory, arguments, dry_run)
+    name, entries = arguments.step, LocalInventory(cache).entries
     records = [record for entry in entries for record in entry.records]
-    keys = {entry.version.key for entry in entries if len(name) >= SHORTEST_KEY and entry.version.key.startswith(name)}
     steps = {record.step for record in names.named(records, name)}
     if len(projects := sorted({step.project for step in steps})) > 1:
         raise BadValue(
@@ -35,16 +38,47 @@ def rm(cache: Cache, arguments: argparse.Namespace) -> Answer:
         raise BadValue(f"Several steps have the function {name!r}. Name one of them: {', '.join(choices)}.")
     if steps:
         return remove_steps(cache, steps, dry_run=arguments.dry_run)
-    if keys:
+    if keys := _keys_starting_with(entries, name):
         return remove_versions(cache, keys, dry_run=arguments.dry_run)
     raise names.unknown(name, records)
 
 
 def gc(cache: Cache, arguments: argparse.Namespace) -> Answer:
-    return clean_up(cache, **limits(arguments), dry_run=arguments.dry_run)
+    limits = _limits(arguments)
+    inventory, dry_run = _target_of(cache, arguments)
+    return _outcome(cleanup.collect(inventory, **limits, dry_run=dry_run), inventory, arguments, dry_run)
 
 
-def limits(arguments: argparse.Namespace) -> dict[str, Any]:
+def _target_of(cache: Cache, arguments: argparse.Namespace) -> tuple[Inventory, bool]:
+    """What `rm` or `gc` works on, and whether it only previews. On a remote it previews unless `--yes` is given."""
+    dry_run = arguments.dry_run or (arguments.remote and not arguments.yes)
+    return inventory_for(cache, arguments, to_write=not dry_run), dry_run
+
+
+def _outcome(sweep: cleanup.Sweep, inventory: Inventory, arguments: argparse.Namespace, dry_run: bool) -> Answer:
+    answer = _describe(sweep, inventory.entries, dry_run)
+    if arguments.remote and dry_run and (sweep.removed or sweep.leftovers):
+        hint = f"This is a preview. Add --yes to remove that from {inventory.location}."
+        return replace(answer, text=f"{answer.text}\n{hint}")
+    return answer
+
+
+def versions_named(entries: Sequence[Entry], name: str | None, where: str) -> list[Entry]:
+    """The versions of the step with this name, or else those whose key starts with it. All of them for no name."""
+    if name is None:
+        return list(entries)
+    records = [record for entry in entries for record in entry.records]
+    keys = {record.key for record in names.named(records, name)} or _keys_starting_with(entries, name)
+    if not keys:
+        raise names.unknown(name, records, where)
+    return [entry for entry in entries if entry.key in keys]
+
+
+def _keys_starting_with(entries: Sequence[Entry], name: str) -> set[str]:
+    return {entry.key for entry in entries if len(name) >= SHORTEST_KEY and entry.key.startswith(name)}
+
+
+def _limits(arguments: argparse.Namespace) -> dict[str, Any]:
     """The flags of `gc`, as keywords of `clean_up`."""
     if arguments.keep is not None and arguments.keep < 0:
         raise BadValue(f"--keep must be a whole number from 0 up, not {arguments.keep}.")
@@ -54,26 +88,26 @@ def limits(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def clean_up(cache: Cache, *, dry_run: bool, among: Among = None, **limits: Any) -> Answer:
-    entries = inventory.entries(cache)
-    return describe(cleanup.collect(cache, **limits, among=among, dry_run=dry_run), entries, dry_run)
+    inventory = LocalInventory(cache)
+    return _describe(cleanup.collect(inventory, **limits, among=among, dry_run=dry_run), inventory.entries, dry_run)
 
 
 def remove_versions(cache: Cache, keys: Collection[str], *, dry_run: bool, among: Among = None) -> Answer:
-    entries = inventory.entries(cache)
-    chosen = [entry for entry in _allowed(entries, among) if entry.version.key in keys]
-    return describe(cleanup.remove(cache, chosen, dry_run=dry_run), entries, dry_run)
+    entries = (inventory := LocalInventory(cache)).entries
+    chosen = [entry for entry in _allowed(entries, among) if entry.key in keys]
+    return _describe(cleanup.remove(inventory, chosen, dry_run=dry_run), entries, dry_run)
 
 
 def remove_steps(cache: Cache, steps: Collection[StepName], *, dry_run: bool, among: Among = None) -> Answer:
     """A version that another step uses too stays, and only stops being listed under these steps."""
-    entries = inventory.entries(cache)
+    entries = (inventory := LocalInventory(cache)).entries
     used = [entry for entry in _allowed(entries, among) if any(record.step in steps for record in entry.records)]
     own = [entry for entry in used if all(record.step in steps for record in entry.records)]
     shared = [entry for entry in used if entry not in own]
-    answer = describe(cleanup.remove(cache, own, dry_run=dry_run), entries, dry_run)
+    answer = _describe(cleanup.remove(inventory, own, dry_run=dry_run), entries, dry_run)
     unlisted = [record for entry in shared for record in entry.records if record.step in steps]
-    if not dry_run:
-        cleanup.forget(cache, unlisted)
+    for record in [] if dry_run else unlisted:
+        history.forget(cache, record)
     known = titles(entries)
     lines = [answer.text, *(_stays(entry, steps, known, dry_run) for entry in shared)]
     kept = [{"name": record.step.label, "key": record.key} for record in unlisted]
@@ -81,11 +115,11 @@ def remove_steps(cache: Cache, steps: Collection[StepName], *, dry_run: bool, am
 
 
 def _allowed(entries: Sequence[Entry], among: Among) -> list[Entry]:
-    return [entry for entry in entries if among is None or entry.version.key in among]
+    return [entry for entry in entries if among is None or entry.key in among]
 
 
 def _stays(entry: Entry, steps: Collection[StepName], titles: dict[StepName, str], dry_run: bool) -> str:
-    key = entry.version.key[:SHORT_KEY]
+    key = entry.key[:SHORT_KEY]
     other = next(titles[record.step] for record in entry.records if record.step not in steps)
     leaving = ", ".join(titles[record.step] for record in entry.records if record.step in steps)
     unlisted = f"It {'would no longer be' if dry_run else 'is no longer'} listed under {leaving}."
@@ -98,7 +132,7 @@ def titles(entries: Sequence[Entry]) -> dict[StepName, str]:
     return {step: one_line(name if step.is_here else f"{name} in {step.project}") for step, name in short.items()}
 
 
-def describe(sweep: cleanup.Sweep, entries: Sequence[Entry], dry_run: bool) -> Answer:
+def _describe(sweep: cleanup.Sweep, entries: Sequence[Entry], dry_run: bool) -> Answer:
     """Each version that goes is named with every step that uses it."""
     known = titles([*entries, *sweep.removed, *sweep.in_use])
 
@@ -106,20 +140,20 @@ def describe(sweep: cleanup.Sweep, entries: Sequence[Entry], dry_run: bool) -> A
         return [known[record.step] for record in entry.records] or [entry.label]
 
     def listed(found: Sequence[Entry]) -> list[dict[str, Any]]:
-        return [{"name": entry.label, **Use.latest(entry).to_json(), "steps": users(entry)} for entry in found]
+        return [{"name": entry.label, **StepVersion.latest(entry).to_json(), "steps": users(entry)} for entry in found]
 
     lines = [_headline(sweep, dry_run)]
     for entry in sweep.removed:
-        lines.append(f"  {', '.join(users(entry))}  {entry.version.key[:SHORT_KEY]}  {size(entry.size)}")
+        lines.append(f"  {', '.join(users(entry))}  {entry.key[:SHORT_KEY]}  {size(entry.size)}")
     for entry in sweep.in_use:
         fate = "its files stay until a later gc" if entry in sweep.removed else "it stays"
-        lines.append(f"A live process uses {users(entry)[0]} {entry.version.key[:SHORT_KEY]}, so {fate}.")
-    data = {"dry_run": dry_run, "freed": sweep.freed, "leftovers": len(sweep.debris)}
+        lines.append(f"A live process uses {users(entry)[0]} {entry.key[:SHORT_KEY]}, so {fate}.")
+    data = {"dry_run": dry_run, "freed": sweep.freed, "leftovers": sweep.leftovers}
     return Answer("\n".join(lines), {**data, "removed": listed(sweep.removed), "in_use": listed(sweep.in_use)})
 
 
 def _headline(sweep: cleanup.Sweep, dry_run: bool) -> str:
-    counts = {"version": len(sweep.removed), "leftover file": len(sweep.debris)}
+    counts = {"version": len(sweep.removed), "leftover file": sweep.leftovers}
     things = " and ".join(plural(count, noun) for noun, count in counts.items() if count)
     if not things:
         return "Nothing to remove."

@@ -15,7 +15,7 @@ from dscache.folder.account import Account
 from dscache.folder.choose import choose
 from dscache.folder.survey import Changes, Survey, changes
 from dscache.progress import Progress
-from dscache.store.listings import Listing
+from dscache.store.folders import Listing
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from dscache.errors import BadValue
 from dscache.folder.metadata import Metadata
 from dscache.folder.sheets import FILE_NAME
 from dscache.fs.files import digest_json
-from dscache.store.listings import Listing
+from dscache.store.folders import Listing
 from dscache.tables import arrays, digests, hf
 from dscache.tables.encode import Encoded
 

@@ -13,7 +13,7 @@ from dscache.folder.account import UNREADABLE, Account, some
 from dscache.folder.metadata import Metadata
 from dscache.fs import contents
 from dscache.progress import Progress
-from dscache.store.listings import Listing
+from dscache.store.folders import Listing
 from dscache.tables import decodable, hf
 
 FILES_AT_A_TIME = 1024  # Between two updates of the progress bar.

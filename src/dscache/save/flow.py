@@ -18,7 +18,7 @@ from dscache.save.problems import Skipped
 from dscache.save.records import PARTIAL, ROOT, Saved
 from dscache.save.split import Outcome, Settings, SplitSave
 from dscache.store.cache import Cache
-from dscache.store.saves import last_save, note_save
+from dscache.store.folders import last_save, note_save
 
 
 class Save:

@@ -1,27 +1,24 @@
-"""The only code that removes results. It leaves alone what a live process uses, and what is not ours."""
+"""The rules of what `gc` and `rm` remove, for the local cache and a remote alike.
+
+Two kinds of thing go: whole versions, chosen by limits on age, count and size, and leftovers, which are the files of a
+version that no hit needs. An `Inventory` lists the files and does the deleting. Files in use are never removed.
+"""
 
 from __future__ import annotations
 
 import os
-import shutil
 import time
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
+from pathlib import PurePosixPath
 
-from dscache.errors import DscacheError, StorageError
-from dscache.fs.files import is_writable, listed
-from dscache.store import history, inventory, leases, locks
-from dscache.store.cache import KEY, Cache
-from dscache.store.debris import debris
-from dscache.store.history import Record
-from dscache.store.inventory import Entry
-from dscache.store.leases import InUse
+from dscache.errors import DscacheError
+from dscache.fs.files import is_writable
+from dscache.store import refreshes
+from dscache.store.cache import Cache
+from dscache.store.inventory import FACT_FILES, Entry, Inventory, LocalInventory, has_result, size_of_versions
 from dscache.units import parse_size
-
-STALE_SECONDS = 3600  # A temporary file outside any version has no owner to ask.
 
 
 @dataclass
@@ -29,25 +26,33 @@ class Sweep:
     """What a clean-up removes, or would remove."""
 
     removed: list[Entry] = field(default_factory=list)
-    in_use: list[Entry] = field(default_factory=list)
-    debris: list[Path] = field(default_factory=list)
-    freed: int = 0
-    left: int = 0
+    in_use: list[Entry] = field(default_factory=list)  # Chosen for removal, but a live process uses them.
+    leftovers: int = 0  # A count of files, in the versions that stay.
+    freed: int = 0  # In bytes.
+
+
+@dataclass(frozen=True)
+class _Leftovers:
+    """The files of one version that no hit needs."""
+
+    sizes: dict[str, int]  # By name inside the version's folder.
+    replaced: set[str]  # The stems of the chunks that a refresh has replaced.
 
 
 def configured_cap() -> int | None:
+    """The bytes that DSCACHE_MAX_SIZE allows the cache, if it is set."""
     text = os.environ.get("DSCACHE_MAX_SIZE", "").strip()
     return parse_size(text, "DSCACHE_MAX_SIZE") if text else None
 
 
 def apply_cap(cache: Cache, cap: int) -> None:
-    files = (path for version in cache.versions() for path in inventory.own_files(version))
-    if is_writable(cache.root / "recipes") and sum(map(inventory.size_of, files)) > cap:
-        collect(cache, max_size=cap)
+    """Clean up the cache if it is larger than `cap` bytes."""
+    if is_writable(cache.root / "recipes") and size_of_versions(cache) > cap:
+        collect(LocalInventory(cache), max_size=cap)
 
 
 def collect(
-    cache: Cache,
+    inventory: Inventory,
     *,
     max_size: int | None = None,
     older_than: float | None = None,
@@ -55,59 +60,79 @@ def collect(
     among: Collection[str] | None = None,
     dry_run: bool = False,
 ) -> Sweep:
-    """Remove debris, and then the versions that `choose` picks."""
-    entries, use = inventory.entries(cache), leases.in_use(cache)
-    leftovers = {entry.version.key: _unused_debris(entry, use) for entry in entries}
-    loose = {key: sum(map(inventory.size_of, paths)) for key, paths in leftovers.items()}
-    sweep = choose(entries, loose, use.keys, max_size=max_size, older_than=older_than, keep=keep, among=among)
-    for entry in sweep.removed:
-        del leftovers[entry.version.key]
-    sweep.debris = [path for paths in leftovers.values() for path in paths]
-    if not dry_run and entries:
-        _carry_out(cache, sweep)
-    return sweep
+    """Remove leftovers, and the versions that are beyond a limit. This is `gc`.
 
-
-def choose(
-    entries: list[Entry],
-    loose: Mapping[str, int],
-    busy: Collection[str],
-    *,
-    max_size: int | None = None,
-    older_than: float | None = None,
-    keep: int | None = None,
-    among: Collection[str] | None = None,
-) -> Sweep:
-    """Versions by age, by count for each step, and least recently used first down to a size.
-
-    `loose` has the bytes of each version's debris, which go in any case.
+    A version goes if it was last used over `older_than` seconds ago, or if it is not among the newest `keep` of any
+    step. The least recently used also go until `max_size` bytes are left. With `among`, only those keys may go.
     """
-    total, surplus, sweep = sum(entry.size for entry in entries) - sum(loose.values()), _surplus(entries, keep), Sweep()
-    successors, gone = _unfinished_successors(entries), set[str]()
+    entries, sweep = inventory.entries, Sweep()
+    leftovers = {entry.key: _find_leftovers(inventory, entry) for entry in entries}
+    needed_bytes = {entry.key: entry.size - sum(leftovers[entry.key].sizes.values()) for entry in entries}
+    total, surplus, successors = sum(needed_bytes.values()), _surplus(entries, keep), _unfinished_successors(entries)
     for entry in _in_order_of_removal(entries, successors):
-        is_needed = not successors.get(entry.version.key, set()) <= gone
-        if is_needed or (among is not None and entry.version.key not in among):
+        has_successor = not leftovers.keys().isdisjoint(successors.get(entry.key, ()))
+        if has_successor or (among is not None and entry.key not in among):
             continue
         is_old = older_than is not None and time.time() - entry.used > older_than
-        if is_old or entry.version.key in surplus or (max_size is not None and total > max_size):
-            if entry.version.key in busy:
+        if is_old or entry.key in surplus or (max_size is not None and total > max_size):
+            if inventory.is_in_use(entry):
                 sweep.in_use.append(entry)
-                continue
-            sweep.removed.append(entry)
-            gone.add(entry.version.key)
-            total -= entry.size - loose[entry.version.key]
-    sweep.freed, sweep.left = sum(entry.size for entry in entries) - total, total
+            else:
+                sweep.removed.append(entry)
+                total -= needed_bytes[entry.key]
+                del leftovers[entry.key]  # So `leftovers` always has just the versions that stay.
+    sweep.leftovers = sum(len(found.sizes) for found in leftovers.values())
+    sweep.freed = sum(entry.size for entry in entries) - total
+    if not dry_run and entries:
+        _carry_out(inventory, sweep, leftovers)
     return sweep
 
 
-def _unused_debris(entry: Entry, use: InUse) -> list[Path]:
-    if entry.version.key in use.whole:
-        return []
-    if entry.version.key not in use.keys:
-        return debris(entry)
-    # A process that holds a result may be running a stock step on it, which writes beside it.
-    finished = (path for path in debris(entry) if not inventory.is_stock(path) and not inventory.is_temporary(path))
-    return [path for path in finished if path not in use.files]
+def remove(inventory: Inventory, entries: list[Entry], *, dry_run: bool = False) -> Sweep:
+    """Remove these versions, so that their steps compute again. This is `rm`. Data in use waits for a later `gc`."""
+    with inventory.locked() as current:
+        if running := [entry for entry in entries if current.is_running(entry)]:
+            raise DscacheError(f"{running[0].label} is being computed right now. Remove it when that has ended.")
+        sweep = Sweep(list(entries), [entry for entry in entries if current.is_in_use(entry)])
+        sweep.freed = sum(entry.size for entry in entries if not current.is_in_use(entry))
+        for entry in [] if dry_run else entries:
+            current.remove_version(entry)
+    return sweep
+
+
+def _find_leftovers(inventory: Inventory, entry: Entry) -> _Leftovers:
+    """Find a version's leftovers: the files that are no fact about it, and belong to no chunk that can still be used.
+
+    So damaged and replaced chunks are leftovers, as are temporary files, and all chunks of a function that keeps state.
+    The inventory may name further files that it needs.
+    """
+    if not (files := inventory.unused_files(entry)):
+        return _Leftovers({}, set())
+    sound, last_refresh = inventory.sound_chunks(entry)
+    replaced = {chunk.stem for chunk in refreshes.replaced(sound, last_refresh)}
+    usable = {chunk.stem for chunk in sound} - replaced
+    unneeded = {name for name in files if name not in FACT_FILES and not _is_of_chunk(name, usable)}
+    unneeded -= inventory.also_needed(entry, usable)
+    return _Leftovers({name: files[name] for name in unneeded}, replaced)
+
+
+def _is_of_chunk(name: str, stems: Collection[str]) -> bool:
+    return name.startswith("chunks/") and PurePosixPath(name).stem in stems
+
+
+def _carry_out(inventory: Inventory, sweep: Sweep, leftovers: Mapping[str, _Leftovers]) -> None:
+    """Delete what was chosen, except for what a process has begun to use or has finished writing since."""
+    with inventory.locked() as current:
+        for entry in [entry for entry in sweep.removed if current.is_in_use(entry)]:
+            sweep.removed.remove(entry)
+            sweep.in_use.append(entry)
+        for entry in sweep.removed:
+            current.remove_version(entry)
+        for entry in current.entries:
+            if (chosen := leftovers.get(entry.key)) and chosen.sizes:
+                now = chosen if current is inventory else _find_leftovers(current, entry)
+                current.remove_leftovers(entry, chosen.sizes.keys() & now.sizes.keys(), now.replaced)
+        current.tidy()
 
 
 def _unfinished_successors(entries: list[Entry]) -> dict[str, set[str]]:
@@ -119,7 +144,7 @@ def _unfinished_successors(entries: list[Entry]) -> dict[str, set[str]]:
     for record, entry in runs:
         step = record.step.id
         # A version that once gave a result counts too, even if a later run of it on more rows stopped early.
-        if step not in settled and begun[step] and (record.finished or inventory.has_result(entry.version)):
+        if step not in settled and begun[step] and (record.finished or has_result(entry.version)):
             successors[record.key] |= begun[step]
         if record.finished:
             settled.add(step)
@@ -130,11 +155,11 @@ def _unfinished_successors(entries: list[Entry]) -> dict[str, set[str]]:
 
 def _in_order_of_removal(entries: list[Entry], successors: dict[str, set[str]]) -> list[Entry]:
     """Least recently used first, but a finished version only after the unfinished ones that followed it."""
-    used = {entry.version.key: entry.used for entry in entries}
+    used = {entry.key: entry.used for entry in entries}
 
     def turn(entry: Entry) -> tuple[float, int]:
-        later = successors.get(entry.version.key, set())
-        return max(used[key] for key in (entry.version.key, *later)), len(later)
+        later = successors.get(entry.key, set())
+        return max(used[key] for key in (entry.key, *later)), len(later)
 
     return sorted(entries, key=turn)
 
@@ -149,81 +174,4 @@ def _surplus(entries: list[Entry], keep: int | None) -> set[str]:
         seen[record.step.id] += 1
         if seen[record.step.id] <= keep:
             wanted.add(record.key)
-    return {entry.version.key for entry in entries if entry.records or not keep} - wanted
-
-
-def _refuse_read_only(cache: Cache) -> None:
-    if not is_writable(cache.root / "recipes"):
-        raise StorageError(f"Nothing can be removed from {cache.root}, which is read-only. Check its permissions.")
-
-
-def _carry_out(cache: Cache, sweep: Sweep) -> None:
-    _refuse_read_only(cache)
-    with locks.exclusive(locks.cache_lock(cache)):
-        use = leases.in_use(cache, tidy=True)
-        for entry in [entry for entry in sweep.removed if entry.version.key in use.keys]:  # Taken up since we looked.
-            sweep.removed.remove(entry)
-            sweep.in_use.append(entry)
-        for entry in sweep.removed:
-            _delete_version(entry, keep_data=False)
-        chosen = set(sweep.debris)
-        for entry in inventory.entries(cache):  # A process may have come and gone since, and finished a file.
-            if not chosen.isdisjoint(inventory.own_files(entry.version)):
-                for path in _records_first(chosen.intersection(_unused_debris(entry, use))):
-                    _delete(path)
-        _tidy(cache)
-
-
-def _records_first(paths: Iterable[Path]) -> list[Path]:
-    """In this order, a crash in between leaves only debris. `state.json` guards chunks, so it goes last."""
-    return sorted(paths, key=lambda path: (path.name == "state.json", path.suffix != ".json"))
-
-
-def remove(cache: Cache, entries: list[Entry], *, dry_run: bool = False) -> Sweep:
-    """Forget versions, so that their steps compute again. Files that are in use wait for a later clean-up."""
-    _refuse_read_only(cache)
-    with locks.exclusive(locks.cache_lock(cache)):
-        if running := [entry for entry in entries if entry.version.key in locks.running(cache)]:
-            raise DscacheError(f"{running[0].label} is being computed right now. Remove it when that has ended.")
-        busy = leases.in_use(cache).keys
-        sweep = Sweep(list(entries), [entry for entry in entries if entry.version.key in busy])
-        sweep.freed = sum(entry.size for entry in entries if entry.version.key not in busy)
-        for entry in [] if dry_run else entries:
-            _delete_version(entry, keep_data=entry.version.key in busy)
-    return sweep
-
-
-def _delete_version(entry: Entry, *, keep_data: bool) -> None:
-    version = entry.version
-    for path in _records_first(inventory.own_files(version)):
-        if path.suffix == ".json" or not keep_data:
-            _delete(path)
-    forget(version.cache, entry.records)
-    for folder in (version.chunks, version.results, version.folder):
-        with suppress(OSError):
-            folder.rmdir()
-
-
-def forget(cache: Cache, records: list[Record]) -> None:
-    for record in records:
-        history.forget(cache, record)
-
-
-def _tidy(cache: Cache) -> None:
-    """Locks that nobody holds, and temporary files of long ago."""
-    for path in listed(cache.root / "locks"):
-        if all(map(KEY.fullmatch, path.stem.split("-"))) and path.suffix in (".lock", ".json"):
-            locks.clear(path.with_suffix(".lock"))
-    own_folders = [cache.root / name for name in ("digests", "listings", "locks", "live")]
-    for folder in (cache.root, *own_folders, *listed(cache.root / "steps")):
-        for path in filter(inventory.is_temporary, listed(folder)):
-            with suppress(OSError):
-                if time.time() - path.stat().st_mtime > STALE_SECONDS:
-                    _delete(path)
-
-
-def _delete(path: Path) -> None:
-    if inventory.is_temporary(path) and path.is_dir():
-        shutil.rmtree(path, ignore_errors=True)
-    with suppress(OSError):
-        path.unlink()
+    return {entry.key for entry in entries if entry.records or not keep} - wanted

@@ -1,98 +1,264 @@
-"""What a cache folder holds: versions with their steps and sizes, and damage."""
+"""What a cache holds, for the commands that list, check and clean it.
+
+`Inventory` is what those commands need of the local cache and of a remote, and `LocalInventory` is the local one.
+`cleanup.py` decides what is removed. Only files with the names that dscache gives are ever counted or deleted.
+"""
 
 from __future__ import annotations
 
 import os
 import re
+import shutil
 import stat
+import time
+from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
+from dscache.errors import StorageError
 from dscache.fs.contents import checksum
-from dscache.fs.files import TEMPORARY, listed, read_sealed
-from dscache.store import history
+from dscache.fs.files import TEMPORARY, is_writable, listed, modified, read_sealed
+from dscache.store import chunks, format, history, leases, locks, refreshes, traces
 from dscache.store.cache import KEY, Cache, Version
+from dscache.store.chunks import Chunk
 from dscache.store.format import CHUNK_NAME
 from dscache.store.history import Record
+from dscache.store.streams import is_intact
 
 FACT_FILES = ("recipe.json", "state.json", "refresh.json", "rows.json")
+STALE_SECONDS = 3600  # A temporary file whose writer cannot be asked counts as abandoned after this long.
+KEPT_LAYOUTS = 8  # For each version. A layout that is removed can be assembled again without any call.
+SMALL_COPY_BYTES = 64 << 10  # A layout with more bytes of its own stays only while it is a step's latest result.
 _STOCK = re.compile(r"cache-[\w.-]+\.arrow|tmp[a-z0-9_]{8}")
 
 
 @dataclass(frozen=True)
 class Entry:
-    """A version, with the latest run of each step that used it, newest first."""
+    """A version in an inventory, with the latest run of each step that used it, newest first."""
 
     version: Version
     records: list[Record]
     size: int
-    used: float
+    used: float  # The time of its last use.
+
+    @property
+    def key(self) -> str:
+        return self.version.key
 
     @property
     def label(self) -> str:
         return self.records[0].step.label if self.records else "(unnamed)"
 
 
-def entries(cache: Cache) -> list[Entry]:
-    """Most recently used first."""
-    records = defaultdict(list)
-    for record in history.records(cache):
-        records[record.key].append(record)
-    found = []
-    for version in cache.versions():
-        with suppress(OSError):
-            if files := own_files(version):
-                own = records[version.key]
-                used = own[0].time if own else version.folder.stat().st_mtime
-                found.append(Entry(version, own, sum(map(size_of, files)), used))
-    return sorted(found, key=lambda entry: -entry.used)
+class Inventory(ABC):
+    """The versions in the local cache or in a remote. Files are named from their version's folder, with `/`.
+
+    The defaults suit a remote, which has no locks and cannot tell who is using it.
+    """
+
+    location: str  # Safe to show.
+
+    @property
+    @abstractmethod
+    def entries(self) -> list[Entry]:
+        """All versions, the most recently used first."""
+
+    @abstractmethod
+    def damage(self, entry: Entry) -> Iterable[tuple[str, str]]:
+        """Read all of a version, and give each damaged file's path from the root with what is wrong with it."""
+
+    @abstractmethod
+    def unused_files(self, entry: Entry) -> dict[str, int]:
+        """The size of each file of a version that no process is using."""
+
+    @abstractmethod
+    def sound_chunks(self, entry: Entry) -> tuple[list[Chunk], int]:
+        """A version's undamaged chunks, and when its last finished refresh began. No chunks if it keeps state."""
+
+    @abstractmethod
+    def also_needed(self, entry: Entry, usable: Collection[str]) -> set[str]:
+        """The files that must stay besides a version's facts and the chunks with the `usable` stems."""
+
+    @abstractmethod
+    def remove_leftovers(self, entry: Entry, names: Collection[str], replaced: set[str]) -> None:
+        """Delete some files of a version. `replaced` has the stems of the chunks that a refresh has replaced."""
+
+    @abstractmethod
+    def remove_version(self, entry: Entry) -> None:
+        """Delete a version and its history. If it is in use, its Arrow files stay behind as leftovers."""
+
+    def is_in_use(self, entry: Entry) -> bool:
+        return False
+
+    def is_running(self, entry: Entry) -> bool:
+        """Whether a step is computing rows of this version right now."""
+        return False
+
+    def locked(self) -> AbstractContextManager[Inventory]:
+        """Keep steps from starting to use versions during a `with` block, which gets an up-to-date inventory."""
+        return nullcontext(self)
+
+    def tidy(self) -> None:  # noqa: B027
+        """Delete what dead processes have left outside any version."""
+
+
+def deletion_order(names: Iterable[str]) -> list[list[str]]:
+    """Sort a version's files into groups, to be deleted in turn, so that a crash in between leaves only leftovers.
+
+    Manifests and the records of results go first, so that readers lose whole chunks. The files that forbid the use of
+    some chunks go last: `state.json`, and a remote's marks of refreshes.
+    """
+    first: list[str] = []
+    middle: list[str] = []
+    last: list[str] = []
+    for name in sorted(names):
+        if name == "state.json" or name.startswith("refreshes/"):
+            last.append(name)
+        else:
+            (first if "/" in name and name.endswith(".json") else middle).append(name)
+    return [first, middle, last]
+
+
+class LocalInventory(Inventory):
+    """The versions in a cache folder. The versions, and who uses them, are each looked up once, when first needed."""
+
+    def __init__(self, cache: Cache) -> None:
+        self.cache, self.location = cache, str(cache.root)
+
+    @cached_property
+    def entries(self) -> list[Entry]:
+        records = defaultdict(list)
+        for record in history.records(self.cache):
+            records[record.key].append(record)
+        found = []
+        for version in self.cache.versions():
+            with suppress(OSError):
+                if files := _own_files(version):
+                    own = records[version.key]
+                    used = own[0].time if own else version.folder.stat().st_mtime
+                    found.append(Entry(version, own, sum(map(_size_of, files)), used))
+        return sorted(found, key=lambda entry: -entry.used)
+
+    @cached_property
+    def _in_use(self) -> leases.InUse:
+        return leases.in_use(self.cache)
+
+    def is_in_use(self, entry: Entry) -> bool:
+        return entry.key in self._in_use.keys
+
+    def is_running(self, entry: Entry) -> bool:
+        return entry.key in locks.running(self.cache)
+
+    def damage(self, entry: Entry) -> Iterator[tuple[str, str]]:
+        return ((_name_in(self.cache.root, path), problem) for path, problem in _damage(entry.version))
+
+    def unused_files(self, entry: Entry) -> dict[str, int]:
+        paths = [] if entry.key in self._in_use.whole else _own_files(entry.version)
+        if self.is_in_use(entry):
+            # A process that holds a result may be running a stock step on it, which writes its files beside it.
+            paths = [it for it in paths if not (it in self._in_use.files or _is_stock(it) or _is_temporary(it))]
+        return {_name_in(entry.version.folder, path): _size_of(path) for path in paths}
+
+    def sound_chunks(self, entry: Entry) -> tuple[list[Chunk], int]:
+        version = entry.version
+        return ([], 0) if version.state() else (chunks.load_chunks(version)[0], refreshes.last_finished(version))
+
+    def also_needed(self, entry: Entry, usable: Collection[str]) -> set[str]:
+        """The files of the layouts that are worth keeping, if all the chunks that they point into stay."""
+        version, needed = entry.version, set[str]()
+        for files in () if version.state() else _wanted_layouts(entry):
+            if all(path.stem in usable for path in files if path.parent == version.chunks):
+                needed.update(_name_in(version.folder, path) for path in files)
+        return needed
+
+    @contextmanager
+    def locked(self) -> Iterator[Inventory]:
+        if not is_writable(self.cache.root / "recipes"):
+            raise StorageError(
+                f"Nothing can be removed from {self.location}, which is read-only. Check its permissions."
+            )
+        with locks.exclusive(locks.cache_lock(self.cache)):
+            yield LocalInventory(self.cache)
+
+    def remove_leftovers(self, entry: Entry, names: Collection[str], replaced: set[str]) -> None:
+        _delete_in_order(entry.version, names)
+
+    def remove_version(self, entry: Entry) -> None:
+        version = entry.version
+        paths = (path for path in _own_files(version) if path.suffix == ".json" or not self.is_in_use(entry))
+        _delete_in_order(version, [_name_in(version.folder, path) for path in paths])
+        for record in entry.records:
+            history.forget(self.cache, record)
+        for folder in (version.chunks, version.results, version.folder):
+            with suppress(OSError):
+                folder.rmdir()
+
+    def tidy(self) -> None:
+        """Delete the leases of dead processes, locks that nobody holds, and abandoned temporary files."""
+        root = self.cache.root
+        leases.remove_dead(self.cache)
+        for path in listed(root / "locks"):
+            if all(map(KEY.fullmatch, path.stem.split("-"))) and path.suffix in (".lock", ".json"):
+                locks.clear(path.with_suffix(".lock"))
+        own_folders = [root / name for name in ("digests", "listings", "locks", "live")]
+        for folder in (root, *own_folders, *listed(root / "steps")):
+            for path in filter(_is_temporary, listed(folder)):
+                with suppress(OSError):
+                    if time.time() - path.stat().st_mtime > STALE_SECONDS:
+                        _delete(path)
+
+
+def size_of_versions(cache: Cache) -> int:
+    """The bytes of all versions in a cache. Quicker than listing its entries, since no history is read."""
+    return sum(_size_of(path) for version in cache.versions() for path in _own_files(version))
 
 
 def has_result(version: Version) -> bool:
     return any(path.suffix == ".json" for path in listed(version.results))
 
 
-def size_of(path: Path) -> int:
+def _size_of(path: Path) -> int:
     try:
         status = path.lstat()
-        return sum(map(size_of, listed(path))) if stat.S_ISDIR(status.st_mode) else status.st_size
+        return sum(map(_size_of, listed(path))) if stat.S_ISDIR(status.st_mode) else status.st_size
     except OSError:
         return 0
 
 
-def is_temporary(path: Path) -> bool:
+def _is_temporary(path: Path) -> bool:
     return path.suffix == TEMPORARY and bool(KEY.fullmatch(path.stem))
 
 
-def is_stock(path: Path) -> bool:
+def _is_stock(path: Path) -> bool:
     """Written by `datasets` for a step that followed one of ours."""
     return bool(_STOCK.fullmatch(path.name))
 
 
-def own_files(version: Version) -> list[Path]:
+def _own_files(version: Version) -> list[Path]:
     """Only files with the names that we give. Nothing else is ever counted or removed."""
     if any(folder.is_symlink() for folder in (version.folder, version.chunks, version.results)):
         return []
-    files = [path for path in listed(version.folder) if path.name in FACT_FILES or is_temporary(path)]
+    files = [path for path in listed(version.folder) if path.name in FACT_FILES or _is_temporary(path)]
     for folder, name in ((version.chunks, CHUNK_NAME), (version.results, KEY)):
         for path in listed(folder):
             ours = path.suffix in (".arrow", ".json") and name.fullmatch(path.stem)
-            if ours or is_temporary(path) or is_stock(path):
+            if ours or _is_temporary(path) or _is_stock(path):
                 files.append(path)
     return files
 
 
-def damage(version: Version) -> Iterator[tuple[Path, str]]:
+def _damage(version: Version) -> Iterator[tuple[Path, str]]:
     """Reads every file, trusting no remembered digest."""
-    for path in own_files(version):
+    for path in _own_files(version):
         if path.suffix == ".json" and path.name != "state.json" and read_sealed(path) is None and path.exists():
             yield path, "does not match its seal"
         elif path.suffix == ".json" and path.parent == version.chunks and not path.with_suffix(".arrow").exists():
             yield path.with_suffix(".arrow"), "is missing"
-        elif path.suffix == ".arrow" and not is_stock(path) and _checksum(path) not in (path.stem[-32:], None):
+        elif path.suffix == ".arrow" and not _is_stock(path) and _checksum(path) not in (path.stem[-32:], None):
             with suppress(OSError):
                 os.utime(path)  # Damage from the disk itself leaves the stamp as it was, and the stamp is trusted.
             yield path, "does not match its checksum"
@@ -105,3 +271,38 @@ def _checksum(path: Path) -> str | None:
         return None
     except OSError:
         return "unreadable"
+
+
+def _name_in(folder: Path, path: Path) -> str:
+    return path.relative_to(folder).as_posix()
+
+
+def _wanted_layouts(entry: Entry) -> Iterator[list[Path]]:
+    """The record and the files of each."""
+    version, latest = entry.version, [record.fingerprints for record in entry.records if record.finished]
+    latest_traces = {traces.path_of(version, record.traits.input) for record in entry.records}
+    paths = sorted((path for path in listed(version.results) if path.suffix == ".json"), key=modified, reverse=True)
+    for age, path in enumerate(paths):
+        if not (body := read_sealed(path)):
+            continue
+        files, fingerprints = format.load_result_outline(body)
+        own_bytes = sum(size for name, size, _ in files if name.startswith("results/"))
+        if format.is_trace(body):  # That of a shuffle lists every row.
+            own_bytes += _size_of(path)
+        is_latest = fingerprints in latest or path in latest_traces
+        is_wanted = is_latest or (age < KEPT_LAYOUTS and own_bytes < SMALL_COPY_BYTES)
+        if is_wanted and all(is_intact(version.folder / name, size, checksum) for name, size, checksum in files):
+            yield [path, *(version.folder / name for name, _, _ in files)]
+
+
+def _delete_in_order(version: Version, names: Iterable[str]) -> None:
+    for group in deletion_order(names):
+        for name in group:
+            _delete(version.folder / name)
+
+
+def _delete(path: Path) -> None:
+    if _is_temporary(path) and path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    with suppress(OSError):
+        path.unlink()

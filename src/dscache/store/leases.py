@@ -137,9 +137,9 @@ def _rest(cache: Cache, own: _Lease) -> None:
         own.list_keys(own.keys - (earlier - here.keys))
 
 
-def in_use(cache: Cache, *, tidy: bool = False) -> InUse:
+def in_use(cache: Cache) -> InUse:
     """What any live process uses, this one included. `tidy` removes the leases of dead ones."""
-    use = of_others(cache, tidy=tidy)
+    use = of_others(cache)
     use.add_whole(locks.running(cache))
     if _steps and (own := _own(cache)):
         use.add_whole(own.working)
@@ -147,22 +147,33 @@ def in_use(cache: Cache, *, tidy: bool = False) -> InUse:
     return use
 
 
-def of_others(cache: Cache, *, tidy: bool = False) -> InUse:
-    own, use = _own(cache), InUse()
-    for path in listed(cache.root / "live"):
-        if path.suffix != ".json" or not KEY.fullmatch(path.stem) or (own and path == own.path):
-            continue
-        body = read_json(path) or {}
+def of_others(cache: Cache) -> InUse:
+    """What the other live processes use."""
+    use = InUse()
+    for path, body in _other_leases(cache):
         if not _is_alive(path, body):
-            if tidy:
-                _remove(path)
-        elif seen := _seen_in_use(path, body):
+            continue
+        if seen := _seen_in_use(path, body):
             working, mapped = seen
             use.add_whole(working)
             use.add_mapped(cache, mapped)
         else:
             use.add_whole(body.get("keys", ()))
     return use
+
+
+def remove_dead(cache: Cache) -> None:
+    """Delete the leases of processes that have ended."""
+    for path, body in _other_leases(cache):
+        if not _is_alive(path, body):
+            _remove(path)
+
+
+def _other_leases(cache: Cache) -> Iterator[tuple[Path, dict[str, Any]]]:
+    own = _own(cache)
+    for path in listed(cache.root / "live"):
+        if path.suffix == ".json" and KEY.fullmatch(path.stem) and not (own and path == own.path):
+            yield path, read_json(path) or {}
 
 
 def _is_alive(path: Path, body: dict[str, Any]) -> bool:

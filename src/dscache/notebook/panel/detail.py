@@ -10,7 +10,7 @@ from dataclasses import replace
 import ipywidgets as widgets
 
 from dscache import keys
-from dscache.commands.listing import SHORT_KEY
+from dscache.commands.queries import SHORT_KEY
 from dscache.display import markup
 from dscache.display.markup import Html, join, quiet, tag
 from dscache.display.report import Failure, ago, duration, plural

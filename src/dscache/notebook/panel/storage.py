@@ -13,16 +13,15 @@ import ipywidgets as widgets
 from dscache import progress
 from dscache.commands import removal
 from dscache.commands.answers import Answer
-from dscache.commands.listing import Use, by_step
+from dscache.commands.queries import StepVersion, by_step
 from dscache.display import markup
 from dscache.display.markup import Html, join, quiet, tag
 from dscache.display.report import ago, plural, size
 from dscache.errors import DscacheError
 from dscache.notebook.panel.parts import MOST, button, controls, div, fold, heading, more, row, show, span
-from dscache.store import inventory
 from dscache.store.cache import Cache
 from dscache.store.format import StepName
-from dscache.store.inventory import Entry
+from dscache.store.inventory import Entry, LocalInventory
 
 MOST_VERSIONS = 20  # Of each step.
 CLEAN_UPS: dict[str, dict[str, Any]] = {
@@ -77,7 +76,7 @@ class Storage:
     def scan(self) -> None:
         self._cache = next((run.cache for run in reversed(progress.runs) if run.cache), None) or Cache.open()
         self._keys = [version.key for version in self._cache.versions()]
-        entries = inventory.entries(self._cache)
+        entries = LocalInventory(self._cache).entries
         steps, titles = by_step(entries), removal.titles(entries)
         self.size = sum(entry.size for entry in entries)
         self._list.value = str(_listing(steps, titles, entries))
@@ -93,7 +92,7 @@ class Storage:
         if self._offer is None:
             self._say("")
 
-    def _set_choices(self, steps: Mapping[StepName, Sequence[Use]], titles: Mapping[StepName, str]) -> None:
+    def _set_choices(self, steps: Mapping[StepName, Sequence[StepVersion]], titles: Mapping[StepName, str]) -> None:
         cache = self._cache
         self._removals = {text: partial(removal.clean_up, cache, **limits) for text, limits in CLEAN_UPS.items()}
         for step, uses in list(steps.items())[:MOST]:
@@ -141,7 +140,9 @@ def _carry_out(offer: Offer) -> tuple[str, Offer | None]:
     return f"{CHANGED}\n{now.preview.text}", now
 
 
-def _listing(steps: Mapping[StepName, Sequence[Use]], titles: Mapping[StepName, str], entries: Sequence[Entry]) -> Html:
+def _listing(
+    steps: Mapping[StepName, Sequence[StepVersion]], titles: Mapping[StepName, str], entries: Sequence[Entry]
+) -> Html:
     if not steps:
         return join(heading("Storage"), quiet("The cache is empty."))
     largest_first = sorted(steps, key=lambda step: -_own_size(steps[step]))
@@ -150,16 +151,16 @@ def _listing(steps: Mapping[StepName, Sequence[Use]], titles: Mapping[StepName, 
     return join(heading("Storage", total), div("list", folds, more(len(steps), MOST, "step")))
 
 
-def _owner(use: Use) -> StepName:
+def _owner(use: StepVersion) -> StepName:
     """A shared version counts once, under the step that used it last."""
-    return Use.latest(use.entry).step
+    return StepVersion.latest(use.entry).step
 
 
-def _own_size(uses: Sequence[Use]) -> int:
+def _own_size(uses: Sequence[StepVersion]) -> int:
     return sum(use.entry.size for use in uses if _owner(use) == use.step)
 
 
-def _step(title: str, uses: Sequence[Use], titles: Mapping[StepName, str]) -> Html:
+def _step(title: str, uses: Sequence[StepVersion], titles: Mapping[StepName, str]) -> Html:
     latest, own = uses[0], _own_size(uses)
     name = tag("span", span("name", title), " ", span("function", latest.step.function))
     about = _facts(latest, plural(len(uses), "version"))
@@ -167,14 +168,14 @@ def _step(title: str, uses: Sequence[Use], titles: Mapping[StepName, str]) -> Ht
     return fold(row(name, about, size(own) if own else "shared"), versions, more(len(uses), MOST_VERSIONS, "version"))
 
 
-def _version(use: Use, titles: Mapping[StepName, str]) -> Html:
+def _version(use: StepVersion, titles: Mapping[StepName, str]) -> Html:
     used = f"used {ago(time.time() - use.time)}"
     if _owner(use) == use.step:
         return row(span("code", use.short_key), _facts(use, used), size(use.entry.size))
     return row(span("code", use.short_key), _facts(use, f"{used} · counted under {titles[_owner(use)]}"), "shared")
 
 
-def _facts(use: Use, rest: str) -> Html:
+def _facts(use: StepVersion, rest: str) -> Html:
     if use.record is None:
         return join(f"no step lists it · {rest}")
     unfinished = Html() if use.finished else join(" ", markup.badge("unfinished", "miss"))

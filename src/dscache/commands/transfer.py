@@ -7,48 +7,20 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-from dscache.commands import listing, removal
+from dscache.commands import queries, removal
 from dscache.commands.answers import Answer
-from dscache.commands.verify import describe_damage
 from dscache.display.report import one_line, plural, size
-from dscache.errors import BadValue, StorageError
-from dscache.store import chunks, cleanup, history, inventory, leases, names, refreshes
+from dscache.errors import StorageError
+from dscache.store import chunks, history, leases, refreshes
 from dscache.store.cache import Cache, Version
 from dscache.store.chunks import Chunk
-from dscache.store.inventory import Entry
-from dscache.store.remote import catalog, connection, download, outline, records
-from dscache.store.remote.catalog import Catalog
-from dscache.store.remote.connection import Remote
+from dscache.store.inventory import Entry, LocalInventory
+from dscache.store.remote import connection, download, outline, records
+from dscache.store.remote.catalog import RemoteInventory
 from dscache.store.remote.upload import Upload
 from dscache.store.remote.version import RemoteVersion
-
-REPAIR = "`dscache push` replaces those that this machine has, and `dscache gc --remote` removes the others"
-
-
-def _remote(*, to_write: bool = False) -> Remote:
-    if (remote := connection.current()) is None:
-        raise BadValue(
-            "No remote is set. Set DSCACHE_REMOTE to a URL or a path, or in a notebook `%dscache remote URL`."
-        )
-    if to_write and remote.read_only:
-        raise StorageError(f"The remote {remote} is read-only here. Unset DSCACHE_REMOTE_READ_ONLY, or read_only=True.")
-    return remote
-
-
-def _chosen(entries: Sequence[Entry], name: str | None, place: str) -> list[Entry]:
-    """The versions of a step, or the one with that key, or else all."""
-    if name is None:
-        return list(entries)
-    known = [record for entry in entries for record in entry.records]
-    keys = {record.key for record in names.named(known, name)}
-    if not keys and len(name) >= removal.SHORTEST_KEY:
-        keys = {entry.version.key for entry in entries if entry.version.key.startswith(name)}
-    if not keys:
-        raise names.unknown(name, known, place)
-    return [entry for entry in entries if entry.version.key in keys]
 
 
 @contextmanager
@@ -61,8 +33,8 @@ def _bar(entries: Sequence[Entry]) -> Iterator[Any]:
 
 
 def push(cache: Cache, arguments: argparse.Namespace) -> Answer:
-    remote, moved = _remote(to_write=True), []
-    entries = _chosen(inventory.entries(cache), arguments.step, "cache")
+    remote, moved = connection.required(to_write=True), []
+    entries = removal.versions_named(LocalInventory(cache).entries, arguments.step, "cache")
     remote.ask(remote.write_marker)
     known = {records.name_of(record): record.time for record in records.fetch(remote)}
     with leases.during_step(cache), cache.keeping_digests(), _bar(entries) as bar:
@@ -78,13 +50,13 @@ def push(cache: Cache, arguments: argparse.Namespace) -> Answer:
 
 
 def pull(cache: Cache, arguments: argparse.Namespace) -> Answer:
-    found, moved, lost = Catalog.of(_remote()), [], 0
+    found, moved, lost = RemoteInventory(connection.required()), [], 0
     if not found.entries and not found.remote.has_marker:
         raise StorageError(f"There is no cache at {found.remote}. Check its URL, or push to it first.")
-    entries = _chosen(found.entries, arguments.step, "remote")
+    entries = removal.versions_named(found.entries, arguments.step, "remote")
     with leases.during_step(cache), cache.keeping_digests(), _bar(entries) as bar:
         for entry in entries:
-            done, version = bar.n, cache.version(entry.version.key)
+            done, version = bar.n, cache.version(entry.key)
             arrived, damaged = _pull_version(found.versions[version.key], version, bar)
             for record in entry.records:
                 if not history.find(cache, record.step, record.key):
@@ -121,57 +93,12 @@ def _pull_version(there: RemoteVersion, version: Version, bar: Any) -> tuple[lis
 
 def _moved(entry: Entry, moved: Sequence[Chunk]) -> dict[str, Any]:
     counts = {"chunks": len(moved), "size": sum(chunk.size for chunk in moved)}
-    return {"name": entry.label, "key": entry.version.key, **counts}
+    return {"name": entry.label, "key": entry.key, **counts}
 
 
 def _describe_moves(moved: list[dict[str, Any]], headline: str, otherwise: str) -> Answer:
     count, total = (sum(version[name] for version in moved) for name in ("chunks", "size"))
     lines = [headline.replace("{}", f"{plural(count, 'chunk')}, {size(total)},", 1) if count else otherwise]
     for version in filter(lambda version: version["chunks"], moved):
-        lines.append(f"  {one_line(version['name'])}  {version['key'][: listing.SHORT_KEY]}  {size(version['size'])}")
+        lines.append(f"  {one_line(version['name'])}  {version['key'][: queries.SHORT_KEY]}  {size(version['size'])}")
     return Answer("\n".join(lines), {"chunks": count, "size": total, "versions": moved})
-
-
-def ls(_: Cache, __: argparse.Namespace) -> Answer:
-    found = Catalog.of(_remote())
-    return listing.describe(found.entries, str(found.remote))
-
-
-def verify(_: Cache, __: argparse.Namespace) -> Answer:
-    found = Catalog.of(_remote())
-    damage = [(it, *problem) for it in found.entries for problem in catalog.damage(found.versions[it.version.key])]
-    return describe_damage(found.entries, damage, REPAIR)
-
-
-def gc(_: Cache, arguments: argparse.Namespace) -> Answer:
-    limits, found = removal.limits(arguments), Catalog.of(_remote(to_write=_is_confirmed(arguments)))
-    debris = {key: catalog.debris(there) for key, there in found.versions.items()}
-    sizes = {key: sum(found.versions[key].sizes[name] for name in debris[key]) for key in debris}
-    sweep = cleanup.choose(found.entries, sizes, busy=(), **limits)
-    for entry in sweep.removed:
-        del debris[entry.version.key]
-    sweep.debris = [Path(found.versions[key].at(name)) for key in debris for name in debris[key]]
-    for key in debris if _is_confirmed(arguments) else ():
-        catalog.remove_debris(found.versions[key], debris[key])
-    return _remove(found, sweep, arguments)
-
-
-def rm(_: Cache, arguments: argparse.Namespace) -> Answer:
-    found = Catalog.of(_remote(to_write=_is_confirmed(arguments)))
-    entries = _chosen(found.entries, arguments.step, "remote")
-    return _remove(found, cleanup.Sweep(entries, freed=sum(entry.size for entry in entries)), arguments)
-
-
-def _is_confirmed(arguments: argparse.Namespace) -> bool:
-    """Other people's work is at stake, and nobody can tell what they are using. So a preview comes first."""
-    return bool(arguments.yes and not arguments.dry_run)
-
-
-def _remove(found: Catalog, sweep: cleanup.Sweep, arguments: argparse.Namespace) -> Answer:
-    answer = removal.describe(sweep, found.entries, dry_run=not _is_confirmed(arguments))
-    if _is_confirmed(arguments):
-        for entry in sweep.removed:
-            found.remove_version(entry)
-    elif sweep.removed or sweep.debris:
-        return replace(answer, text=f"{answer.text}\nThis is a preview. Add --yes to remove that from {found.remote}.")
-    return answer

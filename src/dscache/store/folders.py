@@ -9,7 +9,7 @@ from pathlib import Path
 
 import xxhash
 
-from dscache.fs.files import digest_json, removed_after, temporary_in
+from dscache.fs.files import digest_json, read_json, removed_after, temporary_in, write_json
 from dscache.store.cache import Cache
 
 _SEPARATOR = "\0"  # The one character that no file's name holds.
@@ -24,10 +24,10 @@ class Listing:
     is_checked: bool  # Every file was seen to decode.
 
 
-def read(cache: Cache, subject: object) -> Listing | None:
+def read_listing(cache: Cache, subject: object) -> Listing | None:
     """`subject` is any JSON value that tells one listing from another."""
     try:
-        content = _path(cache, subject).read_bytes()
+        content = _listing_path(cache, subject).read_bytes()
     except OSError:
         return None
     seal, body = content[:_SEAL_BYTES], memoryview(content)[_SEAL_BYTES:]
@@ -37,14 +37,27 @@ def read(cache: Cache, subject: object) -> Listing | None:
     return Listing(pairs[: len(pairs) // 2], pairs[len(pairs) // 2 :], stamp or None, bool(checked))
 
 
-def write(cache: Cache, subject: object, listing: Listing) -> None:
+def write_listing(cache: Cache, subject: object, listing: Listing) -> None:
     head = [listing.stamp or "", "checked" if listing.is_checked else ""]
-    body, path = _SEPARATOR.join([*head, *listing.names, *listing.digests]).encode(), _path(cache, subject)
+    body, path = _SEPARATOR.join([*head, *listing.names, *listing.digests]).encode(), _listing_path(cache, subject)
     with suppress(OSError), removed_after(temporary_in(path.parent)) as temporary:  # The cache may be read-only.
         cache.create()
         temporary.write_bytes(xxhash.xxh3_128_hexdigest(body).encode() + body)
         os.replace(temporary, path)
 
 
-def _path(cache: Cache, subject: object) -> Path:
+def _listing_path(cache: Cache, subject: object) -> Path:
     return cache.root / "listings" / digest_json(subject)
+
+
+def last_save(cache: Cache, folder: str) -> str | None:
+    return (read_json(_save_path(cache, folder)) or {}).get("digest")
+
+
+def note_save(cache: Cache, folder: str, digest: str) -> None:
+    with suppress(OSError):
+        write_json(_save_path(cache, folder), {"digest": digest}, sync=False)
+
+
+def _save_path(cache: Cache, folder: str) -> Path:
+    return cache.root / "saves" / f"{digest_json(folder)}.json"
