@@ -51,3 +51,18 @@ def with_facts(body: dict[str, Any], record: Path) -> dict[str, Any]:
             failure["path"] = path
         body[name].update(further)
     return body
+
+
+# Saved datasets. The oldest shards have no record of their content, which the next save works out by reading them.
+
+SHARD_NOTE = ".json"  # The suffix of the record of a finished shard, in a save that stopped early.
+
+
+def shard_fits(size: int, rows: int, limit: int) -> bool:
+    """Whether an old shard may have been cut for this `max_shard_size`, which it could pass by an eighth."""
+    return size <= 1.125 * limit or rows == 1
+
+
+def skipped_rows(batches: list[Any], number: int) -> list[int]:
+    """The source rows that were left out of one record batch of an old shard, from that shard's field `batches`."""
+    return [row for row, _ in batches[number][1]] if number < len(batches) else []

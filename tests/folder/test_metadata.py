@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 from support import last
 
 from dscache import DscacheError, from_folder
-from dscache.folder import cells, sheets
+from dscache.folder import sheets
 from dscache.folder.account import Account
+from dscache.folder.metadata import typed_column
 
 CLEAN = "file_name,id,note,age\nsub/é.jpg,007,NA,3\na.jpg,8,ünï,\n"
 ROWS = {"file_name": ["a.jpg", "sub/é.jpg"], "id": ["8", "007"], "note": ["ünï", "NA"], "age": [None, 3]}
@@ -122,7 +123,7 @@ def test_what_is_ambiguous_or_wrong_names_the_file_the_line_and_the_fix(root, co
     ],
 )
 def test_a_column_is_a_number_only_if_nothing_is_lost(texts, values):
-    found = cells.typed("column", pa.chunked_array([texts]), Account(skip=False), semicolons=False).to_pylist()
+    found = typed_column("column", pa.chunked_array([texts]), Account(skip=False), semicolons=False).to_pylist()
     assert found == values and list(map(type, found)) == list(map(type, values))
 
 

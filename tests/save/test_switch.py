@@ -12,7 +12,7 @@ from support import last, numbers
 
 import dscache
 from dscache import DscacheError, save_to_disk
-from dscache.save import local, switch
+from dscache.save import local_target, switch
 
 
 @pytest.mark.once
@@ -43,7 +43,7 @@ def test_a_stop_at_any_change_of_a_name_leaves_the_old_or_the_new_dataset(old, n
         return wrapper
 
     if not exchange:
-        monkeypatch.setattr(local, "_exchange", lambda *_: False)
+        monkeypatch.setattr(local_target, "_exchange", lambda *_: False)
     monkeypatch.setattr(os, "fsync", lambda _: None)
     may_vanish = old is None or (old == new == "two" and not (exchange and sys.platform in ("linux", "darwin")))
     put("old/README.md", 0)
@@ -83,7 +83,7 @@ def test_an_append_that_stopped_between_two_splits_loses_no_rows(monkeypatch):
     install, more = switch._install, DatasetDict(train=numbers(1, start=2), test=numbers(1, start=2))
     save_to_disk(DatasetDict(train=numbers(2), test=numbers(2)), "out")
     with monkeypatch.context() as patch, pytest.raises(Killed):
-        patch.setattr(local.LocalFolder, "in_one_step", lambda *_: False)
+        patch.setattr(local_target.LocalTarget, "change_atomically", lambda *_: False)
         patch.setattr(switch, "_install", install_only_train)
         save_to_disk(more, "out", append=True)
     assert columns_of(save_to_disk(more, "out", append=True)) == {"train": numbers(3)[:], "test": numbers(3)[:]}

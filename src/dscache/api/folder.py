@@ -11,7 +11,7 @@ from datasets import Dataset, DatasetDict
 from dscache import options as opts
 from dscache import scope
 from dscache.errors import BadType, BadValue, StorageError, suggest
-from dscache.folder.load import Request, load
+from dscache.folder.load import FolderOptions, load
 from dscache.fs import contents, urls
 from dscache.progress import Progress, Run
 from dscache.run.ends import with_ends
@@ -49,7 +49,7 @@ def from_folder(
     if column is not None and (not isinstance(column, str) or not column):
         raise BadType(f'column must be a name, such as "image", not {column!r}.')
     root, patterns = _folder(path), () if pattern is None else opts.listify("pattern", pattern)
-    request = Request(root, patterns, column, labels, splits, metadata, cell["on_error"] == "skip", check_media)
+    options = FolderOptions(root, patterns, column, labels, splits, metadata, cell["on_error"] == "skip", check_media)
 
     cache, subject = Cache.open(), [root, patterns, column]
     keeps_nothing = opts.disabled() or cell.get("mode") == opts.DRY_RUN
@@ -58,7 +58,7 @@ def from_folder(
         contents.kept_in(cache.digests, read_only=keeps_nothing),
     ):
         before = folders.read_listing(cache, subject)
-        loaded = load(request, before, progress)
+        loaded = load(options, before, progress)
         if loaded.listing is not before and not keeps_nothing:
             folders.write_listing(cache, subject, loaded.listing)
         progress.finish(with_ends(Run(loaded.report), [], [loaded.dataset]))

@@ -19,14 +19,13 @@ from dscache.fs import urls
 from dscache.progress import Progress, Run
 from dscache.run.ends import with_ends
 from dscache.save.existing import is_split_name
-from dscache.save.feeds import Feed
-from dscache.save.flow import Save
-from dscache.save.local import LocalFolder
-from dscache.save.own_input import mend_sources
-from dscache.save.places import Place
-from dscache.save.records import ROOT
-from dscache.save.remote import RemoteFolder
-from dscache.save.split import Settings
+from dscache.save.flow import Save, repoint_sources
+from dscache.save.format import ROOT
+from dscache.save.local_target import LocalTarget
+from dscache.save.source_rows import SplitSource
+from dscache.save.split import SaveOptions
+from dscache.save.target import Target
+from dscache.save.url_target import UrlTarget
 from dscache.store.cache import Cache
 from dscache.units import parse_size
 
@@ -58,16 +57,16 @@ def save_to_disk(
     `path` may be an fsspec URL such as "s3://bucket/name", with `storage_options` for its driver. Then nothing is
     returned, since that would download the dataset.
     """
-    place = _place(path, storage_options)
+    target = _target(path, storage_options)
     if opts.disabled() and hasattr(source, "save_to_disk") and not append and features is None:
         sharding = {"num_shards": num_shards} if num_shards else {"max_shard_size": max_shard_size}
         source.save_to_disk(path, **sharding, num_proc=num_proc, storage_options=storage_options)
-        return _load(place)
+        return _load(target)
     cell = scope.with_cell({"on_error": None if on_error == "raise" else on_error, "max_failures": max_failures})
     opts.choose("on_error", cell["on_error"] or "raise", ("raise", "skip"))
     opts.at_least("num_proc", num_proc or 0, 0)
     check_max_failures(cell["max_failures"])
-    settings = Settings(
+    options = SaveOptions(
         shard_bytes=max(parse_size(max_shard_size or "500MB", "max_shard_size"), 1),
         readers=num_proc or 1,
         append=append,
@@ -76,44 +75,44 @@ def save_to_disk(
         check_media=check_media,
         mode=cell.get("mode", "auto"),
     )
-    feeds = _feeds(source, None if features is None else opts.as_features(features), num_shards)
-    return _save(feeds, place, settings, Cache.open(cell.get("cache_dir")), cell.get("name") or place.name)
+    sources = _sources(source, None if features is None else opts.as_features(features), num_shards)
+    return _save(sources, target, options, Cache.open(cell.get("cache_dir")), cell.get("name") or target.name)
 
 
-def _save(feeds: list[Feed], place: Place, settings: Settings, cache: Cache, name: str) -> Any:
+def _save(sources: list[SplitSource], target: Target, options: SaveOptions, cache: Cache, name: str) -> Any:
     def on_wait(holder: str) -> None:
         progress.note(f"Waiting for {holder}, which is saving here.", urgent=True)
 
-    lengths = [feed.length for feed in feeds]
-    with Progress(name, None if None in lengths else sum(filter(None, lengths))) as progress, place.locked(on_wait):
-        report = Save(feeds, place, settings, cache, progress).run()
-        loaded = _load(place)
+    lengths = [split.length for split in sources]
+    with Progress(name, None if None in lengths else sum(filter(None, lengths))) as progress, target.locked(on_wait):
+        report = Save(sources, target, options, cache, progress).run()
+        loaded = _load(target)
         if loaded is not None:
-            for note in mend_sources(feeds, loaded, holds_just_them=not settings.append and not report.failures):
+            for note in repoint_sources(sources, loaded, holds_just_them=not options.append and not report.failures):
                 progress.note(note)
         run = Run(replace(report, notes=tuple(progress.notes)), size=progress.written)
-        progress.finish(with_ends(run, [feed.rows for feed in feeds], [loaded]))
+        progress.finish(with_ends(run, [split.rows for split in sources], [loaded]))
         return loaded
 
 
-def _load(place: Place) -> Any:
-    return datasets.load_from_disk(str(place.path), keep_in_memory=False) if isinstance(place, LocalFolder) else None
+def _load(target: Target) -> Any:
+    return datasets.load_from_disk(str(target.path), keep_in_memory=False) if isinstance(target, LocalTarget) else None
 
 
-def _place(path: Any, storage_options: Mapping[str, Any] | None) -> Place:
+def _target(path: Any, storage_options: Mapping[str, Any] | None) -> Target:
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         raise BadType(f"save_to_disk needs a folder as its second argument, not {path!r}.")
     if not isinstance(storage_options, Mapping | None):
         raise BadType(f"storage_options must be a dict, not {type(storage_options).__name__}.")
     name = urls.local_path(os.fspath(path)).removeprefix("local://")
     if urls.is_url(name):
-        return RemoteFolder(name, storage_options or {})
+        return UrlTarget(name, storage_options or {})
     if protocol := urls.protocol_in_path(name):
         raise BadValue(f'This path looks like a URL that lost a slash, as in a Path. Give it as "{protocol}://...".')
-    return LocalFolder(Path(name).expanduser().resolve())
+    return LocalTarget(Path(name).expanduser().resolve())
 
 
-def _feeds(source: Any, features: Any, num_shards: int | Mapping[str, int] | None) -> list[Feed]:
+def _sources(source: Any, features: Any, num_shards: int | Mapping[str, int] | None) -> list[SplitSource]:
     splits = _splits(source)
     counts = num_shards if isinstance(num_shards, Mapping) else dict.fromkeys(splits, num_shards)
     for name, count in counts.items():
@@ -121,7 +120,7 @@ def _feeds(source: Any, features: Any, num_shards: int | Mapping[str, int] | Non
             raise BadValue(f"num_shards names {name!r}, which is no split of the source.{suggest(name, splits)}")
         if count is not None:
             opts.at_least("num_shards", count, 1)
-    return [Feed(rows, name, features, counts.get(name)) for name, rows in splits.items()]
+    return [SplitSource(rows, name, features, counts.get(name)) for name, rows in splits.items()]
 
 
 def _splits(source: Any) -> dict[str, Any]:

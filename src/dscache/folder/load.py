@@ -2,24 +2,38 @@
 
 from __future__ import annotations
 
+import os
+import re
+from bisect import bisect_left
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from datasets import Dataset, DatasetDict
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from datasets import ClassLabel, Dataset, DatasetDict, DatasetInfo, Features, NamedSplit, Value
 
 from dscache.display.report import LOADED, Failure, Report, Status
 from dscache.errors import BadValue
-from dscache.folder import kinds, layout, metadata, rows, walk
+from dscache.folder import metadata, subfolders
 from dscache.folder.account import Account
-from dscache.folder.choose import choose
-from dscache.folder.survey import Changes, Survey, changes
+from dscache.folder.choose import FEATURES, choose
+from dscache.folder.metadata import Metadata
+from dscache.folder.scan import Changes, Scanner, changes, files_under
+from dscache.folder.sheets import FILE_NAME
+from dscache.fs.files import digest_json
 from dscache.progress import Progress
 from dscache.store.folders import Listing
+from dscache.tables import arrays, digests, hf
+from dscache.tables.encode import Encoded
+
+LABEL = "label"
+Columns = dict[str, Encoded]
 
 
 @dataclass(frozen=True)
-class Request:
+class FolderOptions:
     """The arguments of `from_folder`, checked."""
 
     root: str
@@ -33,31 +47,31 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Loaded:
+class LoadedFolder:
     dataset: Dataset | DatasetDict
     listing: Listing
     report: Report
 
 
-def load(request: Request, before: Listing | None, progress: Progress) -> Loaded:
-    root, account = request.root, Account(request.skip)
-    everything = walk.files_under(root, account)
-    described = metadata.read(root, everything, request.metadata, account)
-    choice = choose(root, everything, request.patterns, request.column, described, account)
-    splits = layout.find_splits(choice.names, request.splits, root) if choice.names else {}
-    names = layout.inside_splits(choice.names, account) if splits else choice.names
+def load(options: FolderOptions, before: Listing | None, progress: Progress) -> LoadedFolder:
+    root, account = options.root, Account(options.skip)
+    everything = files_under(root, account)
+    described = metadata.read(root, everything, options.metadata, account)
+    choice = choose(root, everything, options.patterns, options.column, described, account)
+    splits = subfolders.find_splits(choice.names, options.splits, root) if choice.names else {}
+    names = subfolders.inside_splits(choice.names, account) if splits else choice.names
 
-    feature, progress.total = kinds.FEATURES[choice.kind](), len(names)
-    survey = Survey(root, feature if request.check_media else None, described, account, progress)
-    listing = survey.listing(names, before)
+    feature, progress.total = FEATURES[choice.kind](), len(names)
+    scanner = Scanner(root, feature if options.check_media else None, described, account, progress)
+    listing = scanner.listing(names, before)
     if not listing.names:
         raise BadValue(f"No file of {root} could be loaded. {'. '.join(account.notes)}. Check the path and the files.")
 
-    wants_labels = False if described and request.labels is None else request.labels
-    labels = layout.find_labels(listing.names, wants_labels, bool(splits), account)
-    columns = rows.columns_of(root, listing.names, (request.column or choice.kind, feature), labels, described)
+    wants_labels = False if described and options.labels is None else options.labels
+    labels = subfolders.find_labels(listing.names, wants_labels, bool(splits), account)
+    columns = _columns_of(root, listing.names, (options.column or choice.kind, feature), labels, described)
     report = _report(progress, changes(before, listing), account, _failures(root, names, account))
-    return Loaded(rows.dataset_of(columns, listing, splits), listing, report)
+    return LoadedFolder(_dataset_of(columns, listing, splits), listing, report)
 
 
 def _failures(root: str, names: list[str], account: Account) -> tuple[Failure, ...]:
@@ -83,3 +97,66 @@ def _report(progress: Progress, found: Changes, account: Account, failures: tupl
         action=LOADED,
         reason=f"{reason}; {account.count:,} left out" if account.count else reason,
     )
+
+
+def _columns_of(
+    root: str,
+    names: list[str],
+    media: tuple[str, hf.Feature],
+    labels: list[str | None] | None,
+    metadata: Metadata | None,
+) -> Columns:
+    """`media` is the name and the feature of the first column."""
+    file_names = pa.array(names, pa.string())
+    columns = [
+        (media[0], Encoded(_storage(root, file_names), media[1])),
+        (FILE_NAME, Encoded(file_names, Value("string"))),
+    ]
+    if labels is not None:
+        columns.append((LABEL, _class_labels(labels)))
+    if metadata:
+        table = metadata.columns.take(pa.array([metadata.entries[name].row for name in names], pa.int64()))
+        features = Features.from_arrow_schema(table.schema) if table.num_columns else {}
+        columns += [(name, Encoded(table[name].combine_chunks(), features[name])) for name in table.column_names]
+    taken = [name for name, _ in columns]
+    if twice := next((name for name in taken if taken.count(name) > 1), None):
+        fix = "pass another column=" if twice == media[0] else "leave out labels=True"
+        raise BadValue(f"Two columns would be named {twice!r}. Rename that of the metadata, or {fix}.")
+    return dict(columns)
+
+
+def _storage(root: str, file_names: pa.Array) -> pa.Array:
+    """Built in Arrow, since `Audio` would import torch to encode even a path."""
+    inside = file_names if os.sep == "/" else pc.replace_substring(file_names, "/", os.sep)
+    paths = pc.binary_join_element_wise(os.path.join(root, ""), inside, "")
+    return arrays.struct({"bytes": pa.nulls(len(paths), pa.binary()), "path": paths}, np.zeros(len(paths), bool))
+
+
+def _class_labels(labels: list[str | None]) -> Encoded:
+    classes = sorted(filter(None, set(labels)))
+    numbers = pc.index_in(pa.array(labels, pa.string()), pa.array(classes, pa.string()))
+    return Encoded(numbers.cast(pa.int64()), ClassLabel(names=classes))
+
+
+def _dataset_of(columns: Columns, listing: Listing, splits: dict[str, str]) -> Dataset | DatasetDict:
+    """`splits` has the name of each split by its folder."""
+    if not splits:
+        return _dataset(columns, listing, slice(None), None)
+    return DatasetDict(
+        {split: _dataset(columns, listing, _rows_in(folder, listing.names), split) for folder, split in splits.items()}
+    )
+
+
+def _rows_in(folder: str, names: list[str]) -> slice:
+    """The names are in order, and `0` is the character after `/`."""
+    return slice(bisect_left(names, f"{folder}/"), bisect_left(names, f"{folder}0"))
+
+
+def _dataset(columns: Columns, listing: Listing, rows: slice, split: str | None) -> Dataset:
+    """Its fingerprint follows the content of the files, so that what `datasets` itself caches is not stale."""
+    features = Features({name: column.feature for name, column in columns.items()})
+    values = [column.array[rows] for column in columns.values()]
+    held = [features.to_dict(), digests.digest_chunks(values), "".join(listing.digests[rows])]
+    named = NamedSplit(split) if split and re.fullmatch(r"\w+(\.\w+)*", split) else None  # It refuses other names.
+    table = pa.table(values, schema=features.arrow_schema)
+    return Dataset(table, info=DatasetInfo(features=features), split=named, fingerprint=digest_json(held))

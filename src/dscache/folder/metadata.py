@@ -5,6 +5,7 @@ from __future__ import annotations
 import ntpath
 import os
 import posixpath
+import re
 import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,29 +13,36 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from dscache.errors import BadValue
-from dscache.folder import cells, sheets
+from dscache.folder import sheets
 from dscache.folder.account import Account, some
 from dscache.folder.sheets import FILE_NAME, Sheet
 from dscache.fs.urls import has_scheme
 
 _FOUND_UNASKED = (".csv", ".tsv", ".jsonl", ".ndjson", ".parquet")  # A `metadata.txt` is as likely to be prose.
+_BOOLEANS = ("true", "false")
+_LOOKS_NUMERIC = re.compile(r"[-+]?[0-9]*[.,]?[0-9]+(,[0-9]{3})*([.,][0-9]+)?([eE][-+]?[0-9]+)?")
+_MAY_BE_THOUSANDS = re.compile(r"-?[1-9][0-9]{0,2}\.[0-9]{3}")
+_LONGEST_NUMBER = 40  # Characters. No longer text could come back from 64 bits.
+_LARGEST_INT64 = 2**63 - 1
 
 
 @dataclass(frozen=True)
-class Entry:
+class MetadataRow:
     """A row of the metadata. `row` counts through all its files."""
 
     row: int
-    place: str
+    where: str
 
 
 @dataclass(frozen=True)
 class Metadata:
     columns: pa.Table  # Without `file_name`.
-    entries: dict[str, Entry]  # By the file's name: as it is on disk, or as listed if it is missing.
+    entries: dict[str, MetadataRow]  # By the file's name: as it is on disk, or as listed if it is missing.
     own_files: set[str]
 
 
@@ -76,19 +84,19 @@ class _Names:
 
     def __init__(self, root: str, names: list[str]) -> None:
         self._names = set(names)
-        self._roots = [place.replace(os.sep, "/").rstrip("/") + "/" for place in (root, os.path.realpath(root))]
+        self._roots = [path.replace(os.sep, "/").rstrip("/") + "/" for path in (root, os.path.realpath(root))]
 
     @cached_property
     def _by_spelling(self) -> dict[str, str]:
         return {_spelling(name): name for name in sorted(self._names)}
 
-    def find(self, typed: str, folder: str, place: str) -> str:
+    def find(self, typed: str, folder: str, where: str) -> str:
         if (exact := posixpath.join(folder, typed)) in self._names:
             return exact
-        name = self._inside(typed, folder, place)
+        name = self._inside(typed, folder, where)
         return name if name in self._names else self._by_spelling.get(_spelling(name), name)
 
-    def _inside(self, typed: str, folder: str, place: str) -> str:
+    def _inside(self, typed: str, folder: str, where: str) -> str:
         path = typed.strip().replace("\\", "/")
         if not ntpath.splitdrive(path)[0]:
             path = posixpath.join(folder, path)
@@ -97,7 +105,7 @@ class _Names:
             path = path.removeprefix(root)
         if path.split("/")[0] in ("", "..") or ntpath.splitdrive(path)[0] or has_scheme(typed):
             raise BadValue(
-                f"{place}: {typed} leads out of the folder. Move the file inside, and give its path from there."
+                f"{where}: {typed} leads out of the folder. Move the file inside, and give its path from there."
             )
         return path
 
@@ -108,16 +116,16 @@ def _spelling(name: str) -> str:
     return stem + extension.lower()
 
 
-def _entries(found: list[tuple[str, Sheet]], on_disk: _Names) -> dict[str, Entry]:
-    entries: dict[str, Entry] = {}
+def _entries(found: list[tuple[str, Sheet]], on_disk: _Names) -> dict[str, MetadataRow]:
+    entries: dict[str, MetadataRow] = {}
     first = 0
     for folder, sheet in found:
         for row, typed in _file_names(sheet):
-            entry = Entry(first + row, sheet.place(row))
-            name = on_disk.find(typed, folder, entry.place)
+            entry = MetadataRow(first + row, sheet.where(row))
+            name = on_disk.find(typed, folder, entry.where)
             if (earlier := entries.setdefault(name, entry)) is not entry:
                 raise BadValue(
-                    f"{entry.place}: {name} is listed twice, also at {earlier.place}. Remove one of the two entries."
+                    f"{entry.where}: {name} is listed twice, also at {earlier.where}. Remove one of the two entries."
                 )
         first += sheet.table.num_rows
     return entries
@@ -128,7 +136,7 @@ def _file_names(sheet: Sheet) -> Iterator[tuple[int, str]]:
         if isinstance(typed, str) and typed.strip():
             yield row, typed
         elif any(value is not None for value in sheet.table.slice(row, 1).to_pylist()[0].values()):
-            raise BadValue(f"{sheet.place(row)} has no path under {FILE_NAME}. Fill it in, or remove the entry.")
+            raise BadValue(f"{sheet.where(row)} has no path under {FILE_NAME}. Fill it in, or remove the entry.")
 
 
 def _joined(found: list[Sheet], account: Account) -> pa.Table:
@@ -151,5 +159,51 @@ def _stacked(tables: list[pa.Table], found: list[Sheet]) -> pa.Table:
 def _typed(table: pa.Table, semicolons: bool, account: Account) -> pa.Table:
     for index, name in enumerate(table.column_names):
         if name != FILE_NAME:
-            table = table.set_column(index, name, cells.typed(name, table[name], account, semicolons=semicolons))
+            table = table.set_column(index, name, typed_column(name, table[name], account, semicolons=semicolons))
     return table
+
+
+def typed_column(name: str, column: pa.ChunkedArray, account: Account, *, semicolons: bool) -> pa.ChunkedArray:
+    """`12` becomes a number, and `007`, `1.10` and `NA` stay as they are, with the rest of their column."""
+    bare = pc.utf8_trim_whitespace(column)
+    texts: list[str] = bare.drop_null().unique().to_pylist()
+    if not texts:
+        return column
+    if all(text.lower() in _BOOLEANS for text in texts):
+        return pc.equal(pc.utf8_lower(bare), "true")
+    if all(map(_is_integer, texts)):
+        return bare.cast(pa.int64())
+    if 2 * sum(map(_looks_numeric, texts)) <= len(texts):
+        return column
+    odd = next((text for text in texts if not _is_float(text)), None)
+    if odd is None and semicolons:
+        odd = _ambiguous(texts)
+    if odd is None:
+        return bare.cast(pa.float64())
+    if not odd.isdigit():  # Nobody takes `007` for an amount, so that needs no word.
+        account.remarks.append(f"The column {name!r} stays text, because of the value {odd[:_LONGEST_NUMBER]!r}.")
+    return column
+
+
+def _looks_numeric(text: str) -> bool:
+    return len(text) <= _LONGEST_NUMBER and bool(_LOOKS_NUMERIC.fullmatch(text))
+
+
+def _ambiguous(texts: list[str]) -> str | None:
+    """Spreadsheets write semicolons where the comma is the decimal mark, and there `1.234` is over a thousand."""
+    with_points = [text for text in texts if "." in text]
+    return with_points[0] if with_points and all(map(_MAY_BE_THOUSANDS.fullmatch, with_points)) else None
+
+
+def _is_integer(text: str) -> bool:
+    try:
+        return str(int(text)) == text and abs(int(text)) <= _LARGEST_INT64
+    except ValueError:
+        return False
+
+
+def _is_float(text: str) -> bool:
+    if not _looks_numeric(text) or "," in text or text.count(".") > 1:
+        return False
+    number = float(text)
+    return text.lower() == repr(number) or text == np.format_float_positional(number, trim="-")

@@ -19,7 +19,7 @@ _SUFFIX = re.compile(r"\.\w{1,5}$")
 _ENCLOSED = re.compile(r'"([^"]|"")*"')
 
 
-class Record(NamedTuple):
+class ParsedRow(NamedTuple):
     line: int  # The number of its first line.
     last: int
     cells: list[str]
@@ -35,7 +35,7 @@ class Delimited:
     names_at: int
     origin: str
 
-    def records(self) -> tuple[list[Record], str]:
+    def records(self) -> tuple[list[ParsedRow], str]:
         """The rows that are not empty, the header first, and a remark if the other reading could be meant."""
         opens_quote = re.compile(f'(^|{re.escape(self.delimiter)}) *"').search
         if not any('"' in line and opens_quote(line) for line in self.lines[self.start :]):
@@ -57,7 +57,7 @@ class Delimited:
             )
         return self._better_reading(quoted) if may_be_plain else (quoted, "")
 
-    def _better_reading(self, quoted: list[Record]) -> tuple[list[Record], str]:
+    def _better_reading(self, quoted: list[ParsedRow]) -> tuple[list[ParsedRow], str]:
         """For a file that can be read both ways, and loses no row by either."""
         width = len(quoted[0].cells)
         if any(record.last > record.line for record in quoted) or self._first_enclosed(doubled=True):
@@ -69,14 +69,14 @@ class Delimited:
             return quoted, self._remark(self._first_enclosed(), "enclosing the value")
         return list(self._plain.values()), self._remark(self._first_enclosed(), "part of the text")
 
-    def _read(self, quoting: int) -> Iterator[Record]:
+    def _read(self, quoting: int) -> Iterator[ParsedRow]:
         is_spaced = f"{self.delimiter} " in self.lines[self.start].rstrip()
         options = {"delimiter": self.delimiter, "skipinitialspace": is_spaced, "quoting": quoting, "strict": True}
         reader, line = csv.reader(self.lines[self.start :], **options), self.start + 1  # type: ignore[arg-type]
         try:
             for cells in reader:
                 if "".join(cells).strip():
-                    yield Record(line, self.start + reader.line_num, cells)
+                    yield ParsedRow(line, self.start + reader.line_num, cells)
                 line = self.start + reader.line_num + 1
         except csv.Error as error:
             raise BadValue(
@@ -84,15 +84,15 @@ class Delimited:
                 "end with one, and have those inside it doubled. For very long values, use JSONL."
             ) from None
 
-    def _quoted(self) -> list[Record]:
+    def _quoted(self) -> list[ParsedRow]:
         return list(self._read(csv.QUOTE_MINIMAL))
 
     @cached_property
-    def _plain(self) -> dict[int, Record]:
+    def _plain(self) -> dict[int, ParsedRow]:
         """Each line as a row, by its number."""
         return {record.line: record for record in self._read(csv.QUOTE_NONE)}
 
-    def _name_in(self, record: Record) -> str:
+    def _name_in(self, record: ParsedRow) -> str:
         return "".join(record.cells[self.names_at : self.names_at + 1]).strip()
 
     @cached_property
@@ -112,14 +112,14 @@ class Delimited:
             for row in rows
         )
 
-    def _first_swallowing(self, quoted: list[Record]) -> Record | None:
+    def _first_swallowing(self, quoted: list[ParsedRow]) -> ParsedRow | None:
         """A record of several lines, of which more than one names a file as the other rows do."""
         several = [record for record in quoted if record.last > record.line]
         if not several or self._encloses_names:
             return None
         suffixes, width = {_suffix(self._name_in(record)) for record in quoted[1:]}, len(quoted[0].cells)
 
-        def is_row(line: Record) -> bool:
+        def is_row(line: ParsedRow) -> bool:
             name = self._name_in(line)
             if len(line.cells) < width or " " in name:
                 return len(line.cells) > 1 and _suffix(name) in suffixes - {""}
@@ -146,8 +146,8 @@ class Delimited:
     def _encloses_by_a_rule(self) -> bool:
         """Whether the cells in quotes are whole columns, or those with a comma as Excel saves them."""
         _, *rows = self._plain.values()
-        columns = {place for row in rows for place, cell in enumerate(row.cells) if cell.startswith('"')}
-        cells = [cell for row in rows for place, cell in enumerate(row.cells) if cell and place in columns]
+        columns = {position for row in rows for position, cell in enumerate(row.cells) if cell.startswith('"')}
+        cells = [cell for row in rows for position, cell in enumerate(row.cells) if cell and position in columns]
         are_for_commas = all(cell.startswith('"') == ("," in cell) for cell in cells)
         return (are_for_commas and self.lines[self.start].endswith("\r\n")) or all(
             cell.startswith('"') for cell in cells
@@ -169,4 +169,4 @@ def _suffix(name: str) -> str:
 
 def _trimmed(cells: list[str]) -> list[str]:
     """Without the empty ones at the end."""
-    return cells[: max((place + 1 for place, cell in enumerate(cells) if cell.strip()), default=0)]
+    return cells[: max((position + 1 for position, cell in enumerate(cells) if cell.strip()), default=0)]

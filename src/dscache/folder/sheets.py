@@ -34,7 +34,7 @@ class Sheet:
     delimiter: str | None = None  # Set for a CSV file, whose cells are still strings.
     remark: str = ""  # For the verdict, if the file could be read in another way too.
 
-    def place(self, row: int) -> str:
+    def where(self, row: int) -> str:
         return f"{self.origin}, row {row}" if self.lines is None else f"{self.origin}, line {self.lines[row]}"
 
 
@@ -67,17 +67,17 @@ def _is_file_name(heading: str) -> bool:
     return re.sub(r"[\s_-]", "", heading).lower() == "filename"
 
 
-def _column_names(headings: list[str], place: str) -> list[str]:
+def _column_names(headings: list[str], where: str) -> list[str]:
     """A column without a heading is named as pandas would name it."""
     names = [heading.strip() or f"Unnamed: {index}" for index, heading in enumerate(headings)]
     if FILE_NAME not in names:
         spelled = next(filter(_is_file_name, names), None)
         if spelled is None:
-            raise BadValue(f"{place} has the columns {names}. Name the one that holds the files' paths {FILE_NAME}.")
+            raise BadValue(f"{where} has the columns {names}. Name the one that holds the files' paths {FILE_NAME}.")
         names[names.index(spelled)] = FILE_NAME
     if len(set(names)) < len(names):
         twice = next(name for name in names if names.count(name) > 1)
-        raise BadValue(f"{place} has two columns named {twice!r}. Rename or remove one.")
+        raise BadValue(f"{where} has two columns named {twice!r}. Rename or remove one.")
     return names
 
 
@@ -117,9 +117,9 @@ def _find_header(lines: list[str], origin: str) -> tuple[int, str, int]:
     """The first line with a cell `file_name`, the delimiter that makes it one, and the number of that cell."""
     for index, line in enumerate(islice(lines, HEADER_WITHIN)):
         for delimiter in DELIMITERS:
-            for place, cell in enumerate(line.split(delimiter)):
+            for position, cell in enumerate(line.split(delimiter)):
                 if _is_file_name(cell.strip().strip('"')):
-                    return index, delimiter, place
+                    return index, delimiter, position
     first = next((line.strip()[:80] for line in lines if line.strip()), "")
     raise BadValue(
         f"{origin} has no column {FILE_NAME}: line 1 is {first!r}. "
@@ -140,13 +140,13 @@ def _read_json_lines(content: bytes, origin: str) -> Sheet:
     return Sheet(origin, table, [number for number, _ in numbered])
 
 
-def _json_object(line: str, place: str) -> dict[str, Any]:
+def _json_object(line: str, where: str) -> dict[str, Any]:
     try:
         row = json.loads(line)
     except (ValueError, RecursionError) as error:
-        raise BadValue(f"{place} is not JSON ({getattr(error, 'msg', error)}). Put one object on each line.") from None
+        raise BadValue(f"{where} is not JSON ({getattr(error, 'msg', error)}). Put one object on each line.") from None
     if not isinstance(row, dict):
-        raise BadValue(f'{place} is not a JSON object. Write each line like {{"{FILE_NAME}": "cat.jpg"}}.')
+        raise BadValue(f'{where} is not a JSON object. Write each line like {{"{FILE_NAME}": "cat.jpg"}}.')
     return row
 
 

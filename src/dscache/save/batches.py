@@ -12,8 +12,8 @@ import numpy as np
 
 from dscache.fs import contents
 from dscache.fs.urls import is_url, local_path
-from dscache.save.feeds import Stretch
-from dscache.save.records import Features
+from dscache.save.format import Features
+from dscache.save.source_rows import RowRange
 from dscache.tables import arrays, hf
 
 BATCH_BYTES = 8 << 20  # The most that is read into memory at once, unless one row is larger.
@@ -25,7 +25,7 @@ _SETTLE_SECONDS = 0.025  # One tick of a usual file system's clock.
 class Batch:
     """Consecutive rows of a stretch, with the files that they name in the order of their rows."""
 
-    stretch: Stretch
+    row_range: RowRange
     first: int
     offsets: np.ndarray  # The running total of the rows' bytes, which is one longer than the rows.
     owners: np.ndarray
@@ -37,7 +37,7 @@ class Batch:
 
     @property
     def features(self) -> Features:
-        return self.stretch.features
+        return self.row_range.features
 
     @property
     def rows(self) -> np.ndarray:
@@ -55,22 +55,22 @@ class Batch:
         """Copies nothing."""
         files = slice(*np.searchsorted(self.owners, [self.first + start, self.first + stop]))
         owners, paths, statuses = self.owners[files], self.paths[files], self.statuses[files]
-        return Batch(self.stretch, self.first + start, self.offsets[start : stop + 1], owners, paths, statuses)
+        return Batch(self.row_range, self.first + start, self.offsets[start : stop + 1], owners, paths, statuses)
 
     def rows_within(self, limit: int) -> int:
         """How many of the first rows fit. A larger row stands alone."""
         return max(int(np.searchsorted(self.offsets, self.offsets[0] + limit, side="right")) - 1, 1)
 
 
-def measure(stretch: Stretch) -> Batch:
+def measure(row_range: RowRange) -> Batch:
     """A file that cannot be found counts as empty here. Reading it tells what is wrong."""
-    order = np.argsort(stretch.owners, kind="stable")
-    owners, paths = stretch.owners[order], np.array(stretch.paths, object)[order]
+    order = np.argsort(row_range.owners, kind="stable")
+    owners, paths = row_range.owners[order], np.array(row_range.paths, object)[order]
     statuses = [contents.status_of(local_path(path)) for path in paths]
-    sizes = stretch.sizes.copy()
-    np.add.at(sizes, owners - stretch.first, np.fromiter(map(_size, paths, statuses), np.int64, len(paths)))
+    sizes = row_range.sizes.copy()
+    np.add.at(sizes, owners - row_range.first, np.fromiter(map(_size, paths, statuses), np.int64, len(paths)))
     _let_settle(statuses)
-    return Batch(stretch, stretch.first, arrays.running(sizes), owners, paths, np.fromiter(statuses, object))
+    return Batch(row_range, row_range.first, arrays.running(sizes), owners, paths, np.fromiter(statuses, object))
 
 
 def _size(path: str, status: contents.Status | None) -> int:
@@ -92,9 +92,9 @@ def _let_settle(statuses: list[contents.Status | None]) -> None:
 class Cursor:
     """The rows of a split that are still to be saved."""
 
-    def __init__(self, stretches: Iterator[Stretch]) -> None:
+    def __init__(self, row_ranges: Iterator[RowRange]) -> None:
         self.position = 0
-        self._coming = map(measure, stretches)
+        self._coming = map(measure, row_ranges)
         self._ahead: deque[Batch] = deque()
 
     def head(self) -> Batch | None:
@@ -111,7 +111,7 @@ class Cursor:
             if start < (end := min(batch.first + len(batch), stop)):
                 found.append(batch.cut(start - batch.first, end - batch.first))
                 start = end
-            if count > 1 and sum(piece.bytes for piece in found) > _LOOK_AHEAD_BYTES:
+            if count > 1 and sum(part.bytes for part in found) > _LOOK_AHEAD_BYTES:
                 return None
             index += 1
         return found

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -17,17 +17,19 @@ from dscache.code.secrets import error_text
 from dscache.display.report import size
 from dscache.errors import BadValue, DscacheError
 from dscache.fs import contents
+from dscache.fs.files import digest_json
 from dscache.fs.urls import is_url, local_path
 from dscache.save.batches import Batch
-from dscache.save.digests import by_content
-from dscache.save.feeds import Columns
-from dscache.save.problems import FILES_NAMED, Problem, shown
-from dscache.save.records import Features
-from dscache.tables import arrays, decodable, hf, media
+from dscache.save.format import Features
+from dscache.save.problems import FILES_NAMED, RowProblem, shown
+from dscache.save.source_rows import Columns
+from dscache.tables import arrays, decodable, digests, hf, media
+
+FileDigests = Mapping[str, str | None]
 
 
 @dataclass(frozen=True)
-class Piece:
+class EmbeddedBatch:
     """Rows that are ready to be one record batch."""
 
     features: Features
@@ -49,11 +51,11 @@ class _File(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Loader:
+class Embedder:
     readers: int
     check_media: bool
 
-    def load(self, batch: Batch) -> tuple[Piece, list[Problem]]:
+    def load(self, batch: Batch) -> tuple[EmbeddedBatch, list[RowProblem]]:
         """The rows with their files embedded, less those that have a problem, and one problem for each of those."""
         problems = {problem.row: problem for problem in too_large(batch)}
         files = self._read_files(batch, problems)
@@ -61,14 +63,14 @@ class Loader:
         if self.check_media:
             for problem in _undecodable(batch, _without(batch.rows, problems), buffers):
                 problems.setdefault(problem.row, problem)
-        named = batch.stretch.take(_without(batch.rows, problems))
+        named = batch.row_range.take(_without(batch.rows, problems))
         columns = {name: media.embed(array, batch.features[name], buffers) for name, array in named.items()}
-        compared = by_content(named, batch.features, {path: file.digest for path, file in files.items()})
+        compared = with_media_digests(named, batch.features, {path: file.digest for path, file in files.items()})
         skipped = [row - batch.first for row in sorted(problems)]
-        piece = Piece(batch.features, columns, compared, len(batch), skipped, self.check_media)
-        return piece, [problems[row] for row in sorted(problems)]
+        embedded = EmbeddedBatch(batch.features, columns, compared, len(batch), skipped, self.check_media)
+        return embedded, [problems[row] for row in sorted(problems)]
 
-    def _read_files(self, batch: Batch, problems: dict[int, Problem]) -> dict[str, _File]:
+    def _read_files(self, batch: Batch, problems: dict[int, RowProblem]) -> dict[str, _File]:
         """Adds to `problems`."""
         wanted = [(row, path) for row, path in zip(batch.owners.tolist(), batch.paths) if row not in problems]
         paths = list(dict.fromkeys(path for _, path in wanted))
@@ -98,7 +100,7 @@ def file_digests(batch: Batch) -> dict[str, str | None]:
     return digests
 
 
-def evident_problems(batch: Batch) -> list[Problem]:
+def evident_problems(batch: Batch) -> list[RowProblem]:
     """Those that show without reading a file."""
     problems = list(too_large(batch))
     for row, path, status in zip(batch.owners.tolist(), batch.paths, batch.statuses):
@@ -107,16 +109,16 @@ def evident_problems(batch: Batch) -> list[Problem]:
     return sorted(problems, key=lambda problem: problem.row)
 
 
-def too_large(batch: Batch) -> Iterator[Problem]:
+def too_large(batch: Batch) -> Iterator[RowProblem]:
     is_too_large = batch.sizes > arrays.ROW_BYTES
     for row, length in zip(batch.rows[is_too_large], batch.sizes[is_too_large]):
         paths = [shown(path) for path in batch.paths[batch.owners == row][:FILES_NAMED]]
         files = f" with {', '.join(paths)}" if paths else ""
         text = f"it takes {size(length)}{files}, and one Arrow row holds at most 2 GiB"
-        yield Problem(int(row), text, paths[0] if paths else None, BadValue)
+        yield RowProblem(int(row), text, paths[0] if paths else None, BadValue)
 
 
-def _without(rows: np.ndarray, problems: dict[int, Problem]) -> np.ndarray:
+def _without(rows: np.ndarray, problems: dict[int, RowProblem]) -> np.ndarray:
     return rows[~np.isin(rows, list(problems))] if problems else rows
 
 
@@ -143,13 +145,13 @@ def _read_local(path: str) -> _File:
     return _File(content, xxhash.xxh3_128_hexdigest(content), status if is_settled else None)
 
 
-def _unreadable(row: int, path: str, error: Exception) -> Problem:
+def _unreadable(row: int, path: str, error: Exception) -> RowProblem:
     cause = getattr(error, "strerror", None) or error_text(error)
-    return Problem(row, f"{shown(path)} cannot be read ({cause})", path)
+    return RowProblem(row, f"{shown(path)} cannot be read ({cause})", path)
 
 
-def _undecodable(batch: Batch, rows: np.ndarray, buffers: dict[str, pa.Buffer]) -> Iterator[Problem]:
-    for name, array in batch.stretch.take(rows).items():
+def _undecodable(batch: Batch, rows: np.ndarray, buffers: dict[str, pa.Buffer]) -> Iterator[RowProblem]:
+    for name, array in batch.row_range.take(rows).items():
         for feature, storage, owners in media.find(array, batch.features[name], rows):
             for row, value in zip(owners.tolist(), storage.to_pylist()):
                 if value and (value["bytes"] is not None or value["path"] is not None):
@@ -157,11 +159,58 @@ def _undecodable(batch: Batch, rows: np.ndarray, buffers: dict[str, pa.Buffer]) 
                     yield from _check(row, feature, content, value["path"])
 
 
-def _check(row: int, feature: hf.Feature, content: bytes, path: str | None) -> Iterator[Problem]:
+def _check(row: int, feature: hf.Feature, content: bytes, path: str | None) -> Iterator[RowProblem]:
     try:
         decodable.check(feature, content, path)
     except (DscacheError, ImportError):  # A decoder is missing, which is no fault of the row.
         raise
     except Exception as error:
         subject = shown(path) if path else f"its {type(feature).__name__.lower()}"
-        yield Problem(row, f"{subject} does not decode ({error_text(error)})", path, BadValue)
+        yield RowProblem(row, f"{subject} does not decode ({error_text(error)})", path, BadValue)
+
+
+def with_media_digests(columns: Columns, features: Features, files: FileDigests) -> Columns:
+    """The columns with a digest and a name in place of each media value."""
+    return {name: _replace_media(array, features[name], files) for name, array in columns.items()}
+
+
+def span_digest(contents: Columns) -> str:
+    return digest_json({name: digests.digest_chunks([contents[name]]) for name in sorted(contents)})
+
+
+def anchors(contents: Columns, rows: int) -> np.ndarray:
+    """A number for each row. They only suggest where to compare, so 64 bits are enough."""
+    state = digests.seeded("0" * 32, rows)
+    for name in sorted(contents):
+        digests.absorb_array(state, contents[name])
+    return np.asarray(state[0])
+
+
+def _replace_media(array: pa.Array, feature: hf.Feature, files: FileDigests) -> pa.Array:
+    if not media.holds(feature):
+        return array
+    if media.is_media(feature):
+        return _digests_and_names(array, files) if array.type == media.STORAGE else array
+    nulls = arrays.null_mask(array)
+    if isinstance(feature, dict):
+        children = zip((field.name for field in array.type), array.flatten())
+        return arrays.struct({name: _replace_media(child, feature[name], files) for name, child in children}, nulls)
+    items, offsets = arrays.unnest(array)
+    return arrays.nest(_replace_media(items, feature.feature, files), offsets, nulls)
+
+
+def _digests_and_names(storage: pa.Array, files: FileDigests) -> pa.Array:
+    embedded, paths = storage.flatten()
+    found, names = _digests_of(embedded), paths.to_pylist()
+    for position in media.backing(storage)[0].tolist():
+        found[position], names[position] = files.get(names[position]), os.path.basename(names[position])
+    fields = {"digest": pa.array(found, pa.string()), "name": pa.array(names, pa.string())}
+    return arrays.struct(fields, arrays.null_mask(storage))
+
+
+def _digests_of(values: pa.Array) -> list[str | None]:
+    if values.null_count == len(values):
+        return [None] * len(values)
+    data, offsets = memoryview(values.buffers()[2] or b""), arrays.offsets_of(values).tolist()
+    spans = zip(arrays.null_mask(values).tolist(), offsets, offsets[1:])
+    return [None if is_null else xxhash.xxh3_128_hexdigest(data[start:stop]) for is_null, start, stop in spans]

@@ -9,124 +9,180 @@ from posixpath import join
 
 import datasets
 import pyarrow as pa
+from datasets import Value
 
-from dscache.errors import StorageError
-from dscache.save import records
-from dscache.save.known import Known
-from dscache.save.places import Place
-from dscache.save.records import INFO, PARTIAL, ROOT, SHARD_NOTE, SPLITS, STATE, Content, Json, Saved, Shard
-from dscache.save.shards import Tally, stored_piece
-from dscache.store.cache import refuse_newer
+from dscache import format1
+from dscache.errors import BadValue, StorageError
+from dscache.save import format
+from dscache.save.format import (
+    INFO,
+    PARTIAL,
+    ROOT,
+    SAVE_FORMAT,
+    SHARD_NOTE,
+    SPLITS,
+    STATE,
+    Features,
+    Json,
+    SavedSplit,
+    Shard,
+    ShardContent,
+)
+from dscache.save.reuse import Candidate
+from dscache.save.shards import ContentBuilder, from_stored_batch
+from dscache.save.target import Target
+from dscache.tables import hf, media, widen
 
 OUR_SHARD = re.compile(r"data-\d+-[0-9a-f]{16}\.arrow")
 ANY_SHARD = re.compile(r"data-\d+-([0-9a-f]{16}|of-\d+)\.arrow")
-_OVERSHOOT = 1.125  # The first release could pass `max_shard_size` by one batch, which was an eighth of it.
 
 
 def is_split_name(name: object) -> bool:
     return isinstance(name, str) and name not in ("", ".", "..", PARTIAL) and not {"/", "\\", "\0"} & set(name)
 
 
-def splits_in(place: Place) -> list[str]:
+def splits_in(target: Target) -> list[str]:
     """Those that `load_from_disk` would open."""
-    if records.data_files(place.read_json(STATE)) is not None:
+    if format.data_files(target.read_json(STATE)) is not None:
         return [ROOT]
-    names = (place.read_json(SPLITS) or {}).get("splits")
+    names = (target.read_json(SPLITS) or {}).get("splits")
     return list(filter(is_split_name, names)) if isinstance(names, list) else []
 
 
-def read_saved(place: Place, split: str) -> Saved | None:
-    state = place.read_json(join(split, STATE))
-    filenames = records.data_files(state)
+def read_saved(target: Target, split: str) -> SavedSplit | None:
+    state = target.read_json(join(split, STATE))
+    filenames = format.data_files(state)
     if state is None or filenames is None:
         return None
-    refuse_newer(records.format_of(state), place, "choose another path")  # type: ignore[arg-type]
-    info = place.read_json(join(split, INFO)) or {}
-    if ours := Saved.from_json(state, info):
+    if isinstance(found := format.format_of(state), int) and found > SAVE_FORMAT:
+        raise StorageError(
+            f"{target} has format {found}, and this dscache knows formats up to {SAVE_FORMAT}. "
+            "Upgrade dscache, or choose another path."
+        )
+    info = target.read_json(join(split, INFO)) or {}
+    if ours := SavedSplit.from_json(state, info):
         return ours
-    features = _stock_features(place, split, info, filenames)
-    return Saved([Shard(name, features) for name in filenames], state, info)
+    features = _stock_features(target, split, info, filenames)
+    return SavedSplit([Shard(name, features) for name in filenames], state, info)
 
 
-def _stock_features(place: Place, split: str, info: Json, filenames: list[str]) -> dict[str, str]:
-    with suppress(OSError, StopIteration, pa.ArrowException, *records.MALFORMED):
+def _stock_features(target: Target, split: str, info: Json, filenames: list[str]) -> dict[str, str]:
+    with suppress(OSError, StopIteration, pa.ArrowException, *format.MALFORMED):
         if info.get("features"):
-            return records.feature_texts(datasets.Features.from_dict(info["features"]))
-        schema = next(place.record_batches(split, Shard(filenames[0], {}))).schema
-        return records.feature_texts(datasets.Features.from_arrow_schema(schema))
+            return format.feature_texts(datasets.Features.from_dict(info["features"]))
+        schema = next(target.record_batches(split, Shard(filenames[0], {}))).schema
+        return format.feature_texts(datasets.Features.from_arrow_schema(schema))
     return {}
 
 
-def is_damaged(place: Place, split: str) -> bool:
+def is_damaged(target: Target, split: str) -> bool:
     """Whether the folder has the shards of a finished save, and no `state.json` that names them."""
-    shards = [Shard(name, {}) for name in place.names(split) if ANY_SHARD.fullmatch(name)]
-    if not shards or records.data_files(place.read_json(join(split, STATE))) is not None:
+    shards = [Shard(name, {}) for name in target.names(split) if ANY_SHARD.fullmatch(name)]
+    if not shards or format.data_files(target.read_json(join(split, STATE))) is not None:
         return False
-    is_finished = place.read(join(split, STATE)) is not None or PARTIAL not in place.names(ROOT)
-    return is_finished and any(place.has_shard(split, shard) for shard in shards)
+    is_finished = target.read(join(split, STATE)) is not None or PARTIAL not in target.names(ROOT)
+    return is_finished and any(target.has_shard(split, shard) for shard in shards)
 
 
-def refuse_obstacles(place: Place, splits: list[str]) -> None:
+def refuse_obstacles(target: Target, splits: list[str]) -> None:
     """Other files stay where they are, so only those that the save would overwrite are in its way."""
     for split in dict.fromkeys([ROOT, *splits]):
-        if place.is_file(split):
+        if target.is_file(split):
             raise StorageError(
-                f"{join(str(place), split).rstrip('/')} is a file. "
+                f"{join(str(target), split).rstrip('/')} is a file. "
                 "Choose a new or empty folder, or one that holds a saved dataset."
             )
     for split in splits:
         state = join(split, STATE)
-        is_other = records.data_files(place.read_json(state)) is None and place.read(state) is not None
-        if is_other and not is_damaged(place, split):
+        is_other = format.data_files(target.read_json(state)) is None and target.read(state) is not None
+        if is_other and not is_damaged(target, split):
             raise StorageError(
-                f"{place} holds {state!r}, which is not part of a saved dataset, so it is left as it is. "
+                f"{target} holds {state!r}, which is not part of a saved dataset, so it is left as it is. "
                 "Choose another folder, or move that away."
             )
 
 
-def unfinished_shards(place: Place, split: str) -> list[Shard]:
+def unfinished_shards(target: Target, split: str) -> list[Shard]:
     """Those that a save finished before it stopped."""
     folder, shards = join(PARTIAL, split), []
-    for name in place.names(folder.rstrip("/")):
-        if name.startswith("data-") and name.endswith((SHARD_NOTE, ".json")):
-            with suppress(*records.MALFORMED):
-                note = place.read_sealed(join(folder, name)) or {}
+    for name in target.names(folder.rstrip("/")):
+        if name.startswith("data-") and name.endswith((SHARD_NOTE, format1.SHARD_NOTE)):
+            with suppress(*format.MALFORMED):
+                note = target.read_sealed(join(folder, name)) or {}
                 shards.append(Shard.from_json(note, note.get("content")))
     return shards
 
 
-def known_shards(place: Place, split: str, saved: list[Shard], limit: int) -> list[Known]:
+def reusable_shards(target: Target, split: str, saved: list[Shard], limit: int) -> list[Candidate]:
     """The shards that this save could keep. A `limit` of 0 takes any size."""
     named = {shard.filename for shard in saved}
-    unfinished = [shard for shard in unfinished_shards(place, split) if shard.filename not in named]
-    known = []
+    unfinished = [shard for shard in unfinished_shards(target, split) if shard.filename not in named]
+    candidates = []
     for shards, is_unfinished in ((unfinished, True), (saved, False)):
         first_row = 0
         for shard in shards:
-            content = shard.content or _read_content(place, split, shard, first_row)
+            content = shard.content or _read_content(target, split, shard, first_row)
             first_row += content.source_rows if content else 0
-            if content and content.spans and _suits(content, limit):
-                known.append(Known(replace(shard, content=content, batches=[]), content, is_unfinished))
-    return known
+            if content and content.spans and _has_right_size(content, limit):
+                candidates.append(Candidate(replace(shard, content=content, batches=[]), content, is_unfinished))
+    return candidates
 
 
-def _suits(content: Content, limit: int) -> bool:
+def _has_right_size(content: ShardContent, limit: int) -> bool:
     if limit and content.limit is None:
-        return content.bytes <= _OVERSHOOT * limit or content.stored_rows == 1
+        return format1.shard_fits(content.bytes, content.stored_rows, limit)
     return limit in (0, content.limit)
 
 
-def _read_content(place: Place, split: str, shard: Shard, first_row: int) -> Content | None:
+def _read_content(target: Target, split: str, shard: Shard, first_row: int) -> ShardContent | None:
     """The first release's digests follow the stamps of files, so the content of its shards is read from them, once."""
-    if not shard.checksum or not place.is_sound(split, shard):
+    if not shard.checksum or not target.is_sound(split, shard):
         return None
-    tally, features = Tally(), shard.loaded_features
-    failures = [[row for row, _ in failed] for _, failed in shard.batches]
-    for number, batch in enumerate(place.record_batches(split, shard)):
-        skipped = [row - first_row for row in failures[number]] if number < len(failures) else []
-        piece = stored_piece(batch, features, features, skipped, checked=False)
-        if not piece.source_rows or not all(0 <= row < piece.source_rows for row in skipped):
+    builder, features = ContentBuilder(), shard.loaded_features
+    for number, batch in enumerate(target.record_batches(split, shard)):
+        skipped = [row - first_row for row in format1.skipped_rows(shard.batches, number)]
+        embedded = from_stored_batch(batch, features, features, skipped, checked=False)
+        if not embedded.source_rows or not all(0 <= row < embedded.source_rows for row in skipped):
             return None
-        tally.add(piece)
-        first_row += piece.source_rows
-    return tally.content(limit=None)
+        builder.add(embedded)
+        first_row += embedded.source_rows
+    return builder.content(limit=None)
+
+
+def refuse_to_append_to(target: Target, splits: list[str]) -> None:
+    old = splits_in(target)
+    if old and (ROOT in old) != (ROOT in splits):
+        held, given = ("a Dataset", "a DatasetDict") if ROOT in old else ("a DatasetDict", "a Dataset")
+        raise BadValue(f"{target} holds {held}, so {given} cannot be appended to it.")
+    damaged = [join(split, STATE) for split in [ROOT, *old, *splits] if is_damaged(target, split)]
+    if not old and target.read(SPLITS) is not None:
+        damaged.append(SPLITS)
+    if damaged:
+        raise StorageError(
+            f"Cannot append to {target}: its {damaged[0]} is damaged, so it is unclear which rows it holds. "
+            "Restore that file, or save all the rows again without append=True."
+        )
+
+
+def declared_features(features: Features) -> Features:
+    """Those that say more than their values do, as `Image` and `ClassLabel` do. New rows take them over."""
+    return {name: feature for name, feature in features.items() if media.holds(feature, _says_more)}
+
+
+def _says_more(feature: hf.Feature) -> bool:
+    return not isinstance(feature, Value)
+
+
+def appended_features(old: Features, new: Features) -> Features:
+    """The features of a saved dataset with new rows appended."""
+    if not old or not new:
+        return old or new
+    try:
+        if old.keys() != new.keys():
+            raise widen.Misfit(f"it has the columns {list(old)}, and the new rows have {list(new)}")
+        both = {name: widen.widen(old[name], new[name], use_json=media.holds(old[name], widen.is_json)) for name in old}
+        if lost := [name for name in declared_features(old) if both[name] != old[name]]:
+            raise widen.Misfit(f"its column {lost[0]!r} is {old[lost[0]]}, and that of the new rows {new[lost[0]]}")
+    except widen.Misfit as error:
+        raise BadValue(f"Cannot append to the saved dataset: {error}. Give rows with the same features.") from None
+    return both

@@ -2,104 +2,121 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import replace
 from posixpath import join
+from typing import Any
 
 from dscache.display.report import Report, Status
 from dscache.errors import CacheMiss, DryRunStop
+from dscache.fs import contents
+from dscache.fs.files import digest_json
+from dscache.fs.urls import has_scheme, is_url, local_path
 from dscache.options import DRY_RUN
 from dscache.progress import Progress, Run
-from dscache.save import append, existing, switch, unchanged
+from dscache.save import existing, switch
 from dscache.save.batches import measure
 from dscache.save.embed import evident_problems
-from dscache.save.feeds import Feed
-from dscache.save.places import Place
-from dscache.save.problems import Skipped
-from dscache.save.records import PARTIAL, ROOT, Saved
-from dscache.save.split import Outcome, Settings, SplitSave
+from dscache.save.format import PARTIAL, ROOT, SavedSplit, feature_texts
+from dscache.save.problems import SkippedRows
+from dscache.save.source_rows import SplitSource
+from dscache.save.split import SaveOptions, SplitOutcome, SplitSave
+from dscache.save.target import Target
 from dscache.store.cache import Cache
 from dscache.store.folders import last_save, note_save
+from dscache.tables import hf, media
+
+_MOVED = (
+    "The source came from this folder, so it now reads the new files. "
+    "Open anything else that came from there again, with load_from_disk."
+)
+_GONE = (
+    "The source came from this folder, and its files are gone, so it cannot be pickled or given to workers. "
+    "Go on with load_from_disk."
+)
 
 
 class Save:
-    def __init__(self, feeds: list[Feed], place: Place, settings: Settings, cache: Cache, progress: Progress) -> None:
-        self._feeds, self._place, self._settings, self._progress = feeds, place, settings, progress
-        self._cache, self._skipped = cache, Skipped(settings.skip, settings.max_failures, progress)
-        self._is_dry_run = settings.mode == DRY_RUN
+    def __init__(
+        self, sources: list[SplitSource], target: Target, options: SaveOptions, cache: Cache, progress: Progress
+    ) -> None:
+        self._sources, self._target, self._options, self._progress = sources, target, options, progress
+        self._cache, self._skipped = cache, SkippedRows(options.skip, options.max_failures, progress)
+        self._is_dry_run = options.mode == DRY_RUN
 
     def run(self) -> Report:
         """The caller holds the place's lock."""
         with self._cache.keeping_digests(read_only=self._is_dry_run):
-            before, reason = self._look_at_place()
+            before, reason = self._inspect_target()
             if not any(before.values()):
-                self._survey()
-            splits = {name: saved for name, saved in before.items() if saved and self._settings.append}
-            for feed in self._feeds:
-                splits[feed.split] = self._save_split(feed, before[feed.split])
+                self._check_files_first()
+            splits = {name: saved for name, saved in before.items() if saved and self._options.append}
+            for source in self._sources:
+                splits[source.split] = self._save_split(source, before[source.split])
             self._skipped.check_share(self._progress.reused + self._progress.done)
-            is_changed = bool(switch.changed_splits(self._place, splits))
+            is_changed = bool(switch.changed_splits(self._target, splits))
             if is_changed:
                 self._before_writing()
-            with self._place.writing():
-                switch.publish(self._place, splits)
-                self._place.renew_downloads(splits)
+            with self._target.writing():
+                switch.publish(self._target, splits)
+                self._target.renew_downloads(splits)
         return self._report(reason, "written", is_changed=is_changed and bool(reason))
 
-    def _look_at_place(self) -> tuple[dict[str, Saved | None], str]:
+    def _inspect_target(self) -> tuple[dict[str, SavedSplit | None], str]:
         """The splits that are saved there, and what the verdict gives as the reason if anything is written."""
-        place, names = self._place, [feed.split for feed in self._feeds]
-        is_resumed = PARTIAL in place.names(ROOT)
-        with place.writing():
-            switch.finish_stopped_switch(place)
-        existing.refuse_obstacles(place, names)
-        if self._settings.append:
-            append.refuse_unfit_folder(place, names)
-        before = {name: existing.read_saved(place, name) for name in [*existing.splits_in(place), *names]}
+        target, names = self._target, [source.split for source in self._sources]
+        is_resumed = PARTIAL in target.names(ROOT)
+        with target.writing():
+            switch.finish_stopped_switch(target)
+        existing.refuse_obstacles(target, names)
+        if self._options.append:
+            existing.refuse_to_append_to(target, names)
+        before = {name: existing.read_saved(target, name) for name in [*existing.splits_in(target), *names]}
         if is_resumed:
             return before, "the last save stopped early"
         if any(before.values()):
-            return before, "appended" if self._settings.append else "the source changed"
-        return before, "the folder was damaged" if any(existing.is_damaged(place, name) for name in names) else ""
+            return before, "appended" if self._options.append else "the source changed"
+        return before, "the folder was damaged" if any(existing.is_damaged(target, name) for name in names) else ""
 
-    def _survey(self) -> None:
+    def _check_files_first(self) -> None:
         """Before a first save of datasets, find a missing file at once, and the bytes that the bar counts up to."""
-        if not all(feed.view for feed in self._feeds) or PARTIAL in self._place.names(ROOT):
+        if not all(source.view for source in self._sources) or PARTIAL in self._target.names(ROOT):
             return
         total = 0
-        for feed in self._feeds:
-            for batch in map(measure, feed.stretches()):
+        for source in self._sources:
+            for batch in map(measure, source.row_ranges()):
                 total += batch.bytes
-                for problem in () if self._settings.skip else evident_problems(batch):
-                    self._skipped.add(feed.split, problem)
+                for problem in () if self._options.skip else evident_problems(batch):
+                    self._skipped.add(source.split, problem)
         self._progress.total_bytes = total
 
-    def _save_split(self, feed: Feed, before: Saved | None) -> Saved:
+    def _save_split(self, source: SplitSource, before: SavedSplit | None) -> SavedSplit:
         progress = self._progress
         reused, done = progress.reused, progress.done
-        work = SplitSave(feed, before, self._place, self._settings, self._skipped, progress)
-        identity = unchanged.identify(feed, self._settings)  # First, so that a file edited meanwhile is a change.
-        if identity and before and self._is_unchanged(feed, identity, before):
-            outcome = Outcome(work.described(before.shards, feed.features, fresh=0), feed.length or 0)
+        work = SplitSave(source, before, self._target, self._options, self._skipped, progress)
+        identity = _source_identity(source, self._options)  # Taken first, so an edit during the save is noticed.
+        if identity and before and self._is_unchanged(source, identity, before):
+            outcome = SplitOutcome(work.described(before.shards, source.features, fresh=0), source.length or 0)
         else:
             outcome = work.run(self._before_writing)
-            if identity and not self._skipped.of(feed.split) and not self._is_dry_run:
-                note_save(self._cache, self._folder_of(feed), unchanged.outcome_digest(identity, outcome.saved))
+            if identity and not self._skipped.of(source.split) and not self._is_dry_run:
+                note_save(self._cache, self._folder_of(source), _save_digest(identity, outcome.saved))
         progress.reused, progress.done = reused + outcome.rows_reused, done + outcome.rows_written
         return outcome.saved
 
-    def _is_unchanged(self, feed: Feed, identity: str, before: Saved) -> bool:
-        if self._settings.mode in ("refresh", "verify"):
+    def _is_unchanged(self, source: SplitSource, identity: str, before: SavedSplit) -> bool:
+        if self._options.mode in ("refresh", "verify"):
             return False
-        if last_save(self._cache, self._folder_of(feed)) != unchanged.outcome_digest(identity, before):
+        if last_save(self._cache, self._folder_of(source)) != _save_digest(identity, before):
             return False
-        return all(self._place.is_sound(feed.split, shard) for shard in before.shards)
+        return all(self._target.is_sound(source.split, shard) for shard in before.shards)
 
-    def _folder_of(self, feed: Feed) -> str:
-        return join(str(self._place), feed.split)
+    def _folder_of(self, source: SplitSource) -> str:
+        return join(str(self._target), source.split)
 
     def _before_writing(self) -> None:
-        if self._settings.mode == "cached-only":
-            raise CacheMiss(f"{self._place} does not hold these rows. Run it without --cached-only to write them.")
+        if self._options.mode == "cached-only":
+            raise CacheMiss(f"{self._target} does not hold these rows. Run it without --cached-only to write them.")
         if self._is_dry_run:
             report = self._report("the folder does not hold these rows", "would be written", is_changed=True)
             rest = max((self._progress.total or 0) - report.rows_reused, 0)
@@ -113,3 +130,43 @@ class Save:
             status = "partial" if progress.done or is_changed else "hit"
         counts = (progress.reused, progress.done, tuple(self._skipped.failures), progress.seconds)
         return Report(progress.name, status, *counts, notes=tuple(progress.notes), action=action, reason=reason)
+
+
+def _source_identity(source: SplitSource, options: SaveOptions) -> str | None:
+    """Equal identities mean equal shards. None where only the rows can tell, or can tell as quickly."""
+    view = source.view
+    if view is None or options.append:
+        return None
+    if len(view.segments) < len(view.features) and not media.holds(source.features):
+        return None
+    stamps = [_joint_stamp(paths) for paths in source.paths() if paths]
+    if None in stamps:
+        return None
+    cutting = [options.shard_bytes, source.num_shards, options.check_media, feature_texts(source.features)]
+    return digest_json([view.identity, stamps, cutting])
+
+
+def _save_digest(identity: str, saved: SavedSplit) -> str:
+    """What the cache notes after a save: that this source gave these shards."""
+    return digest_json([identity, [shard.checksum for shard in saved.shards]])
+
+
+def _joint_stamp(paths: list[str]) -> str | None:
+    if has_scheme("\n".join(paths)):  # One search is much quicker than one for each path.
+        return None if any(map(is_url, paths)) else contents.joint_stamp(list(map(local_path, paths)))
+    return contents.joint_stamp(paths)
+
+
+def repoint_sources(sources: list[SplitSource], loaded: Any, *, holds_just_them: bool) -> list[str]:
+    """A dataset pickles as the paths of its files. So where the saved rows are its own, it takes their files.
+
+    Returns notes for the verdict.
+    """
+    notes = []
+    for source in sources:
+        if source.view and not all(map(os.path.exists, hf.files_of(source.rows))):
+            is_same = holds_just_them and source.features == source.view.features and not any(source.paths())
+            if is_same:
+                hf.take_rows_from(source.rows, loaded if source.split == ROOT else loaded[source.split])
+            notes.append(_MOVED if is_same else _GONE)
+    return notes

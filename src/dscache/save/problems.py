@@ -15,14 +15,14 @@ FILES_NAMED = 3  # Of one row, in a message.
 
 
 @dataclass(frozen=True)
-class Problem:
+class RowProblem:
     row: int
     text: str
     path: str | None = None
     kind: type[DscacheError] = StorageError
 
 
-class Skipped:
+class SkippedRows:
     """The rows that a save leaves out."""
 
     def __init__(self, allowed: bool, max_failures: int | float | None, progress: Progress) -> None:
@@ -30,7 +30,7 @@ class Skipped:
         self._allowed, self._progress = allowed, progress
         self._limit = FailureLimit(max_failures, progress.total)
 
-    def add(self, split: str, problem: Problem) -> None:
+    def add(self, split: str, problem: RowProblem) -> None:
         failure = Failure(problem.row, problem.text, split or None, problem.path and shown(problem.path))
         if not self._allowed:
             fix = 'Mend or remove it, or pass on_error="skip" to leave such rows out.'

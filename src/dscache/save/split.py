@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import datasets
@@ -13,23 +13,23 @@ from datasets import Dataset, DatasetInfo, IterableDataset
 from dscache.errors import BadValue
 from dscache.fs.files import digest_json
 from dscache.progress import Progress
-from dscache.save import append, existing
-from dscache.save.batches import Cursor
-from dscache.save.embed import Loader
-from dscache.save.feeds import Feed, Stretch
-from dscache.save.follow import Follower, shard_ends
-from dscache.save.known import KnownShards
-from dscache.save.places import Place
-from dscache.save.problems import Skipped
-from dscache.save.records import Features, Saved, Shard, feature_texts
+from dscache.save import existing
+from dscache.save.batches import BATCH_BYTES, Batch, Cursor
+from dscache.save.embed import Embedder
+from dscache.save.format import Features, SavedSplit, Shard, feature_texts
+from dscache.save.problems import SkippedRows
+from dscache.save.reuse import Candidate, ShardFinder, SpanMatch
 from dscache.save.shards import ShardWriter
+from dscache.save.source_rows import RowRange, SplitSource
+from dscache.save.target import Target
 from dscache.tables import hf
 
 _FINGERPRINT_LENGTH = 24
+_BATCHES_IN_A_SHARD = 8  # At least, so that a shard ends near its limit.
 
 
 @dataclass(frozen=True)
-class Settings:
+class SaveOptions:
     shard_bytes: int
     readers: int
     append: bool
@@ -40,96 +40,96 @@ class Settings:
 
 
 @dataclass(frozen=True)
-class Outcome:
-    saved: Saved
+class SplitOutcome:
+    saved: SavedSplit
     rows_reused: int
     rows_written: int = 0
 
 
 @dataclass(frozen=True)
 class SplitSave:
-    feed: Feed
-    before: Saved | None
-    place: Place
-    settings: Settings
-    skipped: Skipped
+    source: SplitSource
+    before: SavedSplit | None
+    target: Target
+    options: SaveOptions
+    skipped: SkippedRows
     progress: Progress
 
-    def run(self, before_writing: Callable[[], None]) -> Outcome:
+    def run(self, before_writing: Callable[[], None]) -> SplitOutcome:
         kept, comparable = self._old_shards()
         old_features = kept[0].loaded_features if kept else {}
-        limit = 0 if self.feed.num_shards else self.settings.shard_bytes
-        with ShardWriter(self.place, self.feed.split, limit, before_writing) as writer:
-            fresh = self._follow(writer, comparable, old_features, limit)
+        limit = 0 if self.source.num_shards else self.options.shard_bytes
+        with ShardWriter(self.target, self.source.split, limit, before_writing) as writer:
+            fresh = self._write_shards(writer, comparable, old_features, limit)
             rows = sum(_rows_in(shard) for shard in fresh)
             if not rows:
                 self._refuse_to_lose_rows()
             if self.before and fresh and kept and _names(fresh) == _names(comparable):
                 self.progress.note("These rows are what the last save appended, so they are not added again.")
-                return Outcome(self.before, rows)
-            features = append.joined(old_features, self.feed.features)
-            with self.place.writing():
+                return SplitOutcome(self.before, rows)
+            features = existing.appended_features(old_features, self.source.features)
+            with self.target.writing():
                 shards = writer.with_features([*kept, *fresh], features)
         written = sum(_rows_in(shard) for shard in shards[len(kept) :] if shard.filename in writer.written)
-        return Outcome(self.described(shards, features, len(fresh)), rows - written, written)
+        return SplitOutcome(self.described(shards, features, len(fresh)), rows - written, written)
 
-    def described(self, shards: list[Shard], features: Features, fresh: int) -> Saved:
-        appends = self.settings.append
+    def described(self, shards: list[Shard], features: Features, fresh: int) -> SavedSplit:
+        appends = self.options.append
         about = self.before if self.before and appends else self._describe_source()
         held = [feature_texts(features), *(shard.checksum or shard.filename for shard in shards)]
         fingerprint = digest_json([*held, about.state.get("_fingerprint")])[:_FINGERPRINT_LENGTH]
         info = {**about.info, "features": json.loads(json.dumps(datasets.Features(features).to_dict()))}
-        return Saved(shards, {**about.state, "_fingerprint": fingerprint}, info, fresh if appends else 0)
+        return SavedSplit(shards, {**about.state, "_fingerprint": fingerprint}, info, fresh if appends else 0)
 
     def _old_shards(self) -> tuple[list[Shard], list[Shard]]:
         """Those that stay in any case, and those that the new rows may be."""
         shards = self.before.shards if self.before else []
-        if self.before and self.settings.append:
+        if self.before and self.options.append:
             return shards, shards[len(shards) - self.before.appended :]
         return [], shards
 
-    def _follow(self, writer: ShardWriter, saved: list[Shard], old_features: Features, limit: int) -> list[Shard]:
-        feed, settings = self.feed, self.settings
-        feed.hints = append.declared(old_features) if feed.is_inferred else {}
-        saved = [] if settings.mode == "refresh" and not settings.append else saved
-        cursor, loader = Cursor(self._stretches(old_features)), Loader(settings.readers, settings.check_media)
-        found = existing.known_shards(self.place, feed.split, saved, 0 if settings.append else limit)
-        known = KnownShards(found, cursor, loader, widens=feed.is_inferred or settings.append)
-        follower = Follower(feed, cursor, known, loader, writer, self.skipped, self.place, self.progress)
-        if feed.num_shards:
-            follower.cut_at(shard_ends(feed.length or 0, feed.num_shards))
+    def _write_shards(self, writer: ShardWriter, saved: list[Shard], old_features: Features, limit: int) -> list[Shard]:
+        source, options = self.source, self.options
+        source.hints = existing.declared_features(old_features) if source.is_inferred else {}
+        saved = [] if options.mode == "refresh" and not options.append else saved
+        cursor, embedder = Cursor(self._row_ranges(old_features)), Embedder(options.readers, options.check_media)
+        found = existing.reusable_shards(self.target, source.split, saved, 0 if options.append else limit)
+        finder = ShardFinder(found, cursor, embedder, widens=source.is_inferred or options.append)
+        sharder = Sharder(source, cursor, finder, embedder, writer, self.skipped, self.target, self.progress)
+        if source.num_shards:
+            sharder.cut_at(_shard_ends(source.length or 0, source.num_shards))
         else:
-            follower.cut_by_size(limit)
-        with self.place.writing():
+            sharder.cut_by_size(limit)
+        with self.target.writing():
             writer.end_shard()
         return list(writer.shards)
 
-    def _stretches(self, old_features: Features) -> Iterator[Stretch]:
-        skip = partial(self.skipped.add, self.feed.split) if self.settings.skip else None
-        for stretch in self.feed.stretches(skip):
-            append.joined(old_features, stretch.features)  # Refuses rows that do not fit before they are written.
-            yield stretch
+    def _row_ranges(self, old_features: Features) -> Iterator[RowRange]:
+        skip = partial(self.skipped.add, self.source.split) if self.options.skip else None
+        for row_range in self.source.row_ranges(skip):
+            existing.appended_features(old_features, row_range.features)  # Raises before unfit rows are written.
+            yield row_range
 
     def _refuse_to_lose_rows(self) -> None:
         """An empty list or dataset is meant to be empty. No rows for another reason must not cost the saved ones."""
-        outcome = f"so {self.place} is left as it is. To save no rows, pass an empty list."
-        if failures := self.skipped.of(self.feed.split):
+        outcome = f"so {self.target} is left as it is. To save no rows, pass an empty list."
+        if failures := self.skipped.of(self.source.split):
             raise BadValue(f"Every row failed ({failures[0]}), {outcome}")
-        if isinstance(self.feed.rows, Iterator) and self.before and not self.settings.append:
+        if isinstance(self.source.rows, Iterator) and self.before and not self.options.append:
             raise BadValue(f"The iterator gave no rows, and may have been used up, {outcome}")
 
-    def _describe_source(self) -> Saved:
+    def _describe_source(self) -> SavedSplit:
         """All that a saved dataset has besides its rows."""
-        source = self.feed.rows
-        is_dataset = isinstance(source, Dataset | IterableDataset)
+        rows = self.source.rows
+        is_dataset = isinstance(rows, Dataset | IterableDataset)
         try:
-            state = json.loads(json.dumps(hf.format_of(source) if isinstance(source, Dataset) else hf.NO_FORMAT))
+            state = json.loads(json.dumps(hf.format_of(rows) if isinstance(rows, Dataset) else hf.NO_FORMAT))
         except TypeError:
             self.progress.note("A transform cannot be saved, so the saved dataset has no format.")
             state = hf.NO_FORMAT
-        split = str(source.split) if is_dataset and source.split else None
-        info = json.loads(json.dumps(hf.asdict(source.info if is_dataset else DatasetInfo())))
-        return Saved([], {**state, "_split": split}, info)
+        split = str(rows.split) if is_dataset and rows.split else None
+        info = json.loads(json.dumps(hf.asdict(rows.info if is_dataset else DatasetInfo())))
+        return SavedSplit([], {**state, "_split": split}, info)
 
 
 def _rows_in(shard: Shard) -> int:
@@ -138,3 +138,78 @@ def _rows_in(shard: Shard) -> int:
 
 def _names(shards: list[Shard]) -> list[str]:
     return [shard.filename for shard in shards]
+
+
+@dataclass(frozen=True)
+class Sharder:
+    source: SplitSource
+    cursor: Cursor
+    finder: ShardFinder
+    embedder: Embedder
+    writer: ShardWriter
+    skipped: SkippedRows
+    target: Target
+    progress: Progress
+
+    def cut_by_size(self, limit: int) -> None:
+        batch_bytes = max(min(BATCH_BYTES, limit // _BATCHES_IN_A_SHARD), 1)
+        while head := self.cursor.head():
+            if not any(self._reuse(candidate) for candidate in self.finder.candidates(head)):
+                batch = head.cut(0, head.rows_within(batch_bytes))
+                self._write(batch.cut(0, self.finder.rows_before_candidate(batch)))
+
+    def cut_at(self, ends: list[int]) -> None:
+        """One shard up to each of these rows."""
+        for end in ends:
+            rows, head = end - self.cursor.position, self.cursor.head()
+            for candidate in self.finder.candidates(head) if head else ():
+                if candidate.content.source_rows == rows and self._reuse(candidate):
+                    break
+            while self.cursor.position < end and (head := self.cursor.head()):
+                self._write(head.cut(0, min(head.rows_within(BATCH_BYTES), end - self.cursor.position)))
+            with self.target.writing():
+                self.writer.end_shard()
+
+    def _reuse(self, candidate: Candidate) -> bool:
+        """Go along a shard for as long as the rows match it. False if its first rows do not."""
+        first = self.finder.match(candidate, candidate.content.spans[0])
+        if not first:
+            return False
+        self.finder.take(candidate)
+        if not self.target.is_sound(self.source.split, candidate.shard):
+            return False
+        matches = [self._skip_over(first)]
+        for span in candidate.content.spans[1:]:
+            if not (match := self.finder.match(candidate, span)):
+                break
+            matches.append(self._skip_over(match))
+        spans = [match.span for match in matches]
+        with self.target.writing():
+            if len(spans) == len(candidate.content.spans):
+                self.writer.keep(replace(candidate.shard, content=replace(candidate.content, spans=spans)))
+            else:
+                self.writer.copy(candidate.shard, spans, matches[-1].features)
+        return True
+
+    def _skip_over(self, match: SpanMatch) -> SpanMatch:
+        for problem in match.problems:
+            self.skipped.add(self.source.split, problem)
+        self.cursor.advance(match.span.rows)
+        self.progress.reused += match.span.rows - len(match.problems)
+        self.progress.advance()
+        return match
+
+    def _write(self, batch: Batch) -> None:
+        embedded, problems = self.embedder.load(batch)
+        for problem in problems:
+            self.skipped.add(self.source.split, problem)
+        with self.target.writing():  # Not around reading the source, whose own errors pass through as they are.
+            self.writer.write(embedded)
+        self.cursor.advance(len(batch))
+        self.progress.advance(done=len(batch) - len(problems), written=batch.bytes)
+
+
+def _shard_ends(length: int, count: int) -> list[int]:
+    """As `Dataset.shard` cuts, but with no empty shard."""
+    each, extra = divmod(length, count)
+    return [each * number + min(number, extra) for number in range(1, min(count, length) + 1)]

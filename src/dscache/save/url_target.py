@@ -20,8 +20,8 @@ import xxhash
 from dscache.errors import StorageError
 from dscache.fs import files
 from dscache.fs.client import Address, Client, RemoteError
-from dscache.save.places import Place
-from dscache.save.records import INFO, STATE, Json, Saved, Shard, data_files
+from dscache.save.format import INFO, STATE, Json, SavedSplit, Shard, data_files
+from dscache.save.target import Target
 from dscache.tables import hf
 
 Result = TypeVar("Result")
@@ -54,7 +54,7 @@ class LocalCopy:
         self.size += self.file.write(data)
 
 
-class RemoteFolder(Place):
+class UrlTarget(Target):
     def __init__(self, url: str, storage_options: Mapping[str, Any]) -> None:
         self._client = Client(Address(url, storage_options), patient=True)
         self.location = str(self._client)
@@ -159,7 +159,7 @@ class RemoteFolder(Place):
         self._listings.clear()
         self._named.clear()
 
-    def renew_downloads(self, splits: dict[str, Saved]) -> None:
+    def renew_downloads(self, splits: dict[str, SavedSplit]) -> None:
         """A process's second download of a URL lands in a subfolder of its first, whose records are then read again.
 
         So those are pointed at that subfolder. The old shards stay, since a dataset may be using them.

@@ -16,8 +16,8 @@ import pyarrow as pa
 
 from dscache.errors import BadValue
 from dscache.fs import contents, files
-from dscache.save.places import Place
-from dscache.save.records import PARTIAL, Json, Shard
+from dscache.save.format import PARTIAL, Json, Shard
+from dscache.save.target import Target
 from dscache.store import locks
 from dscache.store.streams import StreamFile, is_intact, read_batches
 
@@ -26,7 +26,7 @@ _CURRENT_FOLDER, _EXCHANGE = -100, 2  # AT_FDCWD on Linux. RENAME_EXCHANGE there
 _saving_to: ContextVar[tuple[Path, ...]] = ContextVar("saving_to", default=())
 
 
-class LocalFolder(Place):
+class LocalTarget(Target):
     def __init__(self, path: Path) -> None:
         self.path, self.location, self.name = path, str(path), path.name
         self._sound: dict[tuple[str, str], str] = {}  # The checksums of the shards that were checked or written.
@@ -96,14 +96,14 @@ class LocalFolder(Place):
         finally:
             _saving_to.reset(token)
 
-    def in_one_step(self, change: Callable[[Place], bool]) -> bool:
+    def change_atomically(self, change: Callable[[Target], bool]) -> bool:
         """Change a copy that is made of links, then exchange the two folders."""
         spare = self._beside("-swap")
         try:
             if Path.cwd().is_relative_to(self.path) or self._holds_much_else():
                 return False
             shutil.copytree(self.path, spare, symlinks=True, copy_function=os.link)
-            return change(LocalFolder(spare)) and _exchange(spare, self.path)
+            return change(LocalTarget(spare)) and _exchange(spare, self.path)
         except OSError:
             return False
         finally:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -11,20 +11,24 @@ import numpy as np
 import pyarrow as pa
 from datasets import Dataset, IterableDataset
 
-from dscache.errors import BadValue
-from dscache.save.iterables import stored_rows
-from dscache.save.problems import Problem
-from dscache.save.records import Features
+from dscache.code.secrets import error_text
+from dscache.errors import BadValue, DscacheError
+from dscache.save.format import Features
+from dscache.save.problems import FILES_NAMED, RowProblem, shown
 from dscache.tables import arrays, encode, hf, media, widen
 from dscache.tables.buffers import Buffer, fill
 from dscache.tables.column import Column
 from dscache.tables.view import DatasetView
 
 Columns = dict[str, pa.Array]
+_CANNOT_GO_ON = (
+    'on_error="skip" cannot help here, since a stream ends at an error in its own code. If a function fails on some '
+    'rows, save the stream without it, then apply it with dscache.cached_map(saved, function, on_error="skip").'
+)
 
 
 @dataclass(frozen=True)
-class Stretch:
+class RowRange:
     """Consecutive rows. Here and below, a row's number is its place in the split."""
 
     features: Features
@@ -35,7 +39,7 @@ class Stretch:
     take: Callable[[np.ndarray], Columns]
 
 
-class Feed:
+class SplitSource:
     """One split of the source. Its features are given, or else they widen as its rows are read."""
 
     def __init__(self, rows: Any, split: str, features: Features | None, num_shards: int | None) -> None:
@@ -57,11 +61,11 @@ class Feed:
         """None for rows that can be read only in order, and perhaps only once."""
         return DatasetView(self.rows) if isinstance(self.rows, Dataset) else None
 
-    def stretches(self, skip: Callable[[Problem], None] | None = None) -> Iterator[Stretch]:
+    def row_ranges(self, skip: Callable[[RowProblem], None] | None = None) -> Iterator[RowRange]:
         """`skip` takes the rows that a stream cannot decode for its own `map` or `filter`."""
         if self.view:
-            return _DatasetReader(self.view, self.features).stretches()
-        return self._buffered(iter(stored_rows(self.rows, skip)))
+            return _DatasetReader(self.view, self.features).row_ranges()
+        return self._buffered(iter(_undecoded_rows(self.rows, skip)))
 
     def paths(self) -> Iterator[list[str]]:
         """Those of all the files that a `Dataset` names, a stretch at a time."""
@@ -69,15 +73,15 @@ class Feed:
         reader = _DatasetReader(self.view, self.features)
         return (reader.files(rows)[0] for rows in reader.windows())
 
-    def _buffered(self, rows: Iterator[Any]) -> Iterator[Stretch]:
+    def _buffered(self, rows: Iterator[Any]) -> Iterator[RowRange]:
         first = 0
         while len((buffer := fill(rows, first)).weights):
-            stretch = self._stretch_of(buffer, first)
+            row_range = self._range_of(buffer, first)
             del buffer  # Or its rows would be in memory twice.
-            yield stretch
-            first += len(stretch.sizes)
+            yield row_range
+            first += len(row_range.sizes)
 
-    def _stretch_of(self, buffer: Buffer, first: int) -> Stretch:
+    def _range_of(self, buffer: Buffer, first: int) -> RowRange:
         values, count = buffer.columns, len(buffer.weights)
         if buffer.weights[-1] > arrays.ROW_BYTES:  # Such a row ends its buffer. Arrow would hang on it.
             values = {name: [*column[:-1], None] for name, column in values.items()}
@@ -88,7 +92,7 @@ class Feed:
         sizes = np.where(buffer.weights > arrays.ROW_BYTES, buffer.weights, sizes)
         rows = np.arange(first, first + count)
         paths, owners = _files((array, self.features[name], rows) for name, array in columns.items())
-        return Stretch(dict(self.features), first, sizes, paths, owners, partial(_take, columns, first))
+        return RowRange(dict(self.features), first, sizes, paths, owners, partial(_take, columns, first))
 
     def _encode(self, name: str, values: list[Any], first: int) -> pa.Array:
         """Widens the column's feature as far as these values need."""
@@ -116,14 +120,14 @@ class _DatasetReader:
         for first in range(0, self.source.rows, arrays.BLOCK_ROWS):
             yield np.arange(first, min(first + arrays.BLOCK_ROWS, self.source.rows))
 
-    def stretches(self) -> Iterator[Stretch]:
+    def row_ranges(self) -> Iterator[RowRange]:
         for rows in self.windows():
             sizes = self.source.sizes(self.source.features, rows)
-            yield Stretch(self.features, int(rows[0]), sizes, *self.files(rows), self._take)
+            yield RowRange(self.features, int(rows[0]), sizes, *self.files(rows), self._take)
 
     def files(self, rows: np.ndarray) -> tuple[list[str], np.ndarray]:
         names = [name for name, feature in self.features.items() if media.holds(feature)]
-        return _files(piece for name in names for piece in self._backed_by_files(name, rows))
+        return _files(found for name in names for found in self._backed_by_files(name, rows))
 
     def _backed_by_files(self, name: str, rows: np.ndarray) -> Iterator[tuple[pa.Array, hf.Feature, np.ndarray]]:
         """Rows whose media are all embedded are passed over, since taking them could copy them."""
@@ -152,11 +156,61 @@ def _files(columns: Iterable[tuple[pa.Array, hf.Feature, np.ndarray]]) -> tuple[
     owners = [np.zeros(0, np.int64)]
     for array, feature, rows in columns:
         for _, storage, value_rows in media.find(array, feature, rows):
-            places, names = media.backing(storage)
+            positions, names = media.backing(storage)
             paths += names
-            owners.append(value_rows[places])
+            owners.append(value_rows[positions])
     return paths, np.concatenate(owners)
 
 
 def _take(columns: Columns, first: int, rows: np.ndarray) -> Columns:
     return {name: Column.of([array], array.type).take(rows - first) for name, array in columns.items()}
+
+
+def _undecoded_rows(rows: Any, skip: Callable[[RowProblem], None] | None) -> Iterable[Mapping[str, Any]]:
+    if not isinstance(rows, IterableDataset):
+        return rows  # type: ignore[no-any-return]
+    stream, features = rows.with_format(None), dict(rows.features or {})
+    texts: Features = {}
+    # Decoding only to encode again would cost images their quality, and numbers in JSON their last digits.
+    if media.holds(features, _is_decoded) and hf.decodes_last(stream):
+        stream = stream.decode(False)
+        texts = {name: feature for name, feature in features.items() if media.holds(feature, _is_decoded_json)}
+    hf.carry_position(rows, stream)
+    found = _skipping(stream, skip) if skip else iter(stream)
+    return _parsed(found, texts) if texts else found
+
+
+def _is_decoded(feature: hf.Feature) -> bool:
+    return bool(getattr(feature, "decode", False))
+
+
+def _is_decoded_json(feature: hf.Feature) -> bool:
+    return widen.is_json(feature) and feature.decode
+
+
+def _parsed(rows: Iterator[Mapping[str, Any]], features: Features) -> Iterator[Mapping[str, Any]]:
+    for row in rows:
+        yield {**row, **{name: widen.parse_json(row[name], feature) for name, feature in features.items()}}
+
+
+def _skipping(stream: IterableDataset, skip: Callable[[RowProblem], None]) -> Iterator[Mapping[str, Any]]:
+    def on_error(number: int, row: Any, error: Exception) -> None:
+        paths = list(_paths_in(row))
+        subject = " or ".join(map(shown, paths[:FILES_NAMED])) or "its media"
+        skip(RowProblem(number, f"{subject} does not decode ({error_text(error)})", next(iter(paths), None), BadValue))
+
+    try:
+        yield from hf.iterate_past_decoding_errors(stream, on_error)
+    except DscacheError:
+        raise
+    except Exception as error:
+        error.__notes__ = [*getattr(error, "__notes__", ()), _CANNOT_GO_ON]  # type: ignore[attr-defined, unused-ignore]
+        raise
+
+
+def _paths_in(value: Any) -> Iterator[str]:
+    if isinstance(value, Mapping) and "bytes" in value and isinstance(value.get("path"), str):
+        yield value["path"]
+    elif isinstance(value, Mapping | list):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _paths_in(item)

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import pyarrow as pa
 
 from dscache.fs.files import digest_json
-from dscache.save.records import PARTIAL, SHARD_NOTE, Json, Saved, Shard
+from dscache.save.format import PARTIAL, SHARD_NOTE, Json, SavedSplit, Shard
 
 
 class ShardFile(Protocol):
@@ -25,7 +25,7 @@ class ShardFile(Protocol):
     def write(self, data: bytes) -> None: ...
 
 
-class Place(ABC):
+class Target(ABC):
     """Files are named from the dataset's folder, with `/`. A split is the name of its folder."""
 
     location: str  # Safe to show.
@@ -87,10 +87,10 @@ class Place(ABC):
     def look_again(self) -> None:  # noqa: B027
         """Forget what was seen of the files, which someone else may have changed since."""
 
-    def renew_downloads(self, splits: dict[str, Saved]) -> None:  # noqa: B027
+    def renew_downloads(self, splits: dict[str, SavedSplit]) -> None:  # noqa: B027
         """After a save, keep `datasets.load_from_disk` from opening an earlier copy of these splits."""
 
-    def in_one_step(self, change: Callable[[Place], bool]) -> bool:
+    def change_atomically(self, change: Callable[[Target], bool]) -> bool:
         """Make a change of many files so that nobody sees a part of it. False if this place or `change` cannot."""
         return False
 

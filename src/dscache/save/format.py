@@ -5,13 +5,13 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from dscache.store.cache import FORMAT
 from dscache.tables import hf
 
+SAVE_FORMAT = 1  # Of the `_dscache` record. The cache and the remote have numbers of their own.
 STATE, INFO, SPLITS = "state.json", "dataset_info.json", "dataset_dict.json"
-PARTIAL = ".dscache-partial"
+PARTIAL = ".dscache-partial"  # The subfolder that a save works in until it has finished.
 SWITCH = "switch.json"  # In PARTIAL, while the new dataset takes the place of the old one.
-SHARD_NOTE = ".shard"  # The suffix of the record of a finished shard in PARTIAL. The first release used `.json`.
+SHARD_NOTE = ".shard"  # The suffix of the record of a finished shard in PARTIAL.
 ROOT = ""  # The split of a dataset that has none, since its files lie in the folder itself.
 MALFORMED = (KeyError, IndexError, TypeError, ValueError, AttributeError)  # What reading a damaged record raises.
 
@@ -23,14 +23,14 @@ Json = dict[str, Any]
 class Span:
     """The source rows behind one record batch of a shard."""
 
-    digest: str  # Of the rows that were stored.
-    rows: int  # With the skipped ones.
-    skipped: list[int]  # Their places in the span.
+    digest: str  # Of the rows that were stored, with media counted by their bytes and names.
+    rows: int  # The count of source rows, skipped ones included.
+    skipped: list[int]  # The positions of the rows that were left out, counted from the start of the span.
     checked: bool  # Whether its media were found to decode.
 
 
 @dataclass(frozen=True)
-class Content:
+class ShardContent:
     """What lets a later save recognise the rows of a shard, wherever in its source they are by then."""
 
     spans: list[Span]
@@ -55,8 +55,8 @@ class Shard:
     features: dict[str, str]
     size: int = 0
     checksum: str = ""
-    content: Content | None = None
-    batches: list[Any] = field(default_factory=list)  # The first release's digest and failures for each record batch.
+    content: ShardContent | None = None
+    batches: list[Any] = field(default_factory=list)  # Only an old shard has any. See `format1.py`.
 
     @property
     def loaded_features(self) -> Features:
@@ -74,12 +74,12 @@ class Shard:
         found = None
         if content:
             spans = [Span(**span) for span in content["spans"]]
-            found = Content(spans, content["anchor"], content["bytes"], content["limit"])
+            found = ShardContent(spans, content["anchor"], content["bytes"], content["limit"])
         return cls(entry["filename"], entry["features"], entry["size"], entry["checksum"], found, entry["batches"])
 
 
 @dataclass(frozen=True)
-class Saved:
+class SavedSplit:
     """One split. `appended` counts the shards at its end that the last save added with `append=True`."""
 
     shards: list[Shard]
@@ -93,7 +93,7 @@ class Saved:
 
     def state_json(self) -> Json:
         record = {
-            "format": FORMAT,
+            "format": SAVE_FORMAT,
             "appended": self.appended,
             "shards": [shard.entry() for shard in self.shards],
             "contents": {shard.filename: asdict(shard.content) for shard in self.shards if shard.content},
@@ -101,7 +101,7 @@ class Saved:
         return {**self.state, "_data_files": [{"filename": name} for name in self.filenames], "_dscache": record}
 
     @classmethod
-    def from_json(cls, state: Json, info: Json) -> Saved | None:
+    def from_json(cls, state: Json, info: Json) -> SavedSplit | None:
         """None unless `state` has a sound record of just the files that it names."""
         try:
             record = state["_dscache"]
@@ -117,7 +117,7 @@ class Saved:
 class Switch:
     """The last stage of a save, noted before it starts, so that the next save can finish it."""
 
-    splits: dict[str, Json]  # For each new split, the content of its STATE and INFO.
+    splits: dict[str, Json]  # For each new split, the content of its `state.json` and `dataset_info.json`.
     replaced: dict[str, list[str]]  # For each old split that loses files, the files that it had.
 
     @classmethod

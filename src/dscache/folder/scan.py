@@ -16,7 +16,64 @@ from dscache.progress import Progress
 from dscache.store.folders import Listing
 from dscache.tables import decodable, hf
 
+# What Windows, macOS, archivers, NAS boxes and Python leave behind, in lower case. Hidden names are passed over too.
+LITTER = frozenset(
+    {"thumbs.db", "ehthumbs.db", "desktop.ini", "$recycle.bin", "system volume information"}
+    | {"__macosx", "icon\r", "@eadir", "#recycle", "lost+found", "__pycache__"}
+)
+_HIDDEN = (".", "~$")  # Office starts the name of a lock file with the second.
+_MARK_OF_THE_WEB = ":Zone.Identifier"  # It becomes a file when a download is copied from Windows into WSL.
 FILES_AT_A_TIME = 1024  # Between two updates of the progress bar.
+
+
+def files_under(root: str, account: Account) -> list[str]:
+    """Paths inside the folder, with `/`, in order. Links are followed, unless they lead back to a folder above."""
+    names: list[str] = []
+    waiting: list[tuple[str, tuple[str, ...]]] = [("", ())]
+    while waiting:
+        prefix, above = waiting.pop()
+        real = os.path.realpath(os.path.join(root, prefix))
+        if real in above:
+            continue
+        try:
+            files, folders = _entries(real)
+        except OSError as error:
+            if not prefix:
+                raise
+            account.leave_out(UNREADABLE, [f"{_printable(prefix)} ({error.strerror})"])
+            continue
+        names += [prefix + name for name in files] if prefix else files
+        waiting += [(f"{prefix}{name}/", (*above, real)) for name in folders]
+    return sorted(_storable(names, account))
+
+
+def _entries(folder: str) -> tuple[list[str], list[str]]:
+    """The files and the folders in a folder. Its listing tells them apart, so this takes no `stat` for each."""
+    files: list[str] = []
+    folders: list[str] = []
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            name = entry.name
+            if name.startswith(_HIDDEN) or name.lower() in LITTER or name.endswith(_MARK_OF_THE_WEB):
+                continue
+            try:
+                (folders if entry.is_dir() else files).append(name)
+            except OSError:  # A link that leads to itself. Reading it will say so.
+                files.append(name)
+    return files, folders
+
+
+def _storable(names: list[str], account: Account) -> list[str]:
+    """Arrow holds only valid UTF-8, and a name on Linux may be any bytes."""
+    if "".join(names).isascii():
+        return names
+    broken = {name for name in names if _printable(name) != name}
+    account.leave_out(UNREADABLE, (f"{_printable(name)} (rename it: its name is not UTF-8)" for name in broken))
+    return [name for name in names if name not in broken]
+
+
+def _printable(name: str) -> str:
+    return name.encode(errors="replace").decode()
 
 
 @dataclass(frozen=True)
@@ -36,7 +93,7 @@ def changes(before: Listing | None, now: Listing) -> Changes:
 
 
 @dataclass(frozen=True)
-class Survey:
+class Scanner:
     """Looks at files. One is opened only if its stamp is new. With `checked_as`, new content is also decoded."""
 
     root: str
@@ -48,7 +105,7 @@ class Survey:
 
     def listing(self, names: list[str], before: Listing | None) -> Listing:
         """Files that cannot be read are left out. `before` itself comes back if nothing has changed."""
-        paths = paths_of(self.root, names)
+        paths = _paths_of(self.root, names)
         stamp = contents.joint_stamp(paths)
         if before and stamp and (before.stamp, before.names) == (stamp, names) and not self._needs_check(before):
             return before
@@ -75,8 +132,8 @@ class Survey:
     def _cannot_read(self, name: str, path: str) -> None:
         why = _why_unreadable(path)
         if self.metadata:
-            place = self.metadata.entries[name].place
-            self.account.fail(UNREADABLE, name, f"{place}: {name} cannot be read ({why}).")
+            where = self.metadata.entries[name].where
+            self.account.fail(UNREADABLE, name, f"{where}: {name} cannot be read ({why}).")
         else:
             self.account.leave_out(UNREADABLE, [f"{name} ({why})"])
 
@@ -92,7 +149,7 @@ class Survey:
         return True
 
 
-def paths_of(root: str, names: list[str]) -> list[str]:
+def _paths_of(root: str, names: list[str]) -> list[str]:
     prefix = os.path.join(root, "")
     if os.sep != "/":
         names = [name.replace("/", os.sep) for name in names]
