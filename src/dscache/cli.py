@@ -1,4 +1,4 @@
-"""The `dscache` command."""
+"""The `dscache` command for terminals. The commands themselves are in `commands/`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Sizes and ages, as people type them."""
+"""Parses sizes and ages as people type them, such as "20GB" and "2 weeks"."""
 
 from __future__ import annotations
 
@@ -25,6 +25,7 @@ del _UNITS["ms"]
 
 
 def _number(text: str, what: str) -> float:
+    """Parse a number in which a comma may separate thousands or be the decimal mark."""
     if "," in text and not re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+(\.\d*)?", text):
         if not re.fullmatch(r"\d+,\d+", text):
             raise BadValue(f"{what} has the number {text!r}, which is unclear. Write it like 1500 or 1.5.")
@@ -33,7 +34,7 @@ def _number(text: str, what: str) -> float:
 
 
 def parse_size(value: str | float, what: str = "The size") -> int:
-    """Bytes. "20GB" and "20 g" count in thousands, "20GiB" in steps of 1,024."""
+    """The bytes that a size stands for. "20GB" and "20 g" count in thousands, and "20GiB" in steps of 1,024."""
     match = _SIZE.fullmatch(str(value).strip().strip("\"'").lower())
     if not match:
         raise BadValue(f"{what} is {value!r}, which is not a size. Write it like 500MB, 20GB or 1.5GiB.")
@@ -42,7 +43,7 @@ def parse_size(value: str | float, what: str = "The size") -> int:
 
 
 def parse_age(value: str, what: str = "The age") -> float:
-    """Seconds, from the likes of "30d", "2 weeks" or "1h30m"."""
+    """The seconds that an age such as "30d", "2 weeks" or "1h30m" stands for."""
     text = value.strip().strip("\"'").lower()
     parts = _AGE.findall(text)
     if text != "0" and (not parts or _AGE.sub("", text) or any(unit not in _UNITS for _, unit in parts)):

@@ -1,4 +1,4 @@
-"""`from_folder`: a folder of images, audio or video as a dataset."""
+"""`from_folder`: checks its arguments and loads a folder of media files, which `folder/load.py` carries out."""
 
 from __future__ import annotations
 
@@ -66,6 +66,7 @@ def from_folder(
 
 
 def _folder(path: object) -> str:
+    """The absolute path of the folder to load. Raises if it is a URL or cannot be listed."""
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         raise BadType(f"from_folder needs the path of a folder, not {path!r}.")
     name = urls.local_path(os.fsdecode(path))

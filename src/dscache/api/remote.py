@@ -1,4 +1,4 @@
-"""`set_remote`."""
+"""`set_remote`: chooses where a copy of the cache is kept for other machines."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`save_to_disk`: rows of any size into a folder that `datasets.load_from_disk` opens."""
+"""`save_to_disk`: checks its arguments and starts a save, which `save/flow.py` carries out."""
 
 from __future__ import annotations
 
@@ -100,6 +100,7 @@ def _load(target: Target) -> Any:
 
 
 def _target(path: Any, storage_options: Mapping[str, Any] | None) -> Target:
+    """The local folder or the URL that the `path` argument names."""
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         raise BadType(f"save_to_disk needs a folder as its second argument, not {path!r}.")
     if not isinstance(storage_options, Mapping | None):
@@ -124,6 +125,7 @@ def _sources(source: Any, features: Any, num_shards: int | Mapping[str, int] | N
 
 
 def _splits(source: Any) -> dict[str, Any]:
+    """The rows of each split of a source, by name. A source without splits has one, named `ROOT`."""
     if not isinstance(source, Mapping):
         _check_rows(source, source)
         return {ROOT: source}

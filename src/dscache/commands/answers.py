@@ -1,4 +1,4 @@
-"""What a command gives back."""
+"""What a command returns, and a helper to lay out its text as a table."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from dscache.display.report import one_line
 
 @dataclass(frozen=True)
 class Answer:
-    """`data` is what `--json` prints. A notebook shows `html` in place of the text, if there is any."""
+    """A command's result. `text` is printed, or `data` under `--json`. A notebook shows `html` if there is any."""
 
     text: str
     data: Any
@@ -20,6 +20,7 @@ class Answer:
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:
+    """Rows of cells as text in aligned columns."""
     cells = [[one_line(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

@@ -1,4 +1,4 @@
-"""The commands' names and flags. A new command is a function `(cache, arguments) -> Answer` and a line here."""
+"""Defines the commands' names and flags. A new command is a function `(cache, arguments) -> Answer` and a line here."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ def add_commands(subparsers: Any) -> None:
 
 
 def answer(arguments: argparse.Namespace) -> Answer:
-    """Run the command that was parsed. Its text is safe to print."""
+    """Run a parsed command, and return its answer with text that is safe to print."""
     found: Answer = arguments.run(Cache.open(arguments.cache_dir), arguments)
     if arguments.json:
         return Answer(json.dumps(found.data, indent=2), found.data, found.ok)

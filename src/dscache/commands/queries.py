@@ -1,4 +1,4 @@
-"""`ls`: the steps in the cache, each with its versions."""
+"""The commands that report on a cache: `ls`, `verify`, `why` and `diff`."""
 
 from __future__ import annotations
 
@@ -27,13 +27,14 @@ REPAIR_REMOTE = "`dscache push` replaces those that this machine has, and `dscac
 
 @dataclass(frozen=True)
 class StepVersion:
-    """A version as one step last used it. Steps with the same recipe share a version."""
+    """A version together with one step's last run of it. Steps with the same recipe share a version."""
 
     entry: Entry
     record: Record | None  # None if the version's history is lost.
 
     @classmethod
     def latest(cls, entry: Entry) -> StepVersion:
+        """A version with the step that used it last."""
         return cls(entry, entry.records[0] if entry.records else None)
 
     @property
@@ -62,7 +63,7 @@ class StepVersion:
 
 
 def by_step(entries: Sequence[Entry]) -> dict[StepName, list[StepVersion]]:
-    """Each step's versions, newest first."""
+    """Group versions by the steps that used them, newest first."""
     uses = [StepVersion(entry, record) for entry in entries for record in entry.records]
     uses += [StepVersion(entry, None) for entry in entries if not entry.records]
     steps = defaultdict(list)
@@ -77,6 +78,7 @@ def inventory_for(cache: Cache, arguments: argparse.Namespace, *, to_write: bool
 
 
 def ls(cache: Cache, arguments: argparse.Namespace) -> Answer:
+    """List the steps in the cache, each with its versions."""
     inventory = inventory_for(cache, arguments)
     entries, location = inventory.entries, inventory.location
     if not entries:
@@ -105,6 +107,7 @@ def _step_json(step: StepName, uses: Sequence[StepVersion]) -> dict[str, Any]:
 
 
 def verify(cache: Cache, arguments: argparse.Namespace) -> Answer:
+    """Check every stored file against its checksum."""
     inventory, repair = inventory_for(cache, arguments), REPAIR_REMOTE if arguments.remote else REPAIR
     entries = inventory.entries
     damage = [
@@ -120,6 +123,7 @@ def verify(cache: Cache, arguments: argparse.Namespace) -> Answer:
 
 
 def why(cache: Cache, arguments: argparse.Namespace) -> Answer:
+    """Show a step's last verdict, and its reasons from when it last computed."""
     records = history.records(cache)
     found = _latest_of_each(records, arguments.step) if arguments.step else _latest(records)
     if not found:
@@ -131,12 +135,13 @@ def why(cache: Cache, arguments: argparse.Namespace) -> Answer:
 
 
 def _latest(records: list[Record]) -> list[Record]:
+    """The latest run of any step, preferring this project's steps."""
     own = [record for record in records if record.step.is_here]
     return (own or records)[:1]
 
 
 def _latest_of_each(records: list[Record], name: str) -> list[Record]:
-    """One for each step of that name, oldest first."""
+    """The latest run of each step that a name refers to, oldest first."""
     latest = {record.step: record for record in reversed(names.named(records, name))}
     if not latest:
         raise names.unknown(name, records)
@@ -158,6 +163,7 @@ def _accepted(cache: Cache, record: Record) -> str:
 
 
 def diff(cache: Cache, arguments: argparse.Namespace) -> Answer:
+    """Show the rows that a step's last edit changed."""
     from dscache.api import diff as api  # It imports `datasets`, which the other commands need not wait for.
 
     found = api.diff(arguments.step, arguments.limit, cache_dir=cache.root)

@@ -1,4 +1,7 @@
-"""`rm` and `gc`. The panel's Storage calls the same three functions: for steps, for versions, and for a clean-up."""
+"""The commands `rm` and `gc`, and the wording of what they removed. The rules are in `store/cleanup.py`.
+
+The panel's Storage section calls `clean_up`, `remove_steps` and `remove_versions` too.
+"""
 
 from __future__ import annotations
 
@@ -22,6 +25,7 @@ Among = Collection[str] | None  # After a preview, the keys that it listed. No o
 
 
 def rm(cache: Cache, arguments: argparse.Namespace) -> Answer:
+    """Remove a step's versions, or the one version whose key starts with the given name."""
     if arguments.remote:
         inventory, dry_run = _target_of(cache, arguments)
         chosen = versions_named(inventory.entries, arguments.step, "remote")
@@ -44,6 +48,7 @@ def rm(cache: Cache, arguments: argparse.Namespace) -> Answer:
 
 
 def gc(cache: Cache, arguments: argparse.Namespace) -> Answer:
+    """Remove leftover files, and the versions beyond the given limits."""
     limits = _limits(arguments)
     inventory, dry_run = _target_of(cache, arguments)
     return _outcome(cleanup.collect(inventory, **limits, dry_run=dry_run), inventory, arguments, dry_run)
@@ -79,7 +84,7 @@ def _keys_starting_with(entries: Sequence[Entry], name: str) -> set[str]:
 
 
 def _limits(arguments: argparse.Namespace) -> dict[str, Any]:
-    """The flags of `gc`, as keywords of `clean_up`."""
+    """The limits that the flags of `gc` set, as keyword arguments of `cleanup.collect`."""
     if arguments.keep is not None and arguments.keep < 0:
         raise BadValue(f"--keep must be a whole number from 0 up, not {arguments.keep}.")
     max_size = parse_size(" ".join(arguments.max_size), "--max-size") if arguments.max_size else None
@@ -88,6 +93,7 @@ def _limits(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def clean_up(cache: Cache, *, dry_run: bool, among: Among = None, **limits: Any) -> Answer:
+    """Run `gc` on the local cache, with the limits that `cleanup.collect` takes."""
     inventory = LocalInventory(cache)
     return _describe(cleanup.collect(inventory, **limits, among=among, dry_run=dry_run), inventory.entries, dry_run)
 
@@ -99,7 +105,7 @@ def remove_versions(cache: Cache, keys: Collection[str], *, dry_run: bool, among
 
 
 def remove_steps(cache: Cache, steps: Collection[StepName], *, dry_run: bool, among: Among = None) -> Answer:
-    """A version that another step uses too stays, and only stops being listed under these steps."""
+    """Remove steps and their versions. A version that another step also uses stays, listed under that step only."""
     entries = (inventory := LocalInventory(cache)).entries
     used = [entry for entry in _allowed(entries, among) if any(record.step in steps for record in entry.records)]
     own = [entry for entry in used if all(record.step in steps for record in entry.records)]
@@ -119,6 +125,7 @@ def _allowed(entries: Sequence[Entry], among: Among) -> list[Entry]:
 
 
 def _stays(entry: Entry, steps: Collection[StepName], titles: dict[StepName, str], dry_run: bool) -> str:
+    """The line that explains why a version stays when some of its steps are removed."""
     key = entry.key[:SHORT_KEY]
     other = next(titles[record.step] for record in entry.records if record.step not in steps)
     leaving = ", ".join(titles[record.step] for record in entry.records if record.step in steps)
@@ -127,13 +134,13 @@ def _stays(entry: Entry, steps: Collection[StepName], titles: dict[StepName, str
 
 
 def titles(entries: Sequence[Entry]) -> dict[StepName, str]:
-    """Names that tell all the cache's steps apart."""
+    """A name for each step that tells it from all other steps in the cache, those of other projects included."""
     short = names.short_names(record.step for entry in entries for record in entry.records)
     return {step: one_line(name if step.is_here else f"{name} in {step.project}") for step, name in short.items()}
 
 
 def _describe(sweep: cleanup.Sweep, entries: Sequence[Entry], dry_run: bool) -> Answer:
-    """Each version that goes is named with every step that uses it."""
+    """Word the result of a removal. Each removed version is listed with every step that used it."""
     known = titles([*entries, *sweep.removed, *sweep.in_use])
 
     def users(entry: Entry) -> list[str]:

@@ -1,4 +1,4 @@
-"""`push` and `pull`, and what `--remote` makes of `ls`, `verify`, `gc` and `rm`."""
+"""The commands `push` and `pull`, which copy versions between the local cache and the remote."""
 
 from __future__ import annotations
 
@@ -72,7 +72,7 @@ def pull(cache: Cache, arguments: argparse.Namespace) -> Answer:
 
 
 def _pull_version(there: RemoteVersion, version: Version, bar: Any) -> tuple[list[Chunk], int]:
-    """The chunks that arrived, and the count of damaged ones."""
+    """Download all that a local version lacks. Returns the chunks that arrived, and the count of damaged ones."""
     leases.lease(version)
     outline.fetch_facts(there)
     download.adopt_facts(there, version)
@@ -92,11 +92,13 @@ def _pull_version(there: RemoteVersion, version: Version, bar: Any) -> tuple[lis
 
 
 def _moved(entry: Entry, moved: Sequence[Chunk]) -> dict[str, Any]:
+    """What was copied of one version, as `--json` prints it."""
     counts = {"chunks": len(moved), "size": sum(chunk.size for chunk in moved)}
     return {"name": entry.label, "key": entry.key, **counts}
 
 
 def _describe_moves(moved: list[dict[str, Any]], headline: str, otherwise: str) -> Answer:
+    """Word what was copied. `{}` in `headline` takes the count and size, and `otherwise` is for nothing."""
     count, total = (sum(version[name] for version in moved) for name in ("chunks", "size"))
     lines = [headline.replace("{}", f"{plural(count, 'chunk')}, {size(total)},", 1) if count else otherwise]
     for version in filter(lambda version: version["chunks"], moved):

@@ -1,1 +1,4 @@
-"""A folder of media files as a dataset that accounts for every file. Start at `load.py`."""
+"""Loads a folder of media files as a dataset for `from_folder`, and says what became of every file.
+
+Start at `load.py`.
+"""

@@ -1,4 +1,4 @@
-"""What became of the files that are not in the dataset."""
+"""Keeps account of the files that `from_folder` leaves out, and words the notes about them."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ NAMES_SHOWN = 10  # For each reason. The rest are counted.
 
 @dataclass
 class Account:
-    """`skip` lets a file that should have been a row be left out too."""
+    """The files that were left out of a dataset, by reason, and further remarks for the verdict."""
 
     skip: bool
     left_out: dict[str, list[str]] = field(default_factory=dict)
@@ -31,6 +31,10 @@ class Account:
             self.left_out.setdefault(reason, []).append(name)
 
     def fail(self, reason: str, name: str, problem: str, kind: type[DscacheError] = StorageError) -> None:
+        """Raise for a file that should have been a row.
+
+        Under `on_error="skip"`, leave it out and record the problem.
+        """
         if not self.skip:
             raise kind(f'{problem} Mend or remove it, or pass on_error="skip" to leave such files out.')
         self.left_out.setdefault(reason, []).append(name)
@@ -47,5 +51,6 @@ class Account:
 
 
 def some(names: list[str]) -> str:
+    """The first few names in order, and a count of the rest."""
     shown = ", ".join(sorted(names)[:NAMES_SHOWN])
     return shown if len(names) <= NAMES_SHOWN else f"{shown} and {len(names) - NAMES_SHOWN:,} more"

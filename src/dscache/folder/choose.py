@@ -1,4 +1,4 @@
-"""Which of a folder's files become rows."""
+"""Chooses which of a folder's files become rows, by their kind of media, the user's patterns and the metadata."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from dscache.errors import BadValue, suggest
 from dscache.folder.account import ANOTHER_KIND, MISSING, NOT_LISTED, NOT_MATCHED, Account
 from dscache.folder.metadata import Metadata
 
-SUGGEST_AMONG = 5_000  # Names. Comparing spellings with more would delay the error.
+SUGGEST_AMONG = 5_000  # The most names that are searched for a similar one. More would delay the error.
 FEATURES = {"image": Image, "audio": Audio, "video": Video}
 _EXTENSIONS = {
     "image": "apng avif bmp dds dib fits gif heic heif icns ico j2k jfif jp2 jpe jpeg jpg jpx pbm pcx pgm png pnm ppm "
@@ -29,6 +29,8 @@ _KINDS = {extension: kind for kind, extensions in _EXTENSIONS.items() for extens
 
 @dataclass(frozen=True)
 class Choice:
+    """The chosen files, and whether they are images, audio or video."""
+
     kind: str
     names: list[str]
 
@@ -41,6 +43,7 @@ def choose(
     metadata: Metadata | None,
     account: Account,
 ) -> Choice:
+    """Choose among the `names` of a folder's files, and record in `account` why each other one is left out."""
     listed = list(metadata.entries) if metadata else []
     if metadata:
         names = [name for name in names if name not in metadata.own_files]
@@ -75,7 +78,7 @@ def _report_missing(listed: list[str], names: list[str], metadata: Metadata, acc
 
 
 def _hint(name: str, unlisted: list[str]) -> str:
-    """People leave out the subfolder or the extension."""
+    """A "Did you mean" for a listed file that is missing. Most often its subfolder or its extension was left out."""
     stem = posixpath.basename(name).lower()
     alike = [other for other in unlisted if f"/{stem}." in f"/{other.lower()}."]
     return f" Did you mean {alike[0]!r}?" if alike else suggest(name, unlisted[:SUGGEST_AMONG])
@@ -90,7 +93,7 @@ def _nothing_found(root: str, patterns: Sequence[str], others: list[str], has_ma
 
 
 def _matcher(patterns: Sequence[str]) -> re.Pattern[str]:
-    """As in `.gitignore`, a pattern without a `/` matches at any depth."""
+    """One regular expression for some globs. As in `.gitignore`, a glob without a `/` matches at any depth."""
     return re.compile("|".join(map(_expression, patterns)))
 
 
@@ -105,7 +108,7 @@ def _expression(pattern: str) -> str:
 
 
 def _by_kind(names: Sequence[str], column: str | None) -> dict[str | None, list[str]]:
-    """Files that are no media come under None. Recordings often have a video's extension, which `column` settles."""
+    """Group files by their kind of media, with other files under None. With `column="audio"`, videos count as audio."""
     kinds: dict[str, str] = _KINDS
     if column == "audio":
         kinds = {extension: "audio" if kind == "video" else kind for extension, kind in _KINDS.items()}
@@ -117,7 +120,10 @@ def _by_kind(names: Sequence[str], column: str | None) -> dict[str | None, list[
 
 
 def _only_kind(groups: dict[str | None, list[str]], column: str | None, root: str) -> str | None:
-    """The one kind of media among some files, or the one that the column is named after."""
+    """The kind of media to load: the one that `column` is named after, or else the only one there.
+
+    Raises if several are.
+    """
     found = {kind: names for kind, names in groups.items() if kind}
     if column in found:
         return column

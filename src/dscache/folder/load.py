@@ -1,4 +1,4 @@
-"""From a folder to a dataset and its verdict."""
+"""Loads a folder: lists its files, chooses among them, digests them, and builds the dataset and its report."""
 
 from __future__ import annotations
 
@@ -54,6 +54,7 @@ class LoadedFolder:
 
 
 def load(options: FolderOptions, before: Listing | None, progress: Progress) -> LoadedFolder:
+    """Load a folder. `before` is its listing from the last time, against which changes are counted."""
     root, account = options.root, Account(options.skip)
     everything = files_under(root, account)
     described = metadata.read(root, everything, options.metadata, account)
@@ -75,7 +76,7 @@ def load(options: FolderOptions, before: Listing | None, progress: Progress) -> 
 
 
 def _failures(root: str, names: list[str], account: Account) -> tuple[Failure, ...]:
-    """Each has the row that it would have had, in the folder as a whole, if no file had failed."""
+    """The failed files for the report. Each is numbered by the row that it would have had if no file had failed."""
     wanted = sorted({*names, *account.failures}) if account.failures else []
     failed = ((row, name) for row, name in enumerate(wanted) if name in account.failures)
     return tuple(Failure(row, account.failures[name], path=str(Path(root, name))) for row, name in failed)
@@ -106,7 +107,10 @@ def _columns_of(
     labels: list[str | None] | None,
     metadata: Metadata | None,
 ) -> Columns:
-    """`media` is the name and the feature of the first column."""
+    """Build all columns: the media, `file_name`, the labels and the metadata.
+
+    `media` is the first one's name and feature.
+    """
     file_names = pa.array(names, pa.string())
     columns = [
         (media[0], Encoded(_storage(root, file_names), media[1])),
@@ -126,7 +130,10 @@ def _columns_of(
 
 
 def _storage(root: str, file_names: pa.Array) -> pa.Array:
-    """Built in Arrow, since `Audio` would import torch to encode even a path."""
+    """The media column, with a path in each row.
+
+    It is built in Arrow, since `Audio` would import torch to encode a path.
+    """
     inside = file_names if os.sep == "/" else pc.replace_substring(file_names, "/", os.sep)
     paths = pc.binary_join_element_wise(os.path.join(root, ""), inside, "")
     return arrays.struct({"bytes": pa.nulls(len(paths), pa.binary()), "path": paths}, np.zeros(len(paths), bool))
@@ -139,7 +146,7 @@ def _class_labels(labels: list[str | None]) -> Encoded:
 
 
 def _dataset_of(columns: Columns, listing: Listing, splits: dict[str, str]) -> Dataset | DatasetDict:
-    """`splits` has the name of each split by its folder."""
+    """The columns as a `Dataset`, or as a `DatasetDict` if `splits` maps any folder to the name of a split."""
     if not splits:
         return _dataset(columns, listing, slice(None), None)
     return DatasetDict(
@@ -148,15 +155,21 @@ def _dataset_of(columns: Columns, listing: Listing, splits: dict[str, str]) -> D
 
 
 def _rows_in(folder: str, names: list[str]) -> slice:
-    """The names are in order, and `0` is the character after `/`."""
+    """The rows of the files in a top-level folder.
+
+    This relies on sorted names, and on `0` being the character after `/`.
+    """
     return slice(bisect_left(names, f"{folder}/"), bisect_left(names, f"{folder}0"))
 
 
 def _dataset(columns: Columns, listing: Listing, rows: slice, split: str | None) -> Dataset:
-    """Its fingerprint follows the content of the files, so that what `datasets` itself caches is not stale."""
+    """Some rows as a `Dataset`.
+
+    Its fingerprint covers the files' content, so that caches of `datasets` never go stale.
+    """
     features = Features({name: column.feature for name, column in columns.items()})
     values = [column.array[rows] for column in columns.values()]
     held = [features.to_dict(), digests.digest_chunks(values), "".join(listing.digests[rows])]
-    named = NamedSplit(split) if split and re.fullmatch(r"\w+(\.\w+)*", split) else None  # It refuses other names.
+    named = NamedSplit(split) if split and re.fullmatch(r"\w+(\.\w+)*", split) else None  # It takes no other names.
     table = pa.table(values, schema=features.arrow_schema)
     return Dataset(table, info=DatasetInfo(features=features), split=named, fingerprint=digest_json(held))

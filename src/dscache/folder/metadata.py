@@ -1,4 +1,4 @@
-"""Finding a folder's metadata, and the file that each of its rows is about."""
+"""Finds a folder's metadata files, matches their rows to the media files, and gives CSV columns their types."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ _LARGEST_INT64 = 2**63 - 1
 
 @dataclass(frozen=True)
 class MetadataRow:
-    """A row of the metadata. `row` counts through all its files."""
+    """Where a file's metadata is: its `row` in the joined table, and its file and line for messages."""
 
     row: int
     where: str
@@ -41,13 +41,18 @@ class MetadataRow:
 
 @dataclass(frozen=True)
 class Metadata:
+    """All metadata of a folder, joined into one table. `own_files` are the files that it was read from."""
+
     columns: pa.Table  # Without `file_name`.
     entries: dict[str, MetadataRow]  # By the file's name: as it is on disk, or as listed if it is missing.
     own_files: set[str]
 
 
 def read(root: str, names: list[str], given: Any, account: Account) -> Metadata | None:
-    """`given` is the user's argument. The paths in a file that was found are relative to its own folder."""
+    """Read the metadata that the `metadata=` argument gives, or else the files named `metadata`. None if there is none.
+
+    The paths in a file that was found by its name are relative to that file's folder.
+    """
     if given is False:
         return None
     if given is None:
@@ -69,6 +74,7 @@ def read(root: str, names: list[str], given: Any, account: Account) -> Metadata 
 
 
 def _find(names: list[str], account: Account) -> list[str]:
+    """The metadata files among a folder's files. Raises if one subfolder has two."""
     called = [name for name in names if "metadata." in name.lower() and Path(name).stem.lower() == "metadata"]
     readable: dict[str, str] = {}
     for name in (name for name in called if name.lower().endswith(_FOUND_UNASKED)):
@@ -80,7 +86,7 @@ def _find(names: list[str], account: Account) -> list[str]:
 
 
 class _Names:
-    """The files on disk, found by the ways in which people and systems write their names."""
+    """Finds the file on disk that a path in the metadata means, despite backslashes, `./` and other spellings."""
 
     def __init__(self, root: str, names: list[str]) -> None:
         self._names = set(names)
@@ -97,6 +103,7 @@ class _Names:
         return name if name in self._names else self._by_spelling.get(_spelling(name), name)
 
     def _inside(self, typed: str, folder: str, where: str) -> str:
+        """A path from the metadata, made relative to the loaded folder. Raises if it leads out of that folder."""
         path = typed.strip().replace("\\", "/")
         if not ntpath.splitdrive(path)[0]:
             path = posixpath.join(folder, path)
@@ -111,7 +118,7 @@ class _Names:
 
 
 def _spelling(name: str) -> str:
-    """macOS may store an accent as a character of its own, and cameras write extensions in capitals."""
+    """A file name with accents composed and the extension in lower case, since macOS and cameras vary in those."""
     stem, extension = posixpath.splitext(unicodedata.normalize("NFC", name))
     return stem + extension.lower()
 
@@ -140,7 +147,10 @@ def _file_names(sheet: Sheet) -> Iterator[tuple[int, str]]:
 
 
 def _joined(found: list[Sheet], account: Account) -> pa.Table:
-    """Text is given its types last, so that `7` in one split and `007` in another both stay text."""
+    """Join several tables into one.
+
+    CSV text is typed after joining, so `7` in one file and `007` in another both stay text.
+    """
     if all(sheet.delimiter for sheet in found):
         semicolons = any(sheet.delimiter == ";" for sheet in found)
         return _typed(_stacked([sheet.table for sheet in found], found), semicolons, account)
@@ -164,7 +174,10 @@ def _typed(table: pa.Table, semicolons: bool, account: Account) -> pa.Table:
 
 
 def typed_column(name: str, column: pa.ChunkedArray, account: Account, *, semicolons: bool) -> pa.ChunkedArray:
-    """`12` becomes a number, and `007`, `1.10` and `NA` stay as they are, with the rest of their column."""
+    """Convert a column of CSV text to booleans or numbers, if no value would lose anything by that.
+
+    `12` becomes a number. One `007`, `1.10` or `NA` keeps its whole column as text.
+    """
     bare = pc.utf8_trim_whitespace(column)
     texts: list[str] = bare.drop_null().unique().to_pylist()
     if not texts:
@@ -180,7 +193,7 @@ def typed_column(name: str, column: pa.ChunkedArray, account: Account, *, semico
         odd = _ambiguous(texts)
     if odd is None:
         return bare.cast(pa.float64())
-    if not odd.isdigit():  # Nobody takes `007` for an amount, so that needs no word.
+    if not odd.isdigit():  # A value such as `007` is clearly an id, and needs no remark.
         account.remarks.append(f"The column {name!r} stays text, because of the value {odd[:_LONGEST_NUMBER]!r}.")
     return column
 
@@ -190,7 +203,10 @@ def _looks_numeric(text: str) -> bool:
 
 
 def _ambiguous(texts: list[str]) -> str | None:
-    """Spreadsheets write semicolons where the comma is the decimal mark, and there `1.234` is over a thousand."""
+    """A value such as `1.234` whose point may separate thousands, as it does where CSV files use semicolons.
+
+    None if there is none.
+    """
     with_points = [text for text in texts if "." in text]
     return with_points[0] if with_points and all(map(_MAY_BE_THOUSANDS.fullmatch, with_points)) else None
 

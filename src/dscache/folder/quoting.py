@@ -1,7 +1,8 @@
-"""Splitting delimited text into rows, whether its double quotes enclose values or are part of them.
+"""Splits delimited text into rows, after deciding whether its double quotes enclose values or are part of them.
 
-Spreadsheets and pandas enclose values. Many corpora, such as Common Voice and LJSpeech, are written with tabs or
-bars and no quoting at all. A file does not say which it is, so it is read both ways, and the two are compared.
+Spreadsheets and pandas enclose values. Many corpora, such as Common Voice and LJSpeech, use tabs or bars and no quoting
+at all. A file does not say which it is, so it is read both ways, "quoted" and "plain", and the two readings are
+compared.
 """
 
 from __future__ import annotations
@@ -20,6 +21,8 @@ _ENCLOSED = re.compile(r'"([^"]|"")*"')
 
 
 class ParsedRow(NamedTuple):
+    """The cells of one row, and the numbers of the first and last lines that it covers."""
+
     line: int  # The number of its first line.
     last: int
     cells: list[str]
@@ -27,7 +30,10 @@ class ParsedRow(NamedTuple):
 
 @dataclass(frozen=True)
 class Delimited:
-    """`lines[start]` is the header, and its cell number `names_at` heads the names of files."""
+    """The lines of a delimited file.
+
+    `lines[start]` is the header, and `names_at` is the index of the `file_name` column.
+    """
 
     lines: list[str]
     start: int
@@ -36,7 +42,7 @@ class Delimited:
     origin: str
 
     def records(self) -> tuple[list[ParsedRow], str]:
-        """The rows that are not empty, the header first, and a remark if the other reading could be meant."""
+        """The header and the rows that are not empty, and a remark if the quotes could be meant the other way."""
         opens_quote = re.compile(f'(^|{re.escape(self.delimiter)}) *"').search
         if not any('"' in line and opens_quote(line) for line in self.lines[self.start :]):
             return self._quoted(), ""
@@ -58,7 +64,7 @@ class Delimited:
         return self._better_reading(quoted) if may_be_plain else (quoted, "")
 
     def _better_reading(self, quoted: list[ParsedRow]) -> tuple[list[ParsedRow], str]:
-        """For a file that can be read both ways, and loses no row by either."""
+        """Choose between the quoted and the plain reading of a file for which both are possible."""
         width = len(quoted[0].cells)
         if any(record.last > record.line for record in quoted) or self._first_enclosed(doubled=True):
             return quoted, ""
@@ -89,7 +95,7 @@ class Delimited:
 
     @cached_property
     def _plain(self) -> dict[int, ParsedRow]:
-        """Each line as a row, by its number."""
+        """The plain reading, in which each line is a row and quotes are text. By line number."""
         return {record.line: record for record in self._read(csv.QUOTE_NONE)}
 
     def _name_in(self, record: ParsedRow) -> str:
@@ -97,13 +103,13 @@ class Delimited:
 
     @cached_property
     def _encloses_names(self) -> bool:
-        """Quotes around a heading or a file's name are never part of it."""
+        """Whether a heading or a file name is in quotes, which shows that the file uses quoting."""
         header, *rows = self._plain.values()
         named = (self._name_in(row) for row in rows if len(row.cells) == len(header.cells))
         return any(map(_ENCLOSED.fullmatch, [*header.cells, *named]))
 
     def _are_all_rows(self) -> bool:
-        """Whether each line could be a row: it has no cell too many, and names a file if it has too few."""
+        """Whether every line could be a row by itself: it has no cell too many, and names a file if it has too few."""
         header, *rows = self._plain.values()
         width = len(header.cells)
         return all(
@@ -113,7 +119,7 @@ class Delimited:
         )
 
     def _first_swallowing(self, quoted: list[ParsedRow]) -> ParsedRow | None:
-        """A record of several lines, of which more than one names a file as the other rows do."""
+        """The first quoted row whose lines look like several rows, which an unclosed quote may have joined."""
         several = [record for record in quoted if record.last > record.line]
         if not several or self._encloses_names:
             return None
@@ -135,16 +141,19 @@ class Delimited:
         return ((record.line, cell) for record in self._plain.values() for cell in record.cells if '"' in cell)
 
     def _first_enclosed(self, *, doubled: bool = False) -> int | None:
-        """The first line with a cell in quotes. With `doubled`, only one that has doubled quotes or nothing inside."""
+        """The first line that has a cell in quotes.
+
+        With `doubled`, the cell must be empty or contain doubled quotes.
+        """
         enclosed = ((line, cell) for line, cell in self._cells() if _ENCLOSED.fullmatch(cell))
         return next((line for line, cell in enclosed if not doubled or '""' in cell), None)
 
     def _has_bare_quote(self) -> bool:
-        """Whether a cell has a single quote inside, which a program that quotes would have doubled."""
+        """Whether a cell has an undoubled quote inside it, which a program that uses quoting would not write."""
         return any('"' in cell.strip('"').replace('""', "") for _, cell in self._cells())
 
     def _encloses_by_a_rule(self) -> bool:
-        """Whether the cells in quotes are whole columns, or those with a comma as Excel saves them."""
+        """Whether quotes are around whole columns, or around just the cells with a comma, as Excel writes them."""
         _, *rows = self._plain.values()
         columns = {position for row in rows for position, cell in enumerate(row.cells) if cell.startswith('"')}
         cells = [cell for row in rows for position, cell in enumerate(row.cells) if cell and position in columns]
@@ -168,5 +177,5 @@ def _suffix(name: str) -> str:
 
 
 def _trimmed(cells: list[str]) -> list[str]:
-    """Without the empty ones at the end."""
+    """A row's cells without the empty ones at its end."""
     return cells[: max((position + 1 for position, cell in enumerate(cells) if cell.strip()), default=0)]

@@ -1,4 +1,4 @@
-"""What the chosen files hold, and how that differs from last time."""
+"""Lists the files under a folder, digests the chosen ones, and counts how they differ from the last load."""
 
 from __future__ import annotations
 
@@ -27,7 +27,10 @@ FILES_AT_A_TIME = 1024  # Between two updates of the progress bar.
 
 
 def files_under(root: str, account: Account) -> list[str]:
-    """Paths inside the folder, with `/`, in order. Links are followed, unless they lead back to a folder above."""
+    """The sorted paths of all files under a folder, relative to it and with `/`.
+
+    Links are followed, except in a circle.
+    """
     names: list[str] = []
     waiting: list[tuple[str, tuple[str, ...]]] = [("", ())]
     while waiting:
@@ -48,7 +51,10 @@ def files_under(root: str, account: Account) -> list[str]:
 
 
 def _entries(folder: str) -> tuple[list[str], list[str]]:
-    """The files and the folders in a folder. Its listing tells them apart, so this takes no `stat` for each."""
+    """The names of the files and of the subfolders in a folder, without hidden ones and litter.
+
+    Needs no `stat` for each.
+    """
     files: list[str] = []
     folders: list[str] = []
     with os.scandir(folder) as entries:
@@ -64,7 +70,7 @@ def _entries(folder: str) -> tuple[list[str], list[str]]:
 
 
 def _storable(names: list[str], account: Account) -> list[str]:
-    """Arrow holds only valid UTF-8, and a name on Linux may be any bytes."""
+    """The names that are valid UTF-8, which Arrow requires. The others are recorded as left out."""
     if "".join(names).isascii():
         return names
     broken = {name for name in names if _printable(name) != name}
@@ -85,6 +91,7 @@ class Changes:
 
 
 def changes(before: Listing | None, now: Listing) -> Changes:
+    """Count the files that are the same, added, changed and removed between two listings."""
     if before is now:
         return Changes(len(now.names))
     old = dict(zip(before.names, before.digests)) if before else {}
@@ -94,7 +101,10 @@ def changes(before: Listing | None, now: Listing) -> Changes:
 
 @dataclass(frozen=True)
 class Scanner:
-    """Looks at files. One is opened only if its stamp is new. With `checked_as`, new content is also decoded."""
+    """Digests files, opening only those whose stamp has changed.
+
+    With `checked_as`, it also decodes new content as that feature.
+    """
 
     root: str
     checked_as: hf.Feature | None
@@ -104,7 +114,7 @@ class Scanner:
     _undecided: list[str] = field(default_factory=list)
 
     def listing(self, names: list[str], before: Listing | None) -> Listing:
-        """Files that cannot be read are left out. `before` itself comes back if nothing has changed."""
+        """The listing of those of the files that can be read. Returns `before` itself if nothing has changed."""
         paths = _paths_of(self.root, names)
         stamp = contents.joint_stamp(paths)
         if before and stamp and (before.stamp, before.names) == (stamp, names) and not self._needs_check(before):

@@ -1,4 +1,4 @@
-"""Metadata as people save it: CSV and its relatives, JSON Lines, Parquet, and tables in memory."""
+"""Reads one table of metadata from CSV and its relatives, JSON Lines, Parquet, or a pandas or Arrow table."""
 
 from __future__ import annotations
 
@@ -21,12 +21,12 @@ from dscache.tables import encode, hf
 
 FILE_NAME = "file_name"
 DELIMITERS = ",;\t|"
-HEADER_WITHIN = 100  # Lines. Titles and notes may come before it.
+HEADER_WITHIN = 100  # The lines that are searched for the header. Titles and notes may come before it.
 
 
 @dataclass(frozen=True)
 class Sheet:
-    """One table of metadata, which has a column `file_name`."""
+    """One table of metadata, with a column `file_name`."""
 
     origin: str  # What messages call it.
     table: pa.Table
@@ -35,6 +35,7 @@ class Sheet:
     remark: str = ""  # For the verdict, if the file could be read in another way too.
 
     def where(self, row: int) -> str:
+        """Where a row is, for a message: the file, and the line or row number."""
         return f"{self.origin}, row {row}" if self.lines is None else f"{self.origin}, line {self.lines[row]}"
 
 
@@ -68,7 +69,10 @@ def _is_file_name(heading: str) -> bool:
 
 
 def _column_names(headings: list[str], where: str) -> list[str]:
-    """A column without a heading is named as pandas would name it."""
+    """The column names for some headings, with `file_name` spelled our way.
+
+    An empty heading is named as pandas would.
+    """
     names = [heading.strip() or f"Unnamed: {index}" for index, heading in enumerate(headings)]
     if FILE_NAME not in names:
         spelled = next(filter(_is_file_name, names), None)
@@ -98,7 +102,7 @@ def _read_delimited(content: bytes, origin: str) -> Sheet:
     start, delimiter, names_at = _find_header(lines, origin)
     ((_, _, headings), *rows), remark = Delimited(lines, start, delimiter, names_at, origin).records()
     names = _column_names(headings, f"{origin}, line {start + 1}")
-    records = [(line, cells) for line, _, cells in rows if cells != headings]  # Files that were joined repeat it.
+    records = [(line, cells) for line, _, cells in rows if cells != headings]  # Joined files repeat the header.
     for line, cells in records:
         if len(cells) > len(names) and "".join(cells[len(names) :]).strip():
             raise BadValue(
@@ -114,7 +118,7 @@ def _read_delimited(content: bytes, origin: str) -> Sheet:
 
 
 def _find_header(lines: list[str], origin: str) -> tuple[int, str, int]:
-    """The first line with a cell `file_name`, the delimiter that makes it one, and the number of that cell."""
+    """Find the line that has a cell `file_name`. Returns its index, its delimiter, and the index of that cell."""
     for index, line in enumerate(islice(lines, HEADER_WITHIN)):
         for delimiter in DELIMITERS:
             for position, cell in enumerate(line.split(delimiter)):

@@ -1,4 +1,4 @@
-"""What the names of subfolders say: splits at the top, and labels below them."""
+"""Derives splits and class labels from the names of subfolders."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ SPLIT_WORDS = {  # Those of `datasets`.
 
 
 def split_named_by(folder: str) -> str | None:
-    """As for `datasets`, the word may stand among others, as in `train2017` or `seg_test`."""
+    """The split that a folder's name stands for, if any. As in `datasets`, `train2017` and `seg_test` count too."""
     words = set(re.split(r"[-._ 0-9]+", folder.lower()))
     return next((split for split, known in SPLIT_WORDS.items() if words & known), None)
 
@@ -26,7 +26,7 @@ def top_folders(names: Iterable[str]) -> set[str]:
 
 
 def find_splits(names: list[str], wanted: bool | None, root: str) -> dict[str, str]:
-    """The name of each split by its folder. Empty if there are no splits."""
+    """Map each top-level folder to the name of its split. Empty if the dataset has no splits."""
     folders = sorted(top_folders(names))
     if wanted and not folders:
         raise BadValue(f"splits=True makes a split of each folder in {root}, which has none with such files.")
@@ -43,12 +43,16 @@ def find_splits(names: list[str], wanted: bool | None, root: str) -> dict[str, s
 
 
 def inside_splits(names: list[str], account: Account) -> list[str]:
+    """The files that lie in a subfolder. Those at the top are recorded as left out."""
     account.leave_out(NO_SPLIT, (name for name in names if "/" not in name))
     return [name for name in names if "/" in name]
 
 
 def find_labels(names: list[str], wanted: bool | None, has_splits: bool, account: Account) -> list[str | None] | None:
-    """Each file's label, or None for no such column. A label is the first folder on its path that is not a split."""
+    """Each file's label, which is the first folder on its path that is not a split.
+
+    None if there is to be no label column.
+    """
     if wanted is False:
         return None
     folders = [name.rpartition("/")[0] for name in names]
@@ -69,7 +73,10 @@ def find_labels(names: list[str], wanted: bool | None, has_splits: bool, account
 
 
 def _unused_splits(tops: Collection[str]) -> set[str]:
-    """Splits that are loaded as one dataset. A lone `train` among other folders is a class, as `bus` is."""
+    """The top-level folders that are splits although all is loaded as one dataset, and so give no labels.
+
+    A lone `train` among folders such as `bus` is a class, and not a split.
+    """
     named = {folder for folder in tops if split_named_by(folder)}
     return named if len(named) == len(tops) or len(set(map(split_named_by, named))) > 1 else set()
 

@@ -1,1 +1,1 @@
-"""File systems: writing files safely, the digests of their contents, URLs, and the one client for object storage."""
+"""Files and object storage: safe writes, digests of file contents, URLs, and the one fsspec client."""

@@ -1,6 +1,7 @@
-"""Is this the same file? One table of content digests answers that, for keys, reads, chunks and saves alike.
+"""Digests of file contents, cached so that an unchanged file is not read twice. Keys, chunks and saves all use them.
 
-A file is read only if its stamp is new. The table is in memory and, inside `kept_in`, also in the cache's folder.
+A file's *stamp* is its size, times and inode. A digest is reused while the stamp is the same. Digests are cached in
+memory and, inside `kept_in`, also in the cache folder.
 """
 
 from __future__ import annotations
@@ -28,14 +29,14 @@ COARSE_TICK_NS = 2_000_000_000  # FAT, and some network file systems, count whol
 _STATUSES_AT_A_TIME = 256  # So few that they do not set off Python's garbage collector.
 _STAMP_FIELDS = attrgetter("st_size", "st_mtime_ns", "st_ctime_ns", "st_ino")
 _TIMES = attrgetter("st_mtime_ns"), attrgetter("st_ctime_ns")
-# By path: the stamp, the digest, which table has them, and whether the file is synced, so that a table may have them.
+# By path: the stamp, the digest, the folder of the table that stores them, and whether the file is synced.
 _recent: dict[str, tuple[str, str, Path | None, bool]] = {}
 _tables: list[StampTable] = []  # The last one is in use.
 
 
 @contextmanager
 def kept_in(folder: Path, *, read_only: bool = False) -> Iterator[None]:
-    """Inside the block, digests are also looked up in a folder, and kept there for later processes."""
+    """During a `with` block, also look digests up in a folder, and store new ones there for later processes."""
     from dscache.fs.stamps import StampTable  # It needs numpy and pyarrow, for which `import dscache` does not wait.
 
     _tables.append(table := StampTable(folder, read_only=read_only))
@@ -47,19 +48,22 @@ def kept_in(folder: Path, *, read_only: bool = False) -> Iterator[None]:
 
 
 def stamp(status: Status) -> str:
-    """Size, times and inode: while they stay the same, so does the content."""
+    """A file's size, times and inode as text. While that stays the same, the content is taken to be the same."""
     return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}:{status.st_ino}"
 
 
 def settled(status: Status) -> bool:
-    """Whether another write would change the stamp. It might not within one tick of the file system's clock."""
+    """Whether a file is old enough that a further write would change its stamp.
+
+    Two writes within one tick of the file system's clock can leave the same stamp.
+    """
     tick = _FINE_TICK_NS if status.st_ctime_ns % 1_000_000_000 else COARSE_TICK_NS
     now = time.time_ns()
     return abs(now - status.st_mtime_ns) > tick and abs(now - status.st_ctime_ns) > tick
 
 
 def status_of(path: str | bytes | Path) -> Status | None:
-    """None if there is no such file."""
+    """The `os.stat` of a path, or None if there is no such file."""
     try:
         return os.stat(path)
     except (OSError, ValueError):
@@ -67,7 +71,7 @@ def status_of(path: str | bytes | Path) -> Status | None:
 
 
 def joint_stamp(paths: Sequence[str | bytes]) -> str | None:
-    """One stamp for many files, at little more than a `stat` each. None if one of them is not `settled`."""
+    """One digest of the stamps of many files, or None if one of the files is not `settled`. Opens no file."""
     hasher = xxhash.xxh3_128()
     for start in range(0, len(paths), _STATUSES_AT_A_TIME):
         some = paths[start : start + _STATUSES_AT_A_TIME]
@@ -78,7 +82,7 @@ def joint_stamp(paths: Sequence[str | bytes]) -> str | None:
             statuses, missing = list(filter(None, found)), [status is None for status in found]
         if statuses and not all(settled(max(statuses, key=time_of)) for time_of in _TIMES):
             return None
-        hasher.update(marshal.dumps([list(map(_STAMP_FIELDS, statuses)), missing], 2))  # Version 2 shares no objects.
+        hasher.update(marshal.dumps([list(map(_STAMP_FIELDS, statuses)), missing], 2))  # Version 2 ignores identity.
     return hasher.hexdigest()
 
 
@@ -104,7 +108,7 @@ def digest_files(paths: Sequence[str], statuses: Sequence[Status | None] | None 
 
 
 def known_digests(paths: Sequence[str], statuses: Sequence[Status | None]) -> list[str | None]:
-    """Opens none of the files: None stands for one that would have to be read."""
+    """The cached digest of each file, or None for a file that would have to be read. Opens none of them."""
     table = _tables[-1] if _tables else None
     digests: list[str | None] = [None] * len(paths)
     unknown: dict[int, tuple[str, str]] = {}
@@ -126,9 +130,10 @@ def known_digests(paths: Sequence[str], statuses: Sequence[Status | None]) -> li
 
 
 def remember(path: str | Path, status: Status, digest: str, *, is_synced: bool = True) -> None:
-    """Note a digest that the caller worked out. Unless it wrote the file itself, `status` must be `settled`.
+    """Cache a file's digest that the caller has computed. Unless the caller wrote the file, it must be `settled`.
 
-    A power cut can leave a file that was not synced with its stamp and other content. So only this process is told.
+    The digest of a file that is not synced is kept only in memory, since a power cut can leave such a file with the
+    same stamp and other content.
     """
     path, current = _absolute(os.fspath(path)), stamp(status)
     table = _tables[-1] if _tables and not _tables[-1].read_only else None
@@ -140,7 +145,7 @@ def remember(path: str | Path, status: Status, digest: str, *, is_synced: bool =
 
 
 def checksum(path: str | Path) -> str:
-    """The digest of a file's content, trusting no stamp."""
+    """Read a whole file and return the digest of its content, ignoring any cached digest."""
     hasher = xxhash.xxh3_128()
     with open(path, "rb", buffering=0) as file:
         while block := file.read(_BLOCK_BYTES):
@@ -149,6 +154,7 @@ def checksum(path: str | Path) -> str:
 
 
 def _read(path: str, status: Status) -> str:
+    """Compute a file's digest, and cache it if the file's stamp can be trusted."""
     is_trusted, digest = settled(status), checksum(path)
     if is_trusted:
         if path.endswith(".arrow"):
@@ -158,7 +164,10 @@ def _read(path: str, status: Status) -> str:
 
 
 def _sync(path: str) -> None:
-    """A chunk that was downloaded or copied, or a result's small file, must be on the disk before its digest is."""
+    """Flush a file to the disk.
+
+    Downloaded chunks and small results are written unsynced, and need this before their digest is stored.
+    """
     with suppress(OSError), open(path, "r+b" if os.name == "nt" else "rb") as file:  # Windows needs write access.
         os.fsync(file.fileno())
 

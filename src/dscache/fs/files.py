@@ -1,4 +1,7 @@
-"""Files that are written whole or not at all, and JSON that shows whether it was changed."""
+"""Helpers for local files: atomic writes, listings that do not raise, and sealed JSON.
+
+*Sealed* JSON has a field `seal` with the digest of the rest, by which a reader notices damage.
+"""
 
 from __future__ import annotations
 
@@ -31,6 +34,7 @@ def make_folder(folder: Path) -> None:
 
 
 def temporary_in(folder: Path) -> Path:
+    """A new path for a temporary file in a folder. Makes the folder, but not the file."""
     make_folder(folder)
     return folder / f"{os.urandom(16).hex()}{TEMPORARY}"
 
@@ -41,7 +45,7 @@ def is_writable(path: str | Path) -> bool:
 
 @cache
 def scratch_folder() -> Path:
-    """For what a read-only cache cannot take. It lasts as long as this process."""
+    """A temporary folder that lasts as long as this process, for files that cannot go into the cache."""
     folder = tempfile.mkdtemp(prefix="dscache-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     return Path(folder)
@@ -54,6 +58,7 @@ def flush(file: BinaryIO) -> None:
 
 @contextmanager
 def removed_after(path: Path) -> Iterator[Path]:
+    """Remove a file, if it is still there, at the end of a `with` block."""
     try:
         yield path
     finally:
@@ -66,7 +71,7 @@ def write_json(path: Path, value: object, *, sync: bool = True) -> None:
 
 
 def write_bytes(path: Path, data: bytes, *, sync: bool = True) -> None:
-    """Write to a temporary name, sync, rename. Pass `sync=False` for what can be worked out again."""
+    """Write a file atomically, through a temporary name. Pass `sync=False` if losing it to a power cut is harmless."""
     with removed_after(temporary_in(path.parent)) as temporary:
         with open(temporary, "wb") as file:
             file.write(data)
@@ -85,6 +90,7 @@ def read_json(path: Path) -> dict[str, Any] | None:
 
 
 def parse_json(data: bytes) -> dict[str, Any] | None:
+    """The JSON object in some bytes, or None if they hold anything else."""
     try:
         value = json.loads(data)
     except (ValueError, RecursionError):
@@ -93,11 +99,12 @@ def parse_json(data: bytes) -> dict[str, Any] | None:
 
 
 def listed(folder: Path) -> list[Path]:
+    """The sorted paths in a folder, or none if it cannot be listed."""
     return [folder / name for name in names_in(folder)]
 
 
 def names_in(folder: Path) -> list[str]:
-    """For folders of thousands of files, where making a `Path` of each takes longer than listing them."""
+    """The sorted names in a folder, or none if it cannot be listed. Much quicker than `listed` for a large folder."""
     try:
         return sorted(os.listdir(folder))
     except OSError:
@@ -105,6 +112,7 @@ def names_in(folder: Path) -> list[str]:
 
 
 def modified(path: str | Path) -> float:
+    """A file's modification time, or 0 if it is missing."""
     try:
         return os.stat(path).st_mtime
     except OSError:
@@ -116,7 +124,7 @@ def write_sealed(path: Path, body: dict[str, Any], *, sync: bool = True) -> None
 
 
 def read_sealed(path: Path) -> dict[str, Any] | None:
-    """None if the file is missing or has been changed in any way."""
+    """The object in a sealed JSON file, or None if the file is missing or does not match its seal."""
     return unseal(read_json(path))
 
 
@@ -125,11 +133,13 @@ def seal(body: dict[str, Any]) -> dict[str, Any]:
 
 
 def unseal(body: dict[str, Any] | None) -> dict[str, Any] | None:
+    """Take the seal off a JSON object and return the object, or None if the seal does not match."""
     return body if body and body.pop("seal", None) == digest_json(body) else None
 
 
 @contextmanager
 def writing(folder: Path, elsewhere: str = "set DSCACHE_DIR or cache_dir= to another folder") -> Iterator[None]:
+    """Turn an `OSError` in a `with` block into a `StorageError` that names the folder and a fix."""
     try:
         yield
     except DscacheError:

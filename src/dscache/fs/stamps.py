@@ -1,7 +1,8 @@
-"""The stored half of `contents`: which digest each file had under which stamp, in a few Arrow files.
+"""The on-disk cache of file digests behind `contents.py`: which digest each path had under which stamp.
 
-Each file is a segment, sorted by a hash of the path and never changed. A row's seal covers its path, stamp and digest,
-so an outdated or damaged row matches nothing. Processes take no lock: the worst outcome is a file that is read again.
+It is a folder of immutable Arrow files, called segments, each sorted by a hash of the path. A row's seal is a hash of
+its path, stamp and digest, so an outdated or damaged row matches nothing. No lock is needed: a race only makes a file
+be read again.
 """
 
 from __future__ import annotations
@@ -23,7 +24,7 @@ from dscache.muting import unobserved
 
 _DIGEST_BYTES = 16
 _SCHEMA = pa.schema([("path", pa.uint64()), ("seal", pa.uint64()), ("digest", pa.binary(_DIGEST_BYTES))])
-_UNWRITTEN_ROWS = 50_000  # What a killed process loses at most.
+_UNWRITTEN_ROWS = 50_000  # The most digests that a killed process loses.
 _SEGMENT_ROWS = 1 << 19  # Merging up to this size takes about 60 MB.
 _SEGMENTS = 64  # The oldest beyond these are dropped, which leaves room for over ten million files.
 
@@ -35,13 +36,15 @@ class _Rows(NamedTuple):
 
 
 class StampTable:
+    """One folder of segments. Added digests stay in memory until `flush`."""
+
     def __init__(self, folder: Path, *, read_only: bool) -> None:
         self.folder, self.read_only = folder, read_only
         self._unwritten: dict[int, tuple[int, bytes]] = {}
         self._segments: list[_Rows] | None = None  # Opened at the first look-up.
 
     def find(self, files: Sequence[tuple[str, str]]) -> list[str | None]:
-        """The digest noted for each pair of a path and a stamp."""
+        """The stored digest for each pair of a path and a stamp, or None where there is none."""
         if (segments := self._segments) is None:
             with unobserved():
                 segments = self._segments = list(filter(None, map(_open_segment, _segment_files(self.folder))))
@@ -62,6 +65,7 @@ class StampTable:
             self.flush()
 
     def flush(self) -> None:
+        """Write the added digests as a new segment."""
         new, self._unwritten, self._segments = self._unwritten, {}, None
         if new := dict(new):  # Another thread may still be adding to the old one.
             seals, digests = zip(*new.values())
@@ -75,7 +79,7 @@ def _hash(*texts: str) -> int:
 
 
 def _segment_files(folder: Path) -> list[Path]:
-    """The newest first."""
+    """The segments in a folder, the newest first."""
     return [path for path in reversed(listed(folder)) if path.suffix == ".arrow"]
 
 
@@ -90,7 +94,7 @@ def _open_segment(path: Path) -> _Rows | None:
 
 
 def _add_segment(folder: Path, rows: _Rows) -> None:
-    """New rows absorb the latest segments of up to twice their size, so that there are always few."""
+    """Write new rows as a segment, merged with the latest segments of up to twice their size so that few remain."""
     segments, obsolete = _segment_files(folder), []
     for path in segments:
         if older := _open_segment(path):

@@ -1,4 +1,4 @@
-"""Requests run on threads of their own, so that no driver and no mounted drive can hang a step."""
+"""Runs requests on background threads, so that the caller can give up on a driver or a mounted drive that hangs."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _on_tick: ContextVar[Callable[[], None]] = ContextVar("dscache tick", default=la
 
 @contextmanager
 def ticking(on_tick: Callable[[], None]) -> Iterator[None]:
-    """Have something called often while this thread waits, such as the redrawing of a bar."""
+    """During a `with` block, call `on_tick` often while this thread waits for requests, as to redraw a progress bar."""
     token = _on_tick.set(on_tick)
     try:
         yield
@@ -31,10 +31,11 @@ def ticking(on_tick: Callable[[], None]) -> Iterator[None]:
 def results(
     work: Callable[[Item], Result], items: Sequence[Item], threads: int, on_silence: Callable[[float], None]
 ) -> Iterator[tuple[Item, Result]]:
-    """Each item with its result, as they finish. The first error is raised, and the items not begun are dropped.
+    """Run `work` on the items in threads, and yield each item with its result as it finishes.
 
-    `on_silence` is told often how long ago the last one finished, and raises to give up. That time is counted in
-    ticks, so a laptop's sleep does not add to it.
+    The first error is raised, and items that were not begun are dropped. While nothing finishes, `on_silence` is called
+    often with the seconds since the last result, and may raise to give up. Those seconds are counted in ticks, so a
+    laptop's sleep does not add to them.
     """
     waiting, finished = deque(items), Queue[Any]()
     try:
@@ -50,7 +51,10 @@ def results(
 
 
 def start(target: Callable[..., object], *arguments: object) -> threading.Thread:
-    """A pool's threads would be waited for when Python exits, stuck or not."""
+    """Run a function on a new daemon thread, whose reads of files count for no step.
+
+    A thread pool would not do, since Python waits for its threads at exit even if they are stuck.
+    """
 
     def run() -> None:
         with unobserved():

@@ -1,1 +1,1 @@
-"""Saved datasets: the shards and folders that `save_to_disk` writes. `flow.py` reads as the summary of a save."""
+"""Writes datasets for `save_to_disk`, and on a later save rewrites only the shards that changed. Start at `flow.py`."""

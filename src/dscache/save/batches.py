@@ -1,4 +1,4 @@
-"""Rows measured by their real bytes, files included, and handed out in order with a short look ahead."""
+"""Measures rows by their real bytes, media files included, and hands them out in order with a short look-ahead."""
 
 from __future__ import annotations
 
@@ -17,20 +17,20 @@ from dscache.save.source_rows import RowRange
 from dscache.tables import arrays, hf
 
 BATCH_BYTES = 8 << 20  # The most that is read into memory at once, unless one row is larger.
-_LOOK_AHEAD_BYTES = 2 * BATCH_BYTES  # The rows of a stored batch can have measured a little differently back then.
+_LOOK_AHEAD_BYTES = 2 * BATCH_BYTES  # With room to spare: rows may measure larger than when they were stored.
 _SETTLE_SECONDS = 0.025  # One tick of a usual file system's clock.
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Consecutive rows of a stretch, with the files that they name in the order of their rows."""
+    """Consecutive rows of a `RowRange`, with their sizes and the media files that they name."""
 
     row_range: RowRange
     first: int
     offsets: np.ndarray  # The running total of the rows' bytes, which is one longer than the rows.
-    owners: np.ndarray
+    owners: np.ndarray  # The row of each path, in order.
     paths: np.ndarray
-    statuses: np.ndarray
+    statuses: np.ndarray  # The `os.stat` of each path, or None.
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -52,18 +52,21 @@ class Batch:
         return int(self.offsets[-1] - self.offsets[0])
 
     def cut(self, start: int, stop: int) -> Batch:
-        """Copies nothing."""
+        """Some of the rows, counted from the start of this batch. No data is copied."""
         files = slice(*np.searchsorted(self.owners, [self.first + start, self.first + stop]))
         owners, paths, statuses = self.owners[files], self.paths[files], self.statuses[files]
         return Batch(self.row_range, self.first + start, self.offsets[start : stop + 1], owners, paths, statuses)
 
     def rows_within(self, limit: int) -> int:
-        """How many of the first rows fit. A larger row stands alone."""
+        """How many of the first rows fit in `limit` bytes. At least one, however large it is."""
         return max(int(np.searchsorted(self.offsets, self.offsets[0] + limit, side="right")) - 1, 1)
 
 
 def measure(row_range: RowRange) -> Batch:
-    """A file that cannot be found counts as empty here. Reading it tells what is wrong."""
+    """Add the sizes of media files to the sizes of rows.
+
+    A missing file counts as empty, and is reported when it is read.
+    """
     order = np.argsort(row_range.owners, kind="stable")
     owners, paths = row_range.owners[order], np.array(row_range.paths, object)[order]
     statuses = [contents.status_of(local_path(path)) for path in paths]
@@ -83,14 +86,17 @@ def _size(path: str, status: contents.Status | None) -> int:
 
 
 def _let_settle(statuses: list[contents.Status | None]) -> None:
-    """The digest of a file that was written just now is not kept, so the next save would have to open it again."""
+    """Wait a moment if a file was written just now.
+
+    Its digest could not be cached, so the next save would read it again.
+    """
     newest = max(filter(None, statuses), key=lambda status: status.st_ctime_ns, default=None)
     if newest and not contents.settled(newest):
         time.sleep(_SETTLE_SECONDS)
 
 
 class Cursor:
-    """The rows of a split that are still to be saved."""
+    """A position in the rows of a split, from which the rows that are still to be saved can be looked at."""
 
     def __init__(self, row_ranges: Iterator[RowRange]) -> None:
         self.position = 0
@@ -98,11 +104,14 @@ class Cursor:
         self._ahead: deque[Batch] = deque()
 
     def head(self) -> Batch | None:
-        """The next rows, as far as their stretch goes."""
+        """The next rows, up to the end of their range. None when all rows are saved."""
         return self._at(0)
 
     def peek(self, skip: int, count: int) -> list[Batch] | None:
-        """Rows further on. None if there are too few of them, or if they are too large to have been one batch."""
+        """The `count` rows that start `skip` rows ahead.
+
+        None if there are fewer, or they are too large for one record batch.
+        """
         found: list[Batch] = []
         index, start, stop = 0, self.position + skip, self.position + skip + count
         while start < stop:

@@ -1,4 +1,8 @@
-"""Reading the files of a batch into its rows, and finding the rows that cannot be saved."""
+"""Reads media files into their rows, finds the rows that cannot be saved, and digests rows as a shard would hold them.
+
+In these digests a media value counts by its bytes and its file name. So a file equals the same bytes embedded, in
+whatever folder it lies.
+"""
 
 from __future__ import annotations
 
@@ -30,11 +34,11 @@ FileDigests = Mapping[str, str | None]
 
 @dataclass(frozen=True)
 class EmbeddedBatch:
-    """Rows that are ready to be one record batch."""
+    """Rows with their media embedded, ready to be written as one record batch."""
 
     features: Features
     columns: Columns
-    contents: Columns  # The same rows, as `by_content` gives them.
+    contents: Columns  # The same rows, as `with_media_digests` gives them.
     source_rows: int
     skipped: list[int]
     checked: bool
@@ -52,11 +56,13 @@ class _File(NamedTuple):
 
 @dataclass(frozen=True)
 class Embedder:
+    """Reads the media files of batches on `readers` threads. With `check_media` it also decodes them."""
+
     readers: int
     check_media: bool
 
     def load(self, batch: Batch) -> tuple[EmbeddedBatch, list[RowProblem]]:
-        """The rows with their files embedded, less those that have a problem, and one problem for each of those."""
+        """Embed a batch's files. Returns the rows that can be saved, and a problem for each of the others."""
         problems = {problem.row: problem for problem in too_large(batch)}
         files = self._read_files(batch, problems)
         buffers = {path: file.content for path, file in files.items()}
@@ -71,7 +77,7 @@ class Embedder:
         return embedded, [problems[row] for row in sorted(problems)]
 
     def _read_files(self, batch: Batch, problems: dict[int, RowProblem]) -> dict[str, _File]:
-        """Adds to `problems`."""
+        """Read a batch's files, by path. A row whose file cannot be read is added to `problems`."""
         wanted = [(row, path) for row, path in zip(batch.owners.tolist(), batch.paths) if row not in problems]
         paths = list(dict.fromkeys(path for _, path in wanted))
         found = dict(zip(paths, self._read_all(paths)))
@@ -92,7 +98,10 @@ class Embedder:
 
 
 def file_digests(batch: Batch) -> dict[str, str | None]:
-    """None for a file that cannot be read. A local file is opened only if it may have changed."""
+    """The digest of each file of a batch, or None if it cannot be read.
+
+    A local file is opened only if it may have changed.
+    """
     paths = batch.paths.tolist()
     digests = dict(zip(paths, contents.digest_files([local_path(path) for path in paths], batch.statuses.tolist())))
     for path in [path for path, digest in digests.items() if digest is None and is_url(path)]:
@@ -101,7 +110,7 @@ def file_digests(batch: Batch) -> dict[str, str | None]:
 
 
 def evident_problems(batch: Batch) -> list[RowProblem]:
-    """Those that show without reading a file."""
+    """The problems of a batch that show without reading its files: missing files, and rows too large for Arrow."""
     problems = list(too_large(batch))
     for row, path, status in zip(batch.owners.tolist(), batch.paths, batch.statuses):
         if status is None and not is_url(path) and isinstance(error := _read(path), Exception):
@@ -123,6 +132,7 @@ def _without(rows: np.ndarray, problems: dict[int, RowProblem]) -> np.ndarray:
 
 
 def _read(path: str) -> _File | Exception:
+    """Read a local file or a URL. An error is returned, not raised."""
     try:
         if not is_url(path):
             return _read_local(local_path(path))
@@ -134,7 +144,10 @@ def _read(path: str) -> _File | Exception:
 
 
 def _read_local(path: str) -> _File:
-    """Into Arrow's pool, which reuses its pages. Fresh ones for each file would cost more than the read."""
+    """Read a local file into an Arrow buffer.
+
+    Arrow's pool reuses memory, where fresh pages would cost more than the read.
+    """
     status = os.stat(path)
     if not stat.S_ISREG(status.st_mode):  # Opening a pipe would wait for ever.
         raise OSError(0, "not a file")
@@ -170,16 +183,17 @@ def _check(row: int, feature: hf.Feature, content: bytes, path: str | None) -> I
 
 
 def with_media_digests(columns: Columns, features: Features, files: FileDigests) -> Columns:
-    """The columns with a digest and a name in place of each media value."""
+    """The columns with each media value replaced by the digest of its bytes and its file name."""
     return {name: _replace_media(array, features[name], files) for name, array in columns.items()}
 
 
 def span_digest(contents: Columns) -> str:
+    """One digest of some rows, given as `with_media_digests` returns them."""
     return digest_json({name: digests.digest_chunks([contents[name]]) for name in sorted(contents)})
 
 
 def anchors(contents: Columns, rows: int) -> np.ndarray:
-    """A number for each row. They only suggest where to compare, so 64 bits are enough."""
+    """A 64-bit digest of each row. It only suggests where a shard may start, so 64 bits are enough."""
     state = digests.seeded("0" * 32, rows)
     for name in sorted(contents):
         digests.absorb_array(state, contents[name])

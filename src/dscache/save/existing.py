@@ -1,4 +1,7 @@
-"""What a place holds before a save: a dataset that any release or `datasets` saved, unfinished work, or other files."""
+"""Inspects what a target holds before a save, and checks that the save or an append fits it.
+
+It may hold a dataset that dscache or `datasets` saved, the shards of an unfinished save, and unrelated files.
+"""
 
 from __future__ import annotations
 
@@ -38,11 +41,12 @@ ANY_SHARD = re.compile(r"data-\d+-([0-9a-f]{16}|of-\d+)\.arrow")
 
 
 def is_split_name(name: object) -> bool:
+    """Whether a value can be the name of a split's subfolder."""
     return isinstance(name, str) and name not in ("", ".", "..", PARTIAL) and not {"/", "\\", "\0"} & set(name)
 
 
 def splits_in(target: Target) -> list[str]:
-    """Those that `load_from_disk` would open."""
+    """The names of the splits that `load_from_disk` would open at the target."""
     if format.data_files(target.read_json(STATE)) is not None:
         return [ROOT]
     names = (target.read_json(SPLITS) or {}).get("splits")
@@ -50,6 +54,7 @@ def splits_in(target: Target) -> list[str]:
 
 
 def read_saved(target: Target, split: str) -> SavedSplit | None:
+    """The split that the target holds under this name, whoever saved it, or None if there is none."""
     state = target.read_json(join(split, STATE))
     filenames = format.data_files(state)
     if state is None or filenames is None:
@@ -67,6 +72,7 @@ def read_saved(target: Target, split: str) -> SavedSplit | None:
 
 
 def _stock_features(target: Target, split: str, info: Json, filenames: list[str]) -> dict[str, str]:
+    """The features of a split that `datasets` saved, from its info or else from its first shard."""
     with suppress(OSError, StopIteration, pa.ArrowException, *format.MALFORMED):
         if info.get("features"):
             return format.feature_texts(datasets.Features.from_dict(info["features"]))
@@ -76,7 +82,7 @@ def _stock_features(target: Target, split: str, info: Json, filenames: list[str]
 
 
 def is_damaged(target: Target, split: str) -> bool:
-    """Whether the folder has the shards of a finished save, and no `state.json` that names them."""
+    """Whether a split's folder has the shards of a finished save, but no readable `state.json` that names them."""
     shards = [Shard(name, {}) for name in target.names(split) if ANY_SHARD.fullmatch(name)]
     if not shards or format.data_files(target.read_json(join(split, STATE))) is not None:
         return False
@@ -85,7 +91,7 @@ def is_damaged(target: Target, split: str) -> bool:
 
 
 def refuse_obstacles(target: Target, splits: list[str]) -> None:
-    """Other files stay where they are, so only those that the save would overwrite are in its way."""
+    """Raise if the save would overwrite a file that is no part of a saved dataset."""
     for split in dict.fromkeys([ROOT, *splits]):
         if target.is_file(split):
             raise StorageError(
@@ -103,7 +109,7 @@ def refuse_obstacles(target: Target, splits: list[str]) -> None:
 
 
 def unfinished_shards(target: Target, split: str) -> list[Shard]:
-    """Those that a save finished before it stopped."""
+    """The shards of a split that an earlier save wrote before it was stopped."""
     folder, shards = join(PARTIAL, split), []
     for name in target.names(folder.rstrip("/")):
         if name.startswith("data-") and name.endswith((SHARD_NOTE, format1.SHARD_NOTE)):
@@ -114,7 +120,10 @@ def unfinished_shards(target: Target, split: str) -> list[Shard]:
 
 
 def reusable_shards(target: Target, split: str, saved: list[Shard], limit: int) -> list[Candidate]:
-    """The shards that this save could keep. A `limit` of 0 takes any size."""
+    """The shards that this save could reuse: those of an unfinished save, and those of `saved`.
+
+    They must have been cut for the same `limit` in bytes. A `limit` of 0 accepts any size.
+    """
     named = {shard.filename for shard in saved}
     unfinished = [shard for shard in unfinished_shards(target, split) if shard.filename not in named]
     candidates = []
@@ -135,7 +144,7 @@ def _has_right_size(content: ShardContent, limit: int) -> bool:
 
 
 def _read_content(target: Target, split: str, shard: Shard, first_row: int) -> ShardContent | None:
-    """The first release's digests follow the stamps of files, so the content of its shards is read from them, once."""
+    """Work out the content of an old shard that has no record of it, by reading the shard. None if it is unsound."""
     if not shard.checksum or not target.is_sound(split, shard):
         return None
     builder, features = ContentBuilder(), shard.loaded_features
@@ -150,6 +159,7 @@ def _read_content(target: Target, split: str, shard: Shard, first_row: int) -> S
 
 
 def refuse_to_append_to(target: Target, splits: list[str]) -> None:
+    """Raise if the saved dataset is damaged, or is a `DatasetDict` where the new rows are not, or the reverse."""
     old = splits_in(target)
     if old and (ROOT in old) != (ROOT in splits):
         held, given = ("a Dataset", "a DatasetDict") if ROOT in old else ("a DatasetDict", "a Dataset")
@@ -165,7 +175,10 @@ def refuse_to_append_to(target: Target, splits: list[str]) -> None:
 
 
 def declared_features(features: Features) -> Features:
-    """Those that say more than their values do, as `Image` and `ClassLabel` do. New rows take them over."""
+    """The features that cannot be inferred from values, such as `Image` and `ClassLabel`.
+
+    Appended rows take them over.
+    """
     return {name: feature for name, feature in features.items() if media.holds(feature, _says_more)}
 
 
@@ -174,7 +187,7 @@ def _says_more(feature: hf.Feature) -> bool:
 
 
 def appended_features(old: Features, new: Features) -> Features:
-    """The features of a saved dataset with new rows appended."""
+    """The features that a saved dataset has once new rows are appended. Raises if the rows do not fit it."""
     if not old or not new:
         return old or new
     try:

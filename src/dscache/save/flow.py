@@ -1,4 +1,4 @@
-"""A save from start to end: look at the place, turn each split into shards, and switch to them."""
+"""A save from start to end: inspect the target, turn each split into shards, and switch to the new dataset."""
 
 from __future__ import annotations
 
@@ -37,6 +37,8 @@ _GONE = (
 
 
 class Save:
+    """One call of `save_to_disk`."""
+
     def __init__(
         self, sources: list[SplitSource], target: Target, options: SaveOptions, cache: Cache, progress: Progress
     ) -> None:
@@ -45,7 +47,7 @@ class Save:
         self._is_dry_run = options.mode == DRY_RUN
 
     def run(self) -> Report:
-        """The caller holds the place's lock."""
+        """Carry out the save and return its report. The caller must hold the target's lock."""
         with self._cache.keeping_digests(read_only=self._is_dry_run):
             before, reason = self._inspect_target()
             if not any(before.values()):
@@ -63,7 +65,10 @@ class Save:
         return self._report(reason, "written", is_changed=is_changed and bool(reason))
 
     def _inspect_target(self) -> tuple[dict[str, SavedSplit | None], str]:
-        """The splits that are saved there, and what the verdict gives as the reason if anything is written."""
+        """Return the splits that the target already holds, and the reason for the verdict if anything is written.
+
+        Raises if the target cannot take this save.
+        """
         target, names = self._target, [source.split for source in self._sources]
         is_resumed = PARTIAL in target.names(ROOT)
         with target.writing():
@@ -79,7 +84,7 @@ class Save:
         return before, "the folder was damaged" if any(existing.is_damaged(target, name) for name in names) else ""
 
     def _check_files_first(self) -> None:
-        """Before a first save of datasets, find a missing file at once, and the bytes that the bar counts up to."""
+        """Before a `Dataset` is first saved, fail at once on a missing file, and total its bytes for the bar."""
         if not all(source.view for source in self._sources) or PARTIAL in self._target.names(ROOT):
             return
         total = 0
@@ -105,6 +110,7 @@ class Save:
         return outcome.saved
 
     def _is_unchanged(self, source: SplitSource, identity: str, before: SavedSplit) -> bool:
+        """Whether the last save to this folder had this very source, and its shards are still sound."""
         if self._options.mode in ("refresh", "verify"):
             return False
         if last_save(self._cache, self._folder_of(source)) != _save_digest(identity, before):
@@ -115,6 +121,7 @@ class Save:
         return join(str(self._target), source.split)
 
     def _before_writing(self) -> None:
+        """Stop a save that is about to write, if it runs under `--cached-only` or `--dry-run`."""
         if self._options.mode == "cached-only":
             raise CacheMiss(f"{self._target} does not hold these rows. Run it without --cached-only to write them.")
         if self._is_dry_run:
@@ -133,7 +140,10 @@ class Save:
 
 
 def _source_identity(source: SplitSource, options: SaveOptions) -> str | None:
-    """Equal identities mean equal shards. None where only the rows can tell, or can tell as quickly."""
+    """A digest of a `Dataset`, its files' stamps and the options, which stays the same while its shards would.
+
+    It takes one `stat` for each file and reads no row. None if only the rows can tell, or can tell as quickly.
+    """
     view = source.view
     if view is None or options.append:
         return None
@@ -147,20 +157,22 @@ def _source_identity(source: SplitSource, options: SaveOptions) -> str | None:
 
 
 def _save_digest(identity: str, saved: SavedSplit) -> str:
-    """What the cache notes after a save: that this source gave these shards."""
+    """A digest of a source's identity and the shards that it gave, which the cache stores after a save."""
     return digest_json([identity, [shard.checksum for shard in saved.shards]])
 
 
 def _joint_stamp(paths: list[str]) -> str | None:
+    """One stamp for some media files, or None if one is at a URL or was written just now."""
     if has_scheme("\n".join(paths)):  # One search is much quicker than one for each path.
         return None if any(map(is_url, paths)) else contents.joint_stamp(list(map(local_path, paths)))
     return contents.joint_stamp(paths)
 
 
 def repoint_sources(sources: list[SplitSource], loaded: Any, *, holds_just_them: bool) -> list[str]:
-    """A dataset pickles as the paths of its files. So where the saved rows are its own, it takes their files.
+    """Point a source at the new shards, if it was loaded from this folder and the save removed its old files.
 
-    Returns notes for the verdict.
+    A dataset pickles as the paths of its files, so it could not be sent to workers otherwise. This works only if the
+    folder holds exactly the source's rows. Returns notes for the verdict.
     """
     notes = []
     for source in sources:

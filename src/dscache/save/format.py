@@ -1,4 +1,4 @@
-"""All that a save stores besides its rows: the `_dscache` record in `state.json`, and notes of unfinished work."""
+"""What a save stores besides its rows: the `_dscache` record in `state.json`, and the notes of an unfinished save."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ STATE, INFO, SPLITS = "state.json", "dataset_info.json", "dataset_dict.json"
 PARTIAL = ".dscache-partial"  # The subfolder that a save works in until it has finished.
 SWITCH = "switch.json"  # In PARTIAL, while the new dataset takes the place of the old one.
 SHARD_NOTE = ".shard"  # The suffix of the record of a finished shard in PARTIAL.
-ROOT = ""  # The split of a dataset that has none, since its files lie in the folder itself.
+ROOT = ""  # The split name of a plain `Dataset`, whose files lie in the top folder.
 MALFORMED = (KeyError, IndexError, TypeError, ValueError, AttributeError)  # What reading a damaged record raises.
 
 Features = dict[str, hf.Feature]
@@ -21,7 +21,7 @@ Json = dict[str, Any]
 
 @dataclass(frozen=True)
 class Span:
-    """The source rows behind one record batch of a shard."""
+    """Describes the source rows behind one record batch of a shard."""
 
     digest: str  # Of the rows that were stored, with media counted by their bytes and names.
     rows: int  # The count of source rows, skipped ones included.
@@ -31,7 +31,7 @@ class Span:
 
 @dataclass(frozen=True)
 class ShardContent:
-    """What lets a later save recognise the rows of a shard, wherever in its source they are by then."""
+    """Digests of a shard's rows, by which a later save recognises them at any position in its source."""
 
     spans: list[Span]
     anchor: int | None  # The digest of the first row, to search for. None if that row was skipped.
@@ -49,7 +49,7 @@ class ShardContent:
 
 @dataclass(frozen=True)
 class Shard:
-    """One Arrow file. If `datasets` wrote it, it has no size, checksum or content."""
+    """One Arrow file of a saved dataset. If `datasets` wrote it, its size, checksum and content are unknown."""
 
     filename: str
     features: dict[str, str]
@@ -63,10 +63,11 @@ class Shard:
         return {name: hf.load_feature(text) for name, text in self.features.items()}
 
     def entry(self) -> Json:
-        """The first release takes any other field for an error, so the content is stored apart."""
+        """The shard as an item of `shards` in the `_dscache` record. Its content goes under `contents`."""
         return {name: getattr(self, name) for name in ("filename", "features", "size", "checksum", "batches")}
 
     def note(self) -> Json:
+        """The shard with its content, as an unfinished save records it."""
         return {**self.entry(), "content": asdict(self.content) if self.content else None}
 
     @classmethod
@@ -80,7 +81,10 @@ class Shard:
 
 @dataclass(frozen=True)
 class SavedSplit:
-    """One split. `appended` counts the shards at its end that the last save added with `append=True`."""
+    """One split of a saved dataset: its shards, and what its `state.json` and `dataset_info.json` hold.
+
+    `appended` counts the shards at its end that the last save added with `append=True`.
+    """
 
     shards: list[Shard]
     state: Json
@@ -102,7 +106,7 @@ class SavedSplit:
 
     @classmethod
     def from_json(cls, state: Json, info: Json) -> SavedSplit | None:
-        """None unless `state` has a sound record of just the files that it names."""
+        """Parse a split that dscache saved. None if its `_dscache` record is missing, damaged or of other files."""
         try:
             record = state["_dscache"]
             contents = record.get("contents", {})
@@ -115,7 +119,10 @@ class SavedSplit:
 
 @dataclass(frozen=True)
 class Switch:
-    """The last stage of a save, noted before it starts, so that the next save can finish it."""
+    """The changes that turn the old dataset into the new one.
+
+    They are stored first, so that a later save can finish them.
+    """
 
     splits: dict[str, Json]  # For each new split, the content of its `state.json` and `dataset_info.json`.
     replaced: dict[str, list[str]]  # For each old split that loses files, the files that it had.
@@ -126,7 +133,7 @@ class Switch:
 
 
 def data_files(state: Json | None) -> list[str] | None:
-    """None if this is not the `state.json` of a dataset."""
+    """The shards that a `state.json` names, or None if it is not the `state.json` of a dataset."""
     try:
         return None if state is None else [str(file["filename"]) for file in state["_data_files"]]
     except MALFORMED:
@@ -134,9 +141,11 @@ def data_files(state: Json | None) -> list[str] | None:
 
 
 def format_of(state: Json) -> object:
+    """The format number in a `state.json`, or None if dscache did not write it."""
     record = state.get("_dscache")
     return record.get("format") if isinstance(record, dict) else None
 
 
 def feature_texts(features: Features) -> dict[str, str]:
+    """Each column's feature as JSON text."""
     return {name: hf.dump_feature(feature) for name, feature in features.items()}

@@ -1,4 +1,4 @@
-"""A folder on a local disk, as the place of a save. Shards wait in a subfolder until the dataset is whole."""
+"""Saving to a local folder. New shards wait in a subfolder until the whole dataset is written."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from dscache.save.target import Target
 from dscache.store import locks
 from dscache.store.streams import StreamFile, is_intact, read_batches
 
-_MOST_OTHER_FILES = 200  # That are linked for an exchange. A folder with more holds other things than a dataset.
+_MOST_OTHER_FILES = 200  # A folder with more files than this besides shards is not copied for a swap.
 _CURRENT_FOLDER, _EXCHANGE = -100, 2  # AT_FDCWD on Linux. RENAME_EXCHANGE there, and RENAME_SWAP on macOS.
 _saving_to: ContextVar[tuple[Path, ...]] = ContextVar("saving_to", default=())
 
@@ -90,14 +90,14 @@ class LocalTarget(Target):
             raise BadValue(f"The source of a save to {self} itself saves there. Give one of the two another folder.")
         token = _saving_to.set((*_saving_to.get(), self.path))
         try:
-            with locks.exclusive(self._beside(".lock"), on_wait):  # Not in the cache, which savers may not share.
-                shutil.rmtree(self._beside("-swap"), ignore_errors=True)  # What a killed `in_one_step` left.
+            with locks.exclusive(self._beside(".lock"), on_wait):  # Not in the cache: savers' caches may differ.
+                shutil.rmtree(self._beside("-swap"), ignore_errors=True)  # Left by a save that was killed in a swap.
                 yield
         finally:
             _saving_to.reset(token)
 
     def change_atomically(self, change: Callable[[Target], bool]) -> bool:
-        """Change a copy that is made of links, then exchange the two folders."""
+        """Apply `change` to a copy of the folder that is made of hard links, then swap the two folders."""
         spare = self._beside("-swap")
         try:
             if Path.cwd().is_relative_to(self.path) or self._holds_much_else():
@@ -112,25 +112,29 @@ class LocalTarget(Target):
                 self._remember(split, filename)
 
     def _holds_much_else(self) -> bool:
+        """Whether the folder has too many files besides shards to link them all for a swap."""
         found = (name for folder, _, names in os.walk(self.path) if PARTIAL not in folder for name in names)
         others = (name for name in found if not name.endswith(".arrow"))
         return len(list(islice(others, _MOST_OTHER_FILES + 1))) > _MOST_OTHER_FILES
 
     def _beside(self, ending: str) -> Path:
+        """The path of a hidden file or folder of ours, next to the dataset's folder."""
         return self.path.parent / f".{self.path.name}.dscache{ending}"
 
     def _find(self, split: str, filename: str) -> Path:
+        """A shard's path: among the waiting shards if it is there, and otherwise in its split's folder."""
         waiting = self.path / PARTIAL / split / filename
         return waiting if waiting.exists() else self.path / split / filename
 
     def _remember(self, split: str, filename: str) -> None:
-        """Moving or linking a file changes its stamp, after which it would be read again to be trusted."""
+        """Cache a shard's checksum again after a move or a link has changed its stamp, so that it need not be read."""
         path = self._find(split, filename)
         if (checksum := self._sound.get((split, filename))) and (status := contents.status_of(path)):
             contents.remember(path, status, checksum)
 
 
 def _exchange(one: Path, other: Path) -> bool:
+    """Swap two folders in one system call. Returns False where the system cannot."""
     first, second = os.fsencode(one), os.fsencode(other)
     with suppress(AttributeError, OSError, TypeError):  # The system has no such call.
         if sys.platform == "darwin":

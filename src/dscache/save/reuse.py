@@ -1,6 +1,6 @@
-"""Finding the shards that are already there in the rows that come next.
+"""Finds the existing shards that hold the next rows of a source, so that they need not be written again.
 
-A shard is known by its content alone, so it is found again after rows before it were inserted or removed.
+A shard is recognised by its content alone, so it is still found after rows before it were inserted or removed.
 """
 
 from __future__ import annotations
@@ -26,6 +26,8 @@ MOST_TRIES = 4
 
 @dataclass(frozen=True, eq=False)
 class Candidate:
+    """An existing shard that this save might reuse."""
+
     shard: Shard
     content: ShardContent
     is_unfinished: bool  # From a save that stopped early, so closer to today's source than a saved shard.
@@ -33,13 +35,18 @@ class Candidate:
 
 @dataclass(frozen=True)
 class SpanMatch:
+    """Source rows that equal one span of an existing shard. `problems` are those of the rows that the span skips."""
+
     span: Span
     features: Features  # Those of the source's rows, which can be narrower than the shard's.
     problems: list[RowProblem]
 
 
 class ShardFinder:
-    """Each can be taken once. With `widens`, rows also match a shard that holds them under wider features."""
+    """Matches the rows at a cursor against existing shards, each of which can be reused once.
+
+    With `widens`, rows also match a shard that holds them under wider features.
+    """
 
     def __init__(self, candidates: list[Candidate], cursor: Cursor, embedder: Embedder, *, widens: bool) -> None:
         self._cursor, self._embedder, self._widens = cursor, embedder, widens
@@ -61,12 +68,13 @@ class ShardFinder:
         return sorted(found, key=lambda candidate: not candidate.is_unfinished)
 
     def take(self, candidate: Candidate) -> None:
+        """Mark a shard as used, and expect the one that followed it to come next."""
         del self._unused[candidate]
         self._by_anchor[candidate.content.anchor].remove(candidate)
         self._expected = self._successors.get(candidate)
 
     def rows_before_candidate(self, batch: Batch) -> int:
-        """How many of the next rows come before a known shard. The first row was tried already."""
+        """How many rows of a batch come before the start of an existing shard. The first row is not tried."""
         if len(batch) > 1:
             for position, candidate in islice(self._starts(batch.cut(1, len(batch))), MOST_TRIES):
                 if self.match(candidate, candidate.content.spans[0], skip=1 + position):
@@ -74,7 +82,10 @@ class ShardFinder:
         return len(batch)
 
     def match(self, candidate: Candidate, span: Span, skip: int = 0) -> SpanMatch | None:
-        """Whether saving the next rows would give this span again."""
+        """Compare the rows that start `skip` rows ahead with a span of a shard.
+
+        None unless saving them would give that span.
+        """
         batches, features = self._cursor.peek(skip, span.rows), candidate.shard.loaded_features
         if not batches:
             return None
@@ -92,14 +103,17 @@ class ShardFinder:
         return SpanMatch(checked, batches[-1].features, problems)
 
     def _problems(self, batches: list[Batch], skipped: np.ndarray, *, check_all: bool) -> list[RowProblem]:
-        """Skipped rows are tried again, since a file may be back or a decoder installed."""
+        """The problems that these rows have now.
+
+        Only rows that were skipped last time are tried, unless `check_all` is set.
+        """
         if not check_all:
             positions = [(batch, row - batch.first) for batch in batches for row in np.intersect1d(batch.rows, skipped)]
             batches = [batch.cut(int(position), int(position) + 1) for batch, position in positions]
         return [problem for batch in batches for problem in self._embedder.load(batch)[1]]
 
     def _starts(self, batch: Batch) -> Iterator[tuple[int, Candidate]]:
-        """The places in a batch whose row is the first of a shard."""
+        """Yield each position in a batch whose row looks like the first row of a shard, with that shard."""
         starts: list[tuple[int, int]] = []
         for features in self._schemas if self._unused else ():
             if (contents := self._contents(batch, batch.rows, features)) is not None:
@@ -111,7 +125,10 @@ class ShardFinder:
         )
 
     def _contents(self, batch: Batch, rows: np.ndarray, features: Features) -> Columns | None:
-        """The rows as a shard with these features would hold them. None if it could not."""
+        """Some rows as a shard with these features would hold them, with digests for media.
+
+        None if it could not hold them.
+        """
         if not self._fits(batch.features, features) or (batch.sizes[rows - batch.first] > arrays.ROW_BYTES).any():
             return None
         try:

@@ -1,4 +1,4 @@
-"""Writing rows into shards of the right size, and noting what each one holds."""
+"""Writes rows into shards of the right size, and records the content of each."""
 
 from __future__ import annotations
 
@@ -16,12 +16,15 @@ from dscache.save.source_rows import Columns
 from dscache.save.target import ShardFile, Target
 from dscache.tables import hf, widen
 
-# A shard under this share of the limit joins new rows beside it. Otherwise each edit would leave one more small file.
+# A shard under this share of the limit is merged with new rows beside it, or each edit would leave a small file.
 SMALL_SHARE = 0.25
 
 
 def converted(columns: Columns, rows: int, own: Features, wanted: Features) -> Columns:
-    """Raises `Misfit`, with the name of the column."""
+    """Convert columns from their `own` features to the `wanted` ones.
+
+    Raises `Misfit` with the name of a column that cannot be.
+    """
     result = {}
     for name, feature in wanted.items():
         try:
@@ -32,7 +35,7 @@ def converted(columns: Columns, rows: int, own: Features, wanted: Features) -> C
 
 
 class ContentBuilder:
-    """Works out the `Content` of a shard from its pieces."""
+    """Builds the `ShardContent` of a shard, one record batch at a time."""
 
     def __init__(self) -> None:
         self.bytes = 0
@@ -54,7 +57,7 @@ class ContentBuilder:
 def from_stored_batch(
     batch: pa.RecordBatch, own: Features, wanted: Features, skipped: list[int], checked: bool
 ) -> EmbeddedBatch:
-    """A record batch of a shard, under the features that are wanted now."""
+    """Turn a record batch of an existing shard into rows that can be written again, under the `wanted` features."""
     try:
         columns = converted(dict(zip(batch.schema.names, batch.columns)), len(batch), own, wanted)
     except widen.Misfit as error:
@@ -83,7 +86,10 @@ class _OpenShard:
 
 
 class ShardWriter(ExitStack):
-    """The shards of one split, in order. With a `limit` of 0, only `end_shard` ends one."""
+    """Collects the shards of one split in order, both written and reused.
+
+    A shard ends before it would pass `limit` bytes. With a `limit` of 0, only `end_shard` ends one.
+    """
 
     def __init__(self, target: Target, split: str, limit: int, before_writing: Callable[[], None]) -> None:
         super().__init__()
@@ -93,7 +99,7 @@ class ShardWriter(ExitStack):
         self._open: _OpenShard | None = None
 
     def keep(self, shard: Shard) -> None:
-        """Take over a shard that is there already."""
+        """Add an existing shard as it is. If it is small, its rows are copied into the open shard instead."""
         assert shard.content
         if self._open and self._would_join(shard, self._open.features, self._open.builder.bytes):
             self.copy(shard, shard.content.spans, self._open.features)
@@ -102,7 +108,10 @@ class ShardWriter(ExitStack):
             self.shards.append(replace(shard, content=replace(shard.content, limit=self._limit)))
 
     def copy(self, shard: Shard, spans: list[Span], features: Features) -> None:
-        """Write the first spans of a shard again. Their source rows may have been readable only once."""
+        """Write the first spans of an existing shard again.
+
+        They come from the shard, since a stream cannot be read twice.
+        """
         for embedded in self._read_back(shard, features, spans):
             self.write(embedded)
 
@@ -117,7 +126,7 @@ class ShardWriter(ExitStack):
             self.shards.append(self._close(self._open, self._limit))
 
     def with_features(self, shards: list[Shard], features: Features) -> list[Shard]:
-        """The shards with one schema. Those from before a column was widened are written again."""
+        """Return the shards all with these features, rewriting those from before a column was widened."""
         self.shards = []
         for shard in shards:
             if list(shard.features.items()) != list(feature_texts(features).items()):
@@ -126,10 +135,11 @@ class ShardWriter(ExitStack):
         return self.shards or [self._close(self._start(features), self._limit)]  # `load_from_disk` needs one file.
 
     def _make_room(self, embedded: EmbeddedBatch) -> None:
+        """End the open shard if new rows do not fit it, or reopen the last shard if it is small enough to take them."""
         opened = self._open
         if opened and opened.features != embedded.features:
             self.end_shard()
-            if not self._limit:  # Under `num_shards` it may not end here.
+            if not self._limit:  # Under `num_shards` the shard must go on, with the wider features.
                 self._reopen(self.shards.pop(), embedded.features)
         elif opened and self._limit and embedded.bytes and opened.builder.bytes + embedded.bytes > self._limit:
             self.end_shard()
@@ -137,11 +147,13 @@ class ShardWriter(ExitStack):
             self._reopen(self.shards.pop(), embedded.features)
 
     def _would_join(self, shard: Shard, features: Features, other_bytes: int) -> bool:
+        """Whether a shard is small enough to be merged with `other_bytes` of rows that have these features."""
         if not shard.content or shard.content.bytes >= SMALL_SHARE * self._limit:
             return False
         return shard.content.bytes + other_bytes <= self._limit and shard.loaded_features == features
 
     def _reopen(self, shard: Shard, features: Features) -> _OpenShard:
+        """Start a new shard with all the rows of an existing one."""
         opened = self._start(features)
         for embedded in self._read_back(shard, features, shard.content.spans if shard.content else None):
             opened.write(embedded)

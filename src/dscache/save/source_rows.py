@@ -1,4 +1,4 @@
-"""The rows that `save_to_disk` is given, as Arrow, in stretches whose files are named but not read."""
+"""Reads the source of a save as Arrow, a range of rows at a time. Media files are named here, but not yet read."""
 
 from __future__ import annotations
 
@@ -29,18 +29,21 @@ _CANNOT_GO_ON = (
 
 @dataclass(frozen=True)
 class RowRange:
-    """Consecutive rows. Here and below, a row's number is its place in the split."""
+    """Consecutive rows of a split. Throughout `save/`, rows are numbered from the start of their split."""
 
     features: Features
     first: int
-    sizes: np.ndarray  # Without the files.
+    sizes: np.ndarray  # The bytes of each row, not counting media files.
     paths: list[str]
     owners: np.ndarray  # The row of each path.
     take: Callable[[np.ndarray], Columns]
 
 
 class SplitSource:
-    """One split of the source. Its features are given, or else they widen as its rows are read."""
+    """The rows of one split that is to be saved.
+
+    Its features are given, or else inferred and widened as rows are read.
+    """
 
     def __init__(self, rows: Any, split: str, features: Features | None, num_shards: int | None) -> None:
         self.rows, self.split, self.num_shards = rows, split, num_shards
@@ -48,7 +51,7 @@ class SplitSource:
         declared = rows.features if isinstance(rows, Dataset | IterableDataset) else None
         self.features: Features = dict(features or declared or {})
         self.is_inferred = not self.features
-        self.hints: Features = {}  # For inferred columns whose values cannot tell their feature.
+        self.hints: Features = {}  # Features to use in place of inferring them, for some columns.
         if isinstance(rows, Dataset) and set(self.features) != set(rows.column_names):
             raise BadValue(
                 f"features= has {list(self.features)}, but the dataset has {rows.column_names}. Name the same columns."
@@ -58,17 +61,17 @@ class SplitSource:
 
     @cached_property
     def view(self) -> DatasetView | None:
-        """None for rows that can be read only in order, and perhaps only once."""
+        """Random access to the rows of a `Dataset`. None for a source that can only be iterated."""
         return DatasetView(self.rows) if isinstance(self.rows, Dataset) else None
 
     def row_ranges(self, skip: Callable[[RowProblem], None] | None = None) -> Iterator[RowRange]:
-        """`skip` takes the rows that a stream cannot decode for its own `map` or `filter`."""
+        """Yield all rows in order. `skip`, if given, is told of rows that an `IterableDataset` fails to decode."""
         if self.view:
             return _DatasetReader(self.view, self.features).row_ranges()
         return self._buffered(iter(_undecoded_rows(self.rows, skip)))
 
     def paths(self) -> Iterator[list[str]]:
-        """Those of all the files that a `Dataset` names, a stretch at a time."""
+        """Yield the paths of all media files that a `Dataset` names, one list for each range of rows."""
         assert self.view
         reader = _DatasetReader(self.view, self.features)
         return (reader.files(rows)[0] for rows in reader.windows())
@@ -83,7 +86,7 @@ class SplitSource:
 
     def _range_of(self, buffer: Buffer, first: int) -> RowRange:
         values, count = buffer.columns, len(buffer.weights)
-        if buffer.weights[-1] > arrays.ROW_BYTES:  # Such a row ends its buffer. Arrow would hang on it.
+        if buffer.weights[-1] > arrays.ROW_BYTES:  # An oversized row, always the last, would hang Arrow.
             values = {name: [*column[:-1], None] for name, column in values.items()}
         encode.refuse_other_columns(values, None if self.is_inferred else self.features)
         names = {**self.features, **values}
@@ -95,7 +98,7 @@ class SplitSource:
         return RowRange(dict(self.features), first, sizes, paths, owners, partial(_take, columns, first))
 
     def _encode(self, name: str, values: list[Any], first: int) -> pa.Array:
-        """Widens the column's feature as far as these values need."""
+        """Encode one column's Python values as Arrow, widening its inferred feature as far as they need."""
         declared, use_json = (self.hints if self.is_inferred else self.features).get(name), hf.Json is not None
         try:
             array, feature = encode.encode_column(values, declared, encode.Inference(strict=False, use_json=use_json))
@@ -113,6 +116,8 @@ class SplitSource:
 
 @dataclass(frozen=True)
 class _DatasetReader:
+    """Reads a `Dataset` in ranges of rows, cast to the features that it is saved with."""
+
     source: DatasetView
     features: Features
 
@@ -126,11 +131,15 @@ class _DatasetReader:
             yield RowRange(self.features, int(rows[0]), sizes, *self.files(rows), self._take)
 
     def files(self, rows: np.ndarray) -> tuple[list[str], np.ndarray]:
+        """The paths of the media files that some rows name, and the row of each."""
         names = [name for name, feature in self.features.items() if media.holds(feature)]
         return _files(found for name in names for found in self._backed_by_files(name, rows))
 
     def _backed_by_files(self, name: str, rows: np.ndarray) -> Iterator[tuple[pa.Array, hf.Feature, np.ndarray]]:
-        """Rows whose media are all embedded are passed over, since taking them could copy them."""
+        """Yield a column's values, feature and row numbers, for just the rows that name a file.
+
+        Rows whose media are all embedded are left out, since taking them could copy their bytes.
+        """
         source, feature = self.source, self.features[name]
         counts = source.column(name).measure(
             source.underlying(rows), lambda array: media.count_paths(self._cast(name, array), feature)
@@ -151,7 +160,7 @@ class _DatasetReader:
 
 
 def _files(columns: Iterable[tuple[pa.Array, hf.Feature, np.ndarray]]) -> tuple[list[str], np.ndarray]:
-    """The files that some columns name, and the row of each."""
+    """The paths of the media files that some columns name, and the row of each."""
     paths: list[str] = []
     owners = [np.zeros(0, np.int64)]
     for array, feature, rows in columns:
@@ -167,6 +176,7 @@ def _take(columns: Columns, first: int, rows: np.ndarray) -> Columns:
 
 
 def _undecoded_rows(rows: Any, skip: Callable[[RowProblem], None] | None) -> Iterable[Mapping[str, Any]]:
+    """The rows that iterating a source gives. Those of an `IterableDataset` keep their media undecoded if possible."""
     if not isinstance(rows, IterableDataset):
         return rows  # type: ignore[no-any-return]
     stream, features = rows.with_format(None), dict(rows.features or {})
@@ -194,6 +204,8 @@ def _parsed(rows: Iterator[Mapping[str, Any]], features: Features) -> Iterator[M
 
 
 def _skipping(stream: IterableDataset, skip: Callable[[RowProblem], None]) -> Iterator[Mapping[str, Any]]:
+    """Iterate a stream, and pass each row whose media do not decode to `skip` instead of raising."""
+
     def on_error(number: int, row: Any, error: Exception) -> None:
         paths = list(_paths_in(row))
         subject = " or ".join(map(shown, paths[:FILES_NAMED])) or "its media"

@@ -1,4 +1,4 @@
-"""Saving one split: from its rows and what the place holds to its shards and its description."""
+"""Saves one split: reuses the shards that still match its rows, writes the rest, and builds its `state.json`."""
 
 from __future__ import annotations
 
@@ -25,11 +25,13 @@ from dscache.save.target import Target
 from dscache.tables import hf
 
 _FINGERPRINT_LENGTH = 24
-_BATCHES_IN_A_SHARD = 8  # At least, so that a shard ends near its limit.
+_BATCHES_IN_A_SHARD = 8  # The fewest record batches in a full shard, so that it ends near its limit.
 
 
 @dataclass(frozen=True)
 class SaveOptions:
+    """The arguments of `save_to_disk`, checked. `readers` is `num_proc`, and `skip` is `on_error="skip"`."""
+
     shard_bytes: int
     readers: int
     append: bool
@@ -48,6 +50,8 @@ class SplitOutcome:
 
 @dataclass(frozen=True)
 class SplitSave:
+    """The save of one split. `before` is what the target held for that split, if anything."""
+
     source: SplitSource
     before: SavedSplit | None
     target: Target
@@ -56,6 +60,7 @@ class SplitSave:
     progress: Progress
 
     def run(self, before_writing: Callable[[], None]) -> SplitOutcome:
+        """Write the split's new shards, calling `before_writing` before each. They are not yet part of the dataset."""
         kept, comparable = self._old_shards()
         old_features = kept[0].loaded_features if kept else {}
         limit = 0 if self.source.num_shards else self.options.shard_bytes
@@ -74,6 +79,7 @@ class SplitSave:
         return SplitOutcome(self.described(shards, features, len(fresh)), rows - written, written)
 
     def described(self, shards: list[Shard], features: Features, fresh: int) -> SavedSplit:
+        """The saved split that consists of these shards, of which the last `fresh` hold this save's rows."""
         appends = self.options.append
         about = self.before if self.before and appends else self._describe_source()
         held = [feature_texts(features), *(shard.checksum or shard.filename for shard in shards)]
@@ -82,13 +88,17 @@ class SplitSave:
         return SavedSplit(shards, {**about.state, "_fingerprint": fingerprint}, info, fresh if appends else 0)
 
     def _old_shards(self) -> tuple[list[Shard], list[Shard]]:
-        """Those that stay in any case, and those that the new rows may be."""
+        """Return two lists of the saved shards: those that must stay, and those to compare the source's rows with.
+
+        An append keeps all shards, and compares only with the last append's, to notice that it is being repeated.
+        """
         shards = self.before.shards if self.before else []
         if self.before and self.options.append:
             return shards, shards[len(shards) - self.before.appended :]
         return [], shards
 
     def _write_shards(self, writer: ShardWriter, saved: list[Shard], old_features: Features, limit: int) -> list[Shard]:
+        """Turn all the source's rows into shards, reusing those of `saved` and of an unfinished save that match."""
         source, options = self.source, self.options
         source.hints = existing.declared_features(old_features) if source.is_inferred else {}
         saved = [] if options.mode == "refresh" and not options.append else saved
@@ -111,7 +121,7 @@ class SplitSave:
             yield row_range
 
     def _refuse_to_lose_rows(self) -> None:
-        """An empty list or dataset is meant to be empty. No rows for another reason must not cost the saved ones."""
+        """Raise if the source is empty only because every row failed or an iterator was used up."""
         outcome = f"so {self.target} is left as it is. To save no rows, pass an empty list."
         if failures := self.skipped.of(self.source.split):
             raise BadValue(f"Every row failed ({failures[0]}), {outcome}")
@@ -119,7 +129,7 @@ class SplitSave:
             raise BadValue(f"The iterator gave no rows, and may have been used up, {outcome}")
 
     def _describe_source(self) -> SavedSplit:
-        """All that a saved dataset has besides its rows."""
+        """The source's format, split name and info, as a saved split without shards."""
         rows = self.source.rows
         is_dataset = isinstance(rows, Dataset | IterableDataset)
         try:
@@ -142,6 +152,8 @@ def _names(shards: list[Shard]) -> list[str]:
 
 @dataclass(frozen=True)
 class Sharder:
+    """Goes through a split's rows in order. It keeps each existing shard that they match, and writes the other rows."""
+
     source: SplitSource
     cursor: Cursor
     finder: ShardFinder
@@ -152,6 +164,7 @@ class Sharder:
     progress: Progress
 
     def cut_by_size(self, limit: int) -> None:
+        """Save all rows in shards of up to `limit` bytes."""
         batch_bytes = max(min(BATCH_BYTES, limit // _BATCHES_IN_A_SHARD), 1)
         while head := self.cursor.head():
             if not any(self._reuse(candidate) for candidate in self.finder.candidates(head)):
@@ -159,7 +172,7 @@ class Sharder:
                 self._write(batch.cut(0, self.finder.rows_before_candidate(batch)))
 
     def cut_at(self, ends: list[int]) -> None:
-        """One shard up to each of these rows."""
+        """Save all rows in shards that end at the given row numbers."""
         for end in ends:
             rows, head = end - self.cursor.position, self.cursor.head()
             for candidate in self.finder.candidates(head) if head else ():
@@ -171,7 +184,7 @@ class Sharder:
                 self.writer.end_shard()
 
     def _reuse(self, candidate: Candidate) -> bool:
-        """Go along a shard for as long as the rows match it. False if its first rows do not."""
+        """Reuse an existing shard as far as the next rows match it. Returns False if not even its first span does."""
         first = self.finder.match(candidate, candidate.content.spans[0])
         if not first:
             return False
@@ -192,6 +205,7 @@ class Sharder:
         return True
 
     def _skip_over(self, match: SpanMatch) -> SpanMatch:
+        """Move past source rows that a shard already holds, and count them as reused."""
         for problem in match.problems:
             self.skipped.add(self.source.split, problem)
         self.cursor.advance(match.span.rows)
@@ -210,6 +224,6 @@ class Sharder:
 
 
 def _shard_ends(length: int, count: int) -> list[int]:
-    """As `Dataset.shard` cuts, but with no empty shard."""
+    """The row numbers at which `count` shards end. They are cut as by `Dataset.shard`, but none is empty."""
     each, extra = divmod(length, count)
     return [each * number + min(number, extra) for number in range(1, min(count, length) + 1)]

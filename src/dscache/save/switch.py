@@ -1,4 +1,4 @@
-"""Putting the new dataset in the place of the old one, so that what loads is always one of the two, and whole."""
+"""The last stage of a save: replaces the old dataset with the new one, so that no mix of the two can ever be loaded."""
 
 from __future__ import annotations
 
@@ -13,19 +13,20 @@ from dscache.save.existing import ANY_SHARD, OUR_SHARD, is_damaged, is_split_nam
 from dscache.save.format import INFO, PARTIAL, ROOT, SPLITS, STATE, SWITCH, Json, SavedSplit, Switch, data_files
 from dscache.save.target import Target
 
-_STOCK_CACHE = re.compile(r"cache-[0-9a-f]{16}[\w-]*\.arrow")  # Results of `datasets` for the rows that were here.
+_STOCK_CACHE = re.compile(r"cache-[0-9a-f]{16}[\w-]*\.arrow")  # What `datasets` cached beside the old dataset.
 _NOTED_SWITCH = join(PARTIAL, SWITCH)
-_WAITS = (0.1, 0.2, 0.4, 0.8, 1.6)  # Seconds, for a place that shows a new shard only after a moment.
+_WAITS = (0.1, 0.2, 0.4, 0.8, 1.6)  # Seconds, for a target that shows a new shard only after a moment.
 
 
 def changed_splits(target: Target, splits: dict[str, SavedSplit]) -> list[str]:
-    """Those that get other rows, come or go."""
+    """The names of the splits that the save adds, removes or gives other shards."""
     old = splits_in(target)
     same = [name for name in old if name in splits and _files_of(target, name) == splits[name].filenames]
     return [name for name in dict.fromkeys([*old, *splits]) if name not in same]
 
 
 def publish(target: Target, splits: dict[str, SavedSplit]) -> None:
+    """Make these splits, whose shards are all written, the dataset at the target, and remove the old one."""
     files = {name: {STATE: saved.state_json(), INFO: saved.info} for name, saved in splits.items()}
     is_same = splits_in(target) == list(splits) and all(_read_files(target, name) == files[name] for name in splits)
     if is_same and PARTIAL not in target.names(ROOT):
@@ -45,7 +46,7 @@ def publish(target: Target, splits: dict[str, SavedSplit]) -> None:
 
 
 def finish_stopped_switch(target: Target) -> None:
-    """If a save stopped while neither dataset would load, all of the new one is there."""
+    """Finish the switch of an earlier save that was stopped at a moment when neither dataset would load."""
     switch = Switch.from_json(target.read_sealed(_NOTED_SWITCH))
     if switch.splits and not splits_in(target) and all(name == ROOT or is_split_name(name) for name in switch.splits):
         _carry_out(target, switch)
@@ -66,7 +67,10 @@ def _missing_shard(target: Target, splits: dict[str, SavedSplit]) -> str | None:
 
 
 def _refuse_missing_shards(target: Target, splits: dict[str, SavedSplit]) -> None:
-    """A remote has no lock, so another save may have tidied them away."""
+    """Raise if a new shard is missing even after a short wait.
+
+    A URL has no lock, so another save may have removed it.
+    """
     waits = iter(_WAITS)
     while missing := _missing_shard(target, splits):
         if (seconds := next(waits, None)) is None:
@@ -78,7 +82,8 @@ def _refuse_missing_shards(target: Target, splits: dict[str, SavedSplit]) -> Non
 
 
 def _replaced(target: Target, splits: dict[str, SavedSplit]) -> dict[str, list[str]]:
-    replaced = dict(Switch.from_json(target.read_sealed(_NOTED_SWITCH)).replaced)  # That save may not have tidied up.
+    """The shards of each old split that this save changes or removes."""
+    replaced = dict(Switch.from_json(target.read_sealed(_NOTED_SWITCH)).replaced)  # From a save that stopped early.
     for name in changed_splits(target, splits):
         if (files := _files_of(target, name)) is not None or is_damaged(target, name):
             replaced[name] = [*replaced.get(name, []), *(files or [])]
@@ -86,7 +91,10 @@ def _replaced(target: Target, splits: dict[str, SavedSplit]) -> dict[str, list[s
 
 
 def _steps_to_switch(target: Target, splits: dict[str, SavedSplit]) -> int:
-    """How many files must change that each alter what loads. Only two sets of splits can need more than one."""
+    """How many writes the switch takes that each change what `load_from_disk` gives.
+
+    Only a `DatasetDict` needs several.
+    """
     old = splits_in(target)
     if ROOT in old or ROOT in splits:
         return 1
@@ -95,13 +103,20 @@ def _steps_to_switch(target: Target, splits: dict[str, SavedSplit]) -> int:
 
 
 def _carry_out_in_copy(copy: Target, splits: dict[str, SavedSplit], switch: Switch) -> bool:
-    """False if the copy lacks a shard, as it does if it was made from a listing that lags."""
+    """Carry out the switch in a copy of the folder.
+
+    Returns False if the copy lacks a shard, as after a lagging listing.
+    """
     _carry_out(copy, switch)
     return not _missing_shard(copy, splits)
 
 
 def _carry_out(target: Target, switch: Switch) -> None:
-    """`load_from_disk` prefers a `state.json` to a `dataset_dict.json`, so that file switches between the kinds."""
+    """Install the new splits, then remove the old files and the notes of the save.
+
+    `load_from_disk` prefers a `state.json` to a `dataset_dict.json`. So writing or removing the top `state.json` is
+    what switches between a `Dataset` and a `DatasetDict`.
+    """
     for split, files in switch.splits.items():
         _install(target, split, files[STATE], files[INFO])
     if ROOT not in switch.splits and target.read_json(SPLITS) != {"splits": list(switch.splits)}:
@@ -121,20 +136,21 @@ def _carry_out(target: Target, switch: Switch) -> None:
 
 
 def _install(target: Target, split: str, state: Json, info: Json) -> None:
+    """Put one split's shards and JSON files in place, in an order in which the split loads after every step."""
     for filename in data_files(state) or []:
         target.install(split, filename)
     old = _read_files(target, split)
     suits_both = not old[STATE] or (old[INFO] or {}).get("features") == info["features"]
-    meanwhile = info if suits_both else {}  # With no features, it lets the shards of either side tell theirs.
+    meanwhile = info if suits_both else {}  # An empty info suits old and new shards, which have their own schemas.
     for name, content in ((INFO, meanwhile), (STATE, state), (INFO, info)):
         if target.read_json(join(split, name)) != content:
             target.write_json(join(split, name), content)
 
 
 def _tidy(target: Target, split: str, switch: Switch) -> None:
-    """Remove what is left of old and unfinished datasets, and nothing else.
+    """Remove the files of old and unfinished datasets from a split's folder, and nothing else.
 
-    The switch itself says which shards are needed, since the place may not show its new `state.json` yet.
+    The needed shards are taken from `switch`, since the target may not show its new `state.json` yet.
     """
     is_new, old = split in switch.splits, switch.replaced.get(split)
     if old is not None and not is_new:

@@ -1,4 +1,4 @@
-"""Where a save goes. `local.py` and `remote.py` are the two kinds of place."""
+"""The interface to where a save goes. `local_target.py` implements it for a folder, and `url_target.py` for a URL."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class ShardFile(Protocol):
 
 
 class Target(ABC):
-    """Files are named from the dataset's folder, with `/`. A split is the name of its folder."""
+    """The folder or URL of a saved dataset. Files are named relative to it, with `/`, and a split by its subfolder."""
 
     location: str  # Safe to show.
     name: str
@@ -36,66 +36,71 @@ class Target(ABC):
 
     @abstractmethod
     def read(self, file: str) -> bytes | None:
-        """None only if there is no such file, whatever a listing says."""
+        """A file's bytes, or None if there is no such file. This does not rely on a listing, which may lag."""
 
     @abstractmethod
     def write_json(self, file: str, value: Json) -> None: ...
 
     @abstractmethod
     def names(self, folder: str) -> list[str]:
-        """A listing can lag: it may lack a new file, and still have one that was removed."""
+        """The names in a folder. The listing may lag: it can lack a new file, or still show a removed one."""
 
     @abstractmethod
     def is_file(self, file: str) -> bool: ...
 
     @abstractmethod
     def remove(self, file: str) -> None:
-        """What cannot be removed stays."""
+        """Remove a file if possible. Failing to is no error."""
 
     @abstractmethod
     def remove_if_empty(self, folder: str) -> None: ...
 
     @abstractmethod
     def new_shard(self, split: str) -> AbstractContextManager[Any]:
-        """Gives a `ShardFile`, which is gone after the block unless `add_shard` took it."""
+        """Open a `ShardFile` for a `with` block. It is discarded afterwards, unless `add_shard` was given it."""
 
     @abstractmethod
     def add_shard(self, split: str, shard: Shard, file: Any) -> None:
-        """Keep a finished shard and its note, where it is not yet part of the dataset."""
+        """Store a finished shard and its note, without making it part of the dataset yet."""
 
     @abstractmethod
     def install(self, split: str, filename: str) -> None:
-        """Put an added shard where `state.json` will name it."""
+        """Move a shard that `add_shard` stored to where `state.json` will name it."""
 
     @abstractmethod
     def has_shard(self, split: str, shard: Shard) -> bool:
-        """Whether it is there, added or installed, and has its size if that is known."""
+        """Whether a shard's file is there, installed or not, with the right size if that is known."""
 
     @abstractmethod
-    def is_sound(self, split: str, shard: Shard) -> bool: ...
+    def is_sound(self, split: str, shard: Shard) -> bool:
+        """Whether a shard's file is undamaged, and so can be reused."""
 
     @abstractmethod
     def record_batches(self, split: str, shard: Shard) -> Iterator[pa.RecordBatch]: ...
 
     @abstractmethod
     def writing(self) -> AbstractContextManager[None]:
-        """Turns an error of the local disk into a message with a fix."""
+        """Turn an error of the local disk in a `with` block into a message that names the fix."""
 
     def locked(self, on_wait: Callable[[str], None]) -> AbstractContextManager[None]:
+        """Keep other saves to this target waiting during a `with` block, if the target has locks."""
         return nullcontext()
 
     def look_again(self) -> None:  # noqa: B027
-        """Forget what was seen of the files, which someone else may have changed since."""
+        """Forget cached listings, since someone else may have changed the files."""
 
     def renew_downloads(self, splits: dict[str, SavedSplit]) -> None:  # noqa: B027
-        """After a save, keep `datasets.load_from_disk` from opening an earlier copy of these splits."""
+        """After a save, keep `datasets.load_from_disk` from opening an earlier download of these splits."""
 
     def change_atomically(self, change: Callable[[Target], bool]) -> bool:
-        """Make a change of many files so that nobody sees a part of it. False if this place or `change` cannot."""
+        """Apply `change` so that no reader sees a part of it.
+
+        Returns False, with nothing changed, if that cannot be done.
+        """
         return False
 
     def read_json(self, file: str) -> Json | None:
-        """None if the file is missing or holds no JSON object."""
+        """The object in a JSON file, or None if the file is missing or holds anything else."""
         try:
             value = json.loads(self.read(file) or b"")
         except ValueError:
@@ -110,4 +115,5 @@ class Target(ABC):
         self.write_json(file, {"seal": digest_json(body), **body})
 
     def write_note(self, split: str, shard: Shard) -> None:
+        """Record a finished shard, so that a save which resumes can reuse it."""
         self.write_sealed(posixpath.join(PARTIAL, split, shard.filename + SHARD_NOTE), shard.note())

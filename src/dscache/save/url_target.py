@@ -1,7 +1,8 @@
-"""An fsspec URL, as the place of a save.
+"""Saving to an fsspec URL, through the client in `fs/client.py`.
 
-Moving an object would copy it, so each shard goes straight to its final name, which no `state.json` has yet.
-Listings can lag behind writes, so records are read by name, and what this save did itself is remembered.
+Moving an object would copy it, so each shard is uploaded under its final name, and becomes part of the dataset when
+`state.json` names it. Listings can lag behind writes, so JSON files are read by name, and the save remembers what it
+wrote itself.
 """
 
 from __future__ import annotations
@@ -29,7 +30,10 @@ _STOCK_SHARD_BYTES = 500_000_000  # What is assumed, for its time limit, of a sh
 
 
 class LocalCopy:
-    """A shard on its way to or from the remote. Its file has no name, so not even a kill leaves it behind."""
+    """A temporary local file for a shard that is being uploaded or downloaded.
+
+    It has no name, so a kill leaves nothing.
+    """
 
     closed = False
 
@@ -112,8 +116,8 @@ class UrlTarget(Target):
         return LocalCopy()
 
     def add_shard(self, split: str, shard: Shard, file: LocalCopy) -> None:
-        """The note goes first, so that no shard is ever there without a sign of the save that it belongs to."""
-        is_there = self.is_sound(split, shard)  # Then the saved dataset may be using it.
+        """Upload a shard. Its note is written first, so that a shard of an unfinished save is always known as such."""
+        is_there = self.is_sound(split, shard)  # Not uploaded again, since the saved dataset may be using it.
         self.write_note(split, shard)
         file.file.seek(0)
         if not is_there:
@@ -127,7 +131,10 @@ class UrlTarget(Target):
         pass
 
     def has_shard(self, split: str, shard: Shard) -> bool:
-        """The listing is believed where it agrees with the records. Otherwise the shard is asked for its last byte."""
+        """Whether a shard is there.
+
+        The listing decides if it shows what is expected, and otherwise its last byte is requested.
+        """
         if split not in self._named:
             self._named[split] = set(data_files(self.read_json(posixpath.join(split, STATE))) or ())
         file = posixpath.join(split, shard.filename)
@@ -140,7 +147,7 @@ class UrlTarget(Target):
         return False
 
     def is_sound(self, split: str, shard: Shard) -> bool:
-        """By its size, and by its name, which holds its checksum. To know more would take a download."""
+        """Whether a shard has the right size. Its name holds its checksum, but checking that would take a download."""
         return bool(shard.size) and self.has_shard(split, shard)
 
     def record_batches(self, split: str, shard: Shard) -> Iterator[pa.RecordBatch]:
@@ -160,9 +167,11 @@ class UrlTarget(Target):
         self._named.clear()
 
     def renew_downloads(self, splits: dict[str, SavedSplit]) -> None:
-        """A process's second download of a URL lands in a subfolder of its first, whose records are then read again.
+        """Make `datasets.load_from_disk` in this process open the new dataset, and not an earlier download.
 
-        So those are pointed at that subfolder. The old shards stay, since a dataset may be using them.
+        `datasets` puts a second download into a subfolder of the first, and then reads the first one's JSON files
+        again. So those are rewritten to point into that subfolder. The old shards stay, since a dataset may be using
+        them.
         """
         self._client.address.forget_shared_listings()
         for split, saved in splits.items():

@@ -136,7 +136,10 @@ def _carry_out(inventory: Inventory, sweep: Sweep, leftovers: Mapping[str, _Left
 
 
 def _unfinished_successors(entries: list[Entry]) -> dict[str, set[str]]:
-    """For a step's last finished version, the versions that the step has begun since. It stays while they do."""
+    """Map the key of each step's last finished version to the unfinished versions that the step began later.
+
+    A finished version stays for as long as one of those does.
+    """
     runs = sorted(((record, entry) for entry in entries for record in entry.records), key=lambda run: -run[0].time)
     begun: dict[str, set[str]] = defaultdict(set)
     successors: dict[str, set[str]] = defaultdict(set)
@@ -154,7 +157,7 @@ def _unfinished_successors(entries: list[Entry]) -> dict[str, set[str]]:
 
 
 def _in_order_of_removal(entries: list[Entry], successors: dict[str, set[str]]) -> list[Entry]:
-    """Least recently used first, but a finished version only after the unfinished ones that followed it."""
+    """Sort versions by last use, oldest first, but put a finished one after its unfinished successors."""
     used = {entry.key: entry.used for entry in entries}
 
     def turn(entry: Entry) -> tuple[float, int]:
@@ -165,7 +168,7 @@ def _in_order_of_removal(entries: list[Entry], successors: dict[str, set[str]]) 
 
 
 def _surplus(entries: list[Entry], keep: int | None) -> set[str]:
-    """The versions that are not among the newest of any step."""
+    """The keys of the versions that are not among the newest `keep` of any step."""
     if keep is None:
         return set()
     seen: Counter[str] = Counter()

@@ -1,4 +1,7 @@
-"""What a folder held when `from_folder` last loaded it. A listing that is lost only makes every file count as added."""
+"""What the cache remembers about users' folders: what `from_folder` last found in one, and what was last saved to one.
+
+Losing either is harmless. The next load then counts every file as added, and the next save compares its rows.
+"""
 
 from __future__ import annotations
 
@@ -18,14 +21,16 @@ _SEAL_BYTES = 32
 
 @dataclass(frozen=True)
 class Listing:
-    names: list[str]  # Inside the folder, in order.
-    digests: list[str]  # Of each file's content.
+    """The files that `from_folder` loaded from a folder."""
+
+    names: list[str]  # Relative to the folder, and sorted.
+    digests: list[str]  # The digest of each file's content.
     stamp: str | None  # The files' joint stamp. While it is the same, so are the digests.
-    is_checked: bool  # Every file was seen to decode.
+    is_checked: bool  # Whether every file was seen to decode.
 
 
 def read_listing(cache: Cache, subject: object) -> Listing | None:
-    """`subject` is any JSON value that tells one listing from another."""
+    """The stored listing, or None if it is missing or damaged. `subject` is any JSON value that identifies it."""
     try:
         content = _listing_path(cache, subject).read_bytes()
     except OSError:
@@ -51,10 +56,12 @@ def _listing_path(cache: Cache, subject: object) -> Path:
 
 
 def last_save(cache: Cache, folder: str) -> str | None:
+    """The digest that `note_save` stored for a folder or URL, if any."""
     return (read_json(_save_path(cache, folder)) or {}).get("digest")
 
 
 def note_save(cache: Cache, folder: str, digest: str) -> None:
+    """Store a digest of a finished save's source and shards, so that an unchanged source need not be read again."""
     with suppress(OSError):
         write_json(_save_path(cache, folder), {"digest": digest}, sync=False)
 

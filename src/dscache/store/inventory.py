@@ -218,6 +218,7 @@ def size_of_versions(cache: Cache) -> int:
 
 
 def has_result(version: Version) -> bool:
+    """Whether a version has the record of a finished run."""
     return any(path.suffix == ".json" for path in listed(version.results))
 
 
@@ -234,12 +235,12 @@ def _is_temporary(path: Path) -> bool:
 
 
 def _is_stock(path: Path) -> bool:
-    """Written by `datasets` for a step that followed one of ours."""
+    """Whether `datasets` wrote this file, for a stock step that ran on one of our results."""
     return bool(_STOCK.fullmatch(path.name))
 
 
 def _own_files(version: Version) -> list[Path]:
-    """Only files with the names that we give. Nothing else is ever counted or removed."""
+    """The files of a version that have the names which dscache, or a stock step on its result, gives."""
     if any(folder.is_symlink() for folder in (version.folder, version.chunks, version.results)):
         return []
     files = [path for path in listed(version.folder) if path.name in FACT_FILES or _is_temporary(path)]
@@ -252,7 +253,7 @@ def _own_files(version: Version) -> list[Path]:
 
 
 def _damage(version: Version) -> Iterator[tuple[Path, str]]:
-    """Reads every file, trusting no remembered digest."""
+    """Yield each damaged file of a version with what is wrong. Reads every file, and trusts no cached digest."""
     for path in _own_files(version):
         if path.suffix == ".json" and path.name != "state.json" and read_sealed(path) is None and path.exists():
             yield path, "does not match its seal"
@@ -278,7 +279,7 @@ def _name_in(folder: Path, path: Path) -> str:
 
 
 def _wanted_layouts(entry: Entry) -> Iterator[list[Path]]:
-    """The record and the files of each."""
+    """Yield the files of each layout that is worth keeping: a step's latest result, and a few recent small ones."""
     version, latest = entry.version, [record.fingerprints for record in entry.records if record.finished]
     latest_traces = {traces.path_of(version, record.traits.input) for record in entry.records}
     paths = sorted((path for path in listed(version.results) if path.suffix == ".json"), key=modified, reverse=True)

@@ -1,11 +1,12 @@
-"""Which versions live processes use, so that clean-up leaves their files alone.
+"""Tracks which versions live processes use, so that a clean-up leaves their files alone.
 
-Each process keeps a lease: a file with the keys that it has used. While one of its steps works with a version, all of
-that version is in use. After that, only the files that its datasets have mapped are. Linux shows those to other
-processes. Elsewhere a key counts until the process looks itself, at the end of a later step.
+Each process keeps a *lease* in the cache: a JSON file that lists the keys which it has used, and a lock file that shows
+that it is alive. While a step runs, the whole of its version is in use. Afterwards, only the files that the process has
+memory-mapped are. Linux lets other processes see those. On other systems, every listed key counts as in use until its
+process drops it from the list, at the end of a later step.
 
-The keys that are being worked with change twice in every step, and replacing a file takes a tenth of a hit's time. So
-they are lines in the lease's lock file, which is open anyway.
+The keys of running steps are lines in the lock file, which is open anyway. They change twice in every step, and
+replacing the JSON file would take a tenth of a hit's time.
 """
 
 from __future__ import annotations
@@ -29,21 +30,24 @@ from dscache.store import locks
 from dscache.store.cache import KEY, Cache, Version
 
 PROCESSES = Path("/proc")
-REVIEW_SECONDS = 60.0  # Finding a process's own datasets takes a pass over all its objects, so it is rare.
+REVIEW_SECONDS = 60.0  # The least time between searches for this process's datasets, which visit every object.
 UNCHECKED_SECONDS = 7 * 86400  # How long a lease counts if there is no way to tell whether its process lives.
 
 
 @dataclass
 class InUse:
+    """The versions and files that processes use."""
+
     whole: set[str] = field(default_factory=set)  # The keys of versions of which any file may be needed.
-    files: set[Path] = field(default_factory=set)  # What is mapped of the others.
-    keys: set[str] = field(default_factory=set)  # Of both kinds.
+    files: set[Path] = field(default_factory=set)  # The memory-mapped files of other versions.
+    keys: set[str] = field(default_factory=set)  # The keys of all versions in either of those.
 
     def add_whole(self, keys: Iterable[str]) -> None:
         self.whole.update(keys)
         self.keys |= self.whole
 
     def add_mapped(self, cache: Cache, paths: Iterable[str]) -> None:
+        """Add those of some memory-mapped files that lie in the cache."""
         real = cache.root.resolve()
         for path in map(Path, paths):
             if path.is_relative_to(real / "recipes"):
@@ -52,6 +56,8 @@ class InUse:
 
 
 class _Lease:
+    """This process's lease in one cache."""
+
     def __init__(self, cache: Cache) -> None:
         self.path = cache.root / "live" / f"{uuid.uuid4().hex}.json"
         self.keys, self.working = set[str](), set[str]()
@@ -59,11 +65,12 @@ class _Lease:
         self.turn = threading.RLock()  # One thread's step may begin just as another's ends.
         make_folder(self.path.parent)
         self._lock = None
-        with suppress(OSError):  # Without locks, others go by the number of this process.
+        with suppress(OSError):  # Without locks, others check this process's id instead.
             self._lock = locks.take(self.path.with_suffix(".lock"))
         atexit.register(self._end, os.getpid())
 
     def list_keys(self, keys: set[str]) -> None:
+        """Make the lease's JSON file list exactly these keys."""
         if keys == self.keys:
             with suppress(OSError):
                 os.utime(self.path)  # A sign of life, for machines that cannot see the lock.
@@ -74,6 +81,7 @@ class _Lease:
             self.keys = keys
 
     def work_with(self, key: str) -> None:
+        """Record that a running step uses this key."""
         self.list_keys(self.keys | {key})
         if self._lock:
             self._lock.write(f"{key}\n".encode())
@@ -96,12 +104,13 @@ _steps: set[object] = set()  # One token for each step that is running in this p
 
 
 def _own(cache: Cache) -> _Lease | None:
+    """This process's lease in a cache, unless it has none or its file was removed."""
     own = _leases.get((os.getpid(), cache))
     return own if own and own.path.exists() else None
 
 
 def lease(version: Version) -> None:
-    """Keep clean-up away from a version for the rest of this step, and then while a dataset has its files mapped."""
+    """Protect a version from clean-up during this step, and then for as long as its files are memory-mapped."""
     cache, own = version.cache, _own(version.cache)
     if own:
         with own.turn:
@@ -115,6 +124,7 @@ def lease(version: Version) -> None:
 
 @contextmanager
 def during_step(cache: Cache) -> Iterator[None]:
+    """Mark a step as running during a `with` block. When the last step ends, their leased versions are released."""
     token = object()
     try:
         _steps.add(token)
@@ -128,6 +138,7 @@ def during_step(cache: Cache) -> Iterator[None]:
 
 
 def _rest(cache: Cache, own: _Lease) -> None:
+    """Record that no step is running. Now and then, also drop the keys whose files this process no longer maps."""
     earlier = own.keys - own.working
     own.stop_working()
     if earlier and time.monotonic() - own.reviewed > REVIEW_SECONDS:
@@ -138,7 +149,7 @@ def _rest(cache: Cache, own: _Lease) -> None:
 
 
 def in_use(cache: Cache) -> InUse:
-    """What any live process uses, this one included. `tidy` removes the leases of dead ones."""
+    """What any live process uses, this one included."""
     use = of_others(cache)
     use.add_whole(locks.running(cache))
     if _steps and (own := _own(cache)):
@@ -177,6 +188,7 @@ def _other_leases(cache: Cache) -> Iterator[tuple[Path, dict[str, Any]]]:
 
 
 def _is_alive(path: Path, body: dict[str, Any]) -> bool:
+    """Whether a lease's process still runs: by its lock, or else by its process id, or else by the lease's age."""
     if (is_held := locks.is_held(path.with_suffix(".lock"))) is not None:
         return is_held
     if os.name != "posix" or body.get("host") != socket.gethostname() or not isinstance(body.get("pid"), int):
@@ -189,13 +201,13 @@ def _is_alive(path: Path, body: dict[str, Any]) -> bool:
 
 
 def _seen_in_use(path: Path, body: dict[str, Any]) -> tuple[list[str], list[str]] | None:
-    """The keys that a lease's process works with and the files that it has mapped, if this system shows those."""
+    """The keys of another process's running steps and the files that it maps. None if the system does not show them."""
     process, lock = PROCESSES / str(body.get("pid")), path.with_suffix(".lock")
     try:
-        # The same number may be another process's, if the lease is from another machine or container.
+        # The same process id may be another process's, if the lease is from another machine or container.
         if not os.path.samefile(process / "fd" / str(body.get("lock_descriptor")), lock):
             return None
-        working = KEY.findall(lock.read_text("latin-1"))  # First, since a step maps its result before it ends.
+        working = KEY.findall(lock.read_text("latin-1"))  # Read first: a step maps its result before it ends.
         regions = [line.split(None, 5) for line in (process / "maps").read_bytes().splitlines()]
     except OSError:
         return None
@@ -203,6 +215,7 @@ def _seen_in_use(path: Path, body: dict[str, Any]) -> tuple[list[str], list[str]
 
 
 def _mapped_here() -> set[str]:
+    """The paths of the files behind this process's memory-mapped datasets."""
     tables = sys.modules.get("datasets.table")
     if tables is None:
         return set()

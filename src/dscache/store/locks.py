@@ -1,7 +1,8 @@
-"""Who is computing what. A lock is an open file, so the system frees it when its holder closes it or dies.
+"""File locks between processes, which keep two of them from computing or removing the same thing at once.
 
-Python code that releases a lock can be interrupted before its first line. Closing a file at the end of a `with` block
-runs no Python code, which is why this module hands out plain files and not the objects of a lock library.
+A lock is an open file, so the system frees it when its holder closes it or dies. This module hands out plain files, and
+not the objects of a lock library, because Python code that releases a lock can be interrupted before its first line.
+Closing a file at the end of a `with` block runs no Python code.
 """
 
 from __future__ import annotations
@@ -38,7 +39,7 @@ else:
         fcntl.flock(file.fileno(), (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
 
     def _close_inherited() -> None:
-        """A forked child would keep its parent's locks held, also after the parent has died."""
+        """Close the lock files in a forked child, which would keep them locked even after the parent has died."""
         for file in list(_held):
             file.close()
 
@@ -46,9 +47,10 @@ else:
 
 
 def exclusive(path: Path, on_wait: Callable[[str], None] | None = None) -> AbstractContextManager[object]:
-    """Take a lock for a `with` block. Where there are no locks, the block runs anyway: at worst, work is done twice.
+    """Take a lock for a `with` block. On a file system without locks the block runs anyway, and work may be done twice.
 
-    With `on_wait`, this waits for as long as the holder lives, and says who that is. Without, the wait is brief.
+    With `on_wait`, this waits for as long as the holder lives, and calls `on_wait` with who that is. Without it, this
+    raises after `BRIEF_SECONDS`.
     """
     file, started = None, time.monotonic()
     try:
@@ -78,11 +80,15 @@ def _wait(path: Path, waited: float, on_wait: Callable[[str], None] | None) -> N
 
 
 def holder() -> dict[str, object]:
+    """This process, as a lock's or a lease's JSON file names it."""
     return {"pid": os.getpid(), "host": socket.gethostname()}
 
 
 def take(path: Path) -> io.FileIO | None:
-    """The locked file, or None if someone else has it. Raises OSError if the folder is read-only or has no locks."""
+    """Lock a file without waiting and return it, or None if someone else holds it.
+
+    Raises OSError where locks do not work.
+    """
     file = None
     try:
         file = io.FileIO(path, "a")
@@ -106,7 +112,7 @@ def _try_lock(file: io.FileIO, *, shared: bool) -> bool:
 
 
 def _is_at(file: io.FileIO, path: Path) -> bool:
-    """A lock on a file that its last holder has removed would exclude nobody."""
+    """Whether an open file is still the one at its path. A lock on a file that has been removed excludes nobody."""
     try:
         return os.path.samestat(os.fstat(file.fileno()), os.stat(path))
     except FileNotFoundError:
@@ -114,7 +120,7 @@ def _is_at(file: io.FileIO, path: Path) -> bool:
 
 
 def is_held(path: Path) -> bool | None:
-    """None if there is no telling, as on a file system without locks."""
+    """Whether some process holds a lock. None if that cannot be told, as on a file system without locks."""
     try:
         with io.FileIO(path) as file:
             return not _try_lock(file, shared=True)
@@ -145,16 +151,16 @@ def _remove(path: Path) -> None:
 
 
 def step_lock(version: Version, identity: str) -> Path:
-    """One lock for a recipe and an input, so that ranks with a shard each do not wait for each other."""
+    """The path of the lock for one version and one input. Ranks that each have their own shard get different locks."""
     return version.cache.root / "locks" / f"{version.key}-{identity}.lock"
 
 
 def running(cache: Cache) -> set[str]:
-    """The keys that are being computed now."""
+    """The keys of the versions that some process is computing now."""
     holders = (path for path in listed(cache.root / "locks") if path.suffix == ".json")
     return {path.name[:32] for path in holders if is_held(path.with_suffix(".lock"))}
 
 
 def cache_lock(cache: Cache) -> Path:
-    """Held while a lease grows and while files are removed, so that neither overtakes the other."""
+    """The path of the lock that keeps the leasing of a version and the removal of files from overlapping."""
     return cache.root / "locks" / "store.lock"

@@ -120,6 +120,7 @@ def _is_unlisted(there: RemoteVersion, stem: str) -> bool:
 
 
 def _problem(there: RemoteVersion, name: str) -> str | None:
+    """Download one object and say what is wrong with it, or return None if it is sound."""
     if name.endswith(".json"):
         if there.remote.read_sealed(there.at(name), there.sizes[name]) is None:
             return "does not match its seal"
@@ -134,7 +135,7 @@ def _problem(there: RemoteVersion, name: str) -> str | None:
 
 
 def _flag(there: RemoteVersion, name: str) -> None:
-    """A damaged fact is of no use to anyone, and `push` writes those that are missing."""
+    """Flag a damaged chunk. A damaged fact file is removed instead, so that the next `push` writes it again."""
     try:
         if name.startswith("chunks/"):
             there.remote.write(there.at(chunk_names(Path(name).stem)[2]), {})

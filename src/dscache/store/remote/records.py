@@ -1,4 +1,7 @@
-"""The history of steps on the remote. A step is known there by its label and function, since folders differ."""
+"""Reads and writes the history of steps on the remote.
+
+There a step is identified by its label and function alone, since its project lies in another folder on each machine.
+"""
 
 from __future__ import annotations
 
@@ -16,17 +19,18 @@ def _folder(step: StepName) -> str:
 
 
 def name_of(record: Record) -> str:
+    """The name of a record's object on the remote."""
     return f"{_folder(record.step)}/{record.key}.json"
 
 
 def send(remote: Remote, record: Record) -> None:
-    """Makes a request."""
+    """Write a record to the remote. Call it inside `Remote.ask` or `Remote.map`."""
     body, further = format.dump_record(record)
     remote.write(name_of(record), {"record": body, "further": further})
 
 
 def fetch(remote: Remote, step: StepName | None = None) -> list[Record]:
-    """Of one step or of all, newest first."""
+    """Download the records of one step, or of all steps, newest first."""
     folder = _folder(step) if step else "steps"
     sizes = {f"{folder}/{name}": size for name, size in remote.ask(lambda: remote.sizes(folder)).items()}
     found = remote.map(lambda name: _read(remote, name, sizes[name]), [it for it in sizes if it.endswith(".json")])
@@ -34,7 +38,10 @@ def fetch(remote: Remote, step: StepName | None = None) -> list[Record]:
 
 
 def _read(remote: Remote, name: str, size: int) -> Record | None:
-    """Its key and its step's id become names of local files, so neither is taken on trust."""
+    """Download a record, or return None if it is unsound.
+
+    Its key and step id are checked, since they will name local files.
+    """
     body = remote.read_sealed(name, size) or {}
     with suppress(*MALFORMED):
         record = format.load_record(body["record"], body["further"])
@@ -44,7 +51,7 @@ def _read(remote: Remote, name: str, size: int) -> Record | None:
 
 
 def _local_name(step: StepName) -> StepName:
-    """A project folder of the same name is taken for the same project."""
+    """A remote step's name on this machine. A project folder of the same name as ours is taken to be our project."""
     project, label, function = str(step.project), str(step.label), str(step.function)
     here = StepName.here(label, function)
     return (
