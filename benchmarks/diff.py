@@ -1,4 +1,7 @@
-"""The diff of two versions of a light function, beside its first run. Run: python benchmarks/diff.py [SCALE]"""
+"""The diff of two versions of a light function, beside its first run. Run: python benchmarks/diff.py [SCALE]
+
+The target is a diff in a fifth of the first run's time.
+"""
 
 import io
 import os

@@ -2,6 +2,8 @@
 
     python benchmarks/overhead.py [ROWS]
 
+In the first table, dscache's target is at most 1.5 times the bare loop's time. The second prints its targets.
+
 Daft and CocoIndex are measured where they are installed, as by the extra `bench`.
 """
 

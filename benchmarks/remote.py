@@ -1,6 +1,8 @@
 """What a remote costs, against an S3 server on loopback. Run: python benchmarks/remote.py [SCALE]
 
 It needs SeaweedFS's `weed` on PATH. The server shares this machine's cores and disk, which a real one does not.
+
+The targets: a first run at most 5% slower than with no remote, and `pull` within 1.3 times a parallel `fs.get`.
 """
 
 import io

@@ -1,4 +1,5 @@
 import os
+import threading
 import traceback
 import uuid
 from pathlib import Path
@@ -13,6 +14,7 @@ from support import Peak, last, numbers
 
 import dscache
 from dscache import DscacheError, save_to_disk
+from dscache.fs import client, waiting
 from dscache.tables import buffers
 
 PASSWORD = "open/sesame"
@@ -236,3 +238,25 @@ def test_a_url_that_forbids_removing_does_not_pass_off_the_old_dataset_as_the_ne
     monkeypatch.setattr(MemoryFileSystem, "rm_file", refuse)
     with pytest.raises(DscacheError, match="cannot be removed"):
         save_to_disk(DatasetDict(train=numbers(2)), url)
+
+
+def test_a_server_that_never_answers_does_not_hang_a_save(url, monkeypatch):
+    for name in ("QUIET_SECONDS", "PING_SECONDS"):
+        monkeypatch.setattr(client, name, 0.002)
+    monkeypatch.setattr(waiting, "TICK_SECONDS", 0.01)
+    over = threading.Event()
+    for request in ("ls", "cat_file"):
+        monkeypatch.setattr(MemoryFileSystem, request, lambda *_, **__: over.wait())
+    try:
+        with pytest.raises(DscacheError, match=r"Cannot save to memory://.* no answer"):
+            save_to_disk(numbers(1), url)
+    finally:
+        over.set()
+
+
+def test_a_save_does_not_log_in_again_for_each_request(url, monkeypatch):
+    logins, log_in = [], Guarded.__init__
+    monkeypatch.setattr(Guarded, "__init__", lambda *args, **options: logins.append(log_in(*args, **options)))
+    monkeypatch.setattr(client, "IDLE_SECONDS", float("inf"))
+    save_to_disk(numbers(8), url.replace("memory", "guarded"), storage_options={"password": PASSWORD}, num_shards=4)
+    assert len(logins) == 2  # The save's own connection, and the one that fsspec shares with `datasets`.

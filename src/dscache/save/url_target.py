@@ -186,7 +186,8 @@ class UrlTarget(Target):
     def _listing(self, folder: str) -> dict[str, int | None]:
         """The size of each file in a folder, and None for each subfolder. One request serves all its shards."""
         if folder not in self._listings:
-            self._listings[folder] = self._ask(self._client.children, folder) or {}
+            found = self._ask(self._client.children, folder)
+            self._listings[folder] = found or {}
         return self._listings[folder]
 
     def _ask(self, request: Callable[..., Result], *arguments: object, size: int = 0) -> Result:
