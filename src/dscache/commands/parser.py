@@ -36,7 +36,7 @@ def add_commands(subparsers: Any) -> None:
     add("verify", verify, "check every file against its checksum", on_remote=True)
     remove = add("rm", rm, "remove a step's results", on_remote=True)
     remove.add_argument("step", help="a step's name, or a version as ls shows it")
-    collect = add("gc", gc, "remove debris, and old results if asked", on_remote=True)
+    collect = add("gc", gc, "remove leftover files, and old results if asked", on_remote=True)
     collect.add_argument("--max-size", metavar="SIZE", nargs="+", help="as in 20GB; least recently used go first")
     collect.add_argument("--older-than", metavar="AGE", nargs="+", help="as in 30d, since last use")
     collect.add_argument("--keep", metavar="N", type=int, help="versions to keep of each step")

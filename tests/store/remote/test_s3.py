@@ -9,6 +9,7 @@ from support import calls, last, numbers
 import dscache
 from dscache.execute import chunker
 from dscache.fs import client
+from dscache.fs.files import read_json
 from dscache.run import exchange
 
 
@@ -56,7 +57,7 @@ def test_what_the_driver_reads_is_no_part_of_a_call(bucket, machine, monkeypatch
     monkeypatch.setattr(exchange, "UPLOAD_SECONDS", 0.05)
     first = machine()
     first.map(numbers(15), slow)
-    assert {len(dscache.files.read_json(path.with_suffix(".json"))["reads"]) for path in first.chunks()} == {0}
+    assert {len(read_json(path.with_suffix(".json"))["reads"]) for path in first.chunks()} == {0}
 
 
 @pytest.mark.parametrize(("outage", "cause"), [("stop", "Could not connect"), ("hang", "no answer")])

@@ -16,6 +16,7 @@ from support import called, calls, last, numbers, start, wait_for
 import dscache
 from dscache import CacheMiss, DscacheError, cached_filter, from_generator
 from dscache.execute import chunker
+from dscache.fs.files import read_json
 from dscache.run import exchange
 from dscache.store import merge
 
@@ -280,7 +281,7 @@ def test_another_machine_resumes_a_job_that_was_killed(tmp_path, monkeypatch):
     monkeypatch.setenv("DSCACHE_REMOTE", str(drive := tmp_path / "drive"))
     process = start(tmp_path, JOB, "first")
     manifests = drive.glob
-    wait_for(lambda: sum(dscache.files.read_json(it)["rows"] for it in manifests("recipes/*/chunks/*.json")) == 6)
+    wait_for(lambda: sum(read_json(it)["rows"] for it in manifests("recipes/*/chunks/*.json")) == 6)
     wait_for(lambda: list(manifests("steps/*/*.json")))
     process.kill()
     process.communicate()
