@@ -1,10 +1,14 @@
-"""Reading the files of a batch into its rows, and finding the rows that cannot be saved."""
+"""Reads media files into their rows, finds the rows that cannot be saved, and digests rows as a shard would hold them.
+
+In these digests a media value counts by its bytes and its file name. So a file equals the same bytes embedded, in
+whatever folder it lies.
+"""
 
 from __future__ import annotations
 
 import os
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -17,21 +21,24 @@ from dscache.code.secrets import error_text
 from dscache.display.report import size
 from dscache.errors import BadValue, DscacheError
 from dscache.fs import contents
-from dscache.save.batches import Batch, local
-from dscache.save.digests import by_content
-from dscache.save.feeds import Columns
-from dscache.save.problems import FILES_NAMED, Problem, is_url, shown
-from dscache.save.records import Features
-from dscache.tables import arrays, decodable, hf, media
+from dscache.fs.files import digest_json
+from dscache.fs.urls import is_url, local_path
+from dscache.save.batches import Batch
+from dscache.save.format import Features
+from dscache.save.problems import FILES_NAMED, RowProblem, shown
+from dscache.save.source_rows import Columns
+from dscache.tables import arrays, decodable, digests, hf, media
+
+FileDigests = Mapping[str, str | None]
 
 
 @dataclass(frozen=True)
-class Piece:
-    """Rows that are ready to be one record batch."""
+class EmbeddedBatch:
+    """Rows with their media embedded, ready to be written as one record batch."""
 
     features: Features
     columns: Columns
-    contents: Columns  # The same rows, as `by_content` gives them.
+    contents: Columns  # The same rows, as `with_media_digests` gives them.
     source_rows: int
     skipped: list[int]
     checked: bool
@@ -48,27 +55,29 @@ class _File(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Loader:
+class Embedder:
+    """Reads the media files of batches on `readers` threads. With `check_media` it also decodes them."""
+
     readers: int
     check_media: bool
 
-    def load(self, batch: Batch) -> tuple[Piece, list[Problem]]:
-        """The rows with their files embedded, less those that have a problem, and one problem for each of those."""
+    def load(self, batch: Batch) -> tuple[EmbeddedBatch, list[RowProblem]]:
+        """Embed a batch's files. Returns the rows that can be saved, and a problem for each of the others."""
         problems = {problem.row: problem for problem in too_large(batch)}
         files = self._read_files(batch, problems)
         buffers = {path: file.content for path, file in files.items()}
         if self.check_media:
             for problem in _undecodable(batch, _without(batch.rows, problems), buffers):
                 problems.setdefault(problem.row, problem)
-        named = batch.stretch.take(_without(batch.rows, problems))
+        named = batch.row_range.take(_without(batch.rows, problems))
         columns = {name: media.embed(array, batch.features[name], buffers) for name, array in named.items()}
-        compared = by_content(named, batch.features, {path: file.digest for path, file in files.items()})
+        compared = with_media_digests(named, batch.features, {path: file.digest for path, file in files.items()})
         skipped = [row - batch.first for row in sorted(problems)]
-        piece = Piece(batch.features, columns, compared, len(batch), skipped, self.check_media)
-        return piece, [problems[row] for row in sorted(problems)]
+        embedded = EmbeddedBatch(batch.features, columns, compared, len(batch), skipped, self.check_media)
+        return embedded, [problems[row] for row in sorted(problems)]
 
-    def _read_files(self, batch: Batch, problems: dict[int, Problem]) -> dict[str, _File]:
-        """Adds to `problems`."""
+    def _read_files(self, batch: Batch, problems: dict[int, RowProblem]) -> dict[str, _File]:
+        """Read a batch's files, by path. A row whose file cannot be read is added to `problems`."""
         wanted = [(row, path) for row, path in zip(batch.owners.tolist(), batch.paths) if row not in problems]
         paths = list(dict.fromkeys(path for _, path in wanted))
         found = dict(zip(paths, self._read_all(paths)))
@@ -78,7 +87,7 @@ class Loader:
         files = {path: file for path, file in found.items() if isinstance(file, _File)}
         for path, file in files.items():
             if file.settled_status:
-                contents.remember(local(path), file.settled_status, file.digest)
+                contents.remember(local_path(path), file.settled_status, file.digest)
         return files
 
     def _read_all(self, paths: list[str]) -> Iterable[_File | Exception]:
@@ -89,16 +98,19 @@ class Loader:
 
 
 def file_digests(batch: Batch) -> dict[str, str | None]:
-    """None for a file that cannot be read. A local file is opened only if it may have changed."""
+    """The digest of each file of a batch, or None if it cannot be read.
+
+    A local file is opened only if it may have changed.
+    """
     paths = batch.paths.tolist()
-    digests = dict(zip(paths, contents.digest_files([local(path) for path in paths], batch.statuses.tolist())))
+    digests = dict(zip(paths, contents.digest_files([local_path(path) for path in paths], batch.statuses.tolist())))
     for path in [path for path, digest in digests.items() if digest is None and is_url(path)]:
         digests[path] = file.digest if isinstance(file := _read(path), _File) else None
     return digests
 
 
-def evident_problems(batch: Batch) -> list[Problem]:
-    """Those that show without reading a file."""
+def evident_problems(batch: Batch) -> list[RowProblem]:
+    """The problems of a batch that show without reading its files: missing files, and rows too large for Arrow."""
     problems = list(too_large(batch))
     for row, path, status in zip(batch.owners.tolist(), batch.paths, batch.statuses):
         if status is None and not is_url(path) and isinstance(error := _read(path), Exception):
@@ -106,23 +118,24 @@ def evident_problems(batch: Batch) -> list[Problem]:
     return sorted(problems, key=lambda problem: problem.row)
 
 
-def too_large(batch: Batch) -> Iterator[Problem]:
+def too_large(batch: Batch) -> Iterator[RowProblem]:
     is_too_large = batch.sizes > arrays.ROW_BYTES
     for row, length in zip(batch.rows[is_too_large], batch.sizes[is_too_large]):
         paths = [shown(path) for path in batch.paths[batch.owners == row][:FILES_NAMED]]
         files = f" with {', '.join(paths)}" if paths else ""
         text = f"it takes {size(length)}{files}, and one Arrow row holds at most 2 GiB"
-        yield Problem(int(row), text, paths[0] if paths else None, BadValue)
+        yield RowProblem(int(row), text, paths[0] if paths else None, BadValue)
 
 
-def _without(rows: np.ndarray, problems: dict[int, Problem]) -> np.ndarray:
+def _without(rows: np.ndarray, problems: dict[int, RowProblem]) -> np.ndarray:
     return rows[~np.isin(rows, list(problems))] if problems else rows
 
 
 def _read(path: str) -> _File | Exception:
+    """Read a local file or a URL. An error is returned, not raised."""
     try:
         if not is_url(path):
-            return _read_local(local(path))
+            return _read_local(local_path(path))
         with hf.xopen(path, "rb") as remote:
             content = remote.read()
         return _File(pa.py_buffer(content), xxhash.xxh3_128_hexdigest(content), None)
@@ -131,7 +144,10 @@ def _read(path: str) -> _File | Exception:
 
 
 def _read_local(path: str) -> _File:
-    """Into Arrow's pool, which reuses its pages. Fresh ones for each file would cost more than the read."""
+    """Read a local file into an Arrow buffer.
+
+    Arrow's pool reuses memory, where fresh pages would cost more than the read.
+    """
     status = os.stat(path)
     if not stat.S_ISREG(status.st_mode):  # Opening a pipe would wait for ever.
         raise OSError(0, "not a file")
@@ -142,13 +158,13 @@ def _read_local(path: str) -> _File:
     return _File(content, xxhash.xxh3_128_hexdigest(content), status if is_settled else None)
 
 
-def _unreadable(row: int, path: str, error: Exception) -> Problem:
+def _unreadable(row: int, path: str, error: Exception) -> RowProblem:
     cause = getattr(error, "strerror", None) or error_text(error)
-    return Problem(row, f"{shown(path)} cannot be read ({cause})", path)
+    return RowProblem(row, f"{shown(path)} cannot be read ({cause})", path)
 
 
-def _undecodable(batch: Batch, rows: np.ndarray, buffers: dict[str, pa.Buffer]) -> Iterator[Problem]:
-    for name, array in batch.stretch.take(rows).items():
+def _undecodable(batch: Batch, rows: np.ndarray, buffers: dict[str, pa.Buffer]) -> Iterator[RowProblem]:
+    for name, array in batch.row_range.take(rows).items():
         for feature, storage, owners in media.find(array, batch.features[name], rows):
             for row, value in zip(owners.tolist(), storage.to_pylist()):
                 if value and (value["bytes"] is not None or value["path"] is not None):
@@ -156,11 +172,59 @@ def _undecodable(batch: Batch, rows: np.ndarray, buffers: dict[str, pa.Buffer]) 
                     yield from _check(row, feature, content, value["path"])
 
 
-def _check(row: int, feature: hf.Feature, content: bytes, path: str | None) -> Iterator[Problem]:
+def _check(row: int, feature: hf.Feature, content: bytes, path: str | None) -> Iterator[RowProblem]:
     try:
         decodable.check(feature, content, path)
     except (DscacheError, ImportError):  # A decoder is missing, which is no fault of the row.
         raise
     except Exception as error:
         subject = shown(path) if path else f"its {type(feature).__name__.lower()}"
-        yield Problem(row, f"{subject} does not decode ({error_text(error)})", path, BadValue)
+        yield RowProblem(row, f"{subject} does not decode ({error_text(error)})", path, BadValue)
+
+
+def with_media_digests(columns: Columns, features: Features, files: FileDigests) -> Columns:
+    """The columns with each media value replaced by the digest of its bytes and its file name."""
+    return {name: _replace_media(array, features[name], files) for name, array in columns.items()}
+
+
+def span_digest(contents: Columns) -> str:
+    """One digest of some rows, given as `with_media_digests` returns them."""
+    return digest_json({name: digests.digest_chunks([contents[name]]) for name in sorted(contents)})
+
+
+def anchors(contents: Columns, rows: int) -> np.ndarray:
+    """A 64-bit digest of each row. It only suggests where a shard may start, so 64 bits are enough."""
+    state = digests.seeded("0" * 32, rows)
+    for name in sorted(contents):
+        digests.absorb_array(state, contents[name])
+    return np.asarray(state[0])
+
+
+def _replace_media(array: pa.Array, feature: hf.Feature, files: FileDigests) -> pa.Array:
+    if not media.holds(feature):
+        return array
+    if media.is_media(feature):
+        return _digests_and_names(array, files) if array.type == media.STORAGE else array
+    nulls = arrays.null_mask(array)
+    if isinstance(feature, dict):
+        children = zip((field.name for field in array.type), array.flatten())
+        return arrays.struct({name: _replace_media(child, feature[name], files) for name, child in children}, nulls)
+    items, offsets = arrays.unnest(array)
+    return arrays.nest(_replace_media(items, feature.feature, files), offsets, nulls)
+
+
+def _digests_and_names(storage: pa.Array, files: FileDigests) -> pa.Array:
+    embedded, paths = storage.flatten()
+    found, names = _digests_of(embedded), paths.to_pylist()
+    for position in media.backing(storage)[0].tolist():
+        found[position], names[position] = files.get(names[position]), os.path.basename(names[position])
+    fields = {"digest": pa.array(found, pa.string()), "name": pa.array(names, pa.string())}
+    return arrays.struct(fields, arrays.null_mask(storage))
+
+
+def _digests_of(values: pa.Array) -> list[str | None]:
+    if values.null_count == len(values):
+        return [None] * len(values)
+    data, offsets = memoryview(values.buffers()[2] or b""), arrays.offsets_of(values).tolist()
+    spans = zip(arrays.null_mask(values).tolist(), offsets, offsets[1:])
+    return [None if is_null else xxhash.xxh3_128_hexdigest(data[start:stop]) for is_null, start, stop in spans]

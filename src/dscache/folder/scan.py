@@ -1,4 +1,4 @@
-"""What the chosen files hold, and how that differs from last time."""
+"""Lists the files under a folder, digests the chosen ones, and counts how they differ from the last load."""
 
 from __future__ import annotations
 
@@ -13,10 +13,73 @@ from dscache.folder.account import UNREADABLE, Account, some
 from dscache.folder.metadata import Metadata
 from dscache.fs import contents
 from dscache.progress import Progress
-from dscache.store.listings import Listing
+from dscache.store.folders import Listing
 from dscache.tables import decodable, hf
 
+# What Windows, macOS, archivers, NAS boxes and Python leave behind, in lower case. Hidden names are passed over too.
+LITTER = frozenset(
+    {"thumbs.db", "ehthumbs.db", "desktop.ini", "$recycle.bin", "system volume information"}
+    | {"__macosx", "icon\r", "@eadir", "#recycle", "lost+found", "__pycache__"}
+)
+_HIDDEN = (".", "~$")  # Office starts the name of a lock file with the second.
+_MARK_OF_THE_WEB = ":Zone.Identifier"  # It becomes a file when a download is copied from Windows into WSL.
 FILES_AT_A_TIME = 1024  # Between two updates of the progress bar.
+
+
+def files_under(root: str, account: Account) -> list[str]:
+    """The sorted paths of all files under a folder, relative to it and with `/`.
+
+    Links are followed, except in a circle.
+    """
+    names: list[str] = []
+    waiting: list[tuple[str, tuple[str, ...]]] = [("", ())]
+    while waiting:
+        prefix, above = waiting.pop()
+        real = os.path.realpath(os.path.join(root, prefix))
+        if real in above:
+            continue
+        try:
+            files, folders = _entries(real)
+        except OSError as error:
+            if not prefix:
+                raise
+            account.leave_out(UNREADABLE, [f"{_printable(prefix)} ({error.strerror})"])
+            continue
+        names += [prefix + name for name in files] if prefix else files
+        waiting += [(f"{prefix}{name}/", (*above, real)) for name in folders]
+    return sorted(_storable(names, account))
+
+
+def _entries(folder: str) -> tuple[list[str], list[str]]:
+    """The names of the files and of the subfolders in a folder, without hidden ones and litter.
+
+    Needs no `stat` for each.
+    """
+    files: list[str] = []
+    folders: list[str] = []
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            name = entry.name
+            if name.startswith(_HIDDEN) or name.lower() in LITTER or name.endswith(_MARK_OF_THE_WEB):
+                continue
+            try:
+                (folders if entry.is_dir() else files).append(name)
+            except OSError:  # A link that leads to itself. Reading it will say so.
+                files.append(name)
+    return files, folders
+
+
+def _storable(names: list[str], account: Account) -> list[str]:
+    """The names that are valid UTF-8, which Arrow requires. The others are recorded as left out."""
+    if "".join(names).isascii():
+        return names
+    broken = {name for name in names if _printable(name) != name}
+    account.leave_out(UNREADABLE, (f"{_printable(name)} (rename it: its name is not UTF-8)" for name in broken))
+    return [name for name in names if name not in broken]
+
+
+def _printable(name: str) -> str:
+    return name.encode(errors="replace").decode()
 
 
 @dataclass(frozen=True)
@@ -28,6 +91,7 @@ class Changes:
 
 
 def changes(before: Listing | None, now: Listing) -> Changes:
+    """Count the files that are the same, added, changed and removed between two listings."""
     if before is now:
         return Changes(len(now.names))
     old = dict(zip(before.names, before.digests)) if before else {}
@@ -36,8 +100,11 @@ def changes(before: Listing | None, now: Listing) -> Changes:
 
 
 @dataclass(frozen=True)
-class Survey:
-    """Looks at files. One is opened only if its stamp is new. With `checked_as`, new content is also decoded."""
+class Scanner:
+    """Digests files, opening only those whose stamp has changed.
+
+    With `checked_as`, it also decodes new content as that feature.
+    """
 
     root: str
     checked_as: hf.Feature | None
@@ -47,8 +114,8 @@ class Survey:
     _undecided: list[str] = field(default_factory=list)
 
     def listing(self, names: list[str], before: Listing | None) -> Listing:
-        """Files that cannot be read are left out. `before` itself comes back if nothing has changed."""
-        paths = paths_of(self.root, names)
+        """The listing of those of the files that can be read. Returns `before` itself if nothing has changed."""
+        paths = _paths_of(self.root, names)
         stamp = contents.joint_stamp(paths)
         if before and stamp and (before.stamp, before.names) == (stamp, names) and not self._needs_check(before):
             return before
@@ -75,8 +142,8 @@ class Survey:
     def _cannot_read(self, name: str, path: str) -> None:
         why = _why_unreadable(path)
         if self.metadata:
-            place = self.metadata.entries[name].place
-            self.account.fail(UNREADABLE, name, f"{place}: {name} cannot be read ({why}).")
+            where = self.metadata.entries[name].where
+            self.account.fail(UNREADABLE, name, f"{where}: {name} cannot be read ({why}).")
         else:
             self.account.leave_out(UNREADABLE, [f"{name} ({why})"])
 
@@ -92,7 +159,7 @@ class Survey:
         return True
 
 
-def paths_of(root: str, names: list[str]) -> list[str]:
+def _paths_of(root: str, names: list[str]) -> list[str]:
     prefix = os.path.join(root, "")
     if os.sep != "/":
         names = [name.replace("/", os.sep) for name in names]
