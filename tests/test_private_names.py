@@ -102,6 +102,7 @@ def shell(tmp_path):
         InteractiveShell.clear_instance()
 
 
+@pytest.mark.loads_torch
 def test_datasets_still_has_the_private_names_that_dscache_uses(dataset_attributes):
     used = {names[-1] for names in chains(trees()[HF]) if is_private(names[-1]) and names[0] not in ("self", "cls")}
     gone = missing_imports(trees()[HF], "datasets") | (used - dataset_attributes)
@@ -112,12 +113,14 @@ def test_datasets_still_has_the_private_names_that_dscache_uses(dataset_attribut
     assert set(NO_FORMAT) <= dataset_attributes, f"datasets {datasets.__version__} keeps formats elsewhere. Adapt {HF}."
 
 
+@pytest.mark.loads_torch
 def test_ipython_still_has_the_private_names_that_dscache_uses(shell):
     used = [names for names in chains(trees()[SHELL]) if names[0] == "shell"]
     gone = missing_imports(trees()[SHELL], "IPython") | {".".join(names) for names in used if not has(shell, names[1:])}
     assert used and not gone, f"IPython {IPython.__version__} has moved {sorted(gone)}. Adapt {SHELL}."
 
 
+@pytest.mark.loads_torch
 def test_autoreload_still_patches_functions_where_dscache_looks():
     if IPython.version_info < (9,):
         pytest.skip("autoreload patches single functions from IPython 9 on")
@@ -128,6 +131,7 @@ def test_autoreload_still_patches_functions_where_dscache_looks():
     assert any("exec" in code.co_names and "ns" in code.co_varnames for code in codes), advice
 
 
+@pytest.mark.loads_torch
 def test_a_moved_name_is_noticed():
     tree = ast.parse("from datasets.table import Table, Gone\nfrom datasets import config as c\nc.MOVED, Table.slice")
     assert missing_imports(tree, "datasets") == {"datasets.table.Gone", "datasets.config.MOVED"}
@@ -137,6 +141,7 @@ def strays(home, find):
     return {file: sorted(found) for file, tree in trees().items() if file != home and (found := find(tree))}
 
 
+@pytest.mark.loads_torch
 def test_private_names_of_datasets_are_in_one_file(dataset_attributes):
     private = set(filter(is_private, dataset_attributes)) - {"_data"}  # xarray has one too.
 
@@ -147,6 +152,7 @@ def test_private_names_of_datasets_are_in_one_file(dataset_attributes):
     assert strays(HF, find) == {}, f"Move these to {HF}."
 
 
+@pytest.mark.loads_torch
 def test_private_names_of_ipython_are_in_one_file(shell):
     undocumented = set(dir(shell)) - DOCUMENTED_ON_SHELL
     ours = {node.name for node in trees()[SHELL].body if isinstance(node, ast.FunctionDef)}

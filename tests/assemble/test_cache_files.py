@@ -75,6 +75,7 @@ def test_a_step_on_a_folder_is_in_memory_too(tmp_path):
     assert listed(cached_map(dscache.from_folder(tmp_path / "photos"), lambda row: {"one": 1})) == []
 
 
+@pytest.mark.forks
 def test_a_result_of_data_in_memory_pickles_by_path_and_is_known_by_its_files():
     result = cached_map(Dataset.from_dict({"text": ["x" * 100_000] * 9}), measure)
     again = pickled(result)
@@ -115,6 +116,7 @@ def test_deleting_the_cache_files_of_a_map_leaves_its_input_and_the_steps_before
     assert pickled(before).to_list() == before.to_list() and step(before).to_list() == rows
 
 
+@pytest.mark.forks
 @pytest.mark.skipif(os.name == "nt", reason="a mapped file cannot be deleted")
 def test_a_result_keeps_its_rows_in_workers_after_the_files_before_it_are_deleted_or_replaced(tmp_path):
     numbers(4).save_to_disk(tmp_path / "data")

@@ -46,6 +46,7 @@ def test_a_credential_in_source_is_hidden_and_the_code_stays_valid(code, line):
     ast.parse(text)
 
 
+@pytest.mark.loads_torch
 def test_ordinary_source_is_left_as_it_is(code):
     text = """def step(row, max_tokens=5):
     # The key is the column, as in Qwen2.5-7B-Instruct.

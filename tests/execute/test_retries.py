@@ -78,6 +78,7 @@ def run(server, rows, function=ask, **options):
     return cached_map(numbers(rows), function, fn_kwargs={"url": server.url}, on_error="skip", **options)
 
 
+@pytest.mark.forks
 @pytest.mark.parametrize("way", ["loop", "async", "threads", "fork", "spawn"])
 def test_all_calls_wait_for_the_pause_and_no_row_is_dropped(server, way, monkeypatch):
     if way == "spawn":
@@ -90,6 +91,7 @@ def test_all_calls_wait_for_the_pause_and_no_row_is_dropped(server, way, monkeyp
     assert "The server limits the rate of calls, so all of them wait for 1 s." in last().notes
 
 
+@pytest.mark.forks
 @pytest.mark.parametrize("has_executor", [False, True])
 def test_a_worker_that_was_not_turned_away_itself_waits_too(server, has_executor):
     times = []

@@ -47,6 +47,7 @@ def is_gone(pid):
         return True
 
 
+@pytest.mark.forks
 def test_workers_keep_order_hold_a_rank_load_once_draw_apart_and_report_reads(method, tmp_path):
     model, weights = None, tmp_path / "weights.txt"
 
@@ -72,6 +73,7 @@ def test_workers_keep_order_hold_a_rank_load_once_draw_apart_and_report_reads(me
     assert cached_map(numbers(2), work, with_rank=True)["out"][:] == ["b0", "b1"]
 
 
+@pytest.mark.forks
 def test_a_free_worker_takes_the_work_of_a_busy_one():
     def work(row, rank):
         called()
@@ -83,11 +85,13 @@ def test_a_free_worker_takes_the_work_of_a_busy_one():
     assert ranks.count(ranks[0]) == 1
 
 
+@pytest.mark.loads_torch
 def test_spawn_is_chosen_once_torch_is_loaded(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", sys.modules.get("torch", object()))
     assert local.start_method() == "spawn"
 
 
+@pytest.mark.forks
 @posix
 @pytest.mark.parametrize(("kill", "message"), [(False, "exit code 7"), (True, "SIGKILL")])
 def test_a_worker_that_dies_is_named_with_its_rows(kill, message):
@@ -108,6 +112,7 @@ class Awkward(Exception):
         self.lock = threading.Lock()
 
 
+@pytest.mark.forks
 def test_an_error_that_cannot_be_pickled_keeps_its_type_and_traceback(method):
     def work(row):
         raise Awkward(1, 2)
@@ -117,6 +122,7 @@ def test_an_error_that_cannot_be_pickled_keeps_its_type_and_traceback(method):
     assert "in work" in str(caught.value.__cause__)
 
 
+@pytest.mark.forks
 @pytest.mark.once
 def test_a_map_at_import_time_runs_the_loaded_code_and_does_not_hang(method, tmp_path):
     (tmp_path / "helper.py").write_text("def clean(text):\n    return text.upper()\n")
@@ -144,6 +150,7 @@ JOB = """
 """
 
 
+@pytest.mark.forks
 @posix
 @pytest.mark.parametrize(("first", "second"), [(2, 3), (0, 2)])
 def test_a_killed_job_leaves_no_worker_blocks_nobody_and_resumes_under_another_num_proc(first, second, tmp_path):
@@ -201,6 +208,7 @@ def double(row):
     return {"x": 2 * row["n"]}
 
 
+@pytest.mark.forks
 def test_copied_caches_hit_and_merge(tmp_path):
     cached_map(numbers(10), double, cache_dir=tmp_path / "a", num_proc=2)
     cached_map(numbers(10, start=10), double, cache_dir=tmp_path / "b")
@@ -333,6 +341,7 @@ def test_a_process_pool_that_loses_a_worker_can_end_its_others():
         cached_map(numbers(2), work, executor=pool, ignore=["wait_for", "calls_so_far"])
 
 
+@pytest.mark.forks
 @pytest.mark.once
 def test_spawned_workers_bear_a_python_that_prints_as_it_starts(tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text("print('Welcome\\nto the cluster', end='', flush=True)")
@@ -360,6 +369,7 @@ STOPPED = """
 """
 
 
+@pytest.mark.forks
 @forks
 @pytest.mark.parametrize(
     ("kind", "target"),
@@ -468,6 +478,7 @@ MEMORY = """
 """
 
 
+@pytest.mark.loads_torch
 @pytest.mark.once
 @pytest.mark.skipif(sys.platform != "linux", reason="reads anonymous memory from /proc")
 def test_large_outputs_stream_through_and_a_view_stores_only_itself(tmp_path, cache):

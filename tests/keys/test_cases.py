@@ -59,12 +59,14 @@ def check_with_pin(case, home, parents):
     assert keys == pinned, f"Stored results would miss. If that is meant, add to [changed] in pins.toml:\n{line}"
 
 
+@pytest.mark.filler
 class TestPlain:
     @pytest.mark.parametrize("case", PLAIN, ids=lambda case: case.name)
     def test_an_edit_misses_exactly_when_it_matters(self, case, tmp_path, parents):
         check_with_pin(case, tmp_path, parents)
 
 
+@pytest.mark.long
 @pytest.mark.xdist_group("key cases with libraries")
 class TestWithLibraries:
     @pytest.mark.parametrize("case", WITH_LIBRARIES, ids=lambda case: case.name)

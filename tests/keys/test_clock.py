@@ -208,6 +208,7 @@ def test_rows_that_were_stored_without_the_date_can_be_accepted():
     assert (last().status, calls()) == ("hit", 8)
 
 
+@pytest.mark.loads_torch
 @pytest.mark.parametrize(("template", "counts"), [("{{ strftime_now('%F') }}", True), ("{{ messages }}", False)])
 def test_a_chat_template_that_writes_the_date_counts(template, counts):
     transformers = pytest.importorskip("transformers")

@@ -90,6 +90,7 @@ def large(files):
     return files | {f"acme/part{number}.py": "" for number in range(100)}
 
 
+@pytest.mark.forks
 @pytest.mark.parametrize("source", [None, FOLDER, URL], ids=["by name", "folder", "git"])
 @pytest.mark.parametrize("options", [{}, {"num_proc": 1}], ids=["here", "spawned"])
 def test_a_package_that_is_installed_again_misses_if_it_differs(site, source, options):
@@ -228,6 +229,7 @@ def test_a_version_that_the_function_asks_for_counts(site):
         assert site.step("metadata.version('acme')", "from importlib import metadata") == (version, True)
 
 
+@pytest.mark.forks
 @pytest.mark.parametrize("options", [{}, {"num_proc": 1}], ids=["here", "spawned"])
 @pytest.mark.parametrize("setting", ["acme.config.END = %r", "from acme.config import ENDS\nENDS.append(%r)"])
 def test_a_setting_inside_a_library_counts(site, setting, options):

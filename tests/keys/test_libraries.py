@@ -57,6 +57,7 @@ def test_a_bare_tokenizer_counts_with_its_truncation(backend):
     assert fingerprint(backend) != before
 
 
+@pytest.mark.loads_torch
 def test_a_tokenizer_keeps_its_key_after_use_but_not_after_a_change(backend):
     transformers = pytest.importorskip("transformers")
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="_")
@@ -81,6 +82,7 @@ def test_a_unigram_tokenizer_keeps_its_key_in_a_worker():
     assert fingerprint(unpack(pack(made))) == fingerprint(made)
 
 
+@pytest.mark.loads_torch
 def test_a_pipeline_is_not_state(backend, monkeypatch):
     # transformers imports a package called `kernels`, which a helper module of the tests must not shadow.
     monkeypatch.setattr(sys, "path", [entry for entry in sys.path if Path(entry) != Path(__file__).parents[1]])
@@ -98,6 +100,7 @@ def test_a_pipeline_is_not_state(backend, monkeypatch):
     assert (capture.changed(), fingerprint(classify)) == ([], before)
 
 
+@pytest.mark.loads_torch
 def test_a_torch_module_counts_by_its_weights_mode_and_code(code):
     torch = pytest.importorskip("torch")
     text = """
@@ -119,6 +122,7 @@ def test_a_torch_module_counts_by_its_weights_mode_and_code(code):
     assert len({first, *others, fingerprint(net)}) == 4
 
 
+@pytest.mark.loads_torch
 def test_a_tensor_counts_by_its_values_only():
     torch = pytest.importorskip("torch")
     grid = torch.arange(6.0).reshape(2, 3)
@@ -127,6 +131,7 @@ def test_a_tensor_counts_by_its_values_only():
     assert len(set(map(fingerprint, kinds))) == len(kinds)
 
 
+@pytest.mark.loads_torch
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_a_script_module_counts_by_its_weights():
     torch = pytest.importorskip("torch")
@@ -138,6 +143,7 @@ def test_a_script_module_counts_by_its_weights():
     assert fingerprint(module) != before
 
 
+@pytest.mark.loads_torch
 def test_batch_norm_in_training_is_state():
     torch = pytest.importorskip("torch")
     norm = torch.nn.BatchNorm1d(1)
@@ -231,12 +237,14 @@ def test_the_precision_of_decimals_counts():
         assert fingerprint(decimal.Decimal) != before
 
 
+@pytest.mark.loads_torch
 def test_polars_counts_by_content():
     polars = pytest.importorskip("polars")
     digests = [fingerprint(polars.DataFrame({"word": ["a" * 20, word]})) for word in "aab"]
     assert digests[0] == digests[1] != digests[2]
 
 
+@pytest.mark.loads_torch
 def test_a_polars_query_over_a_file_is_refused(code):
     polars = pytest.importorskip("polars")
     assert fingerprint(polars.LazyFrame({"n": [1]})) != fingerprint(polars.LazyFrame({"n": [2]}))
@@ -253,6 +261,7 @@ def test_a_widget_counts_by_its_settings_and_a_progress_bar_not_at_all():
     assert fingerprint(boxes[0]) == fingerprint(boxes[1]) != fingerprint(boxes[2])
 
 
+@pytest.mark.loads_torch
 def test_truncation_on_the_backend_counts_for_code_that_uses_the_backend(backend):
     tokenizer = pytest.importorskip("transformers").PreTrainedTokenizerFast(tokenizer_object=backend)
     functions = (lambda text: tokenizer(text)), (lambda text: tokenizer.backend_tokenizer.encode(text))
@@ -261,6 +270,7 @@ def test_truncation_on_the_backend_counts_for_code_that_uses_the_backend(backend
     assert [key(function) == old for function, old in zip(functions, before)] == [True, False]
 
 
+@pytest.mark.loads_torch
 def test_a_tokenizer_counts_neither_by_its_folder_nor_by_a_pad_token_that_the_function_sets(backend, tmp_path):
     transformers = pytest.importorskip("transformers")
 
@@ -342,6 +352,7 @@ def test_a_client_counts_by_where_and_what_it_asks(options, counts):
     assert (fingerprint(httpx.Client(**usual | options)) != fingerprint(httpx.Client(**usual))) == counts
 
 
+@pytest.mark.loads_torch
 def test_a_layer_with_weight_norm_counts_by_its_weights():
     torch = pytest.importorskip("torch")
     layers = [torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(1, 1)) for _ in range(2)]

@@ -33,6 +33,7 @@ def test_a_seed_is_found_however_much_was_drawn(seed, draws):
     assert (seeds.seed_of("random"), seeds.seed_of("numpy")) == (seed, seed % 2**32)
 
 
+@pytest.mark.loads_torch
 @pytest.mark.parametrize(
     ("library", "seed", "draw"),
     [("random", "seed", "random()"), ("numpy.random", "seed", "rand()"), ("torch", "manual_seed", "rand(1).item()")],
@@ -97,6 +98,7 @@ async def third_later(row):
     return third(row)
 
 
+@pytest.mark.forks
 @pytest.mark.parametrize("where", ["thread", "loop", "spawned"])
 def test_settings_reach_the_place_where_the_function_runs(where, monkeypatch):
     monkeypatch.setenv("DSCACHE_START_METHOD", "spawn")
@@ -108,6 +110,7 @@ def test_settings_reach_the_place_where_the_function_runs(where, monkeypatch):
         assert pool.submit(third, {}).result() == third({})
 
 
+@pytest.mark.loads_torch
 @pytest.mark.parametrize("where", ["thread", "loop", pytest.param("spawned", marks=pytest.mark.slow)])
 def test_autocast_counts_and_travels_with_grad_mode(where):
     torch = pytest.importorskip("torch")
@@ -153,6 +156,7 @@ step()
 """
 
 
+@pytest.mark.loads_torch
 @pytest.mark.slow
 @pytest.mark.parametrize("setting", PRECISIONS)
 def test_the_precision_of_torch_counts_and_travels_however_it_is_set(tmp_path, setting):
@@ -161,6 +165,7 @@ def test_the_precision_of_torch_counts_and_travels_however_it_is_set(tmp_path, s
     assert printed.split() == ["miss", "miss", "hit"]
 
 
+@pytest.mark.loads_torch
 def test_a_torch_step_runs_after_tf32_is_enabled(monkeypatch):
     torch = pytest.importorskip("torch", "2.9")
     statuses = []
@@ -171,6 +176,7 @@ def test_a_torch_step_runs_after_tf32_is_enabled(monkeypatch):
     assert statuses == ["miss", "miss", "hit"]
 
 
+@pytest.mark.loads_torch
 def test_a_long_seed_of_torch_counts(tmp_path):
     pytest.importorskip("torch")
     script = """

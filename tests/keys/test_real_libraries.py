@@ -119,6 +119,7 @@ def url():
         server.shutdown()
 
 
+@pytest.mark.loads_torch
 @pytest.mark.parametrize("library", SETUPS)
 def test_only_a_setting_that_matters_costs_calls(library, url, tmp_path):
     if not find_spec(library) or ("transformers" in library and not find_spec("torch")):

@@ -71,6 +71,7 @@ def test_a_change_that_a_row_feeds_repeats_or_can_tell_is_state(load, text):
     assert "depend on each other" in last().notes[0]
 
 
+@pytest.mark.loads_torch
 def test_a_model_that_the_function_puts_in_eval_mode_counts_as_in_it(code):
     pytest.importorskip("torch")
     text = """

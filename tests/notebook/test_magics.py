@@ -210,6 +210,7 @@ def test_enable_covers_a_projects_modules_and_a_variable_turns_all_off(disabled,
     assert run(tmp_path, script, env={"DSCACHE_DISABLE": disabled})[0] == expected
 
 
+@pytest.mark.loads_torch
 def test_a_cached_cell_awaits_what_an_earlier_cell_started_and_can_be_interrupted(kernel):
     kernel.run(SETUP + "import asyncio, time\nawait asyncio.sleep(0)\nready = asyncio.Event()")
     kernel.run("task = asyncio.ensure_future(ready.wait())\nawait asyncio.sleep(0)")

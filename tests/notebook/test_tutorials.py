@@ -37,6 +37,7 @@ def test_the_quickstart_tells_one_story_twice_and_hits_after_a_restart(kernel):
     assert run_all(kernel, [cells[0], data, cells[-1]]) == story[-1:]
 
 
+@pytest.mark.loads_torch
 @pytest.mark.slow
 @pytest.mark.once
 def test_tokenizing_tells_one_story_twice_and_explains_after_a_restart(kernel):

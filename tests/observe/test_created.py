@@ -67,6 +67,7 @@ def export_batch(batch, name):
     return {"size": [len(text) for text in batch["text"]]}
 
 
+@pytest.mark.forks
 @pytest.mark.parametrize("name", [lambda n, _: f"{n}.txt", lambda _, text: hashlib.md5(text.encode()).hexdigest()])
 @pytest.mark.parametrize("options", [{}, {"per_row": True}, {"num_proc": 2}])
 def test_batches_write_their_files_again(name, options):

@@ -85,6 +85,7 @@ pl.read_ipc_schema("my data/a.arrow")
 """
 
 
+@pytest.mark.loads_torch
 @pytest.mark.parametrize("call", (PYARROW.strip() + POLARS).splitlines())
 def test_a_path_counts_as_its_reader_understands_it(code, monkeypatch, call):
     libraries = {"pl": pytest.importorskip("polars")} if call.startswith("pl.") else {}
@@ -93,6 +94,7 @@ def test_a_path_counts_as_its_reader_understands_it(code, monkeypatch, call):
     assert notices_the_edit(lambda: eval(call, globals(), libraries), lambda: write_tables(22))
 
 
+@pytest.mark.loads_torch
 def test_a_glob_counts_by_the_files_that_it_matches(code, follows):
     polars = pytest.importorskip("polars")
     code.write("parts/a.csv", "n\n1")
@@ -181,6 +183,7 @@ def test_a_reader_that_the_user_holds_is_seen_and_given_back(code, holder, use):
     assert "file" not in [read.kind for read in reads]
 
 
+@pytest.mark.forks
 @pytest.mark.parametrize("method", [None, "fork", pytest.param("spawn", marks=pytest.mark.slow)])
 def test_a_step_follows_a_reader_in_a_table_of_readers_also_in_workers(code, monkeypatch, method):
     def step():
@@ -259,6 +262,7 @@ def test_a_table_that_is_written_and_read_back_is_scratch(code):
     assert last().status == "hit"
 
 
+@pytest.mark.loads_torch
 @pytest.mark.slow
 @pytest.mark.parametrize("name", native.READERS)
 def test_every_listed_reader_is_one_that_its_library_has(name):

@@ -40,6 +40,7 @@ def test_a_running_thread_counts_if_the_function_can_reach_its_queue(code, kind)
     assert names(reads) == ["ours.txt"]
 
 
+@pytest.mark.loads_torch
 def test_of_one_pool_only_the_functions_own_tasks_count(code):
     jobs = queue.SimpleQueue()
     code.write("status.txt", "")

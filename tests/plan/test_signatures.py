@@ -164,6 +164,7 @@ def test_a_project_that_moves_with_its_photos_still_hits(tmp_path):
     assert [run(project.parent, script)[0], run(moved(project.parent), script)[0]] == ["miss\n", "hit\n"]
 
 
+@pytest.mark.loads_torch
 @pytest.mark.slow
 def test_sound_counts_by_content_unless_its_path_is_asked_for(tmp_path):
     pytest.importorskip("torchcodec.decoders")

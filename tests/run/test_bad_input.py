@@ -12,6 +12,7 @@ def same(row):
     return row
 
 
+@pytest.mark.forks
 @pytest.mark.parametrize(
     ("data", "function", "options", "message"),
     [
@@ -40,6 +41,7 @@ def test_bad_input_names_the_cause_and_the_fix(data, function, options, message)
         cached_map(data, function, **options)
 
 
+@pytest.mark.loads_torch
 def test_an_iterable_dataset_is_pointed_to_saving():
     """Not a case above: making one loads torch, which must not happen while tests are collected."""
     with pytest.raises(DscacheError, match="save_to_disk"):
@@ -71,6 +73,7 @@ def test_a_wrong_return_type_loses_no_finished_call():
     assert calls() == 41
 
 
+@pytest.mark.loads_torch
 def test_an_unhashable_object_is_refused_before_any_call():
     stream = (n for n in range(3))
 

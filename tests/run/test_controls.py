@@ -111,6 +111,7 @@ def picky(batch):
     return {"x": batch["n"]}
 
 
+@pytest.mark.forks
 @pytest.mark.parametrize(
     "options", [{}, {"batched": True, "batch_size": 8}, {"batched": True, "batch_size": 8, "num_proc": 2}]
 )

@@ -14,6 +14,7 @@ from dscache import DscacheError, cached_map
 needs_json = pytest.mark.skipif(not hasattr(datasets, "Json"), reason="this release of datasets has no Json feature")
 
 
+@pytest.mark.forks
 def test_batches_and_indices_do_not_depend_on_num_proc():
     def describe(batch, indices):
         return {"first": [indices[0]] * len(indices), "size": [len(batch["n"])] * len(indices)}

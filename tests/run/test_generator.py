@@ -31,6 +31,7 @@ def texts(files, **options):
     ][:]
 
 
+@pytest.mark.forks
 @pytest.mark.parametrize("num_proc", [None, 2])
 def test_one_more_or_one_edited_file_costs_one_part(num_proc):
     assert texts("ab", num_proc=num_proc) == ["a1!", "a2!", "b1!", "b2!"]
@@ -47,6 +48,7 @@ def test_a_file_that_no_part_names_counts_for_all():
         assert from_generator(lambda: lines(["a.txt"]))["text"][:] == [text]
 
 
+@pytest.mark.loads_torch
 def test_a_fingerprint_stands_for_the_generator_and_its_files():
     stream = iter([{"x": 1}])
     for _ in range(2):
@@ -95,6 +97,7 @@ def test_it_equals_stock():
         )
 
 
+@pytest.mark.loads_torch
 def test_audio_needs_no_torch_a_reused_buffer_is_copied_and_nothing_is_an_empty_dataset():
     def rows():
         samples = np.zeros(4)
@@ -138,6 +141,7 @@ TILES = """
 """
 
 
+@pytest.mark.loads_torch
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads anonymous memory from /proc")
 def test_a_captured_2_gib_array_streams_in_little_memory(tmp_path, cache):

@@ -221,6 +221,7 @@ def test_results_equal_stock_cold_warm_and_pickled(rows, more, step, edits, form
 DATA = Dataset.from_dict({"n": [1, 2, 3], "text": ["a", "b", "c"]})
 
 
+@pytest.mark.loads_torch
 @pytest.mark.parametrize(
     ("form", "function", "options"),
     [

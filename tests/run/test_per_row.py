@@ -97,6 +97,7 @@ def test_it_works_in_every_format(form):
     assert (last().rows_computed, result["m"][:]) == (1, [2 * n for n in result["n"]])
 
 
+@pytest.mark.forks
 def test_it_works_for_filters_splits_async_functions_and_workers():
     async def even(batch):
         await asyncio.sleep(0)
@@ -327,6 +328,7 @@ def packed(batch, size):
     return {"block": [tokens[start : start + size] for start in range(0, len(tokens) - size + 1, size)]}
 
 
+@pytest.mark.forks
 @pytest.mark.parametrize("workers", [{}, {"num_proc": 2}])
 @pytest.mark.parametrize(
     "lengths",

@@ -74,6 +74,7 @@ def test_a_file_loaded_once_counts_for_all_even_if_a_row_happens_to_name_it():
         assert cached_map(numbers(3), look)["x"][:] == [f"{text}{n}" for n in range(3)]
 
 
+@pytest.mark.loads_torch
 @pytest.mark.parametrize("feature", [Image(), List(Image()), Audio(decode=False)], ids=str)
 def test_an_edited_file_behind_a_media_column_costs_one_call(feature):
     def look(row):
@@ -127,6 +128,7 @@ def deduplicator():
     return is_new
 
 
+@pytest.mark.forks
 @pytest.mark.parametrize("options", [{}, {"num_proc": 2}, {"executor": "threads"}])
 def test_a_seen_set_works_across_steps_as_with_no_cache(options):
     train, test = Dataset.from_dict({"text": list("abab")}), Dataset.from_dict({"text": list("bcc")})

@@ -25,6 +25,7 @@ def answers(data, function=sample, **options):
     return cached_map(data, function, **options)["answer"][:]
 
 
+@pytest.mark.forks
 @pytest.mark.parametrize("has_ids", [True, False])
 @pytest.mark.parametrize("chosen", [[2], [3, 1]])
 @pytest.mark.parametrize("options", [{}, {"function": sample_batch, "batched": True, "per_row": True}, {"num_proc": 2}])

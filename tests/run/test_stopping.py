@@ -53,6 +53,7 @@ def test_max_failures_stops_before_the_rest_is_paid_for(limit):
     assert len(cached_map(texts("1", "x", "x", *"2" * 97), parse, on_error="skip", max_failures=limit)) == 98
 
 
+@pytest.mark.forks
 def test_max_failures_stops_workers_inside_their_tasks():
     with pytest.raises(DscacheError, match="more than max_failures=20"):
         cached_map(texts(*map(str, range(3000)), *"x" * 30_000), parse, on_error="skip", max_failures=20, num_proc=2)

@@ -16,6 +16,7 @@ MIXED = [
 ]
 
 
+@pytest.mark.loads_torch
 @needs_json
 def test_json_values_stay_what_they_are():
     first = save_to_disk(MIXED, "first")
@@ -26,12 +27,14 @@ def test_json_values_stay_what_they_are():
     assert list(save_to_disk(first.to_iterable_dataset().filter(bool), "filtered")["content"]) == list(first["content"])
 
 
+@pytest.mark.loads_torch
 @needs_json
 def test_a_plain_column_can_be_appended_to_json():
     save_to_disk([{"x": "a"}, {"x": [1]}], "out")
     assert save_to_disk(Dataset.from_dict({"x": ["42"]}), "out", append=True)["x"][:] == ["a", [1], "42"]
 
 
+@pytest.mark.loads_torch
 @pytest.mark.parametrize("on_error", ["raise", "skip"])
 @pytest.mark.parametrize("step", [lambda stream: stream, lambda stream: stream.map(dict)], ids=["plain", "mapped"])
 def test_a_stream_is_saved_from_its_epoch(step, on_error):
@@ -42,6 +45,7 @@ def test_a_stream_is_saved_from_its_epoch(step, on_error):
     assert save_to_disk(stream, "out", on_error=on_error)["n"][:] == [row["n"] for row in stream] != first
 
 
+@pytest.mark.loads_torch
 def test_a_stream_is_saved_from_the_state_that_it_loaded():
     stream = Dataset.from_dict({"n": range(9)}).to_iterable_dataset(3)
     rows = iter(stream)
@@ -62,6 +66,7 @@ STEPS = {
 }
 
 
+@pytest.mark.loads_torch
 @pytest.mark.parametrize("step", STEPS)
 @pytest.mark.parametrize("origin", ["arrow", "generator"])
 def test_a_file_that_a_stream_cannot_decode_for_its_own_step_is_skipped(step, origin):
@@ -80,6 +85,7 @@ def test_a_file_that_a_stream_cannot_decode_for_its_own_step_is_skipped(step, or
     assert {value["bytes"] for value in saved.data["image"].to_pylist()} == {Path("0.png").read_bytes()}
 
 
+@pytest.mark.loads_torch
 def test_a_fault_of_the_function_or_of_every_file_is_not_skipped():
     stream = Dataset.from_dict({"image": [picture("a.png")]}).cast_column("image", Image()).to_iterable_dataset()
     save_to_disk(stream, "out")

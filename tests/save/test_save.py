@@ -114,6 +114,7 @@ def test_rows_may_hold_paths_bytes_images_arrays_and_audio_samples():
     assert (saved[0]["clip"]["bytes"], saved[0]["grid"]) == (images[2], [[1, 0], [0, 1]])
 
 
+@pytest.mark.loads_torch
 def test_tensors_are_saved():
     torch = pytest.importorskip("torch")
     row = {"image": torch.zeros(3, 5, 6, dtype=torch.uint8), "z": torch.ones(2)}
@@ -121,12 +122,14 @@ def test_tensors_are_saved():
     assert (saved[0]["image"].size, saved[0]["z"]) == ((6, 5), [1, 1])
 
 
+@pytest.mark.loads_torch
 def test_an_iterable_dataset_keeps_the_bytes_of_its_images():
     data = Dataset.from_dict({"image": [picture("a.jpg")]}, features=Features(image=Image()))
     saved = save_to_disk(IterableDatasetDict(train=data.to_iterable_dataset()), "out")["train"]
     assert (saved.features, saved.data["image"][0]["bytes"].as_py()) == (data.features, Path("a.jpg").read_bytes())
 
 
+@pytest.mark.forks
 def test_format_split_shard_counts_and_empty_splits_survive():
     source = DatasetDict(train=numbers(10).with_format("numpy", columns=["n"]), none=numbers(3).select([]))
     save_to_disk(source, "out", num_shards={"train": 3}, num_proc=2)
@@ -136,6 +139,7 @@ def test_format_split_shard_counts_and_empty_splits_survive():
     assert len(save_to_disk([], "nothing")) == 0
 
 
+@pytest.mark.loads_torch
 def test_types_of_a_stream_widen_across_shards(monkeypatch):
     monkeypatch.setattr(buffers, "MOST_ROWS", 2)
     rows = [{"x": None}, {"x": None}, {"x": 1}, {"x": 2}, {"x": 0.5, "late": "y"}]
@@ -160,6 +164,7 @@ def test_the_same_source_is_a_hit_and_an_edited_file_is_not(tmp_path):
     assert (last().status, len(before - shards())) == ("partial", 1)
 
 
+@pytest.mark.loads_torch
 def test_an_interrupted_stream_keeps_its_finished_shards_and_the_old_dataset(monkeypatch):
     def rows(stop):
         for n in range(100):
@@ -198,6 +203,7 @@ def test_a_bad_file_is_an_error_with_its_row_and_path_or_is_skipped(bad, message
         assert [(failure.row, bad in failure.error) for failure in last().failures] == [(1, True)]
 
 
+@pytest.mark.loads_torch
 @pytest.mark.parametrize(
     ("source", "options", "message"),
     [

@@ -56,6 +56,7 @@ def rename(row):
     return {"speech": row["audio"]}
 
 
+@pytest.mark.loads_torch
 @pytest.mark.parametrize("feature", [Audio(), Audio(sampling_rate=8_000), Audio(decode=False)], ids=str)
 @pytest.mark.parametrize(
     ("format", "options"),
@@ -76,12 +77,14 @@ def test_audio_keeps_its_feature(clips, feature, format, options):
     assert not calls()
 
 
+@pytest.mark.forks
 @pytest.mark.once
 def test_workers_keep_it_too(clips):
     result = cached_map(clips.cast_column("audio", Audio(sampling_rate=4_000)), rename, num_proc=2)
     assert result[2]["speech"]["sampling_rate"] == 4_000 and saved_bytes(result) == contents()
 
 
+@pytest.mark.loads_torch
 @pytest.mark.parametrize("feature", [Audio(sampling_rate=8_000), Audio(decode=False)], ids=str)
 @pytest.mark.parametrize(
     ("wrap", "wrap_feature"),
@@ -104,6 +107,7 @@ def test_each_of_two_columns_of_the_same_files_gives_its_own_rate(clips):
     assert (result.features["a"], result.features["b"]) == (Audio(sampling_rate=4_000), Audio())
 
 
+@pytest.mark.loads_torch
 def test_a_generator_and_a_stream_of_rows_keep_it(clips):
     source = clips.cast_column("audio", Audio(sampling_rate=8_000))
 
@@ -114,6 +118,7 @@ def test_a_generator_and_a_stream_of_rows_keep_it(clips):
         assert result.features["speech"] == List(Audio(sampling_rate=8_000)) and saved_bytes(result) == contents()
 
 
+@pytest.mark.loads_torch
 def test_a_decoder_that_the_function_made_is_stored_as_what_it_plays(clips):
     from torchcodec.decoders import AudioDecoder
 
@@ -126,6 +131,7 @@ def test_a_decoder_that_the_function_made_is_stored_as_what_it_plays(clips):
     assert (played.sample_rate, len(played.data), result.features["some"]) == (4_000, 1, List(Audio()))
 
 
+@pytest.mark.loads_torch
 def test_video_keeps_its_feature(clips):
     from torchcodec.decoders import VideoDecoder
 

@@ -33,6 +33,7 @@ def test_a_second_machine_hits_with_no_call_and_says_where_the_rows_came_from(ur
     assert [note.partition(" the remote")[0] for note in last().notes] == ["9 rows came from"]
 
 
+@pytest.mark.forks
 def test_filters_batches_generators_and_workers_travel_too(remote, machine):
     def rows(parts):
         called()
