@@ -1,22 +1,17 @@
 """What makes the tests quick, as a plugin: where their files lie, which go first, and less garbage collection."""
 
 import gc
-import inspect
 import os
-import re
 import shutil
 import sys
 import tempfile
 from enum import IntEnum, auto
-from functools import cache
 from itertools import accumulate
 
 import pytest
 import warm
 
 MEMORY_FOLDER, MEMORY_BYTES = "/dev/shm", 4 << 30
-LOADS_TORCH = re.compile("torch|polars|transformers|iterable|stream|test_private_names", re.IGNORECASE)
-_source_of = cache(inspect.getsource)
 _set_aside = {}
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads spin for a while in each new process.
 
@@ -74,17 +69,17 @@ def pytest_sessionfinish():
 
 
 def _turn(item):
-    if item.path.name == "test_cases.py":  # Each runs in processes of its own.
-        return Turn.LONG if item.get_closest_marker("xdist_group") else Turn.FILLER
-    text = item.nodeid + _source_of(item.function)
-    text += str(item.callspec.params.get("options")) if hasattr(item, "callspec") else ""
-    if LOADS_TORCH.search(text):
+    """When a test runs, by its marks. pyproject.toml says what each one means."""
+    marks = {mark.name for mark in item.iter_markers()}
+    if "loads_torch" in marks:
         return Turn.TORCH
     if "kernel" in item.fixturenames:
         return Turn.KERNEL
-    if "num_proc" in text:
+    if "forks" in marks:
         return Turn.FORKS
-    return Turn.LONG if item.get_closest_marker("hypothesis") else Turn.OTHER
+    if marks & {"long", "hypothesis"}:
+        return Turn.LONG
+    return Turn.FILLER if "filler" in marks else Turn.OTHER
 
 
 @pytest.hookimpl(tryfirst=True)  # Before xdist looks at the groups.
