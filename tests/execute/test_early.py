@@ -14,8 +14,8 @@ from dscache import DscacheError, cached_map
 from dscache.execute import early
 from dscache.tables import arrays
 
-ROWS = 3 * early.FEWEST_ROWS + 7
-LARGE = {"batched": True, "batch_size": early.FEWEST_ROWS}
+ROWS = 3 * early.EARLY_CONVERSION_ROWS + 7
+LARGE = {"batched": True, "batch_size": early.EARLY_CONVERSION_ROWS}
 
 
 def overwrite(batch):
@@ -105,7 +105,7 @@ def test_a_returned_file_that_is_deleted_is_made_again(tmp_path):
 
     paths = cached_map(numbers(ROWS), write, **LARGE)["path"]
     assert calls() == 4
-    os.remove(paths[early.FEWEST_ROWS + 5])
+    os.remove(paths[early.EARLY_CONVERSION_ROWS + 5])
     cached_map(numbers(ROWS), write, **LARGE)
     assert calls() == 1
     assert all(map(os.path.exists, paths))

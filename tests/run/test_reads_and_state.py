@@ -12,7 +12,7 @@ from datasets import Audio, Dataset, Features, Image, List
 from support import called, calls, last, numbers, picture, switched
 
 from dscache import DscacheError, cached_filter, cached_map
-from dscache.execute.state import Watch
+from dscache.execute.state import StateCheck
 
 
 @pytest.fixture(autouse=True)
@@ -166,7 +166,7 @@ def test_state_that_first_shows_in_a_partial_run_reruns_all_later_rows():
 
 def test_state_found_too_late_is_an_error_and_the_next_run_is_right(monkeypatch):
     cached_map(Dataset.from_dict({"text": list("aaa")}), numberer())
-    monkeypatch.setattr(Watch, "affordable", False)
+    monkeypatch.setattr(StateCheck, "affordable", False)
     with pytest.raises(DscacheError, match="vocabulary anew"):
         cached_map(Dataset.from_dict({"text": list("abaca")}), numberer())
     assert cached_map(Dataset.from_dict({"text": list("abaca")}), numberer())["size"][:] == [1, 2, 2, 3, 3]

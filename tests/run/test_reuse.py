@@ -16,7 +16,7 @@ from support import bytes_in, called, calls, last, numbers, on_disk, switched
 
 from dscache import cached_filter, cached_map
 from dscache.execute import chunker
-from dscache.execute.call import Loop
+from dscache.execute.call import SyncRunner
 from dscache.store import chunks, merge
 
 
@@ -222,8 +222,8 @@ def test_thousands_of_scattered_calls_run_in_bulk(monkeypatch):
         return {"x": 2 * row["n"]}
 
     cached_map(numbers(20_000).select(range(0, 20_000, 2)), double)
-    stretches, perform = [], Loop.run
-    monkeypatch.setattr(Loop, "run", lambda *arguments: stretches.append(perform(*arguments)))
+    stretches, perform = [], SyncRunner.run
+    monkeypatch.setattr(SyncRunner, "run", lambda *arguments: stretches.append(perform(*arguments)))
     assert cached_map(numbers(20_000), double)["x"][:] == list(range(0, 40_000, 2))
     assert (last().rows_computed, len(stretches) < 1000) == (10_000, True)
 

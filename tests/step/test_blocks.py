@@ -5,7 +5,7 @@ import pytest
 from datasets import Dataset
 
 from dscache import cached_map, options
-from dscache.execute.call import columns_foreseen
+from dscache.execute.call import known_input_columns
 from dscache.step import MapStep
 from dscache.step.sources.dataset import DatasetSource
 from dscache.tables.view import DatasetView
@@ -26,7 +26,7 @@ DATA = Dataset.from_dict({"n": [1, 2, 3], "text": ["a", "b", "c"]})
 )
 def test_columns_are_foreseen_only_where_no_other_can_be_read(function, given, kind, expected):
     source = DatasetSource([DatasetView(DATA.with_format(kind))])
-    assert columns_foreseen(MapStep(function, options.parse(given, options.MAP, "cached_map"), source)) == expected
+    assert known_input_columns(MapStep(function, options.parse(given, options.MAP, "cached_map"), source)) == expected
 
 
 def test_a_column_that_was_not_weighed_is_never_held_whole():

@@ -9,9 +9,9 @@ import numpy as np
 import pyarrow as pa
 
 from dscache.assemble import handed_back, sharing, types
-from dscache.assemble.gather import Gathered, Origin, OutputColumn, Rows, Values
-from dscache.assemble.layout import ColumnWriter, Stored
-from dscache.assemble.outputs import Outputs, Window
+from dscache.assemble.gather import Gathered, OutputColumn, ResultColumn, RowNumbers, ValueSource
+from dscache.assemble.layout import ColumnWriter, FileExtent
+from dscache.assemble.outputs import OutputRows, Window
 from dscache.errors import BadValue
 from dscache.execute import refusals
 from dscache.execute.outputs import KEEP
@@ -48,10 +48,10 @@ class Assembler:
         self._may_share = may_share
         self._inputs = view.features if view else {}
         self._features: dict[str, hf.Feature] = {}
-        self._columns: dict[str, list[Stored]] = {}
-        self._mapping: sharing.Mapping | None = None
+        self._columns: dict[str, list[FileExtent]] = {}
+        self._mapping: sharing.IndicesMapping | None = None
 
-    def mapped(self, outputs: Outputs) -> SplitLayout | None:
+    def mapped(self, outputs: OutputRows) -> SplitLayout | None:
         options = self._options
         modes = {shape.mode for shape in outputs.shapes.values()}
         refusals.refuse_some_none(modes)
@@ -79,21 +79,21 @@ class Assembler:
             self._produce(name, values, outputs, candidates)
         return self._split(list(options.features or variants))
 
-    def filtered(self, outputs: Outputs) -> SplitLayout:
+    def filtered(self, outputs: OutputRows) -> SplitLayout:
         rows = partial(self._rows_kept, outputs.traced())
         if not len(outputs) or next(rows(), None) is None:
             return self._empty(self._inputs)
         self._pass(list(self._inputs), rows, is_filter=True)
         return self._split(list(self._inputs))
 
-    def _rows_kept(self, outputs: Outputs) -> Iterator[np.ndarray]:
+    def _rows_kept(self, outputs: OutputRows) -> Iterator[np.ndarray]:
         (variant,) = set(outputs.variants((), ())[KEEP])
         for window in outputs.windows():
             answers = outputs.take(str(variant), window).to_numpy(zero_copy_only=False)
             if len(rows := self._input_rows(window).compress(answers)):
                 yield rows
 
-    def _without_empty_batches(self, outputs: Outputs) -> Outputs:
+    def _without_empty_batches(self, outputs: OutputRows) -> OutputRows:
         """A batch that came back as `{}`, with no column passed on, has no rows."""
         shapes, removed = outputs.shapes, self._options.remove_columns
         empty = [number for number, shape in shapes.items() if not shape.columns(self._inputs, removed)]
@@ -104,7 +104,7 @@ class Assembler:
         assert self._view is not None
         return self._view.underlying(window.positions() - self._offset)
 
-    def _is_all_input(self, outputs: Outputs) -> bool:
+    def _is_all_input(self, outputs: OutputRows) -> bool:
         """Whether each row of the table gave one output row, as far as that shows without a pass over the rows."""
         if self._view is None or self._view.is_mapped or len(outputs) != self._view.rows:
             return False
@@ -115,14 +115,14 @@ class Assembler:
         same_storage = media.is_media(wanted) and hf.arrow_type(wanted) == hf.arrow_type(self._inputs[name])
         return bool(wanted == self._inputs[name] or same_storage)
 
-    def _pass(self, names: list[str], rows: Rows, *, is_whole: bool = False, is_filter: bool = False) -> None:
+    def _pass(self, names: list[str], rows: RowNumbers, *, is_whole: bool = False, is_filter: bool = False) -> None:
         """Columns of the input that come through unchanged. Those in files are shared if they can be."""
         if (view := self._view) is None or not names:
             return
         shared = [name for name in names if self._may_share and name in view.segments]
         if shared and not is_whole and not sharing.is_whole(view, rows):
             if is_filter and len(shared) == len(names):
-                self._mapping = sharing.Mapping(rows, view.dataset.data.num_rows)
+                self._mapping = sharing.IndicesMapping(rows, view.dataset.data.num_rows)
             else:
                 self._mapping = sharing.mapping_if_worth_it(
                     view, shared, rows, self._version.folder, is_filter=is_filter
@@ -133,36 +133,38 @@ class Assembler:
         if loose := {name: self._features[name] for name in names if name not in self._columns}:
             self._columns.update(self._writer.write(loose, self._copies(view, list(loose), rows)))
 
-    def _copies(self, view: DatasetView, names: list[str], rows: Rows) -> Iterator[list[Gathered]]:
-        origins = [Origin.of_input(view, name) for name in names]
-        for piece in self._as_stored(Values.of_rows(origins[0], rows)).pieces():
-            first = piece.gather()
-            yield [Gathered([origin], first.which, first.positions) for origin in origins]
+    def _copies(self, view: DatasetView, names: list[str], rows: RowNumbers) -> Iterator[list[Gathered]]:
+        sources = [ValueSource.of_input(view, name) for name in names]
+        for part in self._as_stored(ResultColumn.of_rows(sources[0], rows)).parts():
+            first = part.gather()
+            yield [Gathered([source], first.which, first.positions) for source in sources]
 
-    def _as_stored(self, values: Values) -> Values:
+    def _as_stored(self, values: ResultColumn) -> ResultColumn:
         return self._mapping.in_table_order(values, self._version.folder) if self._mapping else values
 
-    def _values(self, name: str, outputs: Outputs, variants: list[str | None], early: int) -> Values:
-        kept = Origin.of_input(self._view, name) if self._view and KEPT in variants else None
+    def _values(self, name: str, outputs: OutputRows, variants: list[str | None], early: int) -> ResultColumn:
+        kept = ValueSource.of_input(self._view, name) if self._view and KEPT in variants else None
         values = OutputColumn(outputs, variants, kept, self._input_rows).values()
         if name == self._options.row_index and self._options.batched and self._view and kept is None:
             return self._row_index(outputs.traced(), types.widest(values, early, use_json=False))
         return values
 
-    def _row_index(self, outputs: Outputs, feature: hf.Feature) -> Values:
+    def _row_index(self, outputs: OutputRows, feature: hf.Feature) -> ResultColumn:
         """Each row's place in the batch that `Dataset.map` would have put it in today."""
         assert self._view is not None
         size = min(max(self._options.batch_size or 0, 0) or self._view.rows, self._view.rows)
         places = pa.array(np.arange(size)).cast(hf.arrow_type(feature))
-        origin = Origin(Column.of([places], places.type), feature)
-        return Values.of_rows(origin, lambda: ((some.positions() - self._offset) % size for some in outputs.windows()))
+        source = ValueSource(Column.of([places], places.type), feature)
+        return ResultColumn.of_rows(
+            source, lambda: ((some.positions() - self._offset) % size for some in outputs.windows())
+        )
 
-    def _candidates(self, name: str, values: Values, early: int, *, from_table: bool) -> Iterator[hf.Feature]:
+    def _candidates(self, name: str, values: ResultColumn, early: int, *, from_table: bool) -> Iterator[hf.Feature]:
         if self._options.features:
             return iter([self._options.features[name]])
         return types.candidates(values, self._inputs.get(name), self._options, early, from_table=from_table)
 
-    def _produce(self, name: str, values: Values, outputs: Outputs, candidates: Iterator[hf.Feature]) -> None:
+    def _produce(self, name: str, values: ResultColumn, outputs: OutputRows, candidates: Iterator[hf.Feature]) -> None:
         values = self._as_stored(values)
         problem: Exception | None = None
         try:

@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from datasets import Audio, Image, LargeList, List, Video
 
-from dscache.assemble.gather import Values
+from dscache.assemble.gather import ResultColumn
 from dscache.plan.signatures import signatures_in
 from dscache.store.chunks import Chunk
 from dscache.store.results import Layout
@@ -26,7 +26,7 @@ _NO_BYTES = f'"bytes": {hf.dump_feature(widen.NULL)}'  # In the text of a featur
 
 
 def with_input_features(
-    candidates: Iterable[hf.Feature], name: str, values: Values, view: DatasetView, chunks: list[Chunk]
+    candidates: Iterable[hf.Feature], name: str, values: ResultColumn, view: DatasetView, chunks: list[Chunk]
 ) -> Iterator[hf.Feature]:
     """The candidates for a column, each after its form with the input's features if it holds the input's media."""
     for feature in candidates:
@@ -67,7 +67,7 @@ def _replaced(feature: hf.Feature, replace: Callable[[hf.Feature], hf.Feature]) 
     return LargeList(_replaced(feature.feature, replace)) if isinstance(feature, LargeList) else feature
 
 
-def _retyped(feature: hf.Feature, values: Values, view: DatasetView, columns: list[str]) -> hf.Feature:
+def _retyped(feature: hf.Feature, values: ResultColumn, view: DatasetView, columns: list[str]) -> hf.Feature:
     try:
         samples = iter(_first_values(values, _replaced(feature, lambda _: _ANY_MEDIA)))
     except widen.Misfit:
@@ -89,11 +89,11 @@ def _suits(own: hf.Feature, inferred: hf.Feature) -> bool:
     return getattr(inferred, "sampling_rate", None) in (None, getattr(own, "sampling_rate", None))
 
 
-def _first_values(values: Values, feature: hf.Feature) -> list[pa.StructScalar | None]:
+def _first_values(values: ResultColumn, feature: hf.Feature) -> list[pa.StructScalar | None]:
     """For each leaf of media, the first value that is not null."""
     found: list[pa.StructScalar | None] = [None] * len(_leaves(feature))
-    for piece in values.pieces():
-        gathered = piece.gather()
+    for part in values.parts():
+        gathered = part.gather()
         for cut in arrays.cuts(gathered.sizes()):
             array = gathered.take(cut, feature, forced=False)
             for number, (_, storage, _) in enumerate(media.find(array, feature, np.arange(len(array)))):

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from dscache.assemble.gather import Gathered, Piece, Values
-from dscache.assemble.outputs import Outputs
+from dscache.assemble.gather import ColumnWindow, Gathered, ResultColumn
+from dscache.assemble.outputs import OutputRows
 from dscache.store import results
 from dscache.store.cache import Version
 from dscache.store.results import File
@@ -24,7 +24,7 @@ JOINED_AT_ONCE = 8
 WINDOWS_A_FILE = 4  # About a million rows.
 
 
-class Stored(NamedTuple):
+class FileExtent(NamedTuple):
     """An extent whose file has no number yet."""
 
     file: File
@@ -38,33 +38,33 @@ class ColumnWriter:
     version: Version
     is_forced: bool  # The features are those of `features=`.
 
-    def place(self, name: str, values: Values, feature: hf.Feature, outputs: Outputs) -> list[Stored]:
+    def place(self, name: str, values: ResultColumn, feature: hf.Feature, outputs: OutputRows) -> list[FileExtent]:
         """Raises `Misfit` if a value cannot have that feature."""
-        extents: list[Stored] = []
-        fitting = [number for number, origin in enumerate(values.origins) if origin.feature == feature]
+        extents: list[FileExtent] = []
+        fitting = [number for number, source in enumerate(values.sources) if source.feature == feature]
         fewest_rows = _fewest_rows(outputs)
 
-        def stays(piece: Piece) -> bool:
-            if piece.window is None or piece.which is None or not np.isin(piece.which, fitting).all():
+        def stays(part: ColumnWindow) -> bool:
+            if part.window is None or part.which is None or not np.isin(part.which, fitting).all():
                 return False
-            return len(piece.window) >= fewest_rows * (len(piece.which) - 1)
+            return len(part.window) >= fewest_rows * (len(part.which) - 1)
 
-        for is_staying, pieces in groupby(values.pieces(), stays):
+        for is_staying, pieces in groupby(values.parts(), stays):
             if is_staying:
                 extents += _in_chunks(pieces, values, outputs)
             else:
-                extents += self.write({name: feature}, ([piece.gather()] for piece in pieces))[name]
+                extents += self.write({name: feature}, ([part.gather()] for part in pieces))[name]
         return _joined_neighbours(extents)
 
-    def write(self, features: dict[str, hf.Feature], windows: Iterable[list[Gathered]]) -> dict[str, list[Stored]]:
+    def write(self, features: dict[str, hf.Feature], windows: Iterable[list[Gathered]]) -> dict[str, list[FileExtent]]:
         """Columns of the same rows. Files are named by their content, so after an append only the last are new."""
-        extents: dict[str, list[Stored]] = {name: [] for name in features}
+        extents: dict[str, list[FileExtent]] = {name: [] for name in features}
         for _, some in groupby(enumerate(windows), lambda item: item[0] // WINDOWS_A_FILE):
             lengths: list[int] = []
             batches = (batch for _, columns in some for batch in self._batches(features, columns, lengths))
             file = self._file(_schema(features), batches)
             for name in features:
-                extents[name].append(Stored(file, name, 0, sum(lengths)))
+                extents[name].append(FileExtent(file, name, 0, sum(lengths)))
         return extents
 
     def _batches(
@@ -79,16 +79,16 @@ class ColumnWriter:
             taken = [column.take(cut, kind, forced=self.is_forced) for column, kind in zip(columns, features.values())]
             yield pa.record_batch(taken, schema=schema)
 
-    def write_empty(self, features: dict[str, hf.Feature]) -> dict[str, list[Stored]]:
+    def write_empty(self, features: dict[str, hf.Feature]) -> dict[str, list[FileExtent]]:
         schema = _schema(features)
         file = self._file(schema, [pa.record_batch([pa.nulls(0, field.type) for field in schema], schema=schema)])
-        return {name: [Stored(file, name, 0, 0)] for name in features}
+        return {name: [FileExtent(file, name, 0, 0)] for name in features}
 
     def write_indices(self, windows: Iterable[np.ndarray]) -> File:
         schema = pa.schema({"indices": pa.uint64()})
         return self._file(schema, (pa.record_batch([rows.astype(np.uint64)], schema=schema) for rows in windows))
 
-    def join_tiny(self, columns: dict[str, list[Stored]]) -> dict[str, list[Stored]]:
+    def join_tiny(self, columns: dict[str, list[FileExtent]]) -> dict[str, list[FileExtent]]:
         """Each small append adds an extent, and a file for every hit to open. So they are joined in eights."""
         by_lengths: dict[tuple[int, ...], list[str]] = {}
         for name, extents in columns.items():
@@ -99,22 +99,22 @@ class ColumnWriter:
             joined.update(self._join_alike({name: columns[name] for name in names}))
         return joined
 
-    def _join_alike(self, columns: dict[str, list[Stored]]) -> dict[str, list[Stored]]:
+    def _join_alike(self, columns: dict[str, list[FileExtent]]) -> dict[str, list[FileExtent]]:
         """For columns whose extents end at the same rows."""
-        bands: list[tuple[Stored, ...]] = []
+        bands: list[tuple[FileExtent, ...]] = []
         for is_tiny, members in groupby(zip(*columns.values()), _is_tiny):
             run = list(members)
-            bands += [self._copy(list(columns), run[cut]) for cut in _in_eights(len(run))] if is_tiny else run
+            bands += [self._copy(list(columns), run[cut]) for cut in _merge_groups(len(run))] if is_tiny else run
         return dict(zip(columns, map(list, zip(*bands))))
 
-    def _copy(self, names: list[str], bands: list[tuple[Stored, ...]]) -> tuple[Stored, ...]:
+    def _copy(self, names: list[str], bands: list[tuple[FileExtent, ...]]) -> tuple[FileExtent, ...]:
         if len(bands) == 1:
             return bands[0]
         tables = {file: read_stream(file.path) for file in {extent.file for band in bands for extent in band}}
         sides = ([tables[file][name].slice(offset, length) for file, name, offset, length in band] for band in bands)
         table = pa.concat_tables(pa.table(side, names=names) for side in sides)
         file = self._file(table.schema, arrays.rebatch(table.to_batches()))
-        return tuple(Stored(file, name, 0, len(table)) for name in names)
+        return tuple(FileExtent(file, name, 0, len(table)) for name in names)
 
     def _file(self, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> File:
         return results.write_columns(self.version, schema, batches)
@@ -124,7 +124,7 @@ def _schema(features: dict[str, hf.Feature]) -> pa.Schema:
     return pa.schema({name: hf.arrow_type(feature) for name, feature in features.items()})
 
 
-def _fewest_rows(outputs: Outputs) -> float:
+def _fewest_rows(outputs: OutputRows) -> float:
     """How long runs must be on average to be used where they lie."""
     if sum(np.count_nonzero(done["outputs"]) for done in spool.windows(outputs.done)) < MOST_EXTENTS:
         return 0
@@ -132,19 +132,19 @@ def _fewest_rows(outputs: Outputs) -> float:
     return EXTENT_BYTES * sum(chunk.rows for chunk in chunks) / sum(chunk.size for chunk in chunks)
 
 
-def _in_chunks(pieces: Iterable[Piece], values: Values, outputs: Outputs) -> Iterator[Stored]:
+def _in_chunks(pieces: Iterable[ColumnWindow], values: ResultColumn, outputs: OutputRows) -> Iterator[FileExtent]:
     files: dict[int, File] = {}
-    for piece in pieces:
-        assert piece.window is not None and piece.which is not None
-        runs = piece.window.chunks, piece.which, piece.window.firsts, piece.window.counts
+    for part in pieces:
+        assert part.window is not None and part.which is not None
+        runs = part.window.chunks, part.which, part.window.firsts, part.window.counts
         for number, which, first, count in zip(*(column.tolist() for column in runs)):
             if number not in files:
                 chunk = outputs.chunks[number]
                 files[number] = File(chunk.path, chunk.size, chunk.checksum)
-            yield Stored(files[number], values.origins[which].variant, first, count)
+            yield FileExtent(files[number], values.sources[which].variant, first, count)
 
 
-def _joined_neighbours(extents: list[Stored]) -> list[Stored]:
+def _joined_neighbours(extents: list[FileExtent]) -> list[FileExtent]:
     joined = extents[:1]
     for extent in extents[1:]:
         last = joined[-1]
@@ -155,11 +155,11 @@ def _joined_neighbours(extents: list[Stored]) -> list[Stored]:
     return joined
 
 
-def _is_tiny(band: tuple[Stored, ...]) -> bool:
+def _is_tiny(band: tuple[FileExtent, ...]) -> bool:
     return all(extent.file.size < TINY_BYTES for extent in band)
 
 
-def _in_eights(count: int) -> Iterator[slice]:
+def _merge_groups(count: int) -> Iterator[slice]:
     """Groups of 1, 8, 64 and so on, the largest first. So one more item leaves most groups, and their files, alone."""
     start = 0
     while start < count:

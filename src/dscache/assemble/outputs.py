@@ -42,7 +42,7 @@ class Window:
         return np.where(np.repeat(self.is_even, self.counts), one_by_one, np.repeat(self.starts, self.counts))
 
 
-class Outputs:
+class OutputRows:
     def __init__(self, chunks: list[Chunk], done: Done) -> None:
         self.chunks, self.done = chunks, done
         self.used = np.zeros(len(chunks), np.int64)  # How many rows come from each chunk.
@@ -125,19 +125,19 @@ class Outputs:
         counts = next(expand(done, self.chunks))["outputs"]
         return int(counts[counts > 0][0])
 
-    def traced(self) -> Outputs:
+    def traced(self) -> OutputRows:
         """The same rows, where each call that changed the count of its rows is a run of its own."""
         if all(some["is_even"].all() for some in spool.windows(self.done)):
             return self
         pieces = (collapse(calls, only_even=True) for calls in expand(self.done, self.chunks))
-        return Outputs(self.chunks, spool_done(pieces, self.chunks))
+        return OutputRows(self.chunks, spool_done(pieces, self.chunks))
 
-    def without_shapes(self, ids: list[int]) -> Outputs:
+    def without_shapes(self, ids: list[int]) -> OutputRows:
         def others(calls: Done) -> Done:
             calls = calls[calls["outputs"] > 0]
             return collapse(calls[~np.isin(self.shape_ids(calls["chunk"], calls["first"]), ids)])
 
-        return Outputs(self.chunks, spool_done(map(others, expand(self.done, self.chunks)), self.chunks))
+        return OutputRows(self.chunks, spool_done(map(others, expand(self.done, self.chunks)), self.chunks))
 
     def uneven_calls(self) -> Iterator[tuple[Shape, int, int]]:
         """Of outputs that are `traced`: a few calls that changed the count of their rows, among them each shape."""

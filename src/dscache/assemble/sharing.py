@@ -14,35 +14,37 @@ from pathlib import Path
 
 import numpy as np
 
-from dscache.assemble.gather import Gathered, Piece, Rows, Values
+from dscache.assemble.gather import ColumnWindow, Gathered, ResultColumn, RowNumbers
 from dscache.tables import arrays, digests, spool
 from dscache.tables.view import DatasetView
 
 SHARE_BYTES, SHARE_ROW_BYTES = 16 << 20, 512  # Columns beyond both are worth a mapping, which reads slowly.
 NULL_BYTES = 16  # About what each row of the table costs the columns that are stored in its order.
 WEIGHED_ROWS, FIRST_WEIGHED_ROWS = 4096, 64  # Of each window.
-_PLACE = np.dtype([("origin", "i4"), ("position", "i8")])  # Origins count from 1 here, so that zeros are nulls.
+_PLACE = np.dtype([("source", "i4"), ("position", "i8")])  # Sources count from 1 here, so that zeros are nulls.
 
 
 @dataclass(frozen=True)
-class Mapping:
-    indices: Rows
+class IndicesMapping:
+    indices: RowNumbers
     table_rows: int
     copies: int = 1
 
-    def in_table_order(self, values: Values, folder: Path) -> Values:
+    def in_table_order(self, values: ResultColumn, folder: Path) -> ResultColumn:
         places = spool.zeros(self.table_rows * self.copies, _PLACE, folder)
-        for indices, piece in zip(self.indices(), values.pieces()):
-            gathered = piece.gather()
-            places["origin"][indices], places["position"][indices] = gathered.which + 1, gathered.positions
+        for indices, part in zip(self.indices(), values.parts()):
+            gathered = part.gather()
+            places["source"][indices], places["position"][indices] = gathered.which + 1, gathered.positions
 
         def gather(some: np.ndarray) -> Gathered:
-            return Gathered(values.origins, some["origin"] - 1, some["position"])
+            return Gathered(values.sources, some["source"] - 1, some["position"])
 
-        return Values(values.origins, lambda: (Piece(partial(gather, some)) for some in spool.windows(places)))
+        return ResultColumn(
+            values.sources, lambda: (ColumnWindow(partial(gather, some)) for some in spool.windows(places))
+        )
 
 
-def is_whole(view: DatasetView, rows: Rows) -> bool:
+def is_whole(view: DatasetView, rows: RowNumbers) -> bool:
     """Whether they are all the rows of the table, in its order."""
     count = 0
     for some in rows():
@@ -53,8 +55,8 @@ def is_whole(view: DatasetView, rows: Rows) -> bool:
 
 
 def mapping_if_worth_it(
-    view: DatasetView, shared: list[str], rows: Rows, folder: Path, *, is_filter: bool
-) -> Mapping | None:
+    view: DatasetView, shared: list[str], rows: RowNumbers, folder: Path, *, is_filter: bool
+) -> IndicesMapping | None:
     """A filter's result has a mapping in `datasets` too, so there it only has to save more than it costs."""
     if not is_filter and not _weigh_at_least(view, shared, rows, max(SHARE_BYTES, SHARE_ROW_BYTES * _count(rows))):
         return None
@@ -72,14 +74,14 @@ def mapping_if_worth_it(
     if not _weigh_at_least(view, shared, rows, NULL_BYTES * total * copies):
         return None
     edges = arrays.running(lengths)
-    return Mapping(lambda: (indices[start:stop] for start, stop in zip(edges, edges[1:])), total, copies)
+    return IndicesMapping(lambda: (indices[start:stop] for start, stop in zip(edges, edges[1:])), total, copies)
 
 
-def _count(rows: Rows) -> int:
+def _count(rows: RowNumbers) -> int:
     return sum(map(len, rows()))
 
 
-def _weigh_at_least(view: DatasetView, names: list[str], rows: Rows, least: int) -> bool:
+def _weigh_at_least(view: DatasetView, names: list[str], rows: RowNumbers, least: int) -> bool:
     """Whether the rows have about that many bytes in these columns. With media, the first few show it."""
     weight = 0.0
     for some in rows():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dscache.assemble.columns import Assembler
-from dscache.assemble.outputs import Outputs
+from dscache.assemble.outputs import OutputRows
 from dscache.plan import Plan
 from dscache.step import MapStep, Step
 from dscache.store.cache import Version
@@ -19,7 +19,7 @@ def assemble(step: Step, plan: Plan, version: Version) -> Result:
     if isinstance(step, MapStep):
         _lay_out_splits(step, plan, version, layout)
     else:
-        layout.splits.append(Assembler(layout, version, step.options, None).mapped(Outputs(plan.chunks, plan.done)))
+        layout.splits.append(Assembler(layout, version, step.options, None).mapped(OutputRows(plan.chunks, plan.done)))
     return Result(layout, plan.rows, plan.seconds)
 
 
@@ -29,7 +29,7 @@ def _lay_out_splits(step: MapStep, plan: Plan, version: Version, layout: Layout)
     for view, offset, low, high in zip(source.views, source.offsets.tolist(), edges, edges[1:]):
         assembler = Assembler(layout, version, step.options, view, offset, may_share=not step.stands_alone(view))
         arrange = assembler.filtered if step.is_filter else assembler.mapped
-        layout.splits.append(arrange(Outputs(plan.chunks, plan.done[low:high])) if view.rows else None)
+        layout.splits.append(arrange(OutputRows(plan.chunks, plan.done[low:high])) if view.rows else None)
     if step.stores_batches and _has_halves(step, plan):
         layout.notes.append(HALVED)
 

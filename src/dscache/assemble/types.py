@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from dscache.assemble.gather import Origin, Values
+from dscache.assemble.gather import ResultColumn, ValueSource
 from dscache.options import Options
 from dscache.tables import arrays, hf, widen
 
@@ -14,7 +14,7 @@ NARROW_ROWS = 4096  # The first few rows nearly always show the whole of a featu
 
 
 def candidates(
-    values: Values, original: hf.Feature | None, options: Options, early: int, *, from_table: bool
+    values: ResultColumn, original: hf.Feature | None, options: Options, early: int, *, from_table: bool
 ) -> Iterator[hf.Feature]:
     """The features to try in turn. A column that was overwritten keeps its `original` one if the values fit."""
     # Stock `map` tries the original type, unless the function returned a table, which has types of its own, or the
@@ -22,7 +22,7 @@ def candidates(
     is_switched_off = options.batched and not options.try_original_type
     tries_original = not from_table and not is_switched_off
     if original is not None:
-        has_same_type = all(origin.column.type == hf.arrow_type(original) for origin in values.origins)
+        has_same_type = all(source.column.type == hf.arrow_type(original) for source in values.sources)
         if has_same_type or tries_original:
             yield original
     feature = widest(values, early, use_json=options.use_json)
@@ -33,51 +33,51 @@ def candidates(
         yield hf.Json()
 
 
-def widest(values: Values, early: int, *, use_json: bool) -> hf.Feature:
+def widest(values: ResultColumn, early: int, *, use_json: bool) -> hf.Feature:
     """As in `datasets`, dicts with different keys within the first `early` rows make a column JSON."""
     feature = widen.NULL
-    for number, (place, own) in sorted(_survey(values).items(), key=lambda item: item[1][0]):
+    for number, (place, own) in sorted(_features_by_source(values).items(), key=lambda item: item[1][0]):
         is_late = place >= early
-        if not values.origins[number].is_typed:
+        if not values.sources[number].is_typed:
             own = widen.widen(own, own, use_json=use_json, join_keys=is_late)
         feature = widen.widen(feature, own, use_json=use_json, join_keys=is_late)
     return feature
 
 
-def _survey(values: Values) -> dict[int, tuple[int, hf.Feature]]:
-    """For each origin in use: the first row that comes from it, and the feature that its rows alone would have."""
+def _features_by_source(values: ResultColumn) -> dict[int, tuple[int, hf.Feature]]:
+    """For each source in use: the first row that comes from it, and the feature that its rows alone would have."""
     found: dict[int, tuple[int, hf.Feature]] = {}
-    pending, place = set(range(len(values.origins))), 0
-    for piece in values.pieces():
-        if piece.window is not None and piece.which is not None:
-            present = np.unique(piece.which).tolist()
-            if all(values.origins[number].is_exact for number in pending.intersection(present)):
+    pending, place = set(range(len(values.sources))), 0
+    for part in values.parts():
+        if part.window is not None and part.which is not None:
+            present = np.unique(part.which).tolist()
+            if all(values.sources[number].is_exact for number in pending.intersection(present)):
                 for number in pending.intersection(present):
-                    first = int(piece.window.counts[: np.argmax(piece.which == number)].sum())
-                    found[number] = place + first, values.origins[number].feature
-                pending, place = pending.difference(present), place + len(piece.window)
+                    first = int(part.window.counts[: np.argmax(part.which == number)].sum())
+                    found[number] = place + first, values.sources[number].feature
+                pending, place = pending.difference(present), place + len(part.window)
                 continue
         if not pending:
             break
-        gathered = piece.gather()
+        gathered = part.gather()
         for number, places in arrays.groups(gathered.which):
             if number in pending:
-                origin, (first, feature) = values.origins[number], found.get(number, (place + places[0], widen.NULL))
-                found[number] = first, _narrowed(origin, gathered.positions[places], feature)
-                if found[number][1] == origin.feature:
+                source, (first, feature) = values.sources[number], found.get(number, (place + places[0], widen.NULL))
+                found[number] = first, _narrowed(source, gathered.positions[places], feature)
+                if found[number][1] == source.feature:
                     pending.remove(number)
         place += len(gathered.which)
     return found
 
 
-def _narrowed(origin: Origin, positions: np.ndarray, feature: hf.Feature) -> hf.Feature:
-    """`feature`, widened by as much of the origin's as these rows use."""
-    if origin.is_exact:
-        return origin.feature
+def _narrowed(source: ValueSource, positions: np.ndarray, feature: hf.Feature) -> hf.Feature:
+    """`feature`, widened by as much of the source's as these rows use."""
+    if source.is_exact:
+        return source.feature
     for start in range(0, len(positions), NARROW_ROWS):
         some = positions[start : start + NARROW_ROWS]
-        for cut in arrays.cuts(origin.column.measure(some)):
-            feature = widen.widen(feature, widen.narrow(origin.column.take(some[cut]), origin.feature), use_json=False)
-            if feature == origin.feature:
+        for cut in arrays.cuts(source.column.measure(some)):
+            feature = widen.widen(feature, widen.narrow(source.column.take(some[cut]), source.feature), use_json=False)
+            if feature == source.feature:
                 return feature
     return feature

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from dscache.assemble.outputs import Outputs
+from dscache.assemble.outputs import OutputRows
 from dscache.diffs.sides import Side
 from dscache.diffs.values import AS_IN_THE_INPUT, to_python
-from dscache.diffs.windows import Rows
+from dscache.diffs.windows import RowLocations
 from dscache.execute.outputs import KEEP
 from dscache.step.sources.dataset import DatasetSource
 from dscache.store.format import KEPT, InputOutline, Shape
@@ -24,7 +24,7 @@ Variants = dict[str, str]  # For each column of an output row.
 
 
 @dataclass(frozen=True)
-class Values:
+class ColumnSlice:
     """One column of some rows, not yet read."""
 
     column: Column
@@ -38,10 +38,10 @@ class Values:
         return self.column.take(self.places[cut])
 
 
-class Cells:
+class OutputReader:
     def __init__(self, side: Side, outline: InputOutline, source: DatasetSource | None) -> None:
         self._side, self._outline, self._source = side, outline, source
-        self._outputs = Outputs(side.chunks, side.done)
+        self._outputs = OutputRows(side.chunks, side.done)
         self._legends = [side.chunks[number].legend for number in self._outputs.tables]
         shapes = {int(number): data for legend in self._legends for number, data in legend["shapes"].items()}
         self._variants = {number: self._columns_of(Shape.from_json(data)) for number, data in shapes.items()}
@@ -56,20 +56,20 @@ class Cells:
         columns.pop(self._side.settings.get("row_index", ""), None)  # It only says how the rows were batched.
         return columns
 
-    def shapes(self, rows: Rows) -> tuple[np.ndarray, list[Variants]]:
+    def shapes(self, rows: RowLocations) -> tuple[np.ndarray, list[Variants]]:
         """For each row, its number in a list of the kinds of row that there are."""
         if len(self._variants) < 2:
             return np.zeros(len(rows), np.int64), list(self._variants.values())
         ids, numbers = np.unique(self._outputs.shape_ids(rows.chunks, rows.places), return_inverse=True)
         return numbers, [self._variants[number] for number in ids.tolist()]
 
-    def own_columns(self, rows: Rows) -> list[str]:
+    def own_columns(self, rows: RowLocations) -> list[str]:
         """Those that the calls behind some rows have set."""
         numbers, kinds = self.shapes(rows)
         used = (kinds[number] for number in np.unique(numbers).tolist())
         return list(dict.fromkeys(name for kind in used for name, variant in kind.items() if variant != KEPT))
 
-    def values(self, name: str, variant: str | None, rows: Rows) -> Values | None:
+    def values(self, name: str, variant: str | None, rows: RowLocations) -> ColumnSlice | None:
         """For rows of one split and one variant. None if the values are the input's, and that is not at hand."""
         if variant == KEPT:
             return input_values(self._source, name, rows.positions) if self._source else None
@@ -78,7 +78,7 @@ class Cells:
         if variant not in self._stored:
             self._stored[variant] = self._open(variant)
         column, starts, feature = self._stored[variant]
-        return Values(column, starts[rows.chunks] + rows.places, feature)
+        return ColumnSlice(column, starts[rows.chunks] + rows.places, feature)
 
     def _open(self, variant: str) -> tuple[Column, np.ndarray, hf.Feature]:
         """A variant through all chunks, where each chunk starts in it, and its feature."""
@@ -89,7 +89,7 @@ class Cells:
         feature = next(legend["variants"][variant][1] for legend in self._legends if variant in legend["variants"])
         return Column.of(pieces, pieces[0].type), starts, hf.load_feature(feature)
 
-    def each(self, name: str, rows: Rows) -> Iterator[tuple[Any, int]]:
+    def each(self, name: str, rows: RowLocations) -> Iterator[tuple[Any, int]]:
         """For a few rows: each value as Python has it, and about its bytes."""
         numbers, kinds = self.shapes(rows)
         for index, number in enumerate(numbers.tolist()):
@@ -97,19 +97,19 @@ class Cells:
             yield read_one(values) if values else (AS_IN_THE_INPUT, 0)
 
 
-def _nulls(count: int) -> Values:
-    return Values(Column.of([pa.nulls(count)], pa.null()), np.arange(count), hf.feature_of(pa.null()))
+def _nulls(count: int) -> ColumnSlice:
+    return ColumnSlice(Column.of([pa.nulls(count)], pa.null()), np.arange(count), hf.feature_of(pa.null()))
 
 
-def input_values(source: DatasetSource, name: str, positions: np.ndarray) -> Values:
+def input_values(source: DatasetSource, name: str, positions: np.ndarray) -> ColumnSlice:
     """For positions within one split."""
     view, row = source.locate(int(positions[0]))
     if name not in view.features:
         return _nulls(len(positions))
-    return Values(view.column(name), view.underlying(positions - positions[0] + row), view.features[name])
+    return ColumnSlice(view.column(name), view.underlying(positions - positions[0] + row), view.features[name])
 
 
-def read_one(values: Values) -> tuple[Any, int]:
+def read_one(values: ColumnSlice) -> tuple[Any, int]:
     array = values.take()
     return to_python(array.to_pylist()[0], values.feature), int(arrays.sizes(array)[0])
 

@@ -15,7 +15,7 @@ from dscache.diffs import media
 from dscache.diffs.values import Medium, Outputs, is_same
 from dscache.display import words
 from dscache.display.report import plural, size
-from dscache.display.words import GAP, Piece
+from dscache.display.words import GAP, Fragment
 
 MOST_PARTS = 5  # Of one value.
 MOST_ITEMS = 8  # Of a list or a dict, wherever one is shown.
@@ -27,12 +27,12 @@ LONGEST_IN_JSON = 2000  # Characters or items, in all.
 
 @dataclass(frozen=True)
 class Part:
-    """One place in which two values differ. With `pieces`, those say how. Otherwise both values are shown."""
+    """One place in which two values differ. With `fragments`, those say how. Otherwise both values are shown."""
 
     path: str
     before: Any
     after: Any
-    pieces: tuple[Piece, ...] = ()
+    fragments: tuple[Fragment, ...] = ()
     remark: str = ""
 
 
@@ -105,7 +105,7 @@ def _first_leaf(value: Any) -> Any:
     return value
 
 
-def _marked_items(before: list[Any], after: list[Any]) -> Iterator[Piece]:
+def _marked_items(before: list[Any], after: list[Any]) -> Iterator[Fragment]:
     shorter = min(len(before), len(after))
     first = next((index for index, pair in enumerate(zip(before, after)) if not is_same(*pair)), shorter)
     start = max(first - NEIGHBOURS, 0)
@@ -114,15 +114,15 @@ def _marked_items(before: list[Any], after: list[Any]) -> Iterator[Piece]:
     is_cut = max(len(before), len(after)) > start + ITEMS_COMPARED
     if is_cut and len(steps) > 2 and steps[-1][0] != "equal":
         steps.pop()  # These items may differ only because both lists were cut there.
-    yield Piece("same", f"[{GAP} " if start else "[")
+    yield Fragment("same", f"[{GAP} " if start else "[")
     for number, (verb, old_start, old_stop, new_start, new_stop) in enumerate(steps[: 2 * MOST_PARTS]):
-        yield Piece("same", " " if number else "")
+        yield Fragment("same", " " if number else "")
         if verb == "equal":
-            yield Piece("same", _some(old[old_start:old_stop], 2 * NEIGHBOURS))
+            yield Fragment("same", _some(old[old_start:old_stop], 2 * NEIGHBOURS))
         else:
-            yield Piece("removed", _some(old[old_start:old_stop], MOST_ITEMS))
-            yield Piece("added", _some(new[new_start:new_stop], MOST_ITEMS))
-    yield Piece("same", f" {GAP}]" if is_cut or len(steps) > 2 * MOST_PARTS else "]")
+            yield Fragment("removed", _some(old[old_start:old_stop], MOST_ITEMS))
+            yield Fragment("added", _some(new[new_start:new_stop], MOST_ITEMS))
+    yield Fragment("same", f" {GAP}]" if is_cut or len(steps) > 2 * MOST_PARTS else "]")
 
 
 def _token(item: Any) -> int:

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from dscache.diffs import pairing
-from dscache.diffs.cells import FILTER_COLUMN, Cells, Values, read_inputs
+from dscache.diffs.cells import FILTER_COLUMN, ColumnSlice, OutputReader, read_inputs
 from dscache.diffs.result import Diff, Example
 from dscache.diffs.sides import Side
 from dscache.diffs.unequal import differing
 from dscache.diffs.values import Outputs
-from dscache.diffs.windows import Groups, Rows, side_by_side
+from dscache.diffs.windows import Groups, RowLocations, side_by_side
 from dscache.display.report import plural
 from dscache.step.sources.dataset import DatasetSource
 from dscache.store.format import KEPT, InputOutline
@@ -51,7 +51,7 @@ def compare(before: Side, after: Side, source: DatasetSource | None, limit: int,
         lined_up, after, gained, lost = pairing.line_up_parts(before, after)
     else:
         lined_up = pairing.line_up(before, after, source)
-    tally = _Tally(lined_up, after, source, limit, deadline)
+    tally = _Comparison(lined_up, after, source, limit, deadline)
     for groups in side_by_side(lined_up, after):
         tally.add(groups)
     if after.kind != "generator" and after.identity is None:
@@ -66,13 +66,13 @@ def compare(before: Side, after: Side, source: DatasetSource | None, limit: int,
     return Diff(tally.compared, tally.changed, dict(tally.columns), tuple(tally.examples), came, went, (*tally.notes,))
 
 
-class _Tally:
+class _Comparison:
     def __init__(self, before: Side, after: Side, source: DatasetSource | None, limit: int, deadline: float) -> None:
         self.compared = self.changed = self.came = self.went = 0
         self.columns: Counter[str] = Counter()
         self.examples: list[Example] = []
         self.notes: dict[str, None] = {}
-        self._old, self._new = Cells(before, after.input, source), Cells(after, after.input, source)
+        self._old, self._new = OutputReader(before, after.input, source), OutputReader(after, after.input, source)
         self._read = list(dict.fromkeys(after.columns_read + before.columns_read))
         self._after, self._source, self._limit, self._deadline = after, source, limit, deadline
         self._example_bytes = 0
@@ -94,7 +94,7 @@ class _Tally:
                 if masks[name][group] and len(self.examples) < self._limit and self._example_bytes < EXAMPLE_BYTES:
                     self.examples.append(self._example(groups, group, name))
 
-    def _count_answers(self, changed: Rows) -> None:
+    def _count_answers(self, changed: RowLocations) -> None:
         numbers, kinds = self._new.shapes(changed)
         for number, places in arrays.groups(numbers):
             values = self._new.values(FILTER_COLUMN, kinds[number][FILTER_COLUMN], changed[places])
@@ -116,7 +116,7 @@ class _Tally:
             masks[name] |= ~is_alike
         return masks
 
-    def _changed_rows(self, before: Rows, after: Rows) -> Masks:
+    def _changed_rows(self, before: RowLocations, after: RowLocations) -> Masks:
         masks: Masks = defaultdict(lambda: np.zeros(len(after), bool))
         for places, name, old_variant, new_variant in self._alike(before, after):
             old = self._old.values(name, old_variant, before[places])
@@ -129,7 +129,7 @@ class _Tally:
                 self.notes[PASSED_ON.format(name)] = None
         return masks
 
-    def _alike(self, before: Rows, after: Rows) -> Iterator[tuple[Any, str, str | None, str | None]]:
+    def _alike(self, before: RowLocations, after: RowLocations) -> Iterator[tuple[Any, str, str | None, str | None]]:
         """Rows of one split that have the same two variants of a column: their places, the column, the variants."""
         (old_numbers, old_kinds), (new_numbers, new_kinds) = self._old.shapes(before), self._new.shapes(after)
         labels, pairs = old_numbers * len(new_kinds) + new_numbers, len(old_kinds) * len(new_kinds)
@@ -142,7 +142,7 @@ class _Tally:
                 if not old.get(name) == new.get(name) == KEPT:
                     yield slice(None) if len(places) == len(labels) else places, name, old.get(name), new.get(name)
 
-    def _differing(self, old: Values, new: Values) -> np.ndarray:
+    def _differing(self, old: ColumnSlice, new: ColumnSlice) -> np.ndarray:
         mask = np.zeros(len(new.places), bool)
         for cut in arrays.cuts(old.sizes() + new.sizes(), BYTES_AT_ONCE, len(mask)):
             if time.perf_counter() > self._deadline:

@@ -83,8 +83,8 @@ class _Page:
         return join((self._part(example.column + part.path, part) for part in found), more)
 
     def _part(self, name: str, part: Part) -> Html:
-        if part.pieces:
-            before, after = (markup.marked(words.side(part.pieces, kind)) for kind in ("removed", "added"))
+        if part.fragments:
+            before, after = (markup.marked(words.side(part.fragments, kind)) for kind in ("removed", "added"))
         else:
             before, after = self._value(part.before), self._value(part.after)
         remark = [tag("div", part.remark, style=_LABEL)] if part.remark else []

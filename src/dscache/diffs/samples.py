@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from dscache.diffs.cells import Cells, read_inputs
+from dscache.diffs.cells import OutputReader, read_inputs
 from dscache.diffs.compare import EXAMPLE_BYTES, locate
 from dscache.diffs.sides import Side
 from dscache.diffs.text import place
@@ -25,7 +25,7 @@ class Sample:
 
 def samples(side: Side, source: DatasetSource | None, positions: list[int]) -> list[Sample]:
     """A batch whose rows cannot be told apart is one sample. There are fewer if their values are huge."""
-    cells, found, total = Cells(side, side.input, source), dict[int, Sample](), 0
+    cells, found, total = OutputReader(side, side.input, source), dict[int, Sample](), 0
     for position in positions:
         start, length, is_even = _group_at(side, position)
         if start in found or total > EXAMPLE_BYTES:

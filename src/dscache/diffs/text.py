@@ -50,8 +50,8 @@ def _example(example: Example) -> Iterator[str]:
 
 
 def _part(part: Part) -> str:
-    pieces = [piece for piece in part.pieces if piece.text]
-    change = words.as_text(pieces) if pieces else f"{short(part.before)} -> {short(part.after)}"
+    fragments = [fragment for fragment in part.fragments if fragment.text]
+    change = words.as_text(fragments) if fragments else f"{short(part.before)} -> {short(part.after)}"
     return f"{change}  ({part.remark.replace('→', '->')})" if part.remark else change
 
 

@@ -16,7 +16,7 @@ WINDOW = 1 << 16  # Output rows.
 
 
 @dataclass(frozen=True)
-class Rows:
+class RowLocations:
     """Some output rows: where each is stored, and the position of the input row that it came from."""
 
     chunks: np.ndarray
@@ -26,8 +26,8 @@ class Rows:
     def __len__(self) -> int:
         return len(self.places)
 
-    def __getitem__(self, chosen: np.ndarray | slice) -> Rows:
-        return Rows(self.chunks[chosen], self.places[chosen], self.positions[chosen])
+    def __getitem__(self, chosen: np.ndarray | slice) -> RowLocations:
+        return RowLocations(self.chunks[chosen], self.places[chosen], self.positions[chosen])
 
 
 @dataclass(frozen=True)
@@ -40,8 +40,8 @@ class Groups:
 
     starts: np.ndarray
     lengths: np.ndarray
-    before: Rows
-    after: Rows
+    before: RowLocations
+    after: RowLocations
     before_counts: np.ndarray  # Of output rows, for each group.
     after_counts: np.ndarray
 
@@ -58,7 +58,7 @@ def side_by_side(before: Side, after: Side) -> Iterator[Groups]:
         start = stop
 
 
-def rows_between(side: Side, start: int, stop: int) -> Rows:
+def rows_between(side: Side, start: int, stop: int) -> RowLocations:
     """The output rows of the calls that start in a window."""
     return _spread(side, start, _end_of_call(side.done, stop)).rows
 
@@ -75,7 +75,7 @@ def _end_of_call(done: Done, position: int) -> int:
 class _Spread:
     """One version's output rows in a window, and for each input row there:"""
 
-    rows: Rows
+    rows: RowLocations
     is_finished: np.ndarray
     is_inside: np.ndarray  # Whether it belongs to the same group as the row before.
     counts: np.ndarray  # How many output rows it has. The first of a group has them all.
@@ -95,7 +95,9 @@ def _spread(side: Side, start: int, stop: int) -> _Spread:
         is_inside[firsts], counts[firsts] = False, done["outputs"][~is_even]
         positions = np.repeat(np.arange(start, stop), counts)
     outputs = done["outputs"].astype(np.int64)
-    rows = Rows(np.repeat(done["chunk"], outputs), arrays.ranges(done["first"].astype(np.int64), outputs), positions)
+    rows = RowLocations(
+        np.repeat(done["chunk"], outputs), arrays.ranges(done["first"].astype(np.int64), outputs), positions
+    )
     return _Spread(rows, is_finished, is_inside, counts)
 
 

@@ -44,7 +44,7 @@ def join(*children: str | Iterable[str]) -> Html:
 
 
 def _escaped(text: str) -> str:
-    """Notebooks typeset whatever stands between two dollar signs in one piece of text."""
+    """Notebooks typeset whatever stands between two dollar signs in one fragment of text."""
     return html.escape(printable(text)).replace("$", "<span>$</span>")
 
 
@@ -96,14 +96,14 @@ def _with_marks(lines: list[str]) -> list[str]:
     for found in re.finditer(r"(?<!-)-\+(?!\+)", signs):
         old, new = found.start(), found.start() + 1
         if max(len(lines[old]), len(lines[new])) <= LONGEST_MARKED:
-            pieces = words.whole(lines[old][1:], lines[new][1:])
-            shown[old] = join("-", marked(words.side(pieces, "removed")))
-            shown[new] = join("+", marked(words.side(pieces, "added")))
+            fragments = words.whole(lines[old][1:], lines[new][1:])
+            shown[old] = join("-", marked(words.side(fragments, "removed")))
+            shown[new] = join("+", marked(words.side(fragments, "added")))
     return shown
 
 
-def marked(pieces: Iterable[words.Piece]) -> Html:
-    return join(text if kind == "same" else _mark(kind, text) for kind, text in pieces if text)
+def marked(fragments: Iterable[words.Fragment]) -> Html:
+    return join(text if kind == "same" else _mark(kind, text) for kind, text in fragments if text)
 
 
 def _mark(kind: str, text: str) -> Html:
@@ -113,14 +113,16 @@ def _mark(kind: str, text: str) -> Html:
 
 def sentence(text: str) -> Html:
     """With what stands in backticks as code."""
-    pieces = re.split(r"`([^`]+)`", text)  # Every second piece is code.
-    return join(tag("span", piece, style=CODE) if n % 2 else piece for n, piece in enumerate(pieces))
+    fragments = re.split(r"`([^`]+)`", text)  # Every second fragment is code.
+    return join(tag("span", fragment, style=CODE) if n % 2 else fragment for n, fragment in enumerate(fragments))
 
 
 def unbroken(text: str) -> Html:
     """A sentence in which no line ends between a number and its unit."""
-    pieces = _QUANTITY.split(text)  # Every second piece is a quantity.
-    return join(tag("span", piece, style="white-space:nowrap") if n % 2 else piece for n, piece in enumerate(pieces))
+    fragments = _QUANTITY.split(text)  # Every second fragment is a quantity.
+    return join(
+        tag("span", fragment, style="white-space:nowrap") if n % 2 else fragment for n, fragment in enumerate(fragments)
+    )
 
 
 def quiet(*text: str) -> Html:

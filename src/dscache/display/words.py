@@ -20,50 +20,50 @@ _TOKEN = re.compile(rf"{_LETTER}{{1,{LONGEST_WORD}}}|\s+|.", re.DOTALL)
 _OPEN_WORD = re.compile(rf"{_LETTER}*\Z")
 
 
-class Piece(NamedTuple):
+class Fragment(NamedTuple):
     kind: Literal["same", "removed", "added"]
     text: str
 
 
-def marked(before: str, after: str) -> list[Piece]:
+def marked(before: str, after: str) -> list[Fragment]:
     """Both texts in one, shortened to what changed.
 
     >>> as_text(marked("Answer with one word.", "Answer with three words."))
     'Answer with [-one word-]{+three words+}.'
     """
-    pieces: list[Piece] = []
+    fragments: list[Fragment] = []
     shown = 0
-    for piece in _joined(_pieces(before, after)):
-        if shown > MOST_SHOWN and piece.kind == "same":
-            return [*pieces, Piece("same", f" {GAP}")]
-        pieces.append(_shortened(piece, is_first=not pieces))
-        shown += len(pieces[-1].text)
-    if len(pieces) > 1 and pieces[-1].kind == "same" and len(pieces[-1].text) > 2 * CONTEXT:
-        pieces[-1] = Piece("same", pieces[-1].text[:CONTEXT] + GAP)
-    return pieces
+    for fragment in _joined(_fragments(before, after)):
+        if shown > MOST_SHOWN and fragment.kind == "same":
+            return [*fragments, Fragment("same", f" {GAP}")]
+        fragments.append(_shortened(fragment, is_first=not fragments))
+        shown += len(fragments[-1].text)
+    if len(fragments) > 1 and fragments[-1].kind == "same" and len(fragments[-1].text) > 2 * CONTEXT:
+        fragments[-1] = Fragment("same", fragments[-1].text[:CONTEXT] + GAP)
+    return fragments
 
 
-def whole(before: str, after: str) -> list[Piece]:
+def whole(before: str, after: str) -> list[Fragment]:
     """As `marked`, with nothing left out."""
-    return list(_joined(_pieces(before, after)))
+    return list(_joined(_fragments(before, after)))
 
 
-def as_text(pieces: Iterable[Piece]) -> str:
+def as_text(fragments: Iterable[Fragment]) -> str:
     """With the marks of `git diff --word-diff`."""
     forms = {"same": "{}", "removed": "[-{}-]", "added": "{{+{}+}}"}
-    return "".join(forms[kind].format(text) for kind, text in pieces)
+    return "".join(forms[kind].format(text) for kind, text in fragments)
 
 
-def side(pieces: Iterable[Piece], kind: str) -> list[Piece]:
-    """One of the two texts: that with the "removed" pieces, or that with the "added" ones."""
-    return [piece for piece in pieces if piece.kind in ("same", kind)]
+def side(fragments: Iterable[Fragment], kind: str) -> list[Fragment]:
+    """One of the two texts: that with the "removed" fragments, or that with the "added" ones."""
+    return [fragment for fragment in fragments if fragment.kind in ("same", kind)]
 
 
-def _pieces(before: str, after: str) -> Iterator[Piece]:
+def _fragments(before: str, after: str) -> Iterator[Fragment]:
     """Equal stretches are skipped at the speed of memory, and only what follows a difference is matched by word."""
     while True:
         shared = _shared_start(before, after)
-        yield Piece("same", before[:shared])
+        yield Fragment("same", before[:shared])
         before, after = before[shared:], after[shared:]
         is_last = max(len(before), len(after)) <= COMPARED_AT_ONCE
         found = list(_matched(before[:COMPARED_AT_ONCE], after[:COMPARED_AT_ONCE]))
@@ -79,15 +79,15 @@ def _pieces(before: str, after: str) -> Iterator[Piece]:
         after = after[sum(len(text) for _, text in side(found, "added")) :]
 
 
-def _long_change(before: str, after: str) -> list[Piece]:
+def _long_change(before: str, after: str) -> list[Fragment]:
     """A passage that was put in or taken out, or else all up to the ending that both texts share."""
     if len(before) >= ANCHOR and (start := after.find(before[:ANCHOR])) > 0:
-        return [Piece("added", after[:start])]
+        return [Fragment("added", after[:start])]
     if len(after) >= ANCHOR and (start := before.find(after[:ANCHOR])) > 0:
-        return [Piece("removed", before[:start])]
+        return [Fragment("removed", before[:start])]
     shared = _shared_start(before[::-1], after[::-1])
     old, new = before[: len(before) - shared], after[: len(after) - shared]
-    return [Piece("removed", old), Piece("added", new), Piece("same", before[len(old) :])]
+    return [Fragment("removed", old), Fragment("added", new), Fragment("same", before[len(old) :])]
 
 
 def _shared_start(one: str, other: str) -> int:
@@ -100,21 +100,21 @@ def _shared_start(one: str, other: str) -> int:
     return open_word.start() if open_word else low
 
 
-def _matched(before: str, after: str) -> Iterator[Piece]:
+def _matched(before: str, after: str) -> Iterator[Fragment]:
     old, new = _TOKEN.findall(before), _TOKEN.findall(after)
     matcher = SequenceMatcher(str.isspace, old, new, autojunk=False)
     for verb, old_start, old_stop, new_start, new_stop in matcher.get_opcodes():
         if verb == "equal":
-            yield Piece("same", "".join(old[old_start:old_stop]))
+            yield Fragment("same", "".join(old[old_start:old_stop]))
         else:
-            yield Piece("removed", "".join(old[old_start:old_stop]))
-            yield Piece("added", "".join(new[new_start:new_stop]))
+            yield Fragment("removed", "".join(old[old_start:old_stop]))
+            yield Fragment("added", "".join(new[new_start:new_stop]))
 
 
-def _joined(pieces: Iterable[Piece]) -> Iterator[Piece]:
-    """Without empty pieces. Changes with only a space between them are one, which reads better."""
+def _joined(fragments: Iterable[Fragment]) -> Iterator[Fragment]:
+    """Without empty fragments. Changes with only a space between them are one, which reads better."""
     same = removed = added = ""
-    for kind, text in pieces:
+    for kind, text in fragments:
         if kind == "same" or not text:
             same += text
             continue
@@ -128,15 +128,19 @@ def _joined(pieces: Iterable[Piece]) -> Iterator[Piece]:
     yield from _filled(removed, added, same)
 
 
-def _filled(removed: str, added: str, same: str) -> list[Piece]:
-    return [piece for piece in (Piece("removed", removed), Piece("added", added), Piece("same", same)) if piece.text]
+def _filled(removed: str, added: str, same: str) -> list[Fragment]:
+    return [
+        fragment
+        for fragment in (Fragment("removed", removed), Fragment("added", added), Fragment("same", same))
+        if fragment.text
+    ]
 
 
-def _shortened(piece: Piece, *, is_first: bool) -> Piece:
-    kind, text = piece
+def _shortened(fragment: Fragment, *, is_first: bool) -> Fragment:
+    kind, text = fragment
     if kind != "same":
         half = LONGEST_CHANGE // 2
-        return piece if len(text) <= LONGEST_CHANGE else Piece(kind, f"{text[:half]} {GAP} {text[-half:]}")
+        return fragment if len(text) <= LONGEST_CHANGE else Fragment(kind, f"{text[:half]} {GAP} {text[-half:]}")
     if len(text) <= 3 * CONTEXT:
-        return piece
-    return Piece(kind, GAP + text[-CONTEXT:] if is_first else f"{text[:CONTEXT]} {GAP} {text[-CONTEXT:]}")
+        return fragment
+    return Fragment(kind, GAP + text[-CONTEXT:] if is_first else f"{text[:CONTEXT]} {GAP} {text[-CONTEXT:]}")

@@ -26,7 +26,7 @@ from dscache.step.sources.block import Block
 from dscache.tables import arrays
 
 LOOP_SECONDS = 0.02  # Outputs take time to make, so this also bounds the bytes that wait as Python objects.
-LIGHTENED_LOOP_SECONDS = 0.06  # Where `early` leaves few of those.
+EARLY_CONVERSION_LOOP_SECONDS = 0.06  # Where `early` leaves few of those.
 QUICK_SECONDS = 0.25  # A loop that ends within this leaves too little garbage to be worth collecting.
 
 Call = Callable[[Any], Any]
@@ -51,7 +51,7 @@ def is_async(function: Any) -> bool:
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
 
 
-def columns_foreseen(step: MapStep) -> Collection[str] | None:
+def known_input_columns(step: MapStep) -> Collection[str] | None:
     """The only columns that calls can read, if the options or the function's code show that."""
     if any(view.format["_format_type"] not in BY_COLUMN for view in step.source.views):
         return None
@@ -84,7 +84,7 @@ def reset(row: Tracked) -> None:
 
 
 def _retrying(call: Call, count: int, chunker: Chunker) -> Call:
-    def patient(row: Tracked) -> Any:
+    def with_retries(row: Tracked) -> Any:
         tries = Tries(count, chunker.pause)
         while True:
             while seconds := tries.wait_left():
@@ -99,10 +99,10 @@ def _retrying(call: Call, count: int, chunker: Chunker) -> Call:
                 tries.succeeded()
                 return output
 
-    return patient
+    return with_retries
 
 
-class Loop:
+class SyncRunner:
     """Runs calls in order. It pauses on time, on the bytes to expect, and at an error, to keep the calls before it."""
 
     def __init__(self, step: MapStep, chunker: Chunker, encode: Encode, rank: int | None, halves: list[Block]) -> None:
@@ -136,41 +136,41 @@ class Loop:
 
     def _call_some(self, call: Call, inputs: Inputs, start: int, rows: Iterable[Any]) -> tuple[int, bool]:
         """Returns the next call, and whether that one has to be made again with all its values at hand."""
-        tally, clock = _Tally(inputs, start, self._encode), time.perf_counter
-        outputs, error, lightens = tally.outputs, None, early.suits(inputs, self._step.options)
-        deadline = tally.started + (LIGHTENED_LOOP_SECONDS if lightens else LOOP_SECONDS)
+        buffer, clock = _OutputBuffer(inputs, start, self._encode), time.perf_counter
+        outputs, error, converts_early = buffer.outputs, None, early._converts_early(inputs, self._step.options)
+        deadline = buffer.started + (EARLY_CONVERSION_LOOP_SECONDS if converts_early else LOOP_SECONDS)
         with observe(self._step.options.ignore) as reads:
             try:
-                with self._chunker.calling(tally.hand_in):
+                with self._chunker.calling(buffer.flush):
                     for row in rows:
                         output = call(row)
                         if reads:  # Other threads may be appending to them.
-                            tally.reads[start + len(outputs)] = own = reads.copy()
+                            buffer.reads[start + len(outputs)] = own = reads.copy()
                             del reads[: len(own)]
                         if type(output) is dict:
                             output = output.copy()  # The function may reuse one.
                         try:
-                            if lightens:
-                                early.lighten(row, output)
+                            if converts_early:
+                                early._convert_early(row, output)
                         finally:  # The call has finished, even if an interrupt comes now.
                             outputs.append(output)
                         if clock() > deadline:
                             break
             except BaseException as caught:
                 error = caught
-        stop, self._is_quick = start + len(outputs), clock() - tally.started < QUICK_SECONDS
+        stop, self._is_quick = start + len(outputs), clock() - buffer.started < QUICK_SECONDS
         needs_values = error is not None and not self._fills_rows and is_about_placeholder(error)
         if error is None or needs_values:
-            tally.hand_in()
+            buffer.flush()
         else:
             failed, stop = min(stop, len(inputs.block) - 1), stop + 1
-            tally.reads.setdefault(failed, []).extend(reads)
-            tally.hand_in({failed: error})
-        self._most = max(arrays.BLOCK_BYTES * (stop - start) // max(tally.bytes, 1), 1)
+            buffer.reads.setdefault(failed, []).extend(reads)
+            buffer.flush({failed: error})
+        self._most = max(arrays.BLOCK_BYTES * (stop - start) // max(buffer.bytes, 1), 1)
         return stop, needs_values
 
 
-class _Tally:
+class _OutputBuffer:
     """The outputs of a running loop. Another thread may hand in the first of them while the loop appends more."""
 
     def __init__(self, inputs: Inputs, first: int, encode: Encode) -> None:
@@ -178,16 +178,16 @@ class _Tally:
         self.reads: dict[int, list[Read]] = {}
         self.started, self.bytes = time.perf_counter(), 0
         self._inputs, self._first, self._encode = inputs, first, encode
-        self._handed, self._since = 0, self.started
+        self._flushed, self._since = 0, self.started
 
-    def hand_in(self, errors: dict[int, BaseException] | None = None) -> None:
-        outputs, first = self.outputs[self._handed :], self._first + self._handed
+    def flush(self, errors: dict[int, BaseException] | None = None) -> None:
+        outputs, first = self.outputs[self._flushed :], self._first + self._flushed
         if outputs or errors:
-            self._handed += len(outputs)
+            self._flushed += len(outputs)
             seconds, self._since = time.perf_counter() - self._since, time.perf_counter()
             calls = np.arange(first, first + len(outputs))
             self.bytes += self._encode(Finished(self._inputs, calls, outputs, errors or {}, self.reads.copy(), seconds))
-            self.outputs[self._handed - len(outputs) : self._handed] = [None] * len(outputs)
+            self.outputs[self._flushed - len(outputs) : self._flushed] = [None] * len(outputs)
 
 
 @contextmanager

@@ -36,7 +36,7 @@ def _loop(pid: int) -> asyncio.AbstractEventLoop:
     return loop
 
 
-class Flight:
+class AsyncRunner:
     """Keeps `max_concurrency` calls in flight, and encodes them in the order in which they finish."""
 
     def __init__(self, step: MapStep, chunker: Chunker, encode: Encode, rank: int | None, halves: list[Block]) -> None:
@@ -46,15 +46,15 @@ class Flight:
         self._urgent: list[tuple[Call, Tracked]] = []  # Calls on halves, the next one last.
         self._stopping = False  # Once set, no request is tried again.
         self._longest = 0.0  # The seconds of the slowest call that has returned.
-        self._flying: dict[tuple[int, int], Future[None]] = {}
+        self._in_flight: dict[tuple[int, int], Future[None]] = {}
         # Not a SimpleQueue, whose wait never ends if a signal's handler runs past the time-out.
-        self._landed: queue.Queue[Finished] = queue.Queue()
+        self._finished: queue.Queue[Finished] = queue.Queue()
         self._fatal: Finished | None = None
         self._draining_since: float | None = None  # While set, no call is launched.
         self._started = self._trusted_until = time.perf_counter()
 
     def run(self, blocks: Iterable[Block]) -> None:
-        self._waiting, self._chunker.watch.in_flight = self._calls(blocks), True
+        self._waiting, self._chunker.state_check.in_flight = self._calls(blocks), True
         self._draining_since = None
         _loop(os.getpid()).call_soon_threadsafe(ThreadSettings.here().apply)
         try:
@@ -63,21 +63,21 @@ class Flight:
                 self._checkpoint()
         except KeyboardInterrupt:
             self._chunker.note(WAITING)
-            self._land(float("inf"))
+            self._stop_and_wait(float("inf"))
             raise
         except Terminated:
-            self._land(GRACE_SECONDS)
+            self._stop_and_wait(GRACE_SECONDS)
             raise
         except BaseException:
-            self._land(self._grace())
+            self._stop_and_wait(self._grace())
             raise
         else:
             if self._fatal:
-                self._land(self._grace())
+                self._stop_and_wait(self._grace())
         finally:
-            for future in self._flying.values():
+            for future in self._in_flight.values():
                 future.cancel()
-            self._chunker.watch.in_flight = bool(self._flying)
+            self._chunker.state_check.in_flight = bool(self._in_flight)
         if self._fatal:
             self._encode(self._fatal)
 
@@ -94,9 +94,9 @@ class Flight:
     def _launch(self) -> bool:
         """Whether any call is in flight afterwards."""
         while self._has_room() and (item := self._next()):
-            future = asyncio.run_coroutine_threadsafe(self._fly(*item), _loop(os.getpid()))
-            self._flying[id(item[1].inputs), item[1].call] = future
-        return bool(self._flying)
+            future = asyncio.run_coroutine_threadsafe(self._run_call(*item), _loop(os.getpid()))
+            self._in_flight[id(item[1].inputs), item[1].call] = future
+        return bool(self._in_flight)
 
     def _next(self) -> tuple[Call, Tracked] | None:
         while self._halves:
@@ -105,22 +105,22 @@ class Flight:
 
     def _has_room(self) -> bool:
         is_open = self._fatal is None and self._draining_since is None
-        return is_open and len(self._flying) < self._step.options.max_concurrency
+        return is_open and len(self._in_flight) < self._step.options.max_concurrency
 
-    async def _fly(self, call: Call, row: Tracked) -> None:
+    async def _run_call(self, call: Call, row: Tracked) -> None:
         finished, started = Finished(row.inputs), time.perf_counter()
         with observe(self._step.options.ignore) as reads:
             try:
-                finished.outputs.append(await self._patiently(call, row))
+                finished.outputs.append(await self._with_retries(call, row))
                 finished.calls = [row.call]
                 self._longest = max(self._longest, time.perf_counter() - started)
             except BaseException as error:
                 finished.errors[row.call] = error
         finished.reads = {row.call: list(reads)} if reads else {}
-        finished.seconds = (time.perf_counter() - started) / max(len(self._flying), 1)
-        self._landed.put(finished)
+        finished.seconds = (time.perf_counter() - started) / max(len(self._in_flight), 1)
+        self._finished.put(finished)
 
-    async def _patiently(self, call: Call, row: Tracked) -> Any:
+    async def _with_retries(self, call: Call, row: Tracked) -> Any:
         if not self._step.options.retries:
             return await call(row)
         tries = Tries(self._step.options.retries, self._chunker.pause)
@@ -143,12 +143,12 @@ class Flight:
         """Encode the calls that finish within a few milliseconds. The first fatal error is held back."""
         by_block: dict[int, Finished] = {}
         until = time.perf_counter() + LOOP_SECONDS
-        while self._flying and (time.perf_counter() < until or not self._landed.empty()):
+        while self._in_flight and (time.perf_counter() < until or not self._finished.empty()):
             try:
-                one = self._landed.get(timeout=LOOP_SECONDS)
+                one = self._finished.get(timeout=LOOP_SECONDS)
             except queue.Empty:
                 break
-            self._flying.pop((id(one.inputs), [*one.calls, *one.errors][0]))
+            self._in_flight.pop((id(one.inputs), [*one.calls, *one.errors][0]))
             if any(map(self._is_fatal, one.errors.values())):
                 self._fatal = self._fatal or one
             else:
@@ -164,25 +164,25 @@ class Flight:
         can_be_skipped = isinstance(error, Exception) and not isinstance(error, PausedTooLong)
         return self._step.options.on_error == "raise" or not can_be_skipped
 
-    def _land(self, seconds: float) -> None:
+    def _stop_and_wait(self, seconds: float) -> None:
         """Stop for good, and keep the calls that finish within this time."""
         self._stopping, self._draining_since = True, time.perf_counter()
-        if self._flying and self._is_trusted():
+        if self._in_flight and self._is_trusted():
             self._chunker.commit()  # Whoever is stopping the step may not wait.
-        while self._flying and time.perf_counter() < self._draining_since + seconds:
+        while self._in_flight and time.perf_counter() < self._draining_since + seconds:
             self._collect()
             if self._chunker.is_due and self._is_trusted():
                 self._chunker.commit()
 
     def _is_trusted(self) -> bool:
         """Whether finished calls may be committed: the function is not suspected of changing what it captured."""
-        return time.perf_counter() < self._trusted_until or self._chunker.watch.sees_nothing_new()
+        return time.perf_counter() < self._trusted_until or self._chunker.state_check.sees_nothing_new()
 
     def _checkpoint(self) -> None:
         """If calls in flight look like state, only a check after they have all landed can tell."""
         chunker, now = self._chunker, time.perf_counter()
         if self._draining_since is not None:
-            if not self._flying or now > self._draining_since + DRAIN_SECONDS:
+            if not self._in_flight or now > self._draining_since + DRAIN_SECONDS:
                 self._check_landed()
         elif chunker.is_due and self._is_trusted():
             chunker.commit()
@@ -193,10 +193,10 @@ class Flight:
 
     def _check_landed(self) -> None:
         """Draining costs throughput, so a check stands for as long again as the step has run."""
-        watch = self._chunker.watch
-        watch.in_flight = bool(self._flying)
-        watch.check()
-        watch.in_flight, self._draining_since = True, None
+        state_check = self._chunker.state_check
+        state_check.in_flight = bool(self._in_flight)
+        state_check.check()
+        state_check.in_flight, self._draining_since = True, None
         self._trusted_until = 2 * time.perf_counter() - self._started
         self._chunker.commit()
 

@@ -12,7 +12,7 @@ from dscache.code.secrets import error_text
 from dscache.errors import BadType
 from dscache.execute.chunker import Chunker
 from dscache.execute.outputs import SET
-from dscache.execute.pack import Packer
+from dscache.execute.pack import VariantBuilder
 from dscache.execute.refusals import with_place
 from dscache.observe.created import wrote_any
 from dscache.observe.credit import sample_texts, texts_in
@@ -25,7 +25,7 @@ from dscache.tables import digests
 from dscache.tables.buffers import Buffer, conformed, fill
 
 
-class Attempt:
+class PartRunner:
     """One go at one part."""
 
     def __init__(self, step: GeneratorStep, part: int, chunker: Chunker) -> None:
@@ -92,12 +92,12 @@ class Attempt:
             self._made += [text for text in texts_in(buffer.columns, numbers=False) if os.path.exists(text)]
         for values in buffer.columns.values():
             chunker.credit.note_place(sample_texts(values))
-        packer = Packer(options.features, use_json=options.use_json)
+        builder = VariantBuilder(options.features, use_json=options.use_json)
         shape = Shape("replace", tuple(OutputKey(name, SET, True) for name in buffer.columns))
-        batches = packer.batches(shape, buffer.columns, buffer.weights)
+        batches = builder.batches(shape, buffer.columns, buffer.weights)
         self._buffers += 1
         digest = digests.seeded(self._step.source.digests[self._part], 1)
         call = buffer_call(
             digest, self._id, self._buffers, rows, chunker.own_reads([[] if rows else self._own_reads()])
         )
-        chunker.add(Content(call, batches, packer.legend, seconds, packer.use_json), rows)
+        chunker.add(Content(call, batches, builder.legend, seconds, builder.use_json), rows)

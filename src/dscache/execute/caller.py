@@ -9,14 +9,14 @@ import numpy as np
 
 from dscache import scope
 from dscache.execute import file_names
-from dscache.execute.call import Finished, Loop, columns_foreseen, is_async
-from dscache.execute.call_async import Flight
-from dscache.execute.call_generator import Attempt
+from dscache.execute.call import Finished, SyncRunner, is_async, known_input_columns
+from dscache.execute.call_async import AsyncRunner
+from dscache.execute.call_generator import PartRunner
 from dscache.execute.chunker import Chunker
 from dscache.execute.encode import Encoder
 from dscache.execute.job import Job, Receipt
 from dscache.execute.per_row import Batcher
-from dscache.execute.state import Watch
+from dscache.execute.state import StateCheck
 from dscache.keys import Capture
 from dscache.observe.credit import ReadCredit
 from dscache.observe.hooks import watching
@@ -38,17 +38,17 @@ def new_credit(step: Step, capture: Capture) -> ReadCredit:
 def performing(
     job: Job,
     credit: ReadCredit,
-    watch: Watch,
+    state_check: StateCheck,
     rank: int | None,
     receive: Callable[[Receipt], None],
     wanted: Callable[[], bool] = lambda: True,
 ) -> Iterator[Perform]:
     """Gives a function that runs calls. Whatever has finished is committed on the way out."""
-    step, chunker = job.step, Chunker(job.writer, credit, watch, job.pause, receive)
+    step, chunker = job.step, Chunker(job.writer, credit, state_check, job.pause, receive)
     with (
         scope.in_step(),
         chunker.collecting(wanted),
-        file_names.watching(),
+        file_names.counting_name_accesses(),
         watching(step.function, step.keywords),
     ):
         if isinstance(step, GeneratorStep):
@@ -60,14 +60,14 @@ def performing(
 
 def _generate(step: GeneratorStep, calls: np.ndarray, chunker: Chunker) -> None:
     for part in calls[:, 0].tolist():
-        Attempt(step, part, chunker).run()
+        PartRunner(step, part, chunker).run()
 
 
 class _MapCaller:
     def __init__(self, step: MapStep, chunker: Chunker, rank: int | None) -> None:
         self._step, self._encoder = step, Encoder(step, chunker)
-        self._batcher = Batcher(step, may_sort=not chunker.watch.names) if step.per_row else None
-        runner = Flight if is_async(step.function) else Loop
+        self._batcher = Batcher(step, may_sort=not chunker.state_check.names) if step.per_row else None
+        runner = AsyncRunner if is_async(step.function) else SyncRunner
         self._runner = runner(step, chunker, self._encode, rank, self._encoder.halves)
 
     def perform(self, calls: np.ndarray) -> None:
@@ -75,7 +75,7 @@ class _MapCaller:
         if self._batcher:
             self._runner.run(self._batcher.blocks(calls))
         else:
-            self._runner.run(step.source.blocks(calls, batched=step.options.batched, names=columns_foreseen(step)))
+            self._runner.run(step.source.blocks(calls, batched=step.options.batched, names=known_input_columns(step)))
 
     def _encode(self, finished: Finished) -> int:
         if self._batcher and len(calls := finished.calls):

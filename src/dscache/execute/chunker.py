@@ -14,7 +14,7 @@ from dscache.display.report import Failure
 from dscache.execute.interrupts import Interrupts
 from dscache.execute.job import Receipt
 from dscache.execute.retries import Pause
-from dscache.execute.state import SHARE, Watch
+from dscache.execute.state import TIME_SHARE, StateCheck
 from dscache.muting import unobserved
 from dscache.observe.created import CreatedFiles
 from dscache.observe.credit import ReadCredit
@@ -25,7 +25,7 @@ from dscache.store.writer import Writer
 
 CHUNK_SECONDS = 5.0
 CHUNK_BYTES = 32 << 20
-PATIENT_BYTES = 4 * CHUNK_BYTES  # While checking for state again would take too large a share of the time.
+MOST_CHUNK_BYTES = 4 * CHUNK_BYTES  # While checking for state again would take too large a share of the time.
 AHEAD_BYTES = CHUNK_BYTES // 2  # Calls get no further than this ahead of the chunk that is being written.
 CHUNK_VARIANTS = 64  # Each is a column, which the other rows of the chunk fill with nulls.
 TIMER_SECONDS = 1.0
@@ -35,17 +35,22 @@ class Chunker:
     """A chunk is committed only after a check for state, since a later run trusts it without having seen the calls."""
 
     def __init__(
-        self, writer: Writer, credit: ReadCredit, watch: Watch, pause: Pause, receive: Callable[[Receipt], None]
+        self,
+        writer: Writer,
+        credit: ReadCredit,
+        state_check: StateCheck,
+        pause: Pause,
+        receive: Callable[[Receipt], None],
     ) -> None:
-        self.credit, self.watch, self.pause, self.interrupts = credit, watch, pause, Interrupts()
+        self.credit, self.state_check, self.pause, self.interrupts = credit, state_check, pause, Interrupts()
         self.created = CreatedFiles()
         self._of_chunk: list[Read] = []
         self._writer, self._receive, self._receipt = writer, receive, Receipt()
         self._contents: list[Content] = []
         self._variants: set[str] = set()
         self._bytes, self._opened = 0, time.perf_counter()
-        self._turn = threading.Lock()  # The timer gets it only while the user's function runs.
-        self._hand_in: Callable[[], None] = lambda: None
+        self._lock = threading.Lock()  # The timer gets it only while the user's function runs.
+        self._flush: Callable[[], None] = lambda: None
         self._writing: Future[Chunk] | None = None
         self._timer_error: Exception | None = None
         self._wanted: Callable[[], bool] = lambda: True
@@ -54,29 +59,29 @@ class Chunker:
     def collecting(self, wanted: Callable[[], bool]) -> Iterator[None]:
         """Once the calls are no longer `wanted`, a stuck one does not hold back the others for long."""
         ended, self._wanted = threading.Event(), wanted
-        with self.interrupts.deferred(), self._turn:
+        with self.interrupts.deferred(), self._lock:
             threading.Thread(target=self._keep_time, args=(ended,), name="dscache-timer", daemon=True).start()
             try:
                 yield
             finally:
                 ended.set()
                 try:
-                    self.watch.check()
+                    self.state_check.check()
                     self.commit(on_this_thread=self.interrupts.are_deferred)
                 finally:
                     self._await_writing()
                     self._report()
 
     @contextmanager
-    def calling(self, hand_in: Callable[[], None] = lambda: None) -> Iterator[None]:
-        """Around the user's function. If a call takes long, the timer asks `hand_in` to `add` the ones before it."""
-        self._hand_in = hand_in
-        self._turn.release()
+    def calling(self, flush: Callable[[], None] = lambda: None) -> Iterator[None]:
+        """Around the user's function. If a call takes long, the timer asks `flush` to `add` the ones before it."""
+        self._flush = flush
+        self._lock.release()
         try:
             with self.interrupts.allowed():
                 yield
         finally:
-            self._turn.acquire()
+            self._lock.acquire()
         if self._timer_error:
             raise self._timer_error
 
@@ -85,20 +90,20 @@ class Chunker:
         in_doubt = None
         while not ended.wait(TIMER_SECONDS):
             is_time = self._is_old() or not self._wanted()
-            if not is_time or self._hand_in is in_doubt or not self._turn.acquire(blocking=False):
+            if not is_time or self._flush is in_doubt or not self._lock.acquire(blocking=False):
                 continue
             try:
                 with unobserved():
-                    self._hand_in()
+                    self._flush()
                     if self._contents and not ended.is_set():
-                        if self.watch.sees_nothing_new():
+                        if self.state_check.sees_nothing_new():
                             self.commit()
                         else:
-                            in_doubt = self._hand_in
+                            in_doubt = self._flush
             except Exception as error:
                 self._timer_error = error
             finally:
-                self._turn.release()
+                self._lock.release()
 
     def add(self, content: Content, rows: int) -> None:
         self._contents.append(content)
@@ -129,16 +134,16 @@ class Chunker:
 
     @property
     def is_due(self) -> bool:
-        is_full = self._bytes > (CHUNK_BYTES if self.watch.affordable else PATIENT_BYTES)
+        is_full = self._bytes > (CHUNK_BYTES if self.state_check.affordable else MOST_CHUNK_BYTES)
         return bool(self._contents) and (is_full or len(self._variants) > CHUNK_VARIANTS or self._is_old())
 
     def _is_old(self) -> bool:
-        return time.perf_counter() - self._opened > max(CHUNK_SECONDS, self.watch.cost / SHARE)
+        return time.perf_counter() - self._opened > max(CHUNK_SECONDS, self.state_check.cost / TIME_SHARE)
 
     def between_calls(self) -> None:
-        is_due = self.is_due and not self.watch.in_flight
-        if is_due or not self.watch.cost:  # The very first call shows most kinds of state.
-            self.watch.check()
+        is_due = self.is_due and not self.state_check.in_flight
+        if is_due or not self.state_check.cost:  # The very first call shows most kinds of state.
+            self.state_check.check()
         if is_due:
             self.commit()
         self._report()

@@ -28,7 +28,7 @@ from dscache.tables.converted import Converted
 Reads = dict[int, list[Read]]  # By the number of a call in its block.
 
 
-class Crediting:
+class CallReads:
     def __init__(self, step: MapStep, chunker: Chunker) -> None:
         self._step, self._chunker, self._credit = step, chunker, chunker.credit
         self._created: dict[int, list[CreatedFile]] = {}  # By call, for the calls that are being encoded.

@@ -26,7 +26,7 @@ class Decoding:
         self.columns = {name for name in block.view.features if hides_names(block.view, name)}
         self.is_quiet = block.view.format["_format_type"] != TRANSFORM
         self.files: dict[int, dict[str, Read]] = {}  # For each call, as they were before they were decoded.
-        self._looks_before: dict[int, int] = {}
+        self._accesses_before: dict[int, int] = {}
         self._is_watched: dict[str, bool] = {}
         self._files_by_row: dict[str, dict[int, list[str]]] = {}
 
@@ -35,8 +35,8 @@ class Decoding:
         decoded = self.columns.intersection(names)
         for name in decoded:
             if name not in self._is_watched:
-                self._is_watched[name] = file_names.watch(self._block.view.features[name])
-            self._looks_before.setdefault(call, file_names.looks())
+                self._is_watched[name] = file_names._start_counting(self._block.view.features[name])
+            self._accesses_before.setdefault(call, file_names.name_accesses())
             files, rows = self.files.setdefault(call, {}), self._block.bounds[call : call + 2]
             unread = (path for path in self.files_of(name, rows) if path not in files)
             files.update({path: read_media(self._block.view, path) for path in unread})
@@ -48,9 +48,9 @@ class Decoding:
             self._files_by_row[name] = _files_by_row(self._block.by_row, name)
         return [path for row in range(*rows.tolist()) for path in self._files_by_row[name].get(row, ())]
 
-    def saw_only_content(self, call: int, looks: int) -> bool:
+    def saw_only_content(self, call: int, accesses: int) -> bool:
         """`looks` is the count of `file_names`, taken after the call's outputs were stored."""
-        return self._looks_before.get(call) == looks and all(self._is_watched.values())
+        return self._accesses_before.get(call) == accesses and all(self._is_watched.values())
 
 
 def paths_of(block: Block, name: str, call: int) -> list[str]:

@@ -13,15 +13,15 @@ from dscache.muting import unobserved
 from dscache.options import Options
 from dscache.tables.encode import convert_texts
 
-FEWEST_ROWS = 100  # Smaller batches are quicker to convert together.
+EARLY_CONVERSION_ROWS = 100  # Smaller batches are quicker to convert together.
 
 
-def suits(inputs: Inputs, options: Options) -> bool:
+def _converts_early(inputs: Inputs, options: Options) -> bool:
     is_plain_map = inputs.batched and not (inputs.for_filter or inputs.format or options.features)
-    return is_plain_map and int(inputs.block.lengths[0]) >= FEWEST_ROWS
+    return is_plain_map and int(inputs.block.lengths[0]) >= EARLY_CONVERSION_ROWS
 
 
-def lighten(row: Any, output: Any) -> None:
+def _convert_early(row: Any, output: Any) -> None:
     """Convert the texts that a call has made, and forget the inputs that it neither changed nor handed back."""
     if type(output) is not dict and output is not row:
         return

@@ -14,7 +14,7 @@ from dscache.errors import BadType, BadValue, DscacheError
 from dscache.execute import file_names, pack, per_row, refusals
 from dscache.execute.call import Finished
 from dscache.execute.chunker import Chunker
-from dscache.execute.crediting import Crediting, Reads, file_named, media_reads
+from dscache.execute.crediting import CallReads, Reads, file_named, media_reads
 from dscache.execute.inputs import Inputs
 from dscache.execute.outputs import Group, grouped
 from dscache.execute.retries import PausedTooLong
@@ -35,7 +35,7 @@ class _Encoding:
 
     finished: Finished
     reads: Reads
-    looks: int  # The count of `file_names`. Storing an image as its path is a look at that too.
+    accesses: int  # The count of `file_names`. Storing an image as its path is a look at that too.
     as_audio: tuple[str, ...] = ()  # Of the group that is being added.
     bytes: int = 0
     refused: list[tuple[int, DscacheError]] = field(default_factory=list)
@@ -44,13 +44,13 @@ class _Encoding:
 class Encoder:
     def __init__(self, step: MapStep, chunker: Chunker) -> None:
         self._step, self._options, self._chunker = step, step.options, chunker
-        self._crediting, self._modes = Crediting(step, chunker), set[str]()
+        self._call_reads, self._modes = CallReads(step, chunker), set[str]()
         self.halves: list[Block] = []  # Of batches that failed and may be skipped. They are still to be called.
 
     def encode(self, finished: Finished) -> int:
         """Hand the calls to the chunker, and return the bytes of their outputs."""
         inputs, calls = finished.inputs, np.asarray(finished.calls, np.int64)
-        encoding = _Encoding(finished, self._crediting.of_calls(finished), file_names.looks())
+        encoding = _Encoding(finished, self._call_reads.of_calls(finished), file_names.name_accesses())
         if len(calls):
             self._keep(encoding, calls, finished.outputs)
         for call, error in encoding.refused[:1]:
@@ -109,16 +109,16 @@ class Encoder:
         if self._step.per_row:
             group = per_row.by_row(self._step, block, group)
         sounds = self._sounds(block, group)
-        packer = pack.Packer(self._options.features or sounds, use_json=self._options.use_json)
-        batches = packer.batches(group.shape, group.columns, weights)
-        encoding.looks, encoding.as_audio = file_names.looks(), tuple(sounds)
+        builder = pack.VariantBuilder(self._options.features or sounds, use_json=self._options.use_json)
+        batches = builder.batches(group.shape, group.columns, weights)
+        encoding.accesses, encoding.as_audio = file_names.name_accesses(), tuple(sounds)
         if self._step.per_row:
             table, legend = self._row_calls(encoding, made, group)
         else:
-            self._crediting.add_returned(group, finished.reads, encoding.reads)
+            self._call_reads.add_returned(group, finished.reads, encoding.reads)
             table, legend = self._calls(encoding, made, block, made, group.counts, encoding.reads)
             rows = self._batch_rows(encoding, group, seconds) if block.batched else None
-        content = Content(table, batches, {**packer.legend, **legend}, seconds, packer.use_json, rows)
+        content = Content(table, batches, {**builder.legend, **legend}, seconds, builder.use_json, rows)
         if self._options.mode == "refresh":
             content = replace(content, marks=marks_column(block.view, table["start"].to_numpy() - block.offset))
         self._chunker.add(content, int(block.lengths[made].sum()))
@@ -142,8 +142,8 @@ class Encoder:
     def _row_calls(self, encoding: _Encoding, batches: np.ndarray, rows: Group) -> tuple[pa.RecordBatch, Legend]:
         finished, block = encoding.finished, encoding.finished.inputs.block
         made_by = np.repeat(batches, block.lengths[batches])
-        reads = self._crediting.of_rows(finished, [call for call in batches.tolist() if call in encoding.reads])
-        self._crediting.add_returned(rows, finished.reads, reads, made_by)
+        reads = self._call_reads.of_rows(finished, [call for call in batches.tolist() if call in encoding.reads])
+        self._call_reads.add_returned(rows, finished.reads, reads, made_by)
         table, legend = self._calls(encoding, made_by, block.by_row, rows.calls, rows.counts, reads)
         return table, {**legend, FACTS: {ALONE: True}} if self._step.alone else legend
 
@@ -172,7 +172,7 @@ class Encoder:
         digests, ids = np.empty((2, len(calls)), np.uint64), np.empty(len(calls), np.int64)
         signatures: dict[str, object] = {}
         media: Reads = {}
-        for seen, some in encoding.finished.inputs.signatures(made_by, encoding.looks):
+        for seen, some in encoding.finished.inputs.signatures(made_by, encoding.accesses):
             signature = replace(seen, as_audio=encoding.as_audio)
             places = slice(None) if len(some) == len(calls) else some
             digests[:, places] = digest_block(self._step, block, signature, calls[places])

@@ -11,7 +11,7 @@ from dscache.execute import workers
 from dscache.execute.call import is_async
 from dscache.execute.caller import Perform, performing
 from dscache.execute.job import Job, Receipt
-from dscache.execute.state import StateFound, Watch
+from dscache.execute.state import StateCheck, StateFound
 from dscache.keys import Capture
 from dscache.observe.credit import ReadCredit
 from dscache.plan import Plan, adopt
@@ -41,8 +41,8 @@ class Execution:
         self.reused, self.total = plan, Receipt()
         self._job, self._step, self._capture, self._listener = job, job.step, capture, listener
         self._credit = credit
-        self._watch = Watch(capture, self._credit, self._on_state)
-        self._watch.names = state
+        self._state_check = StateCheck(capture, self._credit, self._on_state)
+        self._state_check.names = state
         # Gathered batches are never in order. Otherwise: no call has run ahead of one that is missing or reused.
         self._in_order = not job.step.per_row
 
@@ -54,14 +54,14 @@ class Execution:
         options, self._in_order = self._step.options, self._in_order and in_order
         self._capture.clear_caches()
         on_threads = isinstance(options.executor, ThreadPoolExecutor)
-        if self._watch.names or (on_threads and suspect_state) or not options.has_workers:
+        if self._state_check.names or (on_threads and suspect_state) or not options.has_workers:
             self._here(self.reused.missing)
         elif on_threads:
             self._on_threads(options.executor)
         else:
             self._on_processes()
         modes = {shape[0] for chunk in self.total.chunks for shape in chunk.legend["shapes"].values()}
-        if self._capture.writes_to_open_file and not self._watch.names and modes == {"none"}:
+        if self._capture.writes_to_open_file and not self._state_check.names and modes == {"none"}:
             self._listener.found_state(["the file that it holds open"])  # Writing it is all that the step is for.
         return adopt(self._step, self.reused, self.total.chunks)
 
@@ -92,14 +92,14 @@ class Execution:
         """Reused calls changed nothing, so those before the first change are exact. All after it must run again."""
         options, first = self._step.options, 0
         rank = 0 if options.num_proc > 1 or options.executor is not None else None
-        with performing(self._job, self._credit, self._watch, rank, self._receive) as perform:
+        with performing(self._job, self._credit, self._state_check, rank, self._receive) as perform:
             while first < len(missing):
                 stop = self._end_of_stretch(missing, first)
                 self._perform(perform, missing, first, stop)
                 first, position = stop, int(missing.listed(stop - 1, stop)[0, 1])
                 if self.reused.next_finished(position) is not None:
-                    self._watch.check()
-                    if self._watch.names:
+                    self._state_check.check()
+                    if self._state_check.names:
                         missing, first = self._all_from(position), 0
 
     def _perform(self, perform: Perform, missing: Spans, first: int, stop: int) -> None:
@@ -109,10 +109,10 @@ class Execution:
 
     def _end_of_stretch(self, missing: Spans, first: int) -> int:
         """Where to stop and look for state: before the next reused call, for as long as looking is cheap."""
-        self._watch.charge(STRETCH_SECONDS)
+        self._state_check.charge(STRETCH_SECONDS)
         reused = self.reused.next_finished(int(missing.listed(first, first + 1)[0, 0]))
         stop = len(missing) if reused is None else missing.count_before(reused)
-        can_look = self._in_order and self._watch.affordable and not is_async(self._step.function)
+        can_look = self._in_order and self._state_check.affordable and not is_async(self._step.function)
         if stop < len(missing) and not can_look:
             self._in_order = False
             return len(missing)
@@ -128,14 +128,14 @@ class Execution:
         missing, ranks = self.reused.missing, dict[int, int]()
         ahead = min(workers.calls_together(self._step, len(missing)), len(missing))
         position = int(missing.listed(ahead - 1, ahead)[0, 1])
-        runner = workers.Runner(self._job, self._credit, self._watch)
+        runner = workers.Runner(self._job, self._credit, self._state_check)
         for calls in (Spans.of(missing.listed(0, ahead)), missing.from_position(position)):
             try:
                 with workers.Threads(executor, runner, ranks, self._listener.received) as pool:
                     workers.schedule(pool, self._step, calls, self._receive)
             finally:
-                self._watch.check()
-            if self._watch.names:
+                self._state_check.check()
+            if self._state_check.names:
                 return self._here(self._all_from(position))
             self._in_order = False
         return None

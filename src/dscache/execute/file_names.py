@@ -27,10 +27,10 @@ _HOLDERS = {
 _lock = threading.Lock()
 _watched: set[tuple[type, str]] = set()
 _executions = 0
-_looks = 0
+_name_accesses = 0
 
 
-class _Counted:
+class _CountedAttribute:
     """Stands on a class for an attribute that its instances keep in their `__dict__`, as they did before."""
 
     def __init__(self, name: str) -> None:
@@ -41,7 +41,7 @@ class _Counted:
         if instance is None or self._name not in vars(instance):
             raise AttributeError(f"{owner.__name__!r} object has no attribute {self._name!r}")
         if not is_muted() and not _is_pillow_loading(sys._getframe(1)):
-            _looks += 1
+            _name_accesses += 1
         return vars(instance)[self._name]
 
     def __set__(self, instance: object, value: Any) -> None:
@@ -56,13 +56,13 @@ def _is_pillow_loading(frame: FrameType) -> bool:
     return str(frame.f_globals.get("__name__")).startswith("PIL.") and frame.f_code.co_name != "__getstate__"
 
 
-def looks() -> int:
+def name_accesses() -> int:
     """A count that rises whenever any thread asks for a name. While it stands still, no call has seen one."""
-    return _looks
+    return _name_accesses
 
 
 @contextmanager
-def watching() -> Iterator[None]:
+def counting_name_accesses() -> Iterator[None]:
     """Around all the calls of a step. When the last such block ends, the classes are as they were."""
     global _executions
     with _lock:
@@ -76,7 +76,7 @@ def watching() -> Iterator[None]:
                 delattr(*_watched.pop())
 
 
-def watch(feature: hf.Feature) -> bool:
+def _start_counting(feature: hf.Feature) -> bool:
     """Call it before a column is decoded. False means that looks at its names would go unnoticed."""
     kinds = [kind for kind in _HOLDERS if media.holds(feature, kind.__instancecheck__)]
     try:
@@ -91,6 +91,6 @@ def watch(feature: hf.Feature) -> bool:
         if not _executions or any(hasattr(cls, name) for cls, name in wanted - _watched):
             return False
         for cls, name in wanted - _watched:
-            setattr(cls, name, _Counted(name))
+            setattr(cls, name, _CountedAttribute(name))
             _watched.add((cls, name))
     return True

@@ -21,19 +21,19 @@ from dscache.store.format import Signature
 from dscache.tables import arrays, hf, media
 
 
-class _Absent:
+class _Placeholder:
     def __repr__(self) -> str:
         return "<a value that dscache loads on demand>"
 
 
-DELETED: Any = _Absent()  # Also what code in C finds, if it goes around the methods of a row.
+DELETED: Any = _Placeholder()  # Also what code in C finds, if it goes around the methods of a row.
 LISTED = None  # Among the names that a call asked about: it listed them all.
 BY_COLUMN = (None, "numpy", "torch", "tensorflow", "jax")  # Other formats take all columns at once.
 
 
 def is_about_placeholder(error: BaseException) -> bool:
     """Whether code in C, such as `pa.array([row])`, went around the methods of a row and failed on what it found."""
-    return isinstance(error, Exception) and (repr(DELETED) in str(error) or _Absent.__name__ in str(error))
+    return isinstance(error, Exception) and (repr(DELETED) in str(error) or _Placeholder.__name__ in str(error))
 
 
 class Inputs(dict[str, tuple[Any, bytearray]]):
@@ -53,7 +53,7 @@ class Inputs(dict[str, tuple[Any, bytearray]]):
     def read_by(self, call: int) -> list[str]:
         return [name for name, (_, readers) in list(self.items()) if readers[call]]
 
-    def signatures(self, calls: np.ndarray, looks: int) -> Iterator[tuple[Signature, np.ndarray]]:
+    def signatures(self, calls: np.ndarray, accesses: int) -> Iterator[tuple[Signature, np.ndarray]]:
         """Each signature among some finished calls, with their places in `calls`. `looks` is from `file_names`."""
         readers = {name: np.frombuffer(seen, np.uint8)[calls] for name, (_, seen) in sorted(self.items())}
         labels = np.zeros(len(calls), np.int64)
@@ -63,7 +63,7 @@ class Inputs(dict[str, tuple[Any, bytearray]]):
             labels = np.array([kinds.setdefault(names, len(kinds)) for names in asked], np.int64)
         unnamed = np.zeros(len(calls), bool)
         if not self.decoding.columns.isdisjoint(readers):
-            unnamed[:] = [self.decoding.saw_only_content(call, looks) for call in calls.tolist()]
+            unnamed[:] = [self.decoding.saw_only_content(call, accesses) for call in calls.tolist()]
         for flags in (*readers.values(), unnamed):
             if flags.any() and not flags.all():
                 labels = np.unique(labels * 2 + flags, return_inverse=True)[1]
@@ -93,7 +93,7 @@ class Inputs(dict[str, tuple[Any, bytearray]]):
     def __missing__(self, name: str) -> tuple[Any, bytearray]:
         if name not in self.placeholders:
             raise KeyError(name)
-        values: Any = OnDemand(partial(self._load, name), watched=not self.for_filter, flat=self._is_flat(name))
+        values: Any = LazyValues(partial(self._load, name), watched=not self.for_filter, flat=self._is_flat(name))
         if self.is_eager(name):
             values = _python(self.block.column(name))
         return self.setdefault(name, (values, bytearray(len(self.block))))
@@ -129,8 +129,8 @@ class Inputs(dict[str, tuple[Any, bytearray]]):
         if name is LISTED or isinstance(name, str):
             self.asked.setdefault(call, set()).add(name)
 
-    def on_demand(self) -> dict[str, OnDemand]:
-        return {name: values for name, (values, _) in list(self.items()) if isinstance(values, OnDemand) and values}
+    def on_demand(self) -> dict[str, LazyValues]:
+        return {name: values for name, (values, _) in list(self.items()) if isinstance(values, LazyValues) and values}
 
     def release(self, calls: Iterable[int]) -> None:
         """Forget the values of finished or failed calls, and what was done to them."""
@@ -152,7 +152,7 @@ def _python(array: Any) -> Any:
     return array.to_numpy(zero_copy_only=False).tolist() if quick else array.to_pylist()
 
 
-class OnDemand(dict[int, Any]):
+class LazyValues(dict[int, Any]):
     """Values that are costly to make or can be changed in place."""
 
     def __init__(self, load: Any, *, watched: bool, flat: bool) -> None:
@@ -183,13 +183,13 @@ class OnDemand(dict[int, Any]):
         if self.is_flat and type(value) is list:
             return value.copy()
         hasher = xxhash.xxh3_128()
-        pickler = _Snapshot(SimpleNamespace(write=hasher.update), 4)
+        pickler = _ValueHasher(SimpleNamespace(write=hasher.update), 4)
         pickler.fast, pickler.frames = True, self.frames[call]
         pickler.dump(value)
         return hasher.digest()
 
 
-class _Snapshot(pickle.Pickler):
+class _ValueHasher(pickle.Pickler):
     frames: dict[int, tuple[int, object]]  # By an image's id: the frame that it was first on, and what that showed.
 
     def _shown(self, image: Any) -> object:

@@ -56,7 +56,7 @@ def unwinding_on_signals() -> Iterator[None]:
     takes_sigint = _is_main_thread() and callable(handler)
     takes_sigterm = _is_main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
     with (
-        _Tactful(signal.SIGINT, handler).installed() if takes_sigint else nullcontext(),
+        _DelayingHandler(signal.SIGINT, handler).installed() if takes_sigint else nullcontext(),
         _unwinding_on_sigterm() if takes_sigterm else nullcontext(),
     ):
         yield
@@ -75,7 +75,7 @@ def _unwinding_on_sigterm() -> Iterator[None]:
 
     try:
         _sigterm_is_ours = True
-        with _Tactful(signal.SIGTERM, terminate).installed():
+        with _DelayingHandler(signal.SIGTERM, terminate).installed():
             yield
     finally:
         _sigterm_is_ours = False
@@ -93,7 +93,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_release_sigterm)
 
 
-class _Tactful:
+class _DelayingHandler:
     """A handler that waits while a `with` block is being entered or left, where an exception would undo its promise."""
 
     def __init__(self, number: int, handler: Any) -> None:

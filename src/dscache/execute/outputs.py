@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from dscache.errors import BadType, BadValue
-from dscache.execute.inputs import DELETED, Inputs, OnDemand
+from dscache.execute.inputs import DELETED, Inputs, LazyValues
 from dscache.execute.rows import Tracked
 from dscache.options import Options
 from dscache.plan.signatures import FRAMES
@@ -46,7 +46,7 @@ def grouped(inputs: Inputs, calls: np.ndarray, outputs: list[Any], options: Opti
     elif _are_plain(inputs, outputs):
         yield _group(inputs, ("merge", tuple((name, SET, True) for name in outputs[0]), ()), calls, outputs)
     else:
-        reader, found = _Reader(inputs, options), dict[Hashable, tuple[list[int], list[Any]]]()
+        reader, found = _OutputParser(inputs, options), dict[Hashable, tuple[list[int], list[Any]]]()
         for call, output in zip(calls.tolist(), outputs):
             pattern, values = reader.read(call, output)
             members = found.setdefault(pattern, ([], []))
@@ -81,7 +81,7 @@ def _truths(values: list[Any]) -> np.ndarray:
         raise BadType(f"A filter must return True or False for each row: {error}") from None
 
 
-class _Reader:
+class _OutputParser:
     def __init__(self, inputs: Inputs, options: Options) -> None:
         self.inputs, self.loaded = inputs, inputs.on_demand()
         self.edits_count = not inputs.format and options.input_columns is None
@@ -125,7 +125,7 @@ class _Reader:
         return {name: _UNREAD if name in unread and name not in edits else row[name] for name in row}
 
     def _is_untouched(self, name: str, value: Any, call: int) -> bool:
-        values: OnDemand | None = self.loaded.get(name)
+        values: LazyValues | None = self.loaded.get(name)
         if values is None or call not in values or values[call] is not value:
             return False
         retyped = (self.inputs.format or self.retypes) and not media.holds(self.inputs.view.features[name])

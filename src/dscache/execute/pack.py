@@ -20,10 +20,10 @@ from dscache.tables.weights import weights_of
 
 COMPACT = {"input_ids": "int32", "attention_mask": "int8", "token_type_ids": "int8", "special_tokens_mask": "int8"}
 MOST_KINDS = 16  # Beyond this, as with dicts that count words, one variant takes all.
-Alike = tuple[np.ndarray, Encoded, bool]  # Rows, their values, and whether those came with a type.
+SameType = tuple[np.ndarray, Encoded, bool]  # Rows, their values, and whether those came with a type.
 
 
-class Packer:
+class VariantBuilder:
     def __init__(self, features: Any, *, use_json: bool) -> None:
         self._features, self._use_json = features or {}, use_json
         self.legend: Legend = {"shapes": {}, "variants": {}}
@@ -78,7 +78,7 @@ class Packer:
             ) from error
         return variants
 
-    def _alike(self, name: str, values: Values) -> Iterator[Alike]:
+    def _alike(self, name: str, values: Values) -> Iterator[SameType]:
         everyone, feature = np.arange(len(values)), self._features.get(name)
         if isinstance(values, pa.ChunkedArray):
             feature = hf.feature_of(values.type) if feature is None else feature
@@ -94,7 +94,7 @@ class Packer:
                     raise
                 yield from self._by_kind(name, values)
 
-    def _by_kind(self, name: str, values: Values) -> Iterator[Alike]:
+    def _by_kind(self, name: str, values: Values) -> Iterator[SameType]:
         kinds: dict[object, list[int]] = {}
         for place, value in enumerate(values):
             kinds.setdefault((encode.kind_of(value), name in COMPACT and _overflows(name, value)), []).append(place)

@@ -22,8 +22,8 @@ from dscache.muting import unobserved
 LONGEST_PAUSE = 600.0  # Seconds. A server that holds back all calls for longer stops the step.
 MOST_FREE_TRIES = 20  # For one call, so that a row that is always limited does not hold up the others for ever.
 HEAD_START = 0.2  # Seconds. After a pause, the calls that were turned away most often go first.
-_PASSING = (408, 409, 425, 429)  # The statuses from 400 to 499 that a further try can get past.
-_PASSING_CODES = ("Throttl", "LimitExceeded", "ThroughputExceeded", "RequestTimeout")  # AWS sends these with a 400.
+_TRANSIENT = (408, 409, 425, 429)  # The statuses from 400 to 499 that a further try can get past.
+_TRANSIENT_CODES = ("Throttl", "LimitExceeded", "ThroughputExceeded", "RequestTimeout")  # AWS sends these with a 400.
 _NO_QUOTA = "insufficient_quota"  # OpenAI and servers like it send this with a 429.
 _MOST_CAUSES = 8
 _UNTIL, _SINCE, _SUCCESS = range(3)
@@ -122,7 +122,7 @@ class Tries:
     def go_on_after(self, error: Exception) -> bool:
         """Whether the call gets another try. Being asked to wait costs none while other calls get through."""
         with unobserved():
-            answer = _answer_behind(error)
+            answer = _response_behind(error)
         others_succeed, self._last_failure = self._pause.last_success > self._last_failure, time.monotonic()
         if answer.is_final or not answer.is_limit:
             self._pause.note_answer(is_success=False)
@@ -141,7 +141,7 @@ class Tries:
 
 
 @dataclass(frozen=True)
-class _Answer:
+class _ServerResponse:
     """What a server said to a failed request."""
 
     is_limit: bool = False
@@ -149,19 +149,19 @@ class _Answer:
     retry_after: float | None = None
 
 
-def _answer_behind(error: BaseException) -> _Answer:
+def _response_behind(error: BaseException) -> _ServerResponse:
     """Read from the first error in the chain that has an HTTP status."""
     is_cause = True  # An error that was only being handled may be about another request.
     for _ in range(_MOST_CAUSES):
-        if answer := _answer_in(error):
-            return answer if is_cause or not answer.is_final else _Answer()
+        if answer := _response_in(error):
+            return answer if is_cause or not answer.is_final else _ServerResponse()
         if (earlier := error.__cause__ or error.__context__) is None:
             break
         is_cause, error = is_cause and earlier is error.__cause__, earlier
-    return _Answer()
+    return _ServerResponse()
 
 
-def _answer_in(error: BaseException) -> _Answer | None:
+def _response_in(error: BaseException) -> _ServerResponse | None:
     """Clients keep the status and headers on the error or on its `response`, which for botocore is a dict."""
     response = _field(error, "response")
     holders = (response, error, _field(response, "ResponseMetadata"))
@@ -174,12 +174,12 @@ def _answer_in(error: BaseException) -> _Answer | None:
         with suppress(AttributeError, TypeError):
             headers.update({str(name).lower(): str(value) for name, value in found.items()})
     if status == 429 and any(_NO_QUOTA in str(text) for text in (error, _field(response, "text"))):
-        return _Answer(is_final=True)
+        return _ServerResponse(is_final=True)
     seconds, code = _retry_after(headers), str(_field(_field(response, "Error"), "Code"))
-    passes = status >= 500 or status in _PASSING or any(part in code for part in _PASSING_CODES)
+    passes = status >= 500 or status in _TRANSIENT or any(part in code for part in _TRANSIENT_CODES)
     if status == 429 or (seconds is not None and (passes or status == 403)):  # GitHub limits with a 403.
-        return _Answer(is_limit=True, retry_after=seconds)
-    return _Answer(is_final=not passes)
+        return _ServerResponse(is_limit=True, retry_after=seconds)
+    return _ServerResponse(is_final=not passes)
 
 
 def _field(holder: Any, name: str) -> Any:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dscache.keys import Capture
 from dscache.observe.credit import ReadCredit
 
-SHARE = 0.05  # Of a step's time, for hashing the captured values again.
+TIME_SHARE = 0.05  # Of a step's time, for hashing the captured values again.
 ALLOWANCE_SECONDS = 0.2  # On top of that, so that a short step is checked often.
 
 
@@ -16,7 +16,7 @@ class StateFound(Exception):
     """A worker's calls changed these names. It has only its own copies, so its results are worthless."""
 
 
-class Watch:
+class StateCheck:
     def __init__(self, capture: Capture, credit: ReadCredit, on_state: Callable[[list[str]], None]) -> None:
         self.names: list[str] = []
         self.in_flight = False  # What unfinished calls hold open would look like state.
@@ -26,7 +26,7 @@ class Watch:
 
     @property
     def affordable(self) -> bool:
-        return self._spent <= SHARE * (time.perf_counter() - self._started) + ALLOWANCE_SECONDS
+        return self._spent <= TIME_SHARE * (time.perf_counter() - self._started) + ALLOWANCE_SECONDS
 
     def charge(self, seconds: float) -> None:
         self._spent += seconds

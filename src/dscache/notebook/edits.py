@@ -17,7 +17,7 @@ _ran_with: WeakKeyDictionary[Run, dict[str, str | None]] = WeakKeyDictionary()  
 
 
 @dataclass(frozen=True)
-class Reach:
+class ModuleUse:
     """`steps` use the module. `outdated` are those of them that last ran with other code than its file has now."""
 
     module: ModuleState
@@ -30,12 +30,12 @@ class Reach:
         return f"{word}: {self.module.detail}" if self.module.detail else word
 
 
-def watch() -> None:
+def start_recording() -> None:
     if _note_new_runs not in progress.watchers:
         progress.watchers.insert(0, _note_new_runs)
 
 
-def unwatch() -> None:
+def stop_recording() -> None:
     if _note_new_runs in progress.watchers:
         progress.watchers.remove(_note_new_runs)
 
@@ -57,7 +57,7 @@ def _loaded_text(name: str) -> str | None:
     return modules.loaded_text(getattr(sys.modules.get(name), "__file__", None) or "")
 
 
-def reaches(pipeline: Pipeline) -> list[Reach]:
+def module_uses(pipeline: Pipeline) -> list[ModuleUse]:
     """One for each of the user's modules."""
     texts = {step: _texts(node.run) for step, node in pipeline.nodes.items()}
     found = []
@@ -65,5 +65,5 @@ def reaches(pipeline: Pipeline) -> list[Reach]:
         steps = [step for step in texts if module.name in texts[step]]
         loaded = _loaded_text(module.name)
         outdated = [step for step in steps if module.state == "edited" or texts[step][module.name] != loaded]
-        found.append(Reach(module, steps, outdated))
+        found.append(ModuleUse(module, steps, outdated))
     return found

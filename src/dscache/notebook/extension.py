@@ -18,12 +18,12 @@ def load_ipython_extension(ipython: Any) -> None:
     shell.set_completer(ipython, "%dscache", magics.complete_line)
     progress.new_display = verdict.RichDisplay if shell.has_front_end(ipython) else partial(progress.TextDisplay, print)
     hook.install(ipython)
-    edits.watch()
+    edits.start_recording()
 
 
 def unload_ipython_extension(ipython: Any) -> None:
     hook.remove(ipython)
-    edits.unwatch()
+    edits.stop_recording()
     hook.in_cell = False
     progress.new_display, scope.namespace = progress.TextDisplay, None
     for magic in ("%%cached_map", "%dscache"):

@@ -91,10 +91,10 @@ class DscacheMagics(Magics):  # type: ignore[misc]
 
         __tracebackhide__ = True
         own = scope.Cell(flags.cell_options(arguments, self.shell.user_ns), _has_one_step(body.statements))
-        is_trial = own.flags.get("mode") == DRY_RUN
-        earlier = Snapshot(self.shell.user_ns, Uses.of(body.statements)) if is_trial else None
+        is_dry_run = own.flags.get("mode") == DRY_RUN
+        earlier = Snapshot(self.shell.user_ns, Uses.of(body.statements)) if is_dry_run else None
         try:
-            with rerouting(), _lent(own, self.shell.user_global_ns):
+            with rerouting(), _in_cell(own, self.shell.user_global_ns):
                 yield
         finally:
             has_undone = earlier is not None and earlier.restore()
@@ -150,8 +150,8 @@ class DscacheMagics(Magics):  # type: ignore[misc]
         pipeline = Pipeline().catch_up()
         step_names = pipeline.names()
         rows = [
-            (reach.module.name, reach.state, ", ".join(step_names[step] for step in reach.steps))
-            for reach in edits.reaches(pipeline)
+            (use.module.name, use.state, ", ".join(step_names[step] for step in use.steps))
+            for use in edits.module_uses(pipeline)
         ]
         print(table([("module", "state", "steps"), *rows]) if rows else "None of your modules is imported.")
 
@@ -175,7 +175,7 @@ for _magic, _parser in ((DscacheMagics.cached_map, flags.cell_parser()), (Dscach
 
 
 @contextmanager
-def _lent(cell: scope.Cell, namespace: dict[str, Any]) -> Iterator[None]:
+def _in_cell(cell: scope.Cell, namespace: dict[str, Any]) -> Iterator[None]:
     outer = scope.cell, scope.namespace
     scope.cell, scope.namespace = cell, namespace
     try:

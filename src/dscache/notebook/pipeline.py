@@ -20,7 +20,7 @@ def step_id(run: Run) -> str:
 
 
 @dataclass(frozen=True)
-class Node:
+class StepNode:
     """A step's latest run. `parents` has, for each step that it read from, the run that gave that result."""
 
     run: Run
@@ -32,7 +32,7 @@ class Pipeline:
     """Follows `progress.runs`, looking at each run once."""
 
     runs: list[Run] = field(default_factory=list)
-    nodes: dict[str, Node] = field(default_factory=dict)  # By step, in the order of their first runs.
+    nodes: dict[str, StepNode] = field(default_factory=dict)  # By step, in the order of their first runs.
     previous: dict[Run, Run] = field(default_factory=dict)  # The same step's run before each run.
     _by_fingerprint: dict[str, Run] = field(default_factory=dict)
     _by_file: dict[str, Run] = field(default_factory=dict)
@@ -52,7 +52,7 @@ class Pipeline:
             self.previous[run] = earlier.run
             if any(step == parent or step in self.ancestors(parent) for parent in parents):
                 parents = earlier.parents  # A cell such as `ds = ds.map(f)` ran again, on what it had made.
-        self.nodes[step] = Node(run, parents)
+        self.nodes[step] = StepNode(run, parents)
         self._by_fingerprint.update(dict.fromkeys(set(run.outputs) - set(run.inputs), run))
         for path in set(run.output_files) - set(run.input_files):
             self._by_file[path] = self._by_folder[os.path.dirname(path)] = run

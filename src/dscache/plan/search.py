@@ -20,7 +20,7 @@ from dscache.step.sources.spans import Spans
 from dscache.store.chunks import Chunk
 from dscache.store.format import HALVED, RunId
 from dscache.tables import arrays, digests, spool
-from dscache.tables.digests import Digests, Sieve
+from dscache.tables.digests import DigestFilter, Digests
 from dscache.tables.spool import Buckets
 
 Digester = Callable[[np.ndarray], Digests]  # From calls that are listed one by one.
@@ -78,7 +78,7 @@ class Search:
         if not unfound or not free:
             return
         # The side with fewer digests goes first, and then keeps most of the other from being written at all.
-        sieve, count = Sieve(min(unfound, free)), -(-min(unfound, free) // arrays.WINDOW)
+        sieve, count = DigestFilter(min(unfound, free)), -(-min(unfound, free) // arrays.WINDOW)
         if unfound <= free:
             asked = self._buckets(_noted(_digested(wanted, digest, found), sieve), _WANTED, count)
             stored = self._buckets(self._stored(signature, sieve), STORED, count)
@@ -109,7 +109,7 @@ class Search:
     def _buckets(self, pieces: Iterable[np.ndarray], dtype: Any, count: int) -> Buckets:
         return Buckets(pieces, dtype, "high", count, scratch_for(self._chunks))
 
-    def _stored(self, signature: int, sieve: Sieve | None) -> Iterator[np.ndarray]:
+    def _stored(self, signature: int, sieve: DigestFilter | None) -> Iterator[np.ndarray]:
         """The free calls in the order of their use: by run, then by position, and batches that failed last."""
         halved = []
         for run in self._runs:
@@ -123,7 +123,7 @@ class Search:
         if self._with_halved:
             yield from halved
 
-    def _candidates(self, number: int, signature: int, sieve: Sieve | None) -> np.ndarray:
+    def _candidates(self, number: int, signature: int, sieve: DigestFilter | None) -> np.ndarray:
         chunk = self._chunks[number]
         if str(signature) not in chunk.legend["signatures"]:
             return np.empty(0, STORED)
@@ -164,7 +164,7 @@ class Search:
         for some in asked:
             if not len(calls):
                 break
-            some = some.compress(Sieve.of(calls["low"]).may_have(some["low"]))
+            some = some.compress(DigestFilter.of(calls["low"]).may_have(some["low"]))
             some = some.compress(~found["is_found"][some["number"]])
             places = digests.match(_digests(some), _digests(calls), share=self._share)
             self._take(some["number"][places >= 0], calls.take(places[places >= 0]), found)
@@ -204,13 +204,13 @@ def _digested(wanted: Spans, digest: Digester, found: np.ndarray) -> Iterator[np
             yield records
 
 
-def _noted(pieces: Iterable[np.ndarray], sieve: Sieve) -> Iterator[np.ndarray]:
+def _noted(pieces: Iterable[np.ndarray], sieve: DigestFilter) -> Iterator[np.ndarray]:
     for piece in pieces:
         sieve.add(piece["low"])
         yield piece
 
 
-def _sifted(pieces: Iterable[np.ndarray], sieve: Sieve) -> Iterator[np.ndarray]:
+def _sifted(pieces: Iterable[np.ndarray], sieve: DigestFilter) -> Iterator[np.ndarray]:
     return (piece.compress(sieve.may_have(piece["low"])) for piece in pieces)
 
 

@@ -88,9 +88,9 @@ class _Namespace:
 
 
 class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: Any, is_trial: bool = False) -> None:
+    def __init__(self, file: Any, is_probe: bool = False) -> None:
         super().__init__(file, protocol=5)
-        self._is_trial = is_trial
+        self._is_probe = is_probe
         self._namespaces: dict[int, _Namespace] = {}
         self._sent: dict[tuple[int, str], Any] = {}
         self._classes: list[type] = []
@@ -137,7 +137,7 @@ class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _named(obj, patches)
         if issubclass(cls, Enum) and origin.is_user_class(cls):
             return unpack.make_member, (cls, obj._name_, obj._value_), vars(obj), None, None, unpack.set_all
-        if _pickles_badly(cls) and (self._is_trial or _can_send(breakdown.attributes(obj))):
+        if _pickles_badly(cls) and (self._is_probe or _can_send(breakdown.attributes(obj))):
             return object.__new__, (cls,), breakdown.attributes(obj), None, None, unpack.set_all
         return awkward.reduce(obj) or super().reducer_override(obj)
 
@@ -209,7 +209,7 @@ class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _whole(self, inside: dict[str, Any]) -> Bindings:
         """What cannot be sent stays behind, as the function probably does not use it."""
-        if self._is_trial or (id(inside), "") in self._sent:
+        if self._is_probe or (id(inside), "") in self._sent:
             return
         self._sent[id(inside), ""] = Absent
         for name in members.module_members(inside):
@@ -229,7 +229,7 @@ def _is_user_module(value: Any) -> bool:
 def _can_send(value: Any) -> bool:
     try:
         with open(os.devnull, "wb") as nowhere:
-            _CodePickler(nowhere, is_trial=True).dump(value)
+            _CodePickler(nowhere, is_probe=True).dump(value)
     except Exception:
         return False
     return True

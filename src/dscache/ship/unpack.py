@@ -29,7 +29,7 @@ from dscache.keys.process import change_to
 from dscache.keys.slots import SETTLED_KEYS, Absent, Slot, note_drift
 
 _SESSION = uuid.uuid4().hex
-_arrival: ContextVar[_Arrival] = ContextVar("dscache arrival")
+_unpacking: ContextVar[_Unpacking] = ContextVar("dscache unpacking")
 
 
 def process() -> tuple[str, int]:
@@ -41,19 +41,19 @@ def unpack(data: bytes) -> Any:
     loader = pickle.Unpickler(io.BytesIO(data))
     sender, root, path, drift, settled_keys = loader.load()
     origin.adopt_own_roots(loader.load())
-    arrival = _Arrival(is_remote=sender != process())
-    if arrival.is_remote:
+    unpacking = _Unpacking(is_remote=sender != process())
+    if unpacking.is_remote:
         origin.adopt_root(root)
         sys.path += [entry for entry in path if entry not in sys.path and not origin.is_installed(entry + os.sep)]
         SETTLED_KEYS.update(settled_keys)
         for after, before in drift.items():
             note_drift(after, *before)
-    token = _arrival.set(arrival)
+    token = _unpacking.set(unpacking)
     try:
         with muting.unobserved():
             obj, hashers = loader.load()
             registered = loader.load()
-            arrival.kept += loader.load()
+            unpacking.kept += loader.load()
             settings, seeded = loader.load()
             for place, entries in iter(loader.load, None):
                 _hold(Getter(place), entries)
@@ -62,19 +62,19 @@ def unpack(data: bytes) -> Any:
             f"A worker could not rebuild the function ({error!r}). Does it have the same libraries?"
         ) from error
     finally:
-        _arrival.reset(token)
-    for cls, hook in arrival.hooks:
+        _unpacking.reset(token)
+    for cls, hook in unpacking.hooks:
         Slot(cls, "__init_subclass__").set(hook)
-    if arrival.is_remote:
+    if unpacking.is_remote:
         REGISTERED.update(hashers)
         change_to(settings)
         seeds.adopt(seeded)
         registries.adopt(registered)
-        sys.modules.update(arrival.whole)  # Only for code that finds modules by name while it runs.
+        sys.modules.update(unpacking.whole)  # Only for code that finds modules by name while it runs.
     return obj
 
 
-class _Arrival:
+class _Unpacking:
     """What one `unpack` builds. Its functions get their own `__import__`, which prefers the modules that came along."""
 
     def __init__(self, is_remote: bool) -> None:
@@ -102,15 +102,15 @@ def same(value: Any) -> Any:
 
 def make_module(basics: dict[str, Any], is_current: bool) -> ModuleType:
     name, file = basics.get("__name__", ""), basics.get("__file__")
-    module, arrival = ModuleType(name), _arrival.get()
+    module, unpacking = ModuleType(name), _unpacking.get()
     module.__spec__ = ModuleSpec(name, SourceFileLoader(name, file) if file else None, origin=file)
     module.__spec__.submodule_search_locations = basics.get("__path__")
     del module.__name__
-    vars(module).update(basics, __builtins__=arrival.builtins)
+    vars(module).update(basics, __builtins__=unpacking.builtins)
     modules.copies.add(module)
-    arrival.kept.append(module)
+    unpacking.kept.append(module)
     if is_current:
-        arrival.modules[name] = module
+        unpacking.modules[name] = module
     return module
 
 
@@ -129,11 +129,11 @@ def set_function(function: FunctionType, state: tuple[dict[str, Any], list[Any]]
 def bind(_: Any, bindings: list[tuple[ModuleType, str | None, Any]]) -> None:
     for module, name, value in bindings:
         if name is None:
-            _arrival.get().whole[value] = module
+            _unpacking.get().whole[value] = module
         elif module is builtins:
             vars(builtins).setdefault(name, value)
-            _arrival.get().builtins[name] = value
-        elif _arrival.get().is_remote or module in modules.copies:
+            _unpacking.get().builtins[name] = value
+        elif _unpacking.get().is_remote or module in modules.copies:
             setattr(module, name, value)
 
 
@@ -162,7 +162,7 @@ def set_class(cls: Any, own: dict[str, Any]) -> None:
     for virtual in own.pop("_abc_impl", ()):
         cls.register(virtual)
     if "__init_subclass__" in own:  # It has run for the subclasses that are still to be rebuilt.
-        _arrival.get().hooks.append((cls, own.pop("__init_subclass__")))
+        _unpacking.get().hooks.append((cls, own.pop("__init_subclass__")))
     set_all(cls, own)
 
 
@@ -181,13 +181,13 @@ def make_cache(function: Any, parameters: dict[str, Any], has_entries: bool) -> 
     cache = functools.lru_cache(**parameters)(
         lambda *args, **kwargs: ready.pop() if ready else function(*args, **kwargs)
     )
-    _arrival.get().ready[id(cache)] = ready
+    _unpacking.get().ready[id(cache)] = ready
     return functools.update_wrapper(cache, function)
 
 
 def _hold(getter: Getter, entries: list[tuple[Arguments, Any]]) -> None:
     for arguments, value in entries if not getter.is_property else ():  # A property's came with its object.
-        _arrival.get().ready[id(getter.place)].append(value)
+        _unpacking.get().ready[id(getter.place)].append(value)
         getter.get(arguments)
     HELD[getter.identity] = Held(getter, getter.entries(), counted=set(getter.entries()))
 

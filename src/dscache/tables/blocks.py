@@ -31,7 +31,7 @@ _TABLE_METHODS = (
 
 
 @dataclass(frozen=True)
-class Origin:
+class BaseSlice:
     """A block as a slice of some columns of a simpler one, so that a long chain of steps piles up no replays."""
 
     replays: list[Replay]
@@ -42,7 +42,7 @@ class Origin:
         return column if self.names is None else self.names[column]
 
 
-def origin_of(block: MemoryMappedTable) -> Origin:
+def base_slice(block: MemoryMappedTable) -> BaseSlice:
     count = len(block.replays)
     while count and _only_arranges(block.replays[count - 1]):
         count -= 1
@@ -59,7 +59,7 @@ def origin_of(block: MemoryMappedTable) -> Origin:
             names = {name: source for name, source in names.items() if name not in arguments[0]}
         elif method == "rename_columns" and names is not None:
             names = dict(zip(arguments[0], names.values()))
-    return Origin(kept, offset, names)
+    return BaseSlice(kept, offset, names)
 
 
 def _only_arranges(replay: Replay) -> bool:
@@ -71,11 +71,11 @@ def _only_arranges(replay: Replay) -> bool:
 
 def join(columns: dict[str, list[Segment]], schema: pa.Schema) -> tuple[pa.Table, list[list[MemoryMappedTable]]]:
     """The table, and the same as bands of rows with blocks side by side."""
-    origins: dict[int, Origin] = {}
+    bases: dict[int, BaseSlice] = {}
     bands = []
     for band in bands_of(columns):
         runs = groupby(band.items(), lambda item: (id(item[1].block), item[1].offset))
-        bands.append([_block(dict(run), origins) for _, run in runs])
+        bands.append([_block(dict(run), bases) for _, run in runs])
     sides = ([column for block in band for column in block.table.columns] for band in bands)
     return pa.concat_tables(pa.Table.from_arrays(side, schema=schema) for side in sides), bands
 
@@ -97,16 +97,16 @@ def _cut(segments: list[Segment], lengths: list[int]) -> Iterator[Segment]:
         used += length
 
 
-def _block(segments: dict[str, Segment], origins: dict[int, Origin]) -> MemoryMappedTable:
+def _block(segments: dict[str, Segment], bases: dict[int, BaseSlice]) -> MemoryMappedTable:
     """For segments that are the same rows of one block."""
     first, names = next(iter(segments.values())), [segment.column for segment in segments.values()]
-    if id(first.block) not in origins:
-        origins[id(first.block)] = origin_of(first.block)
-    origin = origins[id(first.block)]
+    if id(first.block) not in bases:
+        bases[id(first.block)] = base_slice(first.block)
+    base = bases[id(first.block)]
     replays: list[Replay] = [
-        *origin.replays,
-        ("select", (list(map(origin.name_of, names)),), {}),
-        ("slice", (origin.offset + first.offset, first.length), {}),
+        *base.replays,
+        ("select", (list(map(base.name_of, names)),), {}),
+        ("slice", (base.offset + first.offset, first.length), {}),
         ("rename_columns", (list(segments),), {}),
         _NO_METADATA,
     ]

@@ -53,12 +53,12 @@ def _own(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return list(value) if value and type(value[0]) in (int, float) else list(map(_own, value))
     if images.is_image(value):
-        return images.EncodedImage(images.encode(value))
+        return images.EncodedImage(images.encode_image(value))
     if hasattr(value, "detach") and hasattr(value, "clone"):
         return value.detach().clone()
     if isinstance(value, np.ndarray | bytearray):
         return value.copy()
-    return decoders.encode(value) if decoders.is_decoder(value) and decoders.can_be_stored(value) else value
+    return decoders.encode_decoder(value) if decoders.is_decoder(value) and decoders.can_be_stored(value) else value
 
 
 def conformed(value: Any, feature: hf.Feature) -> Any:

@@ -24,7 +24,7 @@ _BEYOND_SOUNDFILE = re.compile(
 )
 
 
-class _Content(io.BytesIO):
+class _UnnamedFile(io.BytesIO):
     def __repr__(self) -> str:
         return "content"  # Decoders quote this in their errors, where an address would differ on every run.
 
@@ -32,7 +32,7 @@ class _Content(io.BytesIO):
 def check(feature: hf.Feature, content: bytes, path: str | None) -> bool:
     """Raises what the decoder raises. False means that it looks sound, but nothing that is installed can decode it."""
     if isinstance(feature, Image):
-        import_module("PIL.Image").open(_Content(content)).load()
+        import_module("PIL.Image").open(_UnnamedFile(content)).load()
     elif isinstance(feature, Audio):
         return _check_audio(feature, content, path)
     elif isinstance(feature, Video):
@@ -83,7 +83,7 @@ def _play(decoder: Any) -> None:
 
 
 def _read_with_soundfile(content: bytes) -> None:
-    with audio.soundfile().SoundFile(_Content(content)) as sound:
+    with audio.soundfile().SoundFile(_UnnamedFile(content)) as sound:
         frames = 0
         while count := len(sound.read(_FRAMES_AT_A_TIME, "int16")):
             frames += count

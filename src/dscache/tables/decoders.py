@@ -21,15 +21,17 @@ def is_decoder(value: object) -> bool:
 
 
 def is_decoder_type(kind: type) -> bool:
-    return kind is EncodedDecoder or issubclass(kind, (_class("AudioDecoder"), _class("VideoDecoder")))
+    return kind is EncodedDecoder or issubclass(
+        kind, (_torchcodec_class("AudioDecoder"), _torchcodec_class("VideoDecoder"))
+    )
 
 
-def _class(name: str) -> Any:
+def _torchcodec_class(name: str) -> Any:
     """Until torchcodec is imported there are no decoders, so then it is an empty tuple, which nothing matches."""
     return getattr(sys.modules.get("torchcodec.decoders"), name, ())
 
 
-def size_of(decoder: Any) -> int:
+def decoder_bytes(decoder: Any) -> int:
     """About how many bytes it is stored as."""
     if source := vars(decoder).get(hf.DECODER_SOURCE):  # Asking for the attribute would count as a look at the name.
         return len(source["bytes"] or source["path"])
@@ -39,16 +41,16 @@ def size_of(decoder: Any) -> int:
 
 
 def can_be_stored(decoder: Any) -> bool:
-    return not isinstance(decoder, _class("VideoDecoder")) or hf.DECODER_SOURCE in vars(decoder)
+    return not isinstance(decoder, _torchcodec_class("VideoDecoder")) or hf.DECODER_SOURCE in vars(decoder)
 
 
-def encode(decoder: Any) -> EncodedDecoder:
+def encode_decoder(decoder: Any) -> EncodedDecoder:
     """One that `datasets` made is stored as its file. Of any other, only audio can be stored: as its samples."""
     if isinstance(decoder, EncodedDecoder):
         return decoder
     if not can_be_stored(decoder):
         raise ValueError("a VideoDecoder does not tell its file, so return the path, with Video() in features=")
-    source, is_audio = getattr(decoder, hf.DECODER_SOURCE, None), isinstance(decoder, _class("AudioDecoder"))
+    source, is_audio = getattr(decoder, hf.DECODER_SOURCE, None), isinstance(decoder, _torchcodec_class("AudioDecoder"))
     encoded = EncodedDecoder(source or Audio().encode_example(decoder))
     encoded.feature = Video() if not is_audio else _audio_feature(decoder) if source else Audio()
     return encoded

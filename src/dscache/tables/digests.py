@@ -179,7 +179,7 @@ def match(wanted: Digests, stored: Digests, *, share: bool = False) -> np.ndarra
     return found
 
 
-class Sieve:
+class DigestFilter:
     """Lets through every digest that was added to it, and few others. It goes by their low words."""
 
     SLOTS_EACH = 16
@@ -189,10 +189,10 @@ class Sieve:
         self._slots = np.zeros(min(1 << (self.SLOTS_EACH * count).bit_length(), self.MOST_SLOTS), bool)
 
     @classmethod
-    def of(cls, low: np.ndarray) -> Sieve:
-        sieve = cls(len(low))
-        sieve.add(low)
-        return sieve
+    def of(cls, low: np.ndarray) -> DigestFilter:
+        found = cls(len(low))
+        found.add(low)
+        return found
 
     def add(self, low: np.ndarray) -> None:
         self._slots[self._places(low)] = True

@@ -125,7 +125,7 @@ class Inference:
         others = [value for value in values if value is not None and not decoders.is_decoder(value)]
         if others and (self.strict or not all(isinstance(value, Mapping) for value in others)):
             raise Mixed(f"it mixes decoders and {type(others[0]).__name__}")
-        values = [decoders.encode(value) if decoders.is_decoder(value) else value for value in values]
+        values = [decoders.encode_decoder(value) if decoders.is_decoder(value) else value for value in values]
         feature, *features = (value.feature for value in values if isinstance(value, decoders.EncodedDecoder))
         for other in features:
             if (both := media.joined(feature, other)) is None:

@@ -31,7 +31,7 @@ def channels_last(pixels: np.ndarray) -> np.ndarray:
     return pixels
 
 
-def encode(image: Any) -> dict[str, Any]:
+def encode_image(image: Any) -> dict[str, Any]:
     """An image that still is what it was opened from is stored as that: a path, or the same bytes."""
     if isinstance(image, EncodedImage):
         return dict(image)

@@ -67,8 +67,8 @@ class Maps:
 
 def place_of(block: MemoryMappedTable, identity: str, column: str, row: int) -> list[object]:
     """Where a value of an identified block lies in its file, whatever slices and selections led to it."""
-    origin = blocks.origin_of(block)
-    return [identity.rpartition(":")[0], _digest(origin.replays), origin.name_of(column), origin.offset + row]
+    base = blocks.base_slice(block)
+    return [identity.rpartition(":")[0], _digest(base.replays), base.name_of(column), base.offset + row]
 
 
 def _digest(replays: list[blocks.Replay]) -> str:

@@ -59,9 +59,9 @@ def encode(value: Any, feature: hf.Feature) -> dict[str, Any] | None:
     if isinstance(value, bytes | bytearray | memoryview):
         return {"bytes": value, "path": None}
     if is_image(value):
-        return images.encode(value)
+        return images.encode_image(value)
     if decoders.is_decoder(value):
-        return dict(decoders.encode(value))
+        return dict(decoders.encode_decoder(value))
     if isinstance(feature, Audio) and audio.has_samples(value):
         return {"bytes": audio.wav(value), "path": None}
     if isinstance(value, Mapping) and (value.get("bytes") is not None or value.get("path") is not None):

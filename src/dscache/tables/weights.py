@@ -58,4 +58,4 @@ def weight_of(value: Any) -> int:
         return int(value.width * value.height * len(value.getbands()))
     if hasattr(value, "nbytes"):
         return int(value.nbytes)
-    return decoders.size_of(value) if decoders.is_decoder(value) else NUMBER_BYTES
+    return decoders.decoder_bytes(value) if decoders.is_decoder(value) else NUMBER_BYTES

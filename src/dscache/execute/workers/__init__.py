@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 
 from dscache.execute.job import Job, Receipt
-from dscache.execute.workers.borrowed import Threads
-from dscache.execute.workers.cluster import Cluster
-from dscache.execute.workers.local import LocalPool
+from dscache.execute.workers.borrowed import ThreadPool
+from dscache.execute.workers.cluster import ClusterPool
+from dscache.execute.workers.local import ProcessPool
 from dscache.execute.workers.schedule import Pool, calls_together, schedule
-from dscache.execute.workers.task import Runner
+from dscache.execute.workers.task import TaskRunner
 from dscache.keys import Capture
 
 __all__ = ["Runner", "Threads", "calls_together", "schedule", "start"]
@@ -19,6 +19,6 @@ def start(job: Job, capture: Capture, calls: int, receive: Callable[[Receipt], N
     options = job.step.options
     with (
         job.pause.shared() if options.retries else nullcontext(),
-        LocalPool(job, capture, calls) if options.executor is None else Cluster(job, receive) as pool,
+        ProcessPool(job, capture, calls) if options.executor is None else ClusterPool(job, receive) as pool,
     ):
         yield pool

@@ -15,14 +15,14 @@ import numpy as np
 from dscache.errors import DscacheError
 from dscache.execute.interrupts import WAITING, Interrupts
 from dscache.execute.job import Receipt
-from dscache.execute.workers.crowd import CrowdWatch
+from dscache.execute.workers.crowd import _ThreadStateCheck
 from dscache.execute.workers.schedule import POLL_SECONDS, Pool
-from dscache.execute.workers.task import Reply, Runner
+from dscache.execute.workers.task import Reply, TaskRunner
 
 GRACE_SECONDS = 2.0  # For tasks that are running when the step stops.
 
 
-class Borrowed(Pool):
+class ExecutorPool(Pool):
     def __init__(self, executor: Any) -> None:
         self._executor = executor
         self._futures: list[Future[Any]] = []
@@ -43,15 +43,19 @@ class Borrowed(Pool):
         return [future for future in self._futures if not future.cancel() and not future.done()]
 
 
-class Threads(Borrowed):
+class ThreadPool(ExecutorPool):
     """They share the live function. `ranks` has the rank of each thread, and is added to."""
 
     def __init__(
-        self, executor: ThreadPoolExecutor, runner: Runner, ranks: dict[int, int], receive: Callable[[Receipt], None]
+        self,
+        executor: ThreadPoolExecutor,
+        runner: TaskRunner,
+        ranks: dict[int, int],
+        receive: Callable[[Receipt], None],
     ) -> None:
         super().__init__(executor)
-        self._watch = CrowdWatch(runner.watch)
-        self._runner, self._receive, self._is_wanted = replace(runner, watch=self._watch), receive, True
+        self._state_check = _ThreadStateCheck(runner.state_check)
+        self._runner, self._receive, self._is_wanted = replace(runner, state_check=self._state_check), receive, True
         self._ranks, self._lock = ranks, threading.Lock()
         if _is_on_thread_of(executor):
             raise DscacheError(
@@ -65,13 +69,13 @@ class Threads(Borrowed):
     def _perform(self, calls: np.ndarray) -> Reply:
         with self._lock:
             rank = self._ranks.setdefault(threading.get_ident(), len(self._ranks))
-        with self._watch.taking_part():
+        with self._state_check.taking_part():
             return self._runner.perform(calls, rank, lambda: self._is_wanted)
 
     def __exit__(self, kind: object, *_: object) -> None:
         """After an interrupt, calls in flight may finish and be kept. A second interrupt ends that wait."""
         self._is_wanted = False
-        self._watch.end()
+        self._state_check.end()
         if kind is not KeyboardInterrupt:
             wait(self._still_running(), GRACE_SECONDS)
         elif wait(self._still_running(), POLL_SECONDS).not_done:

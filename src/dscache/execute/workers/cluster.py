@@ -16,16 +16,16 @@ import numpy as np
 from dscache.errors import DscacheError
 from dscache.execute.job import Job, Receipt
 from dscache.execute.workers import spool
-from dscache.execute.workers.borrowed import GRACE_SECONDS, Borrowed
-from dscache.execute.workers.orders import Answer, Lack, Order, perform
+from dscache.execute.workers.borrowed import GRACE_SECONDS, ExecutorPool
+from dscache.execute.workers.orders import Missing, TaskRequest, TaskResponse, run_task
 from dscache.execute.workers.schedule import WorkerDied
-from dscache.execute.workers.side_files import SideFiles
-from dscache.execute.workers.spool import Piece, Spool
-from dscache.execute.workers.supply import Supply
+from dscache.execute.workers.side_files import _WorkerReadCheck
+from dscache.execute.workers.spool import Delivery, Outbox
+from dscache.execute.workers.supply import InputTransfer
 from dscache.execute.workers.task import Reply
 
-FETCH_TRIES = 8  # For each worker, where a task cannot be sent to the one that has a spool.
-MOST_LOST_SPOOLS = 3  # After that, no worker is likely ever to be reached twice.
+FETCH_TRIES = 8  # For each worker, where a task cannot be sent to the one that has the outbox.
+MOST_LOST_OUTBOXES = 3  # After that, no worker is likely ever to be reached twice.
 NO_WORKERS = "The cluster has no workers yet, so the step waits for one."
 
 
@@ -34,22 +34,27 @@ class _Task:
     calls: int
     spare_rank: int | None
     sent: float
-    reply: Reply | None = None  # Once the calls are made, while their chunks are fetched from `spool`.
-    spool: Spool | None = None
+    reply: Reply | None = None  # Once the calls are made, while their chunks are fetched from `outbox`.
+    outbox: Outbox | None = None
     misses: int = 0
 
 
-class Cluster(Borrowed):
+class ClusterPool(ExecutorPool):
     """A worker says what it lacks, and is sent that. One that cannot see the cache sends its chunks back."""
 
     def __init__(self, job: Job, receive: Callable[[Receipt], None]) -> None:
         executor = job.step.options.executor
         self._dask = executor if hasattr(executor, "get_executor") else getattr(executor, "_client", None)
         super().__init__(self._dask.get_executor(pure=False) if self._dask is executor else executor)
-        self._job, self._receive, self._supply, self._side_files = job, receive, Supply(job), SideFiles()
+        self._job, self._receive, self._transfer, self._read_check = (
+            job,
+            receive,
+            InputTransfer(job),
+            _WorkerReadCheck(),
+        )
         self._tasks: dict[Future[Any], _Task] = {}
         self._ranks: dict[str, int] = {}
-        self._setups_owed = self._lost_spools = 0
+        self._setups_owed = self._lost_outboxes = 0
         self._output_bytes = 0.0  # For each call, in the last task that sent its chunks back.
         self._measure()
 
@@ -66,7 +71,7 @@ class Cluster(Borrowed):
                 "The Dask client is closed. Finished calls are kept, so start one and run the step again."
             )
 
-    def __enter__(self) -> Cluster:
+    def __enter__(self) -> ClusterPool:
         self._running = ExitStack()
         self._ticket = self._running.enter_context(self._job.writer.ticket())
         return self
@@ -81,7 +86,7 @@ class Cluster(Borrowed):
         for future in [future for future in self._tasks if future.done() and not future.cancelled()]:
             with suppress(Exception):
                 self._take(self._tasks[future], future.result())
-        for left in filter(None, (task.spool for task in self._tasks.values())):
+        for left in filter(None, (task.outbox for task in self._tasks.values())):
             with suppress(Exception):
                 self._executor_for(left).submit(left.discard)
 
@@ -91,23 +96,23 @@ class Cluster(Borrowed):
         return len(self._ranks) > 2 * self.width
 
     def room_for(self, calls: np.ndarray) -> int:
-        most = int(spool.PIECE_BYTES / self._output_bytes) if self._output_bytes else len(calls)
-        return self._supply.room_for(calls[: max(most, 1)])
+        most = int(spool.DELIVERY_BYTES / self._output_bytes) if self._output_bytes else len(calls)
+        return self._transfer.room_for(calls[: max(most, 1)])
 
     def submit(self, calls: np.ndarray) -> Future[Any]:
-        supply, task = self._supply, _Task(len(calls), self._spare_rank(), time.perf_counter())
-        order = Order(
+        transfer, task = self._transfer, _Task(len(calls), self._spare_rank(), time.perf_counter())
+        request = TaskRequest(
             self._ticket,
             calls,
-            supply.setup if self._setups_owed or self._replaces_workers else None,
-            supply.parcel(calls),
-            supply.media_files(calls),
+            transfer.setup if self._setups_owed or self._replaces_workers else None,
+            transfer.payload(calls),
+            transfer.media_files(calls),
             dict(self._ranks),
             task.spare_rank,
-            returns_whole=self._lost_spools >= MOST_LOST_SPOOLS,
+            returns_whole=self._lost_outboxes >= MOST_LOST_OUTBOXES,
         )
         self._setups_owed = max(self._setups_owed - 1, 0)
-        self._tasks[future := self._submit(perform, order, uuid.uuid4().hex)] = task
+        self._tasks[future := self._submit(run_task, request, uuid.uuid4().hex)] = task
         return future
 
     def _spare_rank(self) -> int | None:
@@ -120,51 +125,51 @@ class Cluster(Borrowed):
         task = self._tasks[future]
         self._take(task, _result(future))
         del self._tasks[future]
-        if task.spool and task.misses > FETCH_TRIES * self.width:
-            self._lost_spools += 1
+        if task.outbox and task.misses > FETCH_TRIES * self.width:
+            self._lost_outboxes += 1
             return Reply(is_declined=True)
-        if task.spool:
-            again = self._submit(spool.fetch, task.spool, uuid.uuid4().hex, executor=self._executor_for(task.spool))
+        if task.outbox:
+            again = self._submit(spool.fetch, task.outbox, uuid.uuid4().hex, executor=self._executor_for(task.outbox))
             self._tasks[again] = task
             return again
         return task.reply or Reply(is_declined=True)
 
-    def _take(self, task: _Task, result: Lack | Answer | Piece | None) -> None:
-        if isinstance(result, Lack):
-            self._meet(result)
-        elif isinstance(result, Answer):
+    def _take(self, task: _Task, result: Missing | TaskResponse | Delivery | None) -> None:
+        if isinstance(result, Missing):
+            self._provide(result)
+        elif isinstance(result, TaskResponse):
             self._accept(task, result)
         elif result:
             self._commit(task, result)
         else:
             task.misses += 1
 
-    def _meet(self, lack: Lack) -> None:
-        self._ranks.setdefault(lack.worker, len(self._ranks))
+    def _provide(self, missing: Missing) -> None:
+        self._ranks.setdefault(missing.worker, len(self._ranks))
         self._setups_owed += 1  # Also if it has one: the next task may well go to a new process.
-        self._supply.make_up_for(lack)
+        self._transfer.start_sending(missing)
         self._measure()
 
-    def _accept(self, task: _Task, answer: Answer) -> None:
-        reply, piece = answer.reply, answer.piece
-        task.reply, task.spool = reply, piece.rest if piece else None
-        reply.receipt.notes += self._side_files.check(answer.reads)
+    def _accept(self, task: _Task, response: TaskResponse) -> None:
+        reply, delivery = response.reply, response.delivery
+        task.reply, task.outbox = reply, delivery.rest if delivery else None
+        reply.receipt.notes += self._read_check.check(response.reads)
         if self._replaces_workers:
             reply.start_seconds = time.perf_counter() - task.sent - reply.seconds
-        if piece:
-            chunks = [*(chunk for chunk, _ in piece.files), *(piece.rest.chunks if piece.rest else ())]
+        if delivery:
+            chunks = [*(chunk for chunk, _ in delivery.files), *(delivery.rest.chunks if delivery.rest else ())]
             self._output_bytes = sum(chunk.size for chunk in chunks) / task.calls
-            self._commit(task, piece)
+            self._commit(task, delivery)
 
-    def _commit(self, task: _Task, piece: Piece) -> None:
+    def _commit(self, task: _Task, delivery: Delivery) -> None:
         assert task.reply
-        task.reply.receipt.chunks += [self._job.writer.commit_file(*file) for file in piece.files]
-        task.spool, task.misses = piece.rest, 0
-        piece.files.clear()  # The executor may hold on to its result.
+        task.reply.receipt.chunks += [self._job.writer.commit_file(*file) for file in delivery.files]
+        task.outbox, task.misses = delivery.rest, 0
+        delivery.files.clear()  # The executor may hold on to its result.
 
-    def _executor_for(self, spool: Spool) -> Any:
-        if self._dask and spool.dask_worker:
-            return self._dask.get_executor(pure=False, workers=[spool.dask_worker], allow_other_workers=True)
+    def _executor_for(self, outbox: Outbox) -> Any:
+        if self._dask and outbox.dask_worker:
+            return self._dask.get_executor(pure=False, workers=[outbox.dask_worker], allow_other_workers=True)
         return self._executor
 
 

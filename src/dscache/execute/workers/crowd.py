@@ -7,21 +7,21 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from dscache.execute.state import Watch
+from dscache.execute.state import StateCheck
 
 DRAIN_SECONDS = 8.0  # A stuck call holds up the others for no longer than this.
 
 
-class CrowdWatch(Watch):
+class _ThreadStateCheck(StateCheck):
     """What a call in flight holds open looks like state. So in doubt, the threads pause while one of them checks.
 
     All of that is skipped while it would take too large a share of the time. The step checks once more as it ends.
     """
 
-    def __init__(self, watch: Watch) -> None:
-        """It stands in for `watch`, which does the checking and keeps what it finds."""
-        self.names, self.in_flight, self.cost = [], False, watch.cost
-        self._watch, self._changed = watch, threading.Condition()
+    def __init__(self, state_check: StateCheck) -> None:
+        """It stands in for `state_check`, which does the checking and keeps what it finds."""
+        self.names, self.in_flight, self.cost = [], False, state_check.cost
+        self._state_check, self._changed = state_check, threading.Condition()
         self._calling = self._pausing = 0
         self._checks, self._paused_at, self._is_over = 0, 0.0, False
 
@@ -50,7 +50,7 @@ class CrowdWatch(Watch):
 
     def sees_nothing_new(self) -> bool:
         with self._changed:
-            return self._is_over or not self._watch.affordable or self._watch.sees_nothing_new()
+            return self._is_over or not self._state_check.affordable or self._state_check.sees_nothing_new()
 
     def check(self) -> None:
         with self._changed:
@@ -69,8 +69,8 @@ class CrowdWatch(Watch):
     def _check_for_all(self) -> None:
         try:
             if self._all_pause() and not self._is_over:
-                self._watch.check()
+                self._state_check.check()
         finally:
-            self._watch.charge(time.perf_counter() - self._paused_at)
+            self._state_check.charge(time.perf_counter() - self._paused_at)
             self._checks, self._pausing = self._checks + 1, 0
             self._changed.notify_all()

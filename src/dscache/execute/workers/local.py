@@ -20,7 +20,7 @@ import numpy as np
 from dscache.execute.interrupts import signal_main_thread, unwinding_on_signals
 from dscache.execute.job import Job
 from dscache.execute.workers.schedule import Pool, WorkerDied
-from dscache.execute.workers.task import Crash, Reply, Runner, payload_of, portable, reseed
+from dscache.execute.workers.task import Crash, Reply, TaskRunner, pack_job, portable, reseed
 from dscache.keys import Capture
 from dscache.options import choose
 
@@ -112,14 +112,14 @@ def _send(file: IO[bytes], message: object) -> None:
     file.flush()
 
 
-class LocalPool(Pool):
+class ProcessPool(Pool):
     def __init__(self, job: Job, capture: Capture, calls: int) -> None:
         self._job, self._capture = job, capture
         self.width = min(job.step.options.num_proc, calls)
         self._workers: list[Worker] = []
 
-    def __enter__(self) -> LocalPool:
-        payload = payload_of(self._job) if start_method() == "spawn" else None
+    def __enter__(self) -> ProcessPool:
+        payload = pack_job(self._job) if start_method() == "spawn" else None
         try:
             for number in range(self.width):
                 rank = number if self._job.step.options.num_proc > 1 else None
@@ -151,7 +151,7 @@ class LocalPool(Pool):
                 others = [file.fileno() for worker in self._workers for file in (worker.commands, worker.replies)]
                 for descriptor in (commands, replies, *others):
                     os.close(descriptor)
-                runner = Runner.of(self._job, self._capture)
+                runner = TaskRunner.of(self._job, self._capture)
                 _serve(os.fdopen(their_commands, "rb"), os.fdopen(their_replies, "wb"), rank, runner)
             finally:
                 os._exit(1)
@@ -205,11 +205,11 @@ def spawned() -> NoReturn:
         os._exit(1)
 
 
-def _serve(commands: IO[bytes], replies: IO[bytes], rank: int | None, runner: Runner | bytes) -> NoReturn:
+def _serve(commands: IO[bytes], replies: IO[bytes], rank: int | None, runner: TaskRunner | bytes) -> NoReturn:
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    if isinstance(runner, Runner) and (torch := sys.modules.get("torch")):
+    if isinstance(runner, TaskRunner) and (torch := sys.modules.get("torch")):
         torch.set_num_threads(1)
     tasks: queue.SimpleQueue[Any] = queue.SimpleQueue()
     busy = threading.Event()
@@ -219,7 +219,7 @@ def _serve(commands: IO[bytes], replies: IO[bytes], rank: int | None, runner: Ru
         busy.set()
         try:
             if isinstance(runner, bytes):
-                runner = Runner.unpack(runner)
+                runner = TaskRunner.unpack(runner)
                 reseed()
             with unwinding_on_signals():
                 reply = portable(runner.perform(calls, rank))

@@ -53,7 +53,7 @@ def calls_together(step: Step, total: int) -> int:
 
 
 def schedule(pool: Pool, step: Step, calls: Spans, receive: Callable[[Receipt], None]) -> None:
-    tasks, running = _Tasks(pool, step, calls), dict[Future[Any], np.ndarray]()
+    tasks, running = _TaskQueue(pool, step, calls), dict[Future[Any], np.ndarray]()
     while tasks or running:
         while tasks and len(running) < pool.width:
             task = tasks.next()
@@ -73,7 +73,7 @@ def schedule(pool: Pool, step: Step, calls: Spans, receive: Callable[[Receipt], 
         receive(Receipt())
 
 
-class _Tasks:
+class _TaskQueue:
     """The calls that no worker has yet. It is false when there are none."""
 
     def __init__(self, pool: Pool, step: Step, calls: Spans) -> None:

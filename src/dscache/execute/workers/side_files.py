@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 
 from dscache.errors import DscacheError
-from dscache.execute.workers.task import Reply, Runner
+from dscache.execute.workers.task import Reply, TaskRunner
 from dscache.fs.contents import status_of
 from dscache.observe import packages
 from dscache.observe.reads import CREATED, IN_DOUBT, MISSING, REWRITTEN, Read, holds, path_of, shown
@@ -17,7 +17,7 @@ _NOT_FOUND = FileNotFoundError.__name__
 _CODE = ("module", packages.PACKAGE, packages.DATA)
 
 
-def reads_behind(runner: Runner, reply: Reply) -> list[Read]:
+def reads_behind(runner: TaskRunner, reply: Reply) -> list[Read]:
     """On the worker: what a task's calls have read, also those that failed."""
     reads = runner.credit.shared()
     for chunk in reply.receipt.chunks:
@@ -34,7 +34,7 @@ def _not_found(reply: Reply) -> Iterator[str]:
         yield reply.error.filename
 
 
-class SideFiles:
+class _WorkerReadCheck:
     """In the parent, for one step."""
 
     def __init__(self) -> None:
@@ -52,7 +52,7 @@ class SideFiles:
                     f"next time. If it makes no difference to them, pass ignore=[{read.name!r}]."
                 )
             elif path is None or not self._has_changed(path):
-                raise _refusal(read, path)
+                raise _differing_file_error(read, path)
         return notes
 
     def _has_changed(self, path: str) -> bool:
@@ -61,7 +61,7 @@ class SideFiles:
         return status is not None and max(status.st_ctime_ns, status.st_mtime_ns) > self._started
 
 
-def _refusal(read: Read, path: str | None) -> DscacheError:
+def _differing_file_error(read: Read, path: str | None) -> DscacheError:
     name = shown(read.name)
     if read.digest == MISSING:
         finding = "which a worker does not have"

@@ -20,7 +20,7 @@ from dscache.errors import DscacheError
 from dscache.execute.caller import new_credit, performing
 from dscache.execute.interrupts import Terminated
 from dscache.execute.job import Job, Receipt
-from dscache.execute.state import StateFound, Watch
+from dscache.execute.state import StateCheck, StateFound
 from dscache.observe.credit import ReadCredit
 from dscache.ship.pack import pack
 from dscache.ship.unpack import unpack
@@ -90,20 +90,20 @@ class Stopped(BaseException):
 
 
 @dataclass(frozen=True)
-class Runner:
+class TaskRunner:
     """What a worker keeps of a job between tasks."""
 
     job: Job
     credit: ReadCredit
-    watch: Watch
+    state_check: StateCheck
 
     @classmethod
-    def of(cls, job: Job, capture: keys.Capture) -> Runner:
+    def of(cls, job: Job, capture: keys.Capture) -> TaskRunner:
         credit = new_credit(job.step, capture)
-        return cls(job, credit, Watch(capture, credit, _give_up))
+        return cls(job, credit, StateCheck(capture, credit, _raise_state_found))
 
     @classmethod
-    def unpack(cls, payload: bytes) -> Runner:
+    def unpack(cls, payload: bytes) -> TaskRunner:
         with keys.ThreadSettings.here().applied():  # The sender's come with the job, and must not outlast it here.
             job: Job = unpack(payload)
             capture = job.step.describe()
@@ -131,17 +131,17 @@ class Runner:
             with (
                 self.job.settings.applied(),
                 self.job.writer.keeping_digests(),
-                performing(self.job, self.credit, self.watch, rank, receive, wanted) as perform,
+                performing(self.job, self.credit, self.state_check, rank, receive, wanted) as perform,
             ):
                 perform(calls)
         except Terminated:
             raise
         except BaseException as error:
             reply.error = error
-        return replace(reply, seconds=time.perf_counter() - started, check_seconds=self.watch.cost)
+        return replace(reply, seconds=time.perf_counter() - started, check_seconds=self.state_check.cost)
 
 
-def _give_up(names: list[str]) -> None:
+def _raise_state_found(names: list[str]) -> None:
     raise StateFound(*names)
 
 
@@ -149,7 +149,7 @@ def portable(reply: Reply) -> Reply:
     return replace(reply, crash=Crash.of(reply.error), error=None) if reply.error else reply
 
 
-def payload_of(job: Job) -> bytes:
+def pack_job(job: Job) -> bytes:
     return pack(replace(job, step=job.step.with_options(executor=None)))
 
 

@@ -20,7 +20,7 @@ def panel() -> Any:
     """
     if shell := get_ipython():
         hook.install(shell)
-    edits.watch()
+    edits.start_recording()
     _shown[:] = [shown for shown in _shown if shown.is_live]
     if len(_shown) >= MOST_LIVE:
         _shown.pop(0).close()

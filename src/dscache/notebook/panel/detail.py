@@ -17,7 +17,7 @@ from dscache.display.report import Failure, ago, duration, plural
 from dscache.keys import Ingredient, Recipe
 from dscache.notebook import verdict
 from dscache.notebook.panel.parts import MOST, Pager, div, fold, more, row, show, span
-from dscache.notebook.panel.rows import Rows, is_small
+from dscache.notebook.panel.rows import RowsView, is_small
 from dscache.progress import Run
 from dscache.store import history
 from dscache.store.format import Record
@@ -33,7 +33,7 @@ class Detail:
         self._run: Run | None = None
         self._story, self._failures, self._rest = widgets.HTML(), widgets.HTML(), widgets.HTML()
         self._pager = Pager(FAILURES_PAGE, "Previous failures", "Next failures", self._draw_failures)
-        self.rows = Rows()
+        self.rows = RowsView()
         self.widget = widgets.VBox([self._story, self.rows.widget, self._failures, self._pager.widget, self._rest])
         show(self.widget.add_class("dsc-detail"), False)
 

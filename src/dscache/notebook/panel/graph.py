@@ -17,7 +17,7 @@ from dscache.display.report import duration, one_line, plural
 from dscache.notebook import verdict
 from dscache.notebook.panel import placing
 from dscache.notebook.panel.parts import button, div, show, span
-from dscache.notebook.panel.placing import ACROSS, DOWN, Direction, Place
+from dscache.notebook.panel.placing import ACROSS, DOWN, Direction, GridCell
 from dscache.notebook.pipeline import Pipeline, step_id
 from dscache.progress import Run
 
@@ -47,7 +47,7 @@ def row_counts(run: Run) -> str:
     return f"{run.rows_in:,} → {plural(run.rows_out, 'row')}"
 
 
-class Graph:
+class Diagram:
     def __init__(self, select: Callable[[Run], None]) -> None:
         self.boxes: dict[str, Box] = {}
         self.html = Html()
@@ -131,7 +131,7 @@ def _picture(boxes: Mapping[str, Box], css_class: str, selected: str | None) -> 
     return join(_style(f".{css_class}", boxes, places), arrows, (drawn[key] for key in places[ACROSS]))
 
 
-def _style(graph: str, boxes: Mapping[str, Box], places: Mapping[Direction, Mapping[str, Place]]) -> Html:
+def _style(graph: str, boxes: Mapping[str, Box], places: Mapping[Direction, Mapping[str, GridCell]]) -> Html:
     """The graph runs across the panel if it fits there. Otherwise it runs down, in flat boxes if those fit."""
     width = max(NARROWEST_BOX, *(CHARACTER_WIDTH * len(box.rows) + BOX_PADDING for box in boxes.values()))
     across, down = (_grid(graph, list(boxes), places[direction], direction) for direction in (ACROSS, DOWN))
@@ -151,7 +151,7 @@ def _look(graph: str, name: str) -> str:
     return f"{graph} {{ {variables} }}"
 
 
-def _grid(graph: str, slots: Sequence[str], places: Mapping[str, Place], direction: Direction) -> str:
+def _grid(graph: str, slots: Sequence[str], places: Mapping[str, GridCell], direction: Direction) -> str:
     """A box and the button over it share a slot."""
     columns, rows = placing.extent(places, direction)
     rules = [

@@ -13,10 +13,10 @@ import ipywidgets as widgets
 from dscache import progress
 from dscache.display.markup import join
 from dscache.notebook import edits, hook
-from dscache.notebook.edits import Reach
+from dscache.notebook.edits import ModuleUse
 from dscache.notebook.panel import pacing, runs, still
 from dscache.notebook.panel.detail import Detail
-from dscache.notebook.panel.graph import Graph
+from dscache.notebook.panel.graph import Diagram
 from dscache.notebook.panel.modules import Modules
 from dscache.notebook.panel.pacing import Paced
 from dscache.notebook.panel.parts import button, set_class
@@ -32,22 +32,22 @@ class Panel:
     def __init__(self) -> None:
         self.is_live = True
         self._pipeline = Pipeline()
-        self._reaches: list[Reach] = []
+        self._uses: list[ModuleUse] = []
         self._selected: Run | None = None  # None follows the newest.
         self._lock = threading.RLock()
         self._timer: threading.Timer | None = None
         self._totals, self._running = widgets.HTML(), widgets.HTML()
-        self._graph, self._runs = Graph(self._select), runs.RunList(self._select, self._redraw)
+        self._graph, self._runs = Diagram(self._select), runs.RunList(self._select, self._redraw)
         self._detail, self._modules, self._storage = Detail(), Modules(progress.notify), Storage()
         self._views = {"Pipeline": self._graph.widget, "Runs": self._runs.widget}
         self._tabs = {name: button(name, partial(self._open, name)) for name in self._views}
         tabs = widgets.HBox(list(self._tabs.values())).add_class("dsc-tabs")
         steps = [tabs, self._running, *self._views.values(), self._detail.widget]
-        self.widget = still.Frame([self._totals, *steps, self._modules.widget, self._storage.widget])
+        self.widget = still.OuterBox([self._totals, *steps, self._modules.widget, self._storage.widget])
         self._scanning, self._drawing = Paced(self._storage.scan), Paced(self._draw)
         self._open("Pipeline")
         with self._guarded():
-            self._reaches = edits.reaches(self._pipeline.catch_up())
+            self._uses = edits.module_uses(self._pipeline.catch_up())
         self._update()
         progress.watchers.append(self._on_change)
         pacing.poll(self._look_outside, lambda: self.is_live)
@@ -95,7 +95,7 @@ class Panel:
     def _look_outside(self) -> None:
         """An editor may have saved a module, or a terminal may have tidied the cache."""
         with self._guarded():
-            if _is_idle() and (self._storage.is_outdated() or edits.reaches(self._pipeline) != self._reaches):
+            if _is_idle() and (self._storage.is_outdated() or edits.module_uses(self._pipeline) != self._uses):
                 self._update()
 
     def _draw(self) -> None:
@@ -103,14 +103,14 @@ class Panel:
         finished, names = pipeline.runs, pipeline.names()
         selected = self._selected or (finished[-1] if finished else None)
         if _is_idle():
-            self._reaches = edits.reaches(pipeline)
+            self._uses = edits.module_uses(pipeline)
         totals = runs.totals(finished, self._storage.size)
         self._totals.value = str(totals)
         running = join(map(runs.running, list(progress.running)))
         self._running.value = str(running if running or finished else runs.NO_STEP_YET)
-        self._graph.draw(pipeline, {step for reach in self._reaches for step in reach.outdated}, selected)
+        self._graph.draw(pipeline, {step for use in self._uses for step in use.outdated}, selected)
         self._runs.draw(finished, names, selected)
-        self._modules.draw(self._reaches, pipeline)
+        self._modules.draw(self._uses, pipeline)
         if selected:
             self._detail.draw(names[step_id(selected)], selected, pipeline.previous.get(selected))
         if _is_idle():

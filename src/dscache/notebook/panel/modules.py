@@ -11,7 +11,7 @@ from dscache.display import markup
 from dscache.display.markup import Html, join, quiet
 from dscache.display.report import plural
 from dscache.notebook import hook
-from dscache.notebook.edits import Reach
+from dscache.notebook.edits import ModuleUse
 from dscache.notebook.panel.parts import MOST, button, controls, div, heading, more, row, show, span
 from dscache.notebook.pipeline import Pipeline
 
@@ -25,10 +25,10 @@ class Modules:
         self._controls = controls(button("Reload edited modules", self._reload))
         self.widget = widgets.VBox([self._list, self._problem, self._controls])
 
-    def draw(self, reaches: Sequence[Reach], pipeline: Pipeline) -> None:
-        if (text := str(_listing(reaches, pipeline))) != self._list.value:
+    def draw(self, uses: Sequence[ModuleUse], pipeline: Pipeline) -> None:
+        if (text := str(_listing(uses, pipeline))) != self._list.value:
             self._list.value, self._problem.value = text, ""
-        show(self._controls, any(reach.module.state == "edited" for reach in reaches))
+        show(self._controls, any(use.module.state == "edited" for use in uses))
 
     def _reload(self) -> None:
         shell, problem = get_ipython(), ""
@@ -40,30 +40,30 @@ class Modules:
         self._problem.value = problem
 
 
-def _listing(reaches: Sequence[Reach], pipeline: Pipeline) -> Html:
-    if not reaches:
+def _listing(uses: Sequence[ModuleUse], pipeline: Pipeline) -> Html:
+    if not uses:
         return join(heading("Modules"), quiet("None of your modules is imported yet."))
-    changed = sorted((r for r in reaches if r.module.state != "current"), key=lambda reach: reach.module.state)
+    changed = sorted((r for r in uses if r.module.state != "current"), key=lambda use: use.module.state)
     if not changed:
-        return join(heading("Modules"), quiet(f"{plural(len(reaches), 'module')} of yours, loaded as on disk."))
-    rows = (_row(reach, pipeline) for reach in changed[:MOST])
+        return join(heading("Modules"), quiet(f"{plural(len(uses), 'module')} of yours, loaded as on disk."))
+    rows = (_row(use, pipeline) for use in changed[:MOST])
     return join(heading("Modules"), div("modules", rows), more(len(changed), MOST, "module"))
 
 
-def _row(reach: Reach, pipeline: Pipeline) -> Html:
-    state = reach.module.state
-    rest_of_state = reach.state.removeprefix(state).strip(" ,:")
-    about = "; ".join(filter(None, [rest_of_state, _effect(reach, pipeline)]))
-    return row(span("code", reach.module.name), join(markup.badge(state, _COLOURS[state]), " ", about))
+def _row(use: ModuleUse, pipeline: Pipeline) -> Html:
+    state = use.module.state
+    rest_of_state = use.state.removeprefix(state).strip(" ,:")
+    about = "; ".join(filter(None, [rest_of_state, _effect(use, pipeline)]))
+    return row(span("code", use.module.name), join(markup.badge(state, _COLOURS[state]), " ", about))
 
 
-def _effect(reach: Reach, pipeline: Pipeline) -> str:
+def _effect(use: ModuleUse, pipeline: Pipeline) -> str:
     names = pipeline.names()
 
     def listed(steps: Sequence[str]) -> str:
         return ", ".join(names[step] for step in steps)
 
-    if not reach.outdated:
-        return f"used by {listed(reach.steps)}" if reach.steps else "no step uses it"
-    later = pipeline.after(reach.outdated)
-    return f"affects {listed(reach.outdated)}" + (f", and after that {listed(later)}" if later else "")
+    if not use.outdated:
+        return f"used by {listed(use.steps)}" if use.steps else "no step uses it"
+    later = pipeline.after(use.outdated)
+    return f"affects {listed(use.outdated)}" + (f", and after that {listed(later)}" if later else "")

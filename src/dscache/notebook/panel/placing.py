@@ -15,7 +15,7 @@ Length = TypeVar("Length", int, float)
 
 
 @dataclass(frozen=True)
-class Place:
+class GridCell:
     depth: int  # How many boxes lie before it.
     lane: int
 
@@ -37,14 +37,14 @@ ACROSS = Direction("across", 0.08, "M0 0L-6-4V4z")
 DOWN = Direction("down", 0.14, "M0 0L-4-6H4z")
 
 
-def place(parents: Parents, direction: Direction) -> dict[str, Place]:
+def place(parents: Parents, direction: Direction) -> dict[str, GridCell]:
     """Pipelines that share no box go one below the other, whichever way their arrows point."""
-    places: dict[str, Place] = {}
+    places: dict[str, GridCell] = {}
     for boxes in _connected(parents):
         _, rows = extent(places, direction)
         depth, lane = direction.point(0, rows)
         own = _place_connected({box: parents[box] for box in parents if box in boxes})
-        places |= {box: Place(spot.depth + depth, spot.lane + lane) for box, spot in own.items()}
+        places |= {box: GridCell(spot.depth + depth, spot.lane + lane) for box, spot in own.items()}
     return places
 
 
@@ -57,7 +57,7 @@ def _connected(parents: Parents) -> list[set[str]]:
     return list({id(group): group for group in groups.values()}.values())
 
 
-def _place_connected(parents: Parents) -> dict[str, Place]:
+def _place_connected(parents: Parents) -> dict[str, GridCell]:
     """A box goes after its deepest parent. The first child keeps that parent's lane, and each other opens a new one."""
     depths: dict[str, int] = {}
     for box in TopologicalSorter(parents).static_order():
@@ -65,23 +65,23 @@ def _place_connected(parents: Parents) -> dict[str, Place]:
     children = defaultdict(list)
     for box in parents:
         children[max(parents[box], key=depths.__getitem__, default=None)].append(box)
-    places, lane, waiting = dict[str, Place](), 0, children[None][::-1]
+    places, lane, waiting = dict[str, GridCell](), 0, children[None][::-1]
     while waiting:
         box = waiting.pop()
-        places[box] = Place(depths[box], lane)
+        places[box] = GridCell(depths[box], lane)
         waiting += children[box][::-1]
         if not children[box]:
             lane += 1
     return places
 
 
-def extent(places: Mapping[str, Place], direction: Direction) -> tuple[int, int]:
+def extent(places: Mapping[str, GridCell], direction: Direction) -> tuple[int, int]:
     """The grid's columns and rows."""
     depths, lanes = {spot.depth for spot in places.values()}, {spot.lane for spot in places.values()}
     return direction.point(len(depths), len(lanes))
 
 
-def arrows(parents: Parents, places: Mapping[str, Place], direction: Direction, marked: Collection[str]) -> Html:
+def arrows(parents: Parents, places: Mapping[str, GridCell], direction: Direction, marked: Collection[str]) -> Html:
     """The lines stretch with the grid. Each head is an SVG of its own, so that it keeps its shape."""
     columns, rows = extent(places, direction)
     lines, heads = [], []
@@ -98,7 +98,7 @@ def arrows(parents: Parents, places: Mapping[str, Place], direction: Direction, 
     return tag("svg", stretched, heads, class_=f"dsc-arrows dsc-{direction.name}", aria_hidden="true")
 
 
-def _path(start: Place, end: Place, direction: Direction) -> str:
+def _path(start: GridCell, end: GridCell, direction: Direction) -> str:
     """A line that passes other boxes runs between the lanes."""
 
     def at(along: float, aside: float) -> str:

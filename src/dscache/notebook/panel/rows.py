@@ -14,7 +14,7 @@ UNASKED_ROWS = 200_000  # Comparing more than this could hold up the next cell, 
 UNASKED_BYTES = 200_000_000
 
 
-class Rows:
+class RowsView:
     def __init__(self) -> None:
         self._waiting: Run | None = None
         self._name = ""

@@ -17,7 +17,7 @@ from IPython.display import display
 from dscache.display.markup import Html, join, quiet, tag
 from dscache.display.report import duration
 from dscache.notebook import verdict
-from dscache.notebook.panel.graph import Box, Graph
+from dscache.notebook.panel.graph import Box, Diagram
 from dscache.notebook.panel.parts import div, heading
 
 STYLE = files("dscache.notebook.panel").joinpath("style.css").read_text(encoding="utf-8")
@@ -25,7 +25,7 @@ CAPTION = "The dscache panel, as it last was. Run its cell to make it live."
 _WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
 
 
-class Frame(widgets.VBox):  # type: ignore[misc]
+class OuterBox(widgets.VBox):  # type: ignore[misc]
     """The panel's outermost widget. Displaying it displays the still too."""
 
     def __init__(self, children: list[Any]) -> None:
@@ -65,7 +65,7 @@ class Frame(widgets.VBox):  # type: ignore[misc]
         return {"text/plain": "", "text/html": str(whole)}
 
 
-def draw(totals: Html, graph: Graph, detail: Html) -> Html:
+def draw(totals: Html, graph: Diagram, detail: Html) -> Html:
     if not graph.boxes:
         return quiet(CAPTION)
     picture = tag("div", div("grid", graph.html), class_=f"dsc-graph {graph.css_class}")

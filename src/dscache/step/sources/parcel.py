@@ -24,12 +24,12 @@ from dscache.tables import arrays, equal, hf, images, media
 from dscache.tables.view import DatasetView
 
 
-class File(NamedTuple):
+class SentFile(NamedTuple):
     read: Vouched
     content: bytes | None  # None if the sender could not read it either.
 
 
-class Rows(NamedTuple):
+class SplitRows(NamedTuple):
     """Of one split."""
 
     total: int  # Of all its rows, most of which stay behind.
@@ -38,19 +38,19 @@ class Rows(NamedTuple):
 
 
 @dataclass(frozen=True, repr=False)
-class Parcel:
-    splits: list[Rows]
-    files: dict[str, File]  # By the path that a row has.
+class RowPayload:
+    splits: list[SplitRows]
+    files: dict[str, SentFile]  # By the path that a row has.
 
     @classmethod
-    def of(cls, source: DatasetSource, calls: np.ndarray, *, with_files: bool) -> Parcel:
+    def of(cls, source: DatasetSource, calls: np.ndarray, *, with_files: bool) -> RowPayload:
         chosen = dict(_rows_by_split(source, calls))
         splits = [_rows(view, chosen.get(view, np.zeros(0, np.int64))) for view in source.views]
         return cls(splits, {path: _file(path) for path in media_paths(source, calls)} if with_files else {})
 
     def unpacked(self, empty: DatasetSource) -> DatasetSource:
         """The source in which these rows have their true positions. `empty` gives the features and formats."""
-        return DatasetSource([_ParcelView(view, rows, self.files) for view, rows in zip(empty.views, self.splits)])
+        return DatasetSource([_PayloadView(view, rows, self.files) for view, rows in zip(empty.views, self.splits)])
 
 
 def without_rows(source: DatasetSource) -> DatasetSource:
@@ -94,13 +94,13 @@ def weigh_calls(source: DatasetSource, calls: np.ndarray, *, with_files: bool) -
 
 def read_media(view: DatasetView, path: str) -> Read:
     """The read of a media file that is about to be decoded."""
-    file = view.files.get(path) if isinstance(view, _ParcelView) else None
+    file = view.files.get(path) if isinstance(view, _PayloadView) else None
     return file.read if file else read_file(path)
 
 
 def media_digests(view: DatasetView, paths: list[str]) -> list[str | None]:
     """The digests of media files as they are decoded, with None for one that cannot be read."""
-    if not (isinstance(view, _ParcelView) and view.files):
+    if not (isinstance(view, _PayloadView) and view.files):
         return digest_files(paths)
     contents = (view.files[path].content for path in paths)
     return [None if content is None else xxhash.xxh3_128_hexdigest(content) for content in contents]
@@ -122,21 +122,21 @@ def _paths(view: DatasetView, rows: np.ndarray) -> Iterator[tuple[int, str]]:
                     yield int(places[index]), path
 
 
-def _file(path: str) -> File:
+def _file(path: str) -> SentFile:
     read = Vouched(*read_file(media.resolved(path)))
     try:
-        return File(read, Path(media.resolved(path)).read_bytes())
+        return SentFile(read, Path(media.resolved(path)).read_bytes())
     except OSError:
-        return File(read, None)
+        return SentFile(read, None)
 
 
-def _rows(view: DatasetView, numbers: np.ndarray) -> Rows:
+def _rows(view: DatasetView, numbers: np.ndarray) -> SplitRows:
     schema, sink = view.dataset.data.schema, io.BytesIO()
     with pa.ipc.new_stream(sink, schema) as writer:
         for cut in arrays.cuts(view.sizes(view.features, numbers), arrays.JOIN_BYTES):
             columns = [_typed(view.take(field.name, numbers[cut]), field.type) for field in schema]
             writer.write_batch(pa.record_batch(columns, schema=schema))
-    return Rows(view.rows, numbers, sink.getvalue())
+    return SplitRows(view.rows, numbers, sink.getvalue())
 
 
 def _typed(array: pa.Array, kind: pa.DataType) -> pa.Array:
@@ -154,10 +154,10 @@ def _with_rows_of(rows: Dataset, dataset: Dataset) -> Dataset:
     return filled
 
 
-class _ParcelView(DatasetView):
+class _PayloadView(DatasetView):
     """A split of its full length, of which only some rows can be read."""
 
-    def __init__(self, empty: DatasetView, rows: Rows, files: dict[str, File]) -> None:
+    def __init__(self, empty: DatasetView, rows: SplitRows, files: dict[str, SentFile]) -> None:
         dataset = _filled(empty.dataset, pa.ipc.open_stream(rows.stream).read_all())
         self.files = {media.resolved(path): file for path, file in files.items()}
         if files:
@@ -185,7 +185,7 @@ def _decoded_leaves(feature: hf.Feature) -> Iterator[hf.Feature]:
         yield feature
 
 
-def _decoding_from(files: dict[str, File], decode: Callable[..., Any], feature: hf.Feature) -> Callable[..., Any]:
+def _decoding_from(files: dict[str, SentFile], decode: Callable[..., Any], feature: hf.Feature) -> Callable[..., Any]:
     """A feature's `decode_example`, for which a sent file seems to lie at its path.
 
     It is a closure because `datasets` makes deep copies of features, which pass over functions.
