@@ -54,7 +54,7 @@ _HOMES = {
     "api.diff": ("diff",),
     "progress": ("history",),
     "keys": ("fingerprint", "register_hasher"),
-    "notebook.extension": ("load_ipython_extension", "unload_ipython_extension"),
+    "notebook.magics": ("load_ipython_extension", "unload_ipython_extension"),
     "notebook.panel": ("panel",),
     "api.reroute": ("disable", "enable"),
     "api.folder": ("from_folder",),

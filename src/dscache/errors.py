@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
+from contextlib import suppress
 
 from dscache.display.report import printable
 
@@ -45,3 +46,19 @@ def suggest(name: str, known: Iterable[str]) -> str:
 def did_you_mean(close: Iterable[str]) -> str:
     names = " or ".join(map(repr, close))
     return f" Did you mean {names}?" if names else ""
+
+
+def with_place(error: BaseException, place: str) -> BaseException:
+    """The same error, now naming its row: in its message where that is plain text, and otherwise in a note."""
+    if len(error.args) == 1 and isinstance(error.args[0], str) and str(error) == error.args[0]:
+        error.args = (f"{error.args[0]} (at {place})",)
+    with suppress(AttributeError):
+        if place not in str(error):
+            error.__notes__ = [*getattr(error, "__notes__", ()), f"dscache: raised at {place}"]  # type: ignore[attr-defined, unused-ignore]
+        error.dscache_place = place  # type: ignore[attr-defined]
+    return error
+
+
+def place_of(error: BaseException) -> str | None:
+    """Set for an error that came from the user's function, or from what it returned."""
+    return getattr(error, "dscache_place", None)

@@ -6,14 +6,12 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 from dscache.display.report import Report, duration, one_line, printable, size
-
-if TYPE_CHECKING:
-    from dscache.keys import Recipe
-    from dscache.store.cache import Cache
-    from dscache.store.history import StepName
+from dscache.keys import Recipe
+from dscache.store.cache import Cache
+from dscache.store.format import StepName
 
 QUIET_SECONDS = 0.2  # Between updates, and before the first.
 

@@ -20,7 +20,7 @@ from support import called, calls, last, numbers, on_disk, picture, switched, wa
 
 from dscache import DscacheError, cached_filter, cached_map, from_generator
 from dscache.execute import chunker
-from dscache.execute.workers import spool, supply
+from dscache.execute.workers import cluster_worker, input_transfer
 
 pytestmark = [
     pytest.mark.skipif(not disks.are_possible(), reason="needs mount namespaces"),
@@ -232,8 +232,8 @@ def blobs(parts, rows):
 
 @pytest.fixture
 def small_pieces(monkeypatch):
-    monkeypatch.setattr(supply, "PARCEL_BYTES", 1 << 18)
-    monkeypatch.setattr(spool, "PIECE_BYTES", 1 << 18)
+    monkeypatch.setattr(input_transfer, "PARCEL_BYTES", 1 << 18)
+    monkeypatch.setattr(cluster_worker, "PIECE_BYTES", 1 << 18)
     monkeypatch.setattr(chunker, "CHUNK_BYTES", 1 << 18)
 
 
@@ -249,7 +249,7 @@ def test_a_large_part_of_a_generator_comes_back_in_pieces(small_pieces, pool):
 def test_rows_and_their_files_go_out_in_small_parcels(small_pieces, pool, tmp_path):
     data = photos(tmp_path, 30, side=128).add_column("blob", [bytes(50_000)] * 30)
     assert cached_map(data, brightness, executor=pool)["out"][:] == [brightness(row)["out"] for row in data]
-    assert max(pool.sent) < 1.2 * supply.PAYLOAD_BYTES
+    assert max(pool.sent) < 1.2 * input_transfer.PAYLOAD_BYTES
 
 
 def test_workers_that_see_everything_are_sent_no_rows(tmp_path):
@@ -278,13 +278,13 @@ def test_chunks_that_can_never_be_fetched_come_whole_in_the_end(small_pieces, hi
 
 
 def test_a_chunk_that_was_damaged_on_its_way_is_refused(pool, monkeypatch):
-    next_delivery = spool.Outbox.next_delivery
+    next_delivery = cluster_worker.Outbox.next_delivery
 
     def damaged(self, whole=False):
         piece = next_delivery(self, whole)
         return replace(piece, files=[(chunk, content[:-1] + b"?") for chunk, content in piece.files])
 
-    monkeypatch.setattr(spool.Outbox, "next_delivery", damaged)
+    monkeypatch.setattr(cluster_worker.Outbox, "next_delivery", damaged)
     with pytest.raises(DscacheError, match="does not match its checksum"):
         cached_map(numbers(3), describe, with_indices=True, executor=pool)
     cached_map(numbers(3), describe, with_indices=True)

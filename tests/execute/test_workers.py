@@ -19,8 +19,8 @@ from support import called, calls, calls_so_far, finish, last, numbers, run, sta
 from tqdm import tqdm
 
 from dscache import DscacheError, cached_map, progress
-from dscache.execute import state
-from dscache.execute.workers import local
+from dscache.execute import state_check
+from dscache.execute.workers import processes
 from dscache.store.writer import Writer
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
@@ -88,7 +88,7 @@ def test_a_free_worker_takes_the_work_of_a_busy_one():
 @pytest.mark.loads_torch
 def test_spawn_is_chosen_once_torch_is_loaded(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", sys.modules.get("torch", object()))
-    assert local.start_method() == "spawn"
+    assert processes.start_method() == "spawn"
 
 
 @pytest.mark.forks
@@ -423,7 +423,7 @@ def test_threads_commit_no_chunk_behind_state_that_is_not_yet_on_record(monkeypa
         return commit(writer, contents, reads)
 
     monkeypatch.setattr(Writer, "commit", watched)
-    monkeypatch.setattr(state, "ALLOWANCE_SECONDS", 600)
+    monkeypatch.setattr(state_check, "ALLOWANCE_SECONDS", 600)
     with ThreadPoolExecutor(3) as threads, pytest.raises(DscacheError, match="changed seen"):
         cached_map(numbers(30), total, executor=threads)
     assert set(unsound) == {False}

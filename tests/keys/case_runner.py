@@ -62,7 +62,7 @@ def make_parents():
     """
     path = os.pathsep.join(filter(None, [str(HERE.parent), os.environ.get("PYTHONPATH")]))
     env = {**os.environ, "PYTHONPATH": path, "PYTHONDONTWRITEBYTECODE": "1", "OMP_NUM_THREADS": "1"}
-    shipping = ["keys.case_steps", "dscache.ship.pack", "dscache.ship.unpack"]
+    shipping = ["keys.case_steps", "dscache.execute.workers.pack", "dscache.execute.workers.unpack"]
     caching = [*shipping, "keys.case_data", "dscache.api.map", "dscache.fs.stamps"]
     seeds = {"5": caching, "6": caching, "7": shipping}
     return [warm.Parent(imports, {**env, "PYTHONHASHSEED": seed}) for seed, imports in seeds.items()]

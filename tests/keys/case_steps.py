@@ -42,7 +42,7 @@ def cache(home):
 
 def call(home):
     """The truth: the function called with no cache. It is also packed for the worker."""
-    from dscache.ship.pack import pack
+    from dscache.execute.workers.pack import pack
 
     fn = load_main()
     key = dscache.keys.describe(fn, {}).recipe.key
@@ -52,7 +52,7 @@ def call(home):
 
 def work(home):
     """A worker, which has never seen the project's modules."""
-    from dscache.ship.unpack import unpack
+    from dscache.execute.workers.unpack import unpack
 
     fn = unpack((home / "packed").read_bytes())
     return {"key": dscache.keys.describe(fn, {}).recipe.key, "values": values(fn)}

@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 
 from dscache.errors import UnhashableError
+from dscache.execute.workers.pack import pack
+from dscache.execute.workers.unpack import unpack
 from dscache.keys import compare, describe, fingerprint
 from dscache.observe.hooks import observe
-from dscache.ship.pack import pack
-from dscache.ship.unpack import unpack
 
 
 def key(function):

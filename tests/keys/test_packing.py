@@ -8,9 +8,9 @@ from concurrent.futures import ProcessPoolExecutor
 import pytest
 
 from dscache.errors import DscacheError
+from dscache.execute.workers.pack import pack
+from dscache.execute.workers.unpack import unpack
 from dscache.keys import describe, register_hasher
-from dscache.ship.pack import pack
-from dscache.ship.unpack import unpack
 
 WORK = """
 import tools

@@ -5,10 +5,10 @@ import pytest
 from support import last, numbers
 
 from dscache import cached_map
+from dscache.execute.workers.pack import pack
+from dscache.execute.workers.unpack import unpack
 from dscache.keys import describe
 from dscache.observe.hooks import observe
-from dscache.ship.pack import pack
-from dscache.ship.unpack import unpack
 
 LAZY = """
 NAME, OTHER = "small.txt", 1

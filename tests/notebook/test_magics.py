@@ -8,7 +8,7 @@ from traitlets.config import Config
 
 import dscache
 from dscache.notebook import shell
-from dscache.notebook.flags import words
+from dscache.notebook.magic_line import words
 
 SETUP = """
 %load_ext dscache

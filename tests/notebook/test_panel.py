@@ -9,8 +9,7 @@ from dscache import progress
 from dscache.cli import main
 from dscache.display.report import size
 from dscache.notebook import panel as panel_module
-from dscache.notebook.panel import pacing
-from dscache.notebook.panel import rows as rows_part
+from dscache.notebook.panel import detail, live
 
 MARKUP = "<img src=x onerror=alert(1)>"
 
@@ -18,7 +17,7 @@ MARKUP = "<img src=x onerror=alert(1)>"
 @pytest.fixture
 def panel(monkeypatch):
     monkeypatch.setattr(progress, "runs", [])
-    monkeypatch.setattr(pacing, "REST", 0)
+    monkeypatch.setattr(live, "REST", 0)
     yield dscache.panel()
     for shown in list(panel_module._shown):
         shown.close()
@@ -104,7 +103,7 @@ def test_a_selected_step_shows_its_rows_without_a_call_and_a_large_one_asks_firs
     scale(2, rows=4)
     assert "Its first rows" in text(panel)
     assert "Rows changed" not in text(panel)
-    monkeypatch.setattr(rows_part, "UNASKED_ROWS", 3)
+    monkeypatch.setattr(detail, "UNASKED_ROWS", 3)
     scale(7, rows=4)
     assert "x after" not in text(panel)
     press(panel, "Show its rows")

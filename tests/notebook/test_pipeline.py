@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from support import numbers, on_disk, picture
 
 from dscache import cached_filter, cached_map, from_folder, from_generator, progress, save_to_disk
-from dscache.notebook.panel.placing import ACROSS, DOWN, extent, place
+from dscache.notebook.panel.diagram import ACROSS, DOWN, extent, place
 from dscache.notebook.pipeline import Pipeline
 
 

@@ -286,7 +286,7 @@ def test_batches_serve_as_rows_after_a_step_down_to_batches_of_one():
 
 def test_batches_without_digests_of_their_rows_serve_where_the_input_still_has_them(monkeypatch):
     with monkeypatch.context() as as_the_first_release:
-        as_the_first_release.setattr("dscache.execute.encode.Encoder._batch_rows", lambda *_: None)
+        as_the_first_release.setattr("dscache.execute.encoder.Encoder._batch_rows", lambda *_: None)
         cached_map(numbers(20), shout, batched=True, batch_size=8)
     assert explain(numbers(21), shout, **ROWS).rows_computed == 5
     for data, cost in [(numbers(21), 5), (numbers(22).shuffle(seed=0), 1)]:

@@ -12,7 +12,7 @@ from datasets import Audio, Dataset, Features, Image, List
 from support import called, calls, last, numbers, picture, switched
 
 from dscache import DscacheError, cached_filter, cached_map
-from dscache.execute.state import StateCheck
+from dscache.execute.state_check import StateCheck
 
 
 @pytest.fixture(autouse=True)

@@ -114,7 +114,7 @@ def test_no_chunk_is_committed_before_the_state_behind_it_is_known(monkeypatch, 
     monkeypatch.setattr(chunker, "CHUNK_BYTES", 0)
     monkeypatch.setattr(chunker, "PATIENT_BYTES", 0)
     monkeypatch.setattr("dscache.execute.call.LOOP_SECONDS", 0)
-    monkeypatch.setattr("dscache.execute.state.ALLOWANCE_SECONDS", -600)
+    monkeypatch.setattr("dscache.execute.state_check.ALLOWANCE_SECONDS", -600)
     seen = set()
 
     def mark(row):

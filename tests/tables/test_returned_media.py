@@ -12,7 +12,7 @@ from support import called, calls, picture
 
 import dscache
 from dscache import DscacheError, cached_map, from_folder, from_generator, save_to_disk
-from dscache.tables import decoders, media
+from dscache.tables import media
 
 
 @pytest.fixture(autouse=True)
@@ -151,8 +151,8 @@ def test_video_keeps_its_feature(clips):
 def test_rows_that_were_stored_without_the_feature_hit_and_get_it(clips, monkeypatch):
     source = clips.cast_column("audio", Audio(sampling_rate=8_000))
     with monkeypatch.context() as patch:
-        patch.setattr(decoders, "is_decoder_type", lambda _: False)
-        patch.setattr(dscache.assemble.handed_back, "with_input_features", lambda candidates, *_: candidates)
+        patch.setattr(media, "is_decoder_type", lambda _: False)
+        patch.setattr(dscache.assemble.columns, "with_input_features", lambda candidates, *_: candidates)
         assert isinstance(cached_map(source.select([0, 1]), rename).features["speech"], dict)
     assert calls() == 2
     for rows, new in ((source.select([0, 1]), 0), (source, 1)):

@@ -1,6 +1,7 @@
 """From a finished plan to a `Dataset` that maps the files where its columns lie."""
 
 from dscache.assemble.build import load
-from dscache.assemble.splits import assemble
+from dscache.assemble.columns import assemble
+from dscache.assemble.features import may_lack_features
 
-__all__ = ["assemble", "load"]
+__all__ = ["assemble", "load", "may_lack_features"]

@@ -3,28 +3,36 @@
 from __future__ import annotations
 
 import copy
+import os
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import Any
 
 import pyarrow as pa
 from datasets import Dataset, DatasetInfo, Split
-from datasets.table import InMemoryTable, MemoryMappedTable, Table
+from datasets.table import InMemoryTable, MemoryMappedTable, Table, TableBlock
 
-from dscache.assemble.cache_files import CacheFiles
+from dscache.fs.files import is_writable
 from dscache.step import GeneratorStep, Step
+from dscache.store import results
 from dscache.store.cache import Version
 from dscache.store.format import SplitLayout
 from dscache.store.results import Layout
 from dscache.tables import blocks, hf
+from dscache.tables.masked import MaskedTable
 from dscache.tables.view import DatasetView
 
 
 def load(step: Step, layout: Layout, version: Version | None = None) -> list[Dataset]:
     """One dataset for each split. One that has no file of its own gets a small one, in `version` if that is given."""
     if isinstance(step, GeneratorStep):
-        return [_build(step, layout, split, None, version) for split in layout.splits if split]
+        name = step.split and Split(str(step.split))
+        return [_build(step, layout, split, None, version, name) for split in layout.splits if split]
     datasets = []
     for view, split in zip(step.source.views, layout.splits):
         if split:
-            datasets.append(hf.carry_over(view.dataset, _build(step, layout, split, view, version)))
+            datasets.append(hf.carry_over(view.dataset, _build(step, layout, split, view, version, view.dataset.split)))
         elif step.options.remove_columns and not view.rows:
             datasets.append(view.dataset.remove_columns(list(step.options.remove_columns)))
         else:
@@ -33,7 +41,7 @@ def load(step: Step, layout: Layout, version: Version | None = None) -> list[Dat
 
 
 def _build(
-    step: Step, layout: Layout, split: SplitLayout, view: DatasetView | None, version: Version | None
+    step: Step, layout: Layout, split: SplitLayout, view: DatasetView | None, version: Version | None, name: Any
 ) -> Dataset:
     used = {extent.file for extents in split.columns.values() for extent in extents} | {split.indices}
     tables = {file: MemoryMappedTable.from_file(str(layout.files[file].path)) for file in used if file is not None}
@@ -45,11 +53,7 @@ def _build(
             columns[column] = view.segments[column] * split.copies
     files = CacheFiles.of(step, view, [table.path for table in tables.values()], version, split.fingerprint)
     indices = None if split.indices is None else files.mask(tables[split.indices])
-    if view:
-        info, name = view.dataset.info, view.dataset.split
-    else:
-        assert isinstance(step, GeneratorStep)
-        info, name = DatasetInfo(), step.split and Split(str(step.split))
+    info = view.dataset.info if view else DatasetInfo()
     return hf.dataset_of(_table(columns, split.features, files), split.features, info, name, indices, split.fingerprint)
 
 
@@ -59,3 +63,40 @@ def _table(columns: dict[str, list[hf.Segment]], features: dict[str, str], files
     table, bands = blocks.join(columns, hf.schema_from_texts(features))
     masked = list(map(files.mask_band, bands))
     return blocks.Joined(table, masked).with_lead(masked[0][0])
+
+
+@dataclass(frozen=True)
+class CacheFiles:
+    """For one split. `listed` is None if stock's result would be in memory."""
+
+    listed: set[str] | None
+    version: Version | None
+    fingerprint: str
+
+    @classmethod
+    def of(
+        cls, step: Step, view: DatasetView | None, own: Collection[str], version: Version | None, fingerprint: str
+    ) -> CacheFiles:
+        """A map lists its own files. A filter lists its input's too, as stock's does."""
+        of_input = {file["filename"] for file in view.dataset.cache_files} if view else set()
+        if (view and not of_input) or (step.options.keep_in_memory and not step.is_filter):
+            return cls(None, version, fingerprint)
+        paths = set(own).difference(hf.files_of(view.dataset) if view else ())
+        can_write = cache(is_writable)  # Stock steps write beside the first file.
+        listed = {path for path in (paths | of_input if step.is_filter else paths) if can_write(os.path.dirname(path))}
+        return cls(listed, version, fingerprint)
+
+    def mask(self, block: MemoryMappedTable) -> TableBlock:
+        return block if block.path in (self.listed or ()) else MaskedTable(block, None)
+
+    def mask_band(self, band: list[MemoryMappedTable]) -> list[TableBlock]:
+        """On disk, all rows list some file. With none, a stock step would build its whole result in memory."""
+        if self.listed is not None and not any(block.path in self.listed for block in band):
+            return [MaskedTable(band[0], self._stand_in), *map(self.mask, band[1:])]
+        return list(map(self.mask, band))
+
+    @cached_property
+    def _stand_in(self) -> MemoryMappedTable:
+        """A file of the result's own. It has a row, so that it stays mapped and clean-up sees that it is in use."""
+        batch = pa.record_batch({"fingerprint": [self.fingerprint]})
+        return MemoryMappedTable.from_file(str(results.write_columns(self.version, batch.schema, [batch]).path))

@@ -8,26 +8,60 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
-from dscache.assemble import handed_back, sharing, types
+from dscache.assemble import sharing
+from dscache.assemble.column_writer import ColumnWriter, FileExtent
+from dscache.assemble.features import candidate_features, widest_feature, with_input_features
 from dscache.assemble.gather import Gathered, OutputColumn, ResultColumn, RowNumbers, ValueSource
-from dscache.assemble.layout import ColumnWriter, FileExtent
-from dscache.assemble.outputs import OutputRows, Window
+from dscache.assemble.output_rows import OutputRows, Window
 from dscache.errors import BadValue
-from dscache.execute import refusals
-from dscache.execute.outputs import KEEP
+from dscache.execute.outputs import KEEP, refuse_some_none, refuse_uneven
 from dscache.fs.files import digest_json
 from dscache.options import Options
+from dscache.plan import Plan
+from dscache.step import MapStep, Step
 from dscache.store.cache import Version
 from dscache.store.format import KEPT, Extent, SplitLayout
-from dscache.store.results import File, Layout
-from dscache.tables import encode, hf, media, spool, widen
+from dscache.store.results import File, Layout, Result
+from dscache.tables import arrays, encode, hf, media, spool, widen
 from dscache.tables.column import Column
 from dscache.tables.view import DatasetView
 
+HALVED = "A batch that failed was halved, so some rows were computed in smaller batches."
 NO_RESULT = (
     "The function returned None, so the result is the input. A hit does not repeat its side effects: for those, use "
     '--refresh (mode="refresh").'
 )
+
+
+def assemble(step: Step, plan: Plan, version: Version) -> Result:
+    """Columns that have to be gathered or widened are written to `version`."""
+    layout = Layout()
+    if isinstance(step, MapStep):
+        _lay_out_splits(step, plan, version, layout)
+    else:
+        layout.splits.append(Assembler(layout, version, step.options, None).mapped(OutputRows(plan.chunks, plan.done)))
+    return Result(layout, plan.rows, plan.seconds)
+
+
+def _lay_out_splits(step: MapStep, plan: Plan, version: Version, layout: Layout) -> None:
+    source = step.source
+    edges = [arrays.count_below(plan.done["start"], offset) for offset in source.offsets.tolist()]
+    for view, offset, low, high in zip(source.views, source.offsets.tolist(), edges, edges[1:]):
+        assembler = Assembler(layout, version, step.options, view, offset, may_share=not step.stands_alone(view))
+        arrange = assembler.filtered if step.is_filter else assembler.mapped
+        layout.splits.append(arrange(OutputRows(plan.chunks, plan.done[low:high])) if view.rows else None)
+    if step.stores_batches and _has_halves(step, plan):
+        layout.notes.append(HALVED)
+
+
+def _has_halves(step: MapStep, plan: Plan) -> bool:
+    for done in spool.windows(plan.done):
+        starts, stops, sizes = step.calls.runs_at(done["start"]).T
+        is_last_batch = (done["stop"] == stops) & ((done["stop"] - done["size"] - starts) % sizes == 0)
+        is_one_call = done["stop"] - done["start"] == done["size"]
+        if ((done["size"] < sizes) & ~(is_last_batch & is_one_call)).any():
+            return True
+    return False
 
 
 class Assembler:
@@ -54,7 +88,7 @@ class Assembler:
     def mapped(self, outputs: OutputRows) -> SplitLayout | None:
         options = self._options
         modes = {shape.mode for shape in outputs.shapes.values()}
-        refusals.refuse_some_none(modes)
+        refuse_some_none(modes)
         if modes == {"none"}:
             self._layout.notes[:] = [NO_RESULT]
             return None
@@ -67,7 +101,7 @@ class Assembler:
         if any(KEPT in found for found in variants.values()):
             outputs = outputs.traced()
             for shape, rows_in, rows_out in outputs.uneven_calls():
-                refusals.refuse_uneven(shape.columns(self._inputs, options.remove_columns), rows_in, rows_out)
+                refuse_uneven(shape.columns(self._inputs, options.remove_columns), rows_in, rows_out)
         passed = [name for name, found in variants.items() if set(found) == {KEPT} and self._keeps_feature(name)]
         self._pass(passed, lambda: map(self._input_rows, outputs.windows()), is_whole=self._is_all_input(outputs))
         early = outputs.first_batch() if options.batched else options.writer_batch_size
@@ -75,7 +109,7 @@ class Assembler:
             values = self._values(name, outputs, variants.get(name, [None] * len(outputs.shapes)), early)
             candidates = self._candidates(name, values, early, from_table="table" in modes)
             if self._view and not options.features:
-                candidates = handed_back.with_input_features(candidates, name, values, self._view, outputs.chunks)
+                candidates = with_input_features(candidates, name, values, self._view, outputs.chunks)
             self._produce(name, values, outputs, candidates)
         return self._split(list(options.features or variants))
 
@@ -146,7 +180,7 @@ class Assembler:
         kept = ValueSource.of_input(self._view, name) if self._view and KEPT in variants else None
         values = OutputColumn(outputs, variants, kept, self._input_rows).values()
         if name == self._options.row_index and self._options.batched and self._view and kept is None:
-            return self._row_index(outputs.traced(), types.widest(values, early, use_json=False))
+            return self._row_index(outputs.traced(), widest_feature(values, early, use_json=False))
         return values
 
     def _row_index(self, outputs: OutputRows, feature: hf.Feature) -> ResultColumn:
@@ -162,7 +196,7 @@ class Assembler:
     def _candidates(self, name: str, values: ResultColumn, early: int, *, from_table: bool) -> Iterator[hf.Feature]:
         if self._options.features:
             return iter([self._options.features[name]])
-        return types.candidates(values, self._inputs.get(name), self._options, early, from_table=from_table)
+        return candidate_features(values, self._inputs.get(name), self._options, early, from_table=from_table)
 
     def _produce(self, name: str, values: ResultColumn, outputs: OutputRows, candidates: Iterator[hf.Feature]) -> None:
         values = self._as_stored(values)

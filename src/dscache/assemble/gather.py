@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
-from dscache.assemble.outputs import OutputRows, Window
+from dscache.assemble.output_rows import OutputRows, Window
 from dscache.store.format import KEPT
 from dscache.tables import arrays, hf, widen
 from dscache.tables.column import Column

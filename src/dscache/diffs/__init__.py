@@ -5,8 +5,8 @@ show it.
 """
 
 from dscache.diffs.compare import TooSlow, compare
-from dscache.diffs.previews import Preview
-from dscache.diffs.result import Diff, Example
+from dscache.diffs.result import Diff, Preview
+from dscache.diffs.samples import Example
 from dscache.diffs.sides import Side
 from dscache.diffs.versions import first_rows, of_step
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from dscache.diffs import media
+from dscache.diffs import thumbnails
 from dscache.diffs.values import Medium, Outputs, is_same
 from dscache.display import words
 from dscache.display.report import plural, size
@@ -141,7 +141,7 @@ def cut(text: str, most: int = LONGEST_TEXT) -> str:
 def short(value: Any, depth: int = 3) -> str:
     """Any value in a line or two."""
     if isinstance(value, Medium):
-        return media.describe(value)
+        return thumbnails.describe(value)
     if isinstance(value, str):
         return repr(value) if len(value) <= LONGEST_TEXT else f"{cut(value)!r} ({plural(len(value), 'character')})"
     if isinstance(value, bytes):

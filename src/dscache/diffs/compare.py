@@ -11,19 +11,19 @@ from typing import Any
 import numpy as np
 
 from dscache.diffs import pairing
-from dscache.diffs.cells import FILTER_COLUMN, ColumnSlice, OutputReader, read_inputs
-from dscache.diffs.result import Diff, Example
+from dscache.diffs.output_values import EXAMPLE_BYTES, FILTER_COLUMN, ColumnSlice, OutputReader, locate, read_inputs
+from dscache.diffs.result import Diff
+from dscache.diffs.samples import Example
 from dscache.diffs.sides import Side
 from dscache.diffs.unequal import differing
 from dscache.diffs.values import Outputs
 from dscache.diffs.windows import Groups, RowLocations, side_by_side
 from dscache.display.report import plural
 from dscache.step.sources.dataset import DatasetSource
-from dscache.store.format import KEPT, InputOutline
+from dscache.store.format import KEPT
 from dscache.tables import arrays
 
 BYTES_AT_ONCE = 16 << 20
-EXAMPLE_BYTES = 32 << 20  # Examples hold whole values, so there are fewer of them if those are huge.
 MOST_OUTPUTS = 200  # Of one call, in an example.
 IN_BATCHES = (
     "A batch that gives another count of rows than it gets is compared as a whole, so all its rows count as changed. "
@@ -46,24 +46,17 @@ def compare(before: Side, after: Side, source: DatasetSource | None, limit: int,
     """`source` is the later version's input, if at hand. `deadline` is a time of `time.perf_counter`."""
     if before.kind != after.kind:
         return Diff(0, 0, {}, (), notes=(f"The step was a {before.kind} before, and is a {after.kind} now.",))
-    gained = lost = 0
-    if after.kind == "generator":
-        lined_up, after, gained, lost = pairing.line_up_parts(before, after)
-    else:
-        lined_up = pairing.line_up(before, after, source)
-    tally = _Comparison(lined_up, after, source, limit, deadline)
-    for groups in side_by_side(lined_up, after):
-        tally.add(groups)
-    if after.kind != "generator" and after.identity is None:
-        tally.notes[UNPLACED] = None
-    if unpaired := after.plan.rows - tally.compared - gained:
-        could_pair = source or pairing.is_lined_up(before, after) or after.kind == "generator"
-        if could_pair or pairing.have_equal_digests(before, after):
-            tally.notes[f"The earlier version has no result for {plural(unpaired, 'more row')}."] = None
-        else:
-            tally.notes[UNPAIRED] = None
-    came, went = tally.came + gained, tally.went + lost
-    return Diff(tally.compared, tally.changed, dict(tally.columns), tuple(tally.examples), came, went, (*tally.notes,))
+    paired = pairing.pair(before, after, source)
+    found = _Comparison(paired.before, paired.after, source, limit, deadline)
+    for groups in side_by_side(paired.before, paired.after):
+        found.add(groups)
+    if not paired.has_row_numbers:
+        found.notes[UNPLACED] = None
+    if unpaired := paired.after.plan.rows - found.compared - paired.gained:
+        missing = f"The earlier version has no result for {plural(unpaired, 'more row')}."
+        found.notes[missing if paired.is_complete else UNPAIRED] = None
+    came, went = found.came + paired.gained, found.went + paired.lost
+    return Diff(found.compared, found.changed, dict(found.columns), tuple(found.examples), came, went, (*found.notes,))
 
 
 class _Comparison:
@@ -164,12 +157,3 @@ class _Comparison:
         self._example_bytes += size
         split, row = locate(self._after.input, position)
         return Example(row, name, values[0], values[1], split, inputs, length)
-
-
-def locate(outline: InputOutline, position: int) -> tuple[str | None, int]:
-    """The split and the row at a position."""
-    for split, rows in outline.splits:
-        if position < rows:
-            return split, position
-        position -= rows
-    return None, position

@@ -4,18 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from itertools import groupby, islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from dscache.diffs import media, text
+from dscache.diffs import thumbnails
 from dscache.diffs.changes import MOST_ITEMS, Part, cut, parts, short
+from dscache.diffs.samples import Example, Sample
 from dscache.diffs.values import Medium
 from dscache.display import markup, words
 from dscache.display.markup import CODE, QUIET, Html, join, quiet, tag, tint
 from dscache.display.report import plural
-
-if TYPE_CHECKING:
-    from dscache.diffs.result import Diff, Example
-    from dscache.diffs.samples import Sample
 
 FRAME = "font-size:13px;line-height:20px;max-width:900px;overflow-wrap:anywhere;white-space:normal;text-align:left"
 MEDIA_BYTES = 4 << 20  # In one output. Further images and sounds are only described.
@@ -24,13 +21,9 @@ _VALUE = f"{CODE};line-height:18px;white-space:pre-wrap"
 _LABEL = f"font-size:11px;line-height:16px;{QUIET}"
 
 
-def diff(found: Diff) -> Html:
+def examples(found: Sequence[Example]) -> Html:
     page = _Page()
-    name = join(tag("b", found.name, style="margin-right:6px"), " ") if found.name else Html()
-    head = [tag("div", name, markup.sentence(text.headline(found))), quiet(text.by_column(found))]
-    rows = [page.changed_row(where, list(group)) for where, group in groupby(found.examples, lambda it: it.place)]
-    rest = quiet(f"and {plural(found.rows_not_shown, 'more row')}") if rows and found.rows_not_shown else Html()
-    return tag("div", head, markup.notes(found.notes), _scrolling(rows), rest, style=FRAME, class_="dscache-diff")
+    return _scrolling([page.changed_row(where, list(group)) for where, group in groupby(found, lambda it: it.place)])
 
 
 def samples(found: Sequence[Sample]) -> Html:
@@ -106,14 +99,14 @@ class _Page:
         return join(cut(value) if isinstance(value, str) and value.strip() else short(value))
 
     def _medium(self, medium: Medium) -> Html:
-        about = media.describe(medium)
+        about = thumbnails.describe(medium)
         caption = tag("div", about, style=_LABEL)
-        uri = media.data_uri(medium) if self._media_bytes < MEDIA_BYTES else None
+        uri = thumbnails.data_uri(medium) if self._media_bytes < MEDIA_BYTES else None
         if uri is None:
             return caption
         self._media_bytes += len(uri)
         if medium.kind == "audio":
-            title = f"The first {media.CLIP_SECONDS} seconds"
+            title = f"The first {thumbnails.CLIP_SECONDS} seconds"
             player = tag("audio", src=uri, controls="controls", title=title, style="width:100%;height:32px")
             return join(player, caption)
         size = "min-width:48px;max-width:100%;margin:2px 0;display:block;image-rendering:pixelated"

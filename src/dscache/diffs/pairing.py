@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -35,13 +35,27 @@ def have_equal_digests(before: Side, after: Side) -> bool:
     return is_cut_alike and signatures_in(before.chunks).keys() == signatures_in(after.chunks).keys()
 
 
-def line_up(before: Side, after: Side, source: DatasetSource | None) -> Side:
-    """The earlier version's calls for the rows of the later one. `source` is the later one's input, if at hand."""
+@dataclass(frozen=True)
+class Paired:
+    """Two versions of a step in which one position means the same row."""
+
+    before: Side
+    after: Side
+    is_complete: bool = True  # Every row that both versions have could be paired.
+    has_row_numbers: bool = True  # Positions are those of the step's last input.
+    gained: int = 0  # Rows that a generator's parts have gained at their ends.
+    lost: int = 0
+
+
+def pair(before: Side, after: Side, source: DatasetSource | None) -> Paired:
+    """Line up two versions of one kind. `source` is the later one's input, if that is still available."""
+    if after.kind == "generator":
+        return _pair_parts(before, after)
     if is_lined_up(before, after):
-        return before
-    if source and not have_equal_digests(before, after):
-        return before.matched_with(source)
-    return _by_digest(before, after)
+        return Paired(before, after)
+    is_alike, has_row_numbers = have_equal_digests(before, after), after.identity is not None
+    earlier = before.matched_with(source) if source and not is_alike else _by_digest(before, after)
+    return Paired(earlier, after, bool(source) or is_alike, has_row_numbers)
 
 
 class _AsTheyWere(ReadCheck):
@@ -105,7 +119,7 @@ def _digests_at(side: Side, chunks: np.ndarray, numbers: np.ndarray) -> Digests:
     return found
 
 
-def line_up_parts(before: Side, after: Side) -> tuple[Side, Side, int, int]:
+def _pair_parts(before: Side, after: Side) -> Paired:
     """For generators, whose output rows then count as positions. The rows of a part are paired in their order.
 
     Also returns how many rows the parts have gained and lost at their ends.
@@ -123,7 +137,8 @@ def line_up_parts(before: Side, after: Side) -> tuple[Side, Side, int, int]:
             growth = rows - int(twin["outputs"].sum())
             gained, lost = gained + max(growth, 0), lost + max(-growth, 0)
         position += rows
-    return replace(before, done=spool.joined(old, DONE)), replace(after, done=spool.joined(new, DONE)), gained, lost
+    before, after = replace(before, done=spool.joined(old, DONE)), replace(after, done=spool.joined(new, DONE))
+    return Paired(before, after, gained=gained, lost=lost)
 
 
 def as_rows(side: Side) -> Side:

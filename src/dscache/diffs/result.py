@@ -5,38 +5,17 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
+from datasets import Dataset, DatasetDict
+
 from dscache.diffs import html, text
-from dscache.diffs.cells import FILTER_COLUMN
-from dscache.diffs.changes import brief
-from dscache.display.report import plural
+from dscache.diffs.changes import cut
+from dscache.diffs.output_values import FILTER_COLUMN
+from dscache.diffs.samples import Example, Sample
+from dscache.display import markup
+from dscache.display.markup import tag
+from dscache.display.report import duration, one_line, plural, size
 
 MOST_NAMED = 4  # Columns, in one sentence.
-
-
-@dataclass(frozen=True)
-class Example:
-    """One changed value. Where a call gave several output rows or none, `before` and `after` are lists of them.
-
-    >>> example = dscache.diff("cleaned").examples[0]
-    >>> example.row, example.column, example.before, example.after
-    (17, 'clean', 'straße', 'strasse')
-    """
-
-    row: int
-    column: str
-    before: Any
-    after: Any
-    split: str | None = None
-    inputs: dict[str, Any] = field(default_factory=dict, compare=False)  # What the call read, if that is at hand.
-    rows: int = 1  # More for a batch whose rows cannot be told apart.
-
-    @property
-    def place(self) -> str:
-        return text.place(self.row, self.rows, self.split)
-
-    def to_json(self) -> dict[str, Any]:
-        values = {name: brief(getattr(self, name)) for name in ("before", "after", "inputs")}
-        return {"row": self.row, "column": self.column, **values, "split": self.split, "rows": self.rows}
 
 
 @dataclass(frozen=True, repr=False)
@@ -86,8 +65,75 @@ class Diff:
         """Long values are cut short, and media are described."""
         return {**vars(self), "examples": [example.to_json() for example in self.examples]}
 
+    @property
+    def _headline(self) -> str:
+        """The summary, as it reads without a verdict above it."""
+        return self.summary.replace("That changed", "The edit changed", 1)
+
+    @property
+    def _by_column(self) -> str:
+        counts = [f"{cut(name, 40)}: {plural(rows, 'row')}" for name, rows in self.columns.items()]
+        return cut(", ".join(counts), 1000) if len(counts) > 1 else ""
+
+    @property
+    def _more_rows(self) -> str:
+        return f"and {plural(self.rows_not_shown, 'more row')}" if self.examples and self.rows_not_shown else ""
+
     def __repr__(self) -> str:
-        return text.diff(self)
+        lines = [f"{self.name}  {self._headline}".strip(), self._by_column, *(f"note: {note}" for note in self.notes)]
+        lines += [*text.examples(self.examples), self._more_rows]
+        return "\n".join(map(one_line, filter(None, lines)))
 
     def _repr_html_(self) -> str:
-        return str(html.diff(self))
+        name = markup.join(tag("b", self.name, style="margin-right:6px"), " ") if self.name else markup.Html()
+        head = [tag("div", name, markup.sentence(self._headline)), markup.quiet(self._by_column)]
+        rest = markup.quiet(self._more_rows) if self._more_rows else markup.Html()
+        body = [markup.notes(self.notes), html.examples(self.examples), rest]
+        return str(tag("div", head, body, style=html.FRAME, class_="dscache-diff"))
+
+
+@dataclass(frozen=True, repr=False)
+class Preview:
+    """A step's output for a few rows. It shows itself as HTML in a notebook, and as text elsewhere.
+
+    >>> tried = dscache.preview(dataset, clean, rows=3)
+    >>> tried.rows, len(tried.result), tried.seconds_estimate
+    ([0, 60000, 119999], 3, 41.3)
+    """
+
+    rows: list[int]
+    result: Dataset | DatasetDict
+    seconds_estimate: float
+    bytes_estimate: int
+    diff: Diff | None
+    name: str = ""
+    rows_left: int = 0
+    samples: list[Sample] = field(default_factory=list)
+
+    @property
+    def summary(self) -> str:
+        rest = "No other row is left to compute."
+        if self.rows_left:
+            cost = f"about {duration(self.seconds_estimate)} and {size(self.bytes_estimate)}"
+            rest = f"The other {plural(self.rows_left, 'row')} would take {cost}."
+        return f"A preview of {plural(len(self.rows), 'row')}, and not the result. {rest}"
+
+    def __repr__(self) -> str:
+        lines = [one_line(f"{self.name}  {self.summary}"), text.samples(self.samples)]
+        if self.diff:
+            lines += ["", "Against the last version:", repr(self.diff)]
+        return "\n".join(lines)
+
+    def _repr_html_(self) -> str:
+        parts = [tag("div", markup.badge("preview", "partial"), " ", markup.unbroken(self.summary))]
+        if self.diff:
+            parts += [
+                _heading("Against the last version"),
+                markup.Html(self.diff._repr_html_()),
+                _heading("Input and output"),
+            ]
+        return str(tag("div", parts, html.samples(self.samples), style=html.FRAME, class_="dscache-preview"))
+
+
+def _heading(words: str) -> markup.Html:
+    return tag("div", words, style="margin-top:8px;font-weight:600")

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from dscache.diffs.cells import OutputReader, read_inputs
-from dscache.diffs.compare import EXAMPLE_BYTES, locate
+from dscache.diffs.changes import brief
+from dscache.diffs.output_values import EXAMPLE_BYTES, OutputReader, locate, read_inputs
 from dscache.diffs.sides import Side
-from dscache.diffs.text import place
 from dscache.diffs.values import Outputs
 from dscache.diffs.windows import rows_between
 from dscache.step.sources.dataset import DatasetSource
@@ -48,3 +47,34 @@ def _group_at(side: Side, position: int) -> tuple[int, int, bool]:
     start = position - (position - int(found["start"])) % int(found["size"])
     call = side.plan.calls_between(start, start + 1)[0]
     return (position, 1, True) if call["is_even"] else (start, int(call["size"]), False)
+
+
+def place(row: int, rows: int, split: str | None) -> str:
+    numbers = f"row {row}" if rows == 1 else f"rows {row} to {row + rows - 1}"
+    return f"{numbers} of {split}" if split else numbers
+
+
+@dataclass(frozen=True)
+class Example:
+    """One changed value. Where a call gave several output rows or none, `before` and `after` are lists of them.
+
+    >>> example = dscache.diff("cleaned").examples[0]
+    >>> example.row, example.column, example.before, example.after
+    (17, 'clean', 'straße', 'strasse')
+    """
+
+    row: int
+    column: str
+    before: Any
+    after: Any
+    split: str | None = None
+    inputs: dict[str, Any] = field(default_factory=dict, compare=False)  # What the call read, if that is at hand.
+    rows: int = 1  # More for a batch whose rows cannot be told apart.
+
+    @property
+    def place(self) -> str:
+        return place(self.row, self.rows, self.split)
+
+    def to_json(self) -> dict[str, Any]:
+        values = {name: brief(getattr(self, name)) for name in ("before", "after", "inputs")}
+        return {"row": self.row, "column": self.column, **values, "split": self.split, "rows": self.rows}

@@ -4,42 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from itertools import groupby, islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from dscache.diffs.changes import MOST_ITEMS, Part, cut, parts, short
+from dscache.diffs.samples import Example, Sample
 from dscache.display import words
 from dscache.display.report import one_line, plural
 
-if TYPE_CHECKING:
-    from dscache.diffs.result import Diff, Example
-    from dscache.diffs.samples import Sample
 
-
-def place(row: int, rows: int, split: str | None) -> str:
-    numbers = f"row {row}" if rows == 1 else f"rows {row} to {row + rows - 1}"
-    return f"{numbers} of {split}" if split else numbers
-
-
-def headline(found: Diff) -> str:
-    """The summary, as it reads without a verdict above it."""
-    return found.summary.replace("That changed", "The edit changed", 1)
-
-
-def by_column(found: Diff) -> str:
-    counts = [f"{cut(name, 40)}: {plural(rows, 'row')}" for name, rows in found.columns.items()]
-    return cut(", ".join(counts), 1000) if len(counts) > 1 else ""
-
-
-def diff(found: Diff) -> str:
-    lines = [f"{found.name}  {headline(found)}".strip(), *filter(None, [by_column(found)])]
-    lines += [f"note: {note}" for note in found.notes]
-    for where, group in groupby(found.examples, lambda example: example.place):
-        examples = list(group)
-        lines += [where, *_named("  input ", examples[0].inputs)]
-        lines += [line for example in examples for line in _example(example)]
-    if found.examples and found.rows_not_shown:
-        lines.append(f"and {plural(found.rows_not_shown, 'more row')}")
-    return "\n".join(map(one_line, lines))
+def examples(found: Sequence[Example]) -> Iterator[str]:
+    for where, group in groupby(found, lambda example: example.place):
+        of_row = list(group)
+        yield from (where, *_named("  input ", of_row[0].inputs))
+        yield from (line for example in of_row for line in _example(example))
 
 
 def _example(example: Example) -> Iterator[str]:

@@ -14,22 +14,33 @@ from typing import Any
 
 import numpy as np
 
-from dscache.execute import early
+from dscache.execute.arguments import (
+    BY_COLUMN,
+    Inputs,
+    Tracked,
+    filled,
+    is_about_placeholder,
+    plain_rows,
+    subscripts_of,
+    tracked_rows,
+)
 from dscache.execute.chunker import Chunker
-from dscache.execute.inputs import BY_COLUMN, Inputs, is_about_placeholder
 from dscache.execute.retries import Tries
-from dscache.execute.rows import Tracked, filled, plain_rows, subscripts_of, tracked_rows
+from dscache.muting import unobserved
 from dscache.observe.hooks import observe
 from dscache.observe.reads import Read
+from dscache.options import Options
 from dscache.step import MapStep
 from dscache.step.sources.block import Block
 from dscache.tables import arrays
+from dscache.tables.encode import convert_texts
 
 LOOP_SECONDS = 0.02  # Outputs take time to make, so this also bounds the bytes that wait as Python objects.
 EARLY_CONVERSION_LOOP_SECONDS = 0.06  # Where `early` leaves few of those.
 QUICK_SECONDS = 0.25  # A loop that ends within this leaves too little garbage to be worth collecting.
 
 Call = Callable[[Any], Any]
+EARLY_CONVERSION_ROWS = 100  # Smaller batches are quicker to convert together.
 
 
 @dataclass
@@ -137,7 +148,7 @@ class SyncRunner:
     def _call_some(self, call: Call, inputs: Inputs, start: int, rows: Iterable[Any]) -> tuple[int, bool]:
         """Returns the next call, and whether that one has to be made again with all its values at hand."""
         buffer, clock = _OutputBuffer(inputs, start, self._encode), time.perf_counter
-        outputs, error, converts_early = buffer.outputs, None, early._converts_early(inputs, self._step.options)
+        outputs, error, converts_early = buffer.outputs, None, _converts_early(inputs, self._step.options)
         deadline = buffer.started + (EARLY_CONVERSION_LOOP_SECONDS if converts_early else LOOP_SECONDS)
         with observe(self._step.options.ignore) as reads:
             try:
@@ -151,7 +162,7 @@ class SyncRunner:
                             output = output.copy()  # The function may reuse one.
                         try:
                             if converts_early:
-                                early._convert_early(row, output)
+                                _convert_early(row, output)
                         finally:  # The call has finished, even if an interrupt comes now.
                             outputs.append(output)
                         if clock() > deadline:
@@ -202,3 +213,26 @@ def _rare_collections() -> Iterator[None]:
     finally:
         if ours:
             gc.set_threshold(*before)
+
+
+def _converts_early(inputs: Inputs, options: Options) -> bool:
+    is_plain_map = inputs.batched and not (inputs.for_filter or inputs.format or options.features)
+    return is_plain_map and int(inputs.block.lengths[0]) >= EARLY_CONVERSION_ROWS
+
+
+def _convert_early(row: Any, output: Any) -> None:
+    """Convert the texts that a call has made, and forget the inputs that it neither changed nor handed back."""
+    if type(output) is not dict and output is not row:
+        return
+    given = {id(values[row.call]): values for values in row.inputs.on_demand().values() if row.call in values}
+    unused = given.copy()
+    for columns in (row.edits or {}, {} if output is row else output):
+        for name, values in list(columns.items()):
+            if id(values) in given:
+                unused.pop(id(values), None)
+            elif type(values) is list:
+                with unobserved():  # Arrow looks at an environment variable.
+                    columns[name] = convert_texts(values) or values
+    for column in unused.values():
+        if column.is_flat and not column.changed(row.call):
+            column.forget(row.call)

@@ -12,19 +12,18 @@ from concurrent.futures import Future
 from functools import cache
 from typing import Any
 
+from dscache.execute.arguments import Inputs, Tracked, tracked_rows
 from dscache.execute.call import LOOP_SECONDS, Call, Encode, Finished, bind, reset
 from dscache.execute.chunker import Chunker
-from dscache.execute.inputs import Inputs
 from dscache.execute.interrupts import WAITING, Terminated
 from dscache.execute.retries import PausedTooLong, Tries
-from dscache.execute.rows import Tracked, tracked_rows
+from dscache.execute.state_check import PausePolicy
 from dscache.keys import ThreadSettings
 from dscache.observe.hooks import observe
 from dscache.step import MapStep
 from dscache.step.sources.block import Block
 
 GRACE_SECONDS = 5.0  # After an error or SIGTERM, calls in flight get at least this long to finish and be kept.
-DRAIN_SECONDS = 8.0  # A stuck call holds up the others for no longer than this.
 WAKE_SECONDS = 0.1  # How often a waiting call looks whether the step has stopped.
 
 
@@ -50,12 +49,10 @@ class AsyncRunner:
         # Not a SimpleQueue, whose wait never ends if a signal's handler runs past the time-out.
         self._finished: queue.Queue[Finished] = queue.Queue()
         self._fatal: Finished | None = None
-        self._draining_since: float | None = None  # While set, no call is launched.
-        self._started = self._trusted_until = time.perf_counter()
+        self._pausing = PausePolicy(chunker.state_check)  # While it pauses, no call is launched.
 
     def run(self, blocks: Iterable[Block]) -> None:
         self._waiting, self._chunker.state_check.in_flight = self._calls(blocks), True
-        self._draining_since = None
         _loop(os.getpid()).call_soon_threadsafe(ThreadSettings.here().apply)
         try:
             while self._fatal is None and self._launch():
@@ -104,7 +101,7 @@ class AsyncRunner:
         return self._urgent.pop() if self._urgent else next(self._waiting, None)
 
     def _has_room(self) -> bool:
-        is_open = self._fatal is None and self._draining_since is None
+        is_open = self._fatal is None and not (self._stopping or self._pausing.is_pausing)
         return is_open and len(self._in_flight) < self._step.options.max_concurrency
 
     async def _run_call(self, call: Call, row: Tracked) -> None:
@@ -166,39 +163,26 @@ class AsyncRunner:
 
     def _stop_and_wait(self, seconds: float) -> None:
         """Stop for good, and keep the calls that finish within this time."""
-        self._stopping, self._draining_since = True, time.perf_counter()
-        if self._in_flight and self._is_trusted():
+        self._stopping, deadline = True, time.perf_counter() + seconds
+        if self._in_flight and not self._pausing.is_needed():
             self._chunker.commit()  # Whoever is stopping the step may not wait.
-        while self._in_flight and time.perf_counter() < self._draining_since + seconds:
+        while self._in_flight and time.perf_counter() < deadline:
             self._collect()
-            if self._chunker.is_due and self._is_trusted():
+            if self._chunker.is_due and not self._pausing.is_needed():
                 self._chunker.commit()
 
-    def _is_trusted(self) -> bool:
-        """Whether finished calls may be committed: the function is not suspected of changing what it captured."""
-        return time.perf_counter() < self._trusted_until or self._chunker.state_check.sees_nothing_new()
-
     def _checkpoint(self) -> None:
-        """If calls in flight look like state, only a check after they have all landed can tell."""
-        chunker, now = self._chunker, time.perf_counter()
-        if self._draining_since is not None:
-            if not self._in_flight or now > self._draining_since + DRAIN_SECONDS:
-                self._check_landed()
-        elif chunker.is_due and self._is_trusted():
+        """Commit the finished calls if that is due, after a pause to check for state if one is needed."""
+        chunker, pausing = self._chunker, self._pausing
+        if chunker.is_due and not pausing.is_pausing:
+            if pausing.is_needed():
+                pausing.begin()
+            else:
+                chunker.commit()
+        if pausing.is_pausing and not (self._in_flight and pausing.seconds_left):
+            pausing.end(is_idle=not self._in_flight)
             chunker.commit()
-        elif chunker.is_due:
-            self._draining_since = now
-            self._checkpoint()
         chunker.between_calls()
-
-    def _check_landed(self) -> None:
-        """Draining costs throughput, so a check stands for as long again as the step has run."""
-        state_check = self._chunker.state_check
-        state_check.in_flight = bool(self._in_flight)
-        state_check.check()
-        state_check.in_flight, self._draining_since = True, None
-        self._trusted_until = 2 * time.perf_counter() - self._started
-        self._chunker.commit()
 
 
 def _merge(finished: Finished, one: Finished) -> None:

@@ -9,11 +9,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from dscache.code.secrets import error_text
-from dscache.errors import BadType
+from dscache.errors import BadType, with_place
 from dscache.execute.chunker import Chunker
 from dscache.execute.outputs import SET
-from dscache.execute.pack import VariantBuilder
-from dscache.execute.refusals import with_place
+from dscache.execute.variants import VariantBuilder
 from dscache.observe.created import wrote_any
 from dscache.observe.credit import sample_texts, texts_in
 from dscache.observe.hooks import observe

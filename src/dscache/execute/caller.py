@@ -8,15 +8,15 @@ from contextlib import contextmanager
 import numpy as np
 
 from dscache import scope
-from dscache.execute import file_names
+from dscache.execute import decoding
 from dscache.execute.call import Finished, SyncRunner, is_async, known_input_columns
 from dscache.execute.call_async import AsyncRunner
 from dscache.execute.call_generator import PartRunner
 from dscache.execute.chunker import Chunker
-from dscache.execute.encode import Encoder
+from dscache.execute.encoder import Encoder
 from dscache.execute.job import Job, Receipt
 from dscache.execute.per_row import Batcher
-from dscache.execute.state import StateCheck
+from dscache.execute.state_check import StateCheck
 from dscache.keys import Capture
 from dscache.observe.credit import ReadCredit
 from dscache.observe.hooks import watching
@@ -48,7 +48,7 @@ def performing(
     with (
         scope.in_step(),
         chunker.collecting(wanted),
-        file_names.counting_name_accesses(),
+        decoding.counting_name_accesses(),
         watching(step.function, step.keywords),
     ):
         if isinstance(step, GeneratorStep):

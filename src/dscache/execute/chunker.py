@@ -14,7 +14,7 @@ from dscache.display.report import Failure
 from dscache.execute.interrupts import Interrupts
 from dscache.execute.job import Receipt
 from dscache.execute.retries import Pause
-from dscache.execute.state import TIME_SHARE, StateCheck
+from dscache.execute.state_check import TIME_SHARE, StateCheck
 from dscache.muting import unobserved
 from dscache.observe.created import CreatedFiles
 from dscache.observe.credit import ReadCredit

@@ -2,20 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from contextlib import AbstractContextManager, nullcontext
+import sys
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from importlib import import_module
+from types import FrameType
+from typing import Any
 
 import numpy as np
+from datasets import Audio, Image, Video
 
-from dscache.execute import file_names
-from dscache.muting import unobserved
+from dscache.muting import is_muted, unobserved
 from dscache.observe.reads import Read
 from dscache.plan.signatures import hides_names
 from dscache.step.sources.block import Block
-from dscache.step.sources.parcel import read_media
-from dscache.tables import media
+from dscache.step.sources.media_files import read_media
+from dscache.tables import hf, media
 
 TRANSFORM = "custom"  # The format of `with_transform`, under which the user's code runs while values are made.
+# For each feature: the module of its decoder, and the classes there with the attribute that holds a file's name.
+_HOLDERS = {
+    Image: ("PIL.ImageFile", {"ImageFile": "filename"}),
+    Audio: ("torchcodec.decoders", {"AudioStreamMetadata": "path", "AudioDecoder": hf.DECODER_SOURCE}),
+    Video: ("torchcodec.decoders", {"VideoStreamMetadata": "path", "VideoDecoder": hf.DECODER_SOURCE}),
+}
+_lock = threading.Lock()
+_watched: set[tuple[type, str]] = set()
+_executions = 0
+_name_accesses = 0
 
 
 class Decoding:
@@ -35,8 +50,8 @@ class Decoding:
         decoded = self.columns.intersection(names)
         for name in decoded:
             if name not in self._is_watched:
-                self._is_watched[name] = file_names._start_counting(self._block.view.features[name])
-            self._accesses_before.setdefault(call, file_names.name_accesses())
+                self._is_watched[name] = _start_counting(self._block.view.features[name])
+            self._accesses_before.setdefault(call, name_accesses())
             files, rows = self.files.setdefault(call, {}), self._block.bounds[call : call + 2]
             unread = (path for path in self.files_of(name, rows) if path not in files)
             files.update({path: read_media(self._block.view, path) for path in unread})
@@ -67,3 +82,69 @@ def _files_by_row(rows: Block, name: str) -> dict[int, list[str]]:
             if media.is_local(path):
                 found.setdefault((cut.start or 0) + row, []).append(media.resolved(path))
     return found
+
+
+class _CountedAttribute:
+    """Stands on a class for an attribute that its instances keep in their `__dict__`, as they did before."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, instance: object, owner: type) -> Any:
+        global _name_accesses
+        if instance is None or self._name not in vars(instance):
+            raise AttributeError(f"{owner.__name__!r} object has no attribute {self._name!r}")
+        if not is_muted() and not _is_pillow_loading(sys._getframe(1)):
+            _name_accesses += 1
+        return vars(instance)[self._name]
+
+    def __set__(self, instance: object, value: Any) -> None:
+        vars(instance)[self._name] = value
+
+    def __delete__(self, instance: object) -> None:
+        del vars(instance)[self._name]
+
+
+def _is_pillow_loading(frame: FrameType) -> bool:
+    """Pillow needs the name to read pixels, and passes it on only in a pickle."""
+    return str(frame.f_globals.get("__name__")).startswith("PIL.") and frame.f_code.co_name != "__getstate__"
+
+
+def name_accesses() -> int:
+    """A count that rises whenever any thread asks for a name. While it stands still, no call has seen one."""
+    return _name_accesses
+
+
+@contextmanager
+def counting_name_accesses() -> Iterator[None]:
+    """Around all the calls of a step. When the last such block ends, the classes are as they were."""
+    global _executions
+    with _lock:
+        _executions += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _executions -= 1
+            while _watched and not _executions:
+                delattr(*_watched.pop())
+
+
+def _start_counting(feature: hf.Feature) -> bool:
+    """Call it before a column is decoded. False means that looks at its names would go unnoticed."""
+    kinds = [kind for kind in _HOLDERS if media.holds(feature, kind.__instancecheck__)]
+    try:
+        with unobserved():
+            holders = [_HOLDERS[kind] for kind in kinds]
+            wanted = {
+                (getattr(import_module(home), cls), name) for home, names in holders for cls, name in names.items()
+            }
+    except Exception:  # Decoding will fail too, with the advice of `datasets`.
+        return False
+    with _lock:
+        if not _executions or any(hasattr(cls, name) for cls, name in wanted - _watched):
+            return False
+        for cls, name in wanted - _watched:
+            setattr(cls, name, _CountedAttribute(name))
+            _watched.add((cls, name))
+    return True

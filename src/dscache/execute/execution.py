@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Protocol
 
 from dscache.errors import DscacheError
-from dscache.execute import workers
 from dscache.execute.call import is_async
 from dscache.execute.caller import Perform, performing
 from dscache.execute.job import Job, Receipt
-from dscache.execute.state import StateCheck, StateFound
+from dscache.execute.state_check import StateCheck, StateFound
+from dscache.execute.workers.cluster import ClusterPool
+from dscache.execute.workers.processes import ProcessPool
+from dscache.execute.workers.schedule import schedule
+from dscache.execute.workers.task import TaskRunner
+from dscache.execute.workers.threads import ThreadPool
 from dscache.keys import Capture
 from dscache.observe.credit import ReadCredit
 from dscache.plan import Plan, adopt
@@ -103,7 +107,7 @@ class Execution:
                         missing, first = self._all_from(position), 0
 
     def _perform(self, perform: Perform, missing: Spans, first: int, stop: int) -> None:
-        unit = workers.calls_together(self._step, len(missing))
+        unit = self._step.calls_together(len(missing))
         for calls in missing.windows(first, stop, max(WINDOW // unit, 1) * unit):
             perform(calls)
 
@@ -126,13 +130,13 @@ class Execution:
     def _on_threads(self, executor: ThreadPoolExecutor) -> None:
         """Threads share the live function, so one call goes ahead to see whether it changes anything."""
         missing, ranks = self.reused.missing, dict[int, int]()
-        ahead = min(workers.calls_together(self._step, len(missing)), len(missing))
+        ahead = min(self._step.calls_together(len(missing)), len(missing))
         position = int(missing.listed(ahead - 1, ahead)[0, 1])
-        runner = workers.Runner(self._job, self._credit, self._state_check)
+        runner = TaskRunner(self._job, self._credit, self._state_check)
         for calls in (Spans.of(missing.listed(0, ahead)), missing.from_position(position)):
             try:
-                with workers.Threads(executor, runner, ranks, self._listener.received) as pool:
-                    workers.schedule(pool, self._step, calls, self._receive)
+                with ThreadPool(executor, runner, ranks, self._listener.received) as pool:
+                    schedule(pool, self._step, calls, self._receive)
             finally:
                 self._state_check.check()
             if self._state_check.names:
@@ -142,9 +146,15 @@ class Execution:
 
     def _on_processes(self) -> None:
         """Raises `StateFound` if a worker's calls change their copy of the function's values. Ours are untouched."""
+        job, options, missing = self._job, self._step.options, self.reused.missing
         try:
-            with workers.start(self._job, self._capture, len(self.reused.missing), self._receive) as pool:
-                workers.schedule(pool, self._step, self.reused.missing, self._receive)
+            with (
+                job.pause.shared() if options.retries else nullcontext(),
+                ProcessPool(job, self._capture, len(missing))
+                if options.executor is None
+                else ClusterPool(job, self._receive) as pool,
+            ):
+                schedule(pool, self._step, missing, self._receive)
         except StateFound as found:
             self._on_state(list(found.args))
             raise

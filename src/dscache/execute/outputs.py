@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import operator
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -13,14 +13,12 @@ import numpy as np
 import pyarrow as pa
 
 from dscache.errors import BadType, BadValue
-from dscache.execute.inputs import DELETED, Inputs, LazyValues
-from dscache.execute.rows import Tracked
+from dscache.execute.arguments import DELETED, Inputs, LazyValues, Tracked
 from dscache.options import Options
 from dscache.plan.signatures import FRAMES
 from dscache.store.format import KEPT, Mode, OutputKey, Shape
 from dscache.tables import hf, media
-from dscache.tables.converted import Converted
-from dscache.tables.encode import Values, flatten
+from dscache.tables.encode import Converted, Values, flatten
 
 KEEP = "keep"  # The one column of a filter.
 SET = "set"  # In place of a variant, until the values are packed.
@@ -219,3 +217,19 @@ def _chained(parts: list[Any]) -> Values:
     if all(isinstance(part, np.ndarray) and part.ndim == 1 and part.dtype == first.dtype for part in parts):
         return np.concatenate(parts)
     return first if len(parts) == 1 and isinstance(first, list) else flatten(parts)[0]
+
+
+def refuse_some_none(modes: Collection[str]) -> None:
+    if "none" in modes and len(modes) > 1:
+        raise BadType(
+            "The function returned None for some rows and a mapping for others. To drop rows, use cached_filter "
+            "(or .filter). To leave a row as it is, return {}."
+        )
+
+
+def refuse_uneven(columns: dict[str, str], rows_in: int, rows_out: int) -> None:
+    if rows_in != rows_out and (kept := [name for name, variant in columns.items() if variant == KEPT]):
+        raise BadValue(
+            f"A batch of {rows_in} rows came back with {rows_out}, so its columns are uneven: {kept} still have "
+            f"{rows_in}. Return those too, or pass remove_columns={kept}."
+        )

@@ -5,8 +5,10 @@ from __future__ import annotations
 import argparse
 import ast
 import inspect
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
@@ -18,11 +20,10 @@ from dscache.commands.answers import table
 from dscache.commands.parser import answer
 from dscache.display.report import one_line
 from dscache.errors import DryRunStop, DscacheError
-from dscache.notebook import edits, flags, hook, shell, verdict
+from dscache.notebook import hook, magic_line, shell, verdict
 from dscache.notebook.body import Body
 from dscache.notebook.pipeline import Pipeline
-from dscache.notebook.snapshot import Snapshot
-from dscache.notebook.uses import Uses
+from dscache.notebook.snapshot import Snapshot, Uses
 from dscache.options import DRY_RUN, disabled
 from dscache.store import names
 from dscache.store.cache import Cache
@@ -51,7 +52,7 @@ class DscacheMagics(Magics):  # type: ignore[misc]
             tokenized = raw["train"].map(tokenize, batched=True)
         """
         __tracebackhide__ = True
-        if (arguments := flags.cell_parser().read(line)) is not None:
+        if (arguments := magic_line.cell_parser().read(line)) is not None:
             body = Body.parse(self.shell, cell)
             with self._stopping(), self._caching(body, arguments):
                 return body.run()
@@ -60,7 +61,7 @@ class DscacheMagics(Magics):  # type: ignore[misc]
     async def cached_map_awaiting(self, line: str, cell: str) -> Any:
         """`%%cached_map` for a cell with an `await`. A magic cannot wait, so `pass_on_await` calls this instead."""
         __tracebackhide__ = True
-        if (arguments := flags.cell_parser().read(line)) is not None:
+        if (arguments := magic_line.cell_parser().read(line)) is not None:
             body = Body.parse(self.shell, cell)
             with self._stopping(), self._caching(body, arguments):
                 return await body.run_awaiting()
@@ -90,7 +91,7 @@ class DscacheMagics(Magics):  # type: ignore[misc]
         from dscache.api.reroute import rerouting
 
         __tracebackhide__ = True
-        own = scope.Cell(flags.cell_options(arguments, self.shell.user_ns), _has_one_step(body.statements))
+        own = scope.Cell(magic_line.cell_options(arguments, self.shell.user_ns), _has_one_step(body.statements))
         is_dry_run = own.flags.get("mode") == DRY_RUN
         earlier = Snapshot(self.shell.user_ns, Uses.of(body.statements)) if is_dry_run else None
         try:
@@ -114,9 +115,9 @@ class DscacheMagics(Magics):  # type: ignore[misc]
 
             %dscache why tokenized
         """
-        parser = flags.line_parser()
+        parser = magic_line.line_parser()
         arguments = parser.read(line or "--help")
-        if arguments and arguments.command in flags.NOTEBOOK_COMMANDS:
+        if arguments and arguments.command in magic_line.NOTEBOOK_COMMANDS:
             getattr(self, f"_{arguments.command}")()
         elif arguments and arguments.command == "remote":
             self._remote(arguments.url, read_only=arguments.read_only)
@@ -134,7 +135,7 @@ class DscacheMagics(Magics):  # type: ignore[misc]
         if url is not None:
             dscache.set_remote(None if url.lower() in ("off", "none") else url, read_only=read_only)
         elif read_only:
-            raise flags.BadFlag("%dscache remote: --read-only goes with a URL.")
+            raise magic_line.BadFlag("%dscache remote: --read-only goes with a URL.")
         if remote := setting.current():
             print(one_line(f"The remote is {remote}{', read-only' if remote.read_only else ''}."))
         else:
@@ -151,7 +152,7 @@ class DscacheMagics(Magics):  # type: ignore[misc]
         step_names = pipeline.names()
         rows = [
             (use.module.name, use.state, ", ".join(step_names[step] for step in use.steps))
-            for use in edits.module_uses(pipeline)
+            for use in hook.module_uses(pipeline)
         ]
         print(table([("module", "state", "steps"), *rows]) if rows else "None of your modules is imported.")
 
@@ -170,7 +171,10 @@ class DscacheMagics(Magics):  # type: ignore[misc]
         print("dscache is off: only %%cached_map cells are cached.")
 
 
-for _magic, _parser in ((DscacheMagics.cached_map, flags.cell_parser()), (DscacheMagics.dscache, flags.line_parser())):
+for _magic, _parser in (
+    (DscacheMagics.cached_map, magic_line.cell_parser()),
+    (DscacheMagics.dscache, magic_line.line_parser()),
+):
     _magic.__doc__ = f"{inspect.cleandoc(_magic.__doc__ or '')}\n\n{_parser.format_help()}"
 
 
@@ -203,14 +207,44 @@ def complete_cell(text: str) -> list[str]:
         return ["raise", "skip"]
     if previous == "--name":
         return sorted({record.step.label for record in records(Cache.open())})
-    return flags.cell_parser().flags if current.startswith("-") else []
+    return magic_line.cell_parser().flags if current.startswith("-") else []
 
 
 def complete_line(text: str) -> list[str]:
-    parser, (_, *given) = flags.line_parser(), text.split(" ")
+    parser, (_, *given) = magic_line.line_parser(), text.split(" ")
     if len(given) < 2 or given[0] not in parser.commands:
         return list(parser.commands)
     command = parser.commands[given[0]]
     if "step" in command.positionals and not given[-1].startswith("-"):
         return names.known_names(records(Cache.open()))
     return command.flags
+
+
+def load_ipython_extension(ipython: Any) -> None:
+    _remove_transformer(ipython)
+    ipython.register_magics(own := DscacheMagics(ipython))
+    ipython.input_transformers_post.append(own.pass_on_await)
+    shell.set_completer(ipython, "%%cached_map", complete_cell)
+    shell.set_completer(ipython, "%dscache", complete_line)
+    progress.new_display = verdict.RichDisplay if shell.has_front_end(ipython) else partial(progress.TextDisplay, print)
+    hook.install(ipython)
+    hook.start_recording()
+
+
+def unload_ipython_extension(ipython: Any) -> None:
+    hook.remove(ipython)
+    hook.stop_recording()
+    hook.in_cell = False
+    progress.new_display, scope.namespace = progress.TextDisplay, None
+    for magic in ("%%cached_map", "%dscache"):
+        shell.set_completer(ipython, magic, None)
+    _remove_transformer(ipython)
+    shell.remove_magics(ipython, DscacheMagics)
+    if reroute := sys.modules.get("dscache.api.reroute"):
+        reroute.disable()
+
+
+def _remove_transformer(ipython: Any) -> None:
+    for transformer in list(ipython.input_transformers_post):
+        if getattr(transformer, "__module__", None) == __name__:
+            ipython.input_transformers_post.remove(transformer)

@@ -15,7 +15,7 @@ from datasets import Audio
 from dscache.fs.files import digest_json
 from dscache.step import MapStep
 from dscache.step.sources.block import Block
-from dscache.step.sources.parcel import media_digests
+from dscache.step.sources.media_files import media_digests
 from dscache.store.chunks import Chunk
 from dscache.store.format import Signature
 from dscache.tables import arrays, digests, equal, hf, media

@@ -8,10 +8,9 @@ from dataclasses import dataclass
 
 from dscache.code.secrets import error_text
 from dscache.display.report import Failure
-from dscache.errors import DscacheError
+from dscache.errors import DscacheError, place_of
 from dscache.execute import loops
 from dscache.execute.call import is_async
-from dscache.execute.refusals import place_of
 from dscache.observe import clock
 from dscache.plan import Plan
 from dscache.run import verdicts

@@ -12,9 +12,8 @@ from datasets import Dataset
 
 from dscache import scope
 from dscache.diffs import Preview
-from dscache.errors import CacheMiss, DryRunStop, DscacheError
+from dscache.errors import CacheMiss, DryRunStop, DscacheError, place_of
 from dscache.execute.interrupts import unwinding_on_signals
-from dscache.execute.refusals import place_of
 from dscache.options import DRY_RUN
 from dscache.progress import Run
 from dscache.run.accept import undone_on_error

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 
 from dscache.display.report import Failure
-from dscache.execute import Execution, Job
-from dscache.execute.job import Receipt
+from dscache.execute.execution import Execution
+from dscache.execute.job import Job, Receipt
 from dscache.execute.per_row import CannotPair
-from dscache.execute.state import StateFound
+from dscache.execute.state_check import StateFound
 from dscache.failures import EARLY_FAILURES, FailureLimit
 from dscache.plan import Plan, match
 from dscache.run import single_rows

@@ -8,7 +8,7 @@ from itertools import chain
 
 from datasets import Dataset
 
-from dscache.assemble import assemble, handed_back, load
+from dscache.assemble import assemble, load, may_lack_features
 from dscache.display.report import Report
 from dscache.fs.files import digest_json
 from dscache.observe.reads import IN_DOUBT
@@ -44,7 +44,7 @@ def stored_result(context: Context) -> Result | None:
     context.lease(version)
     result = results.recall(version, name, context.step.source.media_files.holds)
     views = getattr(context.step.source, "views", ())
-    return None if result and handed_back.may_lack_features(result.layout, views) else result
+    return None if result and may_lack_features(result.layout, views) else result
 
 
 def recall(context: Context) -> list[Dataset] | None:

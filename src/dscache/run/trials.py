@@ -12,10 +12,10 @@ import numpy as np
 
 from dscache.assemble import assemble, load
 from dscache.code.secrets import redact
-from dscache.execute import Execution, Job
-from dscache.execute.job import Receipt
+from dscache.errors import place_of
+from dscache.execute.execution import Execution
+from dscache.execute.job import Job, Receipt
 from dscache.execute.outputs import KEEP
-from dscache.execute.refusals import place_of
 from dscache.plan import Plan, match
 from dscache.run.context import Context
 from dscache.run.rounding import same, typical_size

@@ -37,6 +37,12 @@ class GeneratorStep:
     def keywords(self) -> Arguments:
         return self.source.shared
 
+    def calls_together(self, total: int) -> int:
+        return 1
+
+    def with_source(self, source: GeneratorSource) -> GeneratorStep:
+        return replace(self, source=source)
+
     def with_options(self, **changes: Any) -> GeneratorStep:
         return replace(self, options=replace(self.options, **changes))
 

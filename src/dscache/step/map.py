@@ -37,6 +37,12 @@ class MapStep:
     def keywords(self) -> Mapping[str, Any]:
         return self.options.fn_kwargs
 
+    def calls_together(self, total: int) -> int:
+        return (self.batch_size or total) if self.per_row and not self.alone else 1
+
+    def with_source(self, source: DatasetSource) -> MapStep:
+        return replace(self, source=source)
+
     def with_options(self, **changes: Any) -> MapStep:
         return replace(self, options=replace(self.options, **changes))
 

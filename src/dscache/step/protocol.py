@@ -92,6 +92,12 @@ class Step(Protocol):
     def failure(self, position: int, error: str, path: str | None = None) -> Failure:
         """Describe the failure of the call at a position."""
 
+    def calls_together(self, total: int) -> int:
+        """How many of `total` stored calls one call of the function makes. Only under `per_row` is it more than 1."""
+
+    def with_source(self: Self, source: Any) -> Self:
+        """The same step on another source of the same kind."""
+
     def with_options(self: Self, **changes: Any) -> Self:
         """The same step with some options changed."""
 

@@ -11,8 +11,8 @@ import numpy as np
 from datasets import LargeList, List, Value
 
 from dscache.errors import BadType
-from dscache.tables import arrays, decoders, hf, images
-from dscache.tables.weights import weight_of
+from dscache.tables import arrays, hf, media
+from dscache.tables.encode import weight_of
 
 MOST_ROWS = 4096
 _FIXED = {str, int, float, bool, bytes, type(None)}
@@ -52,13 +52,13 @@ def _own(value: Any) -> Any:
         return {name: _own(item) for name, item in value.items()}
     if isinstance(value, list | tuple):
         return list(value) if value and type(value[0]) in (int, float) else list(map(_own, value))
-    if images.is_image(value):
-        return images.EncodedImage(images.encode_image(value))
+    if media.is_image(value):
+        return media.EncodedImage(media.encode_image(value))
     if hasattr(value, "detach") and hasattr(value, "clone"):
         return value.detach().clone()
     if isinstance(value, np.ndarray | bytearray):
         return value.copy()
-    return decoders.encode_decoder(value) if decoders.is_decoder(value) and decoders.can_be_stored(value) else value
+    return media.encode_decoder(value) if media.is_decoder(value) and media.can_be_stored(value) else value
 
 
 def conformed(value: Any, feature: hf.Feature) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
 from functools import partial
@@ -15,8 +15,7 @@ import pyarrow as pa
 from datasets import ClassLabel, Image, LargeList, List, Value
 
 from dscache.errors import BadValue
-from dscache.tables import arrays, decoders, hf, media
-from dscache.tables.converted import Converted
+from dscache.tables import arrays, hf, media
 
 NoneType = type(None)
 Values = Any  # A list, `Converted`, or an array whose first axis counts the values.
@@ -24,6 +23,31 @@ ERRORS = (TypeError, ValueError, OverflowError, KeyError, AttributeError, pa.Arr
 _SCALARS = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_(), bytes: pa.binary()}
 _LISTS = {list, tuple, set, frozenset}
 _NO_NUMBERS = (str, bytes, list, dict)
+NUMBER_BYTES = 8
+OFFSET_BYTES = 4  # Beside each text.
+
+
+class Converted(Sequence[Any]):
+    """Unlike an Arrow array that a function returns, these come with no type that the result must keep."""
+
+    def __init__(self, pieces: pa.ChunkedArray) -> None:
+        self.pieces = pieces
+
+    @classmethod
+    def joined(cls, parts: list[Any]) -> Converted | None:
+        """None unless all the parts are converted, and to one type."""
+        if not all(type(part) is cls and part.pieces.type == parts[0].pieces.type for part in parts):
+            return None
+        return cls(pa.chunked_array([piece for part in parts for piece in part.pieces.chunks], parts[0].pieces.type))
+
+    def __len__(self) -> int:
+        return len(self.pieces)
+
+    def __getitem__(self, place: Any) -> Any:
+        return Converted(self.pieces[place]) if isinstance(place, slice) else self.pieces[place].as_py()
+
+    def __iter__(self) -> Iterator[Any]:
+        return chain.from_iterable(piece.to_pylist() for piece in self.pieces.chunks)
 
 
 class Mixed(ValueError):
@@ -75,7 +99,7 @@ class Inference:
             if depth < 2 or any(value and value["bytes"] is None for value in stored):
                 return Encoded(pa.array(stored, media.STORAGE), Image())
             return self.build(stored, depth)
-        if any(map(decoders.is_decoder_type, kinds)):
+        if any(map(media.is_decoder_type, kinds)):
             return self._from_decoders(values)
         if kinds == {np.ndarray} and all(map(is_numeric, present)) and len(set(map(kind_of, present))) == 1:
             return self._from_arrays(present, nulls)
@@ -122,11 +146,11 @@ class Inference:
 
     def _from_decoders(self, values: list[Any]) -> Encoded:
         """Audio or video. Beside decoders there may be dicts, with samples or with `bytes` and a `path`."""
-        others = [value for value in values if value is not None and not decoders.is_decoder(value)]
+        others = [value for value in values if value is not None and not media.is_decoder(value)]
         if others and (self.strict or not all(isinstance(value, Mapping) for value in others)):
             raise Mixed(f"it mixes decoders and {type(others[0]).__name__}")
-        values = [decoders.encode_decoder(value) if decoders.is_decoder(value) else value for value in values]
-        feature, *features = (value.feature for value in values if isinstance(value, decoders.EncodedDecoder))
+        values = [media.encode_decoder(value) if media.is_decoder(value) else value for value in values]
+        feature, *features = (value.feature for value in values if isinstance(value, media.EncodedDecoder))
         for other in features:
             if (both := media.joined(feature, other)) is None:
                 raise Mixed(f"it mixes {feature} and {other}")
@@ -242,7 +266,7 @@ def kind_of(value: Any) -> object:
     if isinstance(value, list | tuple):
         kinds = set(map(type, value))
         return list, frozenset(kinds if kinds <= _SCALARS.keys() else map(kind_of, value))
-    if isinstance(value, Mapping) and not decoders.is_decoder(value):
+    if isinstance(value, Mapping) and not media.is_decoder(value):
         return dict, frozenset((name, kind_of(item)) for name, item in value.items())
     if hasattr(value, "dtype") and hasattr(value, "ndim"):
         return str(value.dtype), value.ndim
@@ -315,3 +339,48 @@ def _encodes_itself(feature: hf.Feature) -> bool:
 def refuse_other_columns(names: Collection[str], features: Collection[str] | None) -> None:
     if features is not None and (unknown := [name for name in names if name not in features]):
         raise BadValue(f"The result has the columns {unknown}, which features= lacks. Add them there, or remove them.")
+
+
+def weights_of(values: Values) -> np.ndarray:
+    if isinstance(values, np.ndarray) and is_numeric(values):
+        return np.full(len(values), values[:1].nbytes, np.int64)
+    if len(values) and type(values[0]) is str:
+        with suppress(TypeError):  # Short texts, the usual case, need no weight each.
+            if (total := sum(map(len, values))) < arrays.BLOCK_BYTES:
+                return np.full(len(values), total // len(values) + OFFSET_BYTES, np.int64)
+    kinds = set(map(type, values))
+    if kinds <= {int, float, bool, NoneType}:
+        return np.full(len(values), NUMBER_BYTES, np.int64)
+    if kinds <= {str, bytes}:
+        return np.fromiter(map(len, values), np.int64, len(values))
+    if kinds == {list} and values[0] and type(values[0][0]) in (int, float):
+        return NUMBER_BYTES * np.fromiter(map(len, values), np.int64, len(values))
+    if kinds == {list} and values[0] and type(values[0][0]) is str and (found := _short_texts(values)) is not None:
+        return found
+    return np.fromiter(map(weight_of, values), np.int64, len(values))
+
+
+def _short_texts(lists: list[list[Any]]) -> np.ndarray | None:
+    """Lists of words, if they are small enough together that none needs a weight of its own."""
+    try:
+        total = sum(map(len, chain.from_iterable(lists)))
+    except TypeError:
+        return None
+    counts = np.fromiter(map(len, lists), np.int64, len(lists))
+    return counts * (total // int(counts.sum()) + OFFSET_BYTES) if total < arrays.BLOCK_BYTES else None
+
+
+def weight_of(value: Any) -> int:
+    if isinstance(value, str | bytes | bytearray):
+        return len(value)
+    if isinstance(value, list | tuple):
+        return NUMBER_BYTES * len(value) if value and isinstance(value[0], int | float) else sum(map(weight_of, value))
+    if value is None or isinstance(value, int | float):
+        return NUMBER_BYTES
+    if isinstance(value, Mapping):
+        return sum(map(weight_of, value.values()))
+    if media.is_image(value):
+        return int(value.width * value.height * len(value.getbands()))
+    if hasattr(value, "nbytes"):
+        return int(value.nbytes)
+    return media.decoder_bytes(value) if media.is_decoder(value) else NUMBER_BYTES

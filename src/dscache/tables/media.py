@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import io
 import os
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -11,10 +13,12 @@ import numpy as np
 import pyarrow as pa
 from datasets import Audio, Image, LargeList, List, Value, Video
 
-from dscache.tables import arrays, audio, decoders, hf, images
-from dscache.tables.images import is_image as is_image
+from dscache.tables import arrays, audio, hf
 
 STORAGE = pa.struct({"bytes": pa.binary(), "path": pa.string()})
+_ORIENTATION = 0x0112  # The EXIF tag that says how a camera was held.
+_UPRIGHT = 1
+_SENT_FILE = "_dscache_file"  # On an image whose file lies on another machine: its content.
 
 
 def is_media(feature: hf.Feature) -> bool:
@@ -59,15 +63,15 @@ def encode(value: Any, feature: hf.Feature) -> dict[str, Any] | None:
     if isinstance(value, bytes | bytearray | memoryview):
         return {"bytes": value, "path": None}
     if is_image(value):
-        return images.encode_image(value)
-    if decoders.is_decoder(value):
-        return dict(decoders.encode_decoder(value))
+        return encode_image(value)
+    if is_decoder(value):
+        return dict(encode_decoder(value))
     if isinstance(feature, Audio) and audio.has_samples(value):
         return {"bytes": audio.wav(value), "path": None}
     if isinstance(value, Mapping) and (value.get("bytes") is not None or value.get("path") is not None):
         return {"bytes": value.get("bytes"), "path": None if value.get("path") is None else os.fspath(value["path"])}
     if hasattr(value, "detach"):
-        value = images.channels_last(hf.to_python(value)) if isinstance(feature, Image) else hf.to_python(value)
+        value = channels_last(hf.to_python(value)) if isinstance(feature, Image) else hf.to_python(value)
     return dict(feature.encode_example(value))
 
 
@@ -160,3 +164,122 @@ def local_files(paths: list[str]) -> list[str]:
 
 def resolved(path: str) -> str:
     return os.path.abspath(path.removeprefix("file://"))
+
+
+class EncodedImage(dict[str, Any]):
+    """The stored form of a PIL image, which still tells that its column is an `Image`."""
+
+
+def is_image(value: object) -> bool:
+    module = sys.modules.get("PIL.Image")
+    return module is not None and isinstance(value, (module.Image, EncodedImage))
+
+
+def channels_last(pixels: np.ndarray) -> np.ndarray:
+    """torch puts them first."""
+    if pixels.ndim == 3 and pixels.shape[0] in (1, 3, 4) and pixels.shape[2] > 4:
+        return np.asarray(pixels[0] if len(pixels) == 1 else np.moveaxis(pixels, 0, -1))
+    return pixels
+
+
+def encode_image(image: Any) -> dict[str, Any]:
+    """An image that still is what it was opened from is stored as that: a path, or the same bytes."""
+    if isinstance(image, EncodedImage):
+        return dict(image)
+    opened_from = vars(image).get("filename")  # Asking for the attribute would make the result depend on the name.
+    if opened_from is None or (opened_from and not _still_shows(image, vars(image).get(_SENT_FILE, opened_from))):
+        return _pixels(image)
+    if image.filename:
+        return {"bytes": None, "path": os.fspath(image.filename)}
+    stream = getattr(image, "fp", None)  # PIL lets go of it once the pixels are loaded.
+    if isinstance(stream, io.BytesIO) and not stream.closed and _still_shows(image, io.BytesIO(stream.getvalue())):
+        return {"bytes": stream.getvalue(), "path": None}
+    return _pixels(image)
+
+
+def as_if_opened_from(image: Any, path: str, content: bytes) -> None:
+    """For an image that was decoded from the content of a file on another machine."""
+    if "filename" in vars(image):  # One that was turned or converted has none.
+        vars(image).update({"filename": path, _SENT_FILE: io.BytesIO(content)})
+
+
+def _pixels(image: Any) -> dict[str, Any]:
+    return {"bytes": Image().encode_example(_detached(image))["bytes"], "path": None}
+
+
+def _still_shows(image: Any, source: Any) -> bool:
+    try:
+        with sys.modules["PIL.Image"].open(source) as saved:
+            if (saved.size, saved.mode, saved.tell()) != (image.size, image.mode, image.tell()):
+                return False
+            is_unloaded = bool(getattr(image, "tile", None))
+            return is_unloaded or saved.tobytes() == image.tobytes()
+    except OSError:
+        return False
+
+
+def _detached(image: Any) -> Any:
+    """Of an opened image, `datasets` would store just the file's name, or the pixels without their rotation."""
+    if "filename" not in vars(image):
+        return image
+    import PIL.ImageOps
+
+    is_turned = image.getexif().get(_ORIENTATION, _UPRIGHT) != _UPRIGHT
+    copy: Any = PIL.ImageOps.exif_transpose(image) if is_turned else image.copy()
+    copy.format = image.format
+    return copy
+
+
+class EncodedDecoder(dict[str, Any]):
+    """The stored form of a decoder, which still tells the feature of its column."""
+
+    feature: hf.Feature
+
+
+def is_decoder(value: object) -> bool:
+    return is_decoder_type(type(value))
+
+
+def is_decoder_type(kind: type) -> bool:
+    return kind is EncodedDecoder or issubclass(
+        kind, (_torchcodec_class("AudioDecoder"), _torchcodec_class("VideoDecoder"))
+    )
+
+
+def _torchcodec_class(name: str) -> Any:
+    """Until torchcodec is imported there are no decoders, so then it is an empty tuple, which nothing matches."""
+    return getattr(sys.modules.get("torchcodec.decoders"), name, ())
+
+
+def decoder_bytes(decoder: Any) -> int:
+    """About how many bytes it is stored as."""
+    if source := vars(decoder).get(hf.DECODER_SOURCE):  # Asking for the attribute would count as a look at the name.
+        return len(source["bytes"] or source["path"])
+    about = decoder.metadata
+    samples = (about.duration_seconds or 0) * (getattr(about, "sample_rate", 0) or 0)
+    return int(2 * samples * (getattr(about, "num_channels", 1) or 1))
+
+
+def can_be_stored(decoder: Any) -> bool:
+    return not isinstance(decoder, _torchcodec_class("VideoDecoder")) or hf.DECODER_SOURCE in vars(decoder)
+
+
+def encode_decoder(decoder: Any) -> EncodedDecoder:
+    """One that `datasets` made is stored as its file. Of any other, only audio can be stored: as its samples."""
+    if isinstance(decoder, EncodedDecoder):
+        return decoder
+    if not can_be_stored(decoder):
+        raise ValueError("a VideoDecoder does not tell its file, so return the path, with Video() in features=")
+    source, is_audio = getattr(decoder, hf.DECODER_SOURCE, None), isinstance(decoder, _torchcodec_class("AudioDecoder"))
+    encoded = EncodedDecoder(source or Audio().encode_example(decoder))
+    encoded.feature = Video() if not is_audio else _audio_feature(decoder) if source else Audio()
+    return encoded
+
+
+def _audio_feature(decoder: Any) -> Audio:
+    """With the rate and the channels that the decoder converts its file to."""
+    played, native = decoder.get_samples_played_in_range(0, 0), decoder.metadata
+    converted = {"sampling_rate": played.sample_rate} if played.sample_rate != native.sample_rate else {}
+    if len(played.data) not in (0, native.num_channels):
+        converted["num_channels"] = len(played.data)
+    return Audio(**converted)

@@ -31,6 +31,7 @@ class DatasetView:
         self.features: dict[str, hf.Feature] = hf.features_of(dataset)
         self.format = hf.format_of(dataset)
         self.rows = len(dataset)
+        self.sent_files: dict[str, Any] = {}  # On a worker, by path: the media files that came with its task.
         self._columns: dict[str, Column] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 from datasets import Audio, ClassLabel, Image, LargeList, List, Value
 
-from dscache.tables import arrays, hf, images, media
+from dscache.tables import arrays, hf, media
 from dscache.tables.encode import ERRORS, Inference, to_json
 from dscache.tables.encode import is_json as is_json
 
@@ -201,7 +201,7 @@ def _sound(row: pa.Scalar) -> dict[str, Any] | None:
 def _pixels(row: pa.Scalar) -> np.ndarray | None:
     if not row.is_valid:
         return None
-    pixels = images.channels_last(_numbers(row))
+    pixels = media.channels_last(_numbers(row))
     if pixels.ndim == 2:
         return pixels
     if pixels.ndim != 3 or pixels.dtype.kind == "f" or pixels.min(initial=0) < 0 or pixels.max(initial=0) > 255:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import time
 import uuid
 from collections.abc import Callable
@@ -15,18 +16,19 @@ import numpy as np
 
 from dscache.errors import DscacheError
 from dscache.execute.job import Job, Receipt
-from dscache.execute.workers import spool
-from dscache.execute.workers.borrowed import GRACE_SECONDS, ExecutorPool
-from dscache.execute.workers.orders import Missing, TaskRequest, TaskResponse, run_task
-from dscache.execute.workers.schedule import WorkerDied
-from dscache.execute.workers.side_files import _WorkerReadCheck
-from dscache.execute.workers.spool import Delivery, Outbox
-from dscache.execute.workers.supply import InputTransfer
+from dscache.execute.workers import cluster_worker
+from dscache.execute.workers.cluster_worker import Delivery, Outbox, TaskRequest, TaskResponse, run_task
+from dscache.execute.workers.input_transfer import InputTransfer, Missing
+from dscache.execute.workers.schedule import GRACE_SECONDS, ExecutorPool, WorkerDied
 from dscache.execute.workers.task import Reply
+from dscache.fs.contents import status_of
+from dscache.observe import packages
+from dscache.observe.reads import CREATED, IN_DOUBT, MISSING, REWRITTEN, Read, holds, path_of, shown
 
 FETCH_TRIES = 8  # For each worker, where a task cannot be sent to the one that has the outbox.
 MOST_LOST_OUTBOXES = 3  # After that, no worker is likely ever to be reached twice.
 NO_WORKERS = "The cluster has no workers yet, so the step waits for one."
+_CODE = ("module", packages.PACKAGE, packages.DATA)
 
 
 @dataclass
@@ -96,7 +98,7 @@ class ClusterPool(ExecutorPool):
         return len(self._ranks) > 2 * self.width
 
     def room_for(self, calls: np.ndarray) -> int:
-        most = int(spool.DELIVERY_BYTES / self._output_bytes) if self._output_bytes else len(calls)
+        most = int(cluster_worker.DELIVERY_BYTES / self._output_bytes) if self._output_bytes else len(calls)
         return self._transfer.room_for(calls[: max(most, 1)])
 
     def submit(self, calls: np.ndarray) -> Future[Any]:
@@ -129,7 +131,9 @@ class ClusterPool(ExecutorPool):
             self._lost_outboxes += 1
             return Reply(is_declined=True)
         if task.outbox:
-            again = self._submit(spool.fetch, task.outbox, uuid.uuid4().hex, executor=self._executor_for(task.outbox))
+            again = self._submit(
+                cluster_worker.fetch, task.outbox, uuid.uuid4().hex, executor=self._executor_for(task.outbox)
+            )
             self._tasks[again] = task
             return again
         return task.reply or Reply(is_declined=True)
@@ -180,3 +184,45 @@ def _result(future: Future[Any]) -> Any:
         raise DscacheError(f"A worker cannot start: {error}. Install this version of dscache on each.") from error
     except Exception as error:
         raise WorkerDied(f"was lost ({type(error).__name__}: {error})") from error
+
+
+class _WorkerReadCheck:
+    """In the parent, for one step."""
+
+    def __init__(self) -> None:
+        self._started = time.time_ns()
+
+    def check(self, reads: list[Read]) -> list[str]:
+        """Raises if a file differs. The variables that differ may be meant to, so they only get the returned notes."""
+        notes = []
+        for read in reads:
+            if read.kind in (CREATED, REWRITTEN) or read.digest == IN_DOUBT or holds(read):
+                continue
+            if (path := path_of(read)) is None and read.kind not in _CODE:
+                notes.append(
+                    f"The function reads {read.name}, which differs on a worker, so those rows will be computed again "
+                    f"next time. If it makes no difference to them, pass ignore=[{read.name!r}]."
+                )
+            elif path is None or not self._has_changed(path):
+                raise _differing_file_error(read, path)
+        return notes
+
+    def _has_changed(self, path: str) -> bool:
+        """A file that is edited here during the step is treated as without workers: its rows serve only this once."""
+        status = status_of(path)
+        return status is not None and max(status.st_ctime_ns, status.st_mtime_ns) > self._started
+
+
+def _differing_file_error(read: Read, path: str | None) -> DscacheError:
+    name = shown(read.name)
+    if read.digest == MISSING:
+        finding = "which a worker does not have"
+    elif path and not os.path.exists(path):
+        finding = "which a worker has and this process does not"
+    else:
+        finding = "and a worker has another version of it than this process"
+    return DscacheError(
+        f"The function uses {name}, {finding}. That worker's rows are not used. Give all of them the same file under "
+        f"the same path, or load it here and let the function capture its content. If it makes no difference to the "
+        f"rows, pass ignore=[{name!r}]."
+    )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import AbstractContextManager
@@ -14,13 +15,14 @@ from dscache.errors import DscacheError
 from dscache.execute.call import is_async
 from dscache.execute.job import Receipt
 from dscache.execute.workers.task import Reply
-from dscache.step import MapStep, Step
+from dscache.step import Step
 from dscache.step.sources.spans import WINDOW, Spans
 
 TASK_SECONDS = 2.0
 POLL_SECONDS = 0.1
 MOST_GROWTH = 32  # From one task to the next, since a few quick calls prove little.
 CHECK_SHARE, START_SHARE = 0.05, 0.2  # Of a task's time: for hashing the function again, and for starting a process.
+GRACE_SECONDS = 2.0  # For tasks that are running when the step stops.
 
 
 class WorkerDied(Exception):
@@ -43,13 +45,6 @@ class Pool(AbstractContextManager[Any]):
 
     def poll(self) -> None:
         """Called now and then while tasks run."""
-
-
-def calls_together(step: Step, total: int) -> int:
-    """How many stored calls make one call of the function. A task takes a multiple of this."""
-    if isinstance(step, MapStep) and step.per_row and not step.alone:
-        return step.batch_size or total
-    return 1
 
 
 def schedule(pool: Pool, step: Step, calls: Spans, receive: Callable[[Receipt], None]) -> None:
@@ -77,7 +72,7 @@ class _TaskQueue:
     """The calls that no worker has yet. It is false when there are none."""
 
     def __init__(self, pool: Pool, step: Step, calls: Spans) -> None:
-        self._pool, self._calls, self._unit = pool, calls, calls_together(step, len(calls))
+        self._pool, self._calls, self._unit = pool, calls, step.calls_together(len(calls))
         self._least = self._unit * step.options.max_concurrency if is_async(step.function) else self._unit
         self._size, self._given = self._least, 0
         self._returned: list[np.ndarray] = []
@@ -126,3 +121,24 @@ def _reply(pool: Pool, step: Step, future: Future[Any], task: np.ndarray) -> Rep
 def _next_size(calls: int, reply: Reply) -> int:
     seconds = max(TASK_SECONDS, reply.check_seconds / CHECK_SHARE, reply.start_seconds / START_SHARE)
     return min(int(calls * seconds / max(reply.seconds - reply.check_seconds, 1e-6)), MOST_GROWTH * calls)
+
+
+class ExecutorPool(Pool):
+    def __init__(self, executor: Any) -> None:
+        self._executor = executor
+        self._futures: list[Future[Any]] = []
+        self.width = getattr(executor, "_max_workers", None) or os.cpu_count() or 1
+
+    def _submit(self, *call: Any, executor: Any = None) -> Future[Any]:
+        try:
+            task: Future[Any] = (executor or self._executor).submit(*call)
+        except RuntimeError as error:
+            raise DscacheError(
+                f"The executor takes no tasks: {error}. Start a new one and run the step again."
+            ) from error
+        self._futures = [*(future for future in self._futures if not future.done()), task]
+        return task
+
+    def _still_running(self) -> list[Future[Any]]:
+        """After cancelling the tasks that have not started."""
+        return [future for future in self._futures if not future.cancel() and not future.done()]

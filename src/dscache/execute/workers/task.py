@@ -20,10 +20,10 @@ from dscache.errors import DscacheError
 from dscache.execute.caller import new_credit, performing
 from dscache.execute.interrupts import Terminated
 from dscache.execute.job import Job, Receipt
-from dscache.execute.state import StateCheck, StateFound
+from dscache.execute.state_check import StateCheck, StateFound
+from dscache.execute.workers.pack import pack
+from dscache.execute.workers.unpack import unpack
 from dscache.observe.credit import ReadCredit
-from dscache.ship.pack import pack
-from dscache.ship.unpack import unpack
 
 
 class WorkerTraceback(Exception):

@@ -6,7 +6,7 @@ from typing import Any
 
 from IPython import get_ipython
 
-from dscache.notebook import edits, hook
+from dscache.notebook import hook
 from dscache.notebook.panel.live import Panel
 
 MOST_LIVE = 4  # Running the cell again leaves the earlier panel behind, with nobody looking.
@@ -20,7 +20,7 @@ def panel() -> Any:
     """
     if shell := get_ipython():
         hook.install(shell)
-    edits.start_recording()
+    hook.start_recording()
     _shown[:] = [shown for shown in _shown if shown.is_live]
     if len(_shown) >= MOST_LIVE:
         _shown.pop(0).close()

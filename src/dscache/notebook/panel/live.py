@@ -2,30 +2,35 @@
 
 from __future__ import annotations
 
+import asyncio
 import logging
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 
 import ipywidgets as widgets
 
 from dscache import progress
 from dscache.display.markup import join
-from dscache.notebook import edits, hook
-from dscache.notebook.edits import ModuleUse
-from dscache.notebook.panel import pacing, runs, still
+from dscache.notebook import hook
+from dscache.notebook.hook import ModuleUse
+from dscache.notebook.panel import runs, still
 from dscache.notebook.panel.detail import Detail
-from dscache.notebook.panel.graph import Diagram
-from dscache.notebook.panel.modules import Modules
-from dscache.notebook.panel.pacing import Paced
-from dscache.notebook.panel.parts import button, set_class
+from dscache.notebook.panel.diagram import Diagram
+from dscache.notebook.panel.elements import button, set_class
+from dscache.notebook.panel.module_list import Modules
 from dscache.notebook.panel.storage import Storage
 from dscache.notebook.pipeline import Pipeline, step_id
 from dscache.progress import Run
 
 PATIENCE_SECONDS = 1  # Between cells a job may run this much before its time, so only a very large cache has to wait.
 SHORTEST_WAIT = 0.05
+REST = 10  # After a job, this many times its length pass before the next.
+CREDIT_SECONDS = 3  # Rest that was not needed can be spent on a burst of jobs, up to this much.
+POLL_SECONDS = 1
 
 
 class Panel:
@@ -47,10 +52,10 @@ class Panel:
         self._scanning, self._drawing = Paced(self._storage.scan), Paced(self._draw)
         self._open("Pipeline")
         with self._guarded():
-            self._uses = edits.module_uses(self._pipeline.catch_up())
+            self._uses = hook.module_uses(self._pipeline.catch_up())
         self._update()
         progress.watchers.append(self._on_change)
-        pacing.poll(self._look_outside, lambda: self.is_live)
+        poll(self._look_outside, lambda: self.is_live)
 
     def close(self) -> None:
         if self.is_live:
@@ -95,7 +100,7 @@ class Panel:
     def _look_outside(self) -> None:
         """An editor may have saved a module, or a terminal may have tidied the cache."""
         with self._guarded():
-            if _is_idle() and (self._storage.is_outdated() or edits.module_uses(self._pipeline) != self._uses):
+            if _is_idle() and (self._storage.is_outdated() or hook.module_uses(self._pipeline) != self._uses):
                 self._update()
 
     def _draw(self) -> None:
@@ -103,7 +108,7 @@ class Panel:
         finished, names = pipeline.runs, pipeline.names()
         selected = self._selected or (finished[-1] if finished else None)
         if _is_idle():
-            self._uses = edits.module_uses(pipeline)
+            self._uses = hook.module_uses(pipeline)
         totals = runs.totals(finished, self._storage.size)
         self._totals.value = str(totals)
         running = join(map(runs.running, list(progress.running)))
@@ -133,3 +138,36 @@ class Panel:
 
 def _is_idle() -> bool:
     return not hook.in_cell and not progress.running
+
+
+@dataclass
+class Paced:
+    """A job that takes at most a tenth of the time, over a few seconds."""
+
+    job: Callable[[], object]
+    _due: float = 0.0
+
+    def run(self) -> None:
+        started = time.monotonic()
+        self.job()
+        self._due = max(self._due, started - CREDIT_SECONDS) + REST * (time.monotonic() - started)
+
+    @property
+    def wait(self) -> float:
+        return max(self._due - time.monotonic(), 0.0)
+
+
+def poll(job: Callable[[], object], goes_on: Callable[[], bool]) -> None:
+    """Run a job every second or so on the kernel's event loop, which stands still while a cell computes."""
+    try:
+        loop = asyncio.get_running_loop()
+    except RuntimeError:  # No kernel, so nobody sees the panel change either.
+        return
+    paced = Paced(job)
+
+    def tick() -> None:
+        if goes_on():
+            paced.run()
+            loop.call_later(max(paced.wait, POLL_SECONDS), tick)
+
+    loop.call_later(POLL_SECONDS, tick)

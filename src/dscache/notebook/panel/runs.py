@@ -12,7 +12,7 @@ from dscache.display import markup
 from dscache.display.markup import Html, join, quiet, tag
 from dscache.display.report import duration, one_line, size
 from dscache.notebook import verdict
-from dscache.notebook.panel.parts import Pager, button, div, set_class, show, span
+from dscache.notebook.panel.elements import Pager, button, div, set_class, show, span
 from dscache.notebook.pipeline import step_id
 from dscache.progress import Progress, Run
 

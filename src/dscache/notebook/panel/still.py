@@ -17,8 +17,8 @@ from IPython.display import display
 from dscache.display.markup import Html, join, quiet, tag
 from dscache.display.report import duration
 from dscache.notebook import verdict
-from dscache.notebook.panel.graph import Box, Diagram
-from dscache.notebook.panel.parts import div, heading
+from dscache.notebook.panel.diagram import Box, Diagram
+from dscache.notebook.panel.elements import div, heading
 
 STYLE = files("dscache.notebook.panel").joinpath("style.css").read_text(encoding="utf-8")
 CAPTION = "The dscache panel, as it last was. Run its cell to make it live."

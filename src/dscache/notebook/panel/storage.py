@@ -18,7 +18,7 @@ from dscache.display import markup
 from dscache.display.markup import Html, join, quiet, tag
 from dscache.display.report import ago, plural, size
 from dscache.errors import DscacheError
-from dscache.notebook.panel.parts import MOST, button, controls, div, fold, heading, more, row, show, span
+from dscache.notebook.panel.elements import MOST, button, controls, div, fold, heading, more, row, show, span
 from dscache.store import inventory
 from dscache.store.cache import Cache
 from dscache.store.format import StepName

@@ -8,12 +8,15 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from itertools import compress
+from typing import NamedTuple
 
 import numpy as np
+import xxhash
 
 from dscache.fs import contents
+from dscache.fs.contents import digest_files
 from dscache.fs.files import digest_json
-from dscache.observe.reads import Read, holds
+from dscache.observe.reads import Read, Vouched, holds, read_file
 from dscache.tables import equal, media
 from dscache.tables.view import DatasetView
 
@@ -69,3 +72,22 @@ def _files(view: DatasetView, name: str) -> Iterator[list[str]]:
         for _, storage, rows in media.find(chunk, view.features[name], np.arange(start, start + len(chunk))):
             places, paths = media.backing(storage)
             yield media.local_files(paths if view.indices is None else list(compress(paths, is_used[rows[places]])))
+
+
+class SentFile(NamedTuple):
+    read: Vouched
+    content: bytes | None  # None if the sender could not read it either.
+
+
+def read_media(view: DatasetView, path: str) -> Read:
+    """The read of a media file that is about to be decoded."""
+    file: SentFile | None = view.sent_files.get(path)
+    return file.read if file else read_file(path)
+
+
+def media_digests(view: DatasetView, paths: list[str]) -> list[str | None]:
+    """The digests of media files as they are decoded, with None for one that cannot be read."""
+    if not view.sent_files:
+        return digest_files(paths)
+    contents = (view.sent_files[path].content for path in paths)
+    return [None if content is None else xxhash.xxh3_128_hexdigest(content) for content in contents]

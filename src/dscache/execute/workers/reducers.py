@@ -16,11 +16,11 @@ from typing import Any
 
 import dill
 
+from dscache.execute.workers import unpack
 from dscache.keys import adapters
 from dscache.keys.getters import HELD
 from dscache.keys.graph import is_importable
 from dscache.keys.slots import Slot
-from dscache.ship import unpack
 
 _LOCKS = {"lock": threading.Lock, "RLock": threading.RLock}
 _FILES = (io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.FileIO)

@@ -1,4 +1,4 @@
-"""Some rows of an input, with the media files that they name, for a worker that cannot read them where they lie."""
+"""How an input gets to an executor's workers: as paths while they can see its files, and else with each task."""
 
 from __future__ import annotations
 
@@ -6,27 +6,96 @@ import copy
 import errno
 import io
 import os
+import pickle
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import xxhash
 from datasets import Dataset, LargeList, List
 
-from dscache.fs.contents import digest_files, status_of
-from dscache.observe.reads import Read, Vouched, read_file
+from dscache.execute.job import Job
+from dscache.execute.workers.task import pack_job
+from dscache.execute.workers.unpack import process
+from dscache.fs.contents import status_of
+from dscache.observe.reads import Vouched, read_file
 from dscache.step.sources.dataset import DatasetSource
-from dscache.tables import arrays, equal, hf, images, media
+from dscache.step.sources.media_files import SentFile
+from dscache.tables import arrays, equal, hf, media
 from dscache.tables.view import DatasetView
 
+PAYLOAD_BYTES = 8 << 20  # Or the rows of one call, if they are larger. Dask warns about a task above 10 MB.
+FileStats = dict[str, tuple[int, int] | None]  # By path: a file's size and time, which are the same on any machine.
 
-class SentFile(NamedTuple):
-    read: Vouched
-    content: bytes | None  # None if the sender could not read it either.
+
+def input_rows(job: Job) -> DatasetSource | None:
+    """The dataset that a job's calls read. A generator has none: its arguments travel inside the job."""
+    return job.step.source if isinstance(job.step.source, DatasetSource) else None
+
+
+class InputTransfer:
+    """A task may land on any worker, so what one of them lacks is sent to all."""
+
+    def __init__(self, job: Job) -> None:
+        self._source = input_rows(job)
+        tables = mapped_tables(self._source) if self._source else None
+        if self._source:
+            job = replace(job, step=job.step.with_source(without_rows(self._source)))
+        files = file_stats({path for table in tables or () for path in hf.files_of(table)})
+        self.setup = StepSetup(pack_job(job), pickle.dumps(tables) if tables else None, files, process())
+        self._sends_rows, self._sends_files = tables is None, False
+        self._last_room = arrays.WINDOW
+
+    def start_sending(self, missing: Missing) -> None:
+        if missing.tables or missing.media_files:
+            self._sends_rows, self.setup = True, replace(self.setup, tables=None)
+            self._sends_files |= missing.media_files
+
+    def room_for(self, calls: np.ndarray) -> int:
+        if not (self._source and self._sends_rows):
+            return len(calls)
+        weighed = calls[: 2 * self._last_room]  # Weighing asks the disk about each file.
+        weights = weigh_calls(self._source, weighed, with_files=self._sends_files)
+        room: int = next(arrays.cuts(weights, PAYLOAD_BYTES, len(weighed))).stop
+        self._last_room = room if room < len(weighed) else max(room, self._last_room)
+        return room
+
+    def payload(self, calls: np.ndarray) -> RowPayload | None:
+        if not (self._source and self._sends_rows):
+            return None
+        return RowPayload.of(self._source, calls, with_files=self._sends_files)
+
+    def media_files(self, calls: np.ndarray) -> FileStats:
+        """Those that a worker must find on its own."""
+        return file_stats(media_paths(self._source, calls)) if self._source and not self._sends_files else {}
+
+
+def file_stats(paths: set[str]) -> FileStats:
+    statuses = {path: status_of(path.removeprefix("file://")) for path in paths}
+    return {path: (status.st_size, status.st_mtime_ns) if status else None for path, status in statuses.items()}
+
+
+@dataclass(frozen=True, repr=False)
+class StepSetup:
+    """What a worker needs once for a step."""
+
+    job: bytes  # Without its input's rows.
+    tables: bytes | None  # Those rows, as the paths of their files. Without them, each request has a payload.
+    table_files: FileStats
+    sender: tuple[str, int]
+
+
+@dataclass(frozen=True)
+class Missing:
+    """Why a worker has not started on an request."""
+
+    worker: str
+    setup: bool = False
+    tables: bool = False
+    media_files: bool = False
 
 
 class SplitRows(NamedTuple):
@@ -92,20 +161,6 @@ def weigh_calls(source: DatasetSource, calls: np.ndarray, *, with_files: bool) -
     return np.add.reduceat(np.concatenate(weights), arrays.running(calls[:, 1] - calls[:, 0])[:-1])
 
 
-def read_media(view: DatasetView, path: str) -> Read:
-    """The read of a media file that is about to be decoded."""
-    file = view.files.get(path) if isinstance(view, _PayloadView) else None
-    return file.read if file else read_file(path)
-
-
-def media_digests(view: DatasetView, paths: list[str]) -> list[str | None]:
-    """The digests of media files as they are decoded, with None for one that cannot be read."""
-    if not (isinstance(view, _PayloadView) and view.files):
-        return digest_files(paths)
-    contents = (view.files[path].content for path in paths)
-    return [None if content is None else xxhash.xxh3_128_hexdigest(content) for content in contents]
-
-
 def _rows_by_split(source: DatasetSource, calls: np.ndarray) -> Iterator[tuple[DatasetView, np.ndarray]]:
     for view, _, own in source.by_split(calls):
         yield view, arrays.ranges(own[:, 0], own[:, 1] - own[:, 0])
@@ -159,13 +214,13 @@ class _PayloadView(DatasetView):
 
     def __init__(self, empty: DatasetView, rows: SplitRows, files: dict[str, SentFile]) -> None:
         dataset = _filled(empty.dataset, pa.ipc.open_stream(rows.stream).read_all())
-        self.files = {media.resolved(path): file for path, file in files.items()}
+        sent = {media.resolved(path): file for path, file in files.items()}
         if files:
             hf.unshare_info(dataset)
             for leaf in _decoded_leaves(dataset.info.features):
-                leaf.decode_example = _decoding_from(self.files, type(leaf).decode_example, copy.copy(leaf))
+                leaf.decode_example = _decoding_from(sent, type(leaf).decode_example, copy.copy(leaf))
         super().__init__(dataset, empty.split)
-        self.rows, self._numbers = rows.total, rows.numbers
+        self.rows, self._numbers, self.sent_files = rows.total, rows.numbers, sent
 
     def underlying(self, rows: np.ndarray) -> np.ndarray:
         return np.searchsorted(self._numbers, rows)
@@ -199,7 +254,7 @@ def _decoding_from(files: dict[str, SentFile], decode: Callable[..., Any], featu
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
         decoded = decode(feature, {"bytes": file.content, "path": path}, **options)
         if media.is_image(decoded):
-            images.as_if_opened_from(decoded, path, file.content)
+            media.as_if_opened_from(decoded, path, file.content)
         return decoded
 
     return decode_example

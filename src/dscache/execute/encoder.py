@@ -9,13 +9,14 @@ from itertools import chain
 import numpy as np
 import pyarrow as pa
 
+from dscache import errors
 from dscache.code.secrets import error_text
 from dscache.errors import BadType, BadValue, DscacheError
-from dscache.execute import file_names, pack, per_row, refusals
+from dscache.execute import decoding, outputs, per_row, variants
+from dscache.execute.arguments import Inputs
 from dscache.execute.call import Finished
+from dscache.execute.call_reads import CallReads, Reads, file_named, media_reads
 from dscache.execute.chunker import Chunker
-from dscache.execute.crediting import CallReads, Reads, file_named, media_reads
-from dscache.execute.inputs import Inputs
 from dscache.execute.outputs import Group, grouped
 from dscache.execute.retries import PausedTooLong
 from dscache.plan.marks import marks_column
@@ -50,12 +51,12 @@ class Encoder:
     def encode(self, finished: Finished) -> int:
         """Hand the calls to the chunker, and return the bytes of their outputs."""
         inputs, calls = finished.inputs, np.asarray(finished.calls, np.int64)
-        encoding = _Encoding(finished, self._call_reads.of_calls(finished), file_names.name_accesses())
+        encoding = _Encoding(finished, self._call_reads.of_calls(finished), decoding.name_accesses())
         if len(calls):
             self._keep(encoding, calls, finished.outputs)
         for call, error in encoding.refused[:1]:
-            raise refusals.with_place(error, self._place(inputs.block, call))
-        refusals.refuse_some_none(self._modes)
+            raise errors.with_place(error, self._place(inputs.block, call))
+        outputs.refuse_some_none(self._modes)
         for call, caught in finished.errors.items():
             self._set_aside(encoding, call, caught)
         inputs.release(chain(map(int, calls), finished.errors))
@@ -74,7 +75,7 @@ class Encoder:
             raise error
         path = file_named(block, call, inputs.read_by(call), error) if block.lengths[call] == 1 else None
         if self._options.on_error == "raise":
-            raise refusals.with_place(error, self._place(block, call) + _hint(inputs, call, error, path))
+            raise errors.with_place(error, self._place(block, call) + _hint(inputs, call, error, path))
         if block.lengths[call] == 1:
             self._chunker.fail(self._step.failure(int(block.starts[call]) + block.offset, error_text(error), path))
             return
@@ -109,9 +110,9 @@ class Encoder:
         if self._step.per_row:
             group = per_row.by_row(self._step, block, group)
         sounds = self._sounds(block, group)
-        builder = pack.VariantBuilder(self._options.features or sounds, use_json=self._options.use_json)
+        builder = variants.VariantBuilder(self._options.features or sounds, use_json=self._options.use_json)
         batches = builder.batches(group.shape, group.columns, weights)
-        encoding.accesses, encoding.as_audio = file_names.name_accesses(), tuple(sounds)
+        encoding.accesses, encoding.as_audio = decoding.name_accesses(), tuple(sounds)
         if self._step.per_row:
             table, legend = self._row_calls(encoding, made, group)
         else:
@@ -137,7 +138,7 @@ class Encoder:
         columns = group.shape.columns(block.view.features, self._options.remove_columns)
         encode.refuse_other_columns(columns, self._options.features)
         for place in np.flatnonzero(group.counts != block.lengths[group.calls])[:1]:
-            refusals.refuse_uneven(columns, block.lengths[group.calls[place]], group.counts[place])
+            outputs.refuse_uneven(columns, block.lengths[group.calls[place]], group.counts[place])
 
     def _row_calls(self, encoding: _Encoding, batches: np.ndarray, rows: Group) -> tuple[pa.RecordBatch, Legend]:
         finished, block = encoding.finished, encoding.finished.inputs.block
@@ -196,7 +197,7 @@ def _hint(inputs: Inputs, call: int, error: Exception, path: str | None) -> str:
 def _cut(group: Group) -> Iterator[tuple[Group, np.ndarray]]:
     """Runs of calls whose outputs are small enough to convert together, with the weight of each output row."""
     bounds = arrays.running(group.counts)
-    weights = pack.weights(group.columns, int(bounds[-1]))
+    weights = variants.weights(group.columns, int(bounds[-1]))
     if weights.sum() <= arrays.BLOCK_BYTES:
         yield group, weights
         return

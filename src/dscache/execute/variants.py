@@ -14,9 +14,7 @@ from dscache.errors import BadValue
 from dscache.store.format import SHAPE, Legend, Shape, short_id
 from dscache.tables import arrays, encode, hf, widen
 from dscache.tables.column import Column
-from dscache.tables.converted import Converted
-from dscache.tables.encode import Encoded, Inference, Mixed, Values
-from dscache.tables.weights import weights_of
+from dscache.tables.encode import Converted, Encoded, Inference, Mixed, Values, weights_of
 
 COMPACT = {"input_ids": "int32", "attention_mask": "int8", "token_type_ids": "int8", "special_tokens_mask": "int8"}
 MOST_KINDS = 16  # Beyond this, as with dicts that count words, one variant takes all.

@@ -11,8 +11,8 @@ from dscache.display import markup
 from dscache.display.markup import Html, join, quiet
 from dscache.display.report import plural
 from dscache.notebook import hook
-from dscache.notebook.edits import ModuleUse
-from dscache.notebook.panel.parts import MOST, button, controls, div, heading, more, row, show, span
+from dscache.notebook.hook import ModuleUse
+from dscache.notebook.panel.elements import MOST, button, controls, div, heading, more, row, show, span
 from dscache.notebook.pipeline import Pipeline
 
 _COLOURS = {"reloaded": "partial", "edited": "miss", "missing": "failed"}

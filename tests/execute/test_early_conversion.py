@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 from support import called, calls, last, numbers
 
 from dscache import DscacheError, cached_map
-from dscache.execute import early
+from dscache.execute import call
 from dscache.tables import arrays
 
-ROWS = 3 * early.EARLY_CONVERSION_ROWS + 7
-LARGE = {"batched": True, "batch_size": early.EARLY_CONVERSION_ROWS}
+ROWS = 3 * call.EARLY_CONVERSION_ROWS + 7
+LARGE = {"batched": True, "batch_size": call.EARLY_CONVERSION_ROWS}
 
 
 def overwrite(batch):
@@ -72,7 +72,7 @@ def test_any_values_give_what_they_give_when_converted_late(batches, per_row, bl
 
     def outcome(fewest_rows):
         with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
-            patch.setattr(early, "FEWEST_ROWS", fewest_rows)
+            patch.setattr(call, "FEWEST_ROWS", fewest_rows)
             patch.setattr(arrays, "BLOCK_BYTES", block_bytes)
             options = {"batched": True, "batch_size": 2, "per_row": per_row, "cache_dir": folder}
             try:
@@ -105,7 +105,7 @@ def test_a_returned_file_that_is_deleted_is_made_again(tmp_path):
 
     paths = cached_map(numbers(ROWS), write, **LARGE)["path"]
     assert calls() == 4
-    os.remove(paths[early.EARLY_CONVERSION_ROWS + 5])
+    os.remove(paths[call.EARLY_CONVERSION_ROWS + 5])
     cached_map(numbers(ROWS), write, **LARGE)
     assert calls() == 1
     assert all(map(os.path.exists, paths))

@@ -10,10 +10,10 @@ from itertools import filterfalse, product
 import numpy as np
 import pyarrow as pa
 
+from dscache.execute.arguments import Inputs
 from dscache.execute.call import Finished
 from dscache.execute.chunker import Chunker
 from dscache.execute.decoding import paths_of
-from dscache.execute.inputs import Inputs
 from dscache.execute.outputs import Group
 from dscache.observe.claims import Value
 from dscache.observe.created import CreatedFile, wrote_any
@@ -23,7 +23,7 @@ from dscache.step import MapStep
 from dscache.step.sources.block import Block
 from dscache.store.format import Signature
 from dscache.tables import arrays, media
-from dscache.tables.converted import Converted
+from dscache.tables.encode import Converted
 
 Reads = dict[int, list[Read]]  # By the number of a call in its block.
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from dscache.assemble.outputs import OutputRows
+from dscache.assemble.output_rows import OutputRows
 from dscache.diffs.sides import Side
 from dscache.diffs.values import AS_IN_THE_INPUT, to_python
 from dscache.diffs.windows import RowLocations
@@ -21,6 +21,7 @@ from dscache.tables.column import Column
 
 FILTER_COLUMN = "kept"
 Variants = dict[str, str]  # For each column of an output row.
+EXAMPLE_BYTES = 32 << 20  # Examples hold whole values, so there are fewer of them if those are huge.
 
 
 @dataclass(frozen=True)
@@ -121,3 +122,12 @@ def read_inputs(source: DatasetSource | None, names: list[str], position: int) -
     present = [name for name in names if name in source.locate(position)[0].features]
     found = {name: read_one(input_values(source, name, np.array([position]))) for name in present}
     return {name: value for name, (value, _) in found.items()}, sum(size for _, size in found.values())
+
+
+def locate(outline: InputOutline, position: int) -> tuple[str | None, int]:
+    """The split and the row at a position."""
+    for split, rows in outline.splits:
+        if position < rows:
+            return split, position
+        position -= rows
+    return None, position

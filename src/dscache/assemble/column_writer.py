@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from dscache.assemble.gather import ColumnWindow, Gathered, ResultColumn
-from dscache.assemble.outputs import OutputRows
+from dscache.assemble.output_rows import OutputRows
 from dscache.store import results
 from dscache.store.cache import Version
 from dscache.store.results import File

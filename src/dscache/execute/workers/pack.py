@@ -22,6 +22,7 @@ from dscache import muting
 from dscache.code import modules, origin, source
 from dscache.code.bytecode import absolute, loaded_module, references, user_module
 from dscache.errors import DscacheError
+from dscache.execute.workers import reducers, unpack
 from dscache.keys import breakdown, members, process, registries, seeds, surroundings
 from dscache.keys.custom import REGISTERED
 from dscache.keys.flat import ATOMS
@@ -29,7 +30,6 @@ from dscache.keys.getters import HELD
 from dscache.keys.graph import is_importable
 from dscache.keys.slots import DRIFT, FILLS, SETTLED_KEYS, Absent
 from dscache.observe import wrappers
-from dscache.ship import awkward, unpack
 
 Bindings = Iterator[tuple[Any, str | None, Any]]  # Module, name, value.
 _MODULE_BASICS = ("__name__", "__package__", "__file__", "__doc__")
@@ -139,7 +139,7 @@ class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
             return unpack.make_member, (cls, obj._name_, obj._value_), vars(obj), None, None, unpack.set_all
         if _pickles_badly(cls) and (self._is_probe or _can_send(breakdown.attributes(obj))):
             return object.__new__, (cls,), breakdown.attributes(obj), None, None, unpack.set_all
-        return awkward.reduce(obj) or super().reducer_override(obj)
+        return reducers.reduce(obj) or super().reducer_override(obj)
 
     def _namespace(self, inside: dict[str, Any]) -> _Namespace:
         return self._namespaces.setdefault(id(inside), _Namespace(inside))

@@ -1,1 +1,0 @@
-"""Sends a function to a worker as the code and values that were hashed."""
