@@ -8,10 +8,16 @@ from dscache.display.report import printable
 
 
 class DscacheError(Exception):
-    """The base of every error that dscache raises."""
+    """The base of every error that dscache raises.
+
+    >>> try:
+    ...     cached_map(dataset, clean)
+    ... except dscache.DscacheError as error:
+    ...     print(error)
+    """
 
     def _render_traceback_(self) -> list[str]:
-        """IPython shows this in place of a traceback, whose frames would all be internal."""
+        """The lines that IPython shows in place of a traceback, whose frames would all be internal."""
         return [f"\x1b[31m{type(self).__name__}\x1b[0m: {printable(str(self))}"]
 
 
@@ -24,15 +30,26 @@ class BadValue(DscacheError, ValueError):
 
 
 class StorageError(DscacheError, OSError):
-    """A folder or file that cannot be read or written."""
+    """Raised when a folder or file cannot be read or written."""
 
 
 class UnhashableError(DscacheError):
-    """Something that the function reaches cannot be part of a key. The message gives the path to it."""
+    """Raised when something that the function reaches cannot be part of a key. The message gives the path to it.
+
+    Leave it out with `ignore=`, or say how to key it with `hash_funcs=` or `register_hasher`:
+
+    >>> cached_map(dataset, look_up, ignore=["connection"])
+    """
 
 
 class CacheMiss(DscacheError):
-    """A result had to come from the cache, and is not there. The message gives the reasons."""
+    """Raised when a result has to come from the cache, and is not there. The message gives the reasons.
+
+    >>> try:
+    ...     tokenized = cached_map(dataset, tokenize, mode="cached-only")
+    ... except dscache.CacheMiss as miss:
+    ...     print(miss)
+    """
 
 
 class DryRunStop(BaseException):
@@ -49,7 +66,7 @@ def did_you_mean(close: Iterable[str]) -> str:
 
 
 def with_place(error: BaseException, place: str) -> BaseException:
-    """The same error, now naming its row: in its message where that is plain text, and otherwise in a note."""
+    """Add the row at which an error was raised: to its message where that is plain text, and otherwise as a note."""
     if len(error.args) == 1 and isinstance(error.args[0], str) and str(error) == error.args[0]:
         error.args = (f"{error.args[0]} (at {place})",)
     with suppress(AttributeError):
@@ -60,5 +77,5 @@ def with_place(error: BaseException, place: str) -> BaseException:
 
 
 def place_of(error: BaseException) -> str | None:
-    """Set for an error that came from the user's function, or from what it returned."""
+    """The row at which the user's function, or its output, caused an error. None for any other error."""
     return getattr(error, "dscache_place", None)

@@ -1,4 +1,7 @@
-"""Skipping is for a few bad rows. When many fail, the fault is elsewhere, and going on would lose data or money."""
+"""Limits how many rows `on_error="skip"` may drop.
+
+When many fail, the fault is not in the data, and going on would lose data or money.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +24,10 @@ def check_max_failures(value: object) -> None:
 
 @dataclass(frozen=True)
 class FailureLimit:
-    """`max_failures` is a count, or a share of `total`. Where the total is unknown, a share is checked at the end."""
+    """Enforces `max_failures`, which is a count or a share of `total`.
+
+    Where the total is unknown, a share is checked at the end.
+    """
 
     max_failures: int | float | None
     total: int | None
@@ -40,7 +46,7 @@ class FailureLimit:
         return None if self.total is None else self.max_failures * self.total
 
     def refuse_all_failed(self, failures: Sequence[Failure]) -> None:
-        """For the end of a step in which nothing has finished."""
+        """Raise if there are failures. This is for the end of a step in which no call has succeeded."""
         if failures:
             raise DscacheError(
                 f"Every {self.unit} failed ({len(failures):,} of them), so the fault is probably not in the data, and "

@@ -13,9 +13,10 @@ _thread = _Thread()
 
 
 class unobserved:
-    """A context in which this thread's reads are not seen. It is a class because it is entered for every read.
+    """A context in which this thread's reads are not recorded.
 
-    The garbage collector may bring us here while a context variable is being set, so this must not set one.
+    It is a class for speed, since it is entered for every read. It must not set a context variable, because the garbage
+    collector may enter it while another is being set.
     """
 
     def __enter__(self) -> None:

@@ -1,4 +1,4 @@
-"""The options of a step, checked before any work starts."""
+"""Defines the options of a step, and checks them before any work starts."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ MAP |= {"try_original_type", "on_mixed_types"}
 
 @dataclass(frozen=True)
 class Options:
-    """The arguments of the stock methods that mean something here, then those of dscache."""
+    """A step's options: the arguments of the `datasets` methods that have an effect here, and then dscache's own."""
 
     with_indices: bool = False
     with_rank: bool = False
@@ -79,6 +79,7 @@ class Options:
 
 
 def parse(given: Mapping[str, Any], allowed: Collection[str], caller: str) -> Options:
+    """Check the keyword arguments that were given to `caller`, and return them as `Options`."""
     for name in given:
         if name not in allowed:
             raise BadType(f"{caller} has no argument {name!r}.{suggest(name, allowed)}")

@@ -1,4 +1,6 @@
-"""Progress and finished runs, for whoever shows them. By default that is standard error."""
+"""Keeps the progress of running steps and the reports of finished ones, and shows them on standard error unless a
+notebook takes over.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +20,7 @@ QUIET_SECONDS = 0.2  # Between updates, and before the first.
 
 @dataclass(frozen=True, eq=False)
 class Run:
-    """A report, with where to find more about it."""
+    """A finished step's report, with the facts that the panel needs to draw it and link it to other steps."""
 
     report: Report
     recipe: Recipe | None = None
@@ -36,13 +38,15 @@ class Run:
 
 
 class Display(Protocol):
+    """Shows one step's progress, and then its verdict."""
+
     def update(self, progress: Progress) -> None: ...
     def finish(self, report: Report | None) -> None: ...
 
 
 @dataclass(eq=False)
 class Progress:
-    """A running step. As a context manager, it makes sure that its bar goes away."""
+    """The counts and notes of a running step. As a context manager, it makes sure that its bar goes away."""
 
     name: str
     total: int | None = None
@@ -97,7 +101,10 @@ class Progress:
                 self._show()
 
     def revise_note(self, old: str, new: str, *, urgent: bool = False) -> str:
-        """Put one note in the place of another, and return it. Either may be empty."""
+        """Replace the note `old` by `new`, and return `new`.
+
+        An empty `old` adds a note, and an empty `new` removes one.
+        """
         if old in self.notes:
             self.notes[:] = filter(None, (new if note == old else note for note in self.notes))
         elif new:
@@ -125,7 +132,7 @@ def bars_enabled() -> bool:
 
 
 class TextDisplay:
-    """A bar on standard error, then the verdict."""
+    """Shows a progress bar on standard error, and then the verdict."""
 
     def __init__(self, write: Callable[[str], object] | None = None) -> None:
         self._write = write or (lambda text: print(text, file=sys.stderr, flush=True))

@@ -1,4 +1,6 @@
-"""What a notebook cell lends to the steps that run inside it: its flags, and its variables' names as labels."""
+"""Passes a notebook cell's flags to the steps that run inside it, and labels those steps by the variables that they are
+assigned to.
+"""
 
 from __future__ import annotations
 
@@ -17,6 +19,8 @@ from dscache.options import listify
 
 @dataclass
 class Cell:
+    """The flags of the running `%%cached_map` cell, and what its steps have made of them so far."""
+
     flags: dict[str, Any]
     single_step: bool = False  # Otherwise a name to ignore may be meant for a later step.
     unmatched: dict[str, list[str]] | None = None
@@ -30,7 +34,10 @@ inside_step: ContextVar[bool] = ContextVar("inside_step", default=False)
 
 @contextmanager
 def in_step() -> Iterator[None]:
-    """Calls of `Dataset` methods inside a step's function are its own business."""
+    """Mark the time in which a step's function runs.
+
+    Its own calls of `Dataset` methods are not rerouted, and get no flags from the cell.
+    """
     token = inside_step.set(True)
     try:
         yield
@@ -39,7 +46,7 @@ def in_step() -> Iterator[None]:
 
 
 def with_cell(options: dict[str, Any]) -> dict[str, Any]:
-    """The options of a call, completed by the cell."""
+    """Complete a step's options with the running cell's flags, and with a label."""
     merged = dict(options)
     if cell and not inside_step.get():
         cell.steps += 1
@@ -69,7 +76,10 @@ def _caller() -> FrameType:
 
 
 def check_ignored(unmatched: dict[str, list[str]]) -> None:
-    """A name from the cell's first line only has to match in one of the cell's steps."""
+    """Raise if a name to ignore matches nothing in the key.
+
+    A name from the cell's flags only has to match in one of its steps, so it is kept to be checked when the cell ends.
+    """
     if cell and not cell.single_step:
         flagged = {name: close for name, close in unmatched.items() if name in cell.flags.get("ignore", ())}
         earlier = flagged if cell.unmatched is None else cell.unmatched

@@ -72,7 +72,7 @@ def test_any_values_give_what_they_give_when_converted_late(batches, per_row, bl
 
     def outcome(fewest_rows):
         with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
-            patch.setattr(call, "FEWEST_ROWS", fewest_rows)
+            patch.setattr(call, "EARLY_CONVERSION_ROWS", fewest_rows)
             patch.setattr(arrays, "BLOCK_BYTES", block_bytes)
             options = {"batched": True, "batch_size": 2, "per_row": per_row, "cache_dir": folder}
             try:

@@ -232,8 +232,8 @@ def blobs(parts, rows):
 
 @pytest.fixture
 def small_pieces(monkeypatch):
-    monkeypatch.setattr(input_transfer, "PARCEL_BYTES", 1 << 18)
-    monkeypatch.setattr(cluster_worker, "PIECE_BYTES", 1 << 18)
+    monkeypatch.setattr(input_transfer, "PAYLOAD_BYTES", 1 << 18)
+    monkeypatch.setattr(cluster_worker, "DELIVERY_BYTES", 1 << 18)
     monkeypatch.setattr(chunker, "CHUNK_BYTES", 1 << 18)
 
 

@@ -141,7 +141,8 @@ def test_a_pause_that_is_too_long_stops_the_step_and_keeps_its_rows(server, func
     with pytest.raises(DscacheError, match=r"wait for 24 h.*10 min"):
         run(server, 5, function, retries=3, max_concurrency=1)
     server.answer = lambda _: (200, {})
-    assert len(run(server, 5, function)) == 5 and server.asked == ["/0", "/1", "/2", "/2", "/3", "/4"]
+    assert len(run(server, 5, function, max_concurrency=1)) == 5
+    assert server.asked == ["/0", "/1", "/2", "/2", "/3", "/4"]
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="it sends signals")

@@ -1,10 +1,12 @@
 """Workers, crashes and shared caches, with real processes."""
 
+import asyncio
 import json
 import os
 import random
 import shutil
 import signal
+import subprocess
 import sys
 import tempfile
 import threading
@@ -427,6 +429,34 @@ def test_threads_commit_no_chunk_behind_state_that_is_not_yet_on_record(monkeypa
     with ThreadPoolExecutor(3) as threads, pytest.raises(DscacheError, match="changed seen"):
         cached_map(numbers(30), total, executor=threads)
     assert set(unsound) == {False}
+
+
+def test_async_calls_commit_no_chunk_behind_state_that_is_not_yet_on_record(monkeypatch):
+    seen, unsound, commit = [], [], Writer.commit
+
+    async def total(row):
+        await asyncio.sleep(0.01)
+        if row["n"] >= 20:
+            seen.append(row["n"])
+        return {"total": sum(seen)}
+
+    def watched(writer, contents, reads):
+        last_row = max(start for content in contents for start in content.calls["start"].to_pylist())
+        unsound.append(last_row >= 20 and not writer.version.state())
+        return commit(writer, contents, reads)
+
+    monkeypatch.setattr(Writer, "commit", watched)
+    monkeypatch.setattr(state_check, "ALLOWANCE_SECONDS", 600)
+    monkeypatch.setattr("dscache.execute.chunker.CHUNK_BYTES", 0)
+    assert len(cached_map(numbers(40), total, max_concurrency=3)) == 40
+    assert len(unsound) > 1 and set(unsound) == {False}
+
+
+def test_packing_a_function_loads_no_datasets():
+    imports = "import sys, dscache.execute.workers.pack, dscache.execute.workers.unpack"
+    subprocess.run(
+        [sys.executable, "-c", f"{imports}; assert not {{'datasets', 'pyarrow'}} & set(sys.modules)"], check=True
+    )
 
 
 CLUSTER = """

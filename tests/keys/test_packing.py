@@ -21,7 +21,7 @@ def fn(row):
 TOOLS = "K = {}\nclass Box:\n def get(self): return K\nBOX = Box()\ndef unused(): pass"
 REPORT = """
 from dscache import keys
-from dscache.ship.unpack import unpack
+from dscache.execute.workers.unpack import unpack
 fn = unpack(data)
 assert (fn(0), keys.describe(fn, {}).recipe.key) == expected
 """

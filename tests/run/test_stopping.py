@@ -112,7 +112,7 @@ def test_calls_before_a_stuck_one_outlive_the_process(how, chunk_seconds, tmp_pa
 
 def test_no_chunk_is_committed_before_the_state_behind_it_is_known(monkeypatch, cache):
     monkeypatch.setattr(chunker, "CHUNK_BYTES", 0)
-    monkeypatch.setattr(chunker, "PATIENT_BYTES", 0)
+    monkeypatch.setattr(chunker, "MOST_CHUNK_BYTES", 0)
     monkeypatch.setattr("dscache.execute.call.LOOP_SECONDS", 0)
     monkeypatch.setattr("dscache.execute.state_check.ALLOWANCE_SECONDS", -600)
     seen = set()

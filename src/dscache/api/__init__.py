@@ -1,1 +1,4 @@
-"""The functions that users call. They check their arguments and hand a step to `run`, or a save to `export`."""
+"""The functions that users call.
+
+Each checks its arguments, and hands the work to `run`, `save`, `folder` or `diffs`.
+"""

@@ -1,4 +1,4 @@
-"""`diff`: what the last edit of a step did to its rows."""
+"""Provides `diff`, which shows what the last edit of a step did to its rows."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from dscache.store.format import Record
 
 
 def diff(step: str, limit: int = 20, *, cache_dir: str | os.PathLike[str] | None = None) -> Diff:
-    """A step's last result against its version before that, with up to `limit` examples. It calls no function.
+    """Compare a step's last result with its version before that, with up to `limit` examples. No function is called.
 
     >>> found = diff("cleaned")
     >>> found.rows_changed, found.columns

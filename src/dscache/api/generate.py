@@ -1,4 +1,4 @@
-"""`from_generator`: a step whose calls are the parts of a generator."""
+"""Provides `from_generator`, a step whose calls are the parts of a generator."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def from_generator(
     fingerprint: str | None = None,
     **options: Any,
 ) -> Dataset:
-    """`Dataset.from_generator`, keyed by the generator's code and by the files that it reads.
+    """Build a dataset as `Dataset.from_generator` does, cached by the generator's code and the files that it reads.
 
     >>> def lines(files):
     ...     for file in files:

@@ -1,4 +1,4 @@
-"""`cached_map`, `cached_filter`, `explain` and `preview`."""
+"""Provides `cached_map`, `cached_filter`, `explain` and `preview`, and checks their arguments."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ Data = TypeVar("Data", Dataset, DatasetDict)
 
 
 def cached_map(dataset: Data, function: Callable[..., Any] | None = None, **options: Any) -> Data:
-    """`dataset.map(function, ...)`, computing only the calls that the cache does not have.
+    """Do what `dataset.map(function, ...)` does, computing only the calls that the cache does not have.
 
     >>> lengths = cached_map(dataset, lambda row: {"length": len(row["text"])})
 
@@ -51,7 +51,7 @@ def cached_map(dataset: Data, function: Callable[..., Any] | None = None, **opti
 
 
 def cached_filter(dataset: Data, function: Callable[..., Any] | None = None, **options: Any) -> Data:
-    """`dataset.filter(function, ...)`, cached call by call. It takes the options of `cached_map` too.
+    """Do what `dataset.filter(function, ...)` does, cached call by call. It takes the options of `cached_map` too.
 
     >>> long = cached_filter(dataset, lambda row: len(row["text"]) > 80)
     """
@@ -60,7 +60,7 @@ def cached_filter(dataset: Data, function: Callable[..., Any] | None = None, **o
 
 
 def explain(dataset: Dataset | DatasetDict, function: Callable[..., Any] | None = None, **options: Any) -> Report:
-    """What `cached_map` would compute, and why. It computes nothing and writes nothing.
+    """Report what `cached_map` would compute, and why. It computes nothing and writes nothing.
 
     >>> print(explain(dataset, tokenize, batched=True))
     """

@@ -94,6 +94,7 @@ def disable() -> None:
 
 @contextmanager
 def rerouting() -> Iterator[None]:
+    """Send the user's calls of `Dataset` methods through dscache inside the block."""
     reason = object()
     _switch(reason, True)
     try:

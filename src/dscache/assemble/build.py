@@ -1,4 +1,4 @@
-"""Opening a layout as datasets."""
+"""Opens a result's layout as datasets, whose `cache_files` list what those of the stock method would."""
 
 from __future__ import annotations
 
@@ -25,7 +25,10 @@ from dscache.tables.view import DatasetView
 
 
 def load(step: Step, layout: Layout, version: Version | None = None) -> list[Dataset]:
-    """One dataset for each split. One that has no file of its own gets a small one, in `version` if that is given."""
+    """Open a layout as one dataset for each split.
+
+    A split that has no file of its own gets a small one to list, in `version` if that is given.
+    """
     if isinstance(step, GeneratorStep):
         name = step.split and Split(str(step.split))
         return [_build(step, layout, split, None, version, name) for split in layout.splits if split]
@@ -67,7 +70,10 @@ def _table(columns: dict[str, list[hf.Segment]], features: dict[str, str], files
 
 @dataclass(frozen=True)
 class CacheFiles:
-    """For one split. `listed` is None if stock's result would be in memory."""
+    """Decides which files one split's `cache_files` lists.
+
+    `listed` is None if the stock result would be in memory, and so list nothing.
+    """
 
     listed: set[str] | None
     version: Version | None
@@ -77,7 +83,7 @@ class CacheFiles:
     def of(
         cls, step: Step, view: DatasetView | None, own: Collection[str], version: Version | None, fingerprint: str
     ) -> CacheFiles:
-        """A map lists its own files. A filter lists its input's too, as stock's does."""
+        """Choose the files to list: a map's own, and for a filter also its input's, as with `datasets`."""
         of_input = {file["filename"] for file in view.dataset.cache_files} if view else set()
         if (view and not of_input) or (step.options.keep_in_memory and not step.is_filter):
             return cls(None, version, fingerprint)
@@ -90,13 +96,19 @@ class CacheFiles:
         return block if block.path in (self.listed or ()) else MaskedTable(block, None)
 
     def mask_band(self, band: list[MemoryMappedTable]) -> list[TableBlock]:
-        """On disk, all rows list some file. With none, a stock step would build its whole result in memory."""
+        """Hide the unlisted files in a band of rows, and give it a stand-in if that leaves none.
+
+        Without any file, a later stock step would build its whole result in memory.
+        """
         if self.listed is not None and not any(block.path in self.listed for block in band):
             return [MaskedTable(band[0], self._stand_in), *map(self.mask, band[1:])]
         return list(map(self.mask, band))
 
     @cached_property
     def _stand_in(self) -> MemoryMappedTable:
-        """A file of the result's own. It has a row, so that it stays mapped and clean-up sees that it is in use."""
+        """A small file for the result to list as its own.
+
+        It has a row, so that it stays mapped and clean-up sees that it is in use.
+        """
         batch = pa.record_batch({"fingerprint": [self.fingerprint]})
         return MemoryMappedTable.from_file(str(results.write_columns(self.version, batch.schema, [batch]).path))

@@ -1,4 +1,6 @@
-"""Where a column's values end up: in the chunks that hold them already, or else in a file of the result."""
+"""Decides where a column's values end up: they stay in the chunks that hold them already, or are copied to a file of
+the result.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +27,7 @@ WINDOWS_A_FILE = 4  # About a million rows.
 
 
 class FileExtent(NamedTuple):
-    """An extent whose file has no number yet."""
+    """Consecutive rows of one column of a file. It becomes an `Extent` once the layout has numbered its files."""
 
     file: File
     column: str
@@ -39,7 +41,10 @@ class ColumnWriter:
     is_forced: bool  # The features are those of `features=`.
 
     def place(self, name: str, values: ResultColumn, feature: hf.Feature, outputs: OutputRows) -> list[FileExtent]:
-        """Raises `Misfit` if a value cannot have that feature."""
+        """Return the extents of a column under a feature, writing the rows that cannot stay in their chunks.
+
+        Raises `Misfit` if a value cannot have that feature.
+        """
         extents: list[FileExtent] = []
         fitting = [number for number, source in enumerate(values.sources) if source.feature == feature]
         fewest_rows = _fewest_rows(outputs)
@@ -57,7 +62,10 @@ class ColumnWriter:
         return _joined_neighbours(extents)
 
     def write(self, features: dict[str, hf.Feature], windows: Iterable[list[Gathered]]) -> dict[str, list[FileExtent]]:
-        """Columns of the same rows. Files are named by their content, so after an append only the last are new."""
+        """Write columns that have the same rows to files of the result.
+
+        Files are named by their content, so after an append only the last are new.
+        """
         extents: dict[str, list[FileExtent]] = {name: [] for name in features}
         for _, some in groupby(enumerate(windows), lambda item: item[0] // WINDOWS_A_FILE):
             lengths: list[int] = []
@@ -70,7 +78,7 @@ class ColumnWriter:
     def _batches(
         self, features: dict[str, hf.Feature], columns: list[Gathered], lengths: list[int]
     ) -> Iterator[pa.RecordBatch]:
-        """Adds their count of rows to `lengths`."""
+        """Yield gathered columns as record batches of bounded size, and append their count of rows to `lengths`."""
         schema, sizes = _schema(features), np.zeros(len(columns[0].which), np.int64)
         lengths.append(len(sizes))
         for column in columns:
@@ -89,7 +97,10 @@ class ColumnWriter:
         return self._file(schema, (pa.record_batch([rows.astype(np.uint64)], schema=schema) for rows in windows))
 
     def join_tiny(self, columns: dict[str, list[FileExtent]]) -> dict[str, list[FileExtent]]:
-        """Each small append adds an extent, and a file for every hit to open. So they are joined in eights."""
+        """Merge runs of small extents into fewer files.
+
+        Each small append adds an extent, and with it a file that every hit must open.
+        """
         by_lengths: dict[tuple[int, ...], list[str]] = {}
         for name, extents in columns.items():
             if len(extents) > JOINED_AT_ONCE:
@@ -100,7 +111,7 @@ class ColumnWriter:
         return joined
 
     def _join_alike(self, columns: dict[str, list[FileExtent]]) -> dict[str, list[FileExtent]]:
-        """For columns whose extents end at the same rows."""
+        """Merge the small extents of columns whose extents end at the same rows."""
         bands: list[tuple[FileExtent, ...]] = []
         for is_tiny, members in groupby(zip(*columns.values()), _is_tiny):
             run = list(members)
@@ -125,7 +136,7 @@ def _schema(features: dict[str, hf.Feature]) -> pa.Schema:
 
 
 def _fewest_rows(outputs: OutputRows) -> float:
-    """How long runs must be on average to be used where they lie."""
+    """The average length that runs of rows need to be used from their chunks without a copy."""
     if sum(np.count_nonzero(done["outputs"]) for done in spool.windows(outputs.done)) < MOST_EXTENTS:
         return 0
     chunks = [outputs.chunks[number] for number in outputs.tables]
@@ -160,7 +171,10 @@ def _is_tiny(band: tuple[FileExtent, ...]) -> bool:
 
 
 def _merge_groups(count: int) -> Iterator[slice]:
-    """Groups of 1, 8, 64 and so on, the largest first. So one more item leaves most groups, and their files, alone."""
+    """Cut `count` items into groups of 1, 8, 64 and so on, the largest first.
+
+    One more item then leaves most groups, and their files, as they were.
+    """
     start = 0
     while start < count:
         size = 1

@@ -1,4 +1,8 @@
-"""The feature that a column of a result ends up with."""
+"""Chooses the feature of each column that a function returned.
+
+Media that come back under a new name take the feature of the input column that they came from. Their values do not tell
+that feature, so the first one is looked up among the media that the calls read.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +30,10 @@ _NO_BYTES = f'"bytes": {hf.dump_feature(widen.NULL)}'  # In the text of a featur
 def candidate_features(
     values: ResultColumn, original: hf.Feature | None, options: Options, early: int, *, from_table: bool
 ) -> Iterator[hf.Feature]:
-    """The features to try in turn. A column that was overwritten keeps its `original` one if the values fit."""
+    """Yield the features to try for a column, best first.
+
+    A column that was overwritten keeps its `original` one if the values fit.
+    """
     # Stock `map` tries the original type, unless the function returned a table, which has types of its own, or the
     # user switched that off, which it heeds only for batches.
     is_switched_off = options.batched and not options.try_original_type
@@ -44,7 +51,10 @@ def candidate_features(
 
 
 def widest_feature(values: ResultColumn, early: int, *, use_json: bool) -> hf.Feature:
-    """As in `datasets`, dicts with different keys within the first `early` rows make a column JSON."""
+    """The one feature that holds all of a column's values.
+
+    As in `datasets`, dicts with different keys within the first `early` rows make it JSON.
+    """
     feature = widen.NULL
     for number, (place, own) in sorted(_features_by_source(values).items(), key=lambda item: item[1][0]):
         is_late = place >= early
@@ -81,7 +91,7 @@ def _features_by_source(values: ResultColumn) -> dict[int, tuple[int, hf.Feature
 
 
 def _narrowed(source: ValueSource, positions: np.ndarray, feature: hf.Feature) -> hf.Feature:
-    """`feature`, widened by as much of the source's as these rows use."""
+    """Widen `feature` by as much of the source's feature as these rows need."""
     if source.is_exact:
         return source.feature
     for start in range(0, len(positions), NARROW_ROWS):
@@ -96,7 +106,10 @@ def _narrowed(source: ValueSource, positions: np.ndarray, feature: hf.Feature) -
 def with_input_features(
     candidates: Iterable[hf.Feature], name: str, values: ResultColumn, view: DatasetView, chunks: list[Chunk]
 ) -> Iterator[hf.Feature]:
-    """The candidates for a column, each after its form with the input's features if it holds the input's media."""
+    """Yield the candidate features of a column.
+
+    If it holds the input's media, each candidate is preceded by a form of it with the input's media features.
+    """
     for feature in candidates:
         if feature != view.features.get(name) and any(map(_may_be_handed_back, _leaves(feature))):
             read = {column for signature in signatures_in(chunks).values() for column in signature.read}
@@ -158,7 +171,7 @@ def _suits(own: hf.Feature, inferred: hf.Feature) -> bool:
 
 
 def _first_values(values: ResultColumn, feature: hf.Feature) -> list[pa.StructScalar | None]:
-    """For each leaf of media, the first value that is not null."""
+    """The first value that is not null, for each medium in a column's feature."""
     found: list[pa.StructScalar | None] = [None] * len(_leaves(feature))
     for part in values.parts():
         gathered = part.gather()
@@ -184,7 +197,10 @@ def _features_holding(value: pa.StructScalar, view: DatasetView, name: str) -> I
 
 
 def _count(value: pa.StructScalar, feature: hf.Feature, leaf: int, array: pa.Array) -> np.ndarray:
-    """How often each row has this value in one leaf. Bytes identify it, and without them its path does."""
+    """Count, for each row, the media in one leaf that equal `value`.
+
+    They are compared by their bytes, or without those by their path.
+    """
     _, storage, rows = list(media.find(array, feature, np.arange(len(array))))[leaf]
     field = "bytes" if value["bytes"].is_valid else "path"
     is_same = pc.equal(pc.struct_field(storage, field), value[field]).fill_null(False)

@@ -1,4 +1,4 @@
-"""Columns of a result, as lists of where each value lies."""
+"""Describes a result's columns by where each value is stored, so that values are copied only if they have to be."""
 
 from __future__ import annotations
 
@@ -20,7 +20,9 @@ RowNumbers = Callable[[], Iterator[np.ndarray]]  # Gives the numbers of rows, a 
 
 @dataclass(frozen=True)
 class ValueSource:
-    """The input's column, or one variant across the chunks that hold it."""
+    """A stored column that values come from: one of the input, or one variant of an output across the chunks that hold
+    it.
+    """
 
     column: Column
     feature: hf.Feature
@@ -30,7 +32,7 @@ class ValueSource:
 
     @property
     def is_exact(self) -> bool:
-        """Otherwise it may owe its feature to calls that are not in this result."""
+        """Whether the feature is surely that of this result's rows, and not owed to other calls in the same chunks."""
         return self.is_typed or self.is_whole
 
     @classmethod
@@ -40,7 +42,7 @@ class ValueSource:
 
 @dataclass(frozen=True)
 class Gathered:
-    """For each of some rows, the number of its source (or -1, for null) and its position there."""
+    """Where the values of some rows lie: for each, the number of its source (-1 for null) and its position there."""
 
     sources: list[ValueSource]
     which: np.ndarray
@@ -51,6 +53,7 @@ class Gathered:
         return cls([source], np.broadcast_to(np.int32(0), len(positions)), positions)
 
     def without_gaps(self) -> Gathered:
+        """The same rows, with a null in place of each NaN that stands for a missing value."""
         which = self.which.copy()
         for number in _may_be_gaps(self.sources):
             places = np.flatnonzero(which == number)
@@ -65,7 +68,10 @@ class Gathered:
         return total
 
     def take(self, cut: slice, target: hf.Feature, *, forced: bool) -> pa.Array:
-        """`forced` converts as `datasets` does for `features=`. Otherwise no value may change."""
+        """Read some of the rows as one array of the feature `target`.
+
+        With `forced` they are cast as `datasets` does for `features=`, and otherwise no value may change.
+        """
         pieces, positions = [], self.positions[cut]
         for number, places in arrays.groups(self.which[cut]):
             if number >= 0:
@@ -76,7 +82,10 @@ class Gathered:
 
 
 def _may_be_gaps(sources: list[ValueSource]) -> list[int]:
-    """pandas marks a missing value with NaN. Among values that are no numbers, that is a null."""
+    """The float sources whose NaNs stand for missing values, as pandas writes them.
+
+    That is so if other sources hold no numbers.
+    """
     if all(arrays.width(source.column.type) for source in sources):
         return []
     return [number for number, source in enumerate(sources) if pa.types.is_floating(source.column.type)]
@@ -84,7 +93,10 @@ def _may_be_gaps(sources: list[ValueSource]) -> list[int]:
 
 @dataclass(frozen=True)
 class ColumnWindow:
-    """A window of a column. It has `window` and `which` if each run of that window is all of one stored source."""
+    """Consecutive rows of a result's column.
+
+    `window` and `which` are set if each run of those rows lies whole in one source, and so can be used without a copy.
+    """
 
     gather: Callable[[], Gathered]
     window: Window | None = None
@@ -93,7 +105,7 @@ class ColumnWindow:
 
 @dataclass(frozen=True)
 class ResultColumn:
-    """A whole column."""
+    """A whole column of a result: its sources, and a function that yields its rows a window at a time."""
 
     sources: list[ValueSource]
     parts: Callable[[], Iterator[ColumnWindow]]
@@ -104,7 +116,7 @@ class ResultColumn:
 
 
 class OutputColumn:
-    """A column that calls returned, under all shapes or only under some."""
+    """Builds the `ResultColumn` for a column that some or all calls returned."""
 
     def __init__(
         self,
@@ -113,7 +125,10 @@ class OutputColumn:
         kept: ValueSource | None,
         rows: Callable[[Window], np.ndarray],
     ) -> None:
-        """`variants` has one for each shape. Where that is `KEPT`, the value is that of the input's `rows`."""
+        """Find the column's sources.
+
+        `variants` has its variant under each shape, and where that is `KEPT`, the value comes from the input's `rows`.
+        """
         self._outputs, self._rows = outputs, rows
         distinct = [variant for variant in dict.fromkeys(variants) if variant is not None]
         by_shape = {n: -1 if name is None else distinct.index(name) for n, name in zip(outputs.shapes, variants)}

@@ -1,4 +1,4 @@
-"""The output rows of a split's finished calls, as runs of rows in chunks, a window at a time."""
+"""Reads the output rows of a split's finished calls from their chunks, a window at a time."""
 
 from __future__ import annotations
 
@@ -31,11 +31,11 @@ class Window:
         return int(self.counts.sum())
 
     def rows(self) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's chunk, and its place there."""
+        """The number of each row's chunk, and the row's place there."""
         return np.repeat(self.chunks, self.counts), arrays.ranges(self.firsts, self.counts)
 
     def positions(self) -> np.ndarray:
-        """The input position behind each row, for outputs that are `traced`."""
+        """The position of the input row behind each output row. The outputs must have been `traced`."""
         one_by_one = arrays.ranges(self.starts, self.counts)
         if self.is_even.all():
             return one_by_one
@@ -43,6 +43,8 @@ class Window:
 
 
 class OutputRows:
+    """The output rows of some finished calls, in the order of the result."""
+
     def __init__(self, chunks: list[Chunk], done: Done) -> None:
         self.chunks, self.done = chunks, done
         self.used = np.zeros(len(chunks), np.int64)  # How many rows come from each chunk.
@@ -77,7 +79,10 @@ class OutputRows:
 
     @cached_property
     def shapes(self) -> dict[int, Shape]:
-        """By id, in the order in which they first occur. A chunk may hold others, of calls that are not in use."""
+        """The shapes of these rows by id, in the order in which they first occur.
+
+        A chunk may hold others, of calls that are not in use.
+        """
         found: dict[int, None] = {}
         for window in self.windows():
             ids = self._only_shape[window.chunks]
@@ -95,7 +100,7 @@ class OutputRows:
         return np.asarray(ids)
 
     def take(self, variant: str, window: Window) -> pa.Array:
-        """The values of a small variant that every row has."""
+        """Read one variant for a window of rows. Every row must have it, and its values must be small."""
         if len(window.chunks) <= len(self.tables):
             runs = zip(window.chunks.tolist(), window.firsts.tolist(), window.counts.tolist())
             return arrays.join(
@@ -108,7 +113,7 @@ class OutputRows:
         return arrays.interleave(pieces, len(rows), pieces[0][1].type)
 
     def variants(self, inputs: Collection[str], removed: Collection[str]) -> dict[str, list[str | None]]:
-        """For each column of the result, in order, its variant under each shape."""
+        """The columns of the result in order, each with its variant under each shape."""
         shapes = self.shapes.values()
         columns = [shape.columns(inputs, removed) for shape in shapes]
         names = dict.fromkeys(name for found in columns for name in found)
@@ -126,7 +131,9 @@ class OutputRows:
         return int(counts[counts > 0][0])
 
     def traced(self) -> OutputRows:
-        """The same rows, where each call that changed the count of its rows is a run of its own."""
+        """The same rows, cut so that each can be traced to its input: a call that changed the count of its rows is a
+        run of its own.
+        """
         if all(some["is_even"].all() for some in spool.windows(self.done)):
             return self
         pieces = (collapse(calls, only_even=True) for calls in expand(self.done, self.chunks))
@@ -140,7 +147,11 @@ class OutputRows:
         return OutputRows(self.chunks, spool_done(map(others, expand(self.done, self.chunks)), self.chunks))
 
     def uneven_calls(self) -> Iterator[tuple[Shape, int, int]]:
-        """Of outputs that are `traced`: a few calls that changed the count of their rows, among them each shape."""
+        """Yield the shape and the rows in and out for a few calls that changed their count of rows, at least one of
+        each shape.
+
+        The outputs must have been `traced`.
+        """
         for done in spool.windows(self.done):
             calls = done[~done["is_even"] & (done["outputs"] > 0)]
             ids = self.shape_ids(calls["chunk"], calls["first"])

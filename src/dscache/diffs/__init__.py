@@ -1,7 +1,6 @@
-"""What an edit did to a step's rows, from the stored calls of two versions. No function of the user's is called.
+"""Shows what an edit did to a step's rows, from the stored calls of two versions. No function of the user's is called.
 
-`sides` finds a version's calls, `pairing` lines two versions up, `compare` counts what differs, and `html` and `text`
-show it.
+`sides` finds a version's calls, `pairing` lines two versions up, `compare` counts what differs, and `result` shows it.
 """
 
 from dscache.diffs.compare import TooSlow, compare

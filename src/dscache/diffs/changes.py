@@ -1,4 +1,7 @@
-"""The parts in which two values differ, and a short form of any value. HTML and text are both drawn from these."""
+"""Finds the parts in which two values differ, and writes any value in a short form.
+
+Diffs in HTML and in text are both drawn from these.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +30,10 @@ LONGEST_IN_JSON = 2000  # Characters or items, in all.
 
 @dataclass(frozen=True)
 class Part:
-    """One place in which two values differ. With `fragments`, those say how. Otherwise both values are shown."""
+    """One place in which two values differ.
+
+    If it has `fragments`, those show the change, and otherwise both values are shown.
+    """
 
     path: str
     before: Any
@@ -82,7 +88,10 @@ def _is_large(item: Any) -> bool:
 
 
 def _distance(before: list[Any], after: list[Any]) -> str | None:
-    """For two vectors or matrices of one shape. Lists of whole numbers, such as tokens, are better read as items."""
+    """Describe how far apart two float vectors or matrices of one shape are.
+
+    None for other lists, such as tokens, which are better read item by item.
+    """
     if not all(isinstance(_first_leaf(value), float) for value in (before, after)):
         return None
     try:
@@ -139,7 +148,7 @@ def cut(text: str, most: int = LONGEST_TEXT) -> str:
 
 
 def short(value: Any, depth: int = 3) -> str:
-    """Any value in a line or two."""
+    """Write any value in a line or two."""
     if isinstance(value, Medium):
         return thumbnails.describe(value)
     if isinstance(value, str):
@@ -163,7 +172,7 @@ def _short_items(value: list[Any] | dict[Any, Any], depth: int) -> str:
 
 
 def brief(value: Any, room: int = LONGEST_IN_JSON) -> Any:
-    """A value that JSON can hold, with at most about `room` characters or items."""
+    """Shorten a value to about `room` characters or items, in a form that JSON can hold."""
     if isinstance(value, str):
         return cut(value, max(room, LONGEST_TEXT))
     if isinstance(value, list | dict) and not isinstance(value, Medium):

@@ -1,4 +1,4 @@
-"""Counting the rows that differ between two versions, and picking a few as examples."""
+"""Counts the rows that differ between two versions of a step, and picks a few as examples."""
 
 from __future__ import annotations
 
@@ -39,11 +39,14 @@ Masks = dict[str, np.ndarray]  # By column.
 
 
 class TooSlow(Exception):
-    """The deadline has passed."""
+    """Raised when a comparison runs past its deadline."""
 
 
 def compare(before: Side, after: Side, source: DatasetSource | None, limit: int, deadline: float = math.inf) -> Diff:
-    """`source` is the later version's input, if at hand. `deadline` is a time of `time.perf_counter`."""
+    """Compare two versions of a step, with up to `limit` examples.
+
+    `source` is the later one's input if that is still available, and `deadline` is a time of `time.perf_counter`.
+    """
     if before.kind != after.kind:
         return Diff(0, 0, {}, (), notes=(f"The step was a {before.kind} before, and is a {after.kind} now.",))
     paired = pairing.pair(before, after, source)
@@ -60,6 +63,8 @@ def compare(before: Side, after: Side, source: DatasetSource | None, limit: int,
 
 
 class _Comparison:
+    """The counts, examples and notes of a comparison, as windows of rows are added to it."""
+
     def __init__(self, before: Side, after: Side, source: DatasetSource | None, limit: int, deadline: float) -> None:
         self.compared = self.changed = self.came = self.went = 0
         self.columns: Counter[str] = Counter()
@@ -95,7 +100,10 @@ class _Comparison:
             self.came, self.went = self.came + kept, self.went + len(places) - kept
 
     def _changed_groups(self, groups: Groups) -> Masks:
-        """A group with another count of outputs has changed in every column that its calls set."""
+        """For each column, a mask of the groups that changed in it.
+
+        A group with another count of outputs has changed in every column that its calls set.
+        """
         counts, is_alike = groups.after_counts, groups.before_counts == groups.after_counts
         if is_alike.all() and (counts == 1).all():
             return self._changed_rows(groups.before, groups.after)
@@ -123,7 +131,9 @@ class _Comparison:
         return masks
 
     def _alike(self, before: RowLocations, after: RowLocations) -> Iterator[tuple[Any, str, str | None, str | None]]:
-        """Rows of one split that have the same two variants of a column: their places, the column, the variants."""
+        """Group rows by their split and their two variants of each column, and yield each group's places, column, old
+        variant and new variant.
+        """
         (old_numbers, old_kinds), (new_numbers, new_kinds) = self._old.shapes(before), self._new.shapes(after)
         labels, pairs = old_numbers * len(new_kinds) + new_numbers, len(old_kinds) * len(new_kinds)
         if self._source and len(self._source.views) > 1:

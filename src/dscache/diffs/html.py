@@ -1,4 +1,7 @@
-"""Diffs and samples for a notebook. Columns stand side by side, and below each other where the page is narrow."""
+"""Renders changed rows and samples as HTML for a notebook.
+
+Columns stand side by side, or below each other where the page is narrow.
+"""
 
 from __future__ import annotations
 
@@ -55,7 +58,7 @@ def _labelled(label: str, content: Html) -> Html:
 
 
 class _Page:
-    """Keeps count of the media in one output."""
+    """Renders the rows of one output, and stops embedding media once they reach `MEDIA_BYTES`."""
 
     def __init__(self) -> None:
         self._media_bytes = 0

@@ -1,4 +1,4 @@
-"""The inputs of this session's steps, for as long as they can be had without keeping a dataset alive."""
+"""Remembers the inputs of this process's steps for later diffs, without keeping a dataset alive."""
 
 from __future__ import annotations
 
@@ -23,6 +23,7 @@ _copies: OrderedDict[str, bytes] = OrderedDict()
 
 
 def note(source: DatasetSource) -> None:
+    """Keep a weak reference to a step's input."""
     _references[source.identity] = [(view.split, weakref.ref(view.dataset)) for view in source.views]
     _references.move_to_end(source.identity)
     while len(_references) > MOST_REFERENCES:
@@ -30,7 +31,10 @@ def note(source: DatasetSource) -> None:
 
 
 def keep_copy(source: DatasetSource) -> None:
-    """After `ds = ds.map(...)` nothing else holds the input, and a diff is most often asked for right after an edit."""
+    """Keep a pickle of an input, if that is small.
+
+    After `ds = ds.map(...)` nothing else holds it, and a diff is most often asked for right after an edit.
+    """
     if sum(hf.bytes_in_memory(view.dataset) for view in source.views) > COPY_BYTES:
         return
     _copies[source.identity] = pickle.dumps([(view.split, hf.unformatted(view.dataset)) for view in source.views])
@@ -40,7 +44,7 @@ def keep_copy(source: DatasetSource) -> None:
 
 
 def at_hand(identity: str) -> DatasetSource | None:
-    """The input with this identity, if it is still there and still the same."""
+    """The input with this identity, if it is still available and unchanged."""
     splits = [(split, reference()) for split, reference in _references.get(identity, ())]
     if any(dataset is None for _, dataset in splits) and identity in _copies:
         with suppress(OSError, ValueError, LookupError):  # Its files are gone, or are others now.

@@ -1,4 +1,4 @@
-"""The values of a version's output rows. They lie in its chunks, or in the input if a call passed them on."""
+"""Reads the values of a version's output rows. They lie in its chunks, or in the input if a call passed them on."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ EXAMPLE_BYTES = 32 << 20  # Examples hold whole values, so there are fewer of th
 
 @dataclass(frozen=True)
 class ColumnSlice:
-    """One column of some rows, not yet read."""
+    """Some rows of one stored column, which are read only on demand."""
 
     column: Column
     places: np.ndarray
@@ -40,6 +40,8 @@ class ColumnSlice:
 
 
 class OutputReader:
+    """Reads the output rows of one side of a comparison."""
+
     def __init__(self, side: Side, outline: InputOutline, source: DatasetSource | None) -> None:
         self._side, self._outline, self._source = side, outline, source
         self._outputs = OutputRows(side.chunks, side.done)
@@ -58,20 +60,23 @@ class OutputReader:
         return columns
 
     def shapes(self, rows: RowLocations) -> tuple[np.ndarray, list[Variants]]:
-        """For each row, its number in a list of the kinds of row that there are."""
+        """The distinct sets of columns among some rows, as each row's number in a list of them, and that list."""
         if len(self._variants) < 2:
             return np.zeros(len(rows), np.int64), list(self._variants.values())
         ids, numbers = np.unique(self._outputs.shape_ids(rows.chunks, rows.places), return_inverse=True)
         return numbers, [self._variants[number] for number in ids.tolist()]
 
     def own_columns(self, rows: RowLocations) -> list[str]:
-        """Those that the calls behind some rows have set."""
+        """The columns that the calls behind some rows have set, rather than passed on."""
         numbers, kinds = self.shapes(rows)
         used = (kinds[number] for number in np.unique(numbers).tolist())
         return list(dict.fromkeys(name for kind in used for name, variant in kind.items() if variant != KEPT))
 
     def values(self, name: str, variant: str | None, rows: RowLocations) -> ColumnSlice | None:
-        """For rows of one split and one variant. None if the values are the input's, and that is not at hand."""
+        """Locate a column for rows of one split and one variant.
+
+        None if the values are the input's, and that is no longer available.
+        """
         if variant == KEPT:
             return input_values(self._source, name, rows.positions) if self._source else None
         if variant is None:
@@ -82,7 +87,7 @@ class OutputReader:
         return ColumnSlice(column, starts[rows.chunks] + rows.places, feature)
 
     def _open(self, variant: str) -> tuple[Column, np.ndarray, hf.Feature]:
-        """A variant through all chunks, where each chunk starts in it, and its feature."""
+        """Open a variant across all chunks, and return its column, where each chunk starts in it, and its feature."""
         found = {n: table[variant] for n, table in self._outputs.tables.items() if variant in table.column_names}
         starts = np.zeros(len(self._side.chunks), np.int64)
         starts[list(found)] = arrays.running(list(map(len, found.values())))[:-1]
@@ -91,7 +96,7 @@ class OutputReader:
         return Column.of(pieces, pieces[0].type), starts, hf.load_feature(feature)
 
     def each(self, name: str, rows: RowLocations) -> Iterator[tuple[Any, int]]:
-        """For a few rows: each value as Python has it, and about its bytes."""
+        """Yield a column's Python value in each of a few rows, with its approximate bytes."""
         numbers, kinds = self.shapes(rows)
         for index, number in enumerate(numbers.tolist()):
             values = self.values(name, kinds[number].get(name), rows[index : index + 1])
@@ -103,7 +108,7 @@ def _nulls(count: int) -> ColumnSlice:
 
 
 def input_values(source: DatasetSource, name: str, positions: np.ndarray) -> ColumnSlice:
-    """For positions within one split."""
+    """Locate an input column at some positions, which must lie in one split."""
     view, row = source.locate(int(positions[0]))
     if name not in view.features:
         return _nulls(len(positions))
@@ -116,7 +121,7 @@ def read_one(values: ColumnSlice) -> tuple[Any, int]:
 
 
 def read_inputs(source: DatasetSource | None, names: list[str], position: int) -> tuple[dict[str, Any], int]:
-    """Some columns of an input row, and about their bytes."""
+    """Read some columns of an input row, and return them with their approximate bytes."""
     if source is None:
         return {}, 0
     present = [name for name in names if name in source.locate(position)[0].features]

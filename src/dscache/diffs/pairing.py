@@ -1,4 +1,4 @@
-"""Lining two versions up, so that one position means the same row in both."""
+"""Lines two versions of a step up, so that one position means the same row in both."""
 
 from __future__ import annotations
 
@@ -26,11 +26,15 @@ _CUTTING = ("batched", "batch_size", "per_row", "with_indices", "with_split")  #
 
 
 def is_lined_up(before: Side, after: Side) -> bool:
+    """Whether both versions ran on the same input, so that their positions match already."""
     return before.identity is not None and before.identity == after.identity
 
 
 def have_equal_digests(before: Side, after: Side) -> bool:
-    """Whether equal rows are equal calls in both versions. Not so if they read other columns, or in other batches."""
+    """Whether equal rows have equal call digests in both versions.
+
+    They do not if the versions read other columns, or in other batches.
+    """
     is_cut_alike = all(before.settings.get(name) == after.settings.get(name) for name in _CUTTING)
     return is_cut_alike and signatures_in(before.chunks).keys() == signatures_in(after.chunks).keys()
 
@@ -59,7 +63,10 @@ def pair(before: Side, after: Side, source: DatasetSource | None) -> Paired:
 
 
 class _AsTheyWere(ReadCheck):
-    """A call of a result shows what its version gave, whatever has since become of the files that it read."""
+    """A check of reads that accepts every call of a result, whatever has since become of the files that it read.
+
+    A diff shows what a version gave at the time.
+    """
 
     def __init__(self, side: Side) -> None:
         super().__init__()
@@ -70,7 +77,10 @@ class _AsTheyWere(ReadCheck):
 
 
 def _by_digest(before: Side, after: Side) -> Side:
-    """Rows up to the first that has moved keep their calls, as after an append. The others are looked up."""
+    """Find the earlier version's calls for the later one's rows by their digests.
+
+    Rows before the first that has moved need no lookup, as after an append.
+    """
     position = _first_moved(before, after)
     unmoved, wanted = until(before.done, position, before.chunks), after.plan.finished().from_position(position)
     search = Search(before.chunks, unmoved, share=before.input.distinct, with_halved=False)
@@ -101,7 +111,7 @@ def _as_ranges(wanted: Spans, found: np.ndarray) -> Iterator[Done]:
 
 
 def _stored_digests(side: Side, calls: np.ndarray) -> Digests:
-    """Of some of a side's calls, which are given in order of position."""
+    """The stored digests of some of a side's calls, which must be given in order of position."""
     starts = calls[:, 0]
     done = side.done[
         arrays.count_below(side.done["stop"], starts[0] + 1) : arrays.count_below(side.done["start"], starts[-1] + 1)
@@ -120,9 +130,9 @@ def _digests_at(side: Side, chunks: np.ndarray, numbers: np.ndarray) -> Digests:
 
 
 def _pair_parts(before: Side, after: Side) -> Paired:
-    """For generators, whose output rows then count as positions. The rows of a part are paired in their order.
+    """Line up two versions of a generator: parts by their arguments, and the rows of a part by their order.
 
-    Also returns how many rows the parts have gained and lost at their ends.
+    Output rows then count as positions.
     """
     earlier: defaultdict[int, list[Done]] = defaultdict(list)
     for digest, buffers in _parts(before):
@@ -142,12 +152,12 @@ def _pair_parts(before: Side, after: Side) -> Paired:
 
 
 def as_rows(side: Side) -> Side:
-    """A generator's calls, with its output rows as positions."""
+    """Renumber a generator's calls, so that its output rows count as positions."""
     return replace(side, done=_as_rows(side.done, 0, int(side.done["outputs"].sum())))
 
 
 def _parts(side: Side) -> Iterator[tuple[int, Done]]:
-    """Half the digest of each part, and its buffers."""
+    """Yield the low word of each part's digest, with the part's buffers."""
     halves = _digests_at(side, side.done["chunk"], side.done["call"])[0]
     for _, places in arrays.groups(side.done["start"]):
         yield int(halves[places[0]]), side.done[places]

@@ -1,4 +1,4 @@
-"""What a comparison gives back."""
+"""The `Diff` and the `Preview` that users get, which show themselves as text or HTML."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class Diff:
 
     @property
     def summary(self) -> str:
-        """One sentence, without its full stop."""
+        """One sentence on what changed, without its full stop."""
         rows, moves = plural(self.rows_compared, "row"), f"{plural(self.came, 'row')} came and {self.went:,} went"
         has_moves = bool(self.came or self.went)
         if has_moves and list(self.columns) == [FILTER_COLUMN]:
@@ -62,7 +62,7 @@ class Diff:
         return self.rows_changed - sum({example.place: example.rows for example in self.examples}.values())
 
     def to_json(self) -> dict[str, Any]:
-        """Long values are cut short, and media are described."""
+        """The diff as plain data for JSON. Long values are cut short, and media are described."""
         return {**vars(self), "examples": [example.to_json() for example in self.examples]}
 
     @property

@@ -1,4 +1,4 @@
-"""A few rows of one version, with the input beside the output."""
+"""The rows that diffs and previews show: examples of changed values, and samples of input beside output."""
 
 from __future__ import annotations
 
@@ -17,13 +17,18 @@ MOST_OUTPUTS = 50  # Of one call.
 
 @dataclass(frozen=True)
 class Sample:
+    """One row or batch of a version, with what its call read and set."""
+
     place: str
     inputs: dict[str, Any]  # What the call read.
     outputs: dict[str, Any]  # What it set.
 
 
 def samples(side: Side, source: DatasetSource | None, positions: list[int]) -> list[Sample]:
-    """A batch whose rows cannot be told apart is one sample. There are fewer if their values are huge."""
+    """Read the rows at some positions.
+
+    A batch whose rows cannot be told apart is one sample, and there are fewer samples if their values are huge.
+    """
     cells, found, total = OutputReader(side, side.input, source), dict[int, Sample](), 0
     for position in positions:
         start, length, is_even = _group_at(side, position)

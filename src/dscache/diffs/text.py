@@ -1,4 +1,4 @@
-"""Diffs and samples for a terminal."""
+"""Renders changed rows and samples as text for a terminal."""
 
 from __future__ import annotations
 

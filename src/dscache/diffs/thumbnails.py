@@ -1,4 +1,7 @@
-"""Images and sounds, small enough to lie inside a notebook. Only local files are opened."""
+"""Describes images and sounds, and makes thumbnails and clips that are small enough to embed in a notebook.
+
+Only local files are opened.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +22,7 @@ CLIP_RATE = 16_000  # About. A clip is thinned out to it.
 
 
 def describe(medium: Medium) -> str:
-    """As in "image cat.png, 640 x 480 RGB, 52 kB"."""
+    """Describe a medium, as in "image cat.png, 640 x 480 RGB, 52 kB"."""
     name = os.path.basename(medium.get("path") or "")[-80:]
     facts = [f"{medium.kind} {name}".strip()]
     try:
@@ -55,7 +58,7 @@ def _open(medium: Medium) -> IO[bytes]:
 
 
 def data_uri(medium: Medium) -> str | None:
-    """A thumbnail, or the start of a sound. None if it cannot be decoded here."""
+    """A data URI with an image's thumbnail or the start of a sound. None if it cannot be decoded here."""
     if medium.kind not in ("image", "audio"):
         return None
     try:

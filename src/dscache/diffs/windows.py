@@ -1,4 +1,4 @@
-"""Two versions that are lined up, a window of input rows at a time: which output rows are to be compared."""
+"""Walks through two lined-up versions a window of input rows at a time, and finds the output rows to compare."""
 
 from __future__ import annotations
 
@@ -64,7 +64,7 @@ def rows_between(side: Side, start: int, stop: int) -> RowLocations:
 
 
 def _end_of_call(done: Done, position: int) -> int:
-    """The position, or if it lies inside a batch that cannot be taken apart, the end of that."""
+    """Move a position to the end of its batch, if it lies inside one whose rows cannot be told apart."""
     index = arrays.count_below(done["start"], position) - 1
     if index < 0 or done["stop"][index] <= position or done["is_even"][index]:
         return position
@@ -73,7 +73,7 @@ def _end_of_call(done: Done, position: int) -> int:
 
 @dataclass(frozen=True)
 class _Spread:
-    """One version's output rows in a window, and for each input row there:"""
+    """One version's output rows in a window, with arrays that have an item for each input row there."""
 
     rows: RowLocations
     is_finished: np.ndarray
@@ -102,7 +102,11 @@ def _spread(side: Side, start: int, stop: int) -> _Spread:
 
 
 def _ranges_in(side: Side, start: int, stop: int) -> Done:
-    """Ranges with an output for each row are cut to the window. Other calls get a range each, if they start in it."""
+    """A side's ranges of calls within a window.
+
+    Those with an output for each row are cut to the window, and any other call gets a range of its own if it starts
+    there.
+    """
     done = side.done[arrays.count_below(side.done["stop"], start + 1) : arrays.count_below(side.done["start"], stop)]
     if done["is_even"].all():
         done = done.copy()

@@ -1,4 +1,4 @@
-"""Pieces of HTML that verdicts, diffs and the panel share.
+"""Builds the HTML that verdicts, diffs and the panel share.
 
 Styles are inline, since viewers of saved notebooks drop style sheets. Colours are tints over the theme's own
 background, under the theme's own text, so they suit light and dark alike.
@@ -29,7 +29,7 @@ _QUANTITY = re.compile(r"(\b\d[\d.,]{0,20} (?:ms|s|min|h|[kMGT]?B(?:/s)?|rows/s)
 
 
 class Html(str):
-    """Text that is already markup. All other text is escaped on its way in."""
+    """Text that is already markup. `tag` and `join` escape all other text."""
 
 
 def tag(name: str, *children: str | Iterable[str], style: str = "", **attributes: str) -> Html:
@@ -44,7 +44,9 @@ def join(*children: str | Iterable[str]) -> Html:
 
 
 def _escaped(text: str) -> str:
-    """Notebooks typeset whatever stands between two dollar signs in one fragment of text."""
+    """Escape text for HTML. Dollar signs get a span each, since notebooks typeset what stands between two of them as
+    math.
+    """
     return html.escape(printable(text)).replace("$", "<span>$</span>")
 
 
@@ -91,7 +93,7 @@ def _line(line: str, content: str) -> Html:
 
 
 def _with_marks(lines: list[str]) -> list[str]:
-    """Where one line of a diff was replaced by one other, the words that differ are marked."""
+    """The lines of a diff, with the differing words marked wherever one line was replaced by one other."""
     shown, signs = list(lines), "".join(line[:1] or " " for line in lines)
     for found in re.finditer(r"(?<!-)-\+(?!\+)", signs):
         old, new = found.start(), found.start() + 1
@@ -112,13 +114,13 @@ def _mark(kind: str, text: str) -> Html:
 
 
 def sentence(text: str) -> Html:
-    """With what stands in backticks as code."""
+    """Render a sentence, with the words in backticks as code."""
     fragments = re.split(r"`([^`]+)`", text)  # Every second fragment is code.
     return join(tag("span", fragment, style=CODE) if n % 2 else fragment for n, fragment in enumerate(fragments))
 
 
 def unbroken(text: str) -> Html:
-    """A sentence in which no line ends between a number and its unit."""
+    """Render a sentence so that no line ends between a number and its unit."""
     fragments = _QUANTITY.split(text)  # Every second fragment is a quantity.
     return join(
         tag("span", fragment, style="white-space:nowrap") if n % 2 else fragment for n, fragment in enumerate(fragments)

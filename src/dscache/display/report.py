@@ -1,4 +1,6 @@
-"""What happened to a step and why. Every display is drawn from reports."""
+"""The report of what happened to a step and why, from which every display is drawn, and the wording of counts, times
+and sizes.
+"""
 
 from __future__ import annotations
 
@@ -38,7 +40,7 @@ class Change:
         return f"{self.name} {self.verb}" + (f" ({self.where})" if self.where else "")
 
     def lines(self, *, headline: bool) -> list[str]:
-        """As a verdict lists it. A verdict's only change has its headline in the summary."""
+        """The lines that a verdict shows for this change. `headline` is False where the summary has it already."""
         if headline and self.kind == "option" and len(self.detail.splitlines()) == 1:
             return [f"{self.headline}: {self.detail}"]
         lines = [self.headline] if headline else []
@@ -135,12 +137,12 @@ def _rest(count: int, noun: str) -> list[str]:
 
 
 def printable(text: str) -> str:
-    """Text in which nothing can drive a terminal: each control code is spelled out. Every display goes through this."""
+    """Spell out the control codes in a text, so that it cannot drive a terminal. Every display goes through this."""
     return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
 
 
 def one_line(text: str) -> str:
-    """As `printable`, for a name or a cell of a table."""
+    """Make a text `printable` and put it on one line, for a name or a cell of a table."""
     return printable(text).replace("\n", "\\n").replace("\t", "\\t")
 
 

@@ -1,4 +1,4 @@
-"""The words that differ between two texts of any length, with a little of what stands around them."""
+"""Finds the words that differ between two texts of any length."""
 
 from __future__ import annotations
 
@@ -21,6 +21,8 @@ _OPEN_WORD = re.compile(rf"{_LETTER}*\Z")
 
 
 class Fragment(NamedTuple):
+    """A stretch of text that both texts have, or that was removed or added."""
+
     kind: Literal["same", "removed", "added"]
     text: str
 
@@ -44,23 +46,26 @@ def marked(before: str, after: str) -> list[Fragment]:
 
 
 def whole(before: str, after: str) -> list[Fragment]:
-    """As `marked`, with nothing left out."""
+    """Both texts in one, as from `marked`, but with nothing left out."""
     return list(_joined(_fragments(before, after)))
 
 
 def as_text(fragments: Iterable[Fragment]) -> str:
-    """With the marks of `git diff --word-diff`."""
+    """Write fragments with the marks of `git diff --word-diff`."""
     forms = {"same": "{}", "removed": "[-{}-]", "added": "{{+{}+}}"}
     return "".join(forms[kind].format(text) for kind, text in fragments)
 
 
 def side(fragments: Iterable[Fragment], kind: str) -> list[Fragment]:
-    """One of the two texts: that with the "removed" fragments, or that with the "added" ones."""
+    """The fragments of one of the two texts: the old one for "removed", and the new one for "added"."""
     return [fragment for fragment in fragments if fragment.kind in ("same", kind)]
 
 
 def _fragments(before: str, after: str) -> Iterator[Fragment]:
-    """Equal stretches are skipped at the speed of memory, and only what follows a difference is matched by word."""
+    """Yield the fragments of two texts.
+
+    Equal stretches are skipped quickly, and only what follows a difference is matched word by word.
+    """
     while True:
         shared = _shared_start(before, after)
         yield Fragment("same", before[:shared])
@@ -80,7 +85,9 @@ def _fragments(before: str, after: str) -> Iterator[Fragment]:
 
 
 def _long_change(before: str, after: str) -> list[Fragment]:
-    """A passage that was put in or taken out, or else all up to the ending that both texts share."""
+    """The fragments for a change that is too long to match by word: a passage that was put in or taken out, or else all
+    up to the ending that both texts share.
+    """
     if len(before) >= ANCHOR and (start := after.find(before[:ANCHOR])) > 0:
         return [Fragment("added", after[:start])]
     if len(after) >= ANCHOR and (start := before.find(after[:ANCHOR])) > 0:
@@ -91,7 +98,7 @@ def _long_change(before: str, after: str) -> list[Fragment]:
 
 
 def _shared_start(one: str, other: str) -> int:
-    """The length of the whole words that both begin with."""
+    """The length of the whole words that both texts begin with."""
     low, high = 0, min(len(one), len(other))
     while low < high:
         middle = (low + high + 1) // 2
@@ -112,7 +119,10 @@ def _matched(before: str, after: str) -> Iterator[Fragment]:
 
 
 def _joined(fragments: Iterable[Fragment]) -> Iterator[Fragment]:
-    """Without empty fragments. Changes with only a space between them are one, which reads better."""
+    """Join neighbouring fragments of one kind, and drop empty ones.
+
+    Changes with only a space between them become one, which reads better.
+    """
     same = removed = added = ""
     for kind, text in fragments:
         if kind == "same" or not text:

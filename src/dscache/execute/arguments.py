@@ -1,4 +1,7 @@
-"""The values that calls get, made on demand, with a note of which call looked at what."""
+"""The rows and batches that a function is called with.
+
+They load values on demand, and note which columns each call read or set.
+"""
 
 from __future__ import annotations
 
@@ -24,6 +27,8 @@ from dscache.tables import arrays, hf, media
 
 
 class _Placeholder:
+    """Stands in a row for a column that was deleted or is not loaded yet."""
+
     def __repr__(self) -> str:
         return "<a value that dscache loads on demand>"
 
@@ -34,7 +39,9 @@ BY_COLUMN = (None, "numpy", "torch", "tensorflow", "jax")  # Other formats take 
 
 
 def is_about_placeholder(error: BaseException) -> bool:
-    """Whether code in C, such as `pa.array([row])`, went around the methods of a row and failed on what it found."""
+    """Whether an error comes from C code, such as `pa.array([row])`, that bypassed a row's methods and found a
+    placeholder.
+    """
     return isinstance(error, Exception) and (repr(DELETED) in str(error) or _Placeholder.__name__ in str(error))
 
 
@@ -56,7 +63,11 @@ class Inputs(dict[str, tuple[Any, bytearray]]):
         return [name for name, (_, readers) in list(self.items()) if readers[call]]
 
     def signatures(self, calls: np.ndarray, accesses: int) -> Iterator[tuple[Signature, np.ndarray]]:
-        """Each signature among some finished calls, with their places in `calls`. `looks` is from `file_names`."""
+        """Group finished calls by the columns that they read, and yield each group's signature with its places in
+        `calls`.
+
+        `accesses` is the value of `name_accesses()`.
+        """
         readers = {name: np.frombuffer(seen, np.uint8)[calls] for name, (_, seen) in sorted(self.items())}
         labels = np.zeros(len(calls), np.int64)
         if self.asked:
@@ -87,7 +98,10 @@ class Inputs(dict[str, tuple[Any, bytearray]]):
         return isinstance(feature, Value | ClassLabel) and not hf.needs_decoding(feature)
 
     def is_eager(self, name: str) -> bool:
-        """Whether the values of a column are made for all calls at once. A filter's changes to them do not count."""
+        """Whether a column's values are made for all calls of the block at once.
+
+        That is safe if they cannot be changed in place, or under a filter, whose changes do not count.
+        """
         if self.batched or self.format or name in self.block.heavy:
             return False
         return self._is_flat(name) or (self.for_filter and not hf.needs_decoding(self.view.features[name]))
@@ -120,7 +134,11 @@ class Inputs(dict[str, tuple[Any, bytearray]]):
         return {name: batch[name][0] for name in getattr(batch, "column_names", getattr(batch, "columns", batch))}
 
     def whole(self, names: tuple[str, ...] | None, call: int) -> Any:
-        """A table, a frame or the output of a transform. We cannot see into those, so all columns count as read."""
+        """A call's argument under a format that takes all columns at once: a table, a frame or the output of a
+        transform.
+
+        Reads of those cannot be tracked, so every column counts as read.
+        """
         self.ask(call, LISTED if names is None else names[0])
         chosen = [name for name in self.view.features if names is None or name in names]
         for name in chosen:
@@ -128,6 +146,7 @@ class Inputs(dict[str, tuple[Any, bytearray]]):
         return self._formatted(chosen, call)
 
     def ask(self, call: int, name: object) -> None:
+        """Note that a call asked whether a column exists, or with `LISTED` that it listed all columns."""
         if name is LISTED or isinstance(name, str):
             self.asked.setdefault(call, set()).add(name)
 
@@ -135,7 +154,7 @@ class Inputs(dict[str, tuple[Any, bytearray]]):
         return {name: values for name, (values, _) in list(self.items()) if isinstance(values, LazyValues) and values}
 
     def release(self, calls: Iterable[int]) -> None:
-        """Forget the values of finished or failed calls, and what was done to them."""
+        """Free the values that finished or failed calls were given, and their edits to them."""
         loaded = self.on_demand().values()
         for call in calls if loaded or self.edits or self.decoding.files else ():
             for values in loaded:
@@ -145,7 +164,7 @@ class Inputs(dict[str, tuple[Any, bytearray]]):
 
 
 def _as_stored(array: Any, kind: pa.DataType) -> Any:
-    """A slice of an `Array2D` column has lost its type."""
+    """Give a slice of an extension column, such as an `Array2D`, the type that slicing has dropped."""
     return kind.wrap_array(array) if array.type != kind and isinstance(kind, pa.ExtensionType) else array
 
 
@@ -155,7 +174,7 @@ def _python(array: Any) -> Any:
 
 
 class LazyValues(dict[int, Any]):
-    """Values that are costly to make or can be changed in place."""
+    """A column's values by call, each made on first use and fingerprinted so that a change in place can be seen."""
 
     def __init__(self, load: Any, *, watched: bool, flat: bool) -> None:
         super().__init__()
@@ -192,10 +211,15 @@ class LazyValues(dict[int, Any]):
 
 
 class _ValueHasher(pickle.Pickler):
+    """Pickles a value into a hash, to see later whether the function changed it in place."""
+
     frames: dict[int, tuple[int, object]]  # By an image's id: the frame that it was first on, and what that showed.
 
     def _shown(self, image: Any) -> object:
-        """Turning to another page of a TIFF or frame of a GIF, or closing the image, does not change it."""
+        """A digest of an image's pixels on the frame that it was first seen on.
+
+        So turning to another frame of a GIF or TIFF, or closing the image, is no change.
+        """
         frame, shown = self.frames.get(id(image), (image.tell(), None))
         with suppress(ValueError):  # It is closed.
             if image.tell() == frame:
@@ -216,7 +240,7 @@ class _ValueHasher(pickle.Pickler):
 
 
 class Tracked(MutableMapping[str, Any]):
-    """A row, or a batch, as a mapping."""
+    """A row or a batch, as a mapping that notes which columns are read, set and deleted."""
 
     __slots__ = ()
     inputs: Inputs
@@ -296,7 +320,10 @@ class Row(Tracked):
 
 
 class DictRow(Tracked, dict[str, Any]):  # type: ignore[misc]
-    """For where `datasets` passes a real dict. Code in C, which goes around our methods, needs it `filled`."""
+    """A tracked row that is a real dict, for where `datasets` passes one.
+
+    C code bypasses its methods, and so needs it `filled`.
+    """
 
     __slots__ = ("call", "edits", "inputs")
     __hash__ = None
@@ -310,7 +337,7 @@ _fill: Any = dict.update
 
 
 def filled(row: Tracked) -> Tracked:
-    """The row with its values where code in C looks for them. All its columns then count as read."""
+    """Load all of a `DictRow`'s values into the dict itself, where C code looks. All its columns then count as read."""
     if isinstance(row, DictRow):
         _fill(row, list(row.items()))
     return row
@@ -329,7 +356,10 @@ def subscripts_of(function: Any) -> tuple[str, ...]:
 
 
 def plain_rows(function: Any, inputs: Inputs) -> Iterator[dict[str, Any]] | None:
-    """Plain dicts, which are much quicker, for a function whose code shows all that it does with its row."""
+    """The block's rows as plain dicts, which are much quicker than tracked ones.
+
+    None unless the function's code shows every use of its row.
+    """
     names = subscripts_of(function)
     if not names or not all(name in inputs.placeholders and inputs.is_eager(name) for name in names):
         return None

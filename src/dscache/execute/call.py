@@ -1,4 +1,7 @@
-"""Calling the user's function in a plain loop. All else is done only every few milliseconds, for many calls at once."""
+"""Calls a plain function in a tight loop.
+
+Encoding, checks and commits are done only every few milliseconds, for many calls at once.
+"""
 
 from __future__ import annotations
 
@@ -35,8 +38,8 @@ from dscache.step.sources.block import Block
 from dscache.tables import arrays
 from dscache.tables.encode import convert_texts
 
-LOOP_SECONDS = 0.02  # Outputs take time to make, so this also bounds the bytes that wait as Python objects.
-EARLY_CONVERSION_LOOP_SECONDS = 0.06  # Where `early` leaves few of those.
+LOOP_SECONDS = 0.02  # Between encodings. This also bounds the outputs that wait as Python objects.
+EARLY_CONVERSION_LOOP_SECONDS = 0.06  # Longer, since `_convert_early` leaves few Python objects waiting.
 QUICK_SECONDS = 0.25  # A loop that ends within this leaves too little garbage to be worth collecting.
 
 Call = Callable[[Any], Any]
@@ -45,7 +48,7 @@ EARLY_CONVERSION_ROWS = 100  # Smaller batches are quicker to convert together.
 
 @dataclass
 class Finished:
-    """Calls of one block that have returned or raised."""
+    """Calls of one block that have returned or raised, with their outputs, errors and reads."""
 
     inputs: Inputs
     calls: Sequence[int] | np.ndarray = ()  # Those that returned, one for each output.
@@ -63,14 +66,14 @@ def is_async(function: Any) -> bool:
 
 
 def known_input_columns(step: MapStep) -> Collection[str] | None:
-    """The only columns that calls can read, if the options or the function's code show that."""
+    """The only columns that calls can read, or None if neither the options nor the function's code show that."""
     if any(view.format["_format_type"] not in BY_COLUMN for view in step.source.views):
         return None
     return step.options.input_columns or subscripts_of(step.function) or None
 
 
 def bind(step: MapStep, inputs: Inputs, rank: int | None) -> Call:
-    """The call for a row: `function(row or *input_columns, indices, rank, split, **fn_kwargs)`."""
+    """Build the callable for a row: `function(row or *input_columns, indices, rank, split, **fn_kwargs)`."""
     function, options, block = step.function, step.options, inputs.block
     names, kwargs, by_column = options.input_columns, options.fn_kwargs, inputs.format in BY_COLUMN
     last = [value for value, given in ((rank, options.with_rank), (block.view.split, options.with_split)) if given]
@@ -114,12 +117,18 @@ def _retrying(call: Call, count: int, chunker: Chunker) -> Call:
 
 
 class SyncRunner:
-    """Runs calls in order. It pauses on time, on the bytes to expect, and at an error, to keep the calls before it."""
+    """Runs the calls of a plain `def` in order.
+
+    It stops to encode their outputs every few milliseconds, before those take much memory, and at an error.
+    """
 
     def __init__(self, step: MapStep, chunker: Chunker, encode: Encode, rank: int | None, halves: list[Block]) -> None:
-        """`encode` puts the halves of a failed batch in `halves`. They go first, so that failures count at once."""
+        """Keep what the calls need.
+
+        `encode` adds the halves of a failed batch to `halves`, which are called next so that failures count at once.
+        """
         self._step, self._chunker, self._encode, self._rank, self._halves = step, chunker, encode, rank, halves
-        self._most = 1  # The first call stands alone: a wrong return type and changed state show at once.
+        self._most = 1  # Calls before the next encoding. After just one, a wrong return type or state shows at once.
         self._is_quick = self._fills_rows = False
 
     def run(self, blocks: Iterable[Block]) -> None:
@@ -146,7 +155,11 @@ class SyncRunner:
         return (plain_rows(call, inputs) if call is self._step.function else None) or tracked_rows(inputs)
 
     def _call_some(self, call: Call, inputs: Inputs, start: int, rows: Iterable[Any]) -> tuple[int, bool]:
-        """Returns the next call, and whether that one has to be made again with all its values at hand."""
+        """Make calls until it is time to encode their outputs.
+
+        Returns the number of the next call, and whether that call failed on a placeholder and must be made again with
+        all its values loaded.
+        """
         buffer, clock = _OutputBuffer(inputs, start, self._encode), time.perf_counter
         outputs, error, converts_early = buffer.outputs, None, _converts_early(inputs, self._step.options)
         deadline = buffer.started + (EARLY_CONVERSION_LOOP_SECONDS if converts_early else LOOP_SECONDS)
@@ -182,7 +195,10 @@ class SyncRunner:
 
 
 class _OutputBuffer:
-    """The outputs of a running loop. Another thread may hand in the first of them while the loop appends more."""
+    """The outputs that a running loop has not yet encoded.
+
+    The timer thread may flush them while the loop appends more.
+    """
 
     def __init__(self, inputs: Inputs, first: int, encode: Encode) -> None:
         self.outputs: list[Any] = []
@@ -203,7 +219,10 @@ class _OutputBuffer:
 
 @contextmanager
 def _rare_collections() -> Iterator[None]:
-    """Outputs live until they are encoded. Collecting among them finds nothing, and soon walks the whole heap."""
+    """Make garbage collection rare inside the block.
+
+    Outputs live until they are encoded, so collecting among them frees nothing, and soon walks the whole heap.
+    """
     before = gc.get_threshold()
     ours = before[0] and threading.current_thread() is threading.main_thread()
     try:
@@ -216,12 +235,17 @@ def _rare_collections() -> Iterator[None]:
 
 
 def _converts_early(inputs: Inputs, options: Options) -> bool:
+    """Whether the batches are large and plain enough for `_convert_early` to pay off."""
     is_plain_map = inputs.batched and not (inputs.for_filter or inputs.format or options.features)
     return is_plain_map and int(inputs.block.lengths[0]) >= EARLY_CONVERSION_ROWS
 
 
 def _convert_early(row: Any, output: Any) -> None:
-    """Convert the texts that a call has made, and forget the inputs that it neither changed nor handed back."""
+    """Convert a batch's output texts to Arrow as soon as its call returns, and free the inputs that it left alone.
+
+    Waiting for the next encoding would cost a light function a quarter of its time, in fresh memory and processor cache
+    misses.
+    """
     if type(output) is not dict and output is not row:
         return
     given = {id(values[row.call]): values for values in row.inputs.on_demand().values() if row.call in values}

@@ -1,4 +1,4 @@
-"""Calling an `async def`, on a loop in another thread, since a kernel's own loop is busy running the cell."""
+"""Calls an `async def` on an event loop in another thread, since a kernel's own loop is busy running the cell."""
 
 from __future__ import annotations
 
@@ -29,7 +29,10 @@ WAKE_SECONDS = 0.1  # How often a waiting call looks whether the step has stoppe
 
 @cache
 def _loop(pid: int) -> asyncio.AbstractEventLoop:
-    """One loop for the life of a process, because clients and semaphores stay bound to the first that they meet."""
+    """The event loop on which this process makes all its async calls.
+
+    It is never replaced, because clients and semaphores stay bound to the first loop that they meet.
+    """
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="dscache-async", daemon=True).start()
     return loop
@@ -39,7 +42,10 @@ class AsyncRunner:
     """Keeps `max_concurrency` calls in flight, and encodes them in the order in which they finish."""
 
     def __init__(self, step: MapStep, chunker: Chunker, encode: Encode, rank: int | None, halves: list[Block]) -> None:
-        """`encode` puts the halves of a failed batch in `halves`. They go first, so that failures count at once."""
+        """Keep what the calls need.
+
+        `encode` adds the halves of a failed batch to `halves`, which are called next so that failures count at once.
+        """
         self._step, self._chunker, self._encode, self._rank, self._halves = step, chunker, encode, rank, halves
         self._waiting: Iterator[tuple[Call, Tracked]] = iter(())
         self._urgent: list[tuple[Call, Tracked]] = []  # Calls on halves, the next one last.
@@ -79,7 +85,10 @@ class AsyncRunner:
             self._encode(self._fatal)
 
     def _grace(self) -> float:
-        """The calls in flight have been paid for, so after an error they get the time that such calls take."""
+        """The seconds to wait for calls in flight after an error.
+
+        They have been paid for, so they get twice as long as the slowest call so far.
+        """
         return max(GRACE_SECONDS, 2 * self._longest)
 
     def _calls(self, blocks: Iterable[Block]) -> Iterator[tuple[Call, Tracked]]:
@@ -89,7 +98,7 @@ class AsyncRunner:
             yield from ((call, row) for row in tracked_rows(inputs))
 
     def _launch(self) -> bool:
-        """Whether any call is in flight afterwards."""
+        """Start calls until `max_concurrency` are in flight, and return whether any is in flight."""
         while self._has_room() and (item := self._next()):
             future = asyncio.run_coroutine_threadsafe(self._run_call(*item), _loop(os.getpid()))
             self._in_flight[id(item[1].inputs), item[1].call] = future
@@ -162,7 +171,7 @@ class AsyncRunner:
         return self._step.options.on_error == "raise" or not can_be_skipped
 
     def _stop_and_wait(self, seconds: float) -> None:
-        """Stop for good, and keep the calls that finish within this time."""
+        """Start no more calls, and keep those that finish within `seconds`."""
         self._stopping, deadline = True, time.perf_counter() + seconds
         if self._in_flight and not self._pausing.is_needed():
             self._chunker.commit()  # Whoever is stopping the step may not wait.

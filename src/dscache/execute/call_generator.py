@@ -1,4 +1,7 @@
-"""Running one part of a generator. Its rows are stored a buffer at a time, and count only once the last is there."""
+"""Runs one part of a generator, and stores its rows a buffer at a time.
+
+The part counts as finished only once its last buffer is stored.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +28,7 @@ from dscache.tables.buffers import Buffer, conformed, fill
 
 
 class PartRunner:
-    """One go at one part."""
+    """One attempt to run one part of a generator to its end."""
 
     def __init__(self, step: GeneratorStep, part: int, chunker: Chunker) -> None:
         self._step, self._part, self._chunker = step, part, chunker
@@ -85,7 +88,10 @@ class PartRunner:
         return credit.credit(self._reads, values) + credit.returned(self._made, self._reads) + created
 
     def _add(self, buffer: Buffer, seconds: float) -> None:
-        """The last buffer is empty, and carries what the part has read."""
+        """Hand a buffer of rows to the chunker.
+
+        The last buffer is empty, and carries the files that the part has read.
+        """
         options, chunker, rows = self._step.options, self._chunker, len(buffer.weights)
         if wrote_any(self._reads):
             self._made += [text for text in texts_in(buffer.columns, numbers=False) if os.path.exists(text)]

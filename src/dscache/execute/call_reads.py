@@ -1,4 +1,4 @@
-"""Which of the files that were read belong to one call alone: those that its row names, and those that it made."""
+"""Works out which file reads belong to one call alone: the files that its row names, and the files that it created."""
 
 from __future__ import annotations
 
@@ -29,12 +29,14 @@ Reads = dict[int, list[Read]]  # By the number of a call in its block.
 
 
 class CallReads:
+    """Sorts the reads that were observed into those of single calls and those that the whole step shares."""
+
     def __init__(self, step: MapStep, chunker: Chunker) -> None:
         self._step, self._chunker, self._credit = step, chunker, chunker.credit
         self._created: dict[int, list[CreatedFile]] = {}  # By call, for the calls that are being encoded.
 
     def of_calls(self, finished: Finished) -> Reads:
-        """The reads that belong to each call alone. `ReadCredit` keeps the others."""
+        """The reads that belong to each call alone. `ReadCredit` keeps the shared ones."""
         inputs, credit, self._created = finished.inputs, self._credit, {}
         if not (credit.has_named or any(map(credit.is_news, finished.reads.values()))):
             return {}
@@ -52,7 +54,7 @@ class CallReads:
         return list(self._chunker.created.of_call(seen, values))
 
     def of_rows(self, finished: Finished, batches: Iterable[int]) -> Reads:
-        """What belongs to some batches, shared out among their rows. A created file that no row names goes to all."""
+        """Share out the reads of some batches among their rows. All rows depend on a created file that no row names."""
         block, found = finished.inputs.block, {}
         for call in batches:
             names, created = finished.inputs.read_by(call), defaultdict[Value, list[Read]](list)
@@ -67,7 +69,7 @@ class CallReads:
         return found
 
     def _own(self, inputs: Inputs, call: int, seen: list[Read]) -> list[Read]:
-        """Reads of the call's own media are left to `media_reads`."""
+        """The reads that belong to one call, without those of its media files, which `media_reads` lists."""
         block, names, decoding = inputs.block, inputs.read_by(call), inputs.decoding
         observed = [name for name in _with_media(inputs, call) if name not in decoding.columns or not decoding.is_quiet]
         files = {path for name in observed for path in decoding.files_of(name, block.bounds[call : call + 2])}
@@ -87,7 +89,10 @@ class CallReads:
         return values
 
     def add_returned(self, group: Group, seen: Reads, own: Reads, made_by: np.ndarray | None = None) -> None:
-        """Add the files that calls made and named in their outputs. For rows, `made_by` has the batch of each."""
+        """Add to `own` the files that calls created and named in their outputs.
+
+        If the calls are rows of batches, `made_by` has the batch of each.
+        """
         credit, bounds = self._credit, arrays.running(group.counts)
         wrote = any(map(wrote_any, seen.values()))
         for values in group.columns.values():
@@ -106,10 +111,11 @@ class CallReads:
 def media_reads(
     finished: Finished, made_by: np.ndarray, block: Block, calls: np.ndarray, signature: Signature
 ) -> Reads:
-    """The media files of some calls of `block`. `made_by` has the real call behind each.
+    """The reads of the media files that some calls of `block` decoded. `made_by` has the call of the function behind
+    each stored call.
 
-    A file that counts by content is part of the call's digest already. It is listed only if it has changed since it
-    was decoded, which puts the call in doubt.
+    A file that counts by content is part of the call's digest already. It is listed only if it has changed since it was
+    decoded, so that the call is not reused.
     """
     inputs, found = finished.inputs, dict[int, list[Read]]()
     if not any(media.holds(inputs.view.features[name]) for name in signature.read):

@@ -1,4 +1,7 @@
-"""Running some calls in this process. The kernel and every kind of worker do it the same way."""
+"""Sets this process up to make a step's calls, and picks the runner for its kind of function.
+
+The kernel and every kind of worker go through it.
+"""
 
 from __future__ import annotations
 
@@ -26,6 +29,7 @@ Perform = Callable[[np.ndarray], None]
 
 
 def new_credit(step: Step, capture: Capture) -> ReadCredit:
+    """Make the record of which reads belong to which of a step's calls."""
     return ReadCredit(
         capture.reads,
         shares=not step.options.new_fingerprint,  # That stands for the function, and for files that no row names.
@@ -43,7 +47,10 @@ def performing(
     receive: Callable[[Receipt], None],
     wanted: Callable[[], bool] = lambda: True,
 ) -> Iterator[Perform]:
-    """Gives a function that runs calls. Whatever has finished is committed on the way out."""
+    """Yield a function that makes calls.
+
+    The calls that have finished are committed when the block ends, also after an error.
+    """
     step, chunker = job.step, Chunker(job.writer, credit, state_check, job.pause, receive)
     with (
         scope.in_step(),

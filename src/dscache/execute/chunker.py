@@ -1,4 +1,4 @@
-"""Collects finished calls, and commits them as chunks: on bytes, on time, and on the way out."""
+"""Collects finished calls, and commits them as a chunk when they are large or old enough, and when the step ends."""
 
 from __future__ import annotations
 
@@ -25,14 +25,17 @@ from dscache.store.writer import Writer
 
 CHUNK_SECONDS = 5.0
 CHUNK_BYTES = 32 << 20
-MOST_CHUNK_BYTES = 4 * CHUNK_BYTES  # While checking for state again would take too large a share of the time.
+MOST_CHUNK_BYTES = 4 * CHUNK_BYTES  # The size that a chunk may reach while checks for state are too slow.
 AHEAD_BYTES = CHUNK_BYTES // 2  # Calls get no further than this ahead of the chunk that is being written.
-CHUNK_VARIANTS = 64  # Each is a column, which the other rows of the chunk fill with nulls.
+CHUNK_VARIANTS = 64  # The most in one chunk. Each is a column, which the chunk's other rows fill with nulls.
 TIMER_SECONDS = 1.0
 
 
 class Chunker:
-    """A chunk is committed only after a check for state, since a later run trusts it without having seen the calls."""
+    """Holds finished calls until they are committed as a chunk.
+
+    A chunk is committed only after a check for state, since a later run trusts it without having seen the calls.
+    """
 
     def __init__(
         self,
@@ -57,7 +60,10 @@ class Chunker:
 
     @contextmanager
     def collecting(self, wanted: Callable[[], bool]) -> Iterator[None]:
-        """Once the calls are no longer `wanted`, a stuck one does not hold back the others for long."""
+        """Collect calls inside the block, and commit the rest when it ends.
+
+        Once `wanted` returns False, finished calls are committed within a second, even while another call is stuck.
+        """
         ended, self._wanted = threading.Event(), wanted
         with self.interrupts.deferred(), self._lock:
             threading.Thread(target=self._keep_time, args=(ended,), name="dscache-timer", daemon=True).start()
@@ -74,7 +80,10 @@ class Chunker:
 
     @contextmanager
     def calling(self, flush: Callable[[], None] = lambda: None) -> Iterator[None]:
-        """Around the user's function. If a call takes long, the timer asks `flush` to `add` the ones before it."""
+        """Mark the time in which the user's function runs.
+
+        If a call takes long, the timer thread calls `flush` to `add` the outputs before it.
+        """
         self._flush = flush
         self._lock.release()
         try:
@@ -86,7 +95,7 @@ class Chunker:
             raise self._timer_error
 
     def _keep_time(self, ended: threading.Event) -> None:
-        """A call that is stuck must not hold back finished ones, which a kill would then lose."""
+        """Commit finished calls from the timer thread while a later call is stuck, so that a kill loses none."""
         in_doubt = None
         while not ended.wait(TIMER_SECONDS):
             is_time = self._is_old() or not self._wanted()
@@ -112,7 +121,7 @@ class Chunker:
         self._bytes += content.nbytes
 
     def depend_on(self, reads: Iterable[Read]) -> None:
-        """Have all calls of the open chunk depend on these reads."""
+        """Make all the calls of the open chunk depend on these reads."""
         self._of_chunk += reads
 
     def fail(self, failure: Failure) -> None:
@@ -123,7 +132,7 @@ class Chunker:
         self._report()
 
     def sleep(self, seconds: float) -> None:
-        """Wait inside a call, for a second at most. If the step has stopped meanwhile, the receiver raises."""
+        """Sleep inside a call, for a second at most. Raises if the step has been stopped meanwhile."""
         with unobserved():
             self._receive(Receipt())
             time.sleep(min(seconds, TIMER_SECONDS))
@@ -149,9 +158,10 @@ class Chunker:
         self._report()
 
     def commit(self, *, on_this_thread: bool = False) -> None:
-        """Writing and syncing leave Python free, so they go on beside the next calls. One chunk at a time.
+        """Start writing the collected calls as a chunk, once the previous chunk is written.
 
-        The last one needs a thread only to be safe from an interrupt.
+        Writing goes on in a thread, beside the next calls. The last chunk may be written `on_this_thread` if no
+        interrupt can break in.
         """
         contents, self._contents, self._bytes, self._variants = self._contents, [], 0, set()
         self._await_writing()

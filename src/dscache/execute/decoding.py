@@ -1,4 +1,9 @@
-"""What decoding media for a call lets it see: the content of some files and, only if it asks, their names."""
+"""Tracks what a call sees of the media that are decoded for it: the content of their files and, only if it asks, their
+names.
+
+While calls run, the few attributes that hold such a name, like `image.filename`, count their accesses. A call that made
+none is keyed by the content alone.
+"""
 
 from __future__ import annotations
 
@@ -34,7 +39,7 @@ _name_accesses = 0
 
 
 class Decoding:
-    """For the calls of one block."""
+    """Notes which media files are decoded for each call of one block."""
 
     def __init__(self, block: Block) -> None:
         self._block = block
@@ -46,7 +51,10 @@ class Decoding:
         self._files_by_row: dict[str, dict[int, list[str]]] = {}
 
     def of(self, names: Iterable[str], call: int) -> AbstractContextManager[None]:
-        """Around the making of a call's values. The decoder's own reads of the files are not the function's."""
+        """Note the files that a call is about to decode, and return the context to decode them in.
+
+        That context hides the decoder's own reads, which are not the function's.
+        """
         decoded = self.columns.intersection(names)
         for name in decoded:
             if name not in self._is_watched:
@@ -58,13 +66,16 @@ class Decoding:
         return unobserved() if decoded and self.is_quiet else nullcontext()
 
     def files_of(self, name: str, rows: np.ndarray) -> list[str]:
-        """The local files that a column names from one place in the block up to another, as absolute paths."""
+        """The absolute paths of the local files that a column names, from the block's row `rows[0]` up to `rows[1]`."""
         if name not in self._files_by_row:
             self._files_by_row[name] = _files_by_row(self._block.by_row, name)
         return [path for row in range(*rows.tolist()) for path in self._files_by_row[name].get(row, ())]
 
     def saw_only_content(self, call: int, accesses: int) -> bool:
-        """`looks` is the count of `file_names`, taken after the call's outputs were stored."""
+        """Whether a call is known not to have seen the name of any file.
+
+        `accesses` is `name_accesses()`, taken after the call's outputs were stored.
+        """
         return self._accesses_before.get(call) == accesses and all(self._is_watched.values())
 
 
@@ -85,7 +96,10 @@ def _files_by_row(rows: Block, name: str) -> dict[int, list[str]]:
 
 
 class _CountedAttribute:
-    """Stands on a class for an attribute that its instances keep in their `__dict__`, as they did before."""
+    """A descriptor that counts the accesses to an attribute.
+
+    Instances keep its value in their `__dict__`, as they do without it.
+    """
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -106,18 +120,27 @@ class _CountedAttribute:
 
 
 def _is_pillow_loading(frame: FrameType) -> bool:
-    """Pillow needs the name to read pixels, and passes it on only in a pickle."""
+    """Whether a frame is Pillow's own use of a file's name, to load pixels.
+
+    Pickling an image passes the name on, so that does not qualify.
+    """
     return str(frame.f_globals.get("__name__")).startswith("PIL.") and frame.f_code.co_name != "__getstate__"
 
 
 def name_accesses() -> int:
-    """A count that rises whenever any thread asks for a name. While it stands still, no call has seen one."""
+    """How often any thread has asked for the name of a decoded file.
+
+    While this count stands still, no call has seen one.
+    """
     return _name_accesses
 
 
 @contextmanager
 def counting_name_accesses() -> Iterator[None]:
-    """Around all the calls of a step. When the last such block ends, the classes are as they were."""
+    """Allow accesses to file names to be counted inside the block.
+
+    When the last such block ends, the decoders' classes are restored.
+    """
     global _executions
     with _lock:
         _executions += 1
@@ -131,7 +154,7 @@ def counting_name_accesses() -> Iterator[None]:
 
 
 def _start_counting(feature: hf.Feature) -> bool:
-    """Call it before a column is decoded. False means that looks at its names would go unnoticed."""
+    """Start counting accesses to the file names of a feature's decoders, and return whether that is possible."""
     kinds = [kind for kind in _HOLDERS if media.holds(feature, kind.__instancecheck__)]
     try:
         with unobserved():

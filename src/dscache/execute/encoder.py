@@ -1,4 +1,4 @@
-"""Turning finished calls into the content of a chunk, or into the error that they end in."""
+"""Turns finished calls into the content of a chunk, and raises or records the errors of those that failed."""
 
 from __future__ import annotations
 
@@ -32,21 +32,23 @@ MOST_REFUSED = 32  # Outputs that cannot be stored are sought by halving. After 
 
 @dataclass
 class _Encoding:
-    """Some finished calls, and what has been found out about them."""
+    """Some finished calls that are being encoded, with their reads and the outputs that could not be stored."""
 
     finished: Finished
     reads: Reads
-    accesses: int  # The count of `file_names`. Storing an image as its path is a look at that too.
-    as_audio: tuple[str, ...] = ()  # Of the group that is being added.
+    accesses: int  # The value of `name_accesses()`. Storing an image as its path counts as an access too.
+    as_audio: tuple[str, ...] = ()  # The columns of the current group that are stored as WAV.
     bytes: int = 0
     refused: list[tuple[int, DscacheError]] = field(default_factory=list)
 
 
 class Encoder:
+    """Converts finished calls to Arrow, and gives each the digest by which a later run finds it."""
+
     def __init__(self, step: MapStep, chunker: Chunker) -> None:
         self._step, self._options, self._chunker = step, step.options, chunker
         self._call_reads, self._modes = CallReads(step, chunker), set[str]()
-        self.halves: list[Block] = []  # Of batches that failed and may be skipped. They are still to be called.
+        self.halves: list[Block] = []  # The halves of failed batches, which are still to be called under "skip".
 
     def encode(self, finished: Finished) -> int:
         """Hand the calls to the chunker, and return the bytes of their outputs."""
@@ -87,7 +89,10 @@ class Encoder:
             self._chunker.add(Content(table, [], {**legend, "variants": {}}, 0.0), 0)
 
     def _keep(self, encoding: _Encoding, calls: np.ndarray, outputs: list[object]) -> None:
-        """An output that cannot be stored must not take its neighbours with it."""
+        """Store the outputs of some calls.
+
+        If one cannot be stored, it is found by halving, so that the others are kept.
+        """
         kept: list[np.ndarray] = []
         try:
             for group in list(grouped(encoding.finished.inputs, calls, outputs, self._options)):
@@ -127,7 +132,10 @@ class Encoder:
         encoding.bytes += int(weights.sum())
 
     def _sounds(self, block: Block, group: Group) -> dict[str, hf.Feature]:
-        """The columns of audio that get samples. As lists of numbers, those would be stored a second time as WAV."""
+        """The audio columns that the function overwrote with samples, and their features.
+
+        These are stored as WAV at once, since lists of numbers would be stored a second time in the result.
+        """
         view, names = block.view, () if self._options.features else group.columns
         overwritten = {name: view.features[name] for name in names if stays_audio(self._step, view, name)}
         return {
@@ -149,7 +157,10 @@ class Encoder:
         return table, {**legend, FACTS: {ALONE: True}} if self._step.alone else legend
 
     def _batch_rows(self, encoding: _Encoding, group: Group, seconds: float) -> pa.Array | None:
-        """What the rows of some batches would be as calls under `per_row`, unless that costs more than it saves."""
+        """The digest of each row of some batches, by which `per_row` can reuse those rows later.
+
+        None if that costs more than it would save.
+        """
         block = encoding.finished.inputs.block
         lengths = block.lengths[group.calls]
         if (group.counts != lengths).any() or not per_row.are_worth_keeping(self._step, int(lengths.sum()), seconds):
@@ -169,7 +180,10 @@ class Encoder:
         counts: np.ndarray,
         reads: Reads,
     ) -> tuple[pa.RecordBatch, Legend]:
-        """The stored form of some calls of `block`. `made_by` has the real call behind each."""
+        """The table of some calls of `block` as a chunk stores it, and its legend.
+
+        `made_by` has the call of the function behind each stored call.
+        """
         digests, ids = np.empty((2, len(calls)), np.uint64), np.empty(len(calls), np.int64)
         signatures: dict[str, object] = {}
         media: Reads = {}
@@ -195,7 +209,9 @@ def _hint(inputs: Inputs, call: int, error: Exception, path: str | None) -> str:
 
 
 def _cut(group: Group) -> Iterator[tuple[Group, np.ndarray]]:
-    """Runs of calls whose outputs are small enough to convert together, with the weight of each output row."""
+    """Split a group into runs of calls that are small enough to convert together, each with the bytes of its output
+    rows.
+    """
     bounds = arrays.running(group.counts)
     weights = variants.weights(group.columns, int(bounds[-1]))
     if weights.sum() <= arrays.BLOCK_BYTES:

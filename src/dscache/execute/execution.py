@@ -1,4 +1,7 @@
-"""Getting the missing calls done, here or on workers, without ever mixing them up with changes of state."""
+"""Gets a plan's missing calls made, in this process or on workers.
+
+A function that keeps state is run in order, in one process.
+"""
 
 from __future__ import annotations
 
@@ -25,35 +28,42 @@ STRETCH_SECONDS = 0.004  # What it costs at most to start and encode a few calls
 
 
 class Listener(Protocol):
+    """What an `Execution` tells its caller while it runs."""
+
     def received(self, receipt: Receipt) -> None:
-        """Called often. It may raise to stop the step."""
+        """Take a receipt of finished calls. This is called often, and may raise to stop the step."""
 
     def found_state(self, names: list[str]) -> None:
-        """Called before any more chunks are committed."""
+        """Note that the function changes these captured names. No further chunk is committed before this returns."""
 
     def starts_over(self, reused: Plan) -> None:
-        """Called when state is found midway: only these calls, which lie before it, are still reused."""
+        """Note that state was found midway, so that only the calls of `reused`, which lie before that point, are still
+        reused.
+        """
 
 
 class Execution:
-    """After `run`, `reused` has the calls that were not made, and `total` what came of the others."""
+    """One attempt to make a plan's missing calls.
+
+    After `run`, `reused` has the calls that were not made, and `total` the receipt for the others.
+    """
 
     def __init__(
         self, job: Job, capture: Capture, credit: ReadCredit, plan: Plan, listener: Listener, state: list[str]
     ) -> None:
-        """`state` has the names that the function is known to change."""
+        """Prepare the attempt. `state` has the captured names that the function is already known to change."""
         self.reused, self.total = plan, Receipt()
         self._job, self._step, self._capture, self._listener = job, job.step, capture, listener
         self._credit = credit
         self._state_check = StateCheck(capture, self._credit, self._on_state)
         self._state_check.names = state
-        # Gathered batches are never in order. Otherwise: no call has run ahead of one that is missing or reused.
+        # Whether calls have so far run in the order of a plain loop. The batches of `per_row` never do.
         self._in_order = not job.step.per_row
 
     def run(self, *, suspect_state: bool = False, in_order: bool = True) -> Plan:
-        """The plan with its missing calls finished, but for those that were skipped.
+        """Make the missing calls, and return the plan with them finished, except for rows that were skipped.
 
-        Without `in_order`, these calls are only some of those that a plain loop would make.
+        Pass `in_order=False` if these are only some of the calls that a plain loop would make.
         """
         options, self._in_order = self._step.options, self._in_order and in_order
         self._capture.clear_caches()
@@ -70,7 +80,10 @@ class Execution:
         return adopt(self._step, self.reused, self.total.chunks)
 
     def rows_kept(self) -> int:
-        """After a stop. Workers commit on their way out, with nobody left to take their receipts."""
+        """Count the rows that were committed before the step stopped.
+
+        Workers commit on their way out and send no receipt, so their chunks are listed from the disk.
+        """
         if self._step.options.has_workers:
             with suppress(OSError):
                 return adopt(self._step, self.reused, self._job.writer.written()).rows - self.reused.rows
@@ -93,7 +106,10 @@ class Execution:
         self._listener.received(receipt)
 
     def _here(self, missing: Spans) -> None:
-        """Reused calls changed nothing, so those before the first change are exact. All after it must run again."""
+        """Make calls in this process, and check for state before skipping over a reused call.
+
+        Once a call has changed state, every call after it is made again.
+        """
         options, first = self._step.options, 0
         rank = 0 if options.num_proc > 1 or options.executor is not None else None
         with performing(self._job, self._credit, self._state_check, rank, self._receive) as perform:
@@ -112,7 +128,10 @@ class Execution:
             perform(calls)
 
     def _end_of_stretch(self, missing: Spans, first: int) -> int:
-        """Where to stop and look for state: before the next reused call, for as long as looking is cheap."""
+        """The number of the missing call at which to stop and check for state.
+
+        That is before the next reused call, or at the end once checks cost too much.
+        """
         self._state_check.charge(STRETCH_SECONDS)
         reused = self.reused.next_finished(int(missing.listed(first, first + 1)[0, 0]))
         stop = len(missing) if reused is None else missing.count_before(reused)
@@ -128,7 +147,10 @@ class Execution:
         return self.reused.missing
 
     def _on_threads(self, executor: ThreadPoolExecutor) -> None:
-        """Threads share the live function, so one call goes ahead to see whether it changes anything."""
+        """Make calls on a thread pool.
+
+        Threads share the live function, so one call runs alone first, to see whether it changes state.
+        """
         missing, ranks = self.reused.missing, dict[int, int]()
         ahead = min(self._step.calls_together(len(missing)), len(missing))
         position = int(missing.listed(ahead - 1, ahead)[0, 1])
@@ -145,7 +167,10 @@ class Execution:
         return None
 
     def _on_processes(self) -> None:
-        """Raises `StateFound` if a worker's calls change their copy of the function's values. Ours are untouched."""
+        """Make calls on other processes.
+
+        Raises `StateFound` if a worker's calls change its copy of the captured values, which leaves ours untouched.
+        """
         job, options, missing = self._job, self._step.options, self.reused.missing
         try:
             with (

@@ -1,4 +1,6 @@
-"""Lets a signal stop the user's function at once, but never the saving of what it has finished, nor any clean-up."""
+"""Handles Ctrl-C and SIGTERM, so that they stop the user's function at once but never break into a commit or a
+clean-up.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +22,7 @@ _FRAGILE = ("__enter__", "__exit__", "__del__")
 
 
 class Terminated(BaseException):
-    """SIGTERM, on its way out to where the process ends as it would have."""
+    """Raised on SIGTERM, so that clean-up runs before the signal ends the process."""
 
 
 def signal_main_thread(number: int) -> None:
@@ -32,7 +34,7 @@ def signal_main_thread(number: int) -> None:
 
 @contextmanager
 def handling(number: int, handler: Any) -> Iterator[None]:
-    """A handler that the user's function has put in place of ours stays."""
+    """Install a signal handler for the block. If the user's function replaces it meanwhile, that handler stays."""
     before = signal.getsignal(number)
     try:
         signal.signal(number, handler)
@@ -64,7 +66,10 @@ def unwinding_on_signals() -> Iterator[None]:
 
 @contextmanager
 def _unwinding_on_sigterm() -> Iterator[None]:
-    """The process ends whatever becomes of `Terminated`: an error in some clean-up may take its place."""
+    """Turn SIGTERM into `Terminated` inside the block, and end the process afterwards.
+
+    It ends even if an error in some clean-up has replaced that exception.
+    """
     global _sigterm_is_ours
     was_sent = False
 
@@ -84,7 +89,7 @@ def _unwinding_on_sigterm() -> Iterator[None]:
 
 
 def _release_sigterm() -> None:
-    """Whoever forks during a step, as a process pool does, expects SIGTERM to end the child."""
+    """Restore the default handling of SIGTERM in a child that was forked during a step, as a process pool expects."""
     if _sigterm_is_ours and getattr(signal.getsignal(signal.SIGTERM), "__module__", None) == __name__:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
@@ -94,7 +99,10 @@ if hasattr(os, "register_at_fork"):
 
 
 class _DelayingHandler:
-    """A handler that waits while a `with` block is being entered or left, where an exception would undo its promise."""
+    """A signal handler that holds the signal back while a `with` block is being entered or left.
+
+    An exception there would skip the block's clean-up.
+    """
 
     def __init__(self, number: int, handler: Any) -> None:
         self._number, self._handler = number, handler
@@ -134,7 +142,9 @@ class _DelayingHandler:
 
 
 def _is_fragile(frame: FrameType) -> bool:
-    """In a finalizer, Python would print the exception and go on."""
+    """Whether an exception must not be raised in a frame: it enters or leaves a `with` block, or is a finalizer, where
+    Python would print the exception and go on.
+    """
     return frame.f_code.co_name in _FRAGILE or frame.f_globals.get("__name__") in ("weakref", "_weakrefset")
 
 
@@ -145,7 +155,7 @@ def _stack(frame: FrameType | None) -> Iterator[FrameType]:
 
 
 class Interrupts:
-    """Inside `deferred`, Ctrl-C and SIGTERM wait for the next `allowed` block, or for the end."""
+    """Defers Ctrl-C and SIGTERM. Inside `deferred`, they wait for the next `allowed` block, or for the end."""
 
     def __init__(self) -> None:
         self._open = False
@@ -183,7 +193,10 @@ class Interrupts:
 
     @property
     def are_deferred(self) -> bool:
-        """Not if the user's function has put a handler of its own in place of ours."""
+        """Whether signals are still being deferred.
+
+        They are not if the user's function has installed a handler of its own.
+        """
         return all(signal.getsignal(number) is hold for number, hold in self._holds.items())
 
     def _deliver(self) -> None:

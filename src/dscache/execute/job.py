@@ -1,4 +1,4 @@
-"""What a process is given to run calls, and what it gives back."""
+"""The job that a process is given to make calls, and the receipt that it gives back."""
 
 from __future__ import annotations
 
@@ -15,17 +15,19 @@ from dscache.store.writer import Writer
 
 @dataclass(frozen=True)
 class Job:
+    """All that a process needs to make a step's calls and commit them."""
+
     step: Step
     recipe: Recipe
     writer: Writer
-    limit: FailureLimit | None = None  # A worker's task ends early if it passes this by itself.
+    limit: FailureLimit | None = None  # A task ends early if its own failures exceed this.
     settings: ThreadSettings = field(default_factory=ThreadSettings.here)
     pause: Pause = field(default_factory=Pause)
 
 
 @dataclass
 class Receipt:
-    """What came of some calls. It is small, since the outputs are in the chunks."""
+    """The chunks, failures and notes that some calls led to. It is small, since the outputs are in the chunks."""
 
     chunks: list[Chunk] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)

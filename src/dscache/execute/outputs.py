@@ -1,4 +1,4 @@
-"""Making sense of what a function returned, by the rules of `Dataset.map`."""
+"""Interprets what a function returned by the rules of `Dataset.map`, and refuses what breaks them."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ SET = "set"  # In place of a variant, until the values are packed.
 
 @dataclass(frozen=True)
 class Group:
-    """Calls that set the same keys."""
+    """Calls whose outputs have the same keys, with their values by column."""
 
     shape: Shape
     calls: np.ndarray
@@ -35,6 +35,7 @@ class Group:
 
 
 def grouped(inputs: Inputs, calls: np.ndarray, outputs: list[Any], options: Options) -> Iterator[Group]:
+    """Sort the outputs of some calls into groups that have the same keys."""
     if inputs.for_filter:
         mask = (
             list(chain.from_iterable(map(_mask, outputs, inputs.block.lengths[calls]))) if inputs.batched else outputs
@@ -55,7 +56,10 @@ def grouped(inputs: Inputs, calls: np.ndarray, outputs: list[Any], options: Opti
 
 
 def _are_plain(inputs: Inputs, outputs: list[Any]) -> bool:
-    """The usual case, tested at the speed of C: dicts with the same keys, and rows that were left as they came."""
+    """Whether all outputs are dicts with the same keys, and no input row was changed.
+
+    This is the usual case, so it is tested without a loop in Python.
+    """
     if inputs.format or inputs.edits or inputs.on_demand() or set(map(type, outputs)) != {dict}:
         return False
     return list(chain.from_iterable(outputs)) == list(outputs[0]) * len(outputs)  # No dict holds a key twice.
@@ -80,13 +84,15 @@ def _truths(values: list[Any]) -> np.ndarray:
 
 
 class _OutputParser:
+    """Interprets outputs one call at a time, where they are not all plain dicts with the same keys."""
+
     def __init__(self, inputs: Inputs, options: Options) -> None:
         self.inputs, self.loaded = inputs, inputs.on_demand()
         self.edits_count = not inputs.format and options.input_columns is None
         self.retypes = inputs.batched and not options.try_original_type
 
     def read(self, call: int, output: Any) -> tuple[Any, Any]:
-        """The mode, entries and deleted keys of one call, and its values by name."""
+        """One call's output as a pattern (its mode, keys and deleted keys) and its values by name."""
         if output is None:
             return ("none", (), ()), {}
         if type(output) is not dict and not isinstance(output, Mapping):
@@ -105,7 +111,7 @@ class _OutputParser:
         return (mode, tuple(entries.values()), deleted), values
 
     def _own(self, call: int) -> dict[str, Any]:
-        """What was done to the row itself."""
+        """The values that a call assigned to its input row, or changed there in place."""
         edits = self.inputs.edits.get(call, {})
         changed = {
             name: values[call] for name, values in self.loaded.items() if call in values and values.changed(call)
@@ -173,7 +179,10 @@ def _group(inputs: Inputs, pattern: Any, calls: np.ndarray, values: list[Any]) -
 
 
 def _is_handed_back(inputs: Inputs, name: str, calls: np.ndarray, values: Values) -> bool:
-    """As in `return {**row, ...}`. The column must count as read, or the match could be chance."""
+    """Whether calls returned an input column unchanged, as in `return {**row, ...}`.
+
+    They must have read it, or the values could be the same by chance.
+    """
     if name not in inputs or not isinstance(inputs[name][0], list):
         return False
     given, readers = inputs[name]
@@ -220,6 +229,7 @@ def _chained(parts: list[Any]) -> Values:
 
 
 def refuse_some_none(modes: Collection[str]) -> None:
+    """Raise if the function returned None for some rows and values for others."""
     if "none" in modes and len(modes) > 1:
         raise BadType(
             "The function returned None for some rows and a mapping for others. To drop rows, use cached_filter "
@@ -228,6 +238,7 @@ def refuse_some_none(modes: Collection[str]) -> None:
 
 
 def refuse_uneven(columns: dict[str, str], rows_in: int, rows_out: int) -> None:
+    """Raise if a batch changed its count of rows while input columns are passed on beside its outputs."""
     if rows_in != rows_out and (kept := [name for name, variant in columns.items() if variant == KEPT]):
         raise BadValue(
             f"A batch of {rows_in} rows came back with {rows_out}, so its columns are uneven: {kept} still have "

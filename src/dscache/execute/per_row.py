@@ -1,4 +1,4 @@
-"""Under `per_row`: gathering rows into batches, and telling which outputs belong to which row."""
+"""Implements `per_row`: gathers missing rows into batches, and tells which outputs belong to which row."""
 
 from __future__ import annotations
 
@@ -21,17 +21,19 @@ from dscache.tables.view import DatasetView
 WINDOW_BATCHES = 256  # Rows are sorted by size among this many batches.
 WINDOW_ROWS = 1 << 16
 FEW_ROWS = 1 << 13  # Sorting or digesting this many takes a few milliseconds, so it is done however quick the function.
-WORTH_KEEPING_SECONDS = 10e-6  # For each row of a plain batch. Above this, its digest is kept.
+WORTH_KEEPING_SECONDS = 10e-6  # Rows of a plain batch that each take longer than this get their digests stored.
 WORTH_SORTING_SECONDS = 100e-6  # For each row. A quicker function gains less than putting its rows back in order costs.
 
 
 def are_worth_keeping(step: MapStep, rows: int, seconds: float) -> bool:
-    """Whether to digest each row of plain batches that took this long, so that they can serve under `per_row`."""
+    """Whether batches were slow enough, or the step is small enough, to store a digest of each of their rows for a
+    later `per_row`.
+    """
     return step.rows <= FEW_ROWS or seconds > WORTH_KEEPING_SECONDS * rows
 
 
 class CannotPair(Exception):
-    """Nothing says which of a batch's rows gave which of its outputs."""
+    """Raised when nothing says which row of a batch gave which of its outputs."""
 
     def __init__(self, positions: list[int], outputs: int) -> None:
         super().__init__(positions, outputs)
@@ -39,7 +41,10 @@ class CannotPair(Exception):
 
 
 class Batcher:
-    """The first batch shows which columns are read. After it, rows of similar size in those columns go together."""
+    """Gathers missing rows into batches.
+
+    The first batch shows which columns are read, and after it rows of similar size in those columns go together.
+    """
 
     def __init__(self, step: MapStep, *, may_sort: bool) -> None:
         self._step, self._may_sort = step, may_sort and not step.alone
@@ -73,7 +78,7 @@ class Batcher:
 
 
 def by_row(step: MapStep, block: Block, batches: Group) -> Group:
-    """The same outputs, with each row of `block.by_row` as a call of its own."""
+    """Split the outputs of some batches by input row, so that each row of `block.by_row` is a call of its own."""
     rows, lengths = block.places_of(batches.calls), block.lengths[batches.calls]
     name = step.options.row_index
     if name and _must_have_index(step, block, batches):
@@ -98,12 +103,18 @@ def by_row(step: MapStep, block: Block, batches: Group) -> Group:
 
 
 def keeps_input(step: MapStep, view: DatasetView, shape: Shape) -> bool:
-    """Whether outputs stand beside input columns, with which `Dataset.map` also pairs them by position."""
+    """Whether the result keeps an input column beside the outputs.
+
+    `Dataset.map` then pairs outputs with rows by position too.
+    """
     return shape.mode == "none" or KEPT in shape.columns(view.features, step.options.remove_columns).values()
 
 
 def _must_have_index(step: MapStep, block: Block, batches: Group) -> bool:
-    """A cell's flag also reaches the steps after the one that it is meant for. They only pass the column on."""
+    """Whether some batches must return the `row_index` column.
+
+    A cell's flag also reaches later steps, which need not if they only pass that column on.
+    """
     name, is_one_each = step.options.row_index, (batches.counts == block.lengths[batches.calls]).all()
     passes_it_on = name in block.view.features and name not in batches.columns and is_one_each
     has_rows = bool(batches.columns) and batches.counts.any()

@@ -1,4 +1,4 @@
-"""What `retries` does about a failed call: whether it is tried again, and how long it and the other calls wait."""
+"""Implements `retries`: whether a failed call is tried again, and how long it and the other calls wait."""
 
 from __future__ import annotations
 
@@ -31,14 +31,17 @@ _jitter = random.Random()
 
 
 class PausedTooLong(DscacheError):
-    """It stops the step also under `on_error="skip"`, since no row is at fault."""
+    """Raised when a server has held back all calls for too long.
+
+    It stops the step also under `on_error="skip"`, since no row is at fault.
+    """
 
 
 class Pause:
     """The pause that a server has asked of all the calls of a step. Its times are those of `time.monotonic`."""
 
     def __init__(self, path: str = "", host: str = "") -> None:
-        """The processes of one `host` share it through the file at `path`."""
+        """Start with no pause, or join the one that the processes of `host` share through the file at `path`."""
         self._path, self._host, self._announced = path, host, 0.0
         self._times: Any = [-math.inf, math.inf, -math.inf]
         if path and host == socket.gethostname():
@@ -50,7 +53,7 @@ class Pause:
 
     @contextmanager
     def shared(self) -> Iterator[None]:
-        """Inside this block, the copies that worker processes get on this machine are the same pause."""
+        """Share this pause, inside the block, with the copies that worker processes on this machine get."""
         own = self._times
         with suppress(OSError):
             descriptor, self._path = tempfile.mkstemp(prefix="dscache-")
@@ -72,7 +75,7 @@ class Pause:
         times[_UNTIL], times[_SINCE] = max(times[_UNTIL], now + seconds), min(times[_SINCE], now)
 
     def note_answer(self, *, is_success: bool) -> None:
-        """A call has ended without being asked to wait."""
+        """Note that a call has ended without the server asking for a wait."""
         self._times[_SINCE] = math.inf
         if is_success:
             self._times[_SUCCESS] = time.monotonic()
@@ -93,7 +96,7 @@ class Pause:
             )
 
     def news(self) -> list[str]:
-        """A note for the verdict at the first pause, and at one that is much longer than those before."""
+        """The note to show when the first wait begins, or one that is much longer than those before."""
         if not 2 * self._announced < (seconds := self.end - time.monotonic()) <= LONGEST_PAUSE:
             return []
         self._announced = math.ceil(seconds)
@@ -109,7 +112,7 @@ class Tries:
         self._not_before, self._last_failure = -math.inf, time.monotonic()
 
     def wait_left(self) -> float:
-        """In seconds. Another call may make the wait longer meanwhile."""
+        """The seconds to wait before the next try. Another call may make the wait longer meanwhile."""
         left = max(self._not_before, self._pause.end + HEAD_START / (1 + self._limited)) - time.monotonic()
         if left <= 0:
             return 0.0
@@ -120,7 +123,10 @@ class Tries:
         self._pause.note_answer(is_success=True)
 
     def go_on_after(self, error: Exception) -> bool:
-        """Whether the call gets another try. Being asked to wait costs none while other calls get through."""
+        """Whether the call gets another try after an error.
+
+        A rate limit uses up no try while other calls get through.
+        """
         with unobserved():
             answer = _response_behind(error)
         others_succeed, self._last_failure = self._pause.last_success > self._last_failure, time.monotonic()
@@ -150,7 +156,7 @@ class _ServerResponse:
 
 
 def _response_behind(error: BaseException) -> _ServerResponse:
-    """Read from the first error in the chain that has an HTTP status."""
+    """The server's response, taken from the first error in a chain of causes that has an HTTP status."""
     is_cause = True  # An error that was only being handled may be about another request.
     for _ in range(_MOST_CAUSES):
         if answer := _response_in(error):
@@ -162,7 +168,10 @@ def _response_behind(error: BaseException) -> _ServerResponse:
 
 
 def _response_in(error: BaseException) -> _ServerResponse | None:
-    """Clients keep the status and headers on the error or on its `response`, which for botocore is a dict."""
+    """The server's response that one error carries, if any.
+
+    Clients keep the status and headers on the error or on its `response`, which for botocore is a dict.
+    """
     response = _field(error, "response")
     holders = (response, error, _field(response, "ResponseMetadata"))
     statuses = (_field(holder, name) for holder in holders for name in ("status_code", "status", "HTTPStatusCode"))
@@ -189,7 +198,10 @@ def _field(holder: Any, name: str) -> Any:
 
 
 def _retry_after(headers: dict[str, str]) -> float | None:
-    """In seconds. A date is measured by the server's own clock, if it tells that."""
+    """The seconds that the headers ask a client to wait, if any.
+
+    A date is measured against the server's own clock, where the headers give that.
+    """
     for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1.0)):
         with suppress(KeyError, ValueError):
             if math.isfinite(seconds := float(headers[name]) * unit):

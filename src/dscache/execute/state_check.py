@@ -1,4 +1,7 @@
-"""Finding out whether calls change what the function captured, which makes them depend on each other."""
+"""Checks whether calls change the values that the function captured.
+
+Such state makes each call depend on those before it.
+"""
 
 from __future__ import annotations
 
@@ -8,32 +11,41 @@ from collections.abc import Callable
 from dscache.keys import Capture
 from dscache.observe.credit import ReadCredit
 
-TIME_SHARE = 0.05  # Of a step's time, for hashing the captured values again.
+TIME_SHARE = 0.05  # The share of a step's time that checks for state may take.
 ALLOWANCE_SECONDS = 0.2  # On top of that, so that a short step is checked often.
 LONGEST_PAUSE_SECONDS = 8.0  # A stuck call holds up the others for no longer than this.
 
 
 class StateFound(Exception):
-    """A worker's calls changed these names. It has only its own copies, so its results are worthless."""
+    """Raised when a worker's calls changed these captured names.
+
+    A worker has only its own copies of them, so its results cannot be used.
+    """
 
 
 class StateCheck:
+    """Hashes the function's captured values again to find state, and keeps count of the time that this takes."""
+
     def __init__(self, capture: Capture, credit: ReadCredit, on_state: Callable[[list[str]], None]) -> None:
         self.names: list[str] = []
-        self.in_flight = False  # What unfinished calls hold open would look like state.
+        self.in_flight = False  # Whether async calls are running. What they hold open would look like state.
         self.cost = self._spent = 0.0
         self._capture, self._credit, self._on_state = capture, credit, on_state
         self._started = time.perf_counter()
 
     @property
     def affordable(self) -> bool:
+        """Whether checks have so far taken no more than their share of the step's time."""
         return self._spent <= TIME_SHARE * (time.perf_counter() - self._started) + ALLOWANCE_SECONDS
 
     def charge(self, seconds: float) -> None:
         self._spent += seconds
 
     def check(self, *, is_paused: bool = False) -> None:
-        """Only between calls."""
+        """Look for state, and report the names that changed.
+
+        This does nothing while calls are in flight, unless they are paused.
+        """
         if self.names or (self.in_flight and not is_paused):
             return
         started = time.perf_counter()
@@ -43,7 +55,7 @@ class StateCheck:
             self._on_state(self.names)
 
     def sees_nothing_new(self) -> bool:
-        """May be asked during a call, from any thread. False does not prove state."""
+        """Whether no further state shows. Any thread may ask during a call, but then False does not prove state."""
         if self.names:
             return True
         started = time.perf_counter()

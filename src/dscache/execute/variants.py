@@ -1,4 +1,7 @@
-"""Output values as record batches, with each value under the type that it would have had alone."""
+"""Converts output values to record batches, keeping each value in the type that it would have had alone.
+
+A column's values of one type are a variant, and each variant is a column of the chunk.
+"""
 
 from __future__ import annotations
 
@@ -22,13 +25,19 @@ SameType = tuple[np.ndarray, Encoded, bool]  # Rows, their values, and whether t
 
 
 class VariantBuilder:
+    """Builds the record batches of some outputs, and the legend of their shapes and variants."""
+
     def __init__(self, features: Any, *, use_json: bool) -> None:
         self._features, self._use_json = features or {}, use_json
         self.legend: Legend = {"shapes": {}, "variants": {}}
         self.use_json: bool | None = None
 
     def batches(self, shape: Shape, columns: dict[str, Values], weights: np.ndarray) -> list[pa.RecordBatch]:
-        """`columns` has the values of the keys of `shape` that are not kept from the input."""
+        """Convert output rows to record batches.
+
+        `columns` has values for the keys of `shape` that are not passed on from the input, and `weights` has the bytes
+        of each row.
+        """
         if len(weights) and weights.sum() <= arrays.JOIN_BYTES // 2:
             return self._batches(shape, columns, len(weights))
         cuts = arrays.cuts(weights, arrays.JOIN_BYTES // 2, len(weights))
@@ -113,7 +122,10 @@ class VariantBuilder:
 
 
 def _compact(feature: hf.Feature, dtype: str, depth: int = 0) -> hf.Feature | None:
-    """`datasets` stores a tokenizer's columns in smaller integers."""
+    """The feature with a smaller integer type, as `datasets` stores a tokenizer's columns.
+
+    None if it does not hold int64.
+    """
     if isinstance(feature, List) and depth < 2:
         inner = _compact(feature.feature, dtype, depth + 1)
         return inner and List(inner)
@@ -128,6 +140,7 @@ def _overflows(name: str, value: Any) -> bool:
 
 
 def weights(columns: dict[str, Values], rows: int) -> np.ndarray:
+    """About how many bytes each output row will take in Arrow."""
     return sum((_weights_of_column(column, rows) for column in columns.values()), np.zeros(rows, np.int64))
 
 

@@ -1,1 +1,1 @@
-"""What IPython sees: the magics, the hook that follows reloads, the verdict and the panel."""
+"""The notebook interface: the magics, the hook that follows reloads, the verdict and the panel."""

@@ -1,4 +1,4 @@
-"""Running the body of a `%%cached_map` cell as IPython would run it without that first line."""
+"""Runs the body of a `%%cached_map` cell as IPython would run it without that first line."""
 
 from __future__ import annotations
 
@@ -23,6 +23,8 @@ _LAYOUT = (tokenize.ENDMARKER, tokenize.NL, tokenize.NEWLINE, tokenize.COMMENT, 
 
 @dataclass(frozen=True)
 class Body:
+    """The statements of a cached cell."""
+
     ipython: Any
     statements: list[ast.stmt]
     file_name: str
@@ -30,7 +32,7 @@ class Body:
 
     @classmethod
     def parse(cls, ipython: Any, text: str) -> Body:
-        """A comment stands in for the magic's line, so that line numbers hold."""
+        """Parse a cell's text. A comment stands in for the magic's line, so that line numbers stay right."""
         blank_lines = next((number for number, line in enumerate(text.splitlines()) if line.strip()), 0)
         source = "# %%cached_map\n" + "\n" * blank_lines + ipython.transform_cell(text)
         tree, file_name = shell.parse(ipython, source)
@@ -40,7 +42,7 @@ class Body:
         return cls(ipython, tree.body, file_name, interactivity)
 
     def run(self) -> Any:
-        """The value of a last expression, if it is to be shown."""
+        """Run the statements, and return the value of a last expression if it is to be shown."""
         __tracebackhide__ = True
         value = None
         for code in map(self._compile, self.statements):
@@ -50,7 +52,7 @@ class Body:
         return value
 
     async def run_awaiting(self) -> Any:
-        """As `run`, on the loop that other cells await on."""
+        """Run the statements as `run` does, but await on the kernel's own event loop."""
         __tracebackhide__ = True
         value = None
         for code in map(self._compile, self.statements):
@@ -76,7 +78,7 @@ def _ends_in_semicolon(source: str) -> bool:
 
 
 def _assigned_value(statements: list[ast.stmt]) -> list[ast.stmt]:
-    """The statement `x`, if the last one assigns to `x`."""
+    """A list with the statement `x` if the last statement assigns to `x`, and otherwise an empty one."""
     match statements[-1:]:
         case [ast.Assign(targets=[ast.Name() as name]) | ast.AugAssign(target=ast.Name() as name)]:
             pass
@@ -89,7 +91,10 @@ def _assigned_value(statements: list[ast.stmt]) -> list[ast.stmt]:
 
 @contextmanager
 def _interruptible() -> Iterator[None]:
-    """In a cell that awaits, a kernel holds an interrupt back until the next `await`, and a step has none."""
+    """Let an interrupt through at once inside the block.
+
+    In a cell that awaits, the kernel holds it back until the next `await`, and a step has none.
+    """
     held_back = signal.getsignal(signal.SIGINT)
     is_kernels = getattr(held_back, "__module__", "").startswith("ipykernel")
     if not is_kernels or threading.current_thread() is not threading.main_thread():
@@ -104,7 +109,10 @@ def _interruptible() -> Iterator[None]:
 
 
 def _await_in_a_thread(coroutine: Coroutine[Any, Any, Any]) -> Any:
-    """Under another magic, such as `%%time`, control cannot go back to the kernel's loop, so this has its own."""
+    """Run a coroutine on a new event loop in another thread.
+
+    Under another magic, such as `%%time`, control cannot go back to the kernel's loop.
+    """
     loop = asyncio.new_event_loop()
     task = loop.create_task(coroutine)
     with ThreadPoolExecutor(1) as thread:

@@ -1,4 +1,4 @@
-"""Runs around every cell, to note which of the user's code is loaded."""
+"""Follows the user's modules from cell to cell: which code is loaded, and which steps an edit to it affects."""
 
 from __future__ import annotations
 
@@ -48,7 +48,10 @@ def remove(shell: Any) -> None:
 
 
 def reload_edited(namespace: dict[str, Any]) -> list[str]:
-    """A module may map at its top level. Left to stock `datasets`, that would give rows from before the edit."""
+    """Reload the user's edited modules, with their top-level maps going through dscache.
+
+    The cache of `datasets` would give those the rows from before the edit.
+    """
     from dscache.api.reroute import rerouting  # This imports `datasets`, which loading the extension does not.
 
     with rerouting():
@@ -57,7 +60,10 @@ def reload_edited(namespace: dict[str, Any]) -> list[str]:
 
 @dataclass(frozen=True)
 class ModuleUse:
-    """`steps` use the module. `outdated` are those of them that last ran with other code than its file has now."""
+    """One of the user's modules, with the `steps` that use it.
+
+    `outdated` are those that last ran with other code than its file has now.
+    """
 
     module: ModuleState
     steps: list[str]
@@ -70,6 +76,7 @@ class ModuleUse:
 
 
 def start_recording() -> None:
+    """Start noting the text of the modules that each step ran with."""
     if _note_new_runs not in progress.watchers:
         progress.watchers.insert(0, _note_new_runs)
 
@@ -97,7 +104,7 @@ def _loaded_text(name: str) -> str | None:
 
 
 def module_uses(pipeline: Pipeline) -> list[ModuleUse]:
-    """One for each of the user's modules."""
+    """For each of the user's modules, the steps of a pipeline that use it."""
     texts = {step: _texts(node.run) for step, node in pipeline.nodes.items()}
     found = []
     for module in modules.states():

@@ -1,4 +1,4 @@
-"""Reading the first line of a magic."""
+"""Parses the first line of a magic: the flags of `%%cached_map` and the commands of `%dscache`."""
 
 from __future__ import annotations
 
@@ -19,10 +19,12 @@ _TYPOGRAPHY = str.maketrans({"\u201c": '"', "\u201d": '"', "\u2018": "'", "\u201
 
 
 class BadFlag(BadValue, UsageError):  # type: ignore[misc]
-    """A first line that cannot be read."""
+    """Raised when the first line of a magic cannot be parsed."""
 
 
 class Parser(argparse.ArgumentParser):
+    """An argument parser that raises instead of exiting, and lists its flags for completion and hints."""
+
     def __init__(self, **options: Any) -> None:
         self.flags: list[str] = []
         self.positionals: list[str] = []
@@ -38,7 +40,7 @@ class Parser(argparse.ArgumentParser):
         raise BadFlag(f"{self.prog}: {message}. See `{self.prog.split()[0]}?`.")
 
     def read(self, line: str) -> argparse.Namespace | None:
-        """None if it only printed its help."""
+        """Parse a magic's line. None if that only printed the help."""
         given = words(line)
         parser = self.commands.get(given[0], self) if given else self
         for flag in (word.split("=")[0] for word in given if word.startswith("--")):
@@ -51,7 +53,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def words(line: str) -> list[str]:
-    """Split at spaces outside quotes and brackets, so that an expression needs no quoting."""
+    """Split a line at the spaces outside quotes and brackets, so that an expression needs no quoting."""
     found, depth = [""], 0
     for piece in _PIECE.findall(line.translate(_TYPOGRAPHY)):
         if piece == "#" and not found[-1]:
@@ -124,7 +126,7 @@ def line_parser() -> Parser:
 
 
 def cell_options(arguments: argparse.Namespace, namespace: dict[str, Any]) -> dict[str, Any]:
-    """The flags as keywords of `cached_map`."""
+    """Turn a cell's flags into keyword arguments of `cached_map`."""
     modes = list(dict.fromkeys(arguments.modes or ())) + (["preview"] if arguments.preview else [])
     if len(modes) > 1:
         raise BadFlag(f"--{modes[0]} and --{modes[1]} exclude each other. Give one of them.")
@@ -159,7 +161,7 @@ def _count_or_share(text: str) -> int | float:
 
 
 def _evaluate(flag: str, text: str, namespace: dict[str, Any]) -> Any:
-    """Quotes may hold an expression, as in a shell, or be a plain string, as in Python."""
+    """Evaluate a flag's value as Python. Quotes may hold an expression, as in a shell, or be a plain string."""
     try:
         if (inner := unquoted(text)) != text:
             with suppress(NameError, SyntaxError, AttributeError):

@@ -1,4 +1,4 @@
-"""`%%cached_map` and `%dscache`."""
+"""Defines the magics `%%cached_map` and `%dscache`, and loads and unloads them as an IPython extension."""
 
 from __future__ import annotations
 
@@ -59,7 +59,10 @@ class DscacheMagics(Magics):  # type: ignore[misc]
         return None
 
     async def cached_map_awaiting(self, line: str, cell: str) -> Any:
-        """`%%cached_map` for a cell with an `await`. A magic cannot wait, so `pass_on_await` calls this instead."""
+        """Run a `%%cached_map` cell that has an `await`.
+
+        A magic cannot await, so `pass_on_await` calls this instead.
+        """
         __tracebackhide__ = True
         if (arguments := magic_line.cell_parser().read(line)) is not None:
             body = Body.parse(self.shell, cell)
@@ -68,7 +71,10 @@ class DscacheMagics(Magics):  # type: ignore[misc]
         return None
 
     def pass_on_await(self, lines: list[str]) -> list[str]:
-        """An input transformer: if the body of a cached cell awaits, so does the call that IPython made of it."""
+        """Rewrite a cached cell whose body awaits into an awaited call of `cached_map_awaiting`.
+
+        This is an input transformer of IPython.
+        """
         if len(lines) != 1 or not lines[0].startswith(_MAGIC_CALL) or shell.is_running_a_cell(self.shell):
             return lines
         with suppress(SyntaxError, ValueError):  # The magic reports these, with their place.
@@ -189,7 +195,7 @@ def _in_cell(cell: scope.Cell, namespace: dict[str, Any]) -> Iterator[None]:
 
 
 def _has_one_step(statements: list[ast.stmt]) -> bool:
-    """A step inside a loop or a function may be many."""
+    """Whether a cell surely runs exactly one step. One inside a loop or a function may run many times."""
     holders = [statement for statement in statements for node in ast.walk(statement) if _is_step(node)]
     return len(holders) == 1 and isinstance(holders[0], ast.Assign | ast.Expr)
 
@@ -221,6 +227,7 @@ def complete_line(text: str) -> list[str]:
 
 
 def load_ipython_extension(ipython: Any) -> None:
+    """Register the magics and hooks. IPython calls this for `%load_ext dscache`."""
     _remove_transformer(ipython)
     ipython.register_magics(own := DscacheMagics(ipython))
     ipython.input_transformers_post.append(own.pass_on_await)

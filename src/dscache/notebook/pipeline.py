@@ -1,4 +1,4 @@
-"""This process's steps as a graph: which step's result each one read."""
+"""Links this process's steps into a graph, by which step's result each one read."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from dscache.store.names import short_names
 
 
 def step_id(run: Run) -> str:
-    """A save or a folder has no history in the cache, so its name stands for it."""
+    """The id of a run's step. A save or a folder has no history in the cache, so its name stands for it."""
     kind = "folder" if run.report.action == LOADED else "save"
     return run.step.id if run.step else f"{kind} {run.report.name}"
 
@@ -29,7 +29,7 @@ class StepNode:
 
 @dataclass
 class Pipeline:
-    """Follows `progress.runs`, looking at each run once."""
+    """The graph of this process's steps. `catch_up` adds the runs that have finished since its last call."""
 
     runs: list[Run] = field(default_factory=list)
     nodes: dict[str, StepNode] = field(default_factory=dict)  # By step, in the order of their first runs.
@@ -60,7 +60,11 @@ class Pipeline:
             self._by_count[os.path.dirname(run.output_files[0]), run.rows_out] = run
 
     def _makers(self, run: Run) -> list[Run]:
-        """A stock step such as `shuffle` changes the fingerprint, but keeps the files or writes beside them."""
+        """The earlier runs whose results a run read.
+
+        They are found by fingerprint or else by file, since a stock step such as `shuffle` changes the fingerprint but
+        keeps the files or writes beside them.
+        """
         if run.inputs and all(fingerprint in self._by_fingerprint for fingerprint in run.inputs):
             return [self._by_fingerprint[fingerprint] for fingerprint in run.inputs]
         known = [path for path in run.input_files if path in self._by_file]
@@ -76,7 +80,10 @@ class Pipeline:
         return sorted((maker for maker in makers if step_id(maker) not in further_up), key=step_id)
 
     def _by_columns(self, run: Run) -> list[Run]:
-        """A stock `map` in memory leaves no file. Its result still has the rows and new columns of the step before."""
+        """The earlier runs whose count of rows and new columns match a run's input.
+
+        That finds them through a stock `map` in memory, which leaves no file.
+        """
         earlier = (node.run for step, node in self.nodes.items() if step != step_id(run) and node.run.inputs)
         same_rows = (other for other in earlier if other.rows_out == run.rows_in)
         return [other for other in same_rows if other.new_columns and other.new_columns <= run.input_columns]
@@ -104,7 +111,7 @@ class Pipeline:
         return {*direct, *self.after(direct)}
 
     def names(self) -> dict[str, str]:
-        """By step: a name that tells it from the others, and that the commands accept."""
+        """For each step, a name that tells it from the others, and that the commands accept."""
         short = short_names(node.run.step for node in self.nodes.values() if node.run.step)
         runs = {step: node.run for step, node in self.nodes.items()}
         return {step: short[run.step] if run.step else run.report.name for step, run in runs.items()}

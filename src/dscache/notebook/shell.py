@@ -1,4 +1,4 @@
-"""Every use of a private or undocumented part of IPython. `import dscache` loads this file, but not IPython."""
+"""Holds every use of a private or undocumented part of IPython. `import dscache` loads this file, but not IPython."""
 
 from __future__ import annotations
 
@@ -13,19 +13,22 @@ def has_front_end(shell: Any) -> bool:
 
 
 def is_running_a_cell(shell: Any) -> bool:
-    """True for what `%%time` or `%%capture` passes on, and false while IPython reads a cell of the user's."""
+    """Whether a cell is already running, as when `%%time` or `%%capture` passes its body on.
+
+    False while IPython reads a new cell.
+    """
     return bool(shell.display_trap._nested_level)
 
 
 def parse(shell: Any, source: str) -> tuple[ast.Module, str]:
-    """Source as a tree, and a file name under which tracebacks and `inspect` find its lines."""
+    """Parse source into a tree, and return it with a file name under which tracebacks and `inspect` find its lines."""
     history = shell.history_manager.input_hist_raw if shell.history_manager else []
     name = shell.compile.cache(source, max(len(history) - 1, 1), raw_code=source)
     return shell.transform_ast(shell.compile.ast_parse(source, filename=name)), name
 
 
 def compile_node(shell: Any, node: ast.mod, name: str, mode: str) -> CodeType:
-    """With the `__future__` imports of earlier cells, and with `await` allowed."""
+    """Compile a tree as IPython would, with the `__future__` imports of earlier cells and with `await` allowed."""
     with shell.compile.extra_flags(ast.PyCF_ALLOW_TOP_LEVEL_AWAIT):
         code: CodeType = shell.compile(node, name, mode)
     return code
@@ -37,7 +40,7 @@ def magics_expression(magics: Any) -> str:
 
 
 def set_completer(shell: Any, magic: str, complete: Callable[[str], list[str]] | None) -> None:
-    """`complete` gets the text before the cursor."""
+    """Set a magic's tab completion, or remove it with None. `complete` gets the text before the cursor."""
     from IPython.core.completer import IPCompleter
 
     if not isinstance(shell.Completer, IPCompleter):

@@ -1,7 +1,7 @@
-"""Putting a cell's variables back after a preview or a dry run, so that the real run applies each step once.
+"""Puts a cell's variables back after a preview or a dry run, so that the real run applies each step once.
 
 Data goes back: datasets, plain values, and whatever the cell made from a variable's own earlier value. What the cell
-imported, defined or loaded stays. Nothing is copied but references.
+imported, defined or loaded stays. Only references are copied.
 """
 
 from __future__ import annotations
@@ -52,7 +52,7 @@ class Snapshot:
         self._attributes = [(it, name, _slots(it).get(name, _ABSENT)) for it, name in owners if _is_owner(it)]
 
     def restore(self) -> bool:
-        """Returns whether anything had changed."""
+        """Put the variables back, and return whether any had changed."""
         found = [_put(owner, _restored(owner, before)) for owner, before in self._reached if _lost(owner, before)]
         found += [_refill(container, before) for container, before in self._changed]
         found += [_put(dataset, before) for dataset, before in self._datasets]
@@ -91,7 +91,7 @@ def _variables(namespace: dict[str, Any]) -> dict[str, Any]:
 
 
 def _reach(roots: list[Any], but: object) -> Iterator[tuple[Any, Slots]]:
-    """The containers and objects that might hold a dataset, nearest first, each with what it holds."""
+    """Yield the containers and objects that might hold a dataset, nearest first, each with its contents."""
     waiting, seen, room = deque((root, 1) for root in roots), {id(but)}, MOST_SLOTS
     while waiting and room > 0:
         value, depth = waiting.popleft()
@@ -107,14 +107,18 @@ def _reach(roots: list[Any], but: object) -> Iterator[tuple[Any, Slots]]:
 
 
 def _lost(owner: Any, before: Slots) -> bool:
-    """Whether one of its datasets has been replaced or removed, or one has been added."""
+    """Whether a container or object has had a dataset replaced, removed or added."""
     now = _slots(owner)
     pairs = ((before.get(key), now.get(key)) for key in before.keys() | now.keys())
     return any(old is not new and (_holds_dataset(old) or _holds_dataset(new)) for old, new in pairs)
 
 
 def _restored(owner: Any, before: Slots) -> Slots:
-    """All of it goes back, since a flag or a count may go with the dataset. Only what was loaded meanwhile stays."""
+    """The contents to put back into an owner whose dataset has changed.
+
+    All its earlier values go back, since a flag or a count may belong with the dataset, and only what was loaded
+    meanwhile stays.
+    """
     now = _slots(owner)
     loaded = {key: new for key, new in now.items() if _is(new, _CODE) or _is_loaded(before.get(key), new)}
     return before if _is(owner, (list, set, deque)) else {**before, **loaded}
@@ -125,7 +129,7 @@ def _is_loaded(before: Any, after: Any) -> bool:
 
 
 def _is(value: Any, kinds: Any) -> bool:
-    """Unlike `isinstance`, this wakes no lazy proxy."""
+    """Test a value's type without waking a lazy proxy, as `isinstance` would."""
     return issubclass(type(value), kinds)
 
 
@@ -157,7 +161,7 @@ def _is_data(value: Any, depth: int = 2) -> bool:
 
 
 def _is_owner(value: Any) -> bool:
-    """Whether it has attributes that are the user's to set. Those of a library's modules and classes are not."""
+    """Whether a value has attributes that are the user's to set. Those of a library's modules and classes are not."""
     if _is(value, (ModuleType, type)):
         return is_user_class(value) if _is(value, type) else is_user_module(value) and value.__name__ != "__main__"
     return not _is(value, (*_SCALARS, *_MUTABLE, tuple, FunctionType))
@@ -183,7 +187,7 @@ def _slots(owner: Any) -> Slots:
 
 
 def _put(owner: Any, wanted: Slots) -> bool:
-    """Make it hold just these. Returns whether it did not already."""
+    """Give a container or object exactly the `wanted` contents, and return whether that changed it."""
     if _is(owner, _MUTABLE):
         return _refill(owner, wanted if _is(owner, dict) else list(wanted.values()))
     now = _slots(owner)
@@ -209,7 +213,9 @@ def _refill(container: Any, contents: Any) -> bool:
 
 
 def _set(owner: Any, name: str, value: Any) -> None:
-    """Past the owner's own `__setattr__`, since the value was read past its `__getattr__`."""
+    """Set or delete an attribute or item, bypassing the owner's `__setattr__` just as reading it bypassed
+    `__getattr__`.
+    """
     base: Any = type if _is(owner, type) else object
     is_member = base is type or type(getattr(type(owner), name, None)) is MemberDescriptorType
     if is_member and value is _ABSENT:
@@ -226,6 +232,8 @@ def _set(owner: Any, name: str, value: Any) -> None:
 
 @dataclass
 class Uses:
+    """How a cell uses its variables, as far as its text shows."""
+
     names: set[str] = field(default_factory=set)  # All that the cell reads or binds.
     fresh: set[str] = field(default_factory=set)  # Bound before they are read, so their earlier values do not matter.
     replaced: set[str] = field(default_factory=set)  # The fresh ones that are assigned under no condition.

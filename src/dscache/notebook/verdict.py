@@ -1,4 +1,4 @@
-"""The output of a step in a cell: a progress bar that turns into the verdict."""
+"""Shows a step in its cell, as a progress bar that turns into the verdict."""
 
 from __future__ import annotations
 
@@ -17,7 +17,10 @@ _FRAME = "font-size:13px;line-height:20px;margin:2px 0;max-width:900px;overflow-
 
 
 class RichDisplay:
-    """One output that is updated in place, so a saved notebook keeps its last state and needs no kernel."""
+    """Shows a step as one output that is updated in place.
+
+    A saved notebook keeps its last state, and needs no kernel for it.
+    """
 
     def __init__(self) -> None:
         self._handle: Any = None
@@ -67,7 +70,7 @@ def finished(report: Report) -> Html:
 
 
 def reasons(report: Report, *, most: int, shortest_route: int) -> Html:
-    """What changed. The panel shows more of it than a cell does."""
+    """Render the changes that made a step compute, up to `most` of them, and their effect on the rows."""
     several = len(report.changes) > 1
     parts = [markup.change(change, headline=several, shortest_route=shortest_route) for change in report.changes[:most]]
     if len(report.changes) > most:

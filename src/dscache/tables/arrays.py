@@ -1,4 +1,4 @@
-"""Measuring, cutting and gathering Arrow arrays, without ever joining more than fits."""
+"""Measures, cuts and gathers Arrow arrays, without ever joining more than fits in one."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ def is_bytes(kind: pa.DataType) -> bool:
 
 
 def is_large(kind: pa.DataType) -> bool:
-    """Whether its offsets have 64 bits."""
+    """Whether a type's offsets have 64 bits."""
     return bool(pa.types.is_large_list(kind) or pa.types.is_large_string(kind) or pa.types.is_large_binary(kind))
 
 
@@ -68,14 +68,17 @@ def offsets_of(array: pa.Array) -> np.ndarray:
 
 
 def running(lengths: Any) -> np.ndarray:
-    """Offsets from lengths."""
+    """The running totals of some lengths, starting at 0, as offsets."""
     offsets = np.zeros(len(lengths) + 1, np.int64)
     np.cumsum(lengths, out=offsets[1:])
     return offsets
 
 
 def count_below(ordered: np.ndarray, value: int) -> int:
-    """numpy's own search would first copy the whole field of a record array."""
+    """Count the sorted numbers that are below a value.
+
+    Unlike numpy's search, this copies no field of a record array.
+    """
     return bisect_left(ordered, value)
 
 
@@ -120,7 +123,7 @@ def width(kind: pa.DataType) -> int:
 
 
 def sizes(array: pa.Array) -> np.ndarray:
-    """The bytes of each row, from offsets alone."""
+    """The bytes of each row, worked out from the offsets without reading any values."""
     array = plain(array)
     if fixed := width(array.type):
         return np.full(len(array), fixed, np.int64)
@@ -136,7 +139,10 @@ def sizes(array: pa.Array) -> np.ndarray:
 
 
 def cuts(weights: np.ndarray, limit: int | None = None, most: int | None = None) -> Iterator[slice]:
-    """Consecutive runs that weigh at most `limit` and hold at most `most` items. A heavier item stands alone."""
+    """Cut items into consecutive slices that weigh at most `limit` and hold at most `most` items.
+
+    A heavier item gets a slice of its own.
+    """
     total, start = running(weights), 0
     while start < len(weights):
         fits = int(np.searchsorted(total, total[start] + (limit or BLOCK_BYTES), side="right")) - 1
@@ -146,7 +152,7 @@ def cuts(weights: np.ndarray, limit: int | None = None, most: int | None = None)
 
 
 def groups(labels: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-    """Each label with the places where it occurs."""
+    """Yield each distinct label with the places where it occurs."""
     if not len(labels):
         return
     low, high = labels.min(), labels.max()
@@ -162,6 +168,7 @@ def groups(labels: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
 
 
 def is_run(positions: np.ndarray) -> bool:
+    """Whether the positions are consecutive and ascending."""
     return not len(positions) or bool(
         positions[-1] - positions[0] == len(positions) - 1 and (positions[1:] > positions[:-1]).all()
     )
@@ -172,7 +179,7 @@ def join(pieces: list[pa.Array]) -> pa.Array:
 
 
 def take(array: pa.Array, rows: np.ndarray | pa.Array) -> pa.Array:
-    """Arrow has no `take` for string and binary views."""
+    """Take rows from an array, also of string and binary views, for which Arrow has no `take`."""
     try:
         return array.take(rows)
     except pa.ArrowNotImplementedError:
@@ -190,7 +197,7 @@ def _without_views(kind: pa.DataType) -> pa.DataType:
 
 
 def interleave(pieces: Iterable[tuple[np.ndarray, pa.Array]], length: int, kind: pa.DataType) -> pa.Array:
-    """An array with each piece at its places, and nulls elsewhere."""
+    """Build an array from pairs of places and values, with nulls at all other places."""
     pieces = list(pieces)
     if not pieces:
         return pa.nulls(length, kind)
@@ -204,7 +211,7 @@ def interleave(pieces: Iterable[tuple[np.ndarray, pa.Array]], length: int, kind:
 
 
 def rebatch(batches: list[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-    """Join small neighbours, since every record batch costs time whenever its file is opened."""
+    """Join small neighbouring record batches, since each one costs time whenever its file is opened."""
     for cut in cuts(np.array([batch.nbytes for batch in batches], np.int64), SMALL_BYTES):
         run = batches[cut]
         yield from run if len(run) == 1 else pa.Table.from_batches(run).combine_chunks().to_batches()

@@ -1,4 +1,4 @@
-"""Audio samples as a WAV file that gives them back exactly, in as few bytes as that takes. It needs no torch."""
+"""Encodes audio samples as the smallest WAV file that gives them back exactly. It needs no torch."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ def _is_only_samples(value: Any) -> bool:
 
 
 def wav(value: Mapping[str, Any]) -> bytes:
-    """`value` is `{"array", "sampling_rate"}`."""
+    """Encode a dict of "array" and "sampling_rate" as a WAV file."""
     if not value.get("sampling_rate"):
         raise BadValue('Audio given as an "array" needs a "sampling_rate" beside it.')
     samples = value["array"]
@@ -56,7 +56,7 @@ def wav(value: Mapping[str, Any]) -> bytes:
 
 
 def _from_integers(samples: np.ndarray) -> tuple[np.ndarray, str]:
-    """The range of their type stands for -1 to 1."""
+    """Integer samples as 16 or 32 bits, with their WAV subtype. The range of their type stands for -1 to 1."""
     if samples.dtype.itemsize == 8:  # A list of Python's integers, which have no range of their own.
         peak = max(int(samples.max(initial=0)), -int(samples.min(initial=0)) - 1)
         if np.abs(samples).max(initial=0) <= 1:
@@ -71,7 +71,10 @@ def _from_integers(samples: np.ndarray) -> tuple[np.ndarray, str]:
 
 
 def _from_floats(samples: np.ndarray) -> tuple[np.ndarray, str]:
-    """Samples that were decoded from 16 or 24 bits go back into as many."""
+    """Float samples in the smallest exact form, with their WAV subtype.
+
+    Those that were decoded from 16 or 24 bits go back into as many.
+    """
     samples = samples.astype(np.float32, copy=False)
     if samples.min(initial=0) >= -1 and samples.max(initial=0) < 1:
         if _is_whole(scaled := samples * 2**15):
@@ -86,7 +89,7 @@ def _is_whole(numbers: np.ndarray) -> bool:
 
 
 def _without_timestamp(buffer: io.BytesIO) -> bytes:
-    """libsndfile dates the PEAK header of a float file, so equal audio would not give equal bytes."""
+    """The bytes of a float WAV with the date in its PEAK header set to zero, so that equal audio gives equal bytes."""
     with buffer.getbuffer() as view:
         header = bytes(view[:_HEADER_BYTES]).partition(b"data")[0]
         if (peak := header.find(b"PEAK")) > 0:

@@ -1,6 +1,7 @@
-"""Joining parts of memory-mapped tables into one, without a copy.
+"""Joins parts of memory-mapped tables into one table, without a copy.
 
-A block is a file and its replays: the calls of Arrow that are repeated on the file whenever the block is unpickled.
+A block is a file and its replays: the Arrow calls that `datasets` repeats on the file when it unpickles the block. A
+band is some rows of the table, as blocks side by side.
 """
 
 from __future__ import annotations
@@ -32,7 +33,10 @@ _TABLE_METHODS = (
 
 @dataclass(frozen=True)
 class BaseSlice:
-    """A block as a slice of some columns of a simpler one, so that a long chain of steps piles up no replays."""
+    """A block, described as a slice of some columns of a simpler block.
+
+    This keeps a long chain of steps from piling up replays.
+    """
 
     replays: list[Replay]
     offset: int
@@ -43,6 +47,7 @@ class BaseSlice:
 
 
 def base_slice(block: MemoryMappedTable) -> BaseSlice:
+    """Fold the slices, selections and renamings at the end of a block's replays into one `BaseSlice`."""
     count = len(block.replays)
     while count and _only_arranges(block.replays[count - 1]):
         count -= 1
@@ -70,7 +75,7 @@ def _only_arranges(replay: Replay) -> bool:
 
 
 def join(columns: dict[str, list[Segment]], schema: pa.Schema) -> tuple[pa.Table, list[list[MemoryMappedTable]]]:
-    """The table, and the same as bands of rows with blocks side by side."""
+    """Join the segments of some columns, and return both the Arrow table and its bands of blocks."""
     bases: dict[int, BaseSlice] = {}
     bands = []
     for band in bands_of(columns):
@@ -81,7 +86,7 @@ def join(columns: dict[str, list[Segment]], schema: pa.Schema) -> tuple[pa.Table
 
 
 def bands_of(columns: dict[str, list[Segment]]) -> Iterator[dict[str, Segment]]:
-    """The columns, cut wherever a segment of any of them ends."""
+    """Cut columns into bands of rows, wherever a segment of any of them ends."""
     ends = {end for segments in columns.values() for end in accumulate(segment.length for segment in segments)}
     edges = sorted(ends | {0})
     lengths = [stop - start for start, stop in zip(edges, edges[1:])] or [0]
@@ -98,7 +103,7 @@ def _cut(segments: list[Segment], lengths: list[int]) -> Iterator[Segment]:
 
 
 def _block(segments: dict[str, Segment], bases: dict[int, BaseSlice]) -> MemoryMappedTable:
-    """For segments that are the same rows of one block."""
+    """Build one block from segments that are the same rows of the same block."""
     first, names = next(iter(segments.values())), [segment.column for segment in segments.values()]
     if id(first.block) not in bases:
         bases[id(first.block)] = base_slice(first.block)
@@ -115,7 +120,7 @@ def _block(segments: dict[str, Segment], bases: dict[int, BaseSlice]) -> MemoryM
 
 
 def _empty_block(path: str, schema: pa.Schema) -> MemoryMappedTable:
-    """No rows of a file, with all the columns of a schema."""
+    """A block of a file that has no rows, and all the columns of a schema."""
     batch = pa.record_batch([pa.nulls(0, field.type) for field in schema], schema=schema.remove_metadata())
     return MemoryMappedTable(pa.Table.from_batches([batch]), path, [("from_batches", ([batch],), {})])
 
@@ -130,22 +135,26 @@ def _staying_joined(method: Callable[..., ConcatenationTable]) -> Callable[..., 
 
 
 class Joined(ConcatenationTable):  # type: ignore[misc]
-    """Blocks side by side forget the order of `select_columns` when they are pickled or concatenated.
+    """A concatenated table that keeps the order of its columns when it is pickled or concatenated.
 
-    Bands are joined in the order of the first one's columns. So this table keeps an empty first band that has them all.
+    Blocks side by side would forget the order of `select_columns`. Bands take the order of the first band, so this
+    table starts with an empty band that has all columns in one block.
     """
 
     blocks: list[list[TableBlock]]
 
     def with_lead(self, first: TableBlock) -> Joined:
-        """The empty band takes its file, and how that is listed, from `first`."""
+        """Put the empty band in front if it is needed.
+
+        It names the file of `first`, and is listed in `cache_files` as that block is.
+        """
         if not self.blocks or len(self.blocks[0]) > 1:
             self.blocks = [[masked_like(first, _empty_block(unmasked(first).path, self.schema))], *self.blocks]
         self.blocks = listed_once(self.blocks)
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """As a table of `datasets`, so that opening it needs no dscache."""
+        """Pickle as a plain table of `datasets`, so that unpickling needs no dscache."""
         return object.__new__, (ConcatenationTable,), self.__getstate__()
 
 

@@ -1,4 +1,4 @@
-"""Rows from an iterator, as columns of a bounded size."""
+"""Collects the rows of an iterator into buffers: columns of Python values with a bounded size."""
 
 from __future__ import annotations
 
@@ -20,12 +20,17 @@ _PYTHON_TYPES = {"string": str, "int": int, "uint": int, "float": float}  # By a
 
 
 class Buffer(NamedTuple):
+    """Some rows as columns of Python values, with the approximate bytes of each row."""
+
     columns: dict[str, list[Any]]
     weights: np.ndarray
 
 
 def fill(rows: Iterator[Any], first: int, limit: int | None = None) -> Buffer:
-    """The next rows, or none at the end. Where they are cut depends on the rows alone, never on time."""
+    """Take the next buffer of rows, which is empty at the end.
+
+    Where buffers end depends on the rows alone, never on time.
+    """
     taken: list[dict[str, Any]] = []
     weights: list[int] = []
     room = limit or arrays.BLOCK_BYTES
@@ -45,7 +50,10 @@ def fill(rows: Iterator[Any], first: int, limit: int | None = None) -> Buffer:
 
 
 def _own(value: Any) -> Any:
-    """Before its next row, a generator may fill the same array or list again, or close or seek the same image."""
+    """Copy a value that could still change.
+
+    Before its next row, a generator may refill the same array or list, or close or seek the same image.
+    """
     if type(value) in _FIXED:
         return value
     if isinstance(value, Mapping):
@@ -62,7 +70,10 @@ def _own(value: Any) -> Any:
 
 
 def conformed(value: Any, feature: hf.Feature) -> Any:
-    """As `Dataset.from_generator` under `features=`: other keys are dropped, and "1" becomes 1 or the reverse."""
+    """Adapt a value to a feature as `Dataset.from_generator` does under `features=`.
+
+    Other keys are dropped, and "1" becomes 1 or the reverse.
+    """
     if isinstance(feature, dict) and isinstance(value, Mapping):
         return {name: conformed(value.get(name), child) for name, child in feature.items()}
     if isinstance(feature, List | LargeList) and isinstance(value, list | tuple):
@@ -79,6 +90,6 @@ def _python_type(feature: hf.Feature) -> type | None:
 
 
 def _holds_numbers_of(values: Sequence[Any], feature: hf.Feature) -> bool:
-    """Lists of numbers are long, so the first one speaks for the rest."""
+    """Whether a list holds numbers of the feature's type. Such lists are long, so only the first item is looked at."""
     expected = _python_type(feature)
     return bool(values) and expected in (int, float) and type(values[0]) is expected

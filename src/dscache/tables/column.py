@@ -1,4 +1,4 @@
-"""Rows of a chunked array by position. Arrow's own `take` first joins all chunks, and fails past 2 GiB."""
+"""Reads rows of a chunked array by position. Arrow's own `take` first joins all chunks, and fails past 2 GiB."""
 
 from __future__ import annotations
 
@@ -25,8 +25,13 @@ _CHUNK = np.dtype(
 
 
 class Column:
+    """A column of any size, whose Arrow chunks are opened on demand."""
+
     def __init__(self, chunk: Callable[[int], pa.Array], starts: np.ndarray, kind: pa.DataType) -> None:
-        """`chunk` gives each by its number. There may be 100,000 of them, of which an append needs the last few."""
+        """Wrap a function that gives each chunk by its number.
+
+        There may be 100,000 chunks, of which an append needs only the last few.
+        """
         self.chunk, self.starts, self.type = chunk, starts, kind
         self._bytes = np.full(len(starts) - 1, -1)  # Of each chunk, once it has been asked for.
 
@@ -40,7 +45,7 @@ class Column:
         return map(self.chunk, range(len(self.starts) - 1))
 
     def slices(self, first: int, stop: int) -> list[pa.Array]:
-        """Consecutive rows, without a copy."""
+        """The rows from `first` up to `stop`, as slices of the chunks without a copy."""
         low, high = self._numbers(np.array([first, stop - 1])).tolist()
         chunks = list(map(self.chunk, range(low, high + 1)))
         chunks[-1] = chunks[-1].slice(0, stop - self.starts[high])  # Brackets would drop the type of an `Array2D`.
@@ -48,7 +53,7 @@ class Column:
         return chunks
 
     def take(self, positions: np.ndarray) -> pa.Array:
-        """The rows as one array, so ask only for what `cuts` allows."""
+        """Copy some rows into one array. The caller must bound their size, as with `arrays.cuts`."""
         if len(positions) and arrays.is_run(positions):
             return arrays.join(self.slices(int(positions[0]), int(positions[-1]) + 1))
         if len(positions) >= FEWEST_SCATTERED and self._scattered:
@@ -57,6 +62,7 @@ class Column:
         return arrays.interleave(pieces, len(positions), self.type)
 
     def measure(self, positions: np.ndarray, measure: Callable[[pa.Array], np.ndarray] = arrays.sizes) -> np.ndarray:
+        """Apply a measure to some rows. By default it gives their bytes."""
         if measure is arrays.sizes and (fixed := arrays.width(self.type)):
             return np.full(len(positions), fixed, np.int64)
         if len(positions) and arrays.is_run(positions):
@@ -70,7 +76,10 @@ class Column:
         return result
 
     def estimate(self, spans: np.ndarray) -> np.ndarray | None:
-        """The bytes of runs of rows, from the sizes of the chunks alone. None if a chunk is too large to tell."""
+        """Estimate the bytes of runs of rows from the sizes of the chunks alone.
+
+        None if a chunk is too large to tell.
+        """
         if not len(self._bytes) or not len(spans):
             return None
         low, high = self._numbers(np.array([spans.min(), spans.max() - 1])).tolist()
@@ -95,14 +104,19 @@ class Column:
         return numbers, positions - self.starts[numbers]
 
     def _by_chunk(self, positions: np.ndarray) -> Iterator[tuple[Any, pa.Array, np.ndarray]]:
-        """For each chunk in use: the places that it fills, the chunk, and its rows."""
+        """Yield each chunk that holds some of the positions, as the places in `positions`, the chunk, and its rows."""
         numbers, rows = self._locate(positions)
         return ((places, self.chunk(number), rows[places]) for number, places in arrays.groups(numbers))
 
 
 @dataclass(frozen=True)
 class Scattered:
-    """For numbers and the like, strings, bytes, and lists of numbers."""
+    """Reads rows from all over a column, as after a shuffle, in one step for each file instead of one for each chunk.
+
+    `datasets` writes a chunk for every 1,000 rows, so a large shuffle finds each row in another. But the chunks of a
+    memory-mapped file are all slices of one buffer, and can be read from there by their addresses. This works for
+    numbers, strings, bytes and lists of numbers.
+    """
 
     kind: pa.DataType
     files: list[pa.Buffer]
@@ -124,14 +138,14 @@ class Scattered:
         return cls(kind, files, np.array(found, _CHUNK)) if len(found) >= FEWEST_CHUNKS_A_FILE * len(files) else None
 
     def take(self, numbers: np.ndarray, rows: np.ndarray) -> pa.Array:
-        """Each row from the chunk with that number."""
+        """Copy rows into one array, given the number of each row's chunk and its place there."""
         chunks = self.chunks.take(numbers)
         by_file = arrays.groups(chunks["file"])
         pieces = ((places, self._take(self.files[file], chunks.take(places), rows[places])) for file, places in by_file)
         return arrays.interleave(pieces, len(rows), self.kind)
 
     def sizes(self, numbers: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        """As `arrays.sizes`, for values that differ in size."""
+        """The bytes of some rows, as from `arrays.sizes`, for a type whose values differ in size."""
         chunks, sizes = self.chunks.take(numbers), np.empty(len(rows), np.int64)
         for file, places in arrays.groups(chunks["file"]):
             starts, stops = self._spans(self.files[file], chunks.take(places), rows[places])
@@ -165,7 +179,7 @@ def _is_flat(kind: pa.DataType) -> bool:
 
 
 def _item_bytes(kind: pa.DataType) -> int:
-    """Of a value, or of one item of it. 0 for other types."""
+    """The bytes of one number, or of one item of a string or a list. 0 for a type that `Scattered` cannot read."""
     if pa.types.is_list(kind) or pa.types.is_large_list(kind):
         return arrays.width(kind.value_type) if _is_flat(kind.value_type) else 0
     if arrays.is_text(kind) or arrays.is_bytes(kind):
@@ -188,7 +202,10 @@ def _lies_in(buffer: pa.Buffer, file: pa.Buffer) -> bool:
 
 
 def _addresses(chunk: pa.Array, buffers: list[pa.Buffer | None], file: pa.Buffer) -> tuple[int, int, int] | None:
-    """None if the chunk does not lie whole in that file, or has nulls inside its lists."""
+    """Where a chunk's validity bits, items and data lie in a file.
+
+    None if it does not lie whole in that file, or has nulls inside its lists.
+    """
     if not all(_lies_in(buffer, file) for buffer in buffers if buffer):
         return None
     at = [buffer.address - file.address if buffer else 0 for buffer in buffers]
@@ -202,7 +219,7 @@ def _addresses(chunk: pa.Array, buffers: list[pa.Buffer | None], file: pa.Buffer
 
 
 def _at_any_byte(file: pa.Buffer, dtype: str) -> np.ndarray:
-    """Item n is the value that starts at byte n."""
+    """View a file as an array whose item n is the value that starts at byte n."""
     return np.ndarray(file.size - np.dtype(dtype).itemsize + 1, dtype, file, strides=(1,))
 
 
@@ -216,7 +233,10 @@ def _validity(file: pa.Buffer, chunks: np.ndarray, rows: np.ndarray) -> pa.Buffe
 
 
 def _joined_spans(file: pa.Buffer, starts: np.ndarray, stops: np.ndarray) -> pa.Buffer:
-    """Arrow copies them: the file is seen as binary values of which every second is a span, and only those are read."""
+    """Copy ranges of a file's bytes into one buffer.
+
+    Arrow does the copying: the file is viewed as binary values, of which every second one is a range to take.
+    """
     offsets = np.zeros(2 * len(starts) + 2, np.int64)
     offsets[1:-1:2], offsets[2::2], offsets[-1] = starts, stops, file.size
     values = pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, [None, pa.py_buffer(offsets), file])

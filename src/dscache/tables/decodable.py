@@ -1,4 +1,4 @@
-"""Whether a media file decodes, asked of the decoder that `datasets` will use."""
+"""Checks whether a media file decodes, using the decoder that `datasets` will use."""
 
 from __future__ import annotations
 
@@ -30,7 +30,10 @@ class _UnnamedFile(io.BytesIO):
 
 
 def check(feature: hf.Feature, content: bytes, path: str | None) -> bool:
-    """Raises what the decoder raises. False means that it looks sound, but nothing that is installed can decode it."""
+    """Decode a file, and raise what its decoder raises.
+
+    Returns False if it looks intact but no installed decoder can read its format.
+    """
     if isinstance(feature, Image):
         import_module("PIL.Image").open(_UnnamedFile(content)).load()
     elif isinstance(feature, Audio):
@@ -99,7 +102,7 @@ def _tag_bytes(content: bytes) -> int:
 
 
 def _refuse_cut_wav(content: bytes) -> None:
-    """Whether a decoder notices depends on where the cut fell, so compare the header with the size."""
+    """Raise if a WAV file is shorter than its header says. A decoder may not notice, depending on where it was cut."""
     if (content[:4], content[8:12]) != (b"RIFF", b"WAVE"):
         return
     place = 12

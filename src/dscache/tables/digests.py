@@ -1,4 +1,7 @@
-"""128-bit digests of Arrow values, in bulk. They follow the values alone, never slicing, chunking or padding."""
+"""Computes and matches 128-bit digests of Arrow values in bulk.
+
+A digest depends on the values alone, never on slicing, chunking or padding.
+"""
 
 from __future__ import annotations
 
@@ -25,6 +28,7 @@ class Leaf(NamedTuple):
 
 
 def leaves(array: pa.Array, bounds: np.ndarray | None) -> Iterator[Leaf]:
+    """Take a nested array apart into the flat buffers that are hashed."""
     array = arrays.plain(array)
     kind, nulls = array.type, arrays.null_mask(array)
     yield Leaf(nulls if array.null_count else nulls[:0], bounds, is_mask=True)
@@ -57,7 +61,7 @@ def _fixed_items(array: pa.Array, nulls: np.ndarray) -> np.ndarray:
 
 
 def seeded(seed: str, count: int) -> Digests:
-    """`count` digests that start from a hexadecimal one."""
+    """Make `count` copies of a digest that is given in hexadecimal."""
     return np.repeat(_from_bytes(bytes.fromhex(seed)), count, axis=1)
 
 
@@ -85,7 +89,10 @@ def absorb_array(state: Digests, array: pa.Array, bounds: np.ndarray | None = No
 
 
 def _absorb_nulls(state: Digests, leaf: Leaf, depth: int) -> None:
-    """Spans without a null stay as they are, so the usual column costs nothing here."""
+    """Mix the places of nulls into the digests.
+
+    Rows without a null stay as they are, so the usual column costs nothing here.
+    """
     if not len(leaf.items):
         return
     affected = leaf.items if leaf.bounds is None else np.diff(arrays.running(leaf.items)[leaf.bounds]) > 0
@@ -122,7 +129,7 @@ def row_digests(array: pa.Array) -> Digests:
 
 
 def absorb_pieces(state: Digests, pieces: list[pa.Array]) -> None:
-    """Mix a span that is too large for one array into a single digest."""
+    """Mix several arrays into a single digest, for a batch that is too large for one array."""
     hasher = xxhash.xxh3_128()
     for piece in pieces:
         hasher.update(row_digests(piece).T.tobytes())
@@ -130,7 +137,7 @@ def absorb_pieces(state: Digests, pieces: list[pa.Array]) -> None:
 
 
 def digest_chunks(chunks: list[pa.Array]) -> str:
-    """One digest at the speed of memory. It may differ for equal values that are chunked differently."""
+    """One quick digest of a whole column. It may differ for equal values that are chunked differently."""
     hasher = xxhash.xxh3_128()
     for chunk in chunks:
         for cut in arrays.cuts(arrays.sizes(chunk), most=1 << 20):
@@ -159,14 +166,19 @@ def _ranks(ordered: np.ndarray) -> np.ndarray:
 
 
 def _stable_order(values: np.ndarray) -> np.ndarray:
-    """A sort that need not keep equal values in order is several times as fast, and most digests differ."""
+    """The order that sorts values, with equal ones kept in place.
+
+    An unstable sort is tried first, since it is several times as fast and most digests differ.
+    """
     order = np.argsort(values)
     ordered = values[order]
     return np.argsort(values, kind="stable") if (ordered[1:] == ordered[:-1]).any() else order
 
 
 def match(wanted: Digests, stored: Digests, *, share: bool = False) -> np.ndarray:
-    """Where each wanted digest is stored, or -1. Equal ones take those places in turn, or with `share` the first."""
+    """Find the place of each wanted digest among the stored ones, or -1. Equal digests take the stored places in turn,
+    or with `share` all take the first.
+    """
     found = np.full(wanted.shape[1], -1)
     if not stored.shape[1]:
         return found
@@ -180,7 +192,10 @@ def match(wanted: Digests, stored: Digests, *, share: bool = False) -> np.ndarra
 
 
 class DigestFilter:
-    """Lets through every digest that was added to it, and few others. It goes by their low words."""
+    """A quick test of whether a digest may be in a set, by its low word.
+
+    Like a Bloom filter, it passes every digest that was added, and few others.
+    """
 
     SLOTS_EACH = 16
     MOST_SLOTS = 1 << 25

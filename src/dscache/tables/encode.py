@@ -1,4 +1,7 @@
-"""Python values to Arrow, a whole column at a time, and without changing a value to suit its neighbours."""
+"""Converts Python values to Arrow a whole column at a time, without changing a value to suit its neighbours.
+
+It also estimates their size beforehand.
+"""
 
 from __future__ import annotations
 
@@ -28,14 +31,17 @@ OFFSET_BYTES = 4  # Beside each text.
 
 
 class Converted(Sequence[Any]):
-    """Unlike an Arrow array that a function returns, these come with no type that the result must keep."""
+    """Texts that were converted to Arrow early, and still read like the list that they were.
+
+    Unlike an Arrow array that a function returns, they have no type that the result must keep.
+    """
 
     def __init__(self, pieces: pa.ChunkedArray) -> None:
         self.pieces = pieces
 
     @classmethod
     def joined(cls, parts: list[Any]) -> Converted | None:
-        """None unless all the parts are converted, and to one type."""
+        """Join several `Converted` into one. None unless all the parts are converted, and to one type."""
         if not all(type(part) is cls and part.pieces.type == parts[0].pieces.type for part in parts):
             return None
         return cls(pa.chunked_array([piece for part in parts for piece in part.pieces.chunks], parts[0].pieces.type))
@@ -51,10 +57,12 @@ class Converted(Sequence[Any]):
 
 
 class Mixed(ValueError):
-    """The values do not have one type."""
+    """Raised when the values of a column do not have one type."""
 
 
 class Encoded(NamedTuple):
+    """An Arrow array with its feature."""
+
     array: pa.Array  # Values that were `Converted` stay in their pieces.
     feature: hf.Feature
 
@@ -72,9 +80,10 @@ class Inference:
         self.mixed = False  # `use_json` made a difference.
 
     def build(self, values: Values, depth: int = 0) -> Encoded:
-        """`depth` is below 2 only where `datasets` recognises images: at the top, and in one list.
+        """Convert values to an array of the type that they have.
 
-        Deeper down they are plain dicts, as in `datasets`, unless one is only a path, which a save has to embed.
+        `depth` is below 2 where `datasets` recognises images: at the top, and inside one list. Deeper down, images
+        become plain dicts as in `datasets`, unless one is only a path, which a save has to embed.
         """
         if isinstance(values, np.ndarray):
             return self._from_array(values) if is_numeric(values) else self.build(_items(values), depth)
@@ -145,7 +154,7 @@ class Inference:
         return Encoded(array, {name: field.feature for name, field in fields.items()})
 
     def _from_decoders(self, values: list[Any]) -> Encoded:
-        """Audio or video. Beside decoders there may be dicts, with samples or with `bytes` and a `path`."""
+        """Convert audio or video decoders. Among them there may be dicts, with samples or with `bytes` and a `path`."""
         others = [value for value in values if value is not None and not media.is_decoder(value)]
         if others and (self.strict or not all(isinstance(value, Mapping) for value in others)):
             raise Mixed(f"it mixes decoders and {type(others[0]).__name__}")
@@ -192,7 +201,10 @@ def _texts(values: list[Any]) -> pa.Array | None:
 
 
 def convert_texts(values: list[Any]) -> Converted | None:
-    """None unless the values are texts or lists of texts, which come back from Arrow just as they were."""
+    """Convert texts, or lists of texts, ahead of their column.
+
+    None for other values, which might not come back from Arrow as they were.
+    """
     first = values[0] if values else None
     if type(first) is list and first and type(first[0]) is str and set(map(type, values)) == {list}:
         words, offsets = flatten(values)
@@ -234,7 +246,7 @@ def _items(array: np.ndarray) -> list[Any]:
 
 
 def simplified(value: Any) -> Any:
-    """A tensor as an array, any mapping as a dict, a subclass of a plain type as that type."""
+    """Turn a tensor into an array, any mapping into a dict, and a subclass of a plain type into that type."""
     if value is None or type(value) in _SCALARS or type(value) in _LISTS or type(value) is dict:
         return value
     if isinstance(value, np.ndarray):
@@ -262,7 +274,7 @@ _BASES: list[tuple[Any, Any]] = [
 
 
 def kind_of(value: Any) -> object:
-    """Values of one kind can share an array and come back as they were."""
+    """A key that is equal for values that can share an Arrow array and come back as they were."""
     if isinstance(value, list | tuple):
         kinds = set(map(type, value))
         return list, frozenset(kinds if kinds <= _SCALARS.keys() else map(kind_of, value))
@@ -284,20 +296,25 @@ def _listed(value: Any) -> Any:
 
 
 def _as_datasets_writes(feature: hf.Feature, value: Any) -> Any:
-    """For what JSON lacks, such as a date or a set."""
+    """Make a value that JSON has no type for, such as a date or a set, into what `datasets` would write for it."""
     if isinstance(value, Mapping):
         return dict(value)
     return value.tolist() if hasattr(value, "tolist") else json.loads(feature.encode_example(value))
 
 
 def to_json(values: Values, otherwise: Callable[[Any], Any] = _listed) -> pa.Array:
-    """Exactly. The encoder of `datasets` takes the string "42" for a number, and rounds 1e-12 to 0."""
+    """Encode values as JSON without changing them.
+
+    The encoder of `datasets` takes the string "42" for a number, and rounds 1e-12 to 0.
+    """
     texts = [None if value is None else json.dumps(value, default=otherwise, separators=(",", ":")) for value in values]
     return pa.ExtensionArray.from_storage(pa.json_(), pa.array(texts, pa.string()))
 
 
 def encode_column(values: Values, feature: hf.Feature | None, inference: Inference) -> Encoded:
-    """The one way from a column of Python values to Arrow: under the user's feature if any, and else under its own."""
+    """Convert a column of Python values to Arrow, under the user's feature if there is one, and otherwise under the
+    inferred one.
+    """
     if feature is None:
         return inference.build(values)
     inference.typed = True
@@ -305,7 +322,7 @@ def encode_column(values: Values, feature: hf.Feature | None, inference: Inferen
 
 
 def encode_as(values: Values, feature: hf.Feature) -> pa.Array:
-    """The values as the feature that the user asked for, converted as `datasets` would."""
+    """Convert values to the feature that the user asked for, as `datasets` would."""
     if media.is_media(feature):
         return pa.array([media.encode(value, feature) for value in values], hf.arrow_type(feature))
     if isinstance(feature, dict):
@@ -342,6 +359,7 @@ def refuse_other_columns(names: Collection[str], features: Collection[str] | Non
 
 
 def weights_of(values: Values) -> np.ndarray:
+    """Estimate the bytes that each Python value of a column will take in Arrow."""
     if isinstance(values, np.ndarray) and is_numeric(values):
         return np.full(len(values), values[:1].nbytes, np.int64)
     if len(values) and type(values[0]) is str:
@@ -361,7 +379,10 @@ def weights_of(values: Values) -> np.ndarray:
 
 
 def _short_texts(lists: list[list[Any]]) -> np.ndarray | None:
-    """Lists of words, if they are small enough together that none needs a weight of its own."""
+    """Estimate the bytes of lists of words from their average length.
+
+    None if they are too large for an average to be safe.
+    """
     try:
         total = sum(map(len, chain.from_iterable(lists)))
     except TypeError:
@@ -371,6 +392,7 @@ def _short_texts(lists: list[list[Any]]) -> np.ndarray | None:
 
 
 def weight_of(value: Any) -> int:
+    """Estimate the bytes that one Python value will take in Arrow."""
     if isinstance(value, str | bytes | bytearray):
         return len(value)
     if isinstance(value, list | tuple):

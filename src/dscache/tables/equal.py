@@ -1,4 +1,6 @@
-"""Values that a function cannot tell apart: a file and the same bytes embedded, or a string and a large string."""
+"""Gives one form to values that a function cannot tell apart: a file and the same bytes embedded, or a string and a
+large string.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +18,9 @@ _PLAIN_DTYPES = {"large_string": "string", "string_view": "string", "large_binar
 
 
 def plain_feature(feature: hf.Feature) -> hf.Feature:
-    """Without what only says how Arrow lays the values out."""
+    """The feature with large and view types replaced by plain ones, since those differ only in how Arrow lays the
+    values out.
+    """
     if isinstance(feature, dict):
         return {name: plain_feature(child) for name, child in feature.items()}
     if isinstance(feature, List | LargeList):
@@ -27,7 +31,7 @@ def plain_feature(feature: hf.Feature) -> hf.Feature:
 
 
 def is_decoded_media(feature: hf.Feature) -> bool:
-    """Whether it holds media, and all of them reach a function as pixels, samples or frames."""
+    """Whether a feature holds media, and all of them reach a function as pixels, samples or frames."""
     return media.holds(feature) and not media.holds(feature, _shows_its_path)
 
 
@@ -52,7 +56,7 @@ def by_content(array: pa.Array, feature: hf.Feature, digest_files: DigestFiles) 
 
 
 def _content_digests(storage: pa.Array, digest_files: DigestFiles) -> pa.Array:
-    """A remote file counts by its URL, and one that cannot be read by its path."""
+    """The digest of each medium's bytes. A remote file counts by its URL, and one that cannot be read by its path."""
     found: list[str | None] = [None] * len(storage)
     embedded = storage.flatten()[storage.type.get_field_index("bytes")]
     for place in np.flatnonzero(~arrays.null_mask(embedded)).tolist():

@@ -1,4 +1,4 @@
-"""Every use of a private or undocumented name of `datasets`."""
+"""Holds every use of a private or undocumented name of `datasets`, so that a new release can break only this file."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ def _dump(feature: Feature) -> str:
 
 @lru_cache(maxsize=256)
 def _dump_plain(dtype: str) -> str:
-    """A wide table has hundreds of these."""
+    """The JSON of a plain `Value`. It is cached because a wide table has hundreds of these."""
     return _dump(datasets.Value(dtype))
 
 
@@ -72,7 +72,7 @@ def fingerprint_of(dataset: Dataset) -> str:
 
 
 def features_of(dataset: Dataset) -> dict[str, Feature]:
-    """In the order of the columns. `Dataset.features` would make a deep copy of them all."""
+    """A dataset's features in the order of its columns, without the deep copy that `Dataset.features` makes."""
     features = dataset.info.features
     return {name: features[name] for name in dataset.column_names}
 
@@ -82,12 +82,12 @@ def indices_of(dataset: Dataset) -> Table | None:
 
 
 def batches_of(table: Table) -> tuple[list[pa.RecordBatch], Any]:
-    """Its record batches that have rows, and where each starts. It has them at hand."""
+    """A table's record batches that have rows, and the row at which each starts."""
     return table._batches, table._offsets
 
 
 def format_of(dataset: Dataset) -> dict[str, Any]:
-    """The format, under the names that `state.json` gives it."""
+    """A dataset's format, under the names that `state.json` gives it."""
     return {name: getattr(dataset, name) for name in NO_FORMAT}
 
 
@@ -105,14 +105,14 @@ def carry_over(source: Dataset, result: Dataset) -> Dataset:
 
 
 def unformatted(dataset: Dataset) -> Dataset:
-    """The same rows, without a transform or a search index."""
+    """A copy of a dataset without its format, transform or search indexes."""
     plain = copy.copy(dataset)
     vars(plain).update(NO_FORMAT, _indexes={})
     return plain
 
 
 def bytes_in_memory(dataset: Dataset) -> int:
-    """Those that a pickle would hold."""
+    """The bytes of a dataset that a pickle would have to copy, because no file holds them."""
     bands = getattr(dataset.data, "blocks", [[dataset.data]])
     tables = [*(block for band in bands for block in band), dataset._indices]
     copied = (it for it in tables if isinstance(it, InMemoryTable) or getattr(it, "has_lost_its_file", False))
@@ -131,7 +131,10 @@ def _bands(data: Table) -> list[list[Any]]:
 def makings_of(
     dataset: Dataset, digest_file: Callable[[str], str], shows_file: Callable[[Any], object]
 ) -> tuple[Any, ...]:
-    """All that decides what a dataset gives. A mapped table stands as its file's digest and what was done to it."""
+    """Everything that decides what a dataset gives, for hashing it.
+
+    A memory-mapped table is given as its file's digest and its replays.
+    """
     tables = [
         [(digest_file(str(block.path)), block.replays) if shows_file(block) else block.table for block in band]
         for band in _bands(dataset.data)
@@ -152,7 +155,10 @@ class Segment:
 def dataset_of(
     table: Table, features: dict[str, str], info: Any, split: Any, indices: Table | None, fingerprint: str
 ) -> Dataset:
-    """For a table that has these features. The constructor would convert them five times, and copy every block."""
+    """Build a `Dataset` around a table that already has these features.
+
+    The constructor would convert them five times, and copy every block.
+    """
     info = copy.copy(info)
     info.features = None
     dataset = Dataset(
@@ -168,7 +174,7 @@ def _own(feature: Feature) -> Feature:
 
 
 def schema_from_texts(features: dict[str, str]) -> pa.Schema:
-    """As `schema_of`, for features as `dump_feature` gives them."""
+    """Build the same schema as `schema_of`, from features in the JSON of `dump_feature`."""
     metadata = {"info": {"features": {name: json.loads(text) for name, text in features.items()}}}
     types = {name: _type_from_text(text) for name, text in features.items()}
     return pa.schema(types, {"huggingface": json.dumps(metadata)})
@@ -180,7 +186,7 @@ def _type_from_text(text: str) -> pa.DataType:
 
 
 def schema_of(features: dict[str, Feature]) -> pa.Schema:
-    """With the features in its metadata, so that a file can be opened on its own."""
+    """The Arrow schema of some features, with the features in its metadata so that a file can be opened on its own."""
     return Features(features).arrow_schema
 
 
@@ -191,7 +197,7 @@ def files_of(dataset: Dataset) -> list[str]:
 
 
 def take_rows_from(dataset: Dataset, equal: Dataset) -> None:
-    """Let a dataset read from the files of one with the same rows and features."""
+    """Point a dataset at the table and indices of another that has the same features."""
     dataset._data, dataset._indices = equal._data, equal._indices
 
 
@@ -201,13 +207,16 @@ def unshare_info(dataset: Dataset) -> None:
 
 
 def carry_position(source: IterableDataset, derived: IterableDataset) -> None:
-    """Each method of a stream forgets its `set_epoch` and `load_state_dict`."""
+    """Give a derived stream its source's epoch and loaded state, which each method of a stream forgets."""
     derived.set_epoch(source.epoch)
     derived._starting_state_dict = source._starting_state_dict
 
 
 def decodes_last(stream: IterableDataset) -> bool:
-    """False if a `map` or `filter` has decoded the values already, so that switching decoding off comes too late."""
+    """Whether a stream decodes its values only as it yields them.
+
+    If a `map` or `filter` has decoded them already, switching decoding off comes too late.
+    """
     return bool(stream._ex_iterable.iter_arrow) or not stream._ex_iterable.is_typed
 
 
@@ -215,7 +224,10 @@ OnDecodingError = Callable[[int, dict[str, Any], Exception], None]
 
 
 def iterate_past_decoding_errors(stream: IterableDataset, on_error: OnDecodingError) -> Iterator[Any]:
-    """As iterating, but a row that cannot be decoded for a `map` or `filter` goes to `on_error`, with its number."""
+    """Iterate over a stream.
+
+    A row that cannot be decoded for a `map` or `filter` is skipped, and goes to `on_error` with its number.
+    """
     if stream._ex_iterable.iter_arrow:  # No such step is in it.
         return (row for row in stream)
     return (row for _, row in _going_on(stream._prepare_ex_iterable_for_iteration(), on_error))
@@ -235,7 +247,10 @@ def _going_on(stage: Any, on_error: OnDecodingError) -> Any:
 
 
 class _DecodingGuard:
-    """An error ends the generator of a stage. So this starts it again, on an input that goes on where it was."""
+    """Wraps a stage of a stream so that it survives a decoding error.
+
+    The error ends the stage's generator, so this starts it again on the rest of its input.
+    """
 
     def __init__(self, stage: Any, on_error: OnDecodingError) -> None:
         self._stage, self._on_error = stage, on_error
@@ -258,7 +273,10 @@ class _DecodingGuard:
 
 
 class _SingleRows:
-    """The input of a stage, a row at a time. `current` is None while the input itself is at work."""
+    """Feeds a stage its input one row at a time.
+
+    `current` is the row that the stage is working on, or None while the input is making the next.
+    """
 
     def __init__(self, inner: Any) -> None:
         self.is_typed, self.iter_arrow = inner.is_typed, inner.iter_arrow and self.__iter__

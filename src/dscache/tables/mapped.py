@@ -1,4 +1,6 @@
-"""Whether a memory-mapped table still shows the file at its path, so that the file's stamp can stand for it."""
+"""Tells whether a memory-mapped table still shows the file at its path, so that the file's stamp can stand for its
+content.
+"""
 
 from __future__ import annotations
 
@@ -24,10 +26,13 @@ _verified: WeakValueDictionary[tuple[int, str], Any] = WeakValueDictionary()
 
 
 class Maps:
-    """Names the blocks of one table. A file that was replaced after it was mapped must not lend them its stamp."""
+    """Identifies the blocks of one table by the stamps of their files.
+
+    A file that was replaced after it was mapped identifies nothing.
+    """
 
     def identify(self, block: Any) -> str | None:
-        """What stands for the block's content, or None if only the content itself does."""
+        """A text that is equal only for blocks with equal content, or None if the block's file cannot vouch for it."""
         if not isinstance(block, MemoryMappedTable):
             return None
         try:
@@ -42,7 +47,11 @@ class Maps:
         return f"{stamp(status)}:{_digest(replays)}"
 
     def _shows_file(self, block: MemoryMappedTable, status: os.stat_result) -> bool:
-        """No time of a file can tell, since renaming its folder changes none. So without `MAPS` it is compared."""
+        """Whether a block maps the file that is now at its path.
+
+        File times cannot tell, since renaming a folder changes none. So where `/proc` does not say, the content is
+        compared.
+        """
         if not block.num_rows or not block.num_columns:
             return True
         buffers = (buffer for column in block.table.columns for buffer in column.chunk(0).buffers() if buffer)
@@ -57,7 +66,10 @@ class Maps:
 
     @cached_property
     def _regions(self) -> list[bytes]:
-        """Linux lists the mappings by address, each under the name that its file has now."""
+        """The lines of `/proc/self/maps`: this process's mappings by address, each with its file's current name.
+
+        Empty on other systems than Linux.
+        """
         try:
             with open(MAPS, "rb") as file:
                 return file.read().splitlines()
@@ -88,7 +100,10 @@ def _equals_file(block: MemoryMappedTable) -> bool:
 
 
 def _is_same(one: pa.ChunkedArray, other: pa.ChunkedArray) -> bool:
-    """Arrow takes NaN for unequal to itself, and 0.0 for equal to -0.0."""
+    """Whether two columns hold exactly the same values.
+
+    Floats are compared by digest, since Arrow takes NaN for unequal to itself, and 0.0 for equal to -0.0.
+    """
     if any(name in str(one.type) for name in ("float", "double", "extension")):
         return digest_chunks(one.chunks) == digest_chunks(other.chunks)
     return bool(one.equals(other))

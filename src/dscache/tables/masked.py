@@ -35,9 +35,10 @@ _METHODS = (
 
 
 class MaskedTable(TableBlock):  # type: ignore[misc]
-    """The rows of `mapped`, listed as the file of `shown`, or not at all.
+    """A block with the rows of `mapped`, which `cache_files` lists as the file of `shown`, or not at all.
 
-    A repeat is left out because an earlier block lists the same file. Slicing ends that, as it may drop that block.
+    With `is_repeat` it is not listed, because an earlier block lists the same file. Slicing clears that flag, as it may
+    drop the earlier block.
     """
 
     def __init__(
@@ -54,7 +55,7 @@ class MaskedTable(TableBlock):  # type: ignore[misc]
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
-        """What `isinstance` falls back on."""
+        """Pass for a `MemoryMappedTable` in `isinstance`, but only when the block is to be listed."""
         is_listed = (self.shown is not None and not self.is_repeat) or _is_checking_a_save(sys._getframe(1))
         return MemoryMappedTable if is_listed else MaskedTable
 
@@ -73,7 +74,10 @@ class MaskedTable(TableBlock):  # type: ignore[misc]
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """By path, while that holds the rows. Where dscache is not installed, it opens as the plain block."""
+        """Pickle by path, or by value if the file is gone.
+
+        Where dscache is not installed, it unpickles as the plain block.
+        """
         if self.has_lost_its_file:
             return InMemoryTable, (self.table,)
         return _UNPICKLER, ((self.mapped, self.shown, self.is_repeat),)
@@ -95,7 +99,7 @@ def unmasked(table: Any) -> Any:
 
 
 def masked_like(block: TableBlock, mapped: MemoryMappedTable, *, is_repeat: bool = False) -> TableBlock:
-    """Another table of a block's file, listed as that block is."""
+    """Wrap `mapped`, another table of a block's file, so that it is listed as that block is."""
     shown, file = _shown(block), getattr(block, "file", None)
     if shown is unmasked(block):
         return MaskedTable(mapped, mapped, is_repeat, file) if is_repeat else mapped
@@ -103,7 +107,7 @@ def masked_like(block: TableBlock, mapped: MemoryMappedTable, *, is_repeat: bool
 
 
 def listed_once(bands: list[list[TableBlock]]) -> list[list[TableBlock]]:
-    """The same blocks with each file listed once, so that a loop can delete them."""
+    """Mask the blocks that repeat a file, so that `cache_files` lists each file once and a loop can delete them."""
     seen: set[str] = set()
 
     def once(block: TableBlock) -> TableBlock:
@@ -123,7 +127,10 @@ def _shown(block: TableBlock) -> MemoryMappedTable | None:
 
 
 def _file_at(path: str) -> tuple[int, int] | None:
-    """No other file can get the inode of one that is mapped."""
+    """The device and inode of the file at a path, or None.
+
+    They identify a mapped file, since no other can get its inode.
+    """
     try:
         status = os.stat(path)
     except OSError:
@@ -158,7 +165,7 @@ class _Call:
         return self._call
 
     def __call__(self) -> None:
-        """Only here because pickle checks that what stands for a function can be called."""
+        """Do nothing. Pickle only checks that what stands for a function can be called."""
 
 
 # `dscache._unpickle_block` where dscache is installed. Elsewhere, a function that takes the first part.

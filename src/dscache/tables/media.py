@@ -1,4 +1,8 @@
-"""Features that may be backed by files: finding their paths, encoding values for them, and embedding the files."""
+"""Handles images, audio and video in columns: finds the files that they name, converts them to their stored form, and
+embeds the files.
+
+The stored form is a dict of `bytes` and `path`. It must decode to just what the function returned.
+"""
 
 from __future__ import annotations
 
@@ -26,14 +30,17 @@ def is_media(feature: hf.Feature) -> bool:
 
 
 def is_stored_form(feature: hf.Feature) -> bool:
-    """Whether it is what `{"bytes", "path"}` values are inferred as."""
+    """Whether a feature is the plain struct that is inferred for dicts of `bytes` and `path`."""
     if not isinstance(feature, dict) or feature.keys() != {"bytes", "path"}:
         return False
     return feature["bytes"] in (Value("binary"), Value("null")) and feature["path"] in (Value("string"), Value("null"))
 
 
 def joined(one: hf.Feature, other: hf.Feature) -> hf.Feature | None:
-    """The feature for the media of both, if there is one. Audio that names no rate or channels takes the other's."""
+    """The one feature that holds the media of two features, or None.
+
+    Audio that names no rate or channels takes the other's.
+    """
     if is_media(one) and (one == other or is_stored_form(other)):
         return one
     if is_media(other) and is_stored_form(one):
@@ -49,13 +56,14 @@ def joined(one: hf.Feature, other: hf.Feature) -> hf.Feature | None:
 
 
 def holds(feature: hf.Feature, test: Callable[[hf.Feature], bool] = is_media) -> bool:
+    """Whether any leaf of a nested feature passes a test. By default, whether it holds media."""
     if isinstance(feature, dict):
         return any(holds(child, test) for child in feature.values())
     return holds(feature.feature, test) if isinstance(feature, List | LargeList) else test(feature)
 
 
 def encode(value: Any, feature: hf.Feature) -> dict[str, Any] | None:
-    """The stored form of one value. Files stay as they are, and audio needs no torch."""
+    """Convert one value to its stored form. A file stays as it is, and audio needs no torch."""
     if value is None:
         return None
     if isinstance(value, str | os.PathLike):
@@ -88,7 +96,7 @@ def find(array: pa.Array, feature: hf.Feature, rows: np.ndarray) -> Iterator[tup
 
 
 def _backed(storage: pa.Array) -> np.ndarray:
-    """The places of the values that are only a path."""
+    """The places of the media that are stored only as a path."""
     if storage.type != STORAGE or not storage.field("bytes").null_count:
         return np.zeros(0, np.int64)
     content, path = storage.flatten()
@@ -96,7 +104,7 @@ def _backed(storage: pa.Array) -> np.ndarray:
 
 
 def backing(storage: pa.Array) -> tuple[np.ndarray, list[str]]:
-    """The places of the values that are only a path, and those paths."""
+    """The places and paths of the media that are stored only as a path."""
     places = _backed(storage)
     if not len(places):
         return places, []
@@ -139,7 +147,10 @@ def embed(array: pa.Array, feature: hf.Feature, contents: Mapping[str, pa.Buffer
 
 
 def _binary(values: list[pa.Buffer | None]) -> pa.Array:
-    """One allocation, and none for a single value, where Arrow's builder would grow by doubling."""
+    """Join buffers into a binary array with one allocation, or none for a single value.
+
+    Arrow's builder would grow by doubling.
+    """
     offsets = arrays.running([0 if value is None else value.size for value in values]).astype(np.int32)
     filled = [value for value in values if value is not None]
     data = filled[0] if len(filled) == 1 else pa.allocate_buffer(int(offsets[-1]))
@@ -156,7 +167,10 @@ def is_local(path: str) -> bool:
 
 
 def local_files(paths: list[str]) -> list[str]:
-    """What `os.stat` takes. Plain paths, the usual case, cost no pass in Python."""
+    """The local paths among some, in a form that `os.stat` takes.
+
+    Plain paths, the usual case, need no loop in Python.
+    """
     if "://" not in "".join(paths):
         return paths
     return [path.removeprefix("file://") for path in paths if is_local(path)]
@@ -176,14 +190,17 @@ def is_image(value: object) -> bool:
 
 
 def channels_last(pixels: np.ndarray) -> np.ndarray:
-    """torch puts them first."""
+    """Move an image's channels to the last axis if they are in the first, where torch puts them."""
     if pixels.ndim == 3 and pixels.shape[0] in (1, 3, 4) and pixels.shape[2] > 4:
         return np.asarray(pixels[0] if len(pixels) == 1 else np.moveaxis(pixels, 0, -1))
     return pixels
 
 
 def encode_image(image: Any) -> dict[str, Any]:
-    """An image that still is what it was opened from is stored as that: a path, or the same bytes."""
+    """Convert a PIL image to its stored form.
+
+    One that is unchanged since it was opened is stored as its path, or as its original bytes.
+    """
     if isinstance(image, EncodedImage):
         return dict(image)
     opened_from = vars(image).get("filename")  # Asking for the attribute would make the result depend on the name.
@@ -198,7 +215,7 @@ def encode_image(image: Any) -> dict[str, Any]:
 
 
 def as_if_opened_from(image: Any, path: str, content: bytes) -> None:
-    """For an image that was decoded from the content of a file on another machine."""
+    """Make an image that was decoded from a sent file look as if it had been opened from that file's path."""
     if "filename" in vars(image):  # One that was turned or converted has none.
         vars(image).update({"filename": path, _SENT_FILE: io.BytesIO(content)})
 
@@ -219,7 +236,10 @@ def _still_shows(image: Any, source: Any) -> bool:
 
 
 def _detached(image: Any) -> Any:
-    """Of an opened image, `datasets` would store just the file's name, or the pixels without their rotation."""
+    """An upright copy of an image with no tie to its file.
+
+    For the opened image, `datasets` would store just the file's name, or the pixels without their rotation.
+    """
     if "filename" not in vars(image):
         return image
     import PIL.ImageOps
@@ -247,12 +267,15 @@ def is_decoder_type(kind: type) -> bool:
 
 
 def _torchcodec_class(name: str) -> Any:
-    """Until torchcodec is imported there are no decoders, so then it is an empty tuple, which nothing matches."""
+    """A class of torchcodec's decoders.
+
+    Until torchcodec is imported this is an empty tuple, which no `isinstance` matches.
+    """
     return getattr(sys.modules.get("torchcodec.decoders"), name, ())
 
 
 def decoder_bytes(decoder: Any) -> int:
-    """About how many bytes it is stored as."""
+    """Estimate the bytes of a decoder's stored form."""
     if source := vars(decoder).get(hf.DECODER_SOURCE):  # Asking for the attribute would count as a look at the name.
         return len(source["bytes"] or source["path"])
     about = decoder.metadata
@@ -265,7 +288,10 @@ def can_be_stored(decoder: Any) -> bool:
 
 
 def encode_decoder(decoder: Any) -> EncodedDecoder:
-    """One that `datasets` made is stored as its file. Of any other, only audio can be stored: as its samples."""
+    """Convert an audio or video decoder to its stored form.
+
+    One that `datasets` made is stored as its file, any other audio as its samples, and any other video raises.
+    """
     if isinstance(decoder, EncodedDecoder):
         return decoder
     if not can_be_stored(decoder):
@@ -277,7 +303,7 @@ def encode_decoder(decoder: Any) -> EncodedDecoder:
 
 
 def _audio_feature(decoder: Any) -> Audio:
-    """With the rate and the channels that the decoder converts its file to."""
+    """The `Audio` feature with the rate and the channels that a decoder converts its file to."""
     played, native = decoder.get_samples_played_in_range(0, 0), decoder.metadata
     converted = {"sampling_rate": played.sample_rate} if played.sample_rate != native.sample_rate else {}
     if len(played.data) not in (0, native.num_channels):

@@ -1,4 +1,4 @@
-"""Telling whether some consecutive rows of a dataset are the same as before, without a digest for each row."""
+"""Tells whether some consecutive rows of a dataset are the same as before, without a digest for each row."""
 
 from __future__ import annotations
 
@@ -17,7 +17,10 @@ MOST_SPREAD = 16  # Behind a filter, all rows from the first to the last are rea
 
 
 def stamp(view: DatasetView, columns: list[str], start: int, stop: int) -> str | None:
-    """From the stamps of the files that hold the rows. Equal stamps mean equal values. None if they are in memory."""
+    """A digest of where some rows lie, from the stamps of their files.
+
+    Equal stamps mean equal values. None if the rows are in memory or scattered.
+    """
     found = _underlying(view, start, stop)
     if found is None or not all(name in view.segments for name in columns):
         return None
@@ -26,7 +29,10 @@ def stamp(view: DatasetView, columns: list[str], start: int, stop: int) -> str |
 
 
 def content(view: DatasetView, columns: list[str], start: int, stop: int) -> str | None:
-    """From the values, at the speed of reading them and however they are chunked. None if they are scattered."""
+    """A digest of the values in some rows, however they are chunked.
+
+    None if the rows are scattered over their table.
+    """
     if (found := _underlying(view, start, stop)) is None:
         return None
     first, last, order = found
@@ -45,7 +51,7 @@ def _underlying(view: DatasetView, start: int, stop: int) -> tuple[int, int, str
 
 
 def _digest(chunks: list[pa.Array]) -> list[str]:
-    """Each buffer has a hasher of its own, so that it makes no difference where one piece ends."""
+    """Hash each flat buffer of a column separately, so that it makes no difference where its chunks end."""
     hashers: defaultdict[int, xxhash.xxh3_128] = defaultdict(xxhash.xxh3_128)
     seen: defaultdict[int, int] = defaultdict(int)
     for piece in _even_pieces(chunks):
@@ -59,7 +65,10 @@ def _digest(chunks: list[pa.Array]) -> list[str]:
 
 
 def _even_pieces(chunks: list[pa.Array]) -> Iterator[pa.Array]:
-    """Small chunks are joined, since each costs as much as hashing 300 kB. Large ones are cut, to bound any copy."""
+    """Yield a column in arrays of moderate size.
+
+    Small chunks are joined, since each costs as much as hashing 300 kB, and large ones are cut, to bound any copy.
+    """
     sizes = np.array([chunk.get_total_buffer_size() for chunk in chunks], np.int64)
     for cut in arrays.cuts(sizes, arrays.SMALL_BYTES):
         piece = arrays.join(chunks[cut])

@@ -1,4 +1,7 @@
-"""Arrays with an item for each row. Small ones are in memory, and large ones are mapped from a file without a name."""
+"""Holds numpy arrays with an item for each row in bounded memory.
+
+Small ones stay in memory, and large ones are mapped from a temporary file.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +21,10 @@ MEMORY_BYTES = 16 << 20
 
 
 def spooled(pieces: Iterable[np.ndarray], dtype: Any, folder: Path | None) -> np.ndarray:
-    """The pieces as one array. The system's temporary folder may be memory too, so `folder` is tried first."""
+    """Join arrays into one, on disk if it is large.
+
+    The system's temporary folder may be in memory too, so `folder` is tried first.
+    """
     pieces, held, size = iter(pieces), [], 0
     for piece in pieces:
         held.append(piece)
@@ -29,7 +35,10 @@ def spooled(pieces: Iterable[np.ndarray], dtype: Any, folder: Path | None) -> np
 
 
 def zeros(count: int, dtype: Any, folder: Path | None) -> np.ndarray:
-    """The file is written out, since a mapped hole that meets a full disk ends the process."""
+    """An array of zeros, on disk if it is large.
+
+    The file is written in full, since writing to a hole in a mapped file on a full disk ends the process.
+    """
     most = max(MEMORY_BYTES // np.dtype(dtype).itemsize, 1)
     if count <= most:
         return np.zeros(count, dtype)
@@ -37,7 +46,7 @@ def zeros(count: int, dtype: Any, folder: Path | None) -> np.ndarray:
 
 
 def joined(pieces: list[np.ndarray], dtype: Any) -> np.ndarray:
-    """numpy joins records a field at a time, which is far slower than joining their bytes."""
+    """Concatenate record arrays by their bytes. numpy would join them a field at a time, which is far slower."""
     pieces = [piece for piece in pieces if len(piece)]
     if len(pieces) < 2:
         return pieces[0] if pieces else np.empty(0, dtype)
@@ -82,7 +91,10 @@ class Buckets:
         return piece.take(np.argsort(labels, kind="stable")) if self._count > 1 else piece
 
     def read(self, bucket: int, most: int) -> Iterator[np.ndarray]:
-        """About `most` records at a time. Many equal records make a bucket of any size."""
+        """Yield the records of one bucket, about `most` at a time.
+
+        A bucket can have any size, since equal records all go to the same one.
+        """
         slices = [self._records[edges[bucket] : edges[bucket + 1]] for edges in self._edges]
         for cut in arrays.cuts(np.array(list(map(len, slices)), np.int64), most):
             if len(records := joined(slices[cut], self._records.dtype)):

@@ -1,4 +1,4 @@
-"""A dataset as dscache reads it: columns by position, in the order that the user sees."""
+"""Reads a dataset's columns by position, in the order that the user sees, and tells whether two datasets are equal."""
 
 from __future__ import annotations
 
@@ -26,6 +26,8 @@ def _column(table: Any, name: str | int) -> Column:
 
 
 class DatasetView:
+    """One split of an input, read without its format or decoding."""
+
     def __init__(self, dataset: Dataset, split: str | None = None) -> None:
         self.dataset, self.split = dataset, split
         self.features: dict[str, hf.Feature] = hf.features_of(dataset)
@@ -35,7 +37,7 @@ class DatasetView:
         self._columns: dict[str, Column] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A table pickles as its path. Where that no longer holds what we see, send the rows themselves."""
+        """Pickle the dataset by the paths of its files, or by value if those no longer hold its rows."""
         if len(self.segments) == len(self.features):
             return DatasetView, (self.dataset, self.split)
         copy = Dataset(self.dataset.data.table, info=self.dataset.info, fingerprint="copy")
@@ -54,7 +56,7 @@ class DatasetView:
 
     @cached_property
     def indices(self) -> np.ndarray | None:
-        """The whole mapping in memory, at 8 bytes a row."""
+        """The dataset's whole indices mapping, if it has one, loaded into memory at 8 bytes a row."""
         indices = hf.indices_of(self.dataset)
         return None if indices is None else np.asarray(indices.column(0).to_numpy()).astype(np.int64)
 
@@ -114,7 +116,10 @@ class DatasetView:
         return arrays.running([band[0][0].num_rows for band in self._blocks])
 
     def places(self, name: str, first: int, stop: int) -> list[object]:
-        """Where some rows of the table lie, for a column that has segments. A longer table gives the same answer."""
+        """Where some rows of a column lie in their files, for a column that has `segments`.
+
+        Appending rows to the table does not change the answer.
+        """
         starts, found = self._band_starts.tolist(), list[object]()
         for band in range(bisect_right(starts, first) - 1, bisect_left(starts, stop)):
             block = self.segments[name][band].block
@@ -125,7 +130,10 @@ class DatasetView:
 
     @cached_property
     def identity(self) -> str:
-        """Equal identities mean equal rows. Equal rows may have different identities, so this is only a shortcut."""
+        """A digest that is equal only for datasets with equal rows.
+
+        Equal rows may have different identities, so this is only a shortcut.
+        """
         files = [[identity for _, identity in band] for band in self._blocks]
         data = self.dataset.data
         loose = {name: digest_chunks(data.column(name).chunks) for name in self.features if name not in self.segments}

@@ -1,4 +1,4 @@
-"""Finding one feature for values of several, and converting to it without changing a value."""
+"""Finds one feature for values of several, and converts them to it without changing a value."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ NULL = Value("null")
 
 
 class Misfit(ValueError):
-    """Values cannot take a feature and stay what they are."""
+    """Raised when values cannot be converted to a feature without changing."""
 
 
 def widen(one: hf.Feature, other: hf.Feature, *, use_json: bool, join_keys: bool = True) -> hf.Feature:
@@ -74,7 +74,10 @@ def _family(kind: pa.DataType) -> str:
 
 
 def reshaped(lists: hf.Feature, original: hf.Feature) -> list[hf.Feature]:
-    """An `Array2D` or the like in the shape of `original`, with the type of the items of nested lists."""
+    """The array feature, such as `Array2D`, with the shape of `original` and the item type of the nested `lists`.
+
+    It comes in a list, which is empty if there is none.
+    """
     while isinstance(lists, List):
         lists = lists.feature
     fits = hasattr(original, "shape") and isinstance(lists, Value) and _family(lists()) == "number"
@@ -91,7 +94,7 @@ def narrow(array: pa.Array, feature: hf.Feature) -> hf.Feature:
 
 
 def convert(array: pa.Array, source: hf.Feature, target: hf.Feature) -> pa.Array:
-    """The same values under another feature, or `Misfit`."""
+    """Convert an array to another feature without changing a value, or raise `Misfit`."""
     try:
         return _convert(array, source, target)
     except ERRORS as error:
@@ -181,7 +184,7 @@ def _to_media(array: pa.Array, target: hf.Feature) -> pa.Array:
 
 
 def _numbers(row: pa.Scalar) -> np.ndarray:
-    """Nested lists as an array that keeps their type, on which the meaning of samples and pixels depends."""
+    """Turn nested lists into a numpy array of their own type, on which the meaning of samples and pixels depends."""
     items, shape = row.values, [len(row)]
     while arrays.is_list(items.type):
         shape.append(len(items[0]) if len(items) else 0)
@@ -210,7 +213,9 @@ def _pixels(row: pa.Scalar) -> np.ndarray | None:
 
 
 def cast(array: pa.Array, source: hf.Feature, target: hf.Feature) -> pa.Array:
-    """For `features=`. As `datasets` casts, except that numbers in JSON and audio samples keep their values."""
+    """Cast an array for `features=` as `datasets` does, except that numbers in JSON and audio samples keep their
+    values.
+    """
     if not arrays.is_text(array.type) and media.holds(target, lambda leaf: is_json(leaf) or isinstance(leaf, Audio)):
         with suppress(Misfit):
             return convert(array, source, target)

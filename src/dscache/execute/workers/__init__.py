@@ -1,1 +1,5 @@
-"""x"""
+"""Makes calls on other processes, threads or machines.
+
+`schedule.py` hands out tasks to a back end: `processes.py`, `threads.py` or `cluster.py`. This file imports nothing, so
+that `pack.py` can be loaded without `datasets`.
+"""

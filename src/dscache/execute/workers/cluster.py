@@ -1,4 +1,7 @@
-"""An executor whose workers are other processes: a process pool, a Dask cluster or a batch scheduler."""
+"""The back end for an executor whose workers are other processes: a process pool, a Dask cluster or a batch scheduler.
+
+This is the parent's side. `cluster_worker.py` is the worker's.
+"""
 
 from __future__ import annotations
 
@@ -25,14 +28,16 @@ from dscache.fs.contents import status_of
 from dscache.observe import packages
 from dscache.observe.reads import CREATED, IN_DOUBT, MISSING, REWRITTEN, Read, holds, path_of, shown
 
-FETCH_TRIES = 8  # For each worker, where a task cannot be sent to the one that has the outbox.
-MOST_LOST_OUTBOXES = 3  # After that, no worker is likely ever to be reached twice.
+FETCH_TRIES = 8  # For each worker. Most executors cannot send a fetch to the worker that has the outbox.
+MOST_LOST_OUTBOXES = 3  # After this many, workers send all their chunks back with their response.
 NO_WORKERS = "The cluster has no workers yet, so the step waits for one."
 _CODE = ("module", packages.PACKAGE, packages.DATA)
 
 
 @dataclass
 class _Task:
+    """The parent's record of one submitted task."""
+
     calls: int
     spare_rank: int | None
     sent: float
@@ -42,7 +47,10 @@ class _Task:
 
 
 class ClusterPool(ExecutorPool):
-    """A worker says what it lacks, and is sent that. One that cannot see the cache sends its chunks back."""
+    """Runs tasks on workers that may share no disk with this process.
+
+    A worker says what it is missing and is sent that, and one that cannot see the cache sends its chunks back.
+    """
 
     def __init__(self, job: Job, receive: Callable[[Receipt], None]) -> None:
         executor = job.step.options.executor
@@ -79,7 +87,10 @@ class ClusterPool(ExecutorPool):
         return self
 
     def __exit__(self, *_: object) -> None:
-        """What workers still finish is kept. Dask cancels even a running task, so it gets its time first."""
+        """Cancel the waiting tasks, and keep what the running ones finish within a grace period.
+
+        Dask would cancel even a running task, so there the wait comes first.
+        """
         self._running.close()
         try:
             wait(self._futures if self._dask else self._still_running(), GRACE_SECONDS)
@@ -94,7 +105,7 @@ class ClusterPool(ExecutorPool):
 
     @property
     def _replaces_workers(self) -> bool:
-        """Whether tasks keep meeting new processes, so that it is no use asking what they have."""
+        """Whether the executor keeps starting new processes for tasks. Every request then carries the step's setup."""
         return len(self._ranks) > 2 * self.width
 
     def room_for(self, calls: np.ndarray) -> int:
@@ -150,7 +161,7 @@ class ClusterPool(ExecutorPool):
 
     def _provide(self, missing: Missing) -> None:
         self._ranks.setdefault(missing.worker, len(self._ranks))
-        self._setups_owed += 1  # Also if it has one: the next task may well go to a new process.
+        self._setups_owed += 1  # Even if this worker has the setup, since the next task may go to a new process.
         self._transfer.start_sending(missing)
         self._measure()
 
@@ -187,13 +198,13 @@ def _result(future: Future[Any]) -> Any:
 
 
 class _WorkerReadCheck:
-    """In the parent, for one step."""
+    """Checks that the files and variables that calls read on a worker are the same in this process."""
 
     def __init__(self) -> None:
         self._started = time.time_ns()
 
     def check(self, reads: list[Read]) -> list[str]:
-        """Raises if a file differs. The variables that differ may be meant to, so they only get the returned notes."""
+        """Raise if a file differs, and return a note for each variable that does, since that may be intended."""
         notes = []
         for read in reads:
             if read.kind in (CREATED, REWRITTEN) or read.digest == IN_DOUBT or holds(read):
@@ -208,7 +219,10 @@ class _WorkerReadCheck:
         return notes
 
     def _has_changed(self, path: str) -> bool:
-        """A file that is edited here during the step is treated as without workers: its rows serve only this once."""
+        """Whether a file was edited here during the step.
+
+        That is no error: as without workers, the rows that read it are just not reused later.
+        """
         status = status_of(path)
         return status is not None and max(status.st_ctime_ns, status.st_mtime_ns) > self._started
 

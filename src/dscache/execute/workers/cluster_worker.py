@@ -1,4 +1,8 @@
-"""A task for an executor's worker, of which nothing is known beforehand, and what the worker does with it."""
+"""What a cluster's worker does with a task, and the messages that it exchanges with the parent.
+
+A worker that cannot see the cache writes its chunks to an outbox on its own disk, from which the parent fetches a few
+at a time.
+"""
 
 from __future__ import annotations
 
@@ -45,18 +49,22 @@ _PREFIX = "dscache-spool-"
 
 @dataclass(frozen=True, repr=False)  # Dask logs the arguments of a task that fails, and these hold the user's data.
 class TaskRequest:
+    """Asks a worker to make some calls, and carries what the worker may need for them."""
+
     ticket: Ticket
     calls: np.ndarray
     setup: StepSetup | None
     payload: RowPayload | None
     media_files: FileStats  # Those that the calls decode, unless the payload has them.
     ranks: dict[str, int]  # By worker.
-    spare_rank: int | None  # For a worker that has none.
-    returns_whole: bool  # Chunks that cannot be committed there all come with the answer, however large.
+    spare_rank: int | None  # The rank for a worker that is not in `ranks`.
+    returns_whole: bool  # If the worker cannot see the cache, all chunks come with the response, however large.
 
 
 @dataclass(frozen=True, repr=False)
 class TaskResponse:
+    """A worker's answer to a request whose calls it has made."""
+
     reply: Reply
     reads: list[Read]  # All that its calls depend on.
     delivery: Delivery | None = None  # From a worker that cannot see the cache.
@@ -64,7 +72,7 @@ class TaskResponse:
 
 @dataclass
 class _WorkerSession:
-    """What a worker keeps between the requests of one step."""
+    """What a worker keeps between the tasks of one step."""
 
     ticket: Ticket
     runner: TaskRunner
@@ -90,7 +98,10 @@ _thread = threading.local()  # Each of a worker's threads has its own copy of a 
 
 
 def run_task(request: TaskRequest, nonce: str) -> TaskResponse | Missing:
-    """Dask would merge submissions that are equal, were it not for `nonce`."""
+    """Make a request's calls on a worker, or say what is missing for them.
+
+    `nonce` only keeps Dask from merging equal submissions.
+    """
     worker = f"{socket.gethostname()}:{process()}:{threading.get_ident()}"
     rank = request.ranks.get(worker, request.spare_rank)
     try:
@@ -146,7 +157,7 @@ def _send_back(runner: TaskRunner, request: TaskRequest, rank: int) -> TaskRespo
 
 
 def reads_behind(runner: TaskRunner, reply: Reply) -> list[Read]:
-    """On the worker: what a task's calls have read, also those that failed."""
+    """Everything that a task's calls have read on the worker, including the calls that failed."""
     reads = runner.credit.shared()
     for chunk in reply.receipt.chunks:
         texts = chunk.calls("reads").drop_null().unique().to_pylist()
@@ -156,7 +167,7 @@ def reads_behind(runner: TaskRunner, reply: Reply) -> list[Read]:
 
 
 def _not_found(reply: Reply) -> Iterator[str]:
-    """A file that one row names is no shared read, and a call that failed is in no chunk."""
+    """The paths that failed calls could not find. No chunk and no shared read records those."""
     yield from (lost.path for lost in reply.receipt.failures if lost.path and lost.error.startswith(_NOT_FOUND))
     if isinstance(reply.error, FileNotFoundError) and isinstance(reply.error.filename, str):
         yield reply.error.filename
@@ -164,6 +175,8 @@ def _not_found(reply: Reply) -> Iterator[str]:
 
 @dataclass(frozen=True)
 class Outbox:
+    """A temporary folder on a worker, with the chunks that the parent has yet to fetch."""
+
     folder: Path
     dask_worker: str | None  # Its address. Other executors cannot be told where to run a task.
     chunks: list[Chunk] = field(default_factory=list)
@@ -177,7 +190,10 @@ class Outbox:
         return cls(Path(tempfile.mkdtemp(prefix=_PREFIX)), _dask_worker())
 
     def next_delivery(self, whole: bool = False) -> Delivery:
-        """Raises OSError on another machine."""
+        """Read the next few chunks, or with `whole` all of them.
+
+        Raises OSError on another machine than the outbox's.
+        """
         sizes = np.array([chunk.size for chunk in self.chunks], np.int64)
         count = len(sizes) if whole else next(arrays.cuts(sizes, DELIVERY_BYTES), slice(0)).stop
         files, rest = [(chunk, chunk.path.read_bytes()) for chunk in self.chunks[:count]], self.chunks[count:]
@@ -191,12 +207,14 @@ class Outbox:
 
 @dataclass(frozen=True, repr=False)
 class Delivery:
+    """Some chunks with their bytes, and the outbox if it holds more."""
+
     files: list[tuple[Chunk, bytes]]
     rest: Outbox | None
 
 
 def fetch(outbox: Outbox, nonce: str) -> Delivery | None:
-    """None if this task has landed on another machine than the outbox."""
+    """The next delivery from an outbox, or None if this task runs on another machine than the outbox's."""
     with suppress(OSError):
         return outbox.next_delivery()
     return None

@@ -1,4 +1,6 @@
-"""How an input gets to an executor's workers: as paths while they can see its files, and else with each task."""
+"""Gets a step's input to a cluster's workers: as paths while they can see its files, and otherwise as rows inside each
+task.
+"""
 
 from __future__ import annotations
 
@@ -37,7 +39,10 @@ def input_rows(job: Job) -> DatasetSource | None:
 
 
 class InputTransfer:
-    """A task may land on any worker, so what one of them lacks is sent to all."""
+    """Decides what each task must carry of the input.
+
+    A task may land on any worker, so what one of them is missing is sent to all.
+    """
 
     def __init__(self, job: Job) -> None:
         self._source = input_rows(job)
@@ -55,6 +60,7 @@ class InputTransfer:
             self._sends_files |= missing.media_files
 
     def room_for(self, calls: np.ndarray) -> int:
+        """How many of these calls fit into one payload."""
         if not (self._source and self._sends_rows):
             return len(calls)
         weighed = calls[: 2 * self._last_room]  # Weighing asks the disk about each file.
@@ -69,7 +75,7 @@ class InputTransfer:
         return RowPayload.of(self._source, calls, with_files=self._sends_files)
 
     def media_files(self, calls: np.ndarray) -> FileStats:
-        """Those that a worker must find on its own."""
+        """The media files that a worker must find on its own disk for some calls."""
         return file_stats(media_paths(self._source, calls)) if self._source and not self._sends_files else {}
 
 
@@ -80,17 +86,17 @@ def file_stats(paths: set[str]) -> FileStats:
 
 @dataclass(frozen=True, repr=False)
 class StepSetup:
-    """What a worker needs once for a step."""
+    """The function and the input's location, which a worker needs once for a step."""
 
-    job: bytes  # Without its input's rows.
-    tables: bytes | None  # Those rows, as the paths of their files. Without them, each request has a payload.
+    job: bytes  # The packed job, without its input's rows.
+    tables: bytes | None  # Those rows, as the paths of their files. If None, each request has a payload.
     table_files: FileStats
     sender: tuple[str, int]
 
 
 @dataclass(frozen=True)
 class Missing:
-    """Why a worker has not started on an request."""
+    """A worker's answer that it cannot start on a request, with what it needs first."""
 
     worker: str
     setup: bool = False
@@ -99,15 +105,17 @@ class Missing:
 
 
 class SplitRows(NamedTuple):
-    """Of one split."""
+    """Some rows of one split, as an Arrow stream."""
 
-    total: int  # Of all its rows, most of which stay behind.
+    total: int  # The count of all the split's rows, most of which are not sent.
     numbers: np.ndarray
     stream: bytes
 
 
 @dataclass(frozen=True, repr=False)
 class RowPayload:
+    """The input rows of one task, and if need be the media files that they name."""
+
     splits: list[SplitRows]
     files: dict[str, SentFile]  # By the path that a row has.
 
@@ -118,11 +126,12 @@ class RowPayload:
         return cls(splits, {path: _file(path) for path in media_paths(source, calls)} if with_files else {})
 
     def unpacked(self, empty: DatasetSource) -> DatasetSource:
-        """The source in which these rows have their true positions. `empty` gives the features and formats."""
+        """Build a source in which these rows have their true positions. `empty` gives the features and formats."""
         return DatasetSource([_PayloadView(view, rows, self.files) for view, rows in zip(empty.views, self.splits)])
 
 
 def without_rows(source: DatasetSource) -> DatasetSource:
+    """A source with the same features and formats, and no rows."""
     tables = [pa.Table.from_batches([], view.dataset.data.schema) for view in source.views]
     return DatasetSource(
         [DatasetView(_filled(view.dataset, table), view.split) for view, table in zip(source.views, tables)]
@@ -130,7 +139,7 @@ def without_rows(source: DatasetSource) -> DatasetSource:
 
 
 def mapped_tables(source: DatasetSource) -> list[Dataset] | None:
-    """The rows of each split in a form that pickles as paths. None if some of them are only in memory."""
+    """Each split as a dataset that pickles as the paths of its files. None if some rows are only in memory."""
     if any(len(view.segments) < len(view.features) for view in source.views):
         return None
     tables = [copy.copy(view.dataset) for view in source.views]
@@ -140,7 +149,7 @@ def mapped_tables(source: DatasetSource) -> list[Dataset] | None:
 
 
 def with_tables(empty: DatasetSource, tables: list[Dataset]) -> DatasetSource:
-    """`empty` gives the features and formats."""
+    """Build a source from the rows of `tables`, and the features and formats of `empty`."""
     pairs = zip(empty.views, tables)
     return DatasetSource([DatasetView(_with_rows_of(table, view.dataset), view.split) for view, table in pairs])
 
@@ -151,7 +160,7 @@ def media_paths(source: DatasetSource, calls: np.ndarray) -> set[str]:
 
 
 def weigh_calls(source: DatasetSource, calls: np.ndarray, *, with_files: bool) -> np.ndarray:
-    """The bytes that each call would add to a parcel."""
+    """The bytes that each call would add to a payload."""
     weights = []
     for view, rows in _rows_by_split(source, calls):
         weights.append(sizes := view.sizes(view.features, rows))
@@ -167,7 +176,10 @@ def _rows_by_split(source: DatasetSource, calls: np.ndarray) -> Iterator[tuple[D
 
 
 def _paths(view: DatasetView, rows: np.ndarray) -> Iterator[tuple[int, str]]:
-    """Each path with the place of its row. Rows with embedded files are not copied to find that out."""
+    """The local media paths in some rows, each with the place of its row.
+
+    Rows with embedded files are not copied to find them.
+    """
     for name, feature in view.features.items():
         if equal.is_decoded_media(feature):
             counts = view.column(name).measure(view.underlying(rows), partial(media.count_paths, feature=feature))
@@ -203,14 +215,17 @@ def _filled(dataset: Dataset, table: pa.Table) -> Dataset:
 
 
 def _with_rows_of(rows: Dataset, dataset: Dataset) -> Dataset:
-    """A copy that shares the dataset's format, whose transform is watched for state like the function."""
+    """A copy of `dataset` that reads other rows.
+
+    It shares the format, whose transform is checked for state like the function.
+    """
     filled = copy.copy(dataset)
     hf.take_rows_from(filled, rows)
     return filled
 
 
 class _PayloadView(DatasetView):
-    """A split of its full length, of which only some rows can be read."""
+    """A split of its full length, of which only the rows in a payload can be read."""
 
     def __init__(self, empty: DatasetView, rows: SplitRows, files: dict[str, SentFile]) -> None:
         dataset = _filled(empty.dataset, pa.ipc.open_stream(rows.stream).read_all())
@@ -241,9 +256,9 @@ def _decoded_leaves(feature: hf.Feature) -> Iterator[hf.Feature]:
 
 
 def _decoding_from(files: dict[str, SentFile], decode: Callable[..., Any], feature: hf.Feature) -> Callable[..., Any]:
-    """A feature's `decode_example`, for which a sent file seems to lie at its path.
+    """Make a `decode_example` for a feature, which decodes a sent file as if it lay at its path.
 
-    It is a closure because `datasets` makes deep copies of features, which pass over functions.
+    It is a closure because `datasets` makes deep copies of features, and those do not copy functions.
     """
 
     def decode_example(value: dict[str, Any], **options: Any) -> Any:

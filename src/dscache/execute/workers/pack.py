@@ -38,7 +38,7 @@ _packing = threading.RLock()
 
 
 def pack(obj: object) -> bytes:
-    """`obj` with all of the user's code and values that it reaches."""
+    """Serialize an object with all of the user's code and values that it reaches."""
     file = io.BytesIO()
     with _packing, muting.unobserved(), _unfilled():
         pickler = _CodePickler(file)
@@ -60,7 +60,10 @@ def pack(obj: object) -> bytes:
 
 @contextmanager
 def _unfilled() -> Iterator[None]:
-    """A lazily loaded model travels as the None that it stands for, and each worker loads its own."""
+    """Take lazily loaded values, such as models, out of their variables inside the block.
+
+    They then travel as not yet loaded, and each worker loads its own.
+    """
     fills = [fill for fill in FILLS.values() if fill.stands and fill.slot.get() is fill.value]
     emptied = [(fill.slot, fill.empty, fill.value) for fill in fills]
     properties = (held.getter.place for held in HELD.values() if held.getter.is_property and not held.counted)
@@ -75,7 +78,10 @@ def _unfilled() -> Iterator[None]:
 
 
 class _Namespace:
-    """Stands for a module that gets only the names that code takes from it. Pickle would copy its dict whole."""
+    """Pickles as an empty module, which later gets only the names that the code uses.
+
+    Pickle itself would copy the module's whole dict.
+    """
 
     def __init__(self, inside: dict[str, Any]) -> None:
         self.inside = inside
@@ -88,6 +94,11 @@ class _Namespace:
 
 
 class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles the user's functions, classes and modules by value.
+
+    With `is_probe`, it only tests whether a value can be sent.
+    """
+
     def __init__(self, file: Any, is_probe: bool = False) -> None:
         super().__init__(file, protocol=5)
         self._is_probe = is_probe
@@ -100,6 +111,7 @@ class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._sent_holders: set[int] = set()
 
     def culprit(self) -> str:
+        """Describe the object at which pickling failed."""
         kind = f"a {type(self._last).__module__}.{type(self._last).__qualname__}".replace("builtins.", "")
         for (_, name), value in self._sent.items():
             for at, inner in [("", value), *((f".{key}", it) for key, it in breakdown.attributes(value).items())]:
@@ -114,7 +126,10 @@ class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         return found
 
     def dump_held(self) -> None:
-        """The objects that count in a getter that was sent. Each may lead to more getters. None ends them."""
+        """Send the cached objects that count in the key of each getter that was sent, and then None to end the list.
+
+        Each object may lead to more getters.
+        """
         waiting = {identity: held for identity, held in HELD.items() if held.counted}
         while identity := next((it for it in waiting if it[0] in self._sent_holders), None):
             held = waiting.pop(identity)
@@ -159,7 +174,7 @@ class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         return unpack.make_function, arguments, state, None, None, unpack.set_function
 
     def _bindings(self, function: FunctionType) -> Bindings:
-        """Each variable that the function's own code reaches, whether or not it counts in the key."""
+        """Yield each variable that a function's own code reaches, whether or not it counts in the key."""
         namespace, found = function.__globals__, references(function.__code__)
         self._names |= found.names
         if "__globals__" in self._names:
@@ -208,7 +223,10 @@ class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
             yield self._namespace(inside), name, self._namespace(vars(value)) if _is_user_module(value) else value
 
     def _whole(self, inside: dict[str, Any]) -> Bindings:
-        """What cannot be sent stays behind, as the function probably does not use it."""
+        """Yield all of a module's variables.
+
+        One that cannot be sent is replaced by a stand-in, as the function probably does not use it.
+        """
         if self._is_probe or (id(inside), "") in self._sent:
             return
         self._sent[id(inside), ""] = Absent
@@ -237,7 +255,9 @@ def _can_send(value: Any) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _pickles_badly(cls: Any) -> bool:
-    """Whether pickle would run code of a plain class, which may drop attributes, or fail on a half-built instance."""
+    """Whether pickling an instance would run hooks of its Python class, which may drop attributes or fail on a
+    half-built instance.
+    """
     bases = cls.__mro__[:-1]
     if not bases or not all(base.__flags__ & origin.HEAP_TYPE and "__new__" not in _native(base) for base in bases):
         return False

@@ -1,4 +1,7 @@
-"""The processes of `num_proc`. They talk over pipes, so they notice when their parent dies, and stop."""
+"""The back end for `num_proc`: worker processes on this machine.
+
+They talk over pipes, so they notice when their parent dies, and stop.
+"""
 
 from __future__ import annotations
 
@@ -39,7 +42,10 @@ spawned()
 
 
 def start_method() -> str:
-    """Forking shares large closures and starts at once, so it is used where it is known to be safe."""
+    """Choose "fork" or "spawn".
+
+    Forking shares large closures and starts at once, so it is used where it is known to be safe.
+    """
     if chosen := os.environ.get("DSCACHE_START_METHOD"):
         choose("DSCACHE_START_METHOD", chosen, ("fork", "spawn") if hasattr(os, "fork") else ("spawn",))
         return chosen
@@ -47,6 +53,8 @@ def start_method() -> str:
 
 
 class Worker:
+    """The parent's handle on one worker process."""
+
     def __init__(self, pid: int, commands: IO[bytes], replies: IO[bytes], process: Any = None) -> None:
         self.pid, self.commands, self.replies, self._process = pid, commands, replies, process
         self.task: Future[Reply] | None = None
@@ -90,7 +98,10 @@ class Worker:
         return reply
 
     def hang_up(self) -> None:
-        """From a thread, since closing waits for a write that is under way."""
+        """Close the worker's pipe, which tells it to stop.
+
+        A thread does that, since closing waits for a write that is under way.
+        """
         threading.Thread(target=_close, args=(self.commands,), daemon=True).start()
 
     def end(self, deadline: float) -> None:
@@ -160,7 +171,10 @@ class ProcessPool(Pool):
         return Worker(pid, open(commands, "wb"), open(replies, "rb"))
 
     def _spawn(self, rank: int | None, payload: bytes) -> Worker:
-        """Unlike `multiprocessing`, this never runs the main script again, so a map at import time is safe."""
+        """Start a worker as a new interpreter.
+
+        Unlike `multiprocessing`, this never runs the main script again, so a map at import time is safe.
+        """
         threads = {"OMP_NUM_THREADS": str(max((os.cpu_count() or 1) // self.width, 1))}
         command = [sys.executable, "-c", _SPAWNED.format(__name__)]
         process = subprocess.Popen(
@@ -194,6 +208,7 @@ def _flush() -> None:
 
 
 def spawned() -> NoReturn:
+    """The entry point of a spawned worker."""
     commands, replies = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # What the function prints must not land among the replies.
     replies.write(_READY)

@@ -1,4 +1,4 @@
-"""Objects that cloudpickle would send by name, wrongly, or not at all."""
+"""Tells pickle how to send the objects that cloudpickle would send by name, wrongly, or not at all."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _FILES = (io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.FileIO)
 
 
 def reduce(obj: Any) -> Any:
-    """How to rebuild `obj`, as `__reduce__` would say it, or None if it is not one of them."""
+    """How to rebuild an object, in the form of `__reduce__`. None if it needs no special treatment."""
     cls: Any = type(obj)
     if cls is CellType:
         return unpack.make_cell, (), (Slot(obj, "").get(),), None, None, unpack.set_cell
@@ -65,7 +65,10 @@ def reduce(obj: Any) -> Any:
 
 
 def _file(file: Any) -> Any:
-    """One that was opened with "w" is not sent: dill would open it that way again, which empties it."""
+    """How to reopen a file on a worker.
+
+    None for one that was opened with "w", since opening it that way again would empty it.
+    """
     if file.closed or (isinstance(file.name, str) and file.mode == "rb"):
         return _by_dill(file)
     if not isinstance(file.name, str) or not file.mode.startswith("a"):
@@ -75,5 +78,8 @@ def _file(file: Any) -> Any:
 
 
 def _by_dill(obj: Any) -> Any:
-    """As stock `datasets` sends it. Only for what holds none of the user's code, which dill would send by name."""
+    """Send an object with dill, as `datasets` does.
+
+    It must hold none of the user's code, which dill would send by name.
+    """
     return dill.loads, (dill.dumps(obj, fmode=dill.CONTENTS_FMODE),)  # That mode keeps the place in a file.

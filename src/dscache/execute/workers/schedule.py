@@ -1,4 +1,4 @@
-"""Hands calls to workers as they become free, in tasks of a few seconds."""
+"""Hands calls to the workers of a pool as they become free, in tasks of a few seconds."""
 
 from __future__ import annotations
 
@@ -20,16 +20,18 @@ from dscache.step.sources.spans import WINDOW, Spans
 
 TASK_SECONDS = 2.0
 POLL_SECONDS = 0.1
-MOST_GROWTH = 32  # From one task to the next, since a few quick calls prove little.
+MOST_GROWTH = 32  # The factor by which a task may outgrow the last, since a few quick calls prove little.
 CHECK_SHARE, START_SHARE = 0.05, 0.2  # Of a task's time: for hashing the function again, and for starting a process.
 GRACE_SECONDS = 2.0  # For tasks that are running when the step stops.
 
 
 class WorkerDied(Exception):
-    """Its text says how."""
+    """Raised when a worker is lost. The message completes the words "A worker", as in "was killed by signal 9"."""
 
 
 class Pool(AbstractContextManager[Any]):
+    """A back end that runs up to `width` tasks at a time."""
+
     width: int
 
     def submit(self, calls: np.ndarray) -> Future[Any]:
@@ -44,10 +46,11 @@ class Pool(AbstractContextManager[Any]):
         return future.result()  # type: ignore[no-any-return]
 
     def poll(self) -> None:
-        """Called now and then while tasks run."""
+        """Check on the workers. The scheduler calls this regularly while tasks run."""
 
 
 def schedule(pool: Pool, step: Step, calls: Spans, receive: Callable[[Receipt], None]) -> None:
+    """Run all the calls on a pool, passing each receipt to `receive`. Raises the first error of a task."""
     tasks, running = _TaskQueue(pool, step, calls), dict[Future[Any], np.ndarray]()
     while tasks or running:
         while tasks and len(running) < pool.width:
@@ -69,7 +72,10 @@ def schedule(pool: Pool, step: Step, calls: Spans, receive: Callable[[Receipt], 
 
 
 class _TaskQueue:
-    """The calls that no worker has yet. It is false when there are none."""
+    """Cuts the calls that no worker has yet into tasks, sized by how long earlier tasks took.
+
+    It is false when none are left.
+    """
 
     def __init__(self, pool: Pool, step: Step, calls: Spans) -> None:
         self._pool, self._calls, self._unit = pool, calls, step.calls_together(len(calls))
@@ -124,6 +130,11 @@ def _next_size(calls: int, reply: Reply) -> int:
 
 
 class ExecutorPool(Pool):
+    """A pool on an executor that the user brings.
+
+    Only our own tasks are ever cancelled, and the executor is left running.
+    """
+
     def __init__(self, executor: Any) -> None:
         self._executor = executor
         self._futures: list[Future[Any]] = []
@@ -140,5 +151,5 @@ class ExecutorPool(Pool):
         return task
 
     def _still_running(self) -> list[Future[Any]]:
-        """After cancelling the tasks that have not started."""
+        """Cancel the tasks that have not started, and return those that are running."""
         return [future for future in self._futures if not future.cancel() and not future.done()]

@@ -1,4 +1,4 @@
-"""The one task that every kind of worker runs: do some calls, commit them, and answer with a small reply."""
+"""The task that every kind of worker runs: make some calls, commit them, and answer with a small reply."""
 
 from __future__ import annotations
 
@@ -27,12 +27,12 @@ from dscache.observe.credit import ReadCredit
 
 
 class WorkerTraceback(Exception):
-    """Shown as the cause of an error that was raised in a worker."""
+    """A worker's traceback, shown as the cause of the error that was raised there."""
 
 
 @dataclass(frozen=True)
 class Crash:
-    """An error as text, with its pickle where it has one."""
+    """An error in a form that can cross processes: as text, and as a pickle if it has one."""
 
     module: str
     name: str
@@ -51,7 +51,10 @@ class Crash:
         return cls(kind.__module__, kind.__qualname__, str(error), getattr(error, "dscache_place", ""), trace, pickled)
 
     def error(self) -> BaseException:
-        """The same type if this process can make one with the same message."""
+        """Rebuild the error.
+
+        It keeps its type if this process can make one with the same message, and is otherwise a `DscacheError`.
+        """
         error: BaseException
         for make in (self._by_pickle, self._by_name):
             with suppress(Exception):
@@ -76,6 +79,8 @@ class Crash:
 
 @dataclass
 class Reply:
+    """The outcome of a task, and how long it took."""
+
     receipt: Receipt = field(default_factory=Receipt)
     seconds: float = 0.0
     check_seconds: float = 0.0
@@ -86,12 +91,12 @@ class Reply:
 
 
 class Stopped(BaseException):
-    """The step has ended, so nobody waits for this task."""
+    """Raised inside a task to end it, because its step has ended."""
 
 
 @dataclass(frozen=True)
 class TaskRunner:
-    """What a worker keeps of a job between tasks."""
+    """Runs one job's tasks on a worker, and keeps its reads and its check for state between them."""
 
     job: Job
     credit: ReadCredit
@@ -104,6 +109,7 @@ class TaskRunner:
 
     @classmethod
     def unpack(cls, payload: bytes) -> TaskRunner:
+        """Rebuild a job on a worker, and raise unless its function has the key that the parent computed."""
         with keys.ThreadSettings.here().applied():  # The sender's come with the job, and must not outlast it here.
             job: Job = unpack(payload)
             capture = job.step.describe()
@@ -146,6 +152,7 @@ def _raise_state_found(names: list[str]) -> None:
 
 
 def portable(reply: Reply) -> Reply:
+    """The reply with its error as a `Crash`, so that it can be sent to another process."""
     return replace(reply, crash=Crash.of(reply.error), error=None) if reply.error else reply
 
 
@@ -154,7 +161,10 @@ def pack_job(job: Job) -> bytes:
 
 
 def reseed() -> None:
-    """A forked worker would repeat its parent's draws, and a spawned one those of a seed that was set on import."""
+    """Seed the global random generators anew.
+
+    A forked worker would repeat its parent's draws, and a spawned one those of a seed that was set on import.
+    """
     random.seed()
     np.random.seed()
     if torch := sys.modules.get("torch"):

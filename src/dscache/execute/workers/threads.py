@@ -1,4 +1,4 @@
-"""Running tasks on an executor that the user brings. It stays theirs: we cancel our tasks, and leave it running."""
+"""The back end for a `ThreadPoolExecutor`, whose threads all call the same live function."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from dscache.execute.workers.task import Reply, TaskRunner
 
 
 class ThreadPool(ExecutorPool):
-    """They share the live function. `ranks` has the rank of each thread, and is added to."""
+    """Runs tasks on the user's thread pool. It adds the rank of each new thread to `ranks`."""
 
     def __init__(
         self,
@@ -49,7 +49,10 @@ class ThreadPool(ExecutorPool):
             return self._runner.perform(calls, rank, lambda: self._is_wanted)
 
     def __exit__(self, kind: object, *_: object) -> None:
-        """After an interrupt, calls in flight may finish and be kept. A second interrupt ends that wait."""
+        """Stop the tasks.
+
+        After an interrupt, calls in flight may finish and be kept, until a second interrupt ends that wait.
+        """
         self._is_wanted = False
         self._state_check.end()
         if kind is not KeyboardInterrupt:
@@ -61,19 +64,22 @@ class ThreadPool(ExecutorPool):
 
 
 def _is_on_thread_of(executor: ThreadPoolExecutor) -> bool:
-    """`submit` lists a new thread only after starting it, and holds this lock until then."""
+    """Whether the current thread belongs to an executor.
+
+    Its `submit` lists a new thread only after starting it, so this takes the lock that `submit` holds.
+    """
     with getattr(executor, "_shutdown_lock", nullcontext()):
         return threading.current_thread() in getattr(executor, "_threads", ())
 
 
 class _ThreadStateCheck(StateCheck):
-    """What a call in flight holds open looks like state. So in doubt, the threads pause while one of them checks.
+    """The check for state that a pool's threads share.
 
-    All of that is skipped while it would take too large a share of the time. The step checks once more as it ends.
+    When `PausePolicy` asks for a pause, they all wait while one of them checks.
     """
 
     def __init__(self, state_check: StateCheck) -> None:
-        """It stands in for `state_check`, which does the checking and keeps what it finds."""
+        """Wrap `state_check`, which does the checking and keeps what it finds."""
         self.names, self.in_flight, self.cost = [], False, state_check.cost
         self._state_check, self._changed = state_check, threading.Condition()
         self._calling = self._pausing = 0
@@ -85,7 +91,7 @@ class _ThreadStateCheck(StateCheck):
 
     @contextmanager
     def taking_part(self) -> Iterator[None]:
-        """Around a thread's task."""
+        """Count this thread as making calls inside the block. It first waits for a pause that is under way."""
         with self._changed:
             self._changed.wait_for(lambda: not self._pausing)
             self._calling += 1
@@ -97,7 +103,7 @@ class _ThreadStateCheck(StateCheck):
                 self._changed.notify_all()
 
     def end(self) -> None:
-        """The step is stopping, so no thread may hold back what it has finished."""
+        """End all pauses because the step is stopping, so that every thread commits what it has finished."""
         with self._changed:
             self._is_over = True
             self._changed.notify_all()

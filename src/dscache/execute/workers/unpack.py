@@ -33,11 +33,12 @@ _unpacking: ContextVar[_Unpacking] = ContextVar("dscache unpacking")
 
 
 def process() -> tuple[str, int]:
+    """An id of this process, which no other process or machine has."""
     return _SESSION, os.getpid()
 
 
 def unpack(data: bytes) -> Any:
-    """What `pack` was given. Its modules are copies, which live beside those in `sys.modules`."""
+    """Rebuild the object that `pack` was given. Its modules are copies, which live beside those in `sys.modules`."""
     loader = pickle.Unpickler(io.BytesIO(data))
     sender, root, path, drift, settled_keys = loader.load()
     origin.adopt_own_roots(loader.load())
@@ -75,7 +76,10 @@ def unpack(data: bytes) -> Any:
 
 
 class _Unpacking:
-    """What one `unpack` builds. Its functions get their own `__import__`, which prefers the modules that came along."""
+    """The modules and classes that one `unpack` is building.
+
+    Its functions get their own `__import__`, which prefers the modules that were sent.
+    """
 
     def __init__(self, is_remote: bool) -> None:
         self.is_remote = is_remote
@@ -153,7 +157,10 @@ def set_cell(cell: CellType, content: tuple[Any]) -> None:
 
 
 def make_class(metaclass: Any, name: str, bases: tuple[type, ...], early: dict[str, Any]) -> Any:
-    """Without running the metaclass: what it did is in the class already, and must not be done twice."""
+    """Create an empty class without running its metaclass.
+
+    What the metaclass did is among the attributes that were sent, and must not be done twice.
+    """
     maker: Any = abc.ABCMeta if issubclass(metaclass, abc.ABCMeta) else type
     return maker.__new__(metaclass, name, bases, early)
 
@@ -174,7 +181,10 @@ def make_member(cls: Any, name: str, value: Any) -> Any:
 
 
 def make_cache(function: Any, parameters: dict[str, Any], has_entries: bool) -> Any:
-    """The only way to put an entry into a cache is for its function to return it."""
+    """Rebuild an `lru_cache`, ready to be given the entries that were sent.
+
+    An entry can only get in by the cached function returning it, so that function is wrapped.
+    """
     if not has_entries:
         return functools.lru_cache(**parameters)(function)
     ready: list[Any] = []

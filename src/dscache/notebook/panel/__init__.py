@@ -1,4 +1,4 @@
-"""The panel. `live` puts it together, and each other file draws one part of it."""
+"""The live panel that `dscache.panel()` shows. `live.py` puts it together, and each other file draws one part of it."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _shown: list[Panel] = []
 
 
 def panel() -> Any:
-    """A widget that draws your steps as they run, what each edit did, your modules, and what the cache holds.
+    """Return a widget that draws your steps as they run, what each edit did, your modules, and what the cache holds.
 
     >>> dscache.panel()
     """

@@ -1,4 +1,4 @@
-"""The selected run: its reasons, what it did to the rows, its failures, its key and its other versions."""
+"""Draws the selected run: its reasons, its changed and first rows, its failures, its key and its other versions."""
 
 from __future__ import annotations
 
@@ -41,12 +41,12 @@ class Detail:
 
     @property
     def html(self) -> Html:
-        """For the still, which is saved with the notebook."""
+        """The run's reasons, rows and failures as HTML, for the copy of the panel that is saved with the notebook."""
         rows = self.rows.html if len(self.rows.html) <= LARGEST_STILL else Html()
         return div("detail", Html(self._story.value), rows, Html(self._failures.value))
 
     def draw(self, name: str, run: Run, previous: Run | None) -> None:
-        """`previous` is the same step's run before this one."""
+        """Show a run. `previous` is the same step's run before it."""
         if run is self._run:  # Drawing it again would close what the user has opened.
             return
         self._run, self._pager.page = run, 0
@@ -113,7 +113,10 @@ def _key(recipe: Recipe | None) -> Html:
 
 
 def _tree(recipe: Recipe) -> list[Html]:
-    """Each part under the one that reaches it. Those that are slow to hash always make the list."""
+    """Render a key's parts as a tree, each under the one that reaches it.
+
+    Parts that are slow to hash are listed however long the list is.
+    """
     listed = set(sorted(recipe.ingredients, key=lambda part: part.seconds < SLOW_TO_HASH)[:MOST])
     children, routes = defaultdict(list), {part.route for part in listed}
     for part in filter(listed.__contains__, recipe.ingredients):
@@ -134,6 +137,11 @@ def _part(part: Ingredient, depth: int) -> Html:
 
 
 class RowsView:
+    """Shows a run's first rows, and those that changed since the version before.
+
+    For a large step it waits for a click.
+    """
+
     def __init__(self) -> None:
         self._waiting: Run | None = None
         self._name = ""

@@ -1,4 +1,4 @@
-"""The pipeline as boxes and arrows, with an unseen button over each step."""
+"""Draws the pipeline as boxes on a grid with SVG arrows between them, and an invisible button over each step."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ Length = TypeVar("Length", int, float)
 
 @dataclass(frozen=True)
 class Box:
-    """A step, or a dataset that no step made."""
+    """One box of the diagram: a step, or a dataset that no step made."""
 
     name: str
     rows: str
@@ -81,7 +81,7 @@ class Diagram:
         show(self.widget, bool(steps))
 
     def _boxes(self, pipeline: Pipeline, outdated: Collection[str]) -> dict[str, Box]:
-        """The steps that ran last, and after them their inputs."""
+        """The boxes to draw: the steps that ran last, and then the inputs that no step made."""
         names, shown = pipeline.names(), _latest_steps(pipeline)
         warnings = dict.fromkeys(pipeline.behind(), "behind") | dict.fromkeys(pipeline.after(outdated), "follows")
         warnings |= dict.fromkeys(outdated, "edited")
@@ -96,7 +96,10 @@ class Diagram:
         return steps | inputs
 
     def _variable(self, fingerprints: tuple[str, ...]) -> str:
-        """The name is kept, since the variable may hold something else by the time of the next drawing."""
+        """The name of the variable that holds an input.
+
+        It is remembered, since the variable may hold something else at the next drawing.
+        """
         if fingerprints not in self._variables:
             self._variables[fingerprints] = next((name for name, own in _datasets() if own == fingerprints), "input")
         return self._variables[fingerprints]
@@ -123,19 +126,19 @@ def _datasets() -> Iterator[tuple[str, tuple[str, ...]]]:
 
 
 def _picture(boxes: Mapping[str, Box], css_class: str, selected: str | None) -> Html:
-    """It has the arrows for both directions, and its style sheet shows those that fit."""
+    """Render the boxes and arrows. There are arrows for both directions, and a style sheet shows those that fit."""
     if not boxes:
         return Html()
     parents, warned = {key: box.parents for key, box in boxes.items()}, [key for key in boxes if boxes[key].warning]
     places = {direction: place(parents, direction) for direction in (ACROSS, DOWN)}
-    arrows = [arrows(parents, places[direction], direction, warned) for direction in places]
+    lines = [arrows(parents, places[direction], direction, warned) for direction in places]
     names = [box.name for box in boxes.values()]
     drawn = {key: _box(box, slot, key == selected, names) for slot, (key, box) in enumerate(boxes.items())}
-    return join(_style(f".{css_class}", boxes, places), arrows, (drawn[key] for key in places[ACROSS]))
+    return join(_style(f".{css_class}", boxes, places), lines, (drawn[key] for key in places[ACROSS]))
 
 
 def _style(graph: str, boxes: Mapping[str, Box], places: Mapping[Direction, Mapping[str, GridCell]]) -> Html:
-    """The graph runs across the panel if it fits there. Otherwise it runs down, in flat boxes if those fit."""
+    """The style sheet that runs the diagram across the panel if it fits, and otherwise down."""
     width = max(NARROWEST_BOX, *(CHARACTER_WIDTH * len(box.rows) + BOX_PADDING for box in boxes.values()))
     across, down = (_grid(graph, list(boxes), places[direction], direction) for direction in (ACROSS, DOWN))
     width_across = extent(places[ACROSS], ACROSS)[0] * width / (1 - 2 * ACROSS.margin)
@@ -149,13 +152,13 @@ def _style(graph: str, boxes: Mapping[str, Box], places: Mapping[Direction, Mapp
 
 
 def _look(graph: str, name: str) -> str:
-    """Picks one of the sets of measures in style.css."""
+    """The CSS rule that picks one of the sets of measures in style.css."""
     variables = "".join(f"--{measure}: var(--{measure}-{name});" for measure in MEASURES)
     return f"{graph} {{ {variables} }}"
 
 
 def _grid(graph: str, slots: Sequence[str], places: Mapping[str, GridCell], direction: Direction) -> str:
-    """A box and the button over it share a slot."""
+    """The CSS rules that put each slot on the grid. A box and the button over it share a slot."""
     columns, rows = extent(places, direction)
     rules = [
         f"{graph} {{ --columns: {columns}; --rows: {rows} }}",
@@ -168,7 +171,7 @@ def _grid(graph: str, slots: Sequence[str], places: Mapping[str, GridCell], dire
 
 
 def _name(name: str, names: Sequence[str]) -> Html:
-    """A name that is too long for its box first loses the words that it shares with another name."""
+    """Render a step's name so that a narrow box first cuts the words that it shares with another name."""
     others = [other for other in names if other != name]
     word_ends = (found.end() for found in re.finditer(r"[\W_]", name))
     split = max((end for end in word_ends if any(other.startswith(name[:end]) for other in others)), default=0)
@@ -208,7 +211,7 @@ class Direction:
     arrow_head: str
 
     def point(self, along: Length, aside: Length) -> tuple[Length, Length]:
-        """As column and row."""
+        """Turn a distance along the arrows and one across them into a column and a row."""
         return (along, aside) if self is ACROSS else (aside, along)
 
 
@@ -217,7 +220,10 @@ DOWN = Direction("down", 0.14, "M0 0L-4-6H4z")
 
 
 def place(parents: Parents, direction: Direction) -> dict[str, GridCell]:
-    """Pipelines that share no box go one below the other, whichever way their arrows point."""
+    """Give each box a cell of the grid.
+
+    Pipelines that share no box go one below the other, whichever way their arrows point.
+    """
     places: dict[str, GridCell] = {}
     for boxes in _connected(parents):
         _, rows = extent(places, direction)
@@ -228,7 +234,7 @@ def place(parents: Parents, direction: Direction) -> dict[str, GridCell]:
 
 
 def _connected(parents: Parents) -> list[set[str]]:
-    """In the order of their first boxes."""
+    """The sets of boxes that arrows connect, in the order of their first boxes."""
     groups = {box: {box} for box in parents}
     for box in parents:
         joined = groups[box].union(*(groups[parent] for parent in parents[box]))
@@ -237,7 +243,10 @@ def _connected(parents: Parents) -> list[set[str]]:
 
 
 def _place_connected(parents: Parents) -> dict[str, GridCell]:
-    """A box goes after its deepest parent. The first child keeps that parent's lane, and each other opens a new one."""
+    """Give cells to connected boxes.
+
+    A box goes after its deepest parent, the first child keeps that parent's lane, and each other child opens a new one.
+    """
     depths: dict[str, int] = {}
     for box in TopologicalSorter(parents).static_order():
         depths[box] = 1 + max((depths[parent] for parent in parents[box]), default=-1)
@@ -255,13 +264,15 @@ def _place_connected(parents: Parents) -> dict[str, GridCell]:
 
 
 def extent(places: Mapping[str, GridCell], direction: Direction) -> tuple[int, int]:
-    """The grid's columns and rows."""
+    """The grid's count of columns and of rows."""
     depths, lanes = {spot.depth for spot in places.values()}, {spot.lane for spot in places.values()}
     return direction.point(len(depths), len(lanes))
 
 
 def arrows(parents: Parents, places: Mapping[str, GridCell], direction: Direction, marked: Collection[str]) -> Html:
-    """The lines stretch with the grid. Each head is an SVG of its own, so that it keeps its shape."""
+    """Render the arrows as SVG. The lines stretch with the grid, and each head is an SVG of its own so that it keeps
+    its shape.
+    """
     columns, rows = extent(places, direction)
     lines, heads = [], []
     for box, its_parents in parents.items():
@@ -278,13 +289,13 @@ def arrows(parents: Parents, places: Mapping[str, GridCell], direction: Directio
 
 
 def _path(start: GridCell, end: GridCell, direction: Direction) -> str:
-    """A line that passes other boxes runs between the lanes."""
+    """The SVG path of one arrow. If it passes other boxes, it runs between the lanes."""
 
     def at(along: float, aside: float) -> str:
         return "{:.3f} {:.3f}".format(*direction.point(along, aside))
 
     def bend(border: int, before: float, after: float) -> str:
-        """Change lanes in the gap around a border between cells, in time for the arrow's head."""
+        """The path segment that changes lanes in the gap between two cells, ending before the arrow's head."""
         middle, finish = border - direction.margin / 4, border + direction.margin / 2
         return f"L{at(border - direction.margin, before)}C{at(middle, before)} {at(middle, after)} {at(finish, after)}"
 

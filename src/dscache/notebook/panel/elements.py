@@ -1,4 +1,4 @@
-"""Small pieces of HTML, and small widgets, that the parts of the panel share. Their looks are in style.css."""
+"""The small HTML elements and widgets that the parts of the panel share. Their looks are in style.css."""
 
 from __future__ import annotations
 

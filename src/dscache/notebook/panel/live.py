@@ -1,4 +1,7 @@
-"""Puts the panel's parts together, and keeps them current. Its number of widgets is fixed, however many steps run."""
+"""Puts the panel's parts together and keeps them current, at a pace that never slows the steps.
+
+Its number of widgets is fixed, however many steps run.
+"""
 
 from __future__ import annotations
 
@@ -65,7 +68,10 @@ class Panel:
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:
-        """Clicks, steps and the timer come from different threads, and a display must never fail a step."""
+        """Take the panel's lock, and log any error instead of raising it.
+
+        Clicks, steps and the timer come from different threads, and a display must never fail a step.
+        """
         with self._lock:
             try:
                 yield
@@ -77,7 +83,10 @@ class Panel:
         self._update()
 
     def _update(self) -> None:
-        """Inside a cell, drawing is paced so that many quick steps stay quick. A timer draws what that leaves."""
+        """Scan the cache and redraw if that is due, and otherwise set a timer for it.
+
+        So a cell with many quick steps stays quick.
+        """
         jobs = [self._drawing] if progress.running else [self._scanning, self._drawing]
         patience = 0 if hook.in_cell else PATIENCE_SECONDS
         waits = [job.wait for job in jobs]
@@ -98,7 +107,9 @@ class Panel:
                 self._update()
 
     def _look_outside(self) -> None:
-        """An editor may have saved a module, or a terminal may have tidied the cache."""
+        """Redraw if something outside the kernel has changed, as when an editor saves a module or a terminal cleans up
+        the cache.
+        """
         with self._guarded():
             if _is_idle() and (self._storage.is_outdated() or hook.module_uses(self._pipeline) != self._uses):
                 self._update()
@@ -142,7 +153,7 @@ def _is_idle() -> bool:
 
 @dataclass
 class Paced:
-    """A job that takes at most a tenth of the time, over a few seconds."""
+    """A job that is given at most a tenth of the time, averaged over a few seconds."""
 
     job: Callable[[], object]
     _due: float = 0.0

@@ -1,4 +1,4 @@
-"""The user's modules that were edited or reloaded, and a button to reload."""
+"""Draws the user's modules that were edited or reloaded, and a button to reload them."""
 
 from __future__ import annotations
 

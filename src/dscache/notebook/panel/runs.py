@@ -1,4 +1,4 @@
-"""The totals, the steps that are running, and the list of this kernel's runs."""
+"""Draws the totals, the steps that are running, and the list of this kernel's runs."""
 
 from __future__ import annotations
 
@@ -61,13 +61,13 @@ def _finished(name: str, run: Run) -> Html:
 
 
 def _share(word: str, count: int) -> Html:
-    """With the colour that it has in the bar."""
+    """Render a count of rows with a dot in the colour that it has in the bar."""
     dot = tag("i", style=f"background:{markup.tint(_COLOURS[word], 0.9)}")
     return join(span("share", dot, f"{count:,} {word}"), " ")
 
 
 class RunList:
-    """Newest first, a page at a time."""
+    """Lists the finished runs, newest first and a page at a time."""
 
     def __init__(self, select: Callable[[Run], None], redraw: Callable[[], None]) -> None:
         self._select = select

@@ -1,7 +1,8 @@
-"""What a notebook shows of the panel when no kernel is behind it: in a saved file, or after a restart.
+"""Draws the still: the static copy of the panel that a notebook shows without a kernel, in a saved file or after a
+restart.
 
-It is an output of its own, just before the widget's, and style sheets hide whichever of the two is not wanted.
-Viewers that drop style sheets, such as GitHub, show a plain table instead.
+It is an output of its own, just before the widget's, and style sheets hide whichever of the two is not wanted. Viewers
+that drop style sheets, such as GitHub, show a plain table instead.
 """
 
 from __future__ import annotations
@@ -52,7 +53,7 @@ class OuterBox(widgets.VBox):  # type: ignore[misc]
                 handle.update(self._bundle(), raw=True)
 
     def retire(self) -> None:
-        """Leave the still in its place."""
+        """Hide the live panel, so that the still shows in its place."""
         self.layout.display = "none"
         self.remove_class("dsc")
 

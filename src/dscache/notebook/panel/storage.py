@@ -1,4 +1,4 @@
-"""What the cache holds, and removal after a preview."""
+"""Draws what the cache holds, and removes versions once the user has confirmed a preview."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ Removal = Callable[..., Answer]  # It takes `dry_run`.
 
 @dataclass(frozen=True)
 class Offer:
-    """A removal, with what its preview said."""
+    """A removal that waits for confirmation, with what its preview said."""
 
     remove: Removal
     preview: Answer
@@ -71,7 +71,7 @@ class Storage:
         self._say("")
 
     def is_outdated(self) -> bool:
-        """A quick look at whether another process has added or removed a version."""
+        """Whether another process has added or removed a version since the last scan."""
         return self._keys != [version.key for version in self._cache.versions()]
 
     def scan(self) -> None:
@@ -89,7 +89,7 @@ class Storage:
         show(self._ask, bool(entries))
 
     def drop_old_message(self) -> None:
-        """A preview stays while it is true, since it waits for an answer."""
+        """Clear the last message, unless it is a preview that still waits for confirmation."""
         if self._offer is None:
             self._say("")
 
@@ -134,7 +134,10 @@ class Storage:
 
 
 def _carry_out(offer: Offer) -> tuple[str, Offer | None]:
-    """Nothing goes that the preview did not name. If more would go by now, that is a new preview."""
+    """Remove what a preview named, and return the message.
+
+    If more would be removed by now, nothing is, and a new offer is returned.
+    """
     now = Offer(offer.remove, offer.remove(dry_run=True))
     if now.losses <= offer.losses:
         return offer.remove(dry_run=False, among={key for key, _ in offer.losses}).text, None
@@ -151,7 +154,7 @@ def _listing(steps: Mapping[StepName, Sequence[Use]], titles: Mapping[StepName, 
 
 
 def _owner(use: Use) -> StepName:
-    """A shared version counts once, under the step that used it last."""
+    """The step under which a version's size is counted. For a shared version, that is the step that used it last."""
     return Use.latest(use.entry).step
 
 

@@ -1,1 +1,1 @@
-"""Where the rows of a step come from: a dataset, a generator or a folder."""
+"""Where the input of a step comes from, a dataset or a generator's arguments, and how its calls are numbered."""

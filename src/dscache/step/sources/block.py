@@ -1,4 +1,4 @@
-"""The input of some calls, as Arrow columns that are loaded on demand."""
+"""Blocks: the input of some calls, as Arrow columns that are loaded on demand."""
 
 from __future__ import annotations
 
@@ -52,18 +52,19 @@ class Block:
         return arrays.ranges(self.bounds[calls], self.lengths[calls])
 
     def halved(self, calls: list[int]) -> Block:
+        """A block in which each of these calls is split into two halves."""
         chosen = np.array(sorted(calls))
         lengths = np.diff(halves(np.stack([self.bounds[chosen], self.bounds[chosen + 1]], 1)))[:, 0]
         return replace(self, rows=self.rows[self.places_of(chosen)], lengths=lengths, _held={})
 
     def column(self, name: str) -> pa.Array:
-        """All rows of a column that is not heavy."""
+        """All the block's rows of a column, which must not be `heavy`."""
         if name not in self._held:
             self._held[name] = self.view.take(name, self.rows)
         return self._held[name]
 
     def arrow(self, name: str, call: int) -> pa.Array | pa.ChunkedArray:
-        """One call's rows. Only a very large batch comes in pieces."""
+        """One call's rows of a column. Only a very large batch comes as a chunked array."""
         if name not in self.heavy:
             return self.column(name)[self.bounds[call] : self.bounds[call + 1]]
         rows = self.rows_of(call)
@@ -74,14 +75,14 @@ class Block:
         return pieces[0] if len(pieces) == 1 else pa.chunked_array(pieces)
 
     def in_place(self, name: str, call: int) -> pa.Array | pa.ChunkedArray:
-        """As `arrow`, but rows that lie together are not copied."""
+        """One call's rows of a column, as from `arrow`, but not copied if they lie together in the table."""
         rows = self.view.underlying(self.rows_of(call))
         if name in self.heavy and arrays.is_run(rows):
             return self.view.dataset.data.column(name).slice(int(rows[0]), len(rows))
         return self.arrow(name, call)
 
     def pieces(self, name: str, calls: np.ndarray) -> Iterator[tuple[slice, pa.Array | pa.ChunkedArray]]:
-        """A column for some calls, a few of those at a time."""
+        """Yield a column for some calls in parts of bounded size, each with the slice of `calls` that it covers."""
         if name not in self.heavy:
             column, first, stop = self.column(name), self.bounds[calls[0]], self.bounds[calls[-1] + 1]
             yield (

@@ -40,22 +40,23 @@ class DatasetSource:
         return self.views[index], position - int(self.offsets[index])
 
     def place(self, start: int, stop: int) -> str:
-        """Some positions, in words."""
+        """Describe a range of positions, as in "row 3 to row 7 of train"."""
         (_, first), (view, last) = self.locate(start), self.locate(stop - 1)
         rows = f"row {first} to row {last}" if stop - start > 1 else f"row {first}"
         return f"{rows} of {view.split}" if view.split else rows
 
     def by_split(self, calls: np.ndarray) -> Iterator[tuple[DatasetView, int, np.ndarray]]:
-        """For each split that has some of the calls: it, its offset, and those calls counted from its first row."""
+        """Yield each split that has some of the calls, with its offset and those calls counted from its first row."""
         edges = np.searchsorted(calls[:, 0], self.offsets)
         for view, offset, low, high in zip(self.views, self.offsets.tolist(), edges, edges[1:]):
             if low < high:
                 yield view, offset, calls[low:high] - offset
 
     def blocks(self, calls: np.ndarray, *, batched: bool, names: Collection[str] | None = None) -> Iterator[Block]:
-        """Blocks for calls in order of position.
+        """Cut calls into blocks, in order of position.
 
-        `names` are the columns that will be read, if that is known. The others are not weighed, and count as heavy.
+        `names` are the columns that will be read, if that is known. The others are not measured, and are loaded only
+        call by call.
         """
         for view, offset, own in self.by_split(calls):
             lengths = own[:, 1] - own[:, 0]
@@ -69,7 +70,10 @@ class DatasetSource:
 
 
 def cut_by_size(sizes: dict[str, np.ndarray], lengths: np.ndarray) -> Iterator[tuple[slice, set[str]]]:
-    """Runs of calls that fit in a block, and the heavy columns. `sizes` has the bytes of each column in each call."""
+    """Cut calls into runs that fit in a block, each with the columns that are too large to load for a whole block.
+
+    `sizes` has the bytes of each column in each call.
+    """
     most = HEAVY_ROW_BYTES * lengths.sum()
     heavy = {name for name, found in sizes.items() if found.sum() > most or found.max() > arrays.JOIN_BYTES}
     weights = sum((found for name, found in sizes.items() if name not in heavy), np.zeros(len(lengths), np.int64))

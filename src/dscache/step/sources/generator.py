@@ -1,4 +1,4 @@
-"""The input of a generator: its arguments, which lists among them split into parts."""
+"""The input of a generator: its keyword arguments. The lists among them split it into parts, one for each item."""
 
 from __future__ import annotations
 
@@ -21,21 +21,21 @@ Arguments = dict[str, Any]
 
 @dataclass(frozen=True)
 class GeneratorSource:
-    """A part's position is its number."""
+    """A generator's arguments, with a digest for each part. A part's position is its number."""
 
     kwargs: Arguments
     digests: list[str]  # Of each part.
 
     @classmethod
     def of(cls, kwargs: Arguments, digest: Callable[[Arguments, int], str]) -> GeneratorSource:
-        """`digest` is for the parts that hold more than plain values."""
+        """Split the arguments into parts. `digest` hashes a part that holds more than plain values."""
         parts = (_part(kwargs, number) for number in range(_count_parts(kwargs)))
         portable = partial(_project_paths().sub, origin.PROJECT)
         digests = [digest_json(portable(repr(p))) if _is_plain(p) else digest(p, n) for n, p in enumerate(parts)]
         return cls(kwargs, digests)
 
     def older_digest(self, number: int) -> str:
-        """The other digest under which a part may be stored."""
+        """The digest of a part with its paths in full, under which data of format 1 may hold it."""
         part = self.part(number)
         return format1.digest_with_full_paths(part) if _is_plain(part) else self.digests[number]
 
@@ -64,7 +64,7 @@ class GeneratorSource:
 
 
 def _project_paths() -> re.Pattern[str]:
-    """Finds the project's place at the start of a string or a path, in a `repr`."""
+    """A pattern that finds the project's folder at the start of a string or a path in a `repr`."""
     root = origin.project_root()
     spellings = "|".join(map(re.escape, (repr(root)[1:-1], Path(root).as_posix())))
     return re.compile(rf"""(?<=['"])(?:{spellings})(?=[\\/'"])""")
@@ -86,7 +86,10 @@ def _part(kwargs: Arguments, number: int) -> Arguments:
 
 
 def _is_plain(value: Any) -> bool:
-    """Its `repr` says all about it. Stored calls are found by that, and it is quick for a million parts."""
+    """Whether a value's `repr` says all about it.
+
+    Such parts are keyed by their `repr`, which is quick even for a million.
+    """
     if type(value) in (dict, list, tuple):
         return all(map(_is_plain, value.items() if type(value) is dict else value))
     return value is None or type(value) in (str, int, float, bool) or isinstance(value, Path)

@@ -1,4 +1,4 @@
-"""The files that an input's media columns name.
+"""Tells whether the files that an input's media columns name have changed.
 
 Calls that count media by content keep no list of their files. So a stored result keeps one stamp for each such column,
 and a full hit costs a `stat` for each file.
@@ -25,7 +25,10 @@ NO_FILES = digest_json([])
 
 
 class MediaFiles:
-    """Each column is stamped once in a run, and before any of its files is read."""
+    """The stamps of the files in an input's media columns.
+
+    Each column is stamped once in a run, before any of its files is read.
+    """
 
     def __init__(self, views: list[DatasetView]) -> None:
         self._views = views
@@ -37,11 +40,14 @@ class MediaFiles:
             self._stamp(name)
 
     def holds(self, read: Read) -> bool:
-        """For any read of a stored result."""
+        """Whether a read of a stored result, of media or of any other kind, would give the same now."""
         return self._stamp(read.name) == read.digest if read.kind == MEDIA else holds(read)
 
     def reads(self, columns: Iterable[str]) -> list[Read] | None:
-        """What a result depends on whose calls decoded these columns. None if a file may have changed meanwhile."""
+        """The reads to store with a result whose calls decoded these columns.
+
+        None if a file may have changed meanwhile.
+        """
         found = []
         for name in sorted(self._columns.intersection(columns)):
             stamp = self._stamps.get(name)
@@ -63,7 +69,10 @@ class MediaFiles:
 
 
 def _files(view: DatasetView, name: str) -> Iterator[list[str]]:
-    """In the order of the table behind a shuffle or a filter, so that no embedded bytes are copied."""
+    """Yield lists of the local files that a column names.
+
+    They come in the order of the underlying table, so that no embedded bytes are copied.
+    """
     column = view.column(name)
     is_used = np.full(column.starts[-1], view.indices is None)
     if view.indices is not None:
@@ -75,12 +84,17 @@ def _files(view: DatasetView, name: str) -> Iterator[list[str]]:
 
 
 class SentFile(NamedTuple):
+    """A media file that was sent to a worker with its task."""
+
     read: Vouched
     content: bytes | None  # None if the sender could not read it either.
 
 
 def read_media(view: DatasetView, path: str) -> Read:
-    """The read of a media file that is about to be decoded."""
+    """Record the state of a media file that is about to be decoded.
+
+    For a file that was sent to this worker, that is the sender's record.
+    """
     file: SentFile | None = view.sent_files.get(path)
     return file.read if file else read_file(path)
 

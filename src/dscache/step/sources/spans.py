@@ -1,4 +1,4 @@
-"""Calls, by the positions of their rows."""
+"""Sets of calls, each call given by the positions of its rows in the input."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ WINDOW = arrays.WINDOW  # Calls are listed one by one only this many at a time.
 
 @dataclass(frozen=True)
 class Spans:
-    """Any number of calls in little memory.
+    """A set of calls of any size, stored as runs so that it takes little memory.
 
     Each row of `runs` is a start, a stop and a size. It stands for calls of that size, of which the last may be
     shorter. Listed one by one, calls are an array with a start and a stop in each row.
@@ -29,6 +29,7 @@ class Spans:
 
     @classmethod
     def of(cls, calls: np.ndarray) -> Spans:
+        """Compress calls that are listed one by one."""
         if not len(calls):
             return cls.of_runs([])
         sizes = calls[:, 1] - calls[:, 0]
@@ -39,7 +40,7 @@ class Spans:
 
     @classmethod
     def joined(cls, parts: Iterable[Spans]) -> Spans:
-        """In order of position."""
+        """Join several sets of calls, in order of position."""
         runs = np.concatenate([np.zeros((0, 3), np.int64), *(part.runs for part in parts)])
         return cls(runs[np.argsort(runs[:, 0], kind="stable")])
 
@@ -56,7 +57,7 @@ class Spans:
         return int((self.runs[:, 1] - self.runs[:, 0]).sum())
 
     def pick(self, numbers: np.ndarray) -> np.ndarray:
-        """The calls with these numbers, one by one."""
+        """List the calls with these numbers one by one."""
         run = 0 if len(self.runs) == 1 else np.searchsorted(self._calls_before, numbers, side="right") - 1
         starts, stops, sizes = (column[run] for column in self.runs.T)
         firsts = starts + (numbers - self._calls_before[run]) * sizes
@@ -66,7 +67,7 @@ class Spans:
         return self.pick(np.arange(first, len(self) if stop is None else min(stop, len(self))))
 
     def spread(self, count: int) -> np.ndarray:
-        """At most `count` calls, from the first to the last."""
+        """List at most `count` calls, evenly spread from the first to the last."""
         return self.pick(np.linspace(0, len(self) - 1, min(count, len(self))).round().astype(np.int64))
 
     def windows(self, first: int = 0, stop: int | None = None, size: int = WINDOW) -> Iterator[np.ndarray]:
@@ -95,5 +96,6 @@ class Spans:
 
 
 def halves(calls: np.ndarray) -> np.ndarray:
+    """Split each of the listed calls into two."""
     middles = calls.sum(axis=1) // 2
     return np.stack([calls[:, 0], middles, middles, calls[:, 1]], 1).reshape(-1, 2)
