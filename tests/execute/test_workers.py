@@ -22,7 +22,7 @@ from tqdm import tqdm
 
 from dscache import DscacheError, cached_map, progress
 from dscache.execute import state_check
-from dscache.execute.workers import processes
+from dscache.execute.workers import process_pool
 from dscache.store.writer import Writer
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
@@ -90,7 +90,7 @@ def test_a_free_worker_takes_the_work_of_a_busy_one():
 @pytest.mark.loads_torch
 def test_spawn_is_chosen_once_torch_is_loaded(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", sys.modules.get("torch", object()))
-    assert processes.start_method() == "spawn"
+    assert process_pool.start_method() == "spawn"
 
 
 @pytest.mark.forks

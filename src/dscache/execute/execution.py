@@ -15,10 +15,10 @@ from dscache.execute.caller import Perform, performing
 from dscache.execute.job import Job, Receipt
 from dscache.execute.state_check import StateCheck, StateFound
 from dscache.execute.workers.cluster import ClusterPool
-from dscache.execute.workers.processes import ProcessPool
+from dscache.execute.workers.process_pool import ProcessPool
 from dscache.execute.workers.schedule import schedule
 from dscache.execute.workers.task import TaskRunner
-from dscache.execute.workers.threads import ThreadPool
+from dscache.execute.workers.thread_pool import ThreadPool
 from dscache.keys import Capture
 from dscache.observe.credit import ReadCredit
 from dscache.plan import Plan, adopt

@@ -77,7 +77,7 @@ class Maps:
             return []
 
 
-def place_of(block: MemoryMappedTable, identity: str, column: str, row: int) -> list[object]:
+def location_of(block: MemoryMappedTable, identity: str, column: str, row: int) -> list[object]:
     """Where a value of an identified block lies in its file, whatever slices and selections led to it."""
     base = blocks.base_slice(block)
     return [identity.rpartition(":")[0], _digest(base.replays), base.name_of(column), base.offset + row]

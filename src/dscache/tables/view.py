@@ -16,7 +16,7 @@ from dscache.fs.files import digest_json
 from dscache.tables import arrays, hf
 from dscache.tables.column import Column
 from dscache.tables.digests import digest_chunks
-from dscache.tables.mapped import Maps, place_of
+from dscache.tables.mapped import Maps, location_of
 
 
 def _column(table: Any, name: str | int) -> Column:
@@ -125,7 +125,7 @@ class DatasetView:
             block = self.segments[name][band].block
             identity = next(identity for other, identity in self._blocks[band] if other is block)
             skipped, rows = max(first - starts[band], 0), min(stop, starts[band + 1]) - max(first, starts[band])
-            found.append([*place_of(block, str(identity), name, skipped), rows])
+            found.append([*location_of(block, str(identity), name, skipped), rows])
         return found
 
     @cached_property
