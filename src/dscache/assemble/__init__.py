@@ -1,7 +1,4 @@
-"""Turns a plan whose calls are all finished into a `Dataset`, which memory-maps the files where its columns lie.
-
-`assemble`, in `columns.py`, works out the layout, and `load`, in `build.py`, opens it.
-"""
+"""Turns a finished plan into a `Dataset` that maps the files where its columns lie. Start at `columns.py`."""
 
 from dscache.assemble.build import load
 from dscache.assemble.columns import assemble

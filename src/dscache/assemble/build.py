@@ -25,10 +25,7 @@ from dscache.tables.view import DatasetView
 
 
 def load(step: Step, layout: Layout, version: Version | None = None) -> list[Dataset]:
-    """Open a layout as one dataset for each split.
-
-    A split that has no file of its own gets a small one to list, in `version` if that is given.
-    """
+    """Open a layout as one dataset for each split. One with no file to list gets a small one, in `version`."""
     if isinstance(step, GeneratorStep):
         name = step.split and Split(str(step.split))
         return [_build(step, layout, split, None, version, name) for split in layout.splits if split]
@@ -70,10 +67,7 @@ def _table(columns: dict[str, list[hf.Segment]], features: dict[str, str], files
 
 @dataclass(frozen=True)
 class CacheFiles:
-    """Decides which files one split's `cache_files` lists.
-
-    `listed` is None if the stock result would be in memory, and so list nothing.
-    """
+    """Decides what one split's `cache_files` lists. `listed` is None if the stock result would be in memory."""
 
     listed: set[str] | None
     version: Version | None
@@ -106,9 +100,6 @@ class CacheFiles:
 
     @cached_property
     def _stand_in(self) -> MemoryMappedTable:
-        """A small file for the result to list as its own.
-
-        It has a row, so that it stays mapped and clean-up sees that it is in use.
-        """
+        """A small file for the result to list. It has a row, so it stays mapped and clean-up sees it in use."""
         batch = pa.record_batch({"fingerprint": [self.fingerprint]})
         return MemoryMappedTable.from_file(str(results.write_columns(self.version, batch.schema, [batch]).path))

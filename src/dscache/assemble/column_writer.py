@@ -1,6 +1,4 @@
-"""Decides where a column's values end up: they stay in the chunks that hold them already, or are copied to a file of
-the result.
-"""
+"""Decides whether a column's values stay in the chunks that hold them, or are copied to a file of the result."""
 
 from __future__ import annotations
 
@@ -41,10 +39,7 @@ class ColumnWriter:
     is_forced: bool  # The features are those of `features=`.
 
     def place(self, name: str, values: ResultColumn, feature: hf.Feature, outputs: OutputRows) -> list[FileExtent]:
-        """Return the extents of a column under a feature, writing the rows that cannot stay in their chunks.
-
-        Raises `Misfit` if a value cannot have that feature.
-        """
+        """A column's extents, after writing the rows that cannot stay in their chunks. May raise `Misfit`."""
         extents: list[FileExtent] = []
         fitting = [number for number, source in enumerate(values.sources) if source.feature == feature]
         fewest_rows = _fewest_rows(outputs)
@@ -62,10 +57,7 @@ class ColumnWriter:
         return _joined_neighbours(extents)
 
     def write(self, features: dict[str, hf.Feature], windows: Iterable[list[Gathered]]) -> dict[str, list[FileExtent]]:
-        """Write columns that have the same rows to files of the result.
-
-        Files are named by their content, so after an append only the last are new.
-        """
+        """Write columns to files that are named by their content, so that after an append only the last are new."""
         extents: dict[str, list[FileExtent]] = {name: [] for name in features}
         for _, some in groupby(enumerate(windows), lambda item: item[0] // WINDOWS_A_FILE):
             lengths: list[int] = []
@@ -97,10 +89,7 @@ class ColumnWriter:
         return self._file(schema, (pa.record_batch([rows.astype(np.uint64)], schema=schema) for rows in windows))
 
     def join_tiny(self, columns: dict[str, list[FileExtent]]) -> dict[str, list[FileExtent]]:
-        """Merge runs of small extents into fewer files.
-
-        Each small append adds an extent, and with it a file that every hit must open.
-        """
+        """Merge small extents into fewer files. Each small append adds one, which every hit must open."""
         by_lengths: dict[tuple[int, ...], list[str]] = {}
         for name, extents in columns.items():
             if len(extents) > JOINED_AT_ONCE:
@@ -171,10 +160,7 @@ def _is_tiny(band: tuple[FileExtent, ...]) -> bool:
 
 
 def _merge_groups(count: int) -> Iterator[slice]:
-    """Cut `count` items into groups of 1, 8, 64 and so on, the largest first.
-
-    One more item then leaves most groups, and their files, as they were.
-    """
+    """Cut items into groups of 1, 8, 64 and so on, largest first, so that one more item changes few groups."""
     start = 0
     while start < count:
         size = 1

@@ -1,6 +1,4 @@
-"""Lays out a result: joins each split's outputs to the input's other columns, without a copy wherever the order of rows
-allows.
-"""
+"""Lays out a result: joins each split's outputs to the input's other columns, without a copy wherever possible."""
 
 from __future__ import annotations
 
@@ -36,10 +34,7 @@ NO_RESULT = (
 
 
 def assemble(step: Step, plan: Plan, version: Version) -> Result:
-    """Work out where each column of a finished plan's result lies.
-
-    Columns that have to be gathered or widened are written to `version`.
-    """
+    """Work out where each column of a finished plan's result lies. Any copies are written to `version`."""
     layout = Layout()
     if isinstance(step, MapStep):
         _lay_out_splits(step, plan, version, layout)
@@ -70,10 +65,7 @@ def _has_halves(step: MapStep, plan: Plan) -> bool:
 
 
 class Assembler:
-    """Lays out one split, whose first row has the position `offset`.
-
-    `view` is the split's input, which a generator does not have.
-    """
+    """Lays out one split, whose first row has the position `offset`. A generator's split has no input `view`."""
 
     def __init__(
         self,
@@ -94,10 +86,7 @@ class Assembler:
         self._mapping: sharing.IndicesMapping | None = None
 
     def mapped(self, outputs: OutputRows) -> SplitLayout | None:
-        """Lay out the result of a map or a generator.
-
-        None means that the function returned None, so the result is the input.
-        """
+        """Lay out a map's or a generator's result. None if the function returned None, leaving the input as is."""
         options = self._options
         modes = {shape.mode for shape in outputs.shapes.values()}
         refuse_some_none(modes)
@@ -140,9 +129,7 @@ class Assembler:
                 yield rows
 
     def _without_empty_batches(self, outputs: OutputRows) -> OutputRows:
-        """The outputs without the batches that came back as `{}` with no input column passed on, since those have no
-        rows.
-        """
+        """Drop the batches that came back as `{}` with no input column passed on, since those have no rows."""
         shapes, removed = outputs.shapes, self._options.remove_columns
         empty = [number for number, shape in shapes.items() if not shape.columns(self._inputs, removed)]
         return outputs.without_shapes(empty) if 0 < len(empty) < len(shapes) else outputs
@@ -153,10 +140,7 @@ class Assembler:
         return self._view.underlying(window.positions() - self._offset)
 
     def _is_all_input(self, outputs: OutputRows) -> bool:
-        """Whether each row of the input's table gave exactly one output row.
-
-        False if only a pass over the rows could tell.
-        """
+        """Whether each row of the input's table is known, without a pass over it, to have given one output row."""
         if self._view is None or self._view.is_mapped or len(outputs) != self._view.rows:
             return False
         return all(done["is_even"].all() for done in spool.windows(outputs.done))
@@ -167,10 +151,7 @@ class Assembler:
         return bool(wanted == self._inputs[name] or same_storage)
 
     def _pass(self, names: list[str], rows: RowNumbers, *, is_whole: bool = False, is_filter: bool = False) -> None:
-        """Lay out the input columns that come through unchanged.
-
-        They share the input's files where they can, and are otherwise copied.
-        """
+        """Lay out the input columns that come through unchanged, sharing the input's files where possible."""
         if (view := self._view) is None or not names:
             return
         shared = [name for name in names if self._may_share and name in view.segments]
@@ -204,9 +185,7 @@ class Assembler:
         return values
 
     def _row_index(self, outputs: OutputRows, feature: hf.Feature) -> ResultColumn:
-        """Build the `row_index` column: each row's place in the batch that `Dataset.map` would put it in for this
-        input.
-        """
+        """Build the `row_index` column: each row's place in the batch that `Dataset.map` would put it in."""
         assert self._view is not None
         size = min(max(self._options.batch_size or 0, 0) or self._view.rows, self._view.rows)
         places = pa.array(np.arange(size)).cast(hf.arrow_type(feature))

@@ -30,10 +30,7 @@ _NO_BYTES = f'"bytes": {hf.dump_feature(widen.NULL)}'  # In the text of a featur
 def candidate_features(
     values: ResultColumn, original: hf.Feature | None, options: Options, early: int, *, from_table: bool
 ) -> Iterator[hf.Feature]:
-    """Yield the features to try for a column, best first.
-
-    A column that was overwritten keeps its `original` one if the values fit.
-    """
+    """Yield the features to try for a column, best first. An overwritten column's `original` one may lead."""
     # Stock `map` tries the original type, unless the function returned a table, which has types of its own, or the
     # user switched that off, which it heeds only for batches.
     is_switched_off = options.batched and not options.try_original_type
@@ -106,10 +103,7 @@ def _narrowed(source: ValueSource, positions: np.ndarray, feature: hf.Feature) -
 def with_input_features(
     candidates: Iterable[hf.Feature], name: str, values: ResultColumn, view: DatasetView, chunks: list[Chunk]
 ) -> Iterator[hf.Feature]:
-    """Yield the candidate features of a column.
-
-    If it holds the input's media, each candidate is preceded by a form of it with the input's media features.
-    """
+    """Yield a column's candidates, each after a form with the input's media features if it holds those media."""
     for feature in candidates:
         if feature != view.features.get(name) and any(map(_may_be_handed_back, _leaves(feature))):
             read = {column for signature in signatures_in(chunks).values() for column in signature.read}
@@ -197,10 +191,7 @@ def _features_holding(value: pa.StructScalar, view: DatasetView, name: str) -> I
 
 
 def _count(value: pa.StructScalar, feature: hf.Feature, leaf: int, array: pa.Array) -> np.ndarray:
-    """Count, for each row, the media in one leaf that equal `value`.
-
-    They are compared by their bytes, or without those by their path.
-    """
+    """Count each row's media in one leaf that equal `value`, by their bytes or else by their path."""
     _, storage, rows = list(media.find(array, feature, np.arange(len(array))))[leaf]
     field = "bytes" if value["bytes"].is_valid else "path"
     is_same = pc.equal(pc.struct_field(storage, field), value[field]).fill_null(False)

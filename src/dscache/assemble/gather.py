@@ -20,9 +20,7 @@ RowNumbers = Callable[[], Iterator[np.ndarray]]  # Gives the numbers of rows, a 
 
 @dataclass(frozen=True)
 class ValueSource:
-    """A stored column that values come from: one of the input, or one variant of an output across the chunks that hold
-    it.
-    """
+    """A stored column that values come from: one of the input, or one variant of an output across its chunks."""
 
     column: Column
     feature: hf.Feature
@@ -68,10 +66,7 @@ class Gathered:
         return total
 
     def take(self, cut: slice, target: hf.Feature, *, forced: bool) -> pa.Array:
-        """Read some of the rows as one array of the feature `target`.
-
-        With `forced` they are cast as `datasets` does for `features=`, and otherwise no value may change.
-        """
+        """Read some rows as the feature `target`. Values may change only if `forced`, as for `features=`."""
         pieces, positions = [], self.positions[cut]
         for number, places in arrays.groups(self.which[cut]):
             if number >= 0:
@@ -82,10 +77,7 @@ class Gathered:
 
 
 def _may_be_gaps(sources: list[ValueSource]) -> list[int]:
-    """The float sources whose NaNs stand for missing values, as pandas writes them.
-
-    That is so if other sources hold no numbers.
-    """
+    """The float sources whose NaNs mean "missing", as in pandas. That is so if other sources hold no numbers."""
     if all(arrays.width(source.column.type) for source in sources):
         return []
     return [number for number, source in enumerate(sources) if pa.types.is_floating(source.column.type)]
@@ -125,10 +117,7 @@ class OutputColumn:
         kept: ValueSource | None,
         rows: Callable[[Window], np.ndarray],
     ) -> None:
-        """Find the column's sources.
-
-        `variants` has its variant under each shape, and where that is `KEPT`, the value comes from the input's `rows`.
-        """
+        """Find the sources. `variants` has one for each shape, where `KEPT` means the value in the input's `rows`."""
         self._outputs, self._rows = outputs, rows
         distinct = [variant for variant in dict.fromkeys(variants) if variant is not None]
         by_shape = {n: -1 if name is None else distinct.index(name) for n, name in zip(outputs.shapes, variants)}

@@ -79,10 +79,7 @@ class OutputRows:
 
     @cached_property
     def shapes(self) -> dict[int, Shape]:
-        """The shapes of these rows by id, in the order in which they first occur.
-
-        A chunk may hold others, of calls that are not in use.
-        """
+        """The shapes that these rows use, by id, in the order in which they first occur."""
         found: dict[int, None] = {}
         for window in self.windows():
             ids = self._only_shape[window.chunks]
@@ -131,9 +128,7 @@ class OutputRows:
         return int(counts[counts > 0][0])
 
     def traced(self) -> OutputRows:
-        """The same rows, cut so that each can be traced to its input: a call that changed the count of its rows is a
-        run of its own.
-        """
+        """The same rows, cut so that each call that changed its count of rows is a run of its own."""
         if all(some["is_even"].all() for some in spool.windows(self.done)):
             return self
         pieces = (collapse(calls, only_even=True) for calls in expand(self.done, self.chunks))
@@ -147,11 +142,7 @@ class OutputRows:
         return OutputRows(self.chunks, spool_done(map(others, expand(self.done, self.chunks)), self.chunks))
 
     def uneven_calls(self) -> Iterator[tuple[Shape, int, int]]:
-        """Yield the shape and the rows in and out for a few calls that changed their count of rows, at least one of
-        each shape.
-
-        The outputs must have been `traced`.
-        """
+        """Yield the shape, rows in and rows out of a few `traced` calls whose counts differ, of every shape."""
         for done in spool.windows(self.done):
             calls = done[~done["is_even"] & (done["outputs"] > 0)]
             ids = self.shape_ids(calls["chunk"], calls["first"])

@@ -33,9 +33,7 @@ class IndicesMapping:
     copies: int = 1
 
     def in_table_order(self, values: ResultColumn, folder: Path) -> ResultColumn:
-        """Rearrange a column into the order of the underlying table, with nulls for the rows that the result does not
-        use.
-        """
+        """Rearrange a column into the order of the underlying table, with nulls for the unused rows."""
         places = spool.zeros(self.table_rows * self.copies, _PLACE, folder)
         for indices, part in zip(self.indices(), values.parts()):
             gathered = part.gather()

@@ -1,7 +1,4 @@
-"""Finds the parts in which two values differ, and writes any value in a short form.
-
-Diffs in HTML and in text are both drawn from these.
-"""
+"""Finds the parts in which two values differ, and writes any value in a short form, for both HTML and text."""
 
 from __future__ import annotations
 
@@ -30,10 +27,7 @@ LONGEST_IN_JSON = 2000  # Characters or items, in all.
 
 @dataclass(frozen=True)
 class Part:
-    """One place in which two values differ.
-
-    If it has `fragments`, those show the change, and otherwise both values are shown.
-    """
+    """One place in which two values differ. Its `fragments` show the change, or without them both values do."""
 
     path: str
     before: Any
@@ -88,10 +82,7 @@ def _is_large(item: Any) -> bool:
 
 
 def _distance(before: list[Any], after: list[Any]) -> str | None:
-    """Describe how far apart two float vectors or matrices of one shape are.
-
-    None for other lists, such as tokens, which are better read item by item.
-    """
+    """Describe how far apart two float vectors or matrices of one shape are. None for other lists."""
     if not all(isinstance(_first_leaf(value), float) for value in (before, after)):
         return None
     try:

@@ -100,10 +100,7 @@ class _Comparison:
             self.came, self.went = self.came + kept, self.went + len(places) - kept
 
     def _changed_groups(self, groups: Groups) -> Masks:
-        """For each column, a mask of the groups that changed in it.
-
-        A group with another count of outputs has changed in every column that its calls set.
-        """
+        """Mask the changed groups for each column. Another count of outputs changes every column that calls set."""
         counts, is_alike = groups.after_counts, groups.before_counts == groups.after_counts
         if is_alike.all() and (counts == 1).all():
             return self._changed_rows(groups.before, groups.after)
@@ -131,9 +128,7 @@ class _Comparison:
         return masks
 
     def _alike(self, before: RowLocations, after: RowLocations) -> Iterator[tuple[Any, str, str | None, str | None]]:
-        """Group rows by their split and their two variants of each column, and yield each group's places, column, old
-        variant and new variant.
-        """
+        """Group rows by split and by a column's two variants, and yield the places, column and both variants."""
         (old_numbers, old_kinds), (new_numbers, new_kinds) = self._old.shapes(before), self._new.shapes(after)
         labels, pairs = old_numbers * len(new_kinds) + new_numbers, len(old_kinds) * len(new_kinds)
         if self._source and len(self._source.views) > 1:

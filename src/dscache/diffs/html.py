@@ -1,7 +1,4 @@
-"""Renders changed rows and samples as HTML for a notebook.
-
-Columns stand side by side, or below each other where the page is narrow.
-"""
+"""Renders changed rows and samples as HTML for a notebook, in columns that wrap where the page is narrow."""
 
 from __future__ import annotations
 

@@ -31,10 +31,7 @@ def note(source: DatasetSource) -> None:
 
 
 def keep_copy(source: DatasetSource) -> None:
-    """Keep a pickle of an input, if that is small.
-
-    After `ds = ds.map(...)` nothing else holds it, and a diff is most often asked for right after an edit.
-    """
+    """Keep a pickle of a small input for the next diff, since after `ds = ds.map(...)` nothing else holds it."""
     if sum(hf.bytes_in_memory(view.dataset) for view in source.views) > COPY_BYTES:
         return
     _copies[source.identity] = pickle.dumps([(view.split, hf.unformatted(view.dataset)) for view in source.views])

@@ -73,10 +73,7 @@ class OutputReader:
         return list(dict.fromkeys(name for kind in used for name, variant in kind.items() if variant != KEPT))
 
     def values(self, name: str, variant: str | None, rows: RowLocations) -> ColumnSlice | None:
-        """Locate a column for rows of one split and one variant.
-
-        None if the values are the input's, and that is no longer available.
-        """
+        """Locate a column for rows of one split and variant. None if it is the input's, and that is gone."""
         if variant == KEPT:
             return input_values(self._source, name, rows.positions) if self._source else None
         if variant is None:

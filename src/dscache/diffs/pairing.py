@@ -31,10 +31,7 @@ def is_lined_up(before: Side, after: Side) -> bool:
 
 
 def have_equal_digests(before: Side, after: Side) -> bool:
-    """Whether equal rows have equal call digests in both versions.
-
-    They do not if the versions read other columns, or in other batches.
-    """
+    """Whether both versions read the same columns in the same batches, so that equal rows have equal digests."""
     is_cut_alike = all(before.settings.get(name) == after.settings.get(name) for name in _CUTTING)
     return is_cut_alike and signatures_in(before.chunks).keys() == signatures_in(after.chunks).keys()
 
@@ -63,10 +60,7 @@ def pair(before: Side, after: Side, source: DatasetSource | None) -> Paired:
 
 
 class _AsTheyWere(ReadCheck):
-    """A check of reads that accepts every call of a result, whatever has since become of the files that it read.
-
-    A diff shows what a version gave at the time.
-    """
+    """Accepts every call of a result whatever became of its files, since a diff shows what a version gave then."""
 
     def __init__(self, side: Side) -> None:
         super().__init__()
@@ -77,10 +71,7 @@ class _AsTheyWere(ReadCheck):
 
 
 def _by_digest(before: Side, after: Side) -> Side:
-    """Find the earlier version's calls for the later one's rows by their digests.
-
-    Rows before the first that has moved need no lookup, as after an append.
-    """
+    """Look up the earlier version's calls for the later one's rows by digest, from the first row that moved."""
     position = _first_moved(before, after)
     unmoved, wanted = until(before.done, position, before.chunks), after.plan.finished().from_position(position)
     search = Search(before.chunks, unmoved, share=before.input.distinct, with_halved=False)
@@ -130,10 +121,7 @@ def _digests_at(side: Side, chunks: np.ndarray, numbers: np.ndarray) -> Digests:
 
 
 def _pair_parts(before: Side, after: Side) -> Paired:
-    """Line up two versions of a generator: parts by their arguments, and the rows of a part by their order.
-
-    Output rows then count as positions.
-    """
+    """Line up a generator's parts by their arguments, and their rows by order. Output rows become positions."""
     earlier: defaultdict[int, list[Done]] = defaultdict(list)
     for digest, buffers in _parts(before):
         earlier[digest].append(buffers)

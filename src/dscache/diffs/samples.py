@@ -25,10 +25,7 @@ class Sample:
 
 
 def samples(side: Side, source: DatasetSource | None, positions: list[int]) -> list[Sample]:
-    """Read the rows at some positions.
-
-    A batch whose rows cannot be told apart is one sample, and there are fewer samples if their values are huge.
-    """
+    """Read the rows at some positions, fewer if they are huge. A batch that cannot be split is one sample."""
     cells, found, total = OutputReader(side, side.input, source), dict[int, Sample](), 0
     for position in positions:
         start, length, is_even = _group_at(side, position)

@@ -1,7 +1,4 @@
-"""Describes images and sounds, and makes thumbnails and clips that are small enough to embed in a notebook.
-
-Only local files are opened.
-"""
+"""Describes images and sounds, and makes thumbnails and clips to embed in a notebook. Only local files are opened."""
 
 from __future__ import annotations
 

@@ -44,9 +44,7 @@ def join(*children: str | Iterable[str]) -> Html:
 
 
 def _escaped(text: str) -> str:
-    """Escape text for HTML. Dollar signs get a span each, since notebooks typeset what stands between two of them as
-    math.
-    """
+    """Escape text for HTML. Each dollar sign gets a span, or notebooks would typeset math between two of them."""
     return html.escape(printable(text)).replace("$", "<span>$</span>")
 
 

@@ -1,6 +1,4 @@
-"""The report of what happened to a step and why, from which every display is drawn, and the wording of counts, times
-and sizes.
-"""
+"""The report of what happened to a step and why, and the wording of counts, times and sizes in every display."""
 
 from __future__ import annotations
 

@@ -62,10 +62,7 @@ def side(fragments: Iterable[Fragment], kind: str) -> list[Fragment]:
 
 
 def _fragments(before: str, after: str) -> Iterator[Fragment]:
-    """Yield the fragments of two texts.
-
-    Equal stretches are skipped quickly, and only what follows a difference is matched word by word.
-    """
+    """Yield the fragments of two texts. Only what follows a difference is matched word by word, for speed."""
     while True:
         shared = _shared_start(before, after)
         yield Fragment("same", before[:shared])
@@ -119,10 +116,7 @@ def _matched(before: str, after: str) -> Iterator[Fragment]:
 
 
 def _joined(fragments: Iterable[Fragment]) -> Iterator[Fragment]:
-    """Join neighbouring fragments of one kind, and drop empty ones.
-
-    Changes with only a space between them become one, which reads better.
-    """
+    """Join neighbouring fragments of one kind, and changes with only a space between them. Drop empty ones."""
     same = removed = added = ""
     for kind, text in fragments:
         if kind == "same" or not text:

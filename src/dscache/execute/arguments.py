@@ -1,7 +1,4 @@
-"""The rows and batches that a function is called with.
-
-They load values on demand, and note which columns each call read or set.
-"""
+"""The rows and batches that a function is called with, which load on demand and note what each call read or set."""
 
 from __future__ import annotations
 
@@ -39,9 +36,7 @@ BY_COLUMN = (None, "numpy", "torch", "tensorflow", "jax")  # Other formats take 
 
 
 def is_about_placeholder(error: BaseException) -> bool:
-    """Whether an error comes from C code, such as `pa.array([row])`, that bypassed a row's methods and found a
-    placeholder.
-    """
+    """Whether an error comes from C code, such as `pa.array([row])`, that found a placeholder in a row."""
     return isinstance(error, Exception) and (repr(DELETED) in str(error) or _Placeholder.__name__ in str(error))
 
 
@@ -63,11 +58,7 @@ class Inputs(dict[str, tuple[Any, bytearray]]):
         return [name for name, (_, readers) in list(self.items()) if readers[call]]
 
     def signatures(self, calls: np.ndarray, accesses: int) -> Iterator[tuple[Signature, np.ndarray]]:
-        """Group finished calls by the columns that they read, and yield each group's signature with its places in
-        `calls`.
-
-        `accesses` is the value of `name_accesses()`.
-        """
+        """Group finished calls by the columns they read, and yield each signature with its places in `calls`."""
         readers = {name: np.frombuffer(seen, np.uint8)[calls] for name, (_, seen) in sorted(self.items())}
         labels = np.zeros(len(calls), np.int64)
         if self.asked:
@@ -98,10 +89,7 @@ class Inputs(dict[str, tuple[Any, bytearray]]):
         return isinstance(feature, Value | ClassLabel) and not hf.needs_decoding(feature)
 
     def is_eager(self, name: str) -> bool:
-        """Whether a column's values are made for all calls of the block at once.
-
-        That is safe if they cannot be changed in place, or under a filter, whose changes do not count.
-        """
+        """Whether a column is loaded for all calls at once, which is safe if no change in place can count."""
         if self.batched or self.format or name in self.block.heavy:
             return False
         return self._is_flat(name) or (self.for_filter and not hf.needs_decoding(self.view.features[name]))
@@ -134,11 +122,7 @@ class Inputs(dict[str, tuple[Any, bytearray]]):
         return {name: batch[name][0] for name in getattr(batch, "column_names", getattr(batch, "columns", batch))}
 
     def whole(self, names: tuple[str, ...] | None, call: int) -> Any:
-        """A call's argument under a format that takes all columns at once: a table, a frame or the output of a
-        transform.
-
-        Reads of those cannot be tracked, so every column counts as read.
-        """
+        """Build a call's argument as a table, a frame or a transform's output. All columns then count as read."""
         self.ask(call, LISTED if names is None else names[0])
         chosen = [name for name in self.view.features if names is None or name in names]
         for name in chosen:
@@ -216,10 +200,7 @@ class _ValueHasher(pickle.Pickler):
     frames: dict[int, tuple[int, object]]  # By an image's id: the frame that it was first on, and what that showed.
 
     def _shown(self, image: Any) -> object:
-        """A digest of an image's pixels on the frame that it was first seen on.
-
-        So turning to another frame of a GIF or TIFF, or closing the image, is no change.
-        """
+        """Digest an image's pixels on its first seen frame, so that seeking or closing it is no change."""
         frame, shown = self.frames.get(id(image), (image.tell(), None))
         with suppress(ValueError):  # It is closed.
             if image.tell() == frame:
@@ -320,10 +301,7 @@ class Row(Tracked):
 
 
 class DictRow(Tracked, dict[str, Any]):  # type: ignore[misc]
-    """A tracked row that is a real dict, for where `datasets` passes one.
-
-    C code bypasses its methods, and so needs it `filled`.
-    """
+    """A tracked row that is a real dict, as `datasets` passes in places. C code needs it `filled`."""
 
     __slots__ = ("call", "edits", "inputs")
     __hash__ = None
@@ -356,10 +334,7 @@ def subscripts_of(function: Any) -> tuple[str, ...]:
 
 
 def plain_rows(function: Any, inputs: Inputs) -> Iterator[dict[str, Any]] | None:
-    """The block's rows as plain dicts, which are much quicker than tracked ones.
-
-    None unless the function's code shows every use of its row.
-    """
+    """The block's rows as quick plain dicts, or None unless the function's code shows every use of its row."""
     names = subscripts_of(function)
     if not names or not all(name in inputs.placeholders and inputs.is_eager(name) for name in names):
         return None

@@ -1,7 +1,4 @@
-"""Calls a plain function in a tight loop.
-
-Encoding, checks and commits are done only every few milliseconds, for many calls at once.
-"""
+"""Calls a plain function in a tight loop. Outputs are encoded only every few milliseconds, many at once."""
 
 from __future__ import annotations
 
@@ -117,16 +114,10 @@ def _retrying(call: Call, count: int, chunker: Chunker) -> Call:
 
 
 class SyncRunner:
-    """Runs the calls of a plain `def` in order.
-
-    It stops to encode their outputs every few milliseconds, before those take much memory, and at an error.
-    """
+    """Runs the calls of a plain `def` in order, and encodes their outputs at short intervals and at an error."""
 
     def __init__(self, step: MapStep, chunker: Chunker, encode: Encode, rank: int | None, halves: list[Block]) -> None:
-        """Keep what the calls need.
-
-        `encode` adds the halves of a failed batch to `halves`, which are called next so that failures count at once.
-        """
+        # `encode` adds the halves of a failed batch to `halves`. They are called next, so failures count at once.
         self._step, self._chunker, self._encode, self._rank, self._halves = step, chunker, encode, rank, halves
         self._most = 1  # Calls before the next encoding. After just one, a wrong return type or state shows at once.
         self._is_quick = self._fills_rows = False
@@ -195,10 +186,7 @@ class SyncRunner:
 
 
 class _OutputBuffer:
-    """The outputs that a running loop has not yet encoded.
-
-    The timer thread may flush them while the loop appends more.
-    """
+    """The outputs that are not yet encoded. The timer thread may flush them while the loop appends more."""
 
     def __init__(self, inputs: Inputs, first: int, encode: Encode) -> None:
         self.outputs: list[Any] = []
@@ -219,10 +207,7 @@ class _OutputBuffer:
 
 @contextmanager
 def _rare_collections() -> Iterator[None]:
-    """Make garbage collection rare inside the block.
-
-    Outputs live until they are encoded, so collecting among them frees nothing, and soon walks the whole heap.
-    """
+    """Make garbage collection rare in the block. Waiting outputs would trigger it often, and it would free nothing."""
     before = gc.get_threshold()
     ours = before[0] and threading.current_thread() is threading.main_thread()
     try:

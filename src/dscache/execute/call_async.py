@@ -29,10 +29,7 @@ WAKE_SECONDS = 0.1  # How often a waiting call looks whether the step has stoppe
 
 @cache
 def _loop(pid: int) -> asyncio.AbstractEventLoop:
-    """The event loop on which this process makes all its async calls.
-
-    It is never replaced, because clients and semaphores stay bound to the first loop that they meet.
-    """
+    """This process's one event loop for async calls, since clients stay bound to the first loop that they meet."""
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="dscache-async", daemon=True).start()
     return loop
@@ -42,10 +39,7 @@ class AsyncRunner:
     """Keeps `max_concurrency` calls in flight, and encodes them in the order in which they finish."""
 
     def __init__(self, step: MapStep, chunker: Chunker, encode: Encode, rank: int | None, halves: list[Block]) -> None:
-        """Keep what the calls need.
-
-        `encode` adds the halves of a failed batch to `halves`, which are called next so that failures count at once.
-        """
+        # `encode` adds the halves of a failed batch to `halves`. They are called next, so failures count at once.
         self._step, self._chunker, self._encode, self._rank, self._halves = step, chunker, encode, rank, halves
         self._waiting: Iterator[tuple[Call, Tracked]] = iter(())
         self._urgent: list[tuple[Call, Tracked]] = []  # Calls on halves, the next one last.
@@ -85,10 +79,7 @@ class AsyncRunner:
             self._encode(self._fatal)
 
     def _grace(self) -> float:
-        """The seconds to wait for calls in flight after an error.
-
-        They have been paid for, so they get twice as long as the slowest call so far.
-        """
+        """The seconds to wait after an error for the calls in flight, which have already been paid for."""
         return max(GRACE_SECONDS, 2 * self._longest)
 
     def _calls(self, blocks: Iterable[Block]) -> Iterator[tuple[Call, Tracked]]:

@@ -1,7 +1,4 @@
-"""Runs one part of a generator, and stores its rows a buffer at a time.
-
-The part counts as finished only once its last buffer is stored.
-"""
+"""Runs one part of a generator, and stores its rows a buffer at a time. Only a part that reached its end is reused."""
 
 from __future__ import annotations
 
@@ -88,10 +85,7 @@ class PartRunner:
         return credit.credit(self._reads, values) + credit.returned(self._made, self._reads) + created
 
     def _add(self, buffer: Buffer, seconds: float) -> None:
-        """Hand a buffer of rows to the chunker.
-
-        The last buffer is empty, and carries the files that the part has read.
-        """
+        """Hand a buffer of rows to the chunker. The last is empty, and carries the part's reads."""
         options, chunker, rows = self._step.options, self._chunker, len(buffer.weights)
         if wrote_any(self._reads):
             self._made += [text for text in texts_in(buffer.columns, numbers=False) if os.path.exists(text)]

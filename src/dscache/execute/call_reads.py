@@ -89,10 +89,7 @@ class CallReads:
         return values
 
     def add_returned(self, group: Group, seen: Reads, own: Reads, made_by: np.ndarray | None = None) -> None:
-        """Add to `own` the files that calls created and named in their outputs.
-
-        If the calls are rows of batches, `made_by` has the batch of each.
-        """
+        """Add to `own` the created files that outputs name. For rows of batches, `made_by` has each one's batch."""
         credit, bounds = self._credit, arrays.running(group.counts)
         wrote = any(map(wrote_any, seen.values()))
         for values in group.columns.values():

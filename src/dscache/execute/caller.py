@@ -1,7 +1,4 @@
-"""Sets this process up to make a step's calls, and picks the runner for its kind of function.
-
-The kernel and every kind of worker go through it.
-"""
+"""Sets the kernel or a worker up to make a step's calls, and picks the runner for its kind of function."""
 
 from __future__ import annotations
 
@@ -47,10 +44,7 @@ def performing(
     receive: Callable[[Receipt], None],
     wanted: Callable[[], bool] = lambda: True,
 ) -> Iterator[Perform]:
-    """Yield a function that makes calls.
-
-    The calls that have finished are committed when the block ends, also after an error.
-    """
+    """Yield a function that makes calls. Finished calls are committed when the block ends, even in an error."""
     step, chunker = job.step, Chunker(job.writer, credit, state_check, job.pause, receive)
     with (
         scope.in_step(),

@@ -80,10 +80,7 @@ class Chunker:
 
     @contextmanager
     def calling(self, flush: Callable[[], None] = lambda: None) -> Iterator[None]:
-        """Mark the time in which the user's function runs.
-
-        If a call takes long, the timer thread calls `flush` to `add` the outputs before it.
-        """
+        """Mark the time in which the user's function runs, when the timer thread may `flush` earlier outputs."""
         self._flush = flush
         self._lock.release()
         try:

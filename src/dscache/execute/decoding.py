@@ -51,10 +51,7 @@ class Decoding:
         self._files_by_row: dict[str, dict[int, list[str]]] = {}
 
     def of(self, names: Iterable[str], call: int) -> AbstractContextManager[None]:
-        """Note the files that a call is about to decode, and return the context to decode them in.
-
-        That context hides the decoder's own reads, which are not the function's.
-        """
+        """Note the files that a call will decode, and return a context that hides the decoder's own reads."""
         decoded = self.columns.intersection(names)
         for name in decoded:
             if name not in self._is_watched:
@@ -72,10 +69,7 @@ class Decoding:
         return [path for row in range(*rows.tolist()) for path in self._files_by_row[name].get(row, ())]
 
     def saw_only_content(self, call: int, accesses: int) -> bool:
-        """Whether a call is known not to have seen the name of any file.
-
-        `accesses` is `name_accesses()`, taken after the call's outputs were stored.
-        """
+        """Whether a call surely saw no file name. `accesses` is the count after its outputs were stored."""
         return self._accesses_before.get(call) == accesses and all(self._is_watched.values())
 
 
@@ -96,10 +90,7 @@ def _files_by_row(rows: Block, name: str) -> dict[int, list[str]]:
 
 
 class _CountedAttribute:
-    """A descriptor that counts the accesses to an attribute.
-
-    Instances keep its value in their `__dict__`, as they do without it.
-    """
+    """A descriptor that counts the accesses to an attribute, whose value stays in each instance's `__dict__`."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -120,27 +111,18 @@ class _CountedAttribute:
 
 
 def _is_pillow_loading(frame: FrameType) -> bool:
-    """Whether a frame is Pillow's own use of a file's name, to load pixels.
-
-    Pickling an image passes the name on, so that does not qualify.
-    """
+    """Whether a frame is Pillow using a file's name just to load pixels, and not to pass it on in a pickle."""
     return str(frame.f_globals.get("__name__")).startswith("PIL.") and frame.f_code.co_name != "__getstate__"
 
 
 def name_accesses() -> int:
-    """How often any thread has asked for the name of a decoded file.
-
-    While this count stands still, no call has seen one.
-    """
+    """How often any thread has asked for the name of a decoded file."""
     return _name_accesses
 
 
 @contextmanager
 def counting_name_accesses() -> Iterator[None]:
-    """Allow accesses to file names to be counted inside the block.
-
-    When the last such block ends, the decoders' classes are restored.
-    """
+    """Allow accesses to file names to be counted. The last such block to end restores the decoders' classes."""
     global _executions
     with _lock:
         _executions += 1

@@ -89,10 +89,7 @@ class Encoder:
             self._chunker.add(Content(table, [], {**legend, "variants": {}}, 0.0), 0)
 
     def _keep(self, encoding: _Encoding, calls: np.ndarray, outputs: list[object]) -> None:
-        """Store the outputs of some calls.
-
-        If one cannot be stored, it is found by halving, so that the others are kept.
-        """
+        """Store the outputs of some calls. One that cannot be stored is found by halving, and the others kept."""
         kept: list[np.ndarray] = []
         try:
             for group in list(grouped(encoding.finished.inputs, calls, outputs, self._options)):
@@ -132,10 +129,7 @@ class Encoder:
         encoding.bytes += int(weights.sum())
 
     def _sounds(self, block: Block, group: Group) -> dict[str, hf.Feature]:
-        """The audio columns that the function overwrote with samples, and their features.
-
-        These are stored as WAV at once, since lists of numbers would be stored a second time in the result.
-        """
+        """The audio columns that were overwritten with samples. Storing them as WAV now saves a second copy."""
         view, names = block.view, () if self._options.features else group.columns
         overwritten = {name: view.features[name] for name in names if stays_audio(self._step, view, name)}
         return {
@@ -157,10 +151,7 @@ class Encoder:
         return table, {**legend, FACTS: {ALONE: True}} if self._step.alone else legend
 
     def _batch_rows(self, encoding: _Encoding, group: Group, seconds: float) -> pa.Array | None:
-        """The digest of each row of some batches, by which `per_row` can reuse those rows later.
-
-        None if that costs more than it would save.
-        """
+        """Digest each row of some batches for a later `per_row`. None if that costs more than it would save."""
         block = encoding.finished.inputs.block
         lengths = block.lengths[group.calls]
         if (group.counts != lengths).any() or not per_row.are_worth_keeping(self._step, int(lengths.sum()), seconds):
@@ -180,10 +171,7 @@ class Encoder:
         counts: np.ndarray,
         reads: Reads,
     ) -> tuple[pa.RecordBatch, Legend]:
-        """The table of some calls of `block` as a chunk stores it, and its legend.
-
-        `made_by` has the call of the function behind each stored call.
-        """
+        """Build the stored table of some calls, and its legend. `made_by` has the real call behind each."""
         digests, ids = np.empty((2, len(calls)), np.uint64), np.empty(len(calls), np.int64)
         signatures: dict[str, object] = {}
         media: Reads = {}
@@ -209,9 +197,7 @@ def _hint(inputs: Inputs, call: int, error: Exception, path: str | None) -> str:
 
 
 def _cut(group: Group) -> Iterator[tuple[Group, np.ndarray]]:
-    """Split a group into runs of calls that are small enough to convert together, each with the bytes of its output
-    rows.
-    """
+    """Split a group into runs of calls small enough to convert together, each with the bytes of its rows."""
     bounds = arrays.running(group.counts)
     weights = variants.weights(group.columns, int(bounds[-1]))
     if weights.sum() <= arrays.BLOCK_BYTES:

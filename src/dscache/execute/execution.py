@@ -1,7 +1,4 @@
-"""Gets a plan's missing calls made, in this process or on workers.
-
-A function that keeps state is run in order, in one process.
-"""
+"""Gets a plan's missing calls made, here or on workers. A function that keeps state runs in order, in one process."""
 
 from __future__ import annotations
 
@@ -37,16 +34,11 @@ class Listener(Protocol):
         """Note that the function changes these captured names. No further chunk is committed before this returns."""
 
     def starts_over(self, reused: Plan) -> None:
-        """Note that state was found midway, so that only the calls of `reused`, which lie before that point, are still
-        reused.
-        """
+        """Note that state was found midway, so only the earlier calls in `reused` are still reused."""
 
 
 class Execution:
-    """One attempt to make a plan's missing calls.
-
-    After `run`, `reused` has the calls that were not made, and `total` the receipt for the others.
-    """
+    """One attempt at a plan's missing calls. `reused` has the calls not made, and `total` the others' receipt."""
 
     def __init__(
         self, job: Job, capture: Capture, credit: ReadCredit, plan: Plan, listener: Listener, state: list[str]
@@ -80,10 +72,7 @@ class Execution:
         return adopt(self._step, self.reused, self.total.chunks)
 
     def rows_kept(self) -> int:
-        """Count the rows that were committed before the step stopped.
-
-        Workers commit on their way out and send no receipt, so their chunks are listed from the disk.
-        """
+        """Count the rows committed before a stop, including those of workers that sent no last receipt."""
         if self._step.options.has_workers:
             with suppress(OSError):
                 return adopt(self._step, self.reused, self._job.writer.written()).rows - self.reused.rows
@@ -106,10 +95,7 @@ class Execution:
         self._listener.received(receipt)
 
     def _here(self, missing: Spans) -> None:
-        """Make calls in this process, and check for state before skipping over a reused call.
-
-        Once a call has changed state, every call after it is made again.
-        """
+        """Make calls in this process. Once one has changed state, no later call is reused."""
         options, first = self._step.options, 0
         rank = 0 if options.num_proc > 1 or options.executor is not None else None
         with performing(self._job, self._credit, self._state_check, rank, self._receive) as perform:
@@ -128,10 +114,7 @@ class Execution:
             perform(calls)
 
     def _end_of_stretch(self, missing: Spans, first: int) -> int:
-        """The number of the missing call at which to stop and check for state.
-
-        That is before the next reused call, or at the end once checks cost too much.
-        """
+        """The missing call at which to check for state: the next after a reused one, while checks are cheap."""
         self._state_check.charge(STRETCH_SECONDS)
         reused = self.reused.next_finished(int(missing.listed(first, first + 1)[0, 0]))
         stop = len(missing) if reused is None else missing.count_before(reused)
@@ -147,10 +130,7 @@ class Execution:
         return self.reused.missing
 
     def _on_threads(self, executor: ThreadPoolExecutor) -> None:
-        """Make calls on a thread pool.
-
-        Threads share the live function, so one call runs alone first, to see whether it changes state.
-        """
+        """Make calls on a thread pool, after one call alone has shown whether the function changes state."""
         missing, ranks = self.reused.missing, dict[int, int]()
         ahead = min(self._step.calls_together(len(missing)), len(missing))
         position = int(missing.listed(ahead - 1, ahead)[0, 1])
@@ -167,10 +147,7 @@ class Execution:
         return None
 
     def _on_processes(self) -> None:
-        """Make calls on other processes.
-
-        Raises `StateFound` if a worker's calls change its copy of the captured values, which leaves ours untouched.
-        """
+        """Make calls on other processes. Raises `StateFound` if one changes its copy of a captured value."""
         job, options, missing = self._job, self._step.options, self.reused.missing
         try:
             with (

@@ -1,6 +1,4 @@
-"""Handles Ctrl-C and SIGTERM, so that they stop the user's function at once but never break into a commit or a
-clean-up.
-"""
+"""Lets Ctrl-C and SIGTERM stop the user's function at once, but never break into a commit or a clean-up."""
 
 from __future__ import annotations
 
@@ -66,10 +64,7 @@ def unwinding_on_signals() -> Iterator[None]:
 
 @contextmanager
 def _unwinding_on_sigterm() -> Iterator[None]:
-    """Turn SIGTERM into `Terminated` inside the block, and end the process afterwards.
-
-    It ends even if an error in some clean-up has replaced that exception.
-    """
+    """Turn SIGTERM into `Terminated` in the block, and then end the process whatever became of that exception."""
     global _sigterm_is_ours
     was_sent = False
 
@@ -99,10 +94,7 @@ if hasattr(os, "register_at_fork"):
 
 
 class _DelayingHandler:
-    """A signal handler that holds the signal back while a `with` block is being entered or left.
-
-    An exception there would skip the block's clean-up.
-    """
+    """A signal handler that waits while a `with` block is entered or left, so that its clean-up is not skipped."""
 
     def __init__(self, number: int, handler: Any) -> None:
         self._number, self._handler = number, handler
@@ -142,9 +134,7 @@ class _DelayingHandler:
 
 
 def _is_fragile(frame: FrameType) -> bool:
-    """Whether an exception must not be raised in a frame: it enters or leaves a `with` block, or is a finalizer, where
-    Python would print the exception and go on.
-    """
+    """Whether an exception in a frame would skip a `with` block's clean-up, or be swallowed by a finalizer."""
     return frame.f_code.co_name in _FRAGILE or frame.f_globals.get("__name__") in ("weakref", "_weakrefset")
 
 
@@ -193,10 +183,7 @@ class Interrupts:
 
     @property
     def are_deferred(self) -> bool:
-        """Whether signals are still being deferred.
-
-        They are not if the user's function has installed a handler of its own.
-        """
+        """Whether signals are still deferred. False if the user's function has installed its own handler."""
         return all(signal.getsignal(number) is hold for number, hold in self._holds.items())
 
     def _deliver(self) -> None:

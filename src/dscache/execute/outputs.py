@@ -56,10 +56,7 @@ def grouped(inputs: Inputs, calls: np.ndarray, outputs: list[Any], options: Opti
 
 
 def _are_plain(inputs: Inputs, outputs: list[Any]) -> bool:
-    """Whether all outputs are dicts with the same keys, and no input row was changed.
-
-    This is the usual case, so it is tested without a loop in Python.
-    """
+    """Whether all outputs are dicts with the same keys and no row was changed. This usual case is tested quickly."""
     if inputs.format or inputs.edits or inputs.on_demand() or set(map(type, outputs)) != {dict}:
         return False
     return list(chain.from_iterable(outputs)) == list(outputs[0]) * len(outputs)  # No dict holds a key twice.
@@ -179,10 +176,7 @@ def _group(inputs: Inputs, pattern: Any, calls: np.ndarray, values: list[Any]) -
 
 
 def _is_handed_back(inputs: Inputs, name: str, calls: np.ndarray, values: Values) -> bool:
-    """Whether calls returned an input column unchanged, as in `return {**row, ...}`.
-
-    They must have read it, or the values could be the same by chance.
-    """
+    """Whether calls read an input column and returned it unchanged, as in `return {**row, ...}`."""
     if name not in inputs or not isinstance(inputs[name][0], list):
         return False
     given, readers = inputs[name]

@@ -26,9 +26,7 @@ WORTH_SORTING_SECONDS = 100e-6  # For each row. A quicker function gains less th
 
 
 def are_worth_keeping(step: MapStep, rows: int, seconds: float) -> bool:
-    """Whether batches were slow enough, or the step is small enough, to store a digest of each of their rows for a
-    later `per_row`.
-    """
+    """Whether to store a digest for each row of batches that took this long, for a later `per_row` to reuse."""
     return step.rows <= FEW_ROWS or seconds > WORTH_KEEPING_SECONDS * rows
 
 
@@ -41,10 +39,7 @@ class CannotPair(Exception):
 
 
 class Batcher:
-    """Gathers missing rows into batches.
-
-    The first batch shows which columns are read, and after it rows of similar size in those columns go together.
-    """
+    """Gathers missing rows into batches, by their size in the columns that the first batch was seen to read."""
 
     def __init__(self, step: MapStep, *, may_sort: bool) -> None:
         self._step, self._may_sort = step, may_sort and not step.alone
@@ -103,18 +98,12 @@ def by_row(step: MapStep, block: Block, batches: Group) -> Group:
 
 
 def keeps_input(step: MapStep, view: DatasetView, shape: Shape) -> bool:
-    """Whether the result keeps an input column beside the outputs.
-
-    `Dataset.map` then pairs outputs with rows by position too.
-    """
+    """Whether an input column stays beside the outputs, so that `Dataset.map` too pairs them by position."""
     return shape.mode == "none" or KEPT in shape.columns(view.features, step.options.remove_columns).values()
 
 
 def _must_have_index(step: MapStep, block: Block, batches: Group) -> bool:
-    """Whether some batches must return the `row_index` column.
-
-    A cell's flag also reaches later steps, which need not if they only pass that column on.
-    """
+    """Whether batches must return the `row_index` column. A later step in the cell that passes it on need not."""
     name, is_one_each = step.options.row_index, (batches.counts == block.lengths[batches.calls]).all()
     passes_it_on = name in block.view.features and name not in batches.columns and is_one_each
     has_rows = bool(batches.columns) and batches.counts.any()

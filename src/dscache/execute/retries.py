@@ -31,10 +31,7 @@ _jitter = random.Random()
 
 
 class PausedTooLong(DscacheError):
-    """Raised when a server has held back all calls for too long.
-
-    It stops the step also under `on_error="skip"`, since no row is at fault.
-    """
+    """Raised when a server has held back all calls for too long. No row is at fault, so it is never skipped."""
 
 
 class Pause:
@@ -123,10 +120,7 @@ class Tries:
         self._pause.note_answer(is_success=True)
 
     def go_on_after(self, error: Exception) -> bool:
-        """Whether the call gets another try after an error.
-
-        A rate limit uses up no try while other calls get through.
-        """
+        """Whether the call gets another try after an error. A rate limit costs none while others get through."""
         with unobserved():
             answer = _response_behind(error)
         others_succeed, self._last_failure = self._pause.last_success > self._last_failure, time.monotonic()
@@ -168,10 +162,7 @@ def _response_behind(error: BaseException) -> _ServerResponse:
 
 
 def _response_in(error: BaseException) -> _ServerResponse | None:
-    """The server's response that one error carries, if any.
-
-    Clients keep the status and headers on the error or on its `response`, which for botocore is a dict.
-    """
+    """The server's response in one error, read from the error itself or its `response` (a dict in botocore)."""
     response = _field(error, "response")
     holders = (response, error, _field(response, "ResponseMetadata"))
     statuses = (_field(holder, name) for holder in holders for name in ("status_code", "status", "HTTPStatusCode"))
@@ -198,10 +189,7 @@ def _field(holder: Any, name: str) -> Any:
 
 
 def _retry_after(headers: dict[str, str]) -> float | None:
-    """The seconds that the headers ask a client to wait, if any.
-
-    A date is measured against the server's own clock, where the headers give that.
-    """
+    """The seconds that the headers ask a client to wait, if any. A date counts from the server's own clock."""
     for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1.0)):
         with suppress(KeyError, ValueError):
             if math.isfinite(seconds := float(headers[name]) * unit):

@@ -1,7 +1,4 @@
-"""Checks whether calls change the values that the function captured.
-
-Such state makes each call depend on those before it.
-"""
+"""Checks whether calls change the values that the function captured, which makes each depend on those before it."""
 
 from __future__ import annotations
 
@@ -17,10 +14,7 @@ LONGEST_PAUSE_SECONDS = 8.0  # A stuck call holds up the others for no longer th
 
 
 class StateFound(Exception):
-    """Raised when a worker's calls changed these captured names.
-
-    A worker has only its own copies of them, so its results cannot be used.
-    """
+    """Raised when a worker's calls changed its own copies of these captured names, so its results are unusable."""
 
 
 class StateCheck:
@@ -42,10 +36,7 @@ class StateCheck:
         self._spent += seconds
 
     def check(self, *, is_paused: bool = False) -> None:
-        """Look for state, and report the names that changed.
-
-        This does nothing while calls are in flight, unless they are paused.
-        """
+        """Look for state, and report the names that changed. Calls in flight prevent that unless paused."""
         if self.names or (self.in_flight and not is_paused):
             return
         started = time.perf_counter()

@@ -122,10 +122,7 @@ class VariantBuilder:
 
 
 def _compact(feature: hf.Feature, dtype: str, depth: int = 0) -> hf.Feature | None:
-    """The feature with a smaller integer type, as `datasets` stores a tokenizer's columns.
-
-    None if it does not hold int64.
-    """
+    """The feature with the smaller integers that `datasets` gives a tokenizer's columns, or None if not int64."""
     if isinstance(feature, List) and depth < 2:
         inner = _compact(feature.feature, dtype, depth + 1)
         return inner and List(inner)

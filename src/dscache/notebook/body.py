@@ -91,10 +91,7 @@ def _assigned_value(statements: list[ast.stmt]) -> list[ast.stmt]:
 
 @contextmanager
 def _interruptible() -> Iterator[None]:
-    """Let an interrupt through at once inside the block.
-
-    In a cell that awaits, the kernel holds it back until the next `await`, and a step has none.
-    """
+    """Let interrupts through in the block. In a cell that awaits, the kernel holds them until the next `await`."""
     held_back = signal.getsignal(signal.SIGINT)
     is_kernels = getattr(held_back, "__module__", "").startswith("ipykernel")
     if not is_kernels or threading.current_thread() is not threading.main_thread():
@@ -109,10 +106,7 @@ def _interruptible() -> Iterator[None]:
 
 
 def _await_in_a_thread(coroutine: Coroutine[Any, Any, Any]) -> Any:
-    """Run a coroutine on a new event loop in another thread.
-
-    Under another magic, such as `%%time`, control cannot go back to the kernel's loop.
-    """
+    """Run a coroutine in a thread, for use under a magic such as `%%time` that blocks the kernel's loop."""
     loop = asyncio.new_event_loop()
     task = loop.create_task(coroutine)
     with ThreadPoolExecutor(1) as thread:

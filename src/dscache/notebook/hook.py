@@ -48,10 +48,7 @@ def remove(shell: Any) -> None:
 
 
 def reload_edited(namespace: dict[str, Any]) -> list[str]:
-    """Reload the user's edited modules, with their top-level maps going through dscache.
-
-    The cache of `datasets` would give those the rows from before the edit.
-    """
+    """Reload the user's edited modules. Their top-level maps use dscache, since stock would serve old rows."""
     from dscache.api.reroute import rerouting  # This imports `datasets`, which loading the extension does not.
 
     with rerouting():
@@ -60,10 +57,7 @@ def reload_edited(namespace: dict[str, Any]) -> list[str]:
 
 @dataclass(frozen=True)
 class ModuleUse:
-    """One of the user's modules, with the `steps` that use it.
-
-    `outdated` are those that last ran with other code than its file has now.
-    """
+    """A user's module, with the `steps` that use it. `outdated` ones ran with other code than its file has now."""
 
     module: ModuleState
     steps: list[str]

@@ -59,10 +59,7 @@ class DscacheMagics(Magics):  # type: ignore[misc]
         return None
 
     async def cached_map_awaiting(self, line: str, cell: str) -> Any:
-        """Run a `%%cached_map` cell that has an `await`.
-
-        A magic cannot await, so `pass_on_await` calls this instead.
-        """
+        """Run a `%%cached_map` cell that has an `await`. `pass_on_await` calls this, as a magic cannot await."""
         __tracebackhide__ = True
         if (arguments := magic_line.cell_parser().read(line)) is not None:
             body = Body.parse(self.shell, cell)
@@ -71,10 +68,7 @@ class DscacheMagics(Magics):  # type: ignore[misc]
         return None
 
     def pass_on_await(self, lines: list[str]) -> list[str]:
-        """Rewrite a cached cell whose body awaits into an awaited call of `cached_map_awaiting`.
-
-        This is an input transformer of IPython.
-        """
+        """Rewrite the input of a cached cell that awaits into an awaited call of `cached_map_awaiting`."""
         if len(lines) != 1 or not lines[0].startswith(_MAGIC_CALL) or shell.is_running_a_cell(self.shell):
             return lines
         with suppress(SyntaxError, ValueError):  # The magic reports these, with their place.

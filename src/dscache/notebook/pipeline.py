@@ -80,10 +80,7 @@ class Pipeline:
         return sorted((maker for maker in makers if step_id(maker) not in further_up), key=step_id)
 
     def _by_columns(self, run: Run) -> list[Run]:
-        """The earlier runs whose count of rows and new columns match a run's input.
-
-        That finds them through a stock `map` in memory, which leaves no file.
-        """
+        """The earlier runs whose rows and new columns match a run's input, as after a stock `map` in memory."""
         earlier = (node.run for step, node in self.nodes.items() if step != step_id(run) and node.run.inputs)
         same_rows = (other for other in earlier if other.rows_out == run.rows_in)
         return [other for other in same_rows if other.new_columns and other.new_columns <= run.input_columns]

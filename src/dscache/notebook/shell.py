@@ -13,10 +13,7 @@ def has_front_end(shell: Any) -> bool:
 
 
 def is_running_a_cell(shell: Any) -> bool:
-    """Whether a cell is already running, as when `%%time` or `%%capture` passes its body on.
-
-    False while IPython reads a new cell.
-    """
+    """Whether a cell is already running, as when `%%time` or `%%capture` passes its body on to IPython."""
     return bool(shell.display_trap._nested_level)
 
 

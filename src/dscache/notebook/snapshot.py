@@ -213,9 +213,7 @@ def _refill(container: Any, contents: Any) -> bool:
 
 
 def _set(owner: Any, name: str, value: Any) -> None:
-    """Set or delete an attribute or item, bypassing the owner's `__setattr__` just as reading it bypassed
-    `__getattr__`.
-    """
+    """Set or delete an attribute or item, bypassing `__setattr__` just as reading it bypassed `__getattr__`."""
     base: Any = type if _is(owner, type) else object
     is_member = base is type or type(getattr(type(owner), name, None)) is MemberDescriptorType
     if is_member and value is _ABSENT:

@@ -17,10 +17,7 @@ _FRAME = "font-size:13px;line-height:20px;margin:2px 0;max-width:900px;overflow-
 
 
 class RichDisplay:
-    """Shows a step as one output that is updated in place.
-
-    A saved notebook keeps its last state, and needs no kernel for it.
-    """
+    """Shows a step as one output that is updated in place, so that a saved notebook keeps its last state."""
 
     def __init__(self) -> None:
         self._handle: Any = None

@@ -75,10 +75,7 @@ def running(lengths: Any) -> np.ndarray:
 
 
 def count_below(ordered: np.ndarray, value: int) -> int:
-    """Count the sorted numbers that are below a value.
-
-    Unlike numpy's search, this copies no field of a record array.
-    """
+    """Count the sorted numbers below a value, without the copy that numpy makes of a record array's field."""
     return bisect_left(ordered, value)
 
 
@@ -139,10 +136,7 @@ def sizes(array: pa.Array) -> np.ndarray:
 
 
 def cuts(weights: np.ndarray, limit: int | None = None, most: int | None = None) -> Iterator[slice]:
-    """Cut items into consecutive slices that weigh at most `limit` and hold at most `most` items.
-
-    A heavier item gets a slice of its own.
-    """
+    """Cut items into slices that weigh at most `limit` and hold at most `most`. A heavier item gets its own."""
     total, start = running(weights), 0
     while start < len(weights):
         fits = int(np.searchsorted(total, total[start] + (limit or BLOCK_BYTES), side="right")) - 1

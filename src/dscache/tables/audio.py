@@ -71,10 +71,7 @@ def _from_integers(samples: np.ndarray) -> tuple[np.ndarray, str]:
 
 
 def _from_floats(samples: np.ndarray) -> tuple[np.ndarray, str]:
-    """Float samples in the smallest exact form, with their WAV subtype.
-
-    Those that were decoded from 16 or 24 bits go back into as many.
-    """
+    """Float samples in their smallest exact form, 16 or 24 bits if possible, with the WAV subtype."""
     samples = samples.astype(np.float32, copy=False)
     if samples.min(initial=0) >= -1 and samples.max(initial=0) < 1:
         if _is_whole(scaled := samples * 2**15):

@@ -33,10 +33,7 @@ _TABLE_METHODS = (
 
 @dataclass(frozen=True)
 class BaseSlice:
-    """A block, described as a slice of some columns of a simpler block.
-
-    This keeps a long chain of steps from piling up replays.
-    """
+    """A block as a slice of some columns of a simpler one, which keeps a chain of steps from piling up replays."""
 
     replays: list[Replay]
     offset: int
@@ -144,10 +141,7 @@ class Joined(ConcatenationTable):  # type: ignore[misc]
     blocks: list[list[TableBlock]]
 
     def with_lead(self, first: TableBlock) -> Joined:
-        """Put the empty band in front if it is needed.
-
-        It names the file of `first`, and is listed in `cache_files` as that block is.
-        """
+        """Put the empty band in front if needed. It takes its file, and how that is listed, from `first`."""
         if not self.blocks or len(self.blocks[0]) > 1:
             self.blocks = [[masked_like(first, _empty_block(unmasked(first).path, self.schema))], *self.blocks]
         self.blocks = listed_once(self.blocks)

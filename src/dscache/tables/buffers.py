@@ -27,10 +27,7 @@ class Buffer(NamedTuple):
 
 
 def fill(rows: Iterator[Any], first: int, limit: int | None = None) -> Buffer:
-    """Take the next buffer of rows, which is empty at the end.
-
-    Where buffers end depends on the rows alone, never on time.
-    """
+    """Take the next buffer of rows, empty at the end. Where it ends depends on the rows alone, never on time."""
     taken: list[dict[str, Any]] = []
     weights: list[int] = []
     room = limit or arrays.BLOCK_BYTES
@@ -50,10 +47,7 @@ def fill(rows: Iterator[Any], first: int, limit: int | None = None) -> Buffer:
 
 
 def _own(value: Any) -> Any:
-    """Copy a value that could still change.
-
-    Before its next row, a generator may refill the same array or list, or close or seek the same image.
-    """
+    """Copy a value that a generator could still change, by refilling an array or list or by closing an image."""
     if type(value) in _FIXED:
         return value
     if isinstance(value, Mapping):
@@ -70,10 +64,7 @@ def _own(value: Any) -> Any:
 
 
 def conformed(value: Any, feature: hf.Feature) -> Any:
-    """Adapt a value to a feature as `Dataset.from_generator` does under `features=`.
-
-    Other keys are dropped, and "1" becomes 1 or the reverse.
-    """
+    """Adapt a value as `Dataset.from_generator` does for `features=`: drop other keys, and convert scalars."""
     if isinstance(feature, dict) and isinstance(value, Mapping):
         return {name: conformed(value.get(name), child) for name, child in feature.items()}
     if isinstance(feature, List | LargeList) and isinstance(value, list | tuple):

@@ -28,10 +28,7 @@ class Column:
     """A column of any size, whose Arrow chunks are opened on demand."""
 
     def __init__(self, chunk: Callable[[int], pa.Array], starts: np.ndarray, kind: pa.DataType) -> None:
-        """Wrap a function that gives each chunk by its number.
-
-        There may be 100,000 chunks, of which an append needs only the last few.
-        """
+        """Wrap a function that gives each chunk by its number. Of 100,000 chunks, an append needs only a few."""
         self.chunk, self.starts, self.type = chunk, starts, kind
         self._bytes = np.full(len(starts) - 1, -1)  # Of each chunk, once it has been asked for.
 
@@ -76,10 +73,7 @@ class Column:
         return result
 
     def estimate(self, spans: np.ndarray) -> np.ndarray | None:
-        """Estimate the bytes of runs of rows from the sizes of the chunks alone.
-
-        None if a chunk is too large to tell.
-        """
+        """Estimate the bytes of runs of rows from their chunks' sizes. None if a chunk is too large to tell."""
         if not len(self._bytes) or not len(spans):
             return None
         low, high = self._numbers(np.array([spans.min(), spans.max() - 1])).tolist()
@@ -202,10 +196,7 @@ def _lies_in(buffer: pa.Buffer, file: pa.Buffer) -> bool:
 
 
 def _addresses(chunk: pa.Array, buffers: list[pa.Buffer | None], file: pa.Buffer) -> tuple[int, int, int] | None:
-    """Where a chunk's validity bits, items and data lie in a file.
-
-    None if it does not lie whole in that file, or has nulls inside its lists.
-    """
+    """Where a chunk's validity, items and data lie in a file. None if not all there, or its lists hold nulls."""
     if not all(_lies_in(buffer, file) for buffer in buffers if buffer):
         return None
     at = [buffer.address - file.address if buffer else 0 for buffer in buffers]
@@ -233,10 +224,7 @@ def _validity(file: pa.Buffer, chunks: np.ndarray, rows: np.ndarray) -> pa.Buffe
 
 
 def _joined_spans(file: pa.Buffer, starts: np.ndarray, stops: np.ndarray) -> pa.Buffer:
-    """Copy ranges of a file's bytes into one buffer.
-
-    Arrow does the copying: the file is viewed as binary values, of which every second one is a range to take.
-    """
+    """Copy ranges of a file into one buffer, by having Arrow view it as binary values and take every second one."""
     offsets = np.zeros(2 * len(starts) + 2, np.int64)
     offsets[1:-1:2], offsets[2::2], offsets[-1] = starts, stops, file.size
     values = pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, [None, pa.py_buffer(offsets), file])

@@ -30,10 +30,7 @@ class _UnnamedFile(io.BytesIO):
 
 
 def check(feature: hf.Feature, content: bytes, path: str | None) -> bool:
-    """Decode a file, and raise what its decoder raises.
-
-    Returns False if it looks intact but no installed decoder can read its format.
-    """
+    """Decode a file, and raise what its decoder raises. False if no installed decoder can read its format."""
     if isinstance(feature, Image):
         import_module("PIL.Image").open(_UnnamedFile(content)).load()
     elif isinstance(feature, Audio):

@@ -1,7 +1,4 @@
-"""Computes and matches 128-bit digests of Arrow values in bulk.
-
-A digest depends on the values alone, never on slicing, chunking or padding.
-"""
+"""Computes and matches 128-bit digests of Arrow values in bulk. Slicing, chunking and padding never change a digest."""
 
 from __future__ import annotations
 
@@ -89,10 +86,7 @@ def absorb_array(state: Digests, array: pa.Array, bounds: np.ndarray | None = No
 
 
 def _absorb_nulls(state: Digests, leaf: Leaf, depth: int) -> None:
-    """Mix the places of nulls into the digests.
-
-    Rows without a null stay as they are, so the usual column costs nothing here.
-    """
+    """Mix the places of nulls into the digests of the rows that have any."""
     if not len(leaf.items):
         return
     affected = leaf.items if leaf.bounds is None else np.diff(arrays.running(leaf.items)[leaf.bounds]) > 0
@@ -166,10 +160,7 @@ def _ranks(ordered: np.ndarray) -> np.ndarray:
 
 
 def _stable_order(values: np.ndarray) -> np.ndarray:
-    """The order that sorts values, with equal ones kept in place.
-
-    An unstable sort is tried first, since it is several times as fast and most digests differ.
-    """
+    """The stable order that sorts values. The much faster unstable sort is used if no two are equal."""
     order = np.argsort(values)
     ordered = values[order]
     return np.argsort(values, kind="stable") if (ordered[1:] == ordered[:-1]).any() else order
@@ -192,10 +183,7 @@ def match(wanted: Digests, stored: Digests, *, share: bool = False) -> np.ndarra
 
 
 class DigestFilter:
-    """A quick test of whether a digest may be in a set, by its low word.
-
-    Like a Bloom filter, it passes every digest that was added, and few others.
-    """
+    """A Bloom-like filter on the low words of digests: it passes every one that was added, and few others."""
 
     SLOTS_EACH = 16
     MOST_SLOTS = 1 << 25

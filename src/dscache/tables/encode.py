@@ -1,7 +1,4 @@
-"""Converts Python values to Arrow a whole column at a time, without changing a value to suit its neighbours.
-
-It also estimates their size beforehand.
-"""
+"""Converts Python values to Arrow a column at a time, never changing one to suit its neighbours, and sizes them."""
 
 from __future__ import annotations
 
@@ -31,10 +28,7 @@ OFFSET_BYTES = 4  # Beside each text.
 
 
 class Converted(Sequence[Any]):
-    """Texts that were converted to Arrow early, and still read like the list that they were.
-
-    Unlike an Arrow array that a function returns, they have no type that the result must keep.
-    """
+    """Texts that went to Arrow early but still read like a list. Unlike a returned Arrow array, they fix no type."""
 
     def __init__(self, pieces: pa.ChunkedArray) -> None:
         self.pieces = pieces
@@ -201,10 +195,7 @@ def _texts(values: list[Any]) -> pa.Array | None:
 
 
 def convert_texts(values: list[Any]) -> Converted | None:
-    """Convert texts, or lists of texts, ahead of their column.
-
-    None for other values, which might not come back from Arrow as they were.
-    """
+    """Convert texts, or lists of texts, early. None for other values, which Arrow might not give back unchanged."""
     first = values[0] if values else None
     if type(first) is list and first and type(first[0]) is str and set(map(type, values)) == {list}:
         words, offsets = flatten(values)
@@ -303,18 +294,13 @@ def _as_datasets_writes(feature: hf.Feature, value: Any) -> Any:
 
 
 def to_json(values: Values, otherwise: Callable[[Any], Any] = _listed) -> pa.Array:
-    """Encode values as JSON without changing them.
-
-    The encoder of `datasets` takes the string "42" for a number, and rounds 1e-12 to 0.
-    """
+    """Encode values as JSON exactly. `datasets` takes the string "42" for a number, and rounds 1e-12 to 0."""
     texts = [None if value is None else json.dumps(value, default=otherwise, separators=(",", ":")) for value in values]
     return pa.ExtensionArray.from_storage(pa.json_(), pa.array(texts, pa.string()))
 
 
 def encode_column(values: Values, feature: hf.Feature | None, inference: Inference) -> Encoded:
-    """Convert a column of Python values to Arrow, under the user's feature if there is one, and otherwise under the
-    inferred one.
-    """
+    """Convert a column of Python values to Arrow, under the user's feature or else the inferred one."""
     if feature is None:
         return inference.build(values)
     inference.typed = True
@@ -379,10 +365,7 @@ def weights_of(values: Values) -> np.ndarray:
 
 
 def _short_texts(lists: list[list[Any]]) -> np.ndarray | None:
-    """Estimate the bytes of lists of words from their average length.
-
-    None if they are too large for an average to be safe.
-    """
+    """Estimate the bytes of lists of words from their average length. None if they are too large for that."""
     try:
         total = sum(map(len, chain.from_iterable(lists)))
     except TypeError:

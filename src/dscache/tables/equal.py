@@ -1,6 +1,4 @@
-"""Gives one form to values that a function cannot tell apart: a file and the same bytes embedded, or a string and a
-large string.
-"""
+"""Gives one form to values that a function cannot tell apart, such as a file and the same bytes embedded."""
 
 from __future__ import annotations
 
@@ -18,9 +16,7 @@ _PLAIN_DTYPES = {"large_string": "string", "string_view": "string", "large_binar
 
 
 def plain_feature(feature: hf.Feature) -> hf.Feature:
-    """The feature with large and view types replaced by plain ones, since those differ only in how Arrow lays the
-    values out.
-    """
+    """The feature with plain types in place of large and view types, which only lay values out differently."""
     if isinstance(feature, dict):
         return {name: plain_feature(child) for name, child in feature.items()}
     if isinstance(feature, List | LargeList):

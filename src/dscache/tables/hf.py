@@ -131,10 +131,7 @@ def _bands(data: Table) -> list[list[Any]]:
 def makings_of(
     dataset: Dataset, digest_file: Callable[[str], str], shows_file: Callable[[Any], object]
 ) -> tuple[Any, ...]:
-    """Everything that decides what a dataset gives, for hashing it.
-
-    A memory-mapped table is given as its file's digest and its replays.
-    """
+    """All that decides what a dataset gives, for hashing. A mapped table is its file's digest and its replays."""
     tables = [
         [(digest_file(str(block.path)), block.replays) if shows_file(block) else block.table for block in band]
         for band in _bands(dataset.data)
@@ -155,10 +152,7 @@ class Segment:
 def dataset_of(
     table: Table, features: dict[str, str], info: Any, split: Any, indices: Table | None, fingerprint: str
 ) -> Dataset:
-    """Build a `Dataset` around a table that already has these features.
-
-    The constructor would convert them five times, and copy every block.
-    """
+    """Build a `Dataset` on a table with these features, without the constructor's slow conversions and copies."""
     info = copy.copy(info)
     info.features = None
     dataset = Dataset(
@@ -213,10 +207,7 @@ def carry_position(source: IterableDataset, derived: IterableDataset) -> None:
 
 
 def decodes_last(stream: IterableDataset) -> bool:
-    """Whether a stream decodes its values only as it yields them.
-
-    If a `map` or `filter` has decoded them already, switching decoding off comes too late.
-    """
+    """Whether a stream's decoding can still be switched off, because no `map` or `filter` has decoded it."""
     return bool(stream._ex_iterable.iter_arrow) or not stream._ex_iterable.is_typed
 
 
@@ -224,10 +215,7 @@ OnDecodingError = Callable[[int, dict[str, Any], Exception], None]
 
 
 def iterate_past_decoding_errors(stream: IterableDataset, on_error: OnDecodingError) -> Iterator[Any]:
-    """Iterate over a stream.
-
-    A row that cannot be decoded for a `map` or `filter` is skipped, and goes to `on_error` with its number.
-    """
+    """Iterate over a stream, handing each row that a `map` or `filter` cannot decode to `on_error` instead."""
     if stream._ex_iterable.iter_arrow:  # No such step is in it.
         return (row for row in stream)
     return (row for _, row in _going_on(stream._prepare_ex_iterable_for_iteration(), on_error))
@@ -247,10 +235,7 @@ def _going_on(stage: Any, on_error: OnDecodingError) -> Any:
 
 
 class _DecodingGuard:
-    """Wraps a stage of a stream so that it survives a decoding error.
-
-    The error ends the stage's generator, so this starts it again on the rest of its input.
-    """
+    """Wraps a stream's stage, and restarts it on the rest of its input when a decoding error has ended it."""
 
     def __init__(self, stage: Any, on_error: OnDecodingError) -> None:
         self._stage, self._on_error = stage, on_error
@@ -273,10 +258,7 @@ class _DecodingGuard:
 
 
 class _SingleRows:
-    """Feeds a stage its input one row at a time.
-
-    `current` is the row that the stage is working on, or None while the input is making the next.
-    """
+    """Feeds a stage one row at a time. `current` is that row, or None while the input is making the next."""
 
     def __init__(self, inner: Any) -> None:
         self.is_typed, self.iter_arrow = inner.is_typed, inner.iter_arrow and self.__iter__

@@ -1,6 +1,4 @@
-"""Tells whether a memory-mapped table still shows the file at its path, so that the file's stamp can stand for its
-content.
-"""
+"""Tells whether a memory-mapped table still shows the file at its path, so that the file's stamp can identify it."""
 
 from __future__ import annotations
 
@@ -26,10 +24,7 @@ _verified: WeakValueDictionary[tuple[int, str], Any] = WeakValueDictionary()
 
 
 class Maps:
-    """Identifies the blocks of one table by the stamps of their files.
-
-    A file that was replaced after it was mapped identifies nothing.
-    """
+    """Identifies a table's blocks by the stamps of their files, unless a file was replaced after it was mapped."""
 
     def identify(self, block: Any) -> str | None:
         """A text that is equal only for blocks with equal content, or None if the block's file cannot vouch for it."""
@@ -66,10 +61,7 @@ class Maps:
 
     @cached_property
     def _regions(self) -> list[bytes]:
-        """The lines of `/proc/self/maps`: this process's mappings by address, each with its file's current name.
-
-        Empty on other systems than Linux.
-        """
+        """This process's mappings by address, each with its file's current name. Only Linux lists them."""
         try:
             with open(MAPS, "rb") as file:
                 return file.read().splitlines()
@@ -100,10 +92,7 @@ def _equals_file(block: MemoryMappedTable) -> bool:
 
 
 def _is_same(one: pa.ChunkedArray, other: pa.ChunkedArray) -> bool:
-    """Whether two columns hold exactly the same values.
-
-    Floats are compared by digest, since Arrow takes NaN for unequal to itself, and 0.0 for equal to -0.0.
-    """
+    """Whether two columns are exactly equal. Floats go by digest, as Arrow has NaN != NaN and 0.0 == -0.0."""
     if any(name in str(one.type) for name in ("float", "double", "extension")):
         return digest_chunks(one.chunks) == digest_chunks(other.chunks)
     return bool(one.equals(other))

@@ -74,10 +74,7 @@ class MaskedTable(TableBlock):  # type: ignore[misc]
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Pickle by path, or by value if the file is gone.
-
-        Where dscache is not installed, it unpickles as the plain block.
-        """
+        """Pickle by path, or by value if the file is gone. Without dscache, it unpickles as the plain block."""
         if self.has_lost_its_file:
             return InMemoryTable, (self.table,)
         return _UNPICKLER, ((self.mapped, self.shown, self.is_repeat),)
@@ -127,10 +124,7 @@ def _shown(block: TableBlock) -> MemoryMappedTable | None:
 
 
 def _file_at(path: str) -> tuple[int, int] | None:
-    """The device and inode of the file at a path, or None.
-
-    They identify a mapped file, since no other can get its inode.
-    """
+    """The device and inode at a path, or None. No other file can get those of one that is mapped."""
     try:
         status = os.stat(path)
     except OSError:

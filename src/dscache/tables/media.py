@@ -37,10 +37,7 @@ def is_stored_form(feature: hf.Feature) -> bool:
 
 
 def joined(one: hf.Feature, other: hf.Feature) -> hf.Feature | None:
-    """The one feature that holds the media of two features, or None.
-
-    Audio that names no rate or channels takes the other's.
-    """
+    """The feature for the media of two features, or None. Audio with no rate or channels takes the other's."""
     if is_media(one) and (one == other or is_stored_form(other)):
         return one
     if is_media(other) and is_stored_form(one):
@@ -147,10 +144,7 @@ def embed(array: pa.Array, feature: hf.Feature, contents: Mapping[str, pa.Buffer
 
 
 def _binary(values: list[pa.Buffer | None]) -> pa.Array:
-    """Join buffers into a binary array with one allocation, or none for a single value.
-
-    Arrow's builder would grow by doubling.
-    """
+    """Join buffers into a binary array with at most one allocation. Arrow's builder would grow by doubling."""
     offsets = arrays.running([0 if value is None else value.size for value in values]).astype(np.int32)
     filled = [value for value in values if value is not None]
     data = filled[0] if len(filled) == 1 else pa.allocate_buffer(int(offsets[-1]))
@@ -167,10 +161,7 @@ def is_local(path: str) -> bool:
 
 
 def local_files(paths: list[str]) -> list[str]:
-    """The local paths among some, in a form that `os.stat` takes.
-
-    Plain paths, the usual case, need no loop in Python.
-    """
+    """The local paths among some, in a form that `os.stat` takes."""
     if "://" not in "".join(paths):
         return paths
     return [path.removeprefix("file://") for path in paths if is_local(path)]
@@ -197,10 +188,7 @@ def channels_last(pixels: np.ndarray) -> np.ndarray:
 
 
 def encode_image(image: Any) -> dict[str, Any]:
-    """Convert a PIL image to its stored form.
-
-    One that is unchanged since it was opened is stored as its path, or as its original bytes.
-    """
+    """Convert a PIL image to its stored form: its path or original bytes if it is unchanged since it was opened."""
     if isinstance(image, EncodedImage):
         return dict(image)
     opened_from = vars(image).get("filename")  # Asking for the attribute would make the result depend on the name.
@@ -236,10 +224,7 @@ def _still_shows(image: Any, source: Any) -> bool:
 
 
 def _detached(image: Any) -> Any:
-    """An upright copy of an image with no tie to its file.
-
-    For the opened image, `datasets` would store just the file's name, or the pixels without their rotation.
-    """
+    """Copy an image upright and without its file, of which `datasets` would store the name or unrotated pixels."""
     if "filename" not in vars(image):
         return image
     import PIL.ImageOps
@@ -267,10 +252,7 @@ def is_decoder_type(kind: type) -> bool:
 
 
 def _torchcodec_class(name: str) -> Any:
-    """A class of torchcodec's decoders.
-
-    Until torchcodec is imported this is an empty tuple, which no `isinstance` matches.
-    """
+    """A decoder class of torchcodec, or until that is imported an empty tuple, which nothing is an instance of."""
     return getattr(sys.modules.get("torchcodec.decoders"), name, ())
 
 
@@ -288,10 +270,7 @@ def can_be_stored(decoder: Any) -> bool:
 
 
 def encode_decoder(decoder: Any) -> EncodedDecoder:
-    """Convert an audio or video decoder to its stored form.
-
-    One that `datasets` made is stored as its file, any other audio as its samples, and any other video raises.
-    """
+    """Convert a decoder to its stored form: its file if `datasets` made it, or else its audio samples."""
     if isinstance(decoder, EncodedDecoder):
         return decoder
     if not can_be_stored(decoder):

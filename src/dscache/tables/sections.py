@@ -17,10 +17,7 @@ MOST_SPREAD = 16  # Behind a filter, all rows from the first to the last are rea
 
 
 def stamp(view: DatasetView, columns: list[str], start: int, stop: int) -> str | None:
-    """A digest of where some rows lie, from the stamps of their files.
-
-    Equal stamps mean equal values. None if the rows are in memory or scattered.
-    """
+    """Digest where some rows lie in their files, so that equal stamps mean equal values. None if not in files."""
     found = _underlying(view, start, stop)
     if found is None or not all(name in view.segments for name in columns):
         return None
@@ -29,10 +26,7 @@ def stamp(view: DatasetView, columns: list[str], start: int, stop: int) -> str |
 
 
 def content(view: DatasetView, columns: list[str], start: int, stop: int) -> str | None:
-    """A digest of the values in some rows, however they are chunked.
-
-    None if the rows are scattered over their table.
-    """
+    """Digest the values in some rows, however they are chunked. None if the rows are scattered."""
     if (found := _underlying(view, start, stop)) is None:
         return None
     first, last, order = found

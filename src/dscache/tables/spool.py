@@ -1,7 +1,4 @@
-"""Holds numpy arrays with an item for each row in bounded memory.
-
-Small ones stay in memory, and large ones are mapped from a temporary file.
-"""
+"""Holds numpy arrays with an item for each row in bounded memory, by mapping large ones from a temporary file."""
 
 from __future__ import annotations
 
@@ -21,10 +18,7 @@ MEMORY_BYTES = 16 << 20
 
 
 def spooled(pieces: Iterable[np.ndarray], dtype: Any, folder: Path | None) -> np.ndarray:
-    """Join arrays into one, on disk if it is large.
-
-    The system's temporary folder may be in memory too, so `folder` is tried first.
-    """
+    """Join arrays into one, on disk if large. `folder` is tried before the temporary one, which may be memory."""
     pieces, held, size = iter(pieces), [], 0
     for piece in pieces:
         held.append(piece)
@@ -35,10 +29,7 @@ def spooled(pieces: Iterable[np.ndarray], dtype: Any, folder: Path | None) -> np
 
 
 def zeros(count: int, dtype: Any, folder: Path | None) -> np.ndarray:
-    """An array of zeros, on disk if it is large.
-
-    The file is written in full, since writing to a hole in a mapped file on a full disk ends the process.
-    """
+    """An array of zeros, on disk if large. The file has no holes, which on a full disk would end the process."""
     most = max(MEMORY_BYTES // np.dtype(dtype).itemsize, 1)
     if count <= most:
         return np.zeros(count, dtype)
@@ -91,10 +82,7 @@ class Buckets:
         return piece.take(np.argsort(labels, kind="stable")) if self._count > 1 else piece
 
     def read(self, bucket: int, most: int) -> Iterator[np.ndarray]:
-        """Yield the records of one bucket, about `most` at a time.
-
-        A bucket can have any size, since equal records all go to the same one.
-        """
+        """Yield one bucket's records, about `most` at a time, since equal records can make it any size."""
         slices = [self._records[edges[bucket] : edges[bucket + 1]] for edges in self._edges]
         for cut in arrays.cuts(np.array(list(map(len, slices)), np.int64), most):
             if len(records := joined(slices[cut], self._records.dtype)):

@@ -116,10 +116,7 @@ class DatasetView:
         return arrays.running([band[0][0].num_rows for band in self._blocks])
 
     def places(self, name: str, first: int, stop: int) -> list[object]:
-        """Where some rows of a column lie in their files, for a column that has `segments`.
-
-        Appending rows to the table does not change the answer.
-        """
+        """Where some rows of a column with `segments` lie in their files. An append does not change the answer."""
         starts, found = self._band_starts.tolist(), list[object]()
         for band in range(bisect_right(starts, first) - 1, bisect_left(starts, stop)):
             block = self.segments[name][band].block
@@ -130,10 +127,7 @@ class DatasetView:
 
     @cached_property
     def identity(self) -> str:
-        """A digest that is equal only for datasets with equal rows.
-
-        Equal rows may have different identities, so this is only a shortcut.
-        """
+        """A digest that is equal only for equal rows. It is just a shortcut, as equal rows may differ in it."""
         files = [[identity for _, identity in band] for band in self._blocks]
         data = self.dataset.data
         loose = {name: digest_chunks(data.column(name).chunks) for name in self.features if name not in self.segments}

@@ -74,10 +74,7 @@ def _family(kind: pa.DataType) -> str:
 
 
 def reshaped(lists: hf.Feature, original: hf.Feature) -> list[hf.Feature]:
-    """The array feature, such as `Array2D`, with the shape of `original` and the item type of the nested `lists`.
-
-    It comes in a list, which is empty if there is none.
-    """
+    """The `Array2D` or the like with the shape of `original` and the items of `lists`, in a list of one or none."""
     while isinstance(lists, List):
         lists = lists.feature
     fits = hasattr(original, "shape") and isinstance(lists, Value) and _family(lists()) == "number"
@@ -213,9 +210,7 @@ def _pixels(row: pa.Scalar) -> np.ndarray | None:
 
 
 def cast(array: pa.Array, source: hf.Feature, target: hf.Feature) -> pa.Array:
-    """Cast an array for `features=` as `datasets` does, except that numbers in JSON and audio samples keep their
-    values.
-    """
+    """Cast for `features=` as `datasets` does, except that numbers in JSON and audio samples keep their values."""
     if not arrays.is_text(array.type) and media.holds(target, lambda leaf: is_json(leaf) or isinstance(leaf, Audio)):
         with suppress(Misfit):
             return convert(array, source, target)

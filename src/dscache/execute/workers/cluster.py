@@ -1,7 +1,4 @@
-"""The back end for an executor whose workers are other processes: a process pool, a Dask cluster or a batch scheduler.
-
-This is the parent's side. `cluster_worker.py` is the worker's.
-"""
+"""The back end for a process pool, a Dask cluster or a batch scheduler. `cluster_worker.py` is the worker's side."""
 
 from __future__ import annotations
 
@@ -47,10 +44,7 @@ class _Task:
 
 
 class ClusterPool(ExecutorPool):
-    """Runs tasks on workers that may share no disk with this process.
-
-    A worker says what it is missing and is sent that, and one that cannot see the cache sends its chunks back.
-    """
+    """Runs tasks on workers that may share no disk with us: it sends what they are missing, and fetches chunks."""
 
     def __init__(self, job: Job, receive: Callable[[Receipt], None]) -> None:
         executor = job.step.options.executor
@@ -87,10 +81,7 @@ class ClusterPool(ExecutorPool):
         return self
 
     def __exit__(self, *_: object) -> None:
-        """Cancel the waiting tasks, and keep what the running ones finish within a grace period.
-
-        Dask would cancel even a running task, so there the wait comes first.
-        """
+        """Give running tasks a grace period, and cancel the rest. Dask cancels running ones too, so it waits first."""
         self._running.close()
         try:
             wait(self._futures if self._dask else self._still_running(), GRACE_SECONDS)
@@ -219,10 +210,7 @@ class _WorkerReadCheck:
         return notes
 
     def _has_changed(self, path: str) -> bool:
-        """Whether a file was edited here during the step.
-
-        That is no error: as without workers, the rows that read it are just not reused later.
-        """
+        """Whether a file was edited here during the step. As without workers, that only prevents later reuse."""
         status = status_of(path)
         return status is not None and max(status.st_ctime_ns, status.st_mtime_ns) > self._started
 

@@ -98,10 +98,7 @@ _thread = threading.local()  # Each of a worker's threads has its own copy of a 
 
 
 def run_task(request: TaskRequest, nonce: str) -> TaskResponse | Missing:
-    """Make a request's calls on a worker, or say what is missing for them.
-
-    `nonce` only keeps Dask from merging equal submissions.
-    """
+    """Make a request's calls, or say what is missing. `nonce` keeps Dask from merging equal submissions."""
     worker = f"{socket.gethostname()}:{process()}:{threading.get_ident()}"
     rank = request.ranks.get(worker, request.spare_rank)
     try:
@@ -190,10 +187,7 @@ class Outbox:
         return cls(Path(tempfile.mkdtemp(prefix=_PREFIX)), _dask_worker())
 
     def next_delivery(self, whole: bool = False) -> Delivery:
-        """Read the next few chunks, or with `whole` all of them.
-
-        Raises OSError on another machine than the outbox's.
-        """
+        """Read the next few chunks, or with `whole` all of them. Raises OSError on another machine."""
         sizes = np.array([chunk.size for chunk in self.chunks], np.int64)
         count = len(sizes) if whole else next(arrays.cuts(sizes, DELIVERY_BYTES), slice(0)).stop
         files, rest = [(chunk, chunk.path.read_bytes()) for chunk in self.chunks[:count]], self.chunks[count:]

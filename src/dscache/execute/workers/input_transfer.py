@@ -1,6 +1,4 @@
-"""Gets a step's input to a cluster's workers: as paths while they can see its files, and otherwise as rows inside each
-task.
-"""
+"""Gets a step's input to a cluster's workers: as paths if they can see its files, and otherwise inside each task."""
 
 from __future__ import annotations
 
@@ -39,10 +37,7 @@ def input_rows(job: Job) -> DatasetSource | None:
 
 
 class InputTransfer:
-    """Decides what each task must carry of the input.
-
-    A task may land on any worker, so what one of them is missing is sent to all.
-    """
+    """Decides what tasks carry of the input. A task may land on any worker, so what one is missing goes to all."""
 
     def __init__(self, job: Job) -> None:
         self._source = input_rows(job)
@@ -176,10 +171,7 @@ def _rows_by_split(source: DatasetSource, calls: np.ndarray) -> Iterator[tuple[D
 
 
 def _paths(view: DatasetView, rows: np.ndarray) -> Iterator[tuple[int, str]]:
-    """The local media paths in some rows, each with the place of its row.
-
-    Rows with embedded files are not copied to find them.
-    """
+    """The local media paths in some rows, each with its row's place. Embedded files are not copied to find them."""
     for name, feature in view.features.items():
         if equal.is_decoded_media(feature):
             counts = view.column(name).measure(view.underlying(rows), partial(media.count_paths, feature=feature))
@@ -215,10 +207,7 @@ def _filled(dataset: Dataset, table: pa.Table) -> Dataset:
 
 
 def _with_rows_of(rows: Dataset, dataset: Dataset) -> Dataset:
-    """A copy of `dataset` that reads other rows.
-
-    It shares the format, whose transform is checked for state like the function.
-    """
+    """A copy of `dataset` that reads other rows, and shares its transform so that state in that is found."""
     filled = copy.copy(dataset)
     hf.take_rows_from(filled, rows)
     return filled

@@ -60,10 +60,7 @@ def pack(obj: object) -> bytes:
 
 @contextmanager
 def _unfilled() -> Iterator[None]:
-    """Take lazily loaded values, such as models, out of their variables inside the block.
-
-    They then travel as not yet loaded, and each worker loads its own.
-    """
+    """Unset lazily loaded values, such as models, inside the block, so that each worker loads its own."""
     fills = [fill for fill in FILLS.values() if fill.stands and fill.slot.get() is fill.value]
     emptied = [(fill.slot, fill.empty, fill.value) for fill in fills]
     properties = (held.getter.place for held in HELD.values() if held.getter.is_property and not held.counted)
@@ -78,10 +75,7 @@ def _unfilled() -> Iterator[None]:
 
 
 class _Namespace:
-    """Pickles as an empty module, which later gets only the names that the code uses.
-
-    Pickle itself would copy the module's whole dict.
-    """
+    """Pickles as an empty module, which later gets only the names that the code uses and not its whole dict."""
 
     def __init__(self, inside: dict[str, Any]) -> None:
         self.inside = inside
@@ -94,10 +88,7 @@ class _Namespace:
 
 
 class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Pickles the user's functions, classes and modules by value.
-
-    With `is_probe`, it only tests whether a value can be sent.
-    """
+    """Pickles the user's functions, classes and modules by value. A probe only tests whether a value can be sent."""
 
     def __init__(self, file: Any, is_probe: bool = False) -> None:
         super().__init__(file, protocol=5)
@@ -126,10 +117,7 @@ class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         return found
 
     def dump_held(self) -> None:
-        """Send the cached objects that count in the key of each getter that was sent, and then None to end the list.
-
-        Each object may lead to more getters.
-        """
+        """Send the cached objects that count in the key of each getter sent so far, and then None as the end."""
         waiting = {identity: held for identity, held in HELD.items() if held.counted}
         while identity := next((it for it in waiting if it[0] in self._sent_holders), None):
             held = waiting.pop(identity)
@@ -223,10 +211,7 @@ class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
             yield self._namespace(inside), name, self._namespace(vars(value)) if _is_user_module(value) else value
 
     def _whole(self, inside: dict[str, Any]) -> Bindings:
-        """Yield all of a module's variables.
-
-        One that cannot be sent is replaced by a stand-in, as the function probably does not use it.
-        """
+        """Yield all of a module's variables, with a stand-in for each that cannot be sent and is likely unused."""
         if self._is_probe or (id(inside), "") in self._sent:
             return
         self._sent[id(inside), ""] = Absent
@@ -255,9 +240,7 @@ def _can_send(value: Any) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _pickles_badly(cls: Any) -> bool:
-    """Whether pickling an instance would run hooks of its Python class, which may drop attributes or fail on a
-    half-built instance.
-    """
+    """Whether a Python class has pickling hooks, which may drop attributes or fail on a half-built instance."""
     bases = cls.__mro__[:-1]
     if not bases or not all(base.__flags__ & origin.HEAP_TYPE and "__new__" not in _native(base) for base in bases):
         return False

@@ -1,7 +1,4 @@
-"""The back end for `num_proc`: worker processes on this machine.
-
-They talk over pipes, so they notice when their parent dies, and stop.
-"""
+"""The back end for `num_proc`: processes on this machine, which stop when the pipe to their parent closes."""
 
 from __future__ import annotations
 
@@ -42,10 +39,7 @@ spawned()
 
 
 def start_method() -> str:
-    """Choose "fork" or "spawn".
-
-    Forking shares large closures and starts at once, so it is used where it is known to be safe.
-    """
+    """Choose "fork" where that is known to be safe, since it is quick and shares memory, and otherwise "spawn"."""
     if chosen := os.environ.get("DSCACHE_START_METHOD"):
         choose("DSCACHE_START_METHOD", chosen, ("fork", "spawn") if hasattr(os, "fork") else ("spawn",))
         return chosen
@@ -98,10 +92,7 @@ class Worker:
         return reply
 
     def hang_up(self) -> None:
-        """Close the worker's pipe, which tells it to stop.
-
-        A thread does that, since closing waits for a write that is under way.
-        """
+        """Tell the worker to stop by closing its pipe, on a thread since closing waits for a running write."""
         threading.Thread(target=_close, args=(self.commands,), daemon=True).start()
 
     def end(self, deadline: float) -> None:
@@ -171,10 +162,7 @@ class ProcessPool(Pool):
         return Worker(pid, open(commands, "wb"), open(replies, "rb"))
 
     def _spawn(self, rank: int | None, payload: bytes) -> Worker:
-        """Start a worker as a new interpreter.
-
-        Unlike `multiprocessing`, this never runs the main script again, so a map at import time is safe.
-        """
+        """Start a worker as a new interpreter. Unlike `multiprocessing`, this never reruns the main script."""
         threads = {"OMP_NUM_THREADS": str(max((os.cpu_count() or 1) // self.width, 1))}
         command = [sys.executable, "-c", _SPAWNED.format(__name__)]
         process = subprocess.Popen(

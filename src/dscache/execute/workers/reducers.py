@@ -65,10 +65,7 @@ def reduce(obj: Any) -> Any:
 
 
 def _file(file: Any) -> Any:
-    """How to reopen a file on a worker.
-
-    None for one that was opened with "w", since opening it that way again would empty it.
-    """
+    """How to reopen a file on a worker. None if it was opened with "w", since reopening would empty it."""
     if file.closed or (isinstance(file.name, str) and file.mode == "rb"):
         return _by_dill(file)
     if not isinstance(file.name, str) or not file.mode.startswith("a"):
@@ -78,8 +75,5 @@ def _file(file: Any) -> Any:
 
 
 def _by_dill(obj: Any) -> Any:
-    """Send an object with dill, as `datasets` does.
-
-    It must hold none of the user's code, which dill would send by name.
-    """
+    """Send an object with dill, as `datasets` does. It must hold no user's code, which dill sends by name."""
     return dill.loads, (dill.dumps(obj, fmode=dill.CONTENTS_FMODE),)  # That mode keeps the place in a file.

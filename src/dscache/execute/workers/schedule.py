@@ -72,10 +72,7 @@ def schedule(pool: Pool, step: Step, calls: Spans, receive: Callable[[Receipt], 
 
 
 class _TaskQueue:
-    """Cuts the calls that no worker has yet into tasks, sized by how long earlier tasks took.
-
-    It is false when none are left.
-    """
+    """Cuts the remaining calls into tasks, sized by how long earlier ones took. It is false when none are left."""
 
     def __init__(self, pool: Pool, step: Step, calls: Spans) -> None:
         self._pool, self._calls, self._unit = pool, calls, step.calls_together(len(calls))
@@ -130,10 +127,7 @@ def _next_size(calls: int, reply: Reply) -> int:
 
 
 class ExecutorPool(Pool):
-    """A pool on an executor that the user brings.
-
-    Only our own tasks are ever cancelled, and the executor is left running.
-    """
+    """A pool on the user's executor. Only our own tasks are ever cancelled, and the executor is left running."""
 
     def __init__(self, executor: Any) -> None:
         self._executor = executor

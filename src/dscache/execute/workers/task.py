@@ -51,10 +51,7 @@ class Crash:
         return cls(kind.__module__, kind.__qualname__, str(error), getattr(error, "dscache_place", ""), trace, pickled)
 
     def error(self) -> BaseException:
-        """Rebuild the error.
-
-        It keeps its type if this process can make one with the same message, and is otherwise a `DscacheError`.
-        """
+        """Rebuild the error with its own type and message if possible, and otherwise as a `DscacheError`."""
         error: BaseException
         for make in (self._by_pickle, self._by_name):
             with suppress(Exception):
@@ -161,10 +158,7 @@ def pack_job(job: Job) -> bytes:
 
 
 def reseed() -> None:
-    """Seed the global random generators anew.
-
-    A forked worker would repeat its parent's draws, and a spawned one those of a seed that was set on import.
-    """
+    """Seed the global random generators anew, so that a worker repeats no draws of its parent or of another."""
     random.seed()
     np.random.seed()
     if torch := sys.modules.get("torch"):

@@ -49,10 +49,7 @@ class ThreadPool(ExecutorPool):
             return self._runner.perform(calls, rank, lambda: self._is_wanted)
 
     def __exit__(self, kind: object, *_: object) -> None:
-        """Stop the tasks.
-
-        After an interrupt, calls in flight may finish and be kept, until a second interrupt ends that wait.
-        """
+        """Stop the tasks. After an interrupt, wait for the calls in flight, until a second interrupt."""
         self._is_wanted = False
         self._state_check.end()
         if kind is not KeyboardInterrupt:
@@ -64,19 +61,13 @@ class ThreadPool(ExecutorPool):
 
 
 def _is_on_thread_of(executor: ThreadPoolExecutor) -> bool:
-    """Whether the current thread belongs to an executor.
-
-    Its `submit` lists a new thread only after starting it, so this takes the lock that `submit` holds.
-    """
+    """Whether this thread belongs to an executor. The lock waits until `submit` has listed a new thread."""
     with getattr(executor, "_shutdown_lock", nullcontext()):
         return threading.current_thread() in getattr(executor, "_threads", ())
 
 
 class _ThreadStateCheck(StateCheck):
-    """The check for state that a pool's threads share.
-
-    When `PausePolicy` asks for a pause, they all wait while one of them checks.
-    """
+    """The check for state that a pool's threads share. In a pause, they all wait while one of them checks."""
 
     def __init__(self, state_check: StateCheck) -> None:
         """Wrap `state_check`, which does the checking and keeps what it finds."""

@@ -76,10 +76,7 @@ def unpack(data: bytes) -> Any:
 
 
 class _Unpacking:
-    """The modules and classes that one `unpack` is building.
-
-    Its functions get their own `__import__`, which prefers the modules that were sent.
-    """
+    """What one `unpack` is building. Its functions get an `__import__` that prefers the modules that were sent."""
 
     def __init__(self, is_remote: bool) -> None:
         self.is_remote = is_remote
@@ -157,10 +154,7 @@ def set_cell(cell: CellType, content: tuple[Any]) -> None:
 
 
 def make_class(metaclass: Any, name: str, bases: tuple[type, ...], early: dict[str, Any]) -> Any:
-    """Create an empty class without running its metaclass.
-
-    What the metaclass did is among the attributes that were sent, and must not be done twice.
-    """
+    """Create an empty class without running its metaclass, whose work is already in the attributes sent."""
     maker: Any = abc.ABCMeta if issubclass(metaclass, abc.ABCMeta) else type
     return maker.__new__(metaclass, name, bases, early)
 
@@ -181,10 +175,7 @@ def make_member(cls: Any, name: str, value: Any) -> Any:
 
 
 def make_cache(function: Any, parameters: dict[str, Any], has_entries: bool) -> Any:
-    """Rebuild an `lru_cache`, ready to be given the entries that were sent.
-
-    An entry can only get in by the cached function returning it, so that function is wrapped.
-    """
+    """Rebuild an `lru_cache`. Its function is wrapped to return the entries that were sent, which puts them in."""
     if not has_entries:
         return functools.lru_cache(**parameters)(function)
     ready: list[Any] = []

@@ -113,10 +113,7 @@ def _key(recipe: Recipe | None) -> Html:
 
 
 def _tree(recipe: Recipe) -> list[Html]:
-    """Render a key's parts as a tree, each under the one that reaches it.
-
-    Parts that are slow to hash are listed however long the list is.
-    """
+    """Render a key's parts, each under the one that reaches it. Those slow to hash are never cut from the list."""
     listed = set(sorted(recipe.ingredients, key=lambda part: part.seconds < SLOW_TO_HASH)[:MOST])
     children, routes = defaultdict(list), {part.route for part in listed}
     for part in filter(listed.__contains__, recipe.ingredients):
@@ -137,10 +134,7 @@ def _part(part: Ingredient, depth: int) -> Html:
 
 
 class RowsView:
-    """Shows a run's first rows, and those that changed since the version before.
-
-    For a large step it waits for a click.
-    """
+    """Shows a run's first rows, and those changed since the version before. For a large step it waits for a click."""
 
     def __init__(self) -> None:
         self._waiting: Run | None = None

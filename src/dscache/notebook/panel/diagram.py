@@ -96,10 +96,7 @@ class Diagram:
         return steps | inputs
 
     def _variable(self, fingerprints: tuple[str, ...]) -> str:
-        """The name of the variable that holds an input.
-
-        It is remembered, since the variable may hold something else at the next drawing.
-        """
+        """The name of the variable that held an input when it was first drawn."""
         if fingerprints not in self._variables:
             self._variables[fingerprints] = next((name for name, own in _datasets() if own == fingerprints), "input")
         return self._variables[fingerprints]
@@ -220,10 +217,7 @@ DOWN = Direction("down", 0.14, "M0 0L-4-6H4z")
 
 
 def place(parents: Parents, direction: Direction) -> dict[str, GridCell]:
-    """Give each box a cell of the grid.
-
-    Pipelines that share no box go one below the other, whichever way their arrows point.
-    """
+    """Give each box a cell of the grid. Pipelines that share no box go one below the other."""
     places: dict[str, GridCell] = {}
     for boxes in _connected(parents):
         _, rows = extent(places, direction)
@@ -243,10 +237,7 @@ def _connected(parents: Parents) -> list[set[str]]:
 
 
 def _place_connected(parents: Parents) -> dict[str, GridCell]:
-    """Give cells to connected boxes.
-
-    A box goes after its deepest parent, the first child keeps that parent's lane, and each other child opens a new one.
-    """
+    """Put each box after its deepest parent. The first child keeps that lane, and each other opens a new one."""
     depths: dict[str, int] = {}
     for box in TopologicalSorter(parents).static_order():
         depths[box] = 1 + max((depths[parent] for parent in parents[box]), default=-1)
@@ -270,9 +261,7 @@ def extent(places: Mapping[str, GridCell], direction: Direction) -> tuple[int, i
 
 
 def arrows(parents: Parents, places: Mapping[str, GridCell], direction: Direction, marked: Collection[str]) -> Html:
-    """Render the arrows as SVG. The lines stretch with the grid, and each head is an SVG of its own so that it keeps
-    its shape.
-    """
+    """Render the arrows as SVG lines that stretch with the grid, and separate heads that keep their shape."""
     columns, rows = extent(places, direction)
     lines, heads = [], []
     for box, its_parents in parents.items():

@@ -1,7 +1,4 @@
-"""Puts the panel's parts together and keeps them current, at a pace that never slows the steps.
-
-Its number of widgets is fixed, however many steps run.
-"""
+"""Puts the panel together from a fixed number of widgets, and redraws it at a pace that never slows the steps."""
 
 from __future__ import annotations
 
@@ -68,10 +65,7 @@ class Panel:
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:
-        """Take the panel's lock, and log any error instead of raising it.
-
-        Clicks, steps and the timer come from different threads, and a display must never fail a step.
-        """
+        """Take the lock, since several threads draw, and log any error, since a display must never fail a step."""
         with self._lock:
             try:
                 yield
@@ -83,10 +77,7 @@ class Panel:
         self._update()
 
     def _update(self) -> None:
-        """Scan the cache and redraw if that is due, and otherwise set a timer for it.
-
-        So a cell with many quick steps stays quick.
-        """
+        """Scan the cache and redraw if that is due, or else set a timer, so that many quick steps stay quick."""
         jobs = [self._drawing] if progress.running else [self._scanning, self._drawing]
         patience = 0 if hook.in_cell else PATIENCE_SECONDS
         waits = [job.wait for job in jobs]
@@ -107,9 +98,7 @@ class Panel:
                 self._update()
 
     def _look_outside(self) -> None:
-        """Redraw if something outside the kernel has changed, as when an editor saves a module or a terminal cleans up
-        the cache.
-        """
+        """Redraw if an editor has saved a module, or another process has changed the cache."""
         with self._guarded():
             if _is_idle() and (self._storage.is_outdated() or hook.module_uses(self._pipeline) != self._uses):
                 self._update()

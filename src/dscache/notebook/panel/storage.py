@@ -134,10 +134,7 @@ class Storage:
 
 
 def _carry_out(offer: Offer) -> tuple[str, Offer | None]:
-    """Remove what a preview named, and return the message.
-
-    If more would be removed by now, nothing is, and a new offer is returned.
-    """
+    """Remove what a preview named. If more would be removed by now, return a new offer instead."""
     now = Offer(offer.remove, offer.remove(dry_run=True))
     if now.losses <= offer.losses:
         return offer.remove(dry_run=False, among={key for key, _ in offer.losses}).text, None

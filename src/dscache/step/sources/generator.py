@@ -86,10 +86,7 @@ def _part(kwargs: Arguments, number: int) -> Arguments:
 
 
 def _is_plain(value: Any) -> bool:
-    """Whether a value's `repr` says all about it.
-
-    Such parts are keyed by their `repr`, which is quick even for a million.
-    """
+    """Whether a value's `repr` says all about it, so that its part can be keyed quickly by that."""
     if type(value) in (dict, list, tuple):
         return all(map(_is_plain, value.items() if type(value) is dict else value))
     return value is None or type(value) in (str, int, float, bool) or isinstance(value, Path)

@@ -25,10 +25,7 @@ NO_FILES = digest_json([])
 
 
 class MediaFiles:
-    """The stamps of the files in an input's media columns.
-
-    Each column is stamped once in a run, before any of its files is read.
-    """
+    """The stamps of the files in an input's media columns, taken once in a run and before any file is read."""
 
     def __init__(self, views: list[DatasetView]) -> None:
         self._views = views
@@ -44,10 +41,7 @@ class MediaFiles:
         return self._stamp(read.name) == read.digest if read.kind == MEDIA else holds(read)
 
     def reads(self, columns: Iterable[str]) -> list[Read] | None:
-        """The reads to store with a result whose calls decoded these columns.
-
-        None if a file may have changed meanwhile.
-        """
+        """The reads to store with a result that decoded these columns. None if a file may have changed since."""
         found = []
         for name in sorted(self._columns.intersection(columns)):
             stamp = self._stamps.get(name)
@@ -69,10 +63,7 @@ class MediaFiles:
 
 
 def _files(view: DatasetView, name: str) -> Iterator[list[str]]:
-    """Yield lists of the local files that a column names.
-
-    They come in the order of the underlying table, so that no embedded bytes are copied.
-    """
+    """Yield lists of a column's local files, in the table's own order so that no embedded bytes are copied."""
     column = view.column(name)
     is_used = np.full(column.starts[-1], view.indices is None)
     if view.indices is not None:
@@ -91,10 +82,7 @@ class SentFile(NamedTuple):
 
 
 def read_media(view: DatasetView, path: str) -> Read:
-    """Record the state of a media file that is about to be decoded.
-
-    For a file that was sent to this worker, that is the sender's record.
-    """
+    """Record the state of a media file that is about to be decoded. For a sent file, the sender's record counts."""
     file: SentFile | None = view.sent_files.get(path)
     return file.read if file else read_file(path)
 
