@@ -135,14 +135,11 @@ class OutputColumn:
         return ResultColumn(self._sources, lambda: map(self._part, self._outputs.windows()))
 
     def _source(self, number: int, variant: str) -> ValueSource:
-        chunks = self._outputs.chunks
-        holders = [index for index in self._outputs.tables if variant in self._outputs.tables[index].column_names]
-        columns = [self._outputs.tables[index][variant] for index in holders]
-        rows = [len(column) for column in columns]
-        self._starts[number, holders] = arrays.running(rows)[:-1]
-        _, feature, is_typed = chunks[holders[0]].legend["variants"][variant]
-        is_whole = (self._outputs.used[holders] == rows).all() and (self._by_chunk[holders] == number).all()
-        column = Column.of([part for found in columns for part in found.chunks], columns[0].type)
+        outputs = self._outputs
+        column, self._starts[number], holders = outputs.open_variant(variant)
+        _, feature, is_typed = outputs.chunks[holders[0]].legend["variants"][variant]
+        rows = [len(outputs.tables[holder]) for holder in holders]
+        is_whole = (outputs.used[holders] == rows).all() and (self._by_chunk[holders] == number).all()
         return ValueSource(column, hf.load_feature(feature), variant, is_typed, bool(is_whole))
 
     def _part(self, window: Window) -> ColumnWindow:

@@ -109,6 +109,14 @@ class OutputRows:
         ]
         return arrays.interleave(pieces, len(rows), pieces[0][1].type)
 
+    def open_variant(self, variant: str) -> tuple[Column, np.ndarray, list[int]]:
+        """Open a variant across chunks: its column, where each chunk starts in it, and the chunks that hold it."""
+        found = {n: table[variant] for n, table in self.tables.items() if variant in table.column_names}
+        starts = np.zeros(len(self.chunks), np.int64)
+        starts[list(found)] = arrays.running(list(map(len, found.values())))[:-1]
+        pieces = [piece for column in found.values() for piece in column.chunks]
+        return Column.of(pieces, next(iter(found.values())).type), starts, list(found)
+
     def variants(self, inputs: Collection[str], removed: Collection[str]) -> dict[str, list[str | None]]:
         """The columns of the result in order, each with its variant under each shape."""
         shapes = self.shapes.values()

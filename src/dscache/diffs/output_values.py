@@ -45,8 +45,8 @@ class OutputReader:
     def __init__(self, side: Side, outline: InputOutline, source: DatasetSource | None) -> None:
         self._side, self._outline, self._source = side, outline, source
         self._outputs = OutputRows(side.chunks, side.done)
-        self._legends = [side.chunks[number].legend for number in self._outputs.tables]
-        shapes = {int(number): data for legend in self._legends for number, data in legend["shapes"].items()}
+        legends = [side.chunks[number].legend for number in self._outputs.tables]
+        shapes = {int(number): data for legend in legends for number, data in legend["shapes"].items()}
         self._variants = {number: self._columns_of(Shape.from_json(data)) for number, data in shapes.items()}
         self._stored: dict[str, tuple[Column, np.ndarray, hf.Feature]] = {}
 
@@ -79,18 +79,11 @@ class OutputReader:
         if variant is None:
             return _nulls(len(rows))
         if variant not in self._stored:
-            self._stored[variant] = self._open(variant)
+            column, starts, holders = self._outputs.open_variant(variant)
+            text = self._side.chunks[holders[0]].legend["variants"][variant][1]
+            self._stored[variant] = column, starts, hf.load_feature(text)
         column, starts, feature = self._stored[variant]
         return ColumnSlice(column, starts[rows.chunks] + rows.places, feature)
-
-    def _open(self, variant: str) -> tuple[Column, np.ndarray, hf.Feature]:
-        """Open a variant across all chunks, and return its column, where each chunk starts in it, and its feature."""
-        found = {n: table[variant] for n, table in self._outputs.tables.items() if variant in table.column_names}
-        starts = np.zeros(len(self._side.chunks), np.int64)
-        starts[list(found)] = arrays.running(list(map(len, found.values())))[:-1]
-        pieces = [piece for column in found.values() for piece in column.chunks]
-        feature = next(legend["variants"][variant][1] for legend in self._legends if variant in legend["variants"])
-        return Column.of(pieces, pieces[0].type), starts, hf.load_feature(feature)
 
     def each(self, name: str, rows: RowLocations) -> Iterator[tuple[Any, int]]:
         """Yield a column's Python value in each of a few rows, with its approximate bytes."""

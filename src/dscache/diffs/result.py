@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby, islice
 from typing import Any
 
 from datasets import Dataset, DatasetDict
 
-from dscache.diffs import html, text
-from dscache.diffs.changes import cut
+from dscache.diffs import html
+from dscache.diffs.changes import MOST_ITEMS, Part, cut, parts, short
 from dscache.diffs.output_values import FILTER_COLUMN
 from dscache.diffs.samples import Example, Sample
-from dscache.display import markup
+from dscache.display import markup, words
 from dscache.display.markup import tag
 from dscache.display.report import duration, one_line, plural, size
 
@@ -81,7 +83,7 @@ class Diff:
 
     def __repr__(self) -> str:
         lines = [f"{self.name}  {self._headline}".strip(), self._by_column, *(f"note: {note}" for note in self.notes)]
-        lines += [*text.examples(self.examples), self._more_rows]
+        lines += [*_examples_as_lines(self.examples), self._more_rows]
         return "\n".join(map(one_line, filter(None, lines)))
 
     def _repr_html_(self) -> str:
@@ -119,7 +121,7 @@ class Preview:
         return f"A preview of {plural(len(self.rows), 'row')}, and not the result. {rest}"
 
     def __repr__(self) -> str:
-        lines = [one_line(f"{self.name}  {self.summary}"), text.samples(self.samples)]
+        lines = [one_line(f"{self.name}  {self.summary}"), _samples_as_text(self.samples)]
         if self.diff:
             lines += ["", "Against the last version:", repr(self.diff)]
         return "\n".join(lines)
@@ -137,3 +139,37 @@ class Preview:
 
 def _heading(words: str) -> markup.Html:
     return tag("div", words, style="margin-top:8px;font-weight:600")
+
+
+def _examples_as_lines(found: Sequence[Example]) -> Iterator[str]:
+    for where, group in groupby(found, lambda example: example.place):
+        of_row = list(group)
+        yield from (where, *_named_lines("  input ", of_row[0].inputs))
+        yield from (line for example in of_row for line in _example_lines(example))
+
+
+def _example_lines(example: Example) -> Iterator[str]:
+    found, has_more = parts(example.before, example.after)
+    yield from (f"  {cut(example.column)}{part.path}: {_part_text(part)}" for part in found)
+    if has_more:
+        yield f"  {cut(example.column)} differs in more places"
+
+
+def _part_text(part: Part) -> str:
+    fragments = [fragment for fragment in part.fragments if fragment.text]
+    change = words.as_text(fragments) if fragments else f"{short(part.before)} -> {short(part.after)}"
+    return f"{change}  ({part.remark.replace('→', '->')})" if part.remark else change
+
+
+def _named_lines(lead: str, values: dict[str, Any]) -> list[str]:
+    lines = [f"{lead}{cut(name)}: {short(value)}" for name, value in islice(values.items(), MOST_ITEMS)]
+    if len(values) > MOST_ITEMS:
+        lines.append(f"{lead}and {plural(len(values) - MOST_ITEMS, 'more column')}")
+    return lines
+
+
+def _samples_as_text(found: Sequence[Sample]) -> str:
+    lines = []
+    for sample in found:
+        lines += [sample.place, *_named_lines("  input  ", sample.inputs), *_named_lines("  output ", sample.outputs)]
+    return "\n".join(map(one_line, lines))

@@ -24,7 +24,6 @@ _SCALARS = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.boo
 _LISTS = {list, tuple, set, frozenset}
 _NO_NUMBERS = (str, bytes, list, dict)
 NUMBER_BYTES = 8
-OFFSET_BYTES = 4  # Beside each text.
 
 
 class Converted(Sequence[Any]):
@@ -351,7 +350,7 @@ def weights_of(values: Values) -> np.ndarray:
     if len(values) and type(values[0]) is str:
         with suppress(TypeError):  # Short texts, the usual case, need no weight each.
             if (total := sum(map(len, values))) < arrays.BLOCK_BYTES:
-                return np.full(len(values), total // len(values) + OFFSET_BYTES, np.int64)
+                return np.full(len(values), total // len(values) + arrays.OFFSET_BYTES, np.int64)
     kinds = set(map(type, values))
     if kinds <= {int, float, bool, NoneType}:
         return np.full(len(values), NUMBER_BYTES, np.int64)
@@ -371,7 +370,7 @@ def _short_texts(lists: list[list[Any]]) -> np.ndarray | None:
     except TypeError:
         return None
     counts = np.fromiter(map(len, lists), np.int64, len(lists))
-    return counts * (total // int(counts.sum()) + OFFSET_BYTES) if total < arrays.BLOCK_BYTES else None
+    return counts * (total // int(counts.sum()) + arrays.OFFSET_BYTES) if total < arrays.BLOCK_BYTES else None
 
 
 def weight_of(value: Any) -> int:
