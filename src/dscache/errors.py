@@ -2,15 +2,22 @@
 
 import difflib
 from collections.abc import Iterable
+from contextlib import suppress
 
 from dscache.display.report import printable
 
 
 class DscacheError(Exception):
-    """The base of every error that dscache raises."""
+    """The base of every error that dscache raises.
+
+    >>> try:
+    ...     cached_map(dataset, clean)
+    ... except dscache.DscacheError as error:
+    ...     print(error)
+    """
 
     def _render_traceback_(self) -> list[str]:
-        """IPython shows this in place of a traceback, whose frames would all be internal."""
+        """The lines that IPython shows in place of a traceback, whose frames would all be internal."""
         return [f"\x1b[31m{type(self).__name__}\x1b[0m: {printable(str(self))}"]
 
 
@@ -23,15 +30,26 @@ class BadValue(DscacheError, ValueError):
 
 
 class StorageError(DscacheError, OSError):
-    """A folder or file that cannot be read or written."""
+    """Raised when a folder or file cannot be read or written."""
 
 
 class UnhashableError(DscacheError):
-    """Something that the function reaches cannot be part of a key. The message gives the path to it."""
+    """Raised when something that the function reaches cannot be part of a key. The message gives the path to it.
+
+    Leave it out with `ignore=`, or say how to key it with `hash_funcs=` or `register_hasher`:
+
+    >>> cached_map(dataset, look_up, ignore=["connection"])
+    """
 
 
 class CacheMiss(DscacheError):
-    """A result had to come from the cache, and is not there. The message gives the reasons."""
+    """Raised when a result has to come from the cache, and is not there. The message gives the reasons.
+
+    >>> try:
+    ...     tokenized = cached_map(dataset, tokenize, mode="cached-only")
+    ... except dscache.CacheMiss as miss:
+    ...     print(miss)
+    """
 
 
 class DryRunStop(BaseException):
@@ -45,3 +63,19 @@ def suggest(name: str, known: Iterable[str]) -> str:
 def did_you_mean(close: Iterable[str]) -> str:
     names = " or ".join(map(repr, close))
     return f" Did you mean {names}?" if names else ""
+
+
+def with_place(error: BaseException, place: str) -> BaseException:
+    """Add the row at which an error was raised: to its message where that is plain text, and otherwise as a note."""
+    if len(error.args) == 1 and isinstance(error.args[0], str) and str(error) == error.args[0]:
+        error.args = (f"{error.args[0]} (at {place})",)
+    with suppress(AttributeError):
+        if place not in str(error):
+            error.__notes__ = [*getattr(error, "__notes__", ()), f"dscache: raised at {place}"]  # type: ignore[attr-defined, unused-ignore]
+        error.dscache_place = place  # type: ignore[attr-defined]
+    return error
+
+
+def place_of(error: BaseException) -> str | None:
+    """The row at which the user's function, or its output, caused an error. None for any other error."""
+    return getattr(error, "dscache_place", None)

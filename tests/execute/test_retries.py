@@ -78,6 +78,7 @@ def run(server, rows, function=ask, **options):
     return cached_map(numbers(rows), function, fn_kwargs={"url": server.url}, on_error="skip", **options)
 
 
+@pytest.mark.forks
 @pytest.mark.parametrize("way", ["loop", "async", "threads", "fork", "spawn"])
 def test_all_calls_wait_for_the_pause_and_no_row_is_dropped(server, way, monkeypatch):
     if way == "spawn":
@@ -90,6 +91,7 @@ def test_all_calls_wait_for_the_pause_and_no_row_is_dropped(server, way, monkeyp
     assert "The server limits the rate of calls, so all of them wait for 1 s." in last().notes
 
 
+@pytest.mark.forks
 @pytest.mark.parametrize("has_executor", [False, True])
 def test_a_worker_that_was_not_turned_away_itself_waits_too(server, has_executor):
     times = []
@@ -139,7 +141,8 @@ def test_a_pause_that_is_too_long_stops_the_step_and_keeps_its_rows(server, func
     with pytest.raises(DscacheError, match=r"wait for 24 h.*10 min"):
         run(server, 5, function, retries=3, max_concurrency=1)
     server.answer = lambda _: (200, {})
-    assert len(run(server, 5, function)) == 5 and sorted(server.asked) == ["/0", "/1", "/2", "/2", "/3", "/4"]
+    assert len(run(server, 5, function, max_concurrency=1)) == 5
+    assert server.asked == ["/0", "/1", "/2", "/2", "/3", "/4"]
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="it sends signals")

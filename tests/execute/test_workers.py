@@ -1,10 +1,12 @@
 """Workers, crashes and shared caches, with real processes."""
 
+import asyncio
 import json
 import os
 import random
 import shutil
 import signal
+import subprocess
 import sys
 import tempfile
 import threading
@@ -19,8 +21,8 @@ from support import called, calls, calls_so_far, finish, last, numbers, run, sta
 from tqdm import tqdm
 
 from dscache import DscacheError, cached_map, progress
-from dscache.execute import state
-from dscache.execute.workers import local
+from dscache.execute import state_check
+from dscache.execute.workers import process_pool
 from dscache.store.writer import Writer
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
@@ -47,6 +49,7 @@ def is_gone(pid):
         return True
 
 
+@pytest.mark.forks
 def test_workers_keep_order_hold_a_rank_load_once_draw_apart_and_report_reads(method, tmp_path):
     model, weights = None, tmp_path / "weights.txt"
 
@@ -72,6 +75,7 @@ def test_workers_keep_order_hold_a_rank_load_once_draw_apart_and_report_reads(me
     assert cached_map(numbers(2), work, with_rank=True)["out"][:] == ["b0", "b1"]
 
 
+@pytest.mark.forks
 def test_a_free_worker_takes_the_work_of_a_busy_one():
     def work(row, rank):
         called()
@@ -83,11 +87,13 @@ def test_a_free_worker_takes_the_work_of_a_busy_one():
     assert ranks.count(ranks[0]) == 1
 
 
+@pytest.mark.loads_torch
 def test_spawn_is_chosen_once_torch_is_loaded(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", sys.modules.get("torch", object()))
-    assert local.start_method() == "spawn"
+    assert process_pool.start_method() == "spawn"
 
 
+@pytest.mark.forks
 @posix
 @pytest.mark.parametrize(("kill", "message"), [(False, "exit code 7"), (True, "SIGKILL")])
 def test_a_worker_that_dies_is_named_with_its_rows(kill, message):
@@ -108,6 +114,7 @@ class Awkward(Exception):
         self.lock = threading.Lock()
 
 
+@pytest.mark.forks
 def test_an_error_that_cannot_be_pickled_keeps_its_type_and_traceback(method):
     def work(row):
         raise Awkward(1, 2)
@@ -117,6 +124,7 @@ def test_an_error_that_cannot_be_pickled_keeps_its_type_and_traceback(method):
     assert "in work" in str(caught.value.__cause__)
 
 
+@pytest.mark.forks
 @pytest.mark.once
 def test_a_map_at_import_time_runs_the_loaded_code_and_does_not_hang(method, tmp_path):
     (tmp_path / "helper.py").write_text("def clean(text):\n    return text.upper()\n")
@@ -144,6 +152,7 @@ JOB = """
 """
 
 
+@pytest.mark.forks
 @posix
 @pytest.mark.parametrize(("first", "second"), [(2, 3), (0, 2)])
 def test_a_killed_job_leaves_no_worker_blocks_nobody_and_resumes_under_another_num_proc(first, second, tmp_path):
@@ -201,6 +210,7 @@ def double(row):
     return {"x": 2 * row["n"]}
 
 
+@pytest.mark.forks
 def test_copied_caches_hit_and_merge(tmp_path):
     cached_map(numbers(10), double, cache_dir=tmp_path / "a", num_proc=2)
     cached_map(numbers(10, start=10), double, cache_dir=tmp_path / "b")
@@ -333,6 +343,7 @@ def test_a_process_pool_that_loses_a_worker_can_end_its_others():
         cached_map(numbers(2), work, executor=pool, ignore=["wait_for", "calls_so_far"])
 
 
+@pytest.mark.forks
 @pytest.mark.once
 def test_spawned_workers_bear_a_python_that_prints_as_it_starts(tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text("print('Welcome\\nto the cluster', end='', flush=True)")
@@ -360,6 +371,7 @@ STOPPED = """
 """
 
 
+@pytest.mark.forks
 @forks
 @pytest.mark.parametrize(
     ("kind", "target"),
@@ -413,10 +425,38 @@ def test_threads_commit_no_chunk_behind_state_that_is_not_yet_on_record(monkeypa
         return commit(writer, contents, reads)
 
     monkeypatch.setattr(Writer, "commit", watched)
-    monkeypatch.setattr(state, "ALLOWANCE_SECONDS", 600)
+    monkeypatch.setattr(state_check, "ALLOWANCE_SECONDS", 600)
     with ThreadPoolExecutor(3) as threads, pytest.raises(DscacheError, match="changed seen"):
         cached_map(numbers(30), total, executor=threads)
     assert set(unsound) == {False}
+
+
+def test_async_calls_commit_no_chunk_behind_state_that_is_not_yet_on_record(monkeypatch):
+    seen, unsound, commit = [], [], Writer.commit
+
+    async def total(row):
+        await asyncio.sleep(0.01)
+        if row["n"] >= 20:
+            seen.append(row["n"])
+        return {"total": sum(seen)}
+
+    def watched(writer, contents, reads):
+        last_row = max(start for content in contents for start in content.calls["start"].to_pylist())
+        unsound.append(last_row >= 20 and not writer.version.state())
+        return commit(writer, contents, reads)
+
+    monkeypatch.setattr(Writer, "commit", watched)
+    monkeypatch.setattr(state_check, "ALLOWANCE_SECONDS", 600)
+    monkeypatch.setattr("dscache.execute.chunker.CHUNK_BYTES", 0)
+    assert len(cached_map(numbers(40), total, max_concurrency=3)) == 40
+    assert len(unsound) > 1 and set(unsound) == {False}
+
+
+def test_packing_a_function_loads_no_datasets():
+    imports = "import sys, dscache.execute.workers.pack, dscache.execute.workers.unpack"
+    subprocess.run(
+        [sys.executable, "-c", f"{imports}; assert not {{'datasets', 'pyarrow'}} & set(sys.modules)"], check=True
+    )
 
 
 CLUSTER = """
@@ -468,6 +508,7 @@ MEMORY = """
 """
 
 
+@pytest.mark.loads_torch
 @pytest.mark.once
 @pytest.mark.skipif(sys.platform != "linux", reason="reads anonymous memory from /proc")
 def test_large_outputs_stream_through_and_a_view_stores_only_itself(tmp_path, cache):

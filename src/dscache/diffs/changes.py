@@ -1,4 +1,4 @@
-"""The parts in which two values differ, and a short form of any value. HTML and text are both drawn from these."""
+"""Finds the parts in which two values differ, and writes any value in a short form, for both HTML and text."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from dscache.diffs import media
+from dscache.diffs import thumbnails
 from dscache.diffs.values import Medium, Outputs
 from dscache.display import words
 from dscache.display.report import plural, size
-from dscache.display.words import GAP, Piece
+from dscache.display.words import GAP, Fragment
 from dscache.tables.compare import is_same
 
 MOST_PARTS = 5  # Of one value.
@@ -28,12 +28,12 @@ LONGEST_IN_JSON = 2000  # Characters or items, in all.
 
 @dataclass(frozen=True)
 class Part:
-    """One place in which two values differ. With `pieces`, those say how. Otherwise both values are shown."""
+    """One place in which two values differ. Its `fragments` show the change, or without them both values do."""
 
     path: str
     before: Any
     after: Any
-    pieces: tuple[Piece, ...] = ()
+    fragments: tuple[Fragment, ...] = ()
     remark: str = ""
 
 
@@ -83,7 +83,7 @@ def _is_large(item: Any) -> bool:
 
 
 def _distance(before: list[Any], after: list[Any]) -> str | None:
-    """For two vectors or matrices of one shape. Lists of whole numbers, such as tokens, are better read as items."""
+    """Describe how far apart two float vectors or matrices of one shape are. None for other lists."""
     if not all(isinstance(_first_leaf(value), float) for value in (before, after)):
         return None
     try:
@@ -106,7 +106,7 @@ def _first_leaf(value: Any) -> Any:
     return value
 
 
-def _marked_items(before: list[Any], after: list[Any]) -> Iterator[Piece]:
+def _marked_items(before: list[Any], after: list[Any]) -> Iterator[Fragment]:
     shorter = min(len(before), len(after))
     first = next((index for index, pair in enumerate(zip(before, after)) if not is_same(*pair)), shorter)
     start = max(first - NEIGHBOURS, 0)
@@ -115,15 +115,15 @@ def _marked_items(before: list[Any], after: list[Any]) -> Iterator[Piece]:
     is_cut = max(len(before), len(after)) > start + ITEMS_COMPARED
     if is_cut and len(steps) > 2 and steps[-1][0] != "equal":
         steps.pop()  # These items may differ only because both lists were cut there.
-    yield Piece("same", f"[{GAP} " if start else "[")
+    yield Fragment("same", f"[{GAP} " if start else "[")
     for number, (verb, old_start, old_stop, new_start, new_stop) in enumerate(steps[: 2 * MOST_PARTS]):
-        yield Piece("same", " " if number else "")
+        yield Fragment("same", " " if number else "")
         if verb == "equal":
-            yield Piece("same", _some(old[old_start:old_stop], 2 * NEIGHBOURS))
+            yield Fragment("same", _some(old[old_start:old_stop], 2 * NEIGHBOURS))
         else:
-            yield Piece("removed", _some(old[old_start:old_stop], MOST_ITEMS))
-            yield Piece("added", _some(new[new_start:new_stop], MOST_ITEMS))
-    yield Piece("same", f" {GAP}]" if is_cut or len(steps) > 2 * MOST_PARTS else "]")
+            yield Fragment("removed", _some(old[old_start:old_stop], MOST_ITEMS))
+            yield Fragment("added", _some(new[new_start:new_stop], MOST_ITEMS))
+    yield Fragment("same", f" {GAP}]" if is_cut or len(steps) > 2 * MOST_PARTS else "]")
 
 
 def _token(item: Any) -> int:
@@ -140,9 +140,9 @@ def cut(text: str, most: int = LONGEST_TEXT) -> str:
 
 
 def short(value: Any, depth: int = 3) -> str:
-    """Any value in a line or two."""
+    """Write any value in a line or two."""
     if isinstance(value, Medium):
-        return media.describe(value)
+        return thumbnails.describe(value)
     if isinstance(value, str):
         return repr(value) if len(value) <= LONGEST_TEXT else f"{cut(value)!r} ({plural(len(value), 'character')})"
     if isinstance(value, bytes):
@@ -164,7 +164,7 @@ def _short_items(value: list[Any] | dict[Any, Any], depth: int) -> str:
 
 
 def brief(value: Any, room: int = LONGEST_IN_JSON) -> Any:
-    """A value that JSON can hold, with at most about `room` characters or items."""
+    """Shorten a value to about `room` characters or items, in a form that JSON can hold."""
     if isinstance(value, str):
         return cut(value, max(room, LONGEST_TEXT))
     if isinstance(value, list | dict) and not isinstance(value, Medium):

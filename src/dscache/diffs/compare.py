@@ -1,4 +1,4 @@
-"""Counting the rows that differ between two versions, and picking a few as examples."""
+"""Counts the rows that differ between two versions of a step, and picks a few as examples."""
 
 from __future__ import annotations
 
@@ -11,19 +11,19 @@ from typing import Any
 import numpy as np
 
 from dscache.diffs import pairing
-from dscache.diffs.cells import FILTER_COLUMN, Cells, Values, read_inputs
-from dscache.diffs.result import Diff, Example
+from dscache.diffs.output_values import EXAMPLE_BYTES, FILTER_COLUMN, ColumnSlice, OutputReader, locate, read_inputs
+from dscache.diffs.result import Diff
+from dscache.diffs.samples import Example
 from dscache.diffs.sides import Side
 from dscache.diffs.values import Outputs
-from dscache.diffs.windows import Groups, Rows, side_by_side
+from dscache.diffs.windows import Groups, RowLocations, side_by_side
 from dscache.display.report import plural
 from dscache.step.sources.dataset import DatasetSource
-from dscache.store.format import KEPT, InputSummary
+from dscache.store.format import KEPT
 from dscache.tables import arrays
 from dscache.tables.compare import unequal_rows
 
 BYTES_AT_ONCE = 16 << 20
-EXAMPLE_BYTES = 32 << 20  # Examples hold whole values, so there are fewer of them if those are huge.
 MOST_OUTPUTS = 200  # Of one call, in an example.
 IN_BATCHES = (
     "A batch that gives another count of rows than it gets is compared as a whole, so all its rows count as changed. "
@@ -39,40 +39,38 @@ Masks = dict[str, np.ndarray]  # By column.
 
 
 class TooSlow(Exception):
-    """The deadline has passed."""
+    """Raised when a comparison runs past its deadline."""
 
 
 def compare(before: Side, after: Side, source: DatasetSource | None, limit: int, deadline: float = math.inf) -> Diff:
-    """`source` is the later version's input, if at hand. `deadline` is a time of `time.perf_counter`."""
+    """Compare two versions of a step, with up to `limit` examples.
+
+    `source` is the later one's input if that is still available, and `deadline` is a time of `time.perf_counter`.
+    """
     if before.kind != after.kind:
         return Diff(0, 0, {}, (), notes=(f"The step was a {before.kind} before, and is a {after.kind} now.",))
-    gained = lost = 0
-    if after.kind == "generator":
-        lined_up, after, gained, lost = pairing.line_up_parts(before, after)
-    else:
-        lined_up = pairing.line_up(before, after, source)
-    tally = _Tally(lined_up, after, source, limit, deadline)
-    for groups in side_by_side(lined_up, after):
-        tally.add(groups)
-    if after.kind != "generator" and after.identity is None:
-        tally.notes[UNPLACED] = None
-    if unpaired := after.plan.rows - tally.compared - gained:
-        could_pair = source or pairing.is_lined_up(before, after) or after.kind == "generator"
-        if could_pair or pairing.have_equal_digests(before, after):
-            tally.notes[f"The earlier version has no result for {plural(unpaired, 'more row')}."] = None
-        else:
-            tally.notes[UNPAIRED] = None
-    came, went = tally.came + gained, tally.went + lost
-    return Diff(tally.compared, tally.changed, dict(tally.columns), tuple(tally.examples), came, went, (*tally.notes,))
+    paired = pairing.pair(before, after, source)
+    found = _Comparison(paired.before, paired.after, source, limit, deadline)
+    for groups in side_by_side(paired.before, paired.after):
+        found.add(groups)
+    if not paired.has_row_numbers:
+        found.notes[UNPLACED] = None
+    if unpaired := paired.after.plan.rows - found.compared - paired.gained:
+        missing = f"The earlier version has no result for {plural(unpaired, 'more row')}."
+        found.notes[missing if paired.is_complete else UNPAIRED] = None
+    came, went = found.came + paired.gained, found.went + paired.lost
+    return Diff(found.compared, found.changed, dict(found.columns), tuple(found.examples), came, went, (*found.notes,))
 
 
-class _Tally:
+class _Comparison:
+    """The counts, examples and notes of a comparison, as windows of rows are added to it."""
+
     def __init__(self, before: Side, after: Side, source: DatasetSource | None, limit: int, deadline: float) -> None:
         self.compared = self.changed = self.came = self.went = 0
         self.columns: Counter[str] = Counter()
         self.examples: list[Example] = []
         self.notes: dict[str, None] = {}
-        self._old, self._new = Cells(before, after.input, source), Cells(after, after.input, source)
+        self._old, self._new = OutputReader(before, after.input, source), OutputReader(after, after.input, source)
         self._read = list(dict.fromkeys(after.columns_read + before.columns_read))
         self._after, self._source, self._limit, self._deadline = after, source, limit, deadline
         self._example_bytes = 0
@@ -94,7 +92,7 @@ class _Tally:
                 if masks[name][group] and len(self.examples) < self._limit and self._example_bytes < EXAMPLE_BYTES:
                     self.examples.append(self._example(groups, group, name))
 
-    def _count_answers(self, changed: Rows) -> None:
+    def _count_answers(self, changed: RowLocations) -> None:
         numbers, kinds = self._new.shapes(changed)
         for number, places in arrays.groups(numbers):
             values = self._new.values(FILTER_COLUMN, kinds[number][FILTER_COLUMN], changed[places])
@@ -102,7 +100,7 @@ class _Tally:
             self.came, self.went = self.came + kept, self.went + len(places) - kept
 
     def _changed_groups(self, groups: Groups) -> Masks:
-        """A group with another count of outputs has changed in every column that its calls set."""
+        """Mask the changed groups for each column. Another count of outputs changes every column that calls set."""
         counts, is_alike = groups.after_counts, groups.before_counts == groups.after_counts
         if is_alike.all() and (counts == 1).all():
             return self._changed_rows(groups.before, groups.after)
@@ -116,7 +114,7 @@ class _Tally:
             masks[name] |= ~is_alike
         return masks
 
-    def _changed_rows(self, before: Rows, after: Rows) -> Masks:
+    def _changed_rows(self, before: RowLocations, after: RowLocations) -> Masks:
         masks: Masks = defaultdict(lambda: np.zeros(len(after), bool))
         for places, name, old_variant, new_variant in self._alike(before, after):
             old = self._old.values(name, old_variant, before[places])
@@ -129,8 +127,8 @@ class _Tally:
                 self.notes[PASSED_ON.format(name)] = None
         return masks
 
-    def _alike(self, before: Rows, after: Rows) -> Iterator[tuple[Any, str, str | None, str | None]]:
-        """Rows of one split that have the same two variants of a column: their places, the column, the variants."""
+    def _alike(self, before: RowLocations, after: RowLocations) -> Iterator[tuple[Any, str, str | None, str | None]]:
+        """Group rows by split and by a column's two variants, and yield the places, column and both variants."""
         (old_numbers, old_kinds), (new_numbers, new_kinds) = self._old.shapes(before), self._new.shapes(after)
         labels, pairs = old_numbers * len(new_kinds) + new_numbers, len(old_kinds) * len(new_kinds)
         if self._source and len(self._source.views) > 1:
@@ -142,7 +140,7 @@ class _Tally:
                 if not old.get(name) == new.get(name) == KEPT:
                     yield slice(None) if len(places) == len(labels) else places, name, old.get(name), new.get(name)
 
-    def _differing(self, old: Values, new: Values) -> np.ndarray:
+    def _differing(self, old: ColumnSlice, new: ColumnSlice) -> np.ndarray:
         mask = np.zeros(len(new.places), bool)
         for cut in arrays.cuts(old.sizes() + new.sizes(), BYTES_AT_ONCE, len(mask)):
             if time.perf_counter() > self._deadline:
@@ -164,12 +162,3 @@ class _Tally:
         self._example_bytes += size
         split, row = locate(self._after.input, position)
         return Example(row, name, values[0], values[1], split, inputs, length)
-
-
-def locate(outline: InputSummary, position: int) -> tuple[str | None, int]:
-    """The split and the row at a position."""
-    for split, rows in outline.splits:
-        if position < rows:
-            return split, position
-        position -= rows
-    return None, position

@@ -1,10 +1,10 @@
-"""Lining two versions up, so that one position means the same row in both."""
+"""Lines two versions of a step up, so that one position means the same row in both."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -26,26 +26,41 @@ _CUTTING = ("batched", "batch_size", "per_row", "with_indices", "with_split")  #
 
 
 def is_lined_up(before: Side, after: Side) -> bool:
+    """Whether both versions ran on the same input, so that their positions match already."""
     return before.identity is not None and before.identity == after.identity
 
 
 def have_equal_digests(before: Side, after: Side) -> bool:
-    """Whether equal rows are equal calls in both versions. Not so if they read other columns, or in other batches."""
+    """Whether both versions read the same columns in the same batches, so that equal rows have equal digests."""
     is_cut_alike = all(before.settings.get(name) == after.settings.get(name) for name in _CUTTING)
     return is_cut_alike and signatures_in(before.chunks).keys() == signatures_in(after.chunks).keys()
 
 
-def line_up(before: Side, after: Side, source: DatasetSource | None) -> Side:
-    """The earlier version's calls for the rows of the later one. `source` is the later one's input, if at hand."""
+@dataclass(frozen=True)
+class Paired:
+    """Two versions of a step in which one position means the same row."""
+
+    before: Side
+    after: Side
+    is_complete: bool = True  # Every row that both versions have could be paired.
+    has_row_numbers: bool = True  # Positions are those of the step's last input.
+    gained: int = 0  # Rows that a generator's parts have gained at their ends.
+    lost: int = 0
+
+
+def pair(before: Side, after: Side, source: DatasetSource | None) -> Paired:
+    """Line up two versions of one kind. `source` is the later one's input, if that is still available."""
+    if after.kind == "generator":
+        return _pair_parts(before, after)
     if is_lined_up(before, after):
-        return before
-    if source and not have_equal_digests(before, after):
-        return before.matched_with(source)
-    return _by_digest(before, after)
+        return Paired(before, after)
+    is_alike, has_row_numbers = have_equal_digests(before, after), after.identity is not None
+    earlier = before.matched_with(source) if source and not is_alike else _by_digest(before, after)
+    return Paired(earlier, after, bool(source) or is_alike, has_row_numbers)
 
 
 class _AsTheyWere(ReadCheck):
-    """A call of a result shows what its version gave, whatever has since become of the files that it read."""
+    """Accepts every call of a result whatever became of its files, since a diff shows what a version gave then."""
 
     def __init__(self, side: Side) -> None:
         super().__init__()
@@ -56,7 +71,7 @@ class _AsTheyWere(ReadCheck):
 
 
 def _by_digest(before: Side, after: Side) -> Side:
-    """Rows up to the first that has moved keep their calls, as after an append. The others are looked up."""
+    """Look up the earlier version's calls for the later one's rows by digest, from the first row that moved."""
     position = _first_moved(before, after)
     unmoved, wanted = until(before.done, position, before.chunks), after.plan.finished().from_position(position)
     search = Search(before.chunks, unmoved, share=before.input.distinct, with_halved=False)
@@ -87,7 +102,7 @@ def _as_ranges(wanted: Spans, found: np.ndarray) -> Iterator[Done]:
 
 
 def _stored_digests(side: Side, calls: np.ndarray) -> Digests:
-    """Of some of a side's calls, which are given in order of position."""
+    """The stored digests of some of a side's calls, which must be given in order of position."""
     starts = calls[:, 0]
     done = side.done[
         arrays.count_below(side.done["stop"], starts[0] + 1) : arrays.count_below(side.done["start"], starts[-1] + 1)
@@ -105,11 +120,8 @@ def _digests_at(side: Side, chunks: np.ndarray, numbers: np.ndarray) -> Digests:
     return found
 
 
-def line_up_parts(before: Side, after: Side) -> tuple[Side, Side, int, int]:
-    """For generators, whose output rows then count as positions. The rows of a part are paired in their order.
-
-    Also returns how many rows the parts have gained and lost at their ends.
-    """
+def _pair_parts(before: Side, after: Side) -> Paired:
+    """Line up a generator's parts by their arguments, and their rows by order. Output rows become positions."""
     earlier: defaultdict[int, list[Done]] = defaultdict(list)
     for digest, buffers in _parts(before):
         earlier[digest].append(buffers)
@@ -123,16 +135,17 @@ def line_up_parts(before: Side, after: Side) -> tuple[Side, Side, int, int]:
             growth = rows - int(twin["outputs"].sum())
             gained, lost = gained + max(growth, 0), lost + max(-growth, 0)
         position += rows
-    return replace(before, done=spool.joined(old, DONE)), replace(after, done=spool.joined(new, DONE)), gained, lost
+    before, after = replace(before, done=spool.joined(old, DONE)), replace(after, done=spool.joined(new, DONE))
+    return Paired(before, after, gained=gained, lost=lost)
 
 
 def as_rows(side: Side) -> Side:
-    """A generator's calls, with its output rows as positions."""
+    """Renumber a generator's calls, so that its output rows count as positions."""
     return replace(side, done=_as_rows(side.done, 0, int(side.done["outputs"].sum())))
 
 
 def _parts(side: Side) -> Iterator[tuple[int, Done]]:
-    """Half the digest of each part, and its buffers."""
+    """Yield the low word of each part's digest, with the part's buffers."""
     halves = _digests_at(side, side.done["chunk"], side.done["call"])[0]
     for _, places in arrays.groups(side.done["start"]):
         yield int(halves[places[0]]), side.done[places]

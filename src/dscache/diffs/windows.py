@@ -1,4 +1,4 @@
-"""Two versions that are lined up, a window of input rows at a time: which output rows are to be compared."""
+"""Walks through two lined-up versions a window of input rows at a time, and finds the output rows to compare."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ WINDOW = 1 << 16  # Output rows.
 
 
 @dataclass(frozen=True)
-class Rows:
+class RowLocations:
     """Some output rows: where each is stored, and the position of the input row that it came from."""
 
     chunks: np.ndarray
@@ -26,8 +26,8 @@ class Rows:
     def __len__(self) -> int:
         return len(self.places)
 
-    def __getitem__(self, chosen: np.ndarray | slice) -> Rows:
-        return Rows(self.chunks[chosen], self.places[chosen], self.positions[chosen])
+    def __getitem__(self, chosen: np.ndarray | slice) -> RowLocations:
+        return RowLocations(self.chunks[chosen], self.places[chosen], self.positions[chosen])
 
 
 @dataclass(frozen=True)
@@ -40,8 +40,8 @@ class Groups:
 
     starts: np.ndarray
     lengths: np.ndarray
-    before: Rows
-    after: Rows
+    before: RowLocations
+    after: RowLocations
     before_counts: np.ndarray  # Of output rows, for each group.
     after_counts: np.ndarray
 
@@ -58,13 +58,13 @@ def side_by_side(before: Side, after: Side) -> Iterator[Groups]:
         start = stop
 
 
-def rows_between(side: Side, start: int, stop: int) -> Rows:
+def rows_between(side: Side, start: int, stop: int) -> RowLocations:
     """The output rows of the calls that start in a window."""
     return _spread(side, start, _end_of_call(side.done, stop)).rows
 
 
 def _end_of_call(done: Done, position: int) -> int:
-    """The position, or if it lies inside a batch that cannot be taken apart, the end of that."""
+    """Move a position to the end of its batch, if it lies inside one whose rows cannot be told apart."""
     index = arrays.count_below(done["start"], position) - 1
     if index < 0 or done["stop"][index] <= position or done["is_even"][index]:
         return position
@@ -73,9 +73,9 @@ def _end_of_call(done: Done, position: int) -> int:
 
 @dataclass(frozen=True)
 class _Spread:
-    """One version's output rows in a window, and for each input row there:"""
+    """One version's output rows in a window, with arrays that have an item for each input row there."""
 
-    rows: Rows
+    rows: RowLocations
     is_finished: np.ndarray
     is_inside: np.ndarray  # Whether it belongs to the same group as the row before.
     counts: np.ndarray  # How many output rows it has. The first of a group has them all.
@@ -95,12 +95,18 @@ def _spread(side: Side, start: int, stop: int) -> _Spread:
         is_inside[firsts], counts[firsts] = False, done["outputs"][~is_even]
         positions = np.repeat(np.arange(start, stop), counts)
     outputs = done["outputs"].astype(np.int64)
-    rows = Rows(np.repeat(done["chunk"], outputs), arrays.ranges(done["first"].astype(np.int64), outputs), positions)
+    rows = RowLocations(
+        np.repeat(done["chunk"], outputs), arrays.ranges(done["first"].astype(np.int64), outputs), positions
+    )
     return _Spread(rows, is_finished, is_inside, counts)
 
 
 def _ranges_in(side: Side, start: int, stop: int) -> Done:
-    """Ranges with an output for each row are cut to the window. Other calls get a range each, if they start in it."""
+    """A side's ranges of calls within a window.
+
+    Those with an output for each row are cut to the window, and any other call gets a range of its own if it starts
+    there.
+    """
     done = side.done[arrays.count_below(side.done["stop"], start + 1) : arrays.count_below(side.done["start"], stop)]
     if done["is_even"].all():
         done = done.copy()

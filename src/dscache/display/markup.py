@@ -1,4 +1,4 @@
-"""Pieces of HTML that verdicts, diffs and the panel share.
+"""Builds the HTML that verdicts, diffs and the panel share.
 
 Styles are inline, since viewers of saved notebooks drop style sheets. Colours are tints over the theme's own
 background, under the theme's own text, so they suit light and dark alike.
@@ -29,7 +29,7 @@ _QUANTITY = re.compile(r"(\b\d[\d.,]{0,20} (?:ms|s|min|h|[kMGT]?B(?:/s)?|rows/s)
 
 
 class Html(str):
-    """Text that is already markup. All other text is escaped on its way in."""
+    """Text that is already markup. `tag` and `join` escape all other text."""
 
 
 def tag(name: str, *children: str | Iterable[str], style: str = "", **attributes: str) -> Html:
@@ -44,7 +44,7 @@ def join(*children: str | Iterable[str]) -> Html:
 
 
 def _escaped(text: str) -> str:
-    """Notebooks typeset whatever stands between two dollar signs in one piece of text."""
+    """Escape text for HTML. Each dollar sign gets a span, or notebooks would typeset math between two of them."""
     return html.escape(printable(text)).replace("$", "<span>$</span>")
 
 
@@ -91,19 +91,19 @@ def _line(line: str, content: str) -> Html:
 
 
 def _with_marks(lines: list[str]) -> list[str]:
-    """Where one line of a diff was replaced by one other, the words that differ are marked."""
+    """The lines of a diff, with the differing words marked wherever one line was replaced by one other."""
     shown, signs = list(lines), "".join(line[:1] or " " for line in lines)
     for found in re.finditer(r"(?<!-)-\+(?!\+)", signs):
         old, new = found.start(), found.start() + 1
         if max(len(lines[old]), len(lines[new])) <= LONGEST_MARKED:
-            pieces = words.whole(lines[old][1:], lines[new][1:])
-            shown[old] = join("-", marked(words.side(pieces, "removed")))
-            shown[new] = join("+", marked(words.side(pieces, "added")))
+            fragments = words.whole(lines[old][1:], lines[new][1:])
+            shown[old] = join("-", marked(words.side(fragments, "removed")))
+            shown[new] = join("+", marked(words.side(fragments, "added")))
     return shown
 
 
-def marked(pieces: Iterable[words.Piece]) -> Html:
-    return join(text if kind == "same" else _mark(kind, text) for kind, text in pieces if text)
+def marked(fragments: Iterable[words.Fragment]) -> Html:
+    return join(text if kind == "same" else _mark(kind, text) for kind, text in fragments if text)
 
 
 def _mark(kind: str, text: str) -> Html:
@@ -112,15 +112,17 @@ def _mark(kind: str, text: str) -> Html:
 
 
 def sentence(text: str) -> Html:
-    """With what stands in backticks as code."""
-    pieces = re.split(r"`([^`]+)`", text)  # Every second piece is code.
-    return join(tag("span", piece, style=CODE) if n % 2 else piece for n, piece in enumerate(pieces))
+    """Render a sentence, with the words in backticks as code."""
+    fragments = re.split(r"`([^`]+)`", text)  # Every second fragment is code.
+    return join(tag("span", fragment, style=CODE) if n % 2 else fragment for n, fragment in enumerate(fragments))
 
 
 def unbroken(text: str) -> Html:
-    """A sentence in which no line ends between a number and its unit."""
-    pieces = _QUANTITY.split(text)  # Every second piece is a quantity.
-    return join(tag("span", piece, style="white-space:nowrap") if n % 2 else piece for n, piece in enumerate(pieces))
+    """Render a sentence so that no line ends between a number and its unit."""
+    fragments = _QUANTITY.split(text)  # Every second fragment is a quantity.
+    return join(
+        tag("span", fragment, style="white-space:nowrap") if n % 2 else fragment for n, fragment in enumerate(fragments)
+    )
 
 
 def quiet(*text: str) -> Html:

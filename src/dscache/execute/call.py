@@ -1,4 +1,4 @@
-"""Calling the user's function in a plain loop. All else is done only every few milliseconds, for many calls at once."""
+"""Calls a plain function in a tight loop. Outputs are encoded only every few milliseconds, many at once."""
 
 from __future__ import annotations
 
@@ -14,27 +14,38 @@ from typing import Any
 
 import numpy as np
 
-from dscache.execute import early
+from dscache.execute.arguments import (
+    BY_COLUMN,
+    Inputs,
+    Tracked,
+    filled,
+    is_about_placeholder,
+    plain_rows,
+    subscripts_of,
+    tracked_rows,
+)
 from dscache.execute.chunker import Chunker
-from dscache.execute.inputs import BY_COLUMN, Inputs, is_about_placeholder
 from dscache.execute.retries import Tries
-from dscache.execute.rows import Tracked, filled, plain_rows, subscripts_of, tracked_rows
+from dscache.muting import unobserved
 from dscache.observe.hooks import observe
 from dscache.observe.reads import Read
+from dscache.options import Options
 from dscache.step import MapStep
 from dscache.step.sources.block import Block
 from dscache.tables import arrays
+from dscache.tables.encode import convert_texts
 
-LOOP_SECONDS = 0.02  # Outputs take time to make, so this also bounds the bytes that wait as Python objects.
-LIGHTENED_LOOP_SECONDS = 0.06  # Where `early` leaves few of those.
+LOOP_SECONDS = 0.02  # Between encodings. This also bounds the outputs that wait as Python objects.
+EARLY_CONVERSION_LOOP_SECONDS = 0.06  # Longer, since `_convert_early` leaves few Python objects waiting.
 QUICK_SECONDS = 0.25  # A loop that ends within this leaves too little garbage to be worth collecting.
 
 Call = Callable[[Any], Any]
+EARLY_CONVERSION_ROWS = 100  # Smaller batches are quicker to convert together.
 
 
 @dataclass
 class Finished:
-    """Calls of one block that have returned or raised."""
+    """Calls of one block that have returned or raised, with their outputs, errors and reads."""
 
     inputs: Inputs
     calls: Sequence[int] | np.ndarray = ()  # Those that returned, one for each output.
@@ -51,15 +62,15 @@ def is_async(function: Any) -> bool:
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
 
 
-def columns_foreseen(step: MapStep) -> Collection[str] | None:
-    """The only columns that calls can read, if the options or the function's code show that."""
+def known_input_columns(step: MapStep) -> Collection[str] | None:
+    """The only columns that calls can read, or None if neither the options nor the function's code show that."""
     if any(view.format["_format_type"] not in BY_COLUMN for view in step.source.views):
         return None
     return step.options.input_columns or subscripts_of(step.function) or None
 
 
 def bind(step: MapStep, inputs: Inputs, rank: int | None) -> Call:
-    """The call for a row: `function(row or *input_columns, indices, rank, split, **fn_kwargs)`."""
+    """Build the callable for a row: `function(row or *input_columns, indices, rank, split, **fn_kwargs)`."""
     function, options, block = step.function, step.options, inputs.block
     names, kwargs, by_column = options.input_columns, options.fn_kwargs, inputs.format in BY_COLUMN
     last = [value for value, given in ((rank, options.with_rank), (block.view.split, options.with_split)) if given]
@@ -84,7 +95,7 @@ def reset(row: Tracked) -> None:
 
 
 def _retrying(call: Call, count: int, chunker: Chunker) -> Call:
-    def patient(row: Tracked) -> Any:
+    def with_retries(row: Tracked) -> Any:
         tries = Tries(count, chunker.pause)
         while True:
             while seconds := tries.wait_left():
@@ -99,16 +110,16 @@ def _retrying(call: Call, count: int, chunker: Chunker) -> Call:
                 tries.succeeded()
                 return output
 
-    return patient
+    return with_retries
 
 
-class Loop:
-    """Runs calls in order. It pauses on time, on the bytes to expect, and at an error, to keep the calls before it."""
+class SyncRunner:
+    """Runs the calls of a plain `def` in order, and encodes their outputs at short intervals and at an error."""
 
     def __init__(self, step: MapStep, chunker: Chunker, encode: Encode, rank: int | None, halves: list[Block]) -> None:
-        """`encode` puts the halves of a failed batch in `halves`. They go first, so that failures count at once."""
+        # `encode` adds the halves of a failed batch to `halves`. They are called next, so failures count at once.
         self._step, self._chunker, self._encode, self._rank, self._halves = step, chunker, encode, rank, halves
-        self._most = 1  # The first call stands alone: a wrong return type and changed state show at once.
+        self._most = 1  # Calls before the next encoding. After just one, a wrong return type or state shows at once.
         self._is_quick = self._fills_rows = False
 
     def run(self, blocks: Iterable[Block]) -> None:
@@ -135,64 +146,68 @@ class Loop:
         return (plain_rows(call, inputs) if call is self._step.function else None) or tracked_rows(inputs)
 
     def _call_some(self, call: Call, inputs: Inputs, start: int, rows: Iterable[Any]) -> tuple[int, bool]:
-        """Returns the next call, and whether that one has to be made again with all its values at hand."""
-        tally, clock = _Tally(inputs, start, self._encode), time.perf_counter
-        outputs, error, lightens = tally.outputs, None, early.suits(inputs, self._step.options)
-        deadline = tally.started + (LIGHTENED_LOOP_SECONDS if lightens else LOOP_SECONDS)
+        """Make calls until it is time to encode their outputs.
+
+        Returns the number of the next call, and whether that call failed on a placeholder and must be made again with
+        all its values loaded.
+        """
+        buffer, clock = _OutputBuffer(inputs, start, self._encode), time.perf_counter
+        outputs, error, converts_early = buffer.outputs, None, _converts_early(inputs, self._step.options)
+        deadline = buffer.started + (EARLY_CONVERSION_LOOP_SECONDS if converts_early else LOOP_SECONDS)
         with observe(self._step.options.ignore) as reads:
             try:
-                with self._chunker.calling(tally.hand_in):
+                with self._chunker.calling(buffer.flush):
                     for row in rows:
                         output = call(row)
                         if reads:  # Other threads may be appending to them.
-                            tally.reads[start + len(outputs)] = own = reads.copy()
+                            buffer.reads[start + len(outputs)] = own = reads.copy()
                             del reads[: len(own)]
                         if type(output) is dict:
                             output = output.copy()  # The function may reuse one.
                         try:
-                            if lightens:
-                                early.lighten(row, output)
+                            if converts_early:
+                                _convert_early(row, output)
                         finally:  # The call has finished, even if an interrupt comes now.
                             outputs.append(output)
                         if clock() > deadline:
                             break
             except BaseException as caught:
                 error = caught
-        stop, self._is_quick = start + len(outputs), clock() - tally.started < QUICK_SECONDS
+        stop, self._is_quick = start + len(outputs), clock() - buffer.started < QUICK_SECONDS
         needs_values = error is not None and not self._fills_rows and is_about_placeholder(error)
         if error is None or needs_values:
-            tally.hand_in()
+            buffer.flush()
         else:
             failed, stop = min(stop, len(inputs.block) - 1), stop + 1
-            tally.reads.setdefault(failed, []).extend(reads)
-            tally.hand_in({failed: error})
-        self._most = max(arrays.BLOCK_BYTES * (stop - start) // max(tally.bytes, 1), 1)
+            buffer.reads.setdefault(failed, []).extend(reads)
+            buffer.flush({failed: error})
+        self._most = max(arrays.BLOCK_BYTES * (stop - start) // max(buffer.bytes, 1), 1)
         return stop, needs_values
 
 
-class _Tally:
-    """The outputs of a running loop. Another thread may hand in the first of them while the loop appends more."""
+class _OutputBuffer:
+    """The outputs that are not yet encoded. The timer thread may flush them while the loop appends more."""
 
     def __init__(self, inputs: Inputs, first: int, encode: Encode) -> None:
         self.outputs: list[Any] = []
         self.reads: dict[int, list[Read]] = {}
         self.started, self.bytes = time.perf_counter(), 0
         self._inputs, self._first, self._encode = inputs, first, encode
-        self._handed, self._since = 0, self.started
+        self._flushed, self._since = 0, self.started
 
-    def hand_in(self, errors: dict[int, BaseException] | None = None) -> None:
-        outputs, first = self.outputs[self._handed :], self._first + self._handed
+    def flush(self, errors: dict[int, BaseException] | None = None) -> None:
+        outputs, first = self.outputs[self._flushed :], self._first + self._flushed
         if outputs or errors:
-            self._handed += len(outputs)
+            self._flushed += len(outputs)
             seconds, self._since = time.perf_counter() - self._since, time.perf_counter()
             calls = np.arange(first, first + len(outputs))
             self.bytes += self._encode(Finished(self._inputs, calls, outputs, errors or {}, self.reads.copy(), seconds))
-            self.outputs[self._handed - len(outputs) : self._handed] = [None] * len(outputs)
+            self.outputs[self._flushed - len(outputs) : self._flushed] = [None] * len(outputs)
 
 
 @contextmanager
 def _rare_collections() -> Iterator[None]:
-    """Outputs live until they are encoded. Collecting among them finds nothing, and soon walks the whole heap."""
+    """Make garbage collection rare in the block. Waiting outputs would trigger it often, and it would free nothing."""
     before = gc.get_threshold()
     ours = before[0] and threading.current_thread() is threading.main_thread()
     try:
@@ -202,3 +217,31 @@ def _rare_collections() -> Iterator[None]:
     finally:
         if ours:
             gc.set_threshold(*before)
+
+
+def _converts_early(inputs: Inputs, options: Options) -> bool:
+    """Whether the batches are large and plain enough for `_convert_early` to pay off."""
+    is_plain_map = inputs.batched and not (inputs.for_filter or inputs.format or options.features)
+    return is_plain_map and int(inputs.block.lengths[0]) >= EARLY_CONVERSION_ROWS
+
+
+def _convert_early(row: Any, output: Any) -> None:
+    """Convert a batch's output texts to Arrow as soon as its call returns, and free the inputs that it left alone.
+
+    Waiting for the next encoding would cost a light function a quarter of its time, in fresh memory and processor cache
+    misses.
+    """
+    if type(output) is not dict and output is not row:
+        return
+    given = {id(values[row.call]): values for values in row.inputs.on_demand().values() if row.call in values}
+    unused = given.copy()
+    for columns in (row.edits or {}, {} if output is row else output):
+        for name, values in list(columns.items()):
+            if id(values) in given:
+                unused.pop(id(values), None)
+            elif type(values) is list:
+                with unobserved():  # Arrow looks at an environment variable.
+                    columns[name] = convert_texts(values) or values
+    for column in unused.values():
+        if column.is_flat and not column.changed(row.call):
+            column.forget(row.call)

@@ -20,7 +20,7 @@ from dscache.step.sources.spans import Spans
 from dscache.store.chunks import Chunk
 from dscache.store.format import HALVED, RunId
 from dscache.tables import arrays, digests, spool
-from dscache.tables.digests import Digests, Sieve
+from dscache.tables.digests import DigestFilter, Digests
 from dscache.tables.spool import Buckets
 
 Digester = Callable[[np.ndarray], Digests]  # From calls that are listed one by one.
@@ -78,13 +78,13 @@ class Search:
         if not unfound or not free:
             return
         # The side with fewer digests goes first, and then keeps most of the other from being written at all.
-        sieve, count = Sieve(min(unfound, free)), -(-min(unfound, free) // arrays.WINDOW)
+        digest_filter, count = DigestFilter(min(unfound, free)), -(-min(unfound, free) // arrays.WINDOW)
         if unfound <= free:
-            asked = self._buckets(_noted(_digested(wanted, digest, found), sieve), _WANTED, count)
-            stored = self._buckets(self._stored(signature, sieve), STORED, count)
+            asked = self._buckets(_noted(_digested(wanted, digest, found), digest_filter), _WANTED, count)
+            stored = self._buckets(self._stored(signature, digest_filter), STORED, count)
         else:
-            stored = self._buckets(_noted(self._stored(signature, None), sieve), STORED, count)
-            asked = self._buckets(_sifted(_digested(wanted, digest, found), sieve), _WANTED, count)
+            stored = self._buckets(_noted(self._stored(signature, None), digest_filter), STORED, count)
+            asked = self._buckets(_filtered(_digested(wanted, digest, found), digest_filter), _WANTED, count)
         holding = self._holding(asked, stored, count)
         for bucket in range(count):
             for calls in _read(stored, bucket):
@@ -109,11 +109,11 @@ class Search:
     def _buckets(self, pieces: Iterable[np.ndarray], dtype: Any, count: int) -> Buckets:
         return Buckets(pieces, dtype, "high", count, scratch_for(self._chunks))
 
-    def _stored(self, signature: int, sieve: Sieve | None) -> Iterator[np.ndarray]:
+    def _stored(self, signature: int, digest_filter: DigestFilter | None) -> Iterator[np.ndarray]:
         """Stream the calls that are not yet taken: by run, then by position, and batches that failed last."""
         halved = []
         for run in self._runs:
-            pieces = ((summary(self._chunks[n]).earliest, self._candidates(n, signature, sieve)) for n in run)
+            pieces = ((summary(self._chunks[n]).earliest, self._candidates(n, signature, digest_filter)) for n in run)
             for calls in by_position(pieces):
                 calls = self._free_once(calls)
                 if (failed := calls["outputs"] == HALVED).any():
@@ -123,12 +123,16 @@ class Search:
         if self._with_halved:
             yield from halved
 
-    def _candidates(self, number: int, signature: int, sieve: Sieve | None) -> np.ndarray:
+    def _candidates(self, number: int, signature: int, digest_filter: DigestFilter | None) -> np.ndarray:
         chunk = self._chunks[number]
         if str(signature) not in chunk.legend["signatures"]:
             return np.empty(0, STORED)
-        sieve = None if self._tag_fields else sieve
-        fits = np.ones(summary(chunk).calls, bool) if sieve is None else sieve.may_have(column(chunk, "low"))
+        digest_filter = None if self._tag_fields else digest_filter
+        fits = (
+            np.ones(summary(chunk).calls, bool)
+            if digest_filter is None
+            else digest_filter.may_have(column(chunk, "low"))
+        )
         if len(chunk.legend["signatures"]) > 1:
             fits &= column(chunk, "signature") == signature
         if not fits.any():
@@ -164,7 +168,7 @@ class Search:
         for some in asked:
             if not len(calls):
                 break
-            some = some.compress(Sieve.of(calls["low"]).may_have(some["low"]))
+            some = some.compress(DigestFilter.of(calls["low"]).may_have(some["low"]))
             some = some.compress(~found["is_found"][some["number"]])
             places = digests.match(_digests(some), _digests(calls), share=self._share)
             self._take(some["number"][places >= 0], calls.take(places[places >= 0]), found)
@@ -204,14 +208,14 @@ def _digested(wanted: Spans, digest: Digester, found: np.ndarray) -> Iterator[np
             yield records
 
 
-def _noted(pieces: Iterable[np.ndarray], sieve: Sieve) -> Iterator[np.ndarray]:
+def _noted(pieces: Iterable[np.ndarray], digest_filter: DigestFilter) -> Iterator[np.ndarray]:
     for piece in pieces:
-        sieve.add(piece["low"])
+        digest_filter.add(piece["low"])
         yield piece
 
 
-def _sifted(pieces: Iterable[np.ndarray], sieve: Sieve) -> Iterator[np.ndarray]:
-    return (piece.compress(sieve.may_have(piece["low"])) for piece in pieces)
+def _filtered(pieces: Iterable[np.ndarray], digest_filter: DigestFilter) -> Iterator[np.ndarray]:
+    return (piece.compress(digest_filter.may_have(piece["low"])) for piece in pieces)
 
 
 def _read(buckets: Buckets, bucket: int) -> Iterator[np.ndarray]:

@@ -14,9 +14,8 @@ from datasets import Dataset
 from dscache import scope
 from dscache.diffs import Preview
 from dscache.display.report import Report
-from dscache.errors import CacheMiss, DryRunStop, DscacheError
+from dscache.errors import CacheMiss, DryRunStop, DscacheError, place_of
 from dscache.execute.interrupts import unwinding_on_signals
-from dscache.execute.refusals import place_of
 from dscache.options import DRY_RUN
 from dscache.plan import Plan
 from dscache.progress import Run

@@ -1,4 +1,4 @@
-"""Arrays with an item for each row. Small ones are in memory, and large ones are mapped from a file without a name."""
+"""Holds numpy arrays with an item for each row in bounded memory, by mapping large ones from a temporary file."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ MEMORY_BYTES = 16 << 20
 
 
 def spooled(pieces: Iterable[np.ndarray], dtype: Any, folder: Path | None) -> np.ndarray:
-    """The pieces as one array. The system's temporary folder may be memory too, so `folder` is tried first."""
+    """Join arrays into one, on disk if large. `folder` is tried before the temporary one, which may be memory."""
     pieces, held, size = iter(pieces), [], 0
     for piece in pieces:
         held.append(piece)
@@ -29,7 +29,7 @@ def spooled(pieces: Iterable[np.ndarray], dtype: Any, folder: Path | None) -> np
 
 
 def zeros(count: int, dtype: Any, folder: Path | None) -> np.ndarray:
-    """The file is written out, since a mapped hole that meets a full disk ends the process."""
+    """An array of zeros, on disk if large. The file has no holes, which on a full disk would end the process."""
     most = max(MEMORY_BYTES // np.dtype(dtype).itemsize, 1)
     if count <= most:
         return np.zeros(count, dtype)
@@ -37,7 +37,7 @@ def zeros(count: int, dtype: Any, folder: Path | None) -> np.ndarray:
 
 
 def joined(pieces: list[np.ndarray], dtype: Any) -> np.ndarray:
-    """numpy joins records a field at a time, which is far slower than joining their bytes."""
+    """Concatenate record arrays by their bytes. numpy would join them a field at a time, which is far slower."""
     pieces = [piece for piece in pieces if len(piece)]
     if len(pieces) < 2:
         return pieces[0] if pieces else np.empty(0, dtype)
@@ -82,7 +82,7 @@ class Buckets:
         return piece.take(np.argsort(labels, kind="stable")) if self._count > 1 else piece
 
     def read(self, bucket: int, most: int) -> Iterator[np.ndarray]:
-        """About `most` records at a time. Many equal records make a bucket of any size."""
+        """Yield one bucket's records, about `most` at a time, since equal records can make it any size."""
         slices = [self._records[edges[bucket] : edges[bucket + 1]] for edges in self._edges]
         for cut in arrays.cuts(np.array(list(map(len, slices)), np.int64), most):
             if len(records := joined(slices[cut], self._records.dtype)):

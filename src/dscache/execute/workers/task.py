@@ -1,4 +1,4 @@
-"""The one task that every kind of worker runs: do some calls, commit them, and answer with a small reply."""
+"""The task that every kind of worker runs: make some calls, commit them, and answer with a small reply."""
 
 from __future__ import annotations
 
@@ -20,19 +20,19 @@ from dscache.errors import DscacheError
 from dscache.execute.caller import new_credit, performing
 from dscache.execute.interrupts import Terminated
 from dscache.execute.job import Job, Receipt
-from dscache.execute.state import StateFound, Watch
+from dscache.execute.state_check import StateCheck, StateFound
+from dscache.execute.workers.pack import pack
+from dscache.execute.workers.unpack import unpack
 from dscache.observe.credit import ReadCredit
-from dscache.ship.pack import pack
-from dscache.ship.unpack import unpack
 
 
 class WorkerTraceback(Exception):
-    """Shown as the cause of an error that was raised in a worker."""
+    """A worker's traceback, shown as the cause of the error that was raised there."""
 
 
 @dataclass(frozen=True)
 class Crash:
-    """An error as text, with its pickle where it has one."""
+    """An error in a form that can cross processes: as text, and as a pickle if it has one."""
 
     module: str
     name: str
@@ -51,7 +51,7 @@ class Crash:
         return cls(kind.__module__, kind.__qualname__, str(error), getattr(error, "dscache_place", ""), trace, pickled)
 
     def error(self) -> BaseException:
-        """The same type if this process can make one with the same message."""
+        """Rebuild the error with its own type and message if possible, and otherwise as a `DscacheError`."""
         error: BaseException
         for make in (self._by_pickle, self._by_name):
             with suppress(Exception):
@@ -76,6 +76,8 @@ class Crash:
 
 @dataclass
 class Reply:
+    """The outcome of a task, and how long it took."""
+
     receipt: Receipt = field(default_factory=Receipt)
     seconds: float = 0.0
     check_seconds: float = 0.0
@@ -86,24 +88,25 @@ class Reply:
 
 
 class Stopped(BaseException):
-    """The step has ended, so nobody waits for this task."""
+    """Raised inside a task to end it, because its step has ended."""
 
 
 @dataclass(frozen=True)
-class Runner:
-    """What a worker keeps of a job between tasks."""
+class TaskRunner:
+    """Runs one job's tasks on a worker, and keeps its reads and its check for state between them."""
 
     job: Job
     credit: ReadCredit
-    watch: Watch
+    state_check: StateCheck
 
     @classmethod
-    def of(cls, job: Job, capture: keys.Capture) -> Runner:
+    def of(cls, job: Job, capture: keys.Capture) -> TaskRunner:
         credit = new_credit(job.step, capture)
-        return cls(job, credit, Watch(capture, credit, _give_up))
+        return cls(job, credit, StateCheck(capture, credit, _raise_state_found))
 
     @classmethod
-    def unpack(cls, payload: bytes) -> Runner:
+    def unpack(cls, payload: bytes) -> TaskRunner:
+        """Rebuild a job on a worker, and raise unless its function has the key that the parent computed."""
         with keys.ThreadSettings.here().applied():  # The sender's come with the job, and must not outlast it here.
             job: Job = unpack(payload)
             capture = job.step.describe()
@@ -131,30 +134,31 @@ class Runner:
             with (
                 self.job.settings.applied(),
                 self.job.writer.keeping_digests(),
-                performing(self.job, self.credit, self.watch, rank, receive, wanted) as perform,
+                performing(self.job, self.credit, self.state_check, rank, receive, wanted) as perform,
             ):
                 perform(calls)
         except Terminated:
             raise
         except BaseException as error:
             reply.error = error
-        return replace(reply, seconds=time.perf_counter() - started, check_seconds=self.watch.cost)
+        return replace(reply, seconds=time.perf_counter() - started, check_seconds=self.state_check.cost)
 
 
-def _give_up(names: list[str]) -> None:
+def _raise_state_found(names: list[str]) -> None:
     raise StateFound(*names)
 
 
 def portable(reply: Reply) -> Reply:
+    """The reply with its error as a `Crash`, so that it can be sent to another process."""
     return replace(reply, crash=Crash.of(reply.error), error=None) if reply.error else reply
 
 
-def payload_of(job: Job) -> bytes:
+def pack_job(job: Job) -> bytes:
     return pack(replace(job, step=job.step.with_options(executor=None)))
 
 
 def reseed() -> None:
-    """A forked worker would repeat its parent's draws, and a spawned one those of a seed that was set on import."""
+    """Seed the global random generators anew, so that a worker repeats no draws of its parent or of another."""
     random.seed()
     np.random.seed()
     if torch := sys.modules.get("torch"):

@@ -355,8 +355,8 @@ class _Frame:
             value.__func__ if inspect.ismethod(value) else value,
             inspect.getattr_static(value, "__wrapped__", 0),
         ):
-            if any(function is known for function in functions):
-                return [known]
+            if found := [function for function in functions if function is known]:
+                return found
         is_method = isinstance(callee, ast.Attribute) and not self._value(callee.value).is_stamp
         named = [function for function in functions if function.__name__ == name and function is not self._function]
         if is_method and trees.root(callee) not in self._imports:

@@ -1,4 +1,4 @@
-"""The selected run: its reasons, what it did to the rows, its failures, its key and its other versions."""
+"""Draws the selected run: its reasons, its changed and first rows, its failures, its key and its other versions."""
 
 from __future__ import annotations
 
@@ -16,8 +16,7 @@ from dscache.display.markup import Html, join, quiet, tag
 from dscache.display.report import Failure, ago, duration, plural
 from dscache.keys import Ingredient, Recipe
 from dscache.notebook import verdict
-from dscache.notebook.panel.parts import MOST, Pager, div, fold, more, row, show, span
-from dscache.notebook.panel.rows import Rows, is_small
+from dscache.notebook.panel.elements import MOST, Pager, button, controls, div, fold, more, row, show, span
 from dscache.progress import Run
 from dscache.store import history
 from dscache.store.format import Record
@@ -26,6 +25,9 @@ FAILURES_PAGE = 100
 LARGEST_STILL = 200_000  # Characters of rows. Sounds and images can take megabytes.
 SLOW_TO_HASH = 0.005  # Seconds.
 DEEPEST_INDENT = 8
+EXAMPLES = 4
+UNASKED_ROWS = 200_000  # Comparing more than this could hold up the next cell, so it waits for a click.
+UNASKED_BYTES = 200_000_000
 
 
 class Detail:
@@ -33,18 +35,18 @@ class Detail:
         self._run: Run | None = None
         self._story, self._failures, self._rest = widgets.HTML(), widgets.HTML(), widgets.HTML()
         self._pager = Pager(FAILURES_PAGE, "Previous failures", "Next failures", self._draw_failures)
-        self.rows = Rows()
+        self.rows = RowsView()
         self.widget = widgets.VBox([self._story, self.rows.widget, self._failures, self._pager.widget, self._rest])
         show(self.widget.add_class("dsc-detail"), False)
 
     @property
     def html(self) -> Html:
-        """For the still, which is saved with the notebook."""
+        """The run's reasons, rows and failures as HTML, for the copy of the panel that is saved with the notebook."""
         rows = self.rows.html if len(self.rows.html) <= LARGEST_STILL else Html()
         return div("detail", Html(self._story.value), rows, Html(self._failures.value))
 
     def draw(self, name: str, run: Run, previous: Run | None) -> None:
-        """`previous` is the same step's run before this one."""
+        """Show a run. `previous` is the same step's run before it."""
         if run is self._run:  # Drawing it again would close what the user has opened.
             return
         self._run, self._pager.page = run, 0
@@ -111,7 +113,7 @@ def _key(recipe: Recipe | None) -> Html:
 
 
 def _tree(recipe: Recipe) -> list[Html]:
-    """Each part under the one that reaches it. Those that are slow to hash always make the list."""
+    """Render a key's parts, each under the one that reaches it. Those slow to hash are never cut from the list."""
     listed = set(sorted(recipe.ingredients, key=lambda part: part.seconds < SLOW_TO_HASH)[:MOST])
     children, routes = defaultdict(list), {part.route for part in listed}
     for part in filter(listed.__contains__, recipe.ingredients):
@@ -129,3 +131,57 @@ def _part(part: Ingredient, depth: int) -> Html:
     about = part.where if part.kind in ("function", "class") else part.text.partition("\n")[0][:120]
     cost = f"hashed in {duration(part.seconds)}" if part.seconds >= SLOW_TO_HASH else ""
     return row(name, " · ".join(filter(None, [part.kind, about])), cost)
+
+
+class RowsView:
+    """Shows a run's first rows, and those changed since the version before. For a large step it waits for a click."""
+
+    def __init__(self) -> None:
+        self._waiting: Run | None = None
+        self._name = ""
+        self._content, self._ask = widgets.HTML(), controls(button("Show its rows", self._read))
+        self.widget = widgets.VBox([self._content, self._ask])
+
+    @property
+    def html(self) -> Html:
+        return Html(self._content.value)
+
+    def select(self, name: str, run: Run) -> None:
+        self._name = name
+        self._waiting = run if run.step and not run.report.stopped else None
+        self._content.value = ""
+        show(self._ask, self._waiting is not None and not is_small(run))
+
+    def read_if_quick(self) -> None:
+        if self._waiting and is_small(self._waiting):
+            self._read()
+
+    def _read(self) -> None:
+        run, self._waiting = self._waiting, None
+        show(self._ask, False)
+        try:
+            if run:
+                self._content.value = str(_folds(self._name, run))
+        except Exception as error:  # A click has no cell to fail, and another process may have removed the files.
+            self._content.value = str(markup.notes([f"Its rows cannot be shown: {error}"]))
+
+
+def is_small(run: Run) -> bool:
+    return max(run.rows_in or 0, run.rows_out or 0) <= UNASKED_ROWS and run.size <= UNASKED_BYTES
+
+
+def _folds(name: str, run: Run) -> Html:
+    from dscache import diffs  # It imports `datasets`, which an empty panel should not wait for.
+
+    if run.cache is None or run.step is None or run.recipe is None:
+        return Html()
+    folds = []
+    if diff := diffs.of_step(run.cache, run.step, run.recipe.key, EXAMPLES):
+        is_news = run.report.status != "hit" and bool(run.report.changes or diff.rows_changed)
+        changes = [Html(diff._repr_html_())]
+        if diff.rows_not_shown:
+            changes.append(markup.quiet(tag("code", f"%dscache diff {name}"), " shows more of the latest edit."))
+        folds.append(fold("Rows changed since the version before", changes, is_open=is_news))
+    if first := diffs.first_rows(run.cache, run.step, run.recipe.key):
+        folds.append(fold("Its first rows", first))
+    return join(folds)

@@ -1,4 +1,4 @@
-"""What the cache holds, and removal after a preview."""
+"""Draws what the cache holds, and removes versions once the user has confirmed a preview."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from dscache.display import markup
 from dscache.display.markup import Html, join, quiet, tag
 from dscache.display.report import ago, plural, size
 from dscache.errors import DscacheError
-from dscache.notebook.panel.parts import MOST, button, controls, div, fold, heading, more, row, show, span
+from dscache.notebook.panel.elements import MOST, button, controls, div, fold, heading, more, row, show, span
 from dscache.store.cache import Cache
 from dscache.store.format import StepName
 from dscache.store.inventory import Entry, LocalInventory
@@ -35,7 +35,7 @@ Removal = Callable[..., Answer]  # It takes `dry_run`.
 
 @dataclass(frozen=True)
 class Offer:
-    """A removal, with what its preview said."""
+    """A removal that waits for confirmation, with what its preview said."""
 
     remove: Removal
     preview: Answer
@@ -70,7 +70,7 @@ class Storage:
         self._say("")
 
     def is_outdated(self) -> bool:
-        """A quick look at whether another process has added or removed a version."""
+        """Whether another process has added or removed a version since the last scan."""
         return self._keys != [version.key for version in self._cache.versions()]
 
     def scan(self) -> None:
@@ -88,7 +88,7 @@ class Storage:
         show(self._ask, bool(entries))
 
     def drop_old_message(self) -> None:
-        """A preview stays while it is true, since it waits for an answer."""
+        """Clear the last message, unless it is a preview that still waits for confirmation."""
         if self._offer is None:
             self._say("")
 
@@ -133,7 +133,7 @@ class Storage:
 
 
 def _carry_out(offer: Offer) -> tuple[str, Offer | None]:
-    """Nothing goes that the preview did not name. If more would go by now, that is a new preview."""
+    """Remove what a preview named. If more would be removed by now, return a new offer instead."""
     now = Offer(offer.remove, offer.remove(dry_run=True))
     if now.losses <= offer.losses:
         return offer.remove(dry_run=False, among={key for key, _ in offer.losses}).text, None
@@ -152,7 +152,7 @@ def _listing(
 
 
 def _owner(use: StepVersion) -> StepName:
-    """A shared version counts once, under the step that used it last."""
+    """The step under which a version's size is counted. For a shared version, that is the step that used it last."""
     return StepVersion.latest(use.entry).step
 
 
