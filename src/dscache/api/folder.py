@@ -14,7 +14,7 @@ from dscache.errors import BadType, BadValue, StorageError, suggest
 from dscache.folder.load import FolderOptions, load
 from dscache.fs import contents, urls
 from dscache.progress import Progress, Run
-from dscache.run.ends import with_ends
+from dscache.run.verdicts import with_datasets
 from dscache.store import folders
 from dscache.store.cache import Cache
 
@@ -61,7 +61,7 @@ def from_folder(
         loaded = load(options, before, progress)
         if loaded.listing is not before and not keeps_nothing:
             folders.write_listing(cache, subject, loaded.listing)
-        progress.finish(with_ends(Run(loaded.report), [], [loaded.dataset]))
+        progress.finish(with_datasets(Run(loaded.report), [], [loaded.dataset]))
     return loaded.dataset
 
 

@@ -17,7 +17,7 @@ from dscache.errors import BadType, BadValue, suggest
 from dscache.failures import check_max_failures
 from dscache.fs import urls
 from dscache.progress import Progress, Run
-from dscache.run.ends import with_ends
+from dscache.run.verdicts import with_datasets
 from dscache.save.existing import is_split_name
 from dscache.save.flow import Save, repoint_sources
 from dscache.save.format import ROOT
@@ -91,7 +91,7 @@ def _save(sources: list[SplitSource], target: Target, options: SaveOptions, cach
             for note in repoint_sources(sources, loaded, holds_just_them=not options.append and not report.failures):
                 progress.note(note)
         run = Run(replace(report, notes=tuple(progress.notes)), size=progress.written)
-        progress.finish(with_ends(run, [split.rows for split in sources], [loaded]))
+        progress.finish(with_datasets(run, [split.rows for split in sources], [loaded]))
         return loaded
 
 

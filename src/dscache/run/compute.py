@@ -20,11 +20,11 @@ from dscache.failures import EARLY_FAILURES, FailureLimit
 from dscache.observe import clock
 from dscache.plan import Plan
 from dscache.run import verdicts
+from dscache.run.candidates import PLAN_AGAIN, Extra, paired_safely
 from dscache.run.checks import single_rows
 from dscache.run.context import Context
 from dscache.run.distinct import in_rounds
 from dscache.run.explain import explain_plan
-from dscache.run.plan import PLAN_AGAIN, Extra, paired_safely
 from dscache.run.verdicts import Why
 from dscache.step import MapStep, Step
 from dscache.step.sources.spans import Spans

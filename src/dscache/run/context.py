@@ -11,10 +11,10 @@ from dscache.execute.caller import new_credit
 from dscache.keys import Capture
 from dscache.observe.credit import ReadCredit
 from dscache.progress import Progress
+from dscache.run.candidates import Offer, usable_chunks
 from dscache.run.history import History
 from dscache.run.modes import Mode
 from dscache.run.naming import LAMBDA
-from dscache.run.plan import Offer, usable_chunks
 from dscache.run.sync import Sync
 from dscache.step import Step, fingerprints
 from dscache.step.recipe import function_name

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 from dscache.display.report import plural, size
 from dscache.plan import Plan, match
+from dscache.run.candidates import PLAN_AGAIN, Extra, Offer
 from dscache.run.context import Context
-from dscache.run.plan import PLAN_AGAIN, Extra, Offer
 from dscache.step.sources.spans import Spans
 from dscache.store import chunks, refreshes
 from dscache.store.cache import Version

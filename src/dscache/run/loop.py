@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from dscache.plan import Plan, match
+from dscache.run.candidates import PLAN_AGAIN, Extra
 from dscache.run.context import Context
-from dscache.run.plan import PLAN_AGAIN, Extra
 from dscache.step.sources.spans import Spans
 from dscache.store.cache import Version
 

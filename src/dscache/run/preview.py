@@ -18,13 +18,13 @@ from dscache.display.report import PREVIEWED
 from dscache.errors import DscacheError
 from dscache.plan import Plan
 from dscache.progress import Run
+from dscache.run.candidates import Extra
 from dscache.run.checks.recompute import produced
 from dscache.run.compute import Computation
 from dscache.run.context import Context
 from dscache.run.download import download_missing
 from dscache.run.explain import explain_plan
 from dscache.run.loop import complete
-from dscache.run.plan import Extra
 from dscache.run.reuse import ways_to_reuse
 from dscache.run.verdicts import Why, work_report
 from dscache.step import MapStep

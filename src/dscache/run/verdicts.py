@@ -6,14 +6,14 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from datasets import Dataset
+from datasets import Dataset, DatasetDict
 
 from dscache.display.report import STOPPED, Change, Failure, Report
 from dscache.progress import Progress, Run
 from dscache.run.context import Context
-from dscache.run.ends import with_ends
 from dscache.store import history
 from dscache.store.format import Record
+from dscache.tables import hf
 
 
 @dataclass(frozen=True)
@@ -69,4 +69,36 @@ def announce(context: Context, report: Report, datasets: Sequence[Dataset] = (),
     """Show a verdict, and add the run to those of this process."""
     read = [view.dataset for view in context.step.source.views]
     run = Run(report, context.capture.recipe, context.version.cache, context.history.name, size)
-    context.progress.finish(with_ends(run, read, datasets))
+    context.progress.finish(with_datasets(run, read, datasets))
+
+
+def with_datasets(run: Run, read: Sequence[object], made: Sequence[object]) -> Run:
+    """Add to a run the facts about its input and its result by which the panel links it to other runs.
+
+    The run holds no dataset itself, so that their files can still be removed.
+    """
+    inputs, outputs = _splits(read), _splits(made)
+    return replace(
+        run,
+        inputs=tuple(map(hf.fingerprint_of, inputs)),
+        outputs=tuple(map(hf.fingerprint_of, outputs)),
+        rows_in=sum(map(len, inputs)) if inputs else None,
+        rows_out=sum(map(len, outputs)) if outputs else None,
+        input_files=_files(inputs),
+        output_files=_files(outputs),
+        input_columns=_columns(inputs),
+        new_columns=_columns(outputs) - _columns(inputs),
+    )
+
+
+def _splits(values: Sequence[object]) -> list[Dataset]:
+    splits = (split for value in values for split in (value.values() if isinstance(value, DatasetDict) else [value]))
+    return [split for split in splits if isinstance(split, Dataset)]
+
+
+def _columns(splits: Sequence[Dataset]) -> frozenset[str]:
+    return frozenset(name for split in splits for name in split.info.features)
+
+
+def _files(splits: Sequence[Dataset]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(path for split in splits for path in hf.files_of(split)))

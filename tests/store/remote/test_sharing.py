@@ -266,7 +266,7 @@ JOB = """
     import sys, time, dscache, support
     from dscache.execute import chunker
     from dscache.run import sync
-    chunker.CHUNK_SECONDS = chunker.TIMER_SECONDS = exchange.UPLOAD_SECONDS = 0.05
+    chunker.CHUNK_SECONDS = chunker.TIMER_SECONDS = sync.UPLOAD_SECONDS = 0.05
     sys._test_switch_stuck = sys.argv[1] == "first"
     def work(row):
         if row["n"] == 6 and support.switched("stuck"):

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from dscache.display.report import plural
 from dscache.plan import Plan, match
+from dscache.run.candidates import PLAN_AGAIN, Extra, is_uneven
 from dscache.run.context import Context
-from dscache.run.plan import PLAN_AGAIN, Extra, is_uneven
 from dscache.store import chunks
 from dscache.store.cache import Version
 from dscache.store.chunks import Chunk

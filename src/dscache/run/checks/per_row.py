@@ -9,9 +9,9 @@ import numpy as np
 from dscache.code.secrets import error_text
 from dscache.errors import BadValue, DscacheError
 from dscache.plan import Plan
+from dscache.run.candidates import PLAN_AGAIN, Extra
 from dscache.run.checks.recompute import MEASURED_ROWS, Difference, Rows, first_difference, produced, recompute
 from dscache.run.context import Context
-from dscache.run.plan import PLAN_AGAIN, Extra
 from dscache.step import MapStep
 from dscache.step.sources.dataset import DatasetSource
 from dscache.step.sources.spans import Spans

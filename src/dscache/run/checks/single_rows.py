@@ -13,10 +13,10 @@ import numpy as np
 from dscache.display.report import plural
 from dscache.execute.per_row import CannotPair
 from dscache.keys.row_counts import may_change_count
+from dscache.run.candidates import is_uneven
 from dscache.run.checks.per_row import count_together, false_statement, largest_batch
 from dscache.run.checks.recompute import recompute
 from dscache.run.context import Context
-from dscache.run.plan import is_uneven
 from dscache.step import MapStep
 from dscache.store import chunks, results
 from dscache.store.cache import Version

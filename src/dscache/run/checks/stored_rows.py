@@ -15,9 +15,9 @@ from dscache.plan import Plan, match
 from dscache.plan.calls import column
 from dscache.plan.done import expand
 from dscache.plan.signatures import NOTHING_READ, signatures_in, union
+from dscache.run.candidates import is_uneven
 from dscache.run.checks.recompute import MEASURED_ROWS, Rows, assembled, first_difference, produced, recompute
 from dscache.run.context import Context
-from dscache.run.plan import is_uneven
 from dscache.step import MapStep, Step
 from dscache.step.sources.spans import Spans
 from dscache.store.cache import Version
