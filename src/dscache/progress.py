@@ -56,6 +56,7 @@ class Progress:
     written: int = 0
     total_bytes: int | None = None
     activity: str = ""  # What it does other than computing, such as a download.
+    why: str = ""  # Why a pass over a stream computes. It may run for hours before its verdict.
     notes: list[str] = field(default_factory=list)
     started: float = field(default_factory=time.perf_counter)
 
@@ -87,7 +88,7 @@ class Progress:
             parts.append(f"{duration(seconds * max(self.total_bytes / self.written - 1, 0))} left")
         elif self.total and self.done:
             parts.append(f"{duration(seconds * (self.total - seen) / (self.done + self.failed))} left")
-        return ", ".join(parts)
+        return ", ".join(parts) + (f": {self.why}" if self.why else "")
 
     def advance(self, done: int = 0, failed: int = 0, written: int = 0) -> None:
         self.done, self.failed, self.written = self.done + done, self.failed + failed, self.written + written
@@ -156,6 +157,13 @@ class TextDisplay:
             self._bar.close()
         if report:
             self._write(str(report))
+
+
+class VerdictOnly(TextDisplay):
+    """Shows no bar, since those of several worker processes would overwrite each other."""
+
+    def update(self, progress: Progress) -> None:
+        pass
 
 
 new_display: Callable[[], Display] = TextDisplay

@@ -7,19 +7,20 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from datasets import Dataset, DatasetDict
+from datasets import Dataset, DatasetDict, IterableDataset, IterableDatasetDict
 
 from dscache import options as opts
-from dscache import run, scope
+from dscache import run, scope, stream
 from dscache.diffs import Preview
 from dscache.display.report import Report
 from dscache.errors import BadType, BadValue, suggest
 from dscache.fs.files import scratch_folder
 from dscache.step import MapStep
 from dscache.step.sources.dataset import DatasetSource
+from dscache.tables import hf
 from dscache.tables.view import DatasetView
 
-Data = TypeVar("Data", Dataset, DatasetDict)
+Data = TypeVar("Data", Dataset, DatasetDict, IterableDataset, IterableDatasetDict)
 
 
 def cached_map(dataset: Data, function: Callable[..., Any] | None = None, **options: Any) -> Data:
@@ -27,7 +28,7 @@ def cached_map(dataset: Data, function: Callable[..., Any] | None = None, **opti
 
     >>> lengths = cached_map(dataset, lambda row: {"length": len(row["text"])})
 
-    It takes a `Dataset` or a `DatasetDict`, every argument of their `map`, and:
+    It takes a `Dataset`, a `DatasetDict` or their iterable forms, which stay lazy, every argument of their `map`, and:
 
     name             the step's label in verdicts
     ignore           names to leave out of the key
@@ -59,11 +60,14 @@ def cached_filter(dataset: Data, function: Callable[..., Any] | None = None, **o
     return _run(dataset, function, options, is_filter=True)  # type: ignore[no-any-return, unused-ignore]
 
 
-def explain(dataset: Dataset | DatasetDict, function: Callable[..., Any] | None = None, **options: Any) -> Report:
+def explain(dataset: Data, function: Callable[..., Any] | None = None, **options: Any) -> Report:
     """Report what `cached_map` would compute, and why. It computes nothing and writes nothing.
 
     >>> print(explain(dataset, tokenize, batched=True))
     """
+    if _is_stream(dataset):
+        steps = _stream_steps(dataset, function, scope.with_cell(options), "explain", is_filter=False)
+        return stream.explain_stream(steps[0][1])
     return run.explain_step(_step(dataset, function, scope.with_cell(options), "explain", is_filter=False))
 
 
@@ -78,6 +82,8 @@ def preview(dataset: Dataset | DatasetDict, function: Callable[..., Any], rows: 
     """
     __tracebackhide__ = True
     opts.at_least("rows", rows, 1)
+    if _is_stream(dataset):
+        raise BadType("A stream has no preview. Use list(cached_map(stream, function).take(20)), whose calls are kept.")
     if options.get("mode") not in (None, "auto"):
         raise BadValue("A preview uses the calls that are stored and makes the others, so it takes no mode=.")
     given = {**scope.with_cell(options), "mode": opts.DRY_RUN, "preview": int(rows)}
@@ -93,12 +99,44 @@ def _run(dataset: Any, function: Any, options: dict[str, Any], *, is_filter: boo
     method = "filter" if is_filter else "map"
     if opts.disabled():
         return getattr(dataset, method)(function, **{k: v for k, v in options.items() if k not in opts.CONTROLS})
+    if _is_stream(dataset):
+        steps = _stream_steps(dataset, function, scope.with_cell(options), f"cached_{method}", is_filter=is_filter)
+        streams = [stream.cached_stream(*step) for step in steps]
+        return streams[0] if isinstance(dataset, IterableDataset) else IterableDatasetDict(zip(dataset, streams))
     results = run.run_step(_step(dataset, function, scope.with_cell(options), f"cached_{method}", is_filter=is_filter))
     return DatasetDict(zip(dataset, results)) if isinstance(dataset, DatasetDict) else results[0]
 
 
 def _step(dataset: Any, function: Any, given: dict[str, Any], caller: str, *, is_filter: bool) -> MapStep:
     views = _views(dataset, caller)
+    function, options = _checked(dataset, function, given, caller, is_filter=is_filter)
+    for view in views:
+        _check_columns(view, options)
+    return MapStep(function, options, DatasetSource(views), is_filter)
+
+
+def _is_stream(dataset: Any) -> bool:
+    return isinstance(dataset, IterableDataset | IterableDatasetDict)
+
+
+def _stream_steps(
+    dataset: Any, function: Any, given: dict[str, Any], caller: str, *, is_filter: bool
+) -> list[tuple[IterableDataset, stream.StreamStep]]:
+    """Each split of a stream, with its step."""
+    function, options = _checked(dataset, function, given, caller, is_filter=is_filter)
+    if function is None:
+        raise BadValue("A stream needs its function for the rows that the cache lacks. Pass it with new_fingerprint.")
+    steps = []
+    for name, split in [(None, dataset)] if isinstance(dataset, IterableDataset) else dataset.items():
+        on_tables = hf.is_formatted_as_tables(split)
+        steps.append((split, stream.stream_step(function, options, name, is_filter=is_filter, on_tables=on_tables)))
+    return steps
+
+
+def _checked(
+    dataset: Any, function: Any, given: dict[str, Any], caller: str, *, is_filter: bool
+) -> tuple[Any, opts.Options]:
+    """A step's function and options, with their defaults filled in. Raises if they do not fit."""
     options = opts.parse(given, opts.FILTER if is_filter else opts.MAP, caller)
     if function is None and options.new_fingerprint:
         options = replace(options, mode="cached-only")
@@ -109,25 +147,18 @@ def _step(dataset: Any, function: Any, given: dict[str, Any], caller: str, *, is
             f"{caller} needs a function as its second argument, not {type(function).__name__}. "
             "Pass the function itself, without calling it."
         )
-    if options.with_split and not isinstance(dataset, DatasetDict):
+    if options.with_split and not isinstance(dataset, DatasetDict | IterableDatasetDict):
         raise BadValue("with_split=True needs a DatasetDict. Leave it out for a single Dataset.")
-    for view in views:
-        _check_columns(view, options)
-    return MapStep(function, options, DatasetSource(views), is_filter)
+    return function, options
 
 
 def _views(dataset: Any, caller: str) -> list[DatasetView]:
     splits = dataset.items() if isinstance(dataset, DatasetDict) else [(None, dataset)]
     for _, split in splits:
         if not isinstance(split, Dataset):
-            streams = "Iterable" in type(split).__name__
-            fix = (
-                "Write it out with dscache.save_to_disk first."
-                if streams
-                else "Build one with Dataset.from_list or from_dict."
-            )
             raise BadType(
-                f"{caller} takes a Dataset or a DatasetDict as its first argument, not {type(split).__name__}. {fix}"
+                f"{caller} takes a Dataset, a DatasetDict or a stream as its first argument, not "
+                f"{type(split).__name__}. Build one with Dataset.from_list or from_dict."
             )
     return [DatasetView(split, None if name is None else str(name)) for name, split in splits]
 

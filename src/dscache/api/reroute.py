@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from datasets import Dataset, DatasetDict
+from datasets import Dataset, DatasetDict, IterableDataset, IterableDatasetDict
 
 from dscache import scope
 from dscache.api.generate import from_generator
@@ -44,6 +44,8 @@ _ROUTES: dict[tuple[type, str], Callable[..., Any]] = {(Dataset, "from_generator
 for _owner in (Dataset, DatasetDict):
     _ROUTES |= {(_owner, "map"): _step(cached_map), (_owner, "filter"): _step(cached_filter)}
     _ROUTES[_owner, "save_to_disk"] = _save
+for _owner in (IterableDataset, IterableDatasetDict):
+    _ROUTES |= {(_owner, "map"): _step(cached_map), (_owner, "filter"): _step(cached_filter)}
 
 
 def _rerouted(stock: Callable[..., Any], route: Callable[..., Any]) -> Callable[..., Any]:

@@ -10,6 +10,7 @@ from typing import Any, Literal
 Status = Literal["hit", "partial", "miss"]
 STOPPED = "computed before it stopped"
 PREVIEWED = "computed for a preview"
+FORECAST = "not read yet"  # Of a stream, whose rows are not known before a pass.
 LOADED = "loaded"  # By `from_folder`, whose rows are files.
 SHOWN = 5  # A verdict lists this many changes and failures, and counts the rest.
 # Control codes other than tab and newline, marks that reverse the text after them, and halves of characters.
@@ -106,6 +107,8 @@ class Report:
         more = f" and {len(self.changes) - 1} more" if len(self.changes) > 1 else ""
         why = "; ".join(filter(None, [self.changes[0].headline + more if self.changes else "", self.reason]))
         work = f"{share}{plural(total, 'row')} {self.action}{took}{failed}"
+        if self.action == FORECAST:
+            work = "the stream's new rows would be computed"
         return f"{work}: {why}" if why else work
 
     def __str__(self) -> str:

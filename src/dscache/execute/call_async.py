@@ -28,7 +28,7 @@ WAKE_SECONDS = 0.1  # How often a waiting call looks whether the step has stoppe
 
 
 @cache
-def _loop(pid: int) -> asyncio.AbstractEventLoop:
+def shared_loop(pid: int) -> asyncio.AbstractEventLoop:
     """This process's one event loop for async calls, since clients stay bound to the first loop that they meet."""
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="dscache-async", daemon=True).start()
@@ -53,7 +53,7 @@ class AsyncRunner:
 
     def run(self, blocks: Iterable[Block]) -> None:
         self._waiting, self._chunker.state_check.in_flight = self._calls(blocks), True
-        _loop(os.getpid()).call_soon_threadsafe(ThreadSettings.here().apply)
+        shared_loop(os.getpid()).call_soon_threadsafe(ThreadSettings.here().apply)
         try:
             while self._fatal is None and self._launch():
                 self._collect()
@@ -91,7 +91,7 @@ class AsyncRunner:
     def _launch(self) -> bool:
         """Start calls until `max_concurrency` are in flight, and return whether any is in flight."""
         while self._has_room() and (item := self._next()):
-            future = asyncio.run_coroutine_threadsafe(self._run_call(*item), _loop(os.getpid()))
+            future = asyncio.run_coroutine_threadsafe(self._run_call(*item), shared_loop(os.getpid()))
             self._in_flight[id(item[1].inputs), item[1].call] = future
         return bool(self._in_flight)
 

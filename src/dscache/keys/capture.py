@@ -56,6 +56,10 @@ class Capture:
         self.unmatched = walk.ignored.unmatched(walk.strings, walk.stored, bool(walk.names & {"environ", "getenv"}))
         walk.hasher.release()
         walk.streamed.clear()
+        self.activate()
+
+    def activate(self) -> None:
+        """Make this the capture that this thread's reads are checked against. The steps of a stream take turns."""
         _latest.capture = weakref.ref(self)
 
     @property

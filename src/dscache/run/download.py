@@ -71,7 +71,7 @@ def chunks_to_count(context: Context, key: str, adapt: Adapt = list) -> list[Chu
     version, offer = context.version.cache.version(key), None
     if not version.exists() and (there := context.sync.look(key)) and not there.is_stateful:
         with context.sync.reading():
-            offer = _offer(context, there, version)
+            offer = offer_of(context, there, version)
     return adapt(context.chunks_of(version, offer))
 
 
@@ -85,7 +85,7 @@ def _fetch(
             lost_before = len(sync.lost)
             if not (there := sync.look(version.key, again=attempt > 0)) or there.is_stateful:
                 break
-            offer, used = _offer(context, there, version), set[str]()
+            offer, used = offer_of(context, there, version), set[str]()
             if offer.outlines or fetched.arrived:
                 fetched.plan = plan = match(context.step, adapt(context.chunks_of(version, offer)), wanted)
                 used = {chunk.stem for chunk in plan.used_chunks()}
@@ -93,13 +93,14 @@ def _fetch(
                     fetched.left_there = offer
             if fetched.left_there or not context.mode.writes:
                 break
-            _download(context, there, version, offer, used, fetched.arrived)
+            download_chunks(context, there, version, offer, used, fetched.arrived)
             if len(sync.lost) == lost_before:
                 break
     return fetched
 
 
-def _offer(context: Context, there: RemoteVersion, version: Version) -> Offer:
+def offer_of(context: Context, there: RemoteVersion, version: Version) -> Offer:
+    """The outlines of the chunks that the remote has of a version, and that this machine lacks."""
     if version.exists():
         context.lease(version)
     stored, sync = chunks.load_chunks(version)[0], context.sync
@@ -110,7 +111,7 @@ def _offer(context: Context, there: RemoteVersion, version: Version) -> Offer:
     return Offer(outlines, order, outline.outline_of(there.remote, there.key).row_check())
 
 
-def _download(
+def download_chunks(
     context: Context, there: RemoteVersion, version: Version, offer: Offer, used: set[str], arrived: set[str]
 ) -> None:
     """Download the `used` chunks. Each is added to `arrived` at once, since it counts even if the remote then fails."""

@@ -48,7 +48,7 @@ def stopped_report(progress: Progress, why: Why, failures: tuple[Failure, ...] =
     return replace(report, failures=failures, rows_left=left, action=STOPPED)
 
 
-def record(context: Context, report: Report, fingerprints: list[str] | None = None) -> None:
+def record(context: Context, report: Report, fingerprints: list[str] | None = None, *, rows: int = 0) -> None:
     """Store a report in the step's history. Without the `fingerprints` of a result, the run counts as unfinished."""
     past, step = context.history, context.step
     entry = Record(
@@ -56,7 +56,7 @@ def record(context: Context, report: Report, fingerprints: list[str] | None = No
         key=context.version.key,
         time=time.time(),
         finished=fingerprints is not None,
-        rows=step.rows or 0,
+        rows=step.rows or rows,
         fingerprints=fingerprints or [],
         traits=past.traits,
         report=report,

@@ -7,13 +7,15 @@ from dataclasses import replace
 from posixpath import join
 from typing import Any
 
-from dscache.display.report import Report, Status
+from datasets import IterableDataset
+
+from dscache.display.report import FORECAST, Report, Status
 from dscache.errors import CacheMiss, DryRunStop
 from dscache.fs import contents
 from dscache.fs.files import digest_json
 from dscache.fs.urls import has_scheme, is_url, local_path
 from dscache.options import DRY_RUN
-from dscache.progress import Progress, Run
+from dscache.progress import Progress, Run, runs
 from dscache.save import existing, switch
 from dscache.save.batches import measure
 from dscache.save.embed import evident_problems
@@ -22,6 +24,7 @@ from dscache.save.problems import SkippedRows
 from dscache.save.source_rows import SplitSource
 from dscache.save.split import SaveOptions, SplitOutcome, SplitSave
 from dscache.save.target import Target
+from dscache.step.recipe import function_name
 from dscache.store.cache import Cache
 from dscache.store.folders import last_save, note_save
 from dscache.tables import hf, media
@@ -50,6 +53,7 @@ class Save:
         """Carry out the save and return its report. The caller must hold the target's lock."""
         with self._cache.keeping_digests(read_only=self._is_dry_run):
             before, reason = self._inspect_target()
+            earlier_runs, uncached = len(runs), self._uncached_functions()
             if not any(before.values()):
                 self._check_files_first()
             splits = {name: saved for name, saved in before.items() if saved and self._options.append}
@@ -62,7 +66,28 @@ class Save:
             with self._target.writing():
                 switch.publish(self._target, splits)
                 self._target.renew_downloads(splits)
-        return self._report(reason, "written", is_changed=is_changed and bool(reason))
+        report = self._report(reason, "written", is_changed=is_changed and bool(reason))
+        computing = uncached + [run.report.name for run in runs[earlier_runs:] if run.report.status != "hit"]
+        if computing and report.status == "hit":
+            return replace(report, status="partial", reason=f"the stream ran {', '.join(dict.fromkeys(computing))}")
+        return report
+
+    def _uncached_functions(self) -> list[str]:
+        """The names of the functions that reading the streams would call. Stops a save that may not call any."""
+        streams = (source.rows for source in self._sources if isinstance(source.rows, IterableDataset))
+        names = [function_name(function) for stream in streams for function in hf.uncached_functions(stream)]
+        if names:
+            note = (
+                f"The stream's {', '.join(dict.fromkeys(names))} is not cached, so each save calls it for every row. "
+                "Apply it with cached_map or cached_filter, or in a cached cell."
+            )
+            self._progress.note(note)
+            if self._options.mode == "cached-only":
+                raise CacheMiss(note)
+            if self._is_dry_run:
+                self._progress.finish(Run(self._report("", FORECAST, is_changed=True)), keep=False)
+                raise DryRunStop
+        return names
 
     def _inspect_target(self) -> tuple[dict[str, SavedSplit | None], str]:
         """Return the splits that the target already holds, and the reason for the verdict if anything is written.

@@ -23,7 +23,7 @@ from dscache.tables.view import DatasetView
 Columns = dict[str, pa.Array]
 _CANNOT_GO_ON = (
     'on_error="skip" cannot help here, since a stream ends at an error in its own code. If a function fails on some '
-    'rows, save the stream without it, then apply it with dscache.cached_map(saved, function, on_error="skip").'
+    'rows, apply it with dscache.cached_map(stream, function, on_error="skip").'
 )
 
 

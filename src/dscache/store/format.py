@@ -47,6 +47,7 @@ FACTS = "facts"  # A table of the legend that says how the chunk came about, wit
 ALONE = "alone"  # Its rows were computed one at a time.
 AS_ROWS = "as rows"  # It holds the batches of another version, and serves their rows.
 ACCEPTED = "accepted"  # It was carried over from another version: an `Acceptance`.
+DRAWS = "draws"  # It has calls of a stream that drew random numbers, which serve only under `ignore=["random"]`.
 DIGESTED_FROM = "digested from"  # It has the calls of the chunk with this checksum, under more columns.
 IMPORTS = "imports"  # It came from a remote, and checking its reads would import these modules.
 TRANSIT = "transit"  # A table only on a remote, with the `checksum` of the calls, and in an outline, with `calls_at`.

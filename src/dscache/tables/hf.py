@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import copy
 import json
+import pickle
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import islice
 from typing import Any
 
 import datasets
@@ -223,15 +225,25 @@ def iterate_past_decoding_errors(stream: IterableDataset, on_error: OnDecodingEr
 
 def _going_on(stage: Any, on_error: OnDecodingError) -> Any:
     """A copy of the stages of a stream, with a guard around each one that decodes."""
+
+    def guarded(it: Any) -> Any:
+        decodes = isinstance(it, _stages.FormattedExamplesIterable) and it.features and needs_decoding(it.features)
+        return _DecodingGuard(it, on_error) if decodes else it
+
+    return _copied(stage, guarded)
+
+
+def _copied(stage: Any, adapt: Callable[[Any], Any] = lambda stage: stage) -> Any:
+    """A copy of a stream's stage and of all the stages before it, each passed through `adapt`."""
+    if not isinstance(stage, _stages._BaseExamplesIterable):
+        return stage
     stage = copy.copy(stage)
     for name, value in list(vars(stage).items()):
         if isinstance(value, _stages._BaseExamplesIterable):
-            setattr(stage, name, _going_on(value, on_error))
+            setattr(stage, name, _copied(value, adapt))
         elif isinstance(value, list) and value and isinstance(value[0], _stages._BaseExamplesIterable):
-            setattr(stage, name, [_going_on(inner, on_error) for inner in value])
-    if isinstance(stage, _stages.FormattedExamplesIterable) and stage.features and needs_decoding(stage.features):
-        return _DecodingGuard(stage, on_error)
-    return stage
+            setattr(stage, name, [_copied(inner, adapt) for inner in value])
+    return adapt(stage)
 
 
 class _DecodingGuard:
@@ -278,3 +290,155 @@ class _SingleRows:
         key, self.current = next(self._rows)
         self.count += 1
         return key, self.current
+
+
+# Cached streams. Their stages are those of `datasets`, which get each result from a pass in place of the function.
+
+MASK = _stages.FilteredExamplesIterable.mask_column_name
+DROPPED = "===DROPPED==="  # In a map's output: true for a row that failed, and is left out.
+_INPUT_STATE = "examples_iterable"
+
+
+def is_formatted_as_tables(stream: IterableDataset) -> bool:
+    return bool(stream._formatting and stream._formatting.is_table)
+
+
+def table_output(output: Any, *, is_mask: bool) -> Any:
+    """The output of a function on a table, as the Arrow that `datasets` would make of it."""
+    if is_mask:
+        return pa.array(output, pa.bool_()) if type(output).__name__ == "Series" else output
+    return _stages._table_output_to_arrow(output)
+
+
+def uncached_functions(stream: IterableDataset) -> list[Any]:
+    """The functions of a stream's maps and filters that run on every pass, apart from those of `datasets` itself."""
+    found = []
+
+    def note(stage: Any) -> Any:
+        if isinstance(stage, _stages.MappedExamplesIterable) and not isinstance(stage, _Served):
+            function = getattr(stage, "mask_function", stage.function)
+            while hasattr(function, "func"):
+                function = function.func
+            if not str(getattr(function, "__module__", "")).startswith("datasets."):
+                found.append(function)
+        return stage
+
+    _copied(stream._ex_iterable, note)
+    return found
+
+
+def served_by(stream: IterableDataset, new_pass: Callable[[bool], Any]) -> IterableDataset:
+    """Have a stream's last map or filter get its results from a `stream.Pass`, which `new_pass` makes."""
+    stream._ex_iterable = _served(stream._ex_iterable, new_pass)
+    return stream
+
+
+def _served(stage: Any, new_pass: Callable[[bool], Any]) -> Any:
+    stage.__class__ = _ServedFilter if isinstance(stage, _stages.FilteredExamplesIterable) else _ServedMap
+    stage.new_pass = new_pass
+    return stage
+
+
+class _Served(_stages.MappedExamplesIterable):  # type: ignore[misc, unused-ignore]
+    """A stage that runs a copy of the `stock` stage for each pass, on input that the pass reads ahead."""
+
+    stock: Any
+    new_pass: Callable[[bool], Any]
+
+    def _init_state_dict(self) -> Any:
+        state = super()._init_state_dict()
+        state["type"] = self.stock.__name__
+        return state
+
+    def shuffle_data_sources(self, *args: Any, **kwargs: Any) -> Any:
+        return _served(super().shuffle_data_sources(*args, **kwargs), self.new_pass)
+
+    def shard_data_sources(self, *args: Any, **kwargs: Any) -> Any:
+        return _served(super().shard_data_sources(*args, **kwargs), self.new_pass)
+
+    def reshard_data_sources(self) -> Any:
+        return _served(super().reshard_data_sources(), self.new_pass)
+
+    def _stock_copy(self) -> Any:
+        stage = _copied(self)  # Another pass may start meanwhile, and would reset the positions of shared stages.
+        stage.__class__, stage.fn_kwargs = self.stock, {}
+        return stage
+
+    def _iter(self) -> Iterator[Any]:
+        stage = self._stock_copy()
+        with self.new_pass(False) as serving:
+            stage.function, stage.ex_iterable = serving.serve, _ReadAhead(stage, serving)
+            if serving.drops_rows:
+                yield from ((key, row) for key, row in stage._iter() if not row.pop(DROPPED, False))
+            else:
+                yield from stage._iter()
+
+    def _iter_arrow(self, max_chunksize: int | None = None) -> Iterator[Any]:
+        stage = self._stock_copy()
+        with self.new_pass(True) as serving:
+            stage.function = serving.serve
+            if self.stock is _stages.FilteredExamplesIterable:
+                stage.function = lambda *arguments: _stages.add_mask(serving.serve, *arguments, mask_column_name=MASK)
+            yield from stage._iter_arrow(max_chunksize=max_chunksize)
+
+
+class _ServedMap(_Served):
+    stock = _stages.MappedExamplesIterable
+
+
+class _ServedFilter(_Served, _stages.FilteredExamplesIterable):  # type: ignore[misc, unused-ignore]
+    stock = _stages.FilteredExamplesIterable
+
+
+class _Position:
+    """A stream's position as it was at some row. It becomes the dict that it stands for when it is copied."""
+
+    pickled = b""  # That is the quickest way to copy a small dict. It stays in memory.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (self.pickled,)
+
+
+class _ReadAhead:
+    """The input of a stock stage. A pass reads it ahead, yet its position is always that of the row handed on."""
+
+    def __init__(self, stage: Any, serving: Any) -> None:
+        self._stage, self._input, self._serving = stage, stage.ex_iterable, serving
+        self._position: _Position | None = None
+
+    def load_state_dict(self, state: Any) -> Any:
+        return self._input.load_state_dict(state)
+
+    def state_dict(self) -> Any:
+        return pickle.loads(self._position.pickled) if self._position else self._input.state_dict()
+
+    def __iter__(self) -> Iterator[Any]:
+        state, position = self._stage._state_dict or {}, _Position()
+        inputs = (self._batches if self._stage.batched else self._rows)(state.get("previous_state_example_idx", 0))
+        try:
+            for rows, position.pickled in self._serving.read_ahead(inputs):
+                state[_INPUT_STATE] = self._position = position
+                yield from rows
+            self._position = None
+        finally:
+            state[_INPUT_STATE] = self.state_dict() if self._position else self._input._state_dict
+            inputs.close()
+
+    def _rows(self, first: int) -> Any:
+        """Yield each row with the position after it, and then the input, index and size of its call."""
+        source, dumps = self._input, pickle.dumps
+        for index, (key, row) in enumerate(source, first):
+            row = dict(row)
+            yield (((key, row),), dumps(source._state_dict)), row, index, 1
+
+    def _batches(self, first: int) -> Any:
+        """Yield the same for each batch."""
+        stage, rows = self._stage, iter(self._input)
+        size = stage.batch_size if stage.batch_size and stage.batch_size > 0 else None
+        formatter = get_formatter(stage.formatting.format_type) if stage.formatting else None
+        while (some := list(islice(rows, size))) and not (stage.drop_last_batch and len(some) < (size or 0)):
+            batch = _stages._examples_to_batch([row for _, row in some])
+            if isinstance(formatter, _stages.TensorFormatter):
+                batch = formatter.recursive_tensorize(batch)
+            yield (some, pickle.dumps(self._input._state_dict)), batch, list(range(first, first + len(some))), len(some)
+            first += len(some)

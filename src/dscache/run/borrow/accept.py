@@ -149,7 +149,7 @@ def _earlier(context: Context, key: str, get: Callable[[Context, str, Adapt], li
     if version.state() or not (recipe := recipe_of(version)):
         return None
     before, now = ({part.name for part in it.ingredients if part.kind == "option"} for it in (recipe, today))
-    is_another_kind = any((kind in before) != (kind in now) for kind in ("filter", "generator"))
+    is_another_kind = any((kind in before) != (kind in now) for kind in ("filter", "generator", "stream"))
     if is_another_kind or ("batched" in before and "batched" not in now):
         return None
     has_batches = step.per_row and batches.stored_batch_size(recipe) is not None
