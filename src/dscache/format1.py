@@ -17,6 +17,7 @@ NAMES_IN_KEYS = {
     "dscache.api.reroute": "dscache.reroute",
     "dscache.api.save": "dscache.stream.save",
     "dscache.display.report": "dscache.report",
+    "dscache.keys.hash.custom": "dscache.keys.custom",
     "dscache.progress": "dscache.engine.events",
 }
 

@@ -4,7 +4,8 @@ import textwrap
 
 import pytest
 
-from dscache.keys import custom, getters, slots
+from dscache.keys.hash import custom, slots
+from dscache.keys.state import getters
 
 
 class Project:

@@ -7,7 +7,7 @@ import pytest
 from support import last, numbers, tags
 
 from dscache import cached_map, explain
-from dscache.keys.entries import Getter
+from dscache.keys.walk.loaded import Getter
 
 MODEL = """
 import functools, json

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from support import last, numbers, run
 
 from dscache import cached_map
-from dscache.keys import seeds
+from dscache.keys.implicit import seeds
 
 
 @pytest.fixture(autouse=True)

@@ -183,7 +183,7 @@ def as_released(recipe):
 def test_a_miss_that_only_a_newer_rule_explains_says_so(code, monkeypatch):
     text = "CONFIG = dict(width={}, rate=1)\ndef cut(config): return config['width']\nfn = lambda row: cut(CONFIG)"
     with monkeypatch.context() as released:
-        released.setattr("dscache.keys.configs.may_be_config", lambda *_: False)
+        released.setattr("dscache.keys.walk.configs.may_be_config", lambda *_: False)
         before = as_released(stored(code.load(text.format(2)).fn))
     [change] = compare(before, stored(code.load(text.format(2)).fn))
     assert change.headline == "work.CONFIG is keyed by a newer rule"

@@ -3,7 +3,7 @@
 import pytest
 
 from dscache.code import source
-from dscache.keys.row_counts import may_change_count
+from dscache.code.row_counts import may_change_count
 
 HELPERS = """
 def pieces(text): return [word for part in text.split('.') for word in part.split() if word]

@@ -315,6 +315,6 @@ def test_a_dataset_whose_file_was_replaced_counts_by_the_rows_that_it_shows(tmp_
 @SEEDED
 @given(st.frozensets(st.lists(ATOMS | st.tuples(ATOMS), max_size=3).map(tuple), max_size=4))
 def test_tuples_hashed_in_bulk_get_the_digests_that_they_get_one_by_one(value):
-    with mock.patch("dscache.keys.flat.tuple_digests", return_value=None):
+    with mock.patch("dscache.keys.hash.plain_data.tuple_digests", return_value=None):
         singly = fingerprint(value)
     assert fingerprint(value) == singly

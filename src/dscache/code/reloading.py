@@ -11,8 +11,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from dscache.code import modules
-from dscache.code.bindings import Import, Made, bindings
-from dscache.code.lineage import Lineage, Namespace, is_outdated
+from dscache.code.lineage import Import, Lineage, Made, Namespace, bindings, is_outdated
 from dscache.errors import DscacheError
 
 

@@ -14,8 +14,8 @@ from dscache.execute.chunker import Chunker
 from dscache.execute.outputs import SET
 from dscache.execute.pack import Packer
 from dscache.execute.refusals import with_place
+from dscache.observe.attribution import sample_texts, texts_in
 from dscache.observe.created import wrote_any
-from dscache.observe.credit import sample_texts, texts_in
 from dscache.observe.hooks import observe
 from dscache.observe.reads import Read
 from dscache.step import GeneratorStep

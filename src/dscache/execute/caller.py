@@ -18,7 +18,7 @@ from dscache.execute.job import Job, Receipt
 from dscache.execute.per_row import Batcher
 from dscache.execute.state import Watch
 from dscache.keys import Capture
-from dscache.observe.credit import ReadCredit
+from dscache.observe.attribution import ReadCredit
 from dscache.observe.hooks import watching
 from dscache.step import GeneratorStep, MapStep, Step
 

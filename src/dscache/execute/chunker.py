@@ -16,8 +16,8 @@ from dscache.execute.job import Receipt
 from dscache.execute.retries import Pause
 from dscache.execute.state import SHARE, Watch
 from dscache.muting import unobserved
+from dscache.observe.attribution import ReadCredit
 from dscache.observe.created import CreatedFiles
-from dscache.observe.credit import ReadCredit
 from dscache.observe.reads import Read
 from dscache.store.chunks import Chunk, Content
 from dscache.store.format import dump_reads

@@ -15,9 +15,8 @@ from dscache.execute.chunker import Chunker
 from dscache.execute.decoding import paths_of
 from dscache.execute.inputs import Inputs
 from dscache.execute.outputs import Group
-from dscache.observe.claims import Value
+from dscache.observe.attribution import Value, sample_texts, texts_in
 from dscache.observe.created import CreatedFile, wrote_any
-from dscache.observe.credit import sample_texts, texts_in
 from dscache.observe.reads import Read, holds, path_of, read_file
 from dscache.step import MapStep
 from dscache.step.sources.block import Block

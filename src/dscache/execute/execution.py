@@ -13,7 +13,7 @@ from dscache.execute.caller import Perform, performing
 from dscache.execute.job import Job, Receipt
 from dscache.execute.state import StateFound, Watch
 from dscache.keys import Capture
-from dscache.observe.credit import ReadCredit
+from dscache.observe.attribution import ReadCredit
 from dscache.plan import Plan, adopt
 from dscache.step.sources.spans import WINDOW, Spans
 

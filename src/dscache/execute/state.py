@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 
 from dscache.keys import Capture
-from dscache.observe.credit import ReadCredit
+from dscache.observe.attribution import ReadCredit
 
 SHARE = 0.05  # Of a step's time, for hashing the captured values again.
 ALLOWANCE_SECONDS = 0.2  # On top of that, so that a short step is checked often.

@@ -6,6 +6,7 @@ import functools
 import gc
 import os
 import pkgutil
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -15,25 +16,26 @@ from types import FunctionType, MethodType
 from typing import Any
 
 from dscache import muting
-from dscache.code import origin
+from dscache.code import modules, origin
+from dscache.code.lineage import Lineage
 from dscache.display.report import Change
 from dscache.errors import BadValue
 from dscache.fs.files import digest_json
-from dscache.keys import clock, installed, library_settings, seeds, state
-from dscache.keys.advice import advice
-from dscache.keys.custom import HashFuncs, check_hashers
-from dscache.keys.getters import Getters
+from dscache.keys.builder import Root, Survey, Surveyor
+from dscache.keys.hash.custom import HashFuncs, check_hashers
+from dscache.keys.hash.slots import SETTLED_KEYS
+from dscache.keys.implicit import clock, library_reads, seeds
 from dscache.keys.ingredients import recipe_of
-from dscache.keys.notes import lineage_of, notes_on
 from dscache.keys.recipe import Recipe
-from dscache.keys.slots import SETTLED_KEYS
-from dscache.keys.survey import Root, Survey, Surveyor
-from dscache.keys.walk import STEP, qualified
+from dscache.keys.state import loaded_once, watcher
+from dscache.keys.state.advice import advice
+from dscache.keys.state.getters import Getters
+from dscache.keys.walk.walker import STEP, Walk, qualified
 from dscache.observe import plugins, reads
 from dscache.observe.reads import Read
 
 _latest = threading.local()  # The capture of the step that this thread is planning.
-_module_watchers: dict[str, state.Watcher] = {}  # Of the modules that the step imports by name.
+_module_watchers: dict[str, watcher.Watcher] = {}  # Of the modules that the step imports by name.
 
 
 class Capture:
@@ -46,13 +48,13 @@ class Capture:
         self._survey_again, self._ignore = survey, tuple(ignore)
         self._survey = found = survey()
         self._walk = walk = found.walk
-        self._watcher = state.Watcher(walk, ignore, found.getters)
+        self._watcher = watcher.Watcher(walk, ignore, found.getters)
         self._settled_key = ""
-        lineage = lineage_of(walk)
+        lineage = _lineage_of(walk)
         self._undated = recipe_of(walk, SETTLED_KEYS.get(key := walk.key(), key), lineage.modules)
         self.clock = clock.use_in(walk, key)
         self.recipe = clock.dated(self._undated, clock.today_in(self.clock.zones))
-        self.notes = tuple(dict.fromkeys([*notes_on(walk, self.recipe.modules), *found.notes, *lineage.notes()]))
+        self.notes = tuple(dict.fromkeys([*_notes_on(walk, self.recipe.modules), *found.notes, *lineage.notes()]))
         self.unmatched = walk.ignored.unmatched(walk.strings, walk.stored, bool(walk.names & {"environ", "getenv"}))
         walk.hasher.release()
         walk.streamed.clear()
@@ -63,8 +65,8 @@ class Capture:
         """What the function relies on without reading it: installed packages, and what a value was loaded from."""
         filled = (read for fill in self._walk.fills.values() if fill.stands for read in fill.reads)
         with _hashing():
-            packages = installed.reads_of(self._walk, self.recipe.modules, self._ignore)
-            settings = library_settings.reads_of(self._walk, self._ignore)
+            packages = library_reads.of_packages(self._walk, self.recipe.modules, self._ignore)
+            settings = library_reads.of_settings(self._walk, self._ignore)
             return tuple(dict.fromkeys([*filled, *self._survey.getters.reads(), *packages, *settings]))
 
     def matches(self, recipe: Recipe) -> bool:
@@ -139,7 +141,7 @@ def describe(
     ignore = [ignore] if isinstance(ignore, str) else list(ignore)
     digest_module.cache_clear()
     _module_watchers.clear()
-    library_settings.digest.cache_clear()
+    library_reads.digest.cache_clear()
     plugins.forget()
     with _hashing():
         if new_fingerprint is None:
@@ -179,7 +181,7 @@ def digest_module(name: str) -> str:
         return reads.MISSING
     surveyor = Surveyor([("value", name, "the module", module)], origin.project_root(), ["getattr"])
     walk = surveyor.plain_walk()
-    _module_watchers[name] = state.Watcher(walk, (), Getters(walk, (), surveyor.digest))
+    _module_watchers[name] = watcher.Watcher(walk, (), Getters(walk, (), surveyor.digest))
     return walk.key()
 
 
@@ -233,3 +235,39 @@ def _dependency(index: int, value: object) -> Root:
         f"dependency {index}",
         bytes.fromhex(digest_json(digest)),
     )
+
+
+def _lineage_of(walk: Walk) -> Lineage:
+    lineage = Lineage()
+    for element in walk.code_elements:
+        if element.kind == "function":
+            lineage.add_function(element.subject)
+    lineage.add_values(element.subject for element in walk.elements.values() if element.slot is None)
+    return lineage
+
+
+def _notes_on(walk: Walk, reached: Sequence[str]) -> Iterator[str]:
+    for module in filter(None, map(sys.modules.get, reached)):
+        if (found := modules.state_of(module)) and found.state == "edited":
+            fix = f"Fix the {found.detail}, then run" if found.detail else "Run"
+            yield (
+                f"{os.path.basename(found.path)} is newer than the loaded code, so the step uses the old code."
+                f" {fix} %dscache reload, or restart."
+            )
+    for element in walk.code_elements:
+        if element.kind == "function" and modules.is_superseded(element.subject.__code__):
+            yield (
+                f"{element.name} is from before its module was reloaded, so the step uses its old code."
+                " Import it again, or run the cell that made the object that holds it."
+            )
+    for fill in walk.fills.values():
+        if not fill.stands:
+            yield (
+                f"{loaded_once.name_of(fill.slot, walk)} was loaded before the latest changes, and the step uses it as it is."
+                " Set it to None to load it again."
+            )
+    if walk.noted["random"]:
+        yield (
+            "The function uses a global random generator, so a hit keeps the earlier draws."
+            ' For new ones, use --refresh (mode="refresh").'
+        )

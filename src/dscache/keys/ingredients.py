@@ -2,27 +2,47 @@
 
 from __future__ import annotations
 
+import ast
+import inspect
 import os
 from collections.abc import Iterator
-from types import FunctionType, ModuleType
+from contextlib import suppress
+from functools import partial
+from itertools import islice
+from pathlib import PurePath
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
 
-from dscache.code import origin, source
+from dscache.code import modules, origin, source, trees
+from dscache.code.secrets import HIDDEN, hide_random_words, is_secret_name, redact, remember, secrets_in
+from dscache.display.report import plural
 from dscache.fs.files import digest_json
-from dscache.keys import installed, revisions
-from dscache.keys.credentials import credentials_near
-from dscache.keys.graph import Element
-from dscache.keys.outline import outline
-from dscache.keys.recipe import Ingredient, Recipe
-from dscache.keys.slots import Absent
-from dscache.keys.walk import Walk, qualified
+from dscache.keys import revisions
+from dscache.keys.hash import breakdown
+from dscache.keys.hash.breakdown import Breakdown
+from dscache.keys.hash.hasher import Hasher
+from dscache.keys.hash.plain_data import ATOMS
+from dscache.keys.hash.slots import Absent
+from dscache.keys.implicit import library_reads
+from dscache.keys.recipe import MEMBER, WHOLE, Ingredient, Recipe
+from dscache.keys.walk.graph import Element
+from dscache.keys.walk.walker import Walk, qualified
 
-_outlines: dict[tuple[str, str, str], dict[str, str]] = {}
+_summaries: dict[tuple[str, str, str], dict[str, str]] = {}
+
+_MOST_ENTRIES = 2000
+_SHORTEST_WHOLE = 60  # Characters. With its quotes and its digest, a longer text may not fit an entry.
+_MOST_WHOLE, _WHOLE_CHARACTERS = 200, 1 << 20  # In one value.
+_SHORT = (ATOMS - {str, bytes}) | {range, slice}
+
+_DEEPEST_CREDENTIAL, _WIDEST = 4, 64  # Credentials lie in configs and clients, not in large data.
+_MOST_VALUES = 20_000
 
 
 def recipe_of(walk: Walk, key: str, more_modules: set[str]) -> Recipe:
     reached = tuple(sorted(name for name in walk.modules | more_modules if name and qualified(name, "")))
     revised = {it.label.removesuffix(" defaults"): it.revision for it in walk.elements.values() if it.revision}
-    direct = [*installed.users_packages(reached), *(name for name, it in walk.libraries.items() if it.revision)]
+    direct = [*library_reads.users_packages(reached), *(name for name, it in walk.libraries.items() if it.revision)]
     revised |= dict.fromkeys([revisions.PACKAGES, *(f"library {name}" for name in direct)], revisions.INSTALLED)
     return Recipe(key, tuple(_ingredients(walk)), reached, revised)
 
@@ -32,7 +52,7 @@ def _ingredients(walk: Walk) -> Iterator[Ingredient]:
     for element in walk.elements.values():
         if element.kind != "method" and not _is_mere_name(element):
             groups.setdefault(element.label.removesuffix(" defaults"), []).append(element)
-    secrets = credentials_near(walk)
+    secrets = _credentials_near(walk)
     yield from (_ingredient(label, elements, walk, secrets) for label, elements in groups.items())
     for name, element in walk.libraries.items():
         if version := element.digest:
@@ -52,7 +72,7 @@ def _is_mere_name(element: Element) -> bool:
 def _ingredient(label: str, elements: list[Element], walk: Walk, secrets: list[str]) -> Ingredient:
     first, entries = elements[0], dict[str, str]()
     for element in elements:
-        entries |= _outline(element, walk, secrets) if element.node and element.kind != "file" else {}
+        entries |= _summary_of(element, walk, secrets) if element.node and element.kind != "file" else {}
     text, where = entries.get("", "").partition("\0")[0], ""
     if first.kind == "function":
         code = first.subject.__code__
@@ -66,10 +86,171 @@ def _ingredient(label: str, elements: list[Element], walk: Walk, secrets: list[s
     return Ingredient(first.kind, first.name, digest, first.route, text, where, seconds, label, digests, entries)
 
 
-def _outline(element: Element, walk: Walk, secrets: list[str]) -> dict[str, str]:
+def _summary_of(element: Element, walk: Walk, secrets: list[str]) -> dict[str, str]:
     key = element.name, element.at, element.digest
-    if key not in _outlines:
-        if len(_outlines) > 2000:
-            _outlines.clear()
-        _outlines[key] = outline(element.name, element.at, element.subject, walk.hasher, walk.root, secrets)
-    return _outlines[key]
+    if key not in _summaries:
+        if len(_summaries) > 2000:
+            _summaries.clear()
+        _summaries[key] = _describe(element.name, element.at, element.subject, walk.hasher, walk.root, secrets)
+    return _summaries[key]
+
+
+def _describe(name: str, at: str, value: Any, hasher: Hasher, root: str | None, secrets: list[str]) -> dict[str, str]:
+    """Path -> text. What follows a NUL in a text tells values apart, and is not shown."""
+    found = list(islice(_entries(at, value, is_secret_name(name.rpartition(".")[2] + at), hasher, 3), _MOST_ENTRIES))
+    entries = [(path, text) for path, text, _ in found]
+    joined = "\n".join(f"{path}\n{text.partition(chr(0))[0]}" for path, text in entries)
+    if redact(joined, secrets) != joined:
+        entries = [(_hidden(path, secrets), _hidden(text, secrets)) for path, text in entries]
+    wholes = _long_texts([whole for _, _, whole in found], root, secrets)
+    return {_short(path, root): _short(text, root) + whole for (path, text), whole in zip(entries, wholes)}
+
+
+def _long_texts(texts: list[str], root: str | None, secrets: list[str]) -> Iterator[str]:
+    """What to store of each, so that an edit anywhere in it can be shown. Many long texts are data, and not kept."""
+    long = [text for text in texts if len(text) >= _SHORTEST_WHOLE]
+    room = _WHOLE_CHARACTERS if len(long) <= _MOST_WHOLE else 0
+    for text in texts:
+        if not _SHORTEST_WHOLE <= len(text) <= room:
+            yield ""
+            continue
+        room -= len(text)
+        safe = hide_random_words(redact(text, secrets), text)
+        yield WHOLE + (safe.replace(root, origin.PROJECT) if root else safe)
+
+
+def _hidden(text: str, secrets: list[str]) -> str:
+    safe = redact(text, secrets)
+    return text if safe == text else f"{safe.partition(chr(0))[0]}\0{digest_json(text)[:8]}"
+
+
+def _short(text: str, root: str | None) -> str:
+    text = text.replace(root, origin.PROJECT) if root else text
+    return text if len(text) <= 100 or "\0" in text[:100] else f"{text[:80]}...\0{digest_json(text)[:8]}"
+
+
+def _entries(path: str, value: Any, secret: bool, hasher: Hasher, depth: int) -> Iterator[tuple[str, str, str]]:
+    """The path and summary of each entry, and the value itself if that is a text and no secret."""
+    children = list(islice(_labelled_parts(value, hasher), _MOST_ENTRIES)) if depth and not secret else []
+    if not children or len(children) == _MOST_ENTRIES:
+        node = hasher.known(value)
+        if type(value) in (list, dict, set) and not value:
+            yield path, _a(type(value)), ""
+            return
+        text = _short_text(value, secret)
+        text += f"\0{node.digest.hex()[:8]}" if node and "\0" not in text else ""
+        yield path, text, value if type(value) is str and not secret else ""
+    elif type(value) in (set, frozenset):
+        yield path, _a(type(value)), ""
+        yield from sorted((f"{path}{{{label}}}", MEMBER, "") for label, _ in children)
+    else:
+        yield from [(path, _a(type(value)), "")] if type(value) is not Breakdown else []
+        previous: Any = None
+        for label, child in children:
+            is_named = label[1:2].isdigit() and type(previous) in (str, bytes)  # The second of a pair, or after a flag.
+            name = repr(previous[:60]) if is_named and (len(children) == 2 or previous[:2] == "--") else label
+            yield from _entries(path + label, child, is_secret_name(name), hasher, depth - 1)
+            previous = child
+
+
+def _labelled_parts(value: Any, hasher: Hasher) -> Iterator[tuple[str, Any]]:
+    node = hasher.known(value)
+    if type(value) is Breakdown:
+        yield from value.children
+    elif hasher.is_custom(value):
+        return
+    elif issubclass(type(value), dict):
+        yield from ((f"[{_short_text(key, False)}]", item) for key, item in dict.items(value))
+    elif type(value) in (list, tuple):
+        yield from ((f"[{index}]", item) for index, item in enumerate(value))
+    elif type(value) in (set, frozenset):
+        yield from ((_short_text(item, False), item) for item in value)
+    elif type(value) is partial:
+        yield from [(".args", value.args), *((f".{name}", item) for name, item in value.keywords.items())]
+    elif type(value) is MethodType:
+        yield from _labelled_parts(value.__self__, hasher)
+    elif node and node.children:
+        yield from ((f".{name}", it) for name, it in breakdown.attributes(value).items() if f".{name}" in node.children)
+
+
+def _short_text(value: Any, secret: bool) -> str:
+    """Never the object's own `repr`, which may be slow, or show anything."""
+    cls = type(value)
+    if cls in (str, bytes):
+        return f"{HIDDEN}\0{digest_json(repr(value[:2000]))[:8]}" if secret else repr(value[:2000])
+    if cls in _SHORT and (cls is not int or value.bit_length() < 1000):
+        return repr(value)
+    if issubclass(cls, PurePath) or cls.__module__ in ("re", "datetime", "decimal"):
+        return HIDDEN if secret else repr(value)
+    if issubclass(cls, type) or cls.__name__ in ("function", "builtin_function_or_method", "module"):
+        return str(value.__name__)
+    if origin.module_of(cls).partition(".")[0] in ("numpy", "torch", "pandas", "pyarrow", "xarray") and hasattr(
+        cls, "shape"
+    ):
+        dtype = f", {value.dtype}" if hasattr(cls, "dtype") else ""
+        return (
+            str(value)
+            if hasattr(cls, "item") and not value.shape
+            else f"{cls.__name__} of shape {tuple(value.shape)}{dtype}"
+        )
+    if cls in (list, tuple, dict, set, frozenset):
+        return f"a {cls.__name__} of {plural(len(value), 'item')}"
+    member = breakdown.attributes(value).get("_name_")
+    return f"{cls.__name__}.{member}" if isinstance(member, str) else _a(cls)
+
+
+def _a(cls: type) -> str:
+    return f"{'an' if cls.__name__[:1].lower() in 'aeio' else 'a'} {cls.__name__}"
+
+
+def _credentials_near(walk: Walk) -> list[str]:
+    """Those in the variables of the user's modules, and those that only a parameter's name marks as such."""
+    pending = [(element.name.rpartition(".")[2] + element.at, element.subject, 0) for element in walk.elements.values()]
+    found = secrets_in(
+        [*modules.user_namespaces(), *({name: value} for name, value, _ in pending if type(value) is str)]
+    )
+    pending += [("", receiver, 0) for receiver in walk.receivers]
+    visited = set()
+    for name, value, depth in islice(pending, _MOST_VALUES + len(pending)):
+        if is_secret_name(name):
+            found += secrets_in([{"holder": {name: value}}])
+        if depth < _DEEPEST_CREDENTIAL and type(value) not in ATOMS and id(value) not in visited:
+            visited.add(id(value))
+            with suppress(Exception):  # A function may have no signature.
+                pending += [(inner, part, depth + 1) for inner, part in _named_parts(value)]
+    for credential in found:
+        remember(credential)
+    return found
+
+
+def _named_parts(value: Any) -> Iterator[tuple[str, Any]]:
+    cls = type(value)
+    if cls is breakdown.Breakdown:
+        yield from value.children
+    elif issubclass(cls, dict):
+        yield from ((key, part) for key, part in islice(dict.items(value), _WIDEST) if type(key) is str)
+    elif cls in (list, tuple, set, frozenset):
+        yield from (("", part) for part in islice(value, _WIDEST))
+    elif cls is partial:
+        yield from [("", value.func), *value.keywords.items()]
+        yield from zip(inspect.signature(value.func).parameters, value.args)
+    elif cls is MethodType:
+        yield "", value.__self__
+    elif not issubclass(cls, type | ModuleType | FunctionType):
+        fed = _fed_by_credentials(cls) if origin.is_user_class(cls) else {}
+        yield from ((fed.get(name, name), part) for name, part in islice(breakdown.attributes(value).items(), _WIDEST))
+
+
+def _fed_by_credentials(cls: type) -> dict[str, str]:
+    """Attribute -> parameter, for each `self._k = api_key` in a constructor."""
+    constructors = (vars(base).get("__init__") for base in cls.__mro__ if origin.is_user_class(base))
+    definitions = filter(None, (trees.definition(it) for it in constructors if type(it) is FunctionType))
+    assignments = (
+        node for tree in definitions for node in ast.walk(tree) if isinstance(node, ast.Assign | ast.AnnAssign)
+    )
+    return {
+        trees.last_name(node.targets[0] if isinstance(node, ast.Assign) else node.target): name
+        for node in assignments
+        if node.value
+        for name in filter(is_secret_name, trees.names_in(node.value))
+    }

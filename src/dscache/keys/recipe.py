@@ -10,9 +10,10 @@ from typing import Any
 from dscache.display import words
 from dscache.display.report import Change, one_line
 from dscache.keys import revisions
-from dscache.keys.outline import MEMBER, WHOLE
 from dscache.observe.clock import TODAY
 
+MEMBER = "member"  # The text of the entry for an item of a set. The item itself is in the entry's path.
+WHOLE = "\0\0"  # What follows this in an entry is a long text in full.
 _SHOWN_ENTRIES, _SHOWN_LINES = 6, 24
 _NEWER_RULE, _NOW_COUNTS = UPGRADE_VERBS = "is keyed by a newer rule", "now counts"
 _ORDER = ("function", "class", "value", "file", "library", "option")

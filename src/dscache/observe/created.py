@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from dscache.muting import unobserved
-from dscache.observe.claims import Claimants, Value
+from dscache.observe.attribution import Claimants, Value
 from dscache.observe.reads import CREATED, MISSING, REWRITTEN, WRITTEN, Read, Writing, path_of, probe
 
 _MOST_REMEMBERED = 200_000  # Names. Beyond this, a file that is written again counts by its content.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import linecache
 import os
 import re
 from collections.abc import Iterator
@@ -233,6 +234,41 @@ def _wrap_early_copies(module: ModuleType) -> None:
     wrappers.wrap_copies(vars(module)[name] for name in ("_NormalAccessor", "_StringGlobber") if name in vars(module))
 
 
+def _served_from_memory(recorder: Recorder, path: str, is_current: bool) -> None:
+    """Rows that were made from an old copy must not pass for those of the file as it is now."""
+    if is_current:
+        recorder.read("file", path)
+    else:
+        recorder.doubt(path)
+
+
+def _lines_taken(recorder: Recorder, callers: Callers, filename: str, *_: Any, **__: Any) -> None:
+    kept: Any = linecache.cache.get(filename, ())
+    if len(kept) == 4 and kept[1] is not None and not callers.are_bystanders:
+        size, modified, _, path = kept
+        is_current = os.path.exists(path) and (size, modified) == (os.path.getsize(path), os.path.getmtime(path))
+        _served_from_memory(recorder, path, is_current)
+
+
+def _template_taken(recorder: Recorder, _: Callers, template: Any) -> None:
+    if os.path.isfile(template.filename):
+        _served_from_memory(recorder, template.filename, template.is_up_to_date)
+
+
+def _watch_templates(get: Function) -> Function:
+    def got(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        report(_template_taken, template := get(*args, **kwargs))
+        return template
+
+    return got
+
+
+def _wrap_jinja(module: Any) -> None:
+    for name in ("get_template", "select_template"):
+        wrappers.wrap(module, f"Environment.{name}", _watch_templates)
+
+
 EVENTS: dict[str, Handler] = {
     "open": _opened,
     "os.listdir": _listed,
@@ -248,4 +284,6 @@ WRAPPERS = {
     "os": _wrap_os,
     "glob": _wrap_early_copies,
     "pathlib": _wrap_early_copies,
+    "linecache": lambda module: wrappers.wrap(module, "getlines", before(_lines_taken)),
+    "jinja2": _wrap_jinja,
 }

@@ -14,7 +14,6 @@ from typing import Any
 from dscache import muting
 from dscache.code import modules
 from dscache.observe import (
-    caches,
     clock,
     databases,
     files,
@@ -32,7 +31,7 @@ from dscache.observe.reads import Read
 from dscache.observe.recorder import Recorder
 
 _EVENTS = files.EVENTS | settings.EVENTS | databases.EVENTS | imports.EVENTS
-_TOPICS: tuple[Any, ...] = (files, caches, threads, programs, settings, native, databases, plugins, clock)
+_TOPICS: tuple[Any, ...] = (files, threads, programs, settings, native, databases, plugins, clock)
 _WRAPPERS = [entry for topic in _TOPICS for entry in topic.WRAPPERS.items()]
 _LOCK_SECONDS = 1
 

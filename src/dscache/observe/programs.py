@@ -18,8 +18,8 @@ from weakref import WeakKeyDictionary
 from dscache import muting
 from dscache.fs import contents
 from dscache.observe import settings, wrappers
+from dscache.observe.attribution import texts_in
 from dscache.observe.callers import Callers
-from dscache.observe.credit import texts_in
 from dscache.observe.events import before, report
 from dscache.observe.recorder import Recorder
 from dscache.observe.threads import POOL_METHODS

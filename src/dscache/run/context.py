@@ -9,7 +9,7 @@ from itertools import product
 from dscache import scope
 from dscache.execute.caller import new_credit
 from dscache.keys import Capture
-from dscache.observe.credit import ReadCredit
+from dscache.observe.attribution import ReadCredit
 from dscache.progress import Progress
 from dscache.run.history import History
 from dscache.run.modes import Mode

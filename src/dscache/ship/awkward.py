@@ -16,10 +16,10 @@ from typing import Any
 
 import dill
 
-from dscache.keys import adapters
-from dscache.keys.getters import HELD
-from dscache.keys.graph import is_importable
-from dscache.keys.slots import Slot
+from dscache.keys.hash import adapters
+from dscache.keys.hash.slots import Slot
+from dscache.keys.state.getters import HELD
+from dscache.keys.walk.graph import is_importable
 from dscache.ship import unpack
 
 _LOCKS = {"lock": threading.Lock, "RLock": threading.RLock}

@@ -23,12 +23,14 @@ from dscache import muting
 from dscache.code import modules, origin, source
 from dscache.code.bytecode import absolute, loaded_module, references, user_module
 from dscache.errors import DscacheError
-from dscache.keys import breakdown, members, process, registries, seeds, surroundings
-from dscache.keys.custom import REGISTERED
-from dscache.keys.flat import ATOMS
-from dscache.keys.getters import HELD
-from dscache.keys.graph import is_importable
-from dscache.keys.slots import DRIFT, FILLS, SETTLED_KEYS, Absent
+from dscache.keys.hash import breakdown
+from dscache.keys.hash.custom import REGISTERED
+from dscache.keys.hash.plain_data import ATOMS
+from dscache.keys.hash.slots import DRIFT, FILLS, SETTLED_KEYS, Absent
+from dscache.keys.implicit import process_inputs, process_settings, registries, seeds
+from dscache.keys.state.getters import HELD
+from dscache.keys.walk import members
+from dscache.keys.walk.graph import is_importable
 from dscache.observe import wrappers
 from dscache.ship import awkward, unpack
 
@@ -49,7 +51,9 @@ def pack(obj: object) -> bytes:
             pickler.dump((obj, REGISTERED))
             pickler.dump([entry for entry in registries.everything() if _can_send(entry)])
             pickler.dump(pickler.subclasses())
-            pickler.dump((process.current(per_thread=False) | process.current(per_thread=True), seeds.in_use()))
+            pickler.dump(
+                (process_settings.current(per_thread=False) | process_settings.current(per_thread=True), seeds.in_use())
+            )
             pickler.dump_held()
         except Exception as error:
             raise DscacheError(
@@ -199,7 +203,7 @@ class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
                 is_set = is_setting or members.is_users(value) or members.patches(value)
                 if is_set or type(value) is ModuleType:
                     yield module, key, value
-                yield from surroundings.patches_in(module.__name__)
+                yield from process_inputs.patches_in(module.__name__)
             elif key == "__dict__":
                 yield from self._whole(vars(module))
             else:

@@ -21,12 +21,12 @@ from dscache import muting
 from dscache.code import modules, origin, source
 from dscache.code.bytecode import SHIPPED, absolute
 from dscache.errors import DscacheError
-from dscache.keys import registries, seeds
-from dscache.keys.custom import REGISTERED
-from dscache.keys.entries import Arguments, Getter
-from dscache.keys.getters import HELD, Held
-from dscache.keys.process import change_to
-from dscache.keys.slots import SETTLED_KEYS, Absent, Slot, note_drift
+from dscache.keys.hash.custom import REGISTERED
+from dscache.keys.hash.slots import SETTLED_KEYS, Absent, Slot, note_drift
+from dscache.keys.implicit import registries, seeds
+from dscache.keys.implicit.process_settings import change_to
+from dscache.keys.state.getters import HELD, Held
+from dscache.keys.walk.loaded import Arguments, Getter
 
 _SESSION = uuid.uuid4().hex
 _arrival: ContextVar[_Arrival] = ContextVar("dscache arrival")

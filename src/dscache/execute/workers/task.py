@@ -21,7 +21,7 @@ from dscache.execute.caller import new_credit, performing
 from dscache.execute.interrupts import Terminated
 from dscache.execute.job import Job, Receipt
 from dscache.execute.state import StateFound, Watch
-from dscache.observe.credit import ReadCredit
+from dscache.observe.attribution import ReadCredit
 from dscache.ship.pack import pack
 from dscache.ship.unpack import unpack
 

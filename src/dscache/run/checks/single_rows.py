@@ -10,9 +10,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from dscache.code.row_counts import may_change_count
 from dscache.display.report import plural
 from dscache.execute.per_row import CannotPair
-from dscache.keys.row_counts import may_change_count
 from dscache.run.checks.per_row import count_together, false_statement, largest_batch
 from dscache.run.checks.recompute import recompute
 from dscache.run.context import Context

@@ -1,0 +1,218 @@
+"""Reads a batched function's code to see whether it can give a row no output, or several.
+
+It traces each returned column back to where it is built. A library's function is taken to give one result for each
+item, unless its name says that it drops or joins items.
+"""
+
+from __future__ import annotations
+
+import ast
+import functools
+import inspect
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from types import FunctionType, ModuleType
+from typing import Any
+
+from dscache.code import origin, trees
+
+_RESHAPES = re.compile(
+    r"chain|from_iterable|reduce|explode|melt|set|unique|drop_duplicates|dropna|drop_nulls?"
+    r"|filter|filterfalse|compress|query|merge|join_asof|list_flatten|(split|create)_documents|findall"
+)
+_CONCATENATES = {"concatenate", "concat", "cat", "vstack", "hstack"}
+_CHANGES_LENGTH = {"insert", "pop", "remove", "add"}
+_SUB_BATCHES = re.compile(r"(?i)batch|loader|^range\(.*,.*,")  # What a loop over parts of a batch runs through.
+_OVERFLOW = "return_overflowing_tokens"
+
+
+def may_change_count(function: Any, keywords: Mapping[str, Any]) -> bool:
+    """Whether one row of a batch may give another count of outputs than one. True for code that has no source."""
+    while isinstance(function, functools.partial):
+        function, keywords = function.func, {**function.keywords, **keywords}
+    return bool(keywords.get(_OVERFLOW)) or _returns_uneven(function, set())
+
+
+def _returns_uneven(function: Any, visited: set[Any]) -> bool:
+    owner = getattr(function, "__self__", function)
+    if type(function) is not FunctionType:
+        function = getattr(function, "__func__", None) or inspect.getattr_static(function, "__call__", None)
+    if type(function) is not FunctionType or function in visited:
+        return False
+    visited.add(function)
+    if not origin.is_user_function(function):
+        return _returns_uneven(vars(function).get("__wrapped__"), visited)
+    tree = trees.definition(function)
+    return tree is None or _Trace(tree, trees.known_values(function) | {"self": owner}, visited).returns_uneven()
+
+
+class _Trace:
+    """Says for expressions of one function whether they may be uneven: not one item for each row."""
+
+    def __init__(self, tree: trees.Definition, known: dict[str, Any], visited: set[Any]) -> None:
+        self._tree, self._known, self._visited = tree, known, visited
+        self._parents, self._traced = trees.parents(tree), set[str]()
+
+    def returns_uneven(self) -> bool:
+        if isinstance(self._tree, ast.Lambda):
+            return self._is_uneven(self._tree.body)
+        own = [node for node in ast.walk(self._tree) if self._enclosing(node, trees.Definition)[:1] == [self._tree]]
+        if yields := [node for node in own if isinstance(node, ast.Yield | ast.YieldFrom)]:
+            return any(isinstance(node, ast.YieldFrom) for node in yields) or not self._runs_once_a_row(yields)
+        return any(self._is_uneven(node.value) for node in own if isinstance(node, ast.Return) and node.value)
+
+    def _is_uneven(self, node: ast.AST) -> bool:
+        match node:
+            case ast.ListComp(generators=loops) | ast.GeneratorExp(generators=loops):
+                is_flattened = len(loops) > 1 and not (len(loops) == 2 and _is_over_sub_batches(loops[0]))
+                return is_flattened or any(loop.ifs for loop in loops) or self._is_uneven(loops[0].iter)
+            case ast.DictComp(value=value, generators=loops):
+                return self._is_uneven(value) or self._is_uneven(loops[0].iter)
+            case ast.SetComp() | ast.Compare():  # The second is a mask, if it is not a column.
+                return isinstance(node, ast.SetComp) or any(map(self._is_uneven, ast.iter_child_nodes(node)))
+            case ast.Subscript(value=owner, slice=key):
+                return self._is_mask(key) or self._is_uneven(owner)
+            case ast.BinOp(op=ast.Add(), left=left, right=right) if self._is_list(left) or self._is_list(right):
+                return True
+            case ast.Call():
+                return self._call_is_uneven(node)
+            case ast.Name(id=name):
+                return self._is_built_unevenly(name)
+            case ast.Lambda():
+                return False
+        return any(map(self._is_uneven, ast.iter_child_nodes(node)))
+
+    def _call_is_uneven(self, call: ast.Call) -> bool:
+        name, keywords = trees.last_name(call.func), {keyword.arg: keyword.value for keyword in call.keywords}
+        if _RESHAPES.fullmatch(name) or getattr(keywords.get(_OVERFLOW), "value", _OVERFLOW in keywords):
+            return True
+        if re.fullmatch(r"flatten|(np|numpy|.*index)\.repeat", ast.unparse(call.func)):  # Not a tensor's own method.
+            return True
+        if name == "sum" and len(call.args) > 1 and self._is_list(call.args[1]):
+            return True
+        if name in ("split", "splitlines") and "'join'" in ast.dump(call.func):
+            return True
+        is_along_rows = not any(getattr(keywords.get(axis), "value", axis in keywords) for axis in ("axis", "dim"))
+        if name in _CONCATENATES and is_along_rows and not any(map(_is_over_sub_batches, ast.walk(self._tree))):
+            return True
+        inner = [node for node in self._definitions_of(name) if isinstance(node, trees.Definition)]
+        if name not in self._traced and inner and inner != [self._tree]:
+            self._traced.add(name)
+            if any(_Trace(node, self._known, self._visited).returns_uneven() for node in inner):
+                return True
+        helper = self._value_of(call.func)
+        return _returns_uneven(helper, self._visited) or any(map(self._is_uneven, ast.iter_child_nodes(call)))
+
+    def _is_built_unevenly(self, name: str) -> bool:
+        if name in self._traced:
+            return False
+        self._traced.add(name)
+        appends: dict[str, list[ast.AST]] = {}
+        for node in ast.walk(self._tree):
+            match node:
+                case ast.Call(func=ast.Attribute(value=target, attr=method)) if trees.root(target) == name:
+                    if method == "append":
+                        appends.setdefault(ast.unparse(target), []).append(node)
+                    elif (
+                        (method == "update" and any(map(self._is_uneven, [*node.args, *node.keywords])))
+                        or (method == "extend" and not self._is_in_sub_batch(node))
+                        or (method in _CHANGES_LENGTH and not (node.args and _is_text(node.args[0])))
+                    ):
+                        return True
+                case ast.AugAssign(target=target, op=ast.Add()) if trees.root(target) == name:
+                    if self._enclosing(node, ast.For) and not self._is_in_sub_batch(node):
+                        return True
+        is_uneven = not all(map(self._runs_once_a_row, appends.values()))
+        loops = [loop.iter for calls in appends.values() for loop in self._enclosing(calls[0], ast.For)]
+        sources = [node for node in self._definitions_of(name) if isinstance(node, ast.expr)]
+        return is_uneven or any(map(self._is_uneven, [*loops, *sources]))
+
+    def _definitions_of(self, name: str) -> Iterator[ast.AST]:
+        """The inner function of that name, and each value that is assigned to the variable or to an entry of it."""
+        for node in ast.walk(self._tree):
+            if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) and node.name == name:
+                yield node
+            elif isinstance(node, ast.Assign | ast.AnnAssign | ast.NamedExpr) and node.value:
+                targets = node.targets if isinstance(node, ast.Assign) else [node.target]
+                parts = (part for target in targets for part in getattr(target, "elts", [target]))
+                if name in map(trees.root, parts):
+                    yield node.value
+
+    def _runs_once_a_row(self, nodes: Sequence[ast.AST]) -> bool:
+        """Whether exactly one of these nodes runs on each way through the body of the one loop around them."""
+        loops = [loop for node in nodes for loop in self._enclosing(node, ast.For | ast.While)]
+        per_row = {loop for loop in loops if not _is_over_sub_batches(loop) and not _is_over_keys(loop, nodes[0])}
+        return len(per_row) < 2 and all(_counts(loop.body, nodes, {0}) <= {1} for loop in per_row)
+
+    def _is_in_sub_batch(self, node: ast.AST) -> bool:
+        loops = [loop for loop in self._enclosing(node, ast.For) if not _is_over_keys(loop, node)]
+        return bool(loops) and _is_over_sub_batches(loops[0])
+
+    def _enclosing(self, node: ast.AST, kind: Any) -> list[Any]:
+        """The nodes of a kind around one, from the inside out."""
+        parent = self._parents.get(node) if node is not self._tree else None
+        return [] if parent is None else [parent] * isinstance(parent, kind) + self._enclosing(parent, kind)
+
+    def _is_mask(self, key: ast.expr) -> bool:
+        keys = [key, *self._definitions_of(key.id)] if isinstance(key, ast.Name) else [key]
+        if any(isinstance(it, ast.ListComp) and self._is_uneven(it) for it in keys):
+            return True
+        nodes = [node for it in keys for node in ast.walk(it)]
+        tests = {"notna", "notnull", "isin", "contains", "nonzero", "where", "duplicated"}
+        return any(isinstance(node, ast.Compare | ast.Invert) or trees.last_name(node) in tests for node in nodes)
+
+    def _is_list(self, node: ast.expr) -> bool:
+        values = self._definitions_of(node.id) if isinstance(node, ast.Name) else [node]
+        return any(isinstance(value, ast.List | ast.ListComp) for value in values)
+
+    def _value_of(self, node: ast.expr) -> Any:
+        """The live function or object that an expression names, where that is known without running any code."""
+        if not isinstance(node, ast.Attribute):
+            return self._known.get(node.id) if isinstance(node, ast.Name) else None
+        owner = self._value_of(node.value)
+        found = inspect.getattr_static(owner, node.attr, None)
+        is_method = type(found) is FunctionType and not isinstance(owner, ModuleType | type)
+        return found.__get__(owner) if is_method and found else found
+
+
+def _counts(block: Sequence[ast.stmt], nodes: Sequence[ast.AST], so_far: set[int]) -> set[int]:
+    """How many of the nodes may have run when a loop's body ends."""
+    if not block or not so_far:
+        return so_far
+    first, rest = block[0], block[1:]
+    match first:
+        case ast.Raise():
+            return set()
+        case ast.Continue() | ast.Break():
+            return so_far
+        case ast.If(body=one, orelse=other):
+            ways = [one, other]
+        case ast.Try(body=body, handlers=handlers, orelse=orelse):
+            ways = [[*body, *orelse], *(handler.body for handler in handlers)]
+        case ast.With(body=body):
+            ways = [body]
+        case _:
+            inside = sum(node in nodes for node in ast.walk(first))
+            return _counts(rest, nodes, {count + inside for count in so_far})
+    if not any(node in nodes or isinstance(node, ast.Continue | ast.Break) for node in ast.walk(first)):
+        return _counts(rest, nodes, so_far)
+    return set().union(*(_counts([*way, *rest], nodes, so_far) for way in ways))
+
+
+def _is_over_sub_batches(loop: ast.AST) -> bool:
+    """Whether a loop takes several rows at a time, as in `for start in range(0, len(texts), 32)`."""
+    source = getattr(loop, "iter", None)
+    if not isinstance(source, ast.Call):
+        return False
+    name = trees.last_name(source.func)
+    return bool(_SUB_BATCHES.search(ast.unparse(source) if name == "range" else name))
+
+
+def _is_over_keys(loop: ast.AST, change: ast.AST) -> bool:
+    """Whether a loop picks the list that is changed, as in `for key in out: out[key].append(...)`."""
+    changed = getattr(change, "func", None) or getattr(change, "target", None)
+    return isinstance(loop, ast.For) and bool(changed and trees.names_in(loop.target) & trees.names_in(changed))
+
+
+def _is_text(node: ast.expr) -> bool:
+    return isinstance(node, ast.Constant) and isinstance(node.value, str)

@@ -1,0 +1,146 @@
+"""Tensors count by their values, on any device."""
+
+from __future__ import annotations
+
+import io
+import json
+import os
+import sys
+import zipfile
+from array import array as packed
+from collections import OrderedDict
+from typing import Any
+
+from dscache.keys.hash.adapters.base import adapts, inert, made_of, register, tidies, without
+from dscache.keys.hash.adapters.ndarrays import in_blocks
+from dscache.keys.hash.breakdown import Breakdown, Kind, attributes, reduced, streamed
+from dscache.keys.hash.slots import Absent
+
+_COUNTERS = slice(7, 11)  # Where a tree's pickled state counts the work of its queries.
+
+register(
+    {
+        "torch.Generator": lambda generator: made_of("generator", generator.get_state()),
+        "torch.device": lambda _: Breakdown("device"),
+    }
+)
+
+
+@adapts("torch.Tensor")
+def _tensor(tensor: Any) -> Breakdown:
+    torch = sys.modules["torch"]
+    head, tensor = f"tensor {tensor.dtype} {tuple(tensor.shape)}", tensor.detach()
+    if tensor.is_meta:
+        return Breakdown(f"meta {head}")
+    if tensor.is_quantized:
+        return made_of(head, tensor.dequantize())
+    if tensor.layout != torch.strided:
+        sparse = tensor.to_sparse().coalesce()
+        return made_of(f"{tensor.layout} {head}", sparse.indices(), sparse.values())
+    blocks = in_blocks(tensor, lambda block: torch.empty(block.shape, dtype=block.dtype, device="cpu").copy_(block))
+    return streamed(head, (block.reshape(-1).view(torch.uint8).numpy() for block in blocks))
+
+
+@adapts("torch.ScriptModule")
+def _script(module: Any) -> Breakdown:
+    """By what it saves, without the places in the source that it came from."""
+    with zipfile.ZipFile(io.BytesIO(module._c.save_to_buffer())) as archive:
+        saved = [name for name in archive.namelist() if not name.endswith(("debug_pkl", "serialization_id"))]
+        return streamed(f"script {saved}", map(archive.read, saved))
+
+
+inert("torch.RemovableHandle")
+
+
+@tidies("torch.Module")
+def _hooks(_: Any, state: dict[str, Any]) -> dict[str, Any]:
+    """Hooks are numbered across the whole process. Those that transformers adds on first use only collect outputs."""
+    tables = {name: table for name, table in state.items() if "_hooks" in name and isinstance(table, dict) and table}
+    hooks = {number: hook for table in tables.values() for number, hook in table.items() if callable(hook)}
+    kept = sorted(number for number, hook in hooks.items() if not _collects_outputs(hook))
+    tidied: dict[str, Any] = {
+        name: OrderedDict((kept.index(number), hook) for number, hook in table.items() if number in kept)
+        for name, table in tables.items()
+        if table.keys() <= hooks.keys()
+    }
+    return tidied | dict.fromkeys(state.keys() & {"_output_capturing_hooks_installed"}, Absent)
+
+
+def _collects_outputs(hook: Any) -> bool:
+    return str(getattr(hook, "__module__", "")).startswith("transformers.utils.output_capturing")
+
+
+register(
+    {
+        "transformers.Pipeline": lambda pipeline: without(pipeline, "call_count"),
+    }
+)
+
+
+@adapts("tokenizers.Tokenizer")
+def _tokenizer(tokenizer: Any) -> Breakdown:
+    return made_of("tokenizer", _vocabulary(tokenizer), truncation=tokenizer.truncation, padding=tokenizer.padding)
+
+
+def _vocabulary(tokenizer: Any) -> Breakdown:
+    names = ("model", "normalizer", "pre_tokenizer", "post_processor", "decoder")
+    stages = {name: stage.__getstate__() for name in names if (stage := getattr(tokenizer, name)) is not None}
+    if type(tokenizer.model).__name__ == "Unigram":  # Its scores lose their last digit on the way to a worker.
+        model = json.loads(stages["model"])
+        pieces, scores = zip(*model.pop("vocab"))
+        stages["model"] = model, pieces, packed("f", scores)
+    added = {index: token.__getstate__() for index, token in sorted(tokenizer.get_added_tokens_decoder().items())}
+    return made_of("vocabulary", added, tokenizer.encode_special_tokens, **stages)
+
+
+@adapts("transformers.PreTrainedTokenizerBase")
+def _wrapped_tokenizer(tokenizer: Any) -> Breakdown:
+    backend: Any = attributes(tokenizer).get("_tokenizer")
+    volatile = ["deprecation_warnings", "cache", "tokens_trie", "init_kwargs", "files_loaded"]
+    if not hasattr(backend, "get_added_tokens_decoder"):
+        return without(tokenizer, *volatile)
+    sources = [
+        name for name in attributes(tokenizer) if name.endswith("_file") or name.startswith(("_vocab", "_merges"))
+    ]
+    return without(tokenizer, *volatile, *sources, _tokenizer=_vocabulary(backend))
+
+
+@tidies("transformers.PreTrainedTokenizerBase")
+def _unused_tokenizer(tokenizer: Any, state: dict[str, Any]) -> dict[str, Any]:
+    """Each call sets the backend's truncation and padding afresh, so they count only if code names the backend."""
+    backend = attributes(tokenizer).get("_tokenizer")
+    limits = getattr(backend, "truncation", None), getattr(backend, "padding", None)
+    return _folder(tokenizer, state) | ({"backend_tokenizer": limits} if any(limits) else {})
+
+
+@tidies(
+    "transformers.PreTrainedModel",
+    "transformers.PreTrainedConfig",
+    "transformers.PretrainedConfig",
+)
+def _folder(_: Any, state: dict[str, Any]) -> dict[str, Any]:
+    """All that came from the folder is loaded. A name on the Hub stays, as it is the same everywhere."""
+    return {name: "" for name in ("name_or_path", "_name_or_path") if _is_folder(str(state.get(name, "")))}
+
+
+def _is_folder(name: str) -> bool:
+    return os.path.isabs(name) or name.startswith(".") or name.count("/") > 1 or os.path.isdir(name)
+
+
+@tidies("sklearn.BaseSearchCV")
+def _scores(_: Any, state: dict[str, Any]) -> dict[str, Any]:
+    results = state.get("cv_results_")
+    return {"cv_results_": {name: results[name] for name in results if not name.endswith("_time")}} if results else {}
+
+
+@tidies("scipy._cs_matrix")
+def _sparse(_: Any, state: dict[str, Any]) -> dict[str, Any]:
+    return {name: Absent for name in state if name.startswith("_has_")}  # What it has found out about its indices.
+
+
+@adapts("sklearn.KDTree", "sklearn.BallTree")
+def _tree(tree: Any) -> Breakdown:
+    maker, state, *rest = reduced(tree)[1]
+    unused = [*state]
+    unused[_COUNTERS] = [0 if type(part) is int else part for part in state[_COUNTERS]]
+    return made_of("instance", type(tree), maker, tuple(unused), *rest)._replace(kind=Kind.LIBRARY)

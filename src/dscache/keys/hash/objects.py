@@ -1,0 +1,153 @@
+"""Chooses how an object comes apart: by the user's hasher, by an adapter, or as pickle would take it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from enum import Enum
+from functools import partial
+from types import FunctionType
+from typing import Any, Protocol
+
+from dscache.code import origin
+from dscache.code.bytecode import references
+from dscache.keys import revisions
+from dscache.keys.hash import adapters, breakdown, custom, normalize
+from dscache.keys.hash.breakdown import Breakdown, Kind
+from dscache.keys.hash.custom import HashFuncs
+from dscache.keys.hash.slots import Absent, Assignments, Slot, as_assigned
+
+Plan = Callable[[Any], Breakdown]
+
+
+class Context(Protocol):
+    """What the hash of a value needs from the walk over code."""
+
+    root: str | None
+    hash_funcs: HashFuncs
+    filled_owners: set[int]
+    names: set[str]
+    settled: Assignments
+    streamed: dict[int, tuple[Any, Breakdown]]
+
+    @property
+    def is_ignoring(self) -> bool: ...
+    def code(self, value: Any, held: bool) -> str | Breakdown: ...
+    def skips(self, owner: Any, label: str, path: Callable[[], str]) -> bool: ...
+    def seen_as(self, slot: Slot, value: Any) -> Any: ...
+    def mentions(self, name: str) -> bool: ...
+    def note(self, what: str, value: Any) -> None: ...
+
+
+def plan_for(cls: type, context: Context) -> Plan:
+    """How to take instances of `cls` apart."""
+    if hasher := custom.hasher_for(cls, context.hash_funcs):
+        return lambda value: custom.replaced(value, hasher(value))
+    if cls in (list, tuple, dict, set, frozenset):
+        return partial(_container, context, context.root.encode(errors="replace") if context.root else None)
+    is_users, tidiers = origin.is_user_class(cls), normalize.tidiers_for(cls)
+    if adapter := adapters.find(cls):
+        plan: Plan = partial(_adapted, context, adapter, is_users, tidiers)
+    elif is_users:
+        plan = partial(
+            _users, context, _reducer(cls), breakdown.cached_properties(cls), breakdown.hides_state(cls), tidiers
+        )
+    else:
+        plan = partial(_librarys, context, breakdown.library_kind(cls), breakdown.cached_properties(cls), tidiers)
+    return partial(_once_settled, context, plan) if context.settled else plan
+
+
+def _once_settled(context: Context, plan: Plan, value: Any) -> Breakdown:
+    if id(value) not in context.settled:
+        return plan(value)
+    return plan(as_assigned(*context.settled[id(value)]))._replace(revision=revisions.SETTLING)
+
+
+def _container(context: Context, root: bytes | None, value: Any) -> Breakdown:
+    if id(value) in context.filled_owners:
+        value = {key: item for key, item in value.items() if context.seen_as(Slot(value, key), item) is not Absent}
+    return breakdown.container(value, root)
+
+
+def _adapted(
+    context: Context, adapter: adapters.Adapter, is_users: bool, tidiers: Sequence[adapters.Tidier], value: Any
+) -> Breakdown:
+    broken = context.streamed[id(value)][1] if id(value) in context.streamed else adapter(value)
+    if not broken.children:
+        context.streamed[id(value)] = value, broken
+    if broken.head in ("cache", "random", "sink"):
+        context.note(str(broken.head), value)
+    if broken.head in ("method", "builtin"):
+        context.note("name", getattr(value, "__name__", ""))
+    if broken.head in ("inert", "sink"):  # Of the user's subclass of a thread, say, only what the user added counts.
+        return (
+            Breakdown("subclass", [("", type(value)), *_labelled(_assigned(value))], Kind.USER) if is_users else broken
+        )
+    if broken.head == "instance":
+        broken = normalize.as_set_up(value, broken, tidiers, context.mentions)
+    if not is_users:
+        context.note("library", type(value))
+        return broken
+    if broken.kind is Kind.LIBRARY:
+        return broken._replace(kind=Kind.USER)
+    own = {} if isinstance(value, Enum) else breakdown.attributes(value)
+    return Breakdown("subclass", [("", type(value)), ("", broken), *_labelled(own)], Kind.USER)
+
+
+def _reducer(cls: type) -> Callable[[Any], tuple[dict[str, Any], list[Any]]]:
+    if breakdown.hides_state(cls):  # What the user keeps out of pickles may still decide the result.
+        return lambda value: (breakdown.attributes(value), breakdown.native_content(value))
+    return (lambda value: (dict(value.__dict__), [])) if breakdown.is_only_its_dict(cls) else breakdown.reduced
+
+
+def _users(
+    context: Context,
+    reduce: Callable[[Any], tuple[dict[str, Any], list[Any]]],
+    cached: frozenset[str],
+    hides_state: bool,
+    tidiers: Sequence[adapters.Tidier],
+    value: Any,
+) -> Breakdown:
+    state, rest = reduce(value)
+    if "__dict__" in state:
+        state = {**state.pop("__dict__"), **state}
+    for name in sorted(cached):
+        context.note("property", Slot(value, name))
+        state.pop(name, None)
+    return _instance(context, value, state, rest, Kind.USER, hides_state, tidiers)
+
+
+def _librarys(
+    context: Context, kind: Kind, cached: frozenset[str], tidiers: Sequence[adapters.Tidier], value: Any
+) -> Breakdown:
+    if kind is Kind.FIRM and adapters.global_generator(value):
+        context.note("random", value)
+        return Breakdown("random", [("", type(value))])
+    state, rest = breakdown.reduced(value)
+    kept = (name for name in sorted(state) if name not in cached and not breakdown.is_library_cache(name, state[name]))
+    return _instance(context, value, {name: state[name] for name in kept}, rest, kind, False, tidiers)
+
+
+def _instance(
+    context: Context,
+    value: Any,
+    state: dict[str, Any],
+    rest: list[Any],
+    kind: Kind,
+    lenient: bool,
+    tidiers: Sequence[adapters.Tidier],
+) -> Breakdown:
+    if state.get("training") is True:
+        context.note("training", value)
+    children: list[tuple[str, Any]] = [("", part) for part in (type(value), *rest)]
+    broken = Breakdown("instance", children + _labelled(state), kind, lenient)
+    return normalize.as_set_up(value, broken, tidiers, context.mentions) if tidiers else broken
+
+
+def _labelled(state: dict[str, Any]) -> list[tuple[str, Any]]:
+    return [(f".{name}", value) for name, value in state.items()]
+
+
+def _assigned(value: Any) -> dict[str, Any]:
+    methods = (it for cls in type(value).__mro__ if origin.is_user_class(cls) for it in vars(cls).values())
+    names = {name for it in methods if type(it) is FunctionType for name in references(it.__code__).stored}
+    return {name: item for name, item in breakdown.attributes(value).items() if name in names}

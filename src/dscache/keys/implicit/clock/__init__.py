@@ -1,0 +1,86 @@
+"""Puts today's date into the key of a step that works from it.
+
+`readings` knows what reads the clock, and `flow` follows those readings to see whether they can decide a result.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from datetime import datetime, timezone
+
+from dscache.fs.files import digest_json
+from dscache.keys.implicit.clock import readings
+from dscache.keys.implicit.clock.analysis import Analysis
+from dscache.keys.implicit.clock.readings import LOCAL, UNKNOWN, Zone
+from dscache.keys.recipe import Ingredient, Recipe
+from dscache.keys.walk.walker import Walk
+from dscache.observe.clock import CLOCK, TODAY
+
+_MOST_REMEMBERED = 1000
+
+
+@dataclass(frozen=True)
+class ClockUse:
+    """The time zones whose date decides a step's result, and the columns in which it only stamps its rows."""
+
+    zones: frozenset[Zone] = frozenset()
+    stamped: frozenset[str] = frozenset()
+
+
+_uses: dict[str, ClockUse] = {}  # By key, since every hit asks.
+
+
+def use_in(walk: Walk, key: str) -> ClockUse:
+    """How the code of a walk uses the clock. Under `ignore=["clock"]` no date counts."""
+    if key not in _uses:
+        if len(_uses) > _MOST_REMEMBERED:
+            _uses.clear()
+        _uses[key] = _analyse(walk)
+    return replace(_uses[key], zones=frozenset()) if walk.ignored.matches(CLOCK) else _uses[key]
+
+
+def _analyse(walk: Walk) -> ClockUse:
+    zones: set[Zone] = {LOCAL} if _has_dated_template(walk) else set()
+    values = {element.name + element.at: element.subject for element in walk.elements.values()} | walk.keywords
+    clocks = {name: found for name, it in values.items() if (found := readings.of_function(readings.dotted_name(it)))}
+    if not (clocks or readings.may_be_mentioned(walk.names, walk.strings)):
+        return ClockUse(frozenset(zones))
+    functions = [element.subject for element in walk.code_elements if element.kind == "function"]
+    analysis = Analysis(functions, (name.rpartition(".")[2] for name in clocks), walk.keywords)
+    try:
+        analysis.run()
+    except RecursionError:
+        return ClockUse(frozenset([LOCAL]))
+    if analysis.counts:
+        zones |= analysis.zones or {zone for reading in clocks.values() for zone in reading.zones}
+    return ClockUse(frozenset(zones), frozenset(analysis.stamped))
+
+
+def _has_dated_template(walk: Walk) -> bool:
+    """Whether the step applies a chat template that writes the date, and does not give it one."""
+    if "apply_chat_template" not in walk.names:
+        return False
+    owners = (getattr(it, "__dict__", {}) for it in walk.hasher.hashed() if not isinstance(it, type))
+    texts = [str(owner.get("chat_template")) for owner in owners]
+    texts += [it.subject for it in walk.elements.values() if type(it.subject) is str] + list(walk.strings)
+    is_given = "date_string" in walk.strings
+    return any("strftime_now" in text and not (is_given and "date_string" in text) for text in texts)
+
+
+def today_in(zones: frozenset[Zone]) -> str:
+    """The date, or both dates while the zones disagree. For a zone that is not known, the hour counts too."""
+    utc = datetime.now(timezone.utc)
+    days = {str(utc.astimezone(None if isinstance(zone, str) else zone).date()) for zone in zones}
+    return " and ".join(sorted(days)) + (f", hour {utc.hour} UTC" if UNKNOWN in zones else "")
+
+
+def date_of(recipe: Recipe) -> str:
+    return next((part.text for part in recipe.ingredients if part.label == TODAY), "")
+
+
+def dated(recipe: Recipe, date: str) -> Recipe:
+    """The recipe with a date as one more ingredient. Without a date it stays as it is."""
+    if not date:
+        return recipe
+    ingredient = Ingredient("value", TODAY, date, (TODAY,), date, label=TODAY, digests={"": date}, entries={"": date})
+    return replace(recipe, key=digest_json([recipe.key, date]), ingredients=(*recipe.ingredients, ingredient))

@@ -1,0 +1,191 @@
+"""Values that a function loads once: which assignments are such loads, and what a loaded value depends on."""
+
+from __future__ import annotations
+
+import ast
+import inspect
+from collections.abc import Sequence
+from itertools import filterfalse
+from typing import Any
+
+from dscache.code import origin, trees
+from dscache.code.bytecode import references
+from dscache.code.source import SourceCode, source_of
+from dscache.keys.hash.hasher import Hasher, Node
+from dscache.keys.hash.slots import Slot, before_use
+from dscache.keys.walk import members
+from dscache.keys.walk.graph import Element, Graph
+from dscache.keys.walk.walker import Walk
+from dscache.observe import reads
+
+OWNER = "the object that holds it"
+
+
+def value_node(value: Any, walk: Walk, ignore: Sequence[str]) -> Node:
+    graph = Graph(ignore, walk.hash_funcs, walk.root)
+    graph.names |= walk.names
+    graph.named, graph.settled = walk.named, walk.settled
+    return Hasher(graph).node("", value, lenient=True)
+
+
+def name_of(slot: Slot, walk: Walk) -> str:
+    elements = (
+        element for element in walk.elements.values() if element.slot and element.slot.identity == slot.identity
+    )
+    return next((element.name + element.at for element in elements), str(slot.key))
+
+
+def is_overwritten(slot: Slot, walk: Walk) -> bool:
+    """Whether code assigns to it without asking first if it is empty, as with the previous row or a running best.
+
+    Or fills it from a row, as with a vocabulary built from the first batch.
+    """
+    sources = sources_in(walk)
+    effects = {effect for source in sources.values() for effect in source.effects}
+    for element, source in sources.items():
+        is_direct = (f".{slot.key}", False) in source.effects and _assigns(element, slot) and _takes_arguments(element)
+        if is_direct and (f"{element.subject.__name__}()", True) not in effects:
+            return True
+    fed = made_from_rows(walk)
+    return any(f".{slot.key}" in names and _assigns(element, slot) for element, names in fed.items())
+
+
+def sources_in(walk: Walk) -> dict[Element, SourceCode]:
+    return {
+        element: source_of(element.subject.__code__) for element in walk.code_elements if element.kind == "function"
+    }
+
+
+def made_from_rows(walk: Walk) -> dict[Element, set[str]]:
+    """By function. A row is the first argument of the step, and of whatever no reached code calls by name."""
+    sources = sources_in(walk)
+    called = {name for source in sources.values() for name, _ in source.effects}
+    names = {element.subject.__code__.co_name: element.label == "function" for element in reversed(sources)}
+    entries = (name for name, is_step in names.items() if is_step or f"{name}()" not in called)
+    arguments = {f"{name}(0)" for name in ("__call__", *filterfalse(members.is_dunder, entries))}
+    fed: dict[Element, set[str]] = {element: set() for element in sources}
+    while True:
+        before = sum(map(len, fed.values()))
+        for element, known in fed.items():
+            known |= {made for part, made in sources[element].flows if part in known or part in arguments}
+            arguments |= {name for name in known if name.endswith(")")}
+        if sum(map(len, fed.values())) == before:
+            return fed
+
+
+def is_given_rows(functions: set[str], walk: Walk) -> bool:
+    """Whether a function under one of these names gets an argument that is made from a row."""
+    fed = (name for names in made_from_rows(walk).values() for name in names)
+    return not functions or any(name.endswith(")") and name.partition("(")[0] in functions for name in fed)
+
+
+def settings_of(slot: Slot, walk: Walk, hasher: Hasher) -> tuple[set[str], dict[str, str]]:
+    """The code that filled a slot, and the digests of what it reaches. Given arguments, it may depend on anything."""
+    functions = sources_in(walk)
+    loaders = [element for element in functions if _assigns(element, slot)]
+    if not loaders or any(_takes_arguments(element) or _is_foreign_method(element, slot) for element in loaders):
+        loaders = [
+            element
+            for element in walk.elements.values()
+            if element.kind != "option" or element.name.endswith("_kwargs")
+        ]
+    return {element.id for element in loaders}, reached_from(loaders, walk) | _owner_digest(slot, hasher)
+
+
+def reached_from(loaders: list[Element], walk: Walk) -> dict[str, str]:
+    """The digests of these elements and of all that they use."""
+    functions = sources_in(walk)
+    reached, names = dict.fromkeys(loaders), set[str]()
+    pending = list(loaders)
+    for element in pending:
+        names |= references(element.subject.__code__).names if element in functions else set()
+        methods = [other for other in walk.elements.values() if other.kind == "class" and other.at[1:] in names]
+        pending += [other for other in (*element.uses, *methods) if other not in reached and _counts(other, names)]
+        reached |= dict.fromkeys(pending)
+    return {element.id: element.digest + element.held for element in reached}
+
+
+def digests_in(walk: Walk) -> dict[str, str]:
+    return {element.id: element.digest + element.held for element in walk.elements.values()}
+
+
+def _counts(element: Element, names: set[str]) -> bool:
+    """A loader does not depend on the methods of its own class that it never names."""
+    return (
+        element.kind != "class"
+        or not element.at
+        or element.at[1:] in names
+        or element.at in (".__bases__", ".__init__")
+    )
+
+
+def _owner_digest(slot: Slot, hasher: Hasher) -> dict[str, str]:
+    node = hasher.known(slot.owner)
+    return {OWNER: node.digest.hex()} if node else {}
+
+
+def _assigns(element: Element, slot: Slot) -> bool:
+    found = references(element.subject.__code__)
+    return not members.is_constructor(element.subject) and slot.key in found.stored | found.strings
+
+
+def _takes_arguments(element: Element) -> bool:
+    code = element.subject.__code__
+    named = set(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
+    return bool(named - {"self", "cls"} or code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS))
+
+
+def _is_foreign_method(element: Element, slot: Slot) -> bool:
+    """The object that holds a slot counts among its settings, but another object's `self` is like any argument."""
+    code, cls = element.subject.__code__, type(slot.owner)
+    return code.co_varnames[:1] == ("self",) and not (origin.is_user_class(cls) and hasattr(cls, code.co_name))
+
+
+def outdated_fills(walk: Walk, ignore: Sequence[str]) -> set[tuple[int, Any]]:
+    """The filled slots that loading afresh would not fill the same."""
+    now = digests_in(walk)
+    for identity, fill in walk.fills.items():
+        current = now | _owner_digest(fill.slot, walk.hasher)
+        fill.stands = (
+            identity not in walk.refused
+            and fill.required <= now.keys()
+            and all(current.get(name, digest) == digest for name, digest in fill.settings.items())
+            and all(reads.holds(read) for read in fill.reads)
+            and value_node(fill.value, walk, ignore).digest == before_use(fill.node.digest, walk.names)
+        )
+    return {identity for identity, fill in walk.fills.items() if not fill.stands}
+
+
+def is_setup_flag(name: str, walk: Walk) -> bool:
+    """Whether a flag only guards code that runs once and gives nothing to the call that runs it."""
+    fed, tests = made_from_rows(walk), []
+    for element in sources_in(walk):
+        if (tree := trees.definition(element.subject)) is None:
+            return False
+        loads = (node for node in trees.uses(tree, name) if isinstance(node.ctx, ast.Load))
+        tests += [_gives_nothing(_guarded_by(node, tree), tree, fed[element]) for node in loads]
+    return bool(tests) and all(tests)
+
+
+def _guarded_by(flag: ast.AST, tree: trees.Definition) -> list[Any]:
+    """The body of `if not flag:`, or all of a function that starts with `if flag: return`."""
+    parent = trees.parents(tree)[flag]
+    is_negated = isinstance(parent, ast.UnaryOp) and isinstance(parent.op, ast.Not)
+    branch = trees.parents(tree)[parent] if is_negated else parent
+    if not isinstance(branch, ast.If) or branch.orelse or isinstance(tree, ast.Lambda):
+        return []
+    if is_negated:
+        return branch.body
+    return tree.body if branch in tree.body and isinstance(branch.body[0], ast.Return) else []
+
+
+def _gives_nothing(block: list[Any], tree: trees.Definition, fed: set[str]) -> bool:
+    inside = [node for statement in block for node in ast.walk(statement)]
+    if not block or trees.names_in(*block) & fed:
+        return False
+    if any(isinstance(node, ast.Raise | ast.Yield) or (isinstance(node, ast.Return) and node.value) for node in inside):
+        return False
+    outer = {name for node in ast.walk(tree) if isinstance(node, ast.Global | ast.Nonlocal) for name in node.names}
+    assigned = [node for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)]
+    shared = {node.id for node in assigned if any(use not in inside for use in trees.uses(tree, node.id))} - outer
+    return not shared & trees.names_in(*block)
