@@ -4,8 +4,9 @@ import textwrap
 
 import pytest
 
-from dscache.keys.hash import custom, slots
-from dscache.keys.state import getters
+from dscache.keys.hash import custom
+from dscache.keys.hash.aliases import ALIASES
+from dscache.keys.walk.loaded import IN_GETTERS, IN_SLOTS
 
 
 class Project:
@@ -41,8 +42,7 @@ def code(tmp_path, monkeypatch):
         is_new = module is not loaded.get(name)
         if is_new and str(getattr(module, "__dict__", {}).get("__file__")).startswith(str(tmp_path)):
             del sys.modules[name]
-    slots.FILLS.clear()
-    slots.SETTLED_KEYS.clear()
-    getters.HELD.clear()
+    for table in (IN_SLOTS, IN_GETTERS, ALIASES):
+        table.clear()
     custom.REGISTERED.clear()
     custom.REGISTERED.update(hashers)

@@ -184,7 +184,7 @@ def test_rows_from_when_only_the_version_counted_are_offered(site, source, cache
     site.install(LOWER)  # This gives the key that the release computed, whatever the source.
     site.step()
     [path] = cache.glob("recipes/*/recipe.json")
-    recipe = {name: it for name, it in json.loads(path.read_text()).items() if name != "seal"} | {"revisions": {}}
+    recipe = {name: it for name, it in json.loads(path.read_text()).items() if name not in ("seal", "rules")}
     path.write_text(json.dumps({"seal": records.digest_json(recipe), **recipe}))
     site.install(LOWER, source=source)
     assert site.step() == ("owl", True)

@@ -176,22 +176,6 @@ def test_a_secret_is_hidden_wherever_a_value_carries_it(code, text):
     assert SECRET not in json.dumps([before.to_json(), after.to_json(), repr(compare(before, after))])
 
 
-def as_released(recipe):
-    return Recipe.from_json({name: part for name, part in recipe.to_json().items() if name != "revisions"})
-
-
-def test_a_miss_that_only_a_newer_rule_explains_says_so(code, monkeypatch):
-    text = "CONFIG = dict(width={}, rate=1)\ndef cut(config): return config['width']\nfn = lambda row: cut(CONFIG)"
-    with monkeypatch.context() as released:
-        released.setattr("dscache.keys.walk.configs.may_be_config", lambda *_: False)
-        before = as_released(stored(code.load(text.format(2)).fn))
-    [change] = compare(before, stored(code.load(text.format(2)).fn))
-    assert change.headline == "work.CONFIG is keyed by a newer rule"
-    assert "a config counts by the settings that are read" in change.detail
-    [change] = compare(before, stored(code.load(text.format(3)).fn))
-    assert (change.headline, "2 -> 3" in change.detail) == ("work.CONFIG changed", True)
-
-
 def test_a_config_in_fn_kwargs_counts_by_the_settings_that_are_read(code):
     fn = code.load("def fn(row, config): return config['width']").fn
     recipes = [

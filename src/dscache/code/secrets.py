@@ -12,6 +12,8 @@ from traceback import walk_tb
 from types import FunctionType, ModuleType
 from typing import Any
 
+from dscache.code.object_search import Named, search
+
 HIDDEN = "<hidden>"
 SHORTEST = 6  # Hiding every copy of a shorter text would hide ordinary words.
 _MOST_ITEMS = 100  # A larger container holds data, not settings.
@@ -89,25 +91,20 @@ def secrets_in(namespaces: Iterable[Mapping[str, Any]]) -> list[str]:
 
 
 def _held(name: str, value: Any) -> Iterator[str]:
-    for label, text in islice(_labelled(name, value, _DEEPEST), _MOST_VISITED):
+    for label, text in search([(name, value)], _parts_of, most=_MOST_VISITED, deepest=_DEEPEST):
         is_candidate = type(text) is str and len(text) >= SHORTEST and is_secret_name(label)
         if is_candidate and (is_certain(label) or _RANDOM.fullmatch(text)):
             yield text
 
 
-def _labelled(name: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
-    """A value and those inside it, each with the name that it goes by."""
-    yield name, value
+def _parts_of(name: str, value: Any) -> list[Named]:
+    """The items, entries or attributes of a small value, each with the name that it goes by."""
     if type(value) in (list, tuple, set, frozenset):
-        for item in list(islice(value, _MOST_ITEMS)) if depth and is_secret_name(name) else ():
-            yield from _labelled(name, item, depth - 1)
-    elif depth and 0 < len(entries := _entries(value)) <= _MOST_ITEMS:
-        names_all = type(value) is dict and is_secret_name(name)  # As in `API_KEYS = {"main": ...}`.
-        for key, item in list(entries.items()):
-            if type(key) is str and type(item) is str:
-                yield name if names_all else key, item
-            elif type(key) is str:
-                yield from _labelled(name if names_all else key, item, depth - 1)
+        return [(name, item) for item in list(islice(value, _MOST_ITEMS))] if is_secret_name(name) else []
+    if not 0 < len(entries := _entries(value)) <= _MOST_ITEMS:
+        return []
+    names_all = type(value) is dict and is_secret_name(name)  # As in `API_KEYS = {"main": ...}`.
+    return [(name if names_all else key, item) for key, item in list(entries.items()) if type(key) is str]
 
 
 def _entries(value: Any) -> dict[Any, Any]:

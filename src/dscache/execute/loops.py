@@ -10,10 +10,11 @@ from contextlib import suppress
 from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
+from dscache.code.object_search import Named, search
 from dscache.code.origin import is_user_function
 
-MOST_OBJECTS = 100_000  # A client's connections lie within a few thousand.
-MOST_ITEMS = 1000  # A larger container holds data.
+_MOST_OBJECTS = 100_000  # A client's connections lie within a few thousand.
+_MOST_ITEMS = 1000  # A larger container holds data.
 
 
 def tied_to_running_loop(function: Any, arguments: Mapping[str, Any]) -> str | None:
@@ -22,18 +23,11 @@ def tied_to_running_loop(function: Any, arguments: Mapping[str, Any]) -> str | N
         loop = asyncio.get_running_loop()
     except RuntimeError:
         return None
-    seen: set[int] = set()
-    waiting: list[tuple[str, Any]] = [("the function", function), *arguments.items()]
-    for name, value in waiting:
-        if value is loop:
-            return name
-        if id(value) not in seen and len(waiting) < MOST_OBJECTS:
-            seen.add(id(value))
-            waiting += _inside(name, value)
-    return None
+    found = search([("the function", function), *arguments.items()], _parts_of, most=_MOST_OBJECTS)
+    return next((name for name, value in found if value is loop), None)
 
 
-def _inside(name: str, value: Any) -> list[tuple[str, Any]]:
+def _parts_of(name: str, value: Any) -> list[Named]:
     kind = type(value)
     if kind is FunctionType:
         with suppress(ValueError):  # A cell of its closure is empty.
@@ -42,7 +36,7 @@ def _inside(name: str, value: Any) -> list[tuple[str, Any]]:
     is_shared = issubclass(kind, type | ModuleType | FrameType | FunctionType | asyncio.AbstractEventLoop)
     if is_shared or kind.__module__.split(".")[0] in ("logging", "ipykernel", "IPython"):
         return []
-    if kind in (list, tuple, dict, set) and len(value) > MOST_ITEMS:
+    if kind in (list, tuple, dict, set) and len(value) > _MOST_ITEMS:
         return []
     return [(name, part) for part in gc.get_referents(value) if gc.is_tracked(part)]
 

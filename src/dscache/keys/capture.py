@@ -11,6 +11,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import PurePath
 from types import FunctionType, MethodType
 from typing import Any
@@ -21,21 +22,48 @@ from dscache.code.lineage import Lineage
 from dscache.display.report import Change
 from dscache.errors import BadValue
 from dscache.fs.files import digest_json
-from dscache.keys.builder import Root, Survey, Surveyor
+from dscache.keys.builder import KeyBuilder, Root
+from dscache.keys.hash import aliases
 from dscache.keys.hash.custom import HashFuncs, check_hashers
-from dscache.keys.hash.slots import SETTLED_KEYS
-from dscache.keys.implicit import clock, library_reads, seeds
+from dscache.keys.implicit import clock, library_reads, process_inputs, seeds, stale_reloads
 from dscache.keys.ingredients import recipe_of
 from dscache.keys.recipe import Recipe
-from dscache.keys.state import loaded_once, watcher
+from dscache.keys.state import loaded_once
 from dscache.keys.state.advice import advice
 from dscache.keys.state.getters import Getters
+from dscache.keys.state.watcher import Watcher
+from dscache.keys.walk.graph import KeyOptions
+from dscache.keys.walk.loaded import forget_unloaded
 from dscache.keys.walk.walker import STEP, Walk, qualified
 from dscache.observe import plugins, reads
 from dscache.observe.reads import Read
 
 _latest = threading.local()  # The capture of the step that this thread is planning.
-_module_watchers: dict[str, watcher.Watcher] = {}  # Of the modules that the step imports by name.
+_module_watchers: dict[str, Watcher] = {}  # Of the modules that the step imports by name.
+
+
+@dataclass(frozen=True)
+class _Built:
+    """A finished walk, with what the rules that added to it have found."""
+
+    walk: Walk
+    getters: Getters
+    notes: list[str]
+    seeds: list[tuple[str, seeds.Seed]]
+
+
+def _build(builder: KeyBuilder, libraries: Sequence[str] | None = None) -> _Built:
+    """Walk, and apply each rule that adds something which no code names.
+
+    Settings, seeds and registries count only for a step, which gives `libraries` even if it has none.
+    """
+    forget_unloaded()
+    for walk in builder.walks():
+        getters = Getters(walk, builder.digest)
+        getters.add_to_key()
+        notes = [*getters.notes, *stale_reloads.add_to_key(walk, builder.digest)]
+        seeded = [] if libraries is None else process_inputs.add_to_key(walk, libraries)
+    return _Built(walk, getters, notes, seeded)
 
 
 class Capture:
@@ -44,30 +72,33 @@ class Capture:
     `notes` are sentences for the verdict. `unmatched` has the `ignore=` names that match nothing, with close ones.
     """
 
-    def __init__(self, survey: Callable[[], Survey], ignore: Sequence[str]) -> None:
-        self._survey_again, self._ignore = survey, tuple(ignore)
-        self._survey = found = survey()
-        self._walk = walk = found.walk
-        self._watcher = watcher.Watcher(walk, ignore, found.getters)
-        self._settled_key = ""
-        lineage = _lineage_of(walk)
-        self._undated = recipe_of(walk, SETTLED_KEYS.get(key := walk.key(), key), lineage.modules)
+    def __init__(self, build: Callable[[], _Built], ignore: Sequence[str]) -> None:
+        self._build_again, self._ignore = build, tuple(ignore)
+        self._built = built = build()
+        self._walk = walk = built.walk
+        self._watcher = Watcher(walk, built.getters)
+        self._key_once_set_up = b""
+        lineage, key = _lineage_of(walk), walk.key()
+        self._undated = recipe_of(walk, aliases.resolve(key.encode()).decode(), lineage.modules)
         self.clock = clock.use_in(walk, key)
         self.recipe = clock.dated(self._undated, clock.today_in(self.clock.zones))
-        self.notes = tuple(dict.fromkeys([*_notes_on(walk, self.recipe.modules), *found.notes, *lineage.notes()]))
-        self.unmatched = walk.ignored.unmatched(walk.strings, walk.stored, bool(walk.names & {"environ", "getenv"}))
-        walk.hasher.release()
-        walk.streamed.clear()
+        self.notes = tuple(dict.fromkeys([*_notes_on(walk, self.recipe.modules), *built.notes, *lineage.notes()]))
+        self.unmatched = walk.ignored.unmatched(
+            walk.found.strings, walk.found.stored, bool(walk.found.names & {"environ", "getenv"})
+        )
+        walk.release()
         _latest.capture = weakref.ref(self)
 
     @property
     def reads(self) -> tuple[Read, ...]:
         """What the function relies on without reading it: installed packages, and what a value was loaded from."""
-        filled = (read for fill in self._walk.fills.values() if fill.stands for read in fill.reads)
+        inherited = (
+            read for loaded in self._walk.found.loaded.values() if not loaded.is_outdated for read in loaded.reads
+        )
         with _hashing():
             packages = library_reads.of_packages(self._walk, self.recipe.modules, self._ignore)
             settings = library_reads.of_settings(self._walk, self._ignore)
-            return tuple(dict.fromkeys([*filled, *self._survey.getters.reads(), *packages, *settings]))
+            return tuple(dict.fromkeys([*inherited, *self._built.getters.reads(), *packages, *settings]))
 
     def matches(self, recipe: Recipe) -> bool:
         """Whether another process has hashed the same. Its date may differ, as a step can run past midnight."""
@@ -75,27 +106,27 @@ class Capture:
 
     @property
     def has_caches(self) -> bool:
-        return bool(self._walk.noted["cache"])
+        return bool(self._walk.found.noted["cache"])
 
     @property
     def writes_to_open_file(self) -> bool:
-        return bool(self._walk.noted["sink"])
+        return bool(self._walk.found.noted["sink"])
 
     def clear_caches(self) -> None:
         """Drop the memos in the user's caches: they are not in the key, and may have been made under old settings."""
-        self._survey.getters.drop_memos()
+        self._built.getters.drop_memos()
 
     def changed(self, reads: Sequence[Read] = ()) -> list[str]:
         """The names of captured state that has changed. `reads` are those that a lazy value may have come from."""
         with _hashing():
-            settled = len(self._watcher.settled)
+            known = len(self._watcher.set_up)
             names = self._watcher.changed(reads) or self._changed_in_modules(reads)
-            seeds.keep(self._survey.seeds)
+            seeds.keep(self._built.seeds)
             if names:
-                SETTLED_KEYS.pop(self._settled_key, None)
-            elif len(self._watcher.settled) > settled:
-                self._settled_key = self._survey_again().walk.key()
-                SETTLED_KEYS[self._settled_key] = self._undated.key
+                aliases.ALIASES.pop(self._key_once_set_up, None)
+            elif len(self._watcher.set_up) > known:  # The step's key is to stay what it was before that.
+                self._key_once_set_up = self._build_again().walk.key().encode()
+                aliases.replace({self._key_once_set_up: aliases.Alias(self._undated.key.encode())})
         return names
 
     def _changed_in_modules(self, reads: Sequence[Read]) -> list[str]:
@@ -120,7 +151,7 @@ class Capture:
 
     def digest_of_loaded(self, call: str) -> str:
         with _hashing():
-            return self._survey.getters.digest_of(call)
+            return self._built.getters.digest_of(call)
 
 
 def describe(
@@ -154,8 +185,8 @@ def describe(
         has_dependencies = any(label.startswith("dependency") for _, _, label, _ in roots)
         names = ["getattr"] if has_dependencies else []
         implied = libraries if new_fingerprint is None else ()
-        surveyor = Surveyor(roots, origin.project_root(), names, ignore, hash_funcs)
-        capture = Capture(functools.partial(surveyor.survey, implied), ignore)
+        builder = KeyBuilder(roots, KeyOptions(ignore, hash_funcs, origin.project_root()), names)
+        capture = Capture(functools.partial(_build, builder, implied), ignore)
     if new_fingerprint is not None:
         capture.unmatched = {}
     return capture
@@ -169,7 +200,7 @@ def fingerprint(obj: object) -> str:
     """
     names = () if type(obj) is FunctionType else ("getattr",)
     with _hashing():
-        return Surveyor([("value", _name_of(obj), STEP, obj)], names=names).survey().walk.key()
+        return _build(KeyBuilder([("value", _name_of(obj), STEP, obj)], names=names)).walk.key()
 
 
 @functools.cache  # Emptied for each step, so that a module is hashed once and not for every row.
@@ -179,9 +210,9 @@ def digest_module(name: str) -> str:
         module = pkgutil.resolve_name(name if ":" in name else f"{name}:")
     except Exception:
         return reads.MISSING
-    surveyor = Surveyor([("value", name, "the module", module)], origin.project_root(), ["getattr"])
-    walk = surveyor.plain_walk()
-    _module_watchers[name] = watcher.Watcher(walk, (), Getters(walk, (), surveyor.digest))
+    builder = KeyBuilder([("value", name, "the module", module)], KeyOptions(root=origin.project_root()), ["getattr"])
+    walk = builder.plain_walk()
+    _module_watchers[name] = Watcher(walk, Getters(walk, builder.digest))
     return walk.key()
 
 
@@ -239,10 +270,10 @@ def _dependency(index: int, value: object) -> Root:
 
 def _lineage_of(walk: Walk) -> Lineage:
     lineage = Lineage()
-    for element in walk.code_elements:
+    for element in walk.found.code_elements:
         if element.kind == "function":
             lineage.add_function(element.subject)
-    lineage.add_values(element.subject for element in walk.elements.values() if element.slot is None)
+    lineage.add_values(element.subject for element in walk.found.elements.values() if element.slot is None)
     return lineage
 
 
@@ -254,19 +285,19 @@ def _notes_on(walk: Walk, reached: Sequence[str]) -> Iterator[str]:
                 f"{os.path.basename(found.path)} is newer than the loaded code, so the step uses the old code."
                 f" {fix} %dscache reload, or restart."
             )
-    for element in walk.code_elements:
+    for element in walk.found.code_elements:
         if element.kind == "function" and modules.is_superseded(element.subject.__code__):
             yield (
                 f"{element.name} is from before its module was reloaded, so the step uses its old code."
                 " Import it again, or run the cell that made the object that holds it."
             )
-    for fill in walk.fills.values():
-        if not fill.stands:
+    for loaded in walk.found.loaded.values():
+        if loaded.is_outdated:
             yield (
-                f"{loaded_once.name_of(fill.slot, walk)} was loaded before the latest changes, and the step uses it as it is."
-                " Set it to None to load it again."
+                f"{loaded_once.name_of(loaded.place, walk)} was loaded before the latest changes, and the step uses it as"
+                " it is. Set it to None to load it again."
             )
-    if walk.noted["random"]:
+    if walk.found.noted["random"]:
         yield (
             "The function uses a global random generator, so a hit keeps the earlier draws."
             ' For new ones, use --refresh (mode="refresh").'

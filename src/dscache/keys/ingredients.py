@@ -14,16 +14,15 @@ from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 from dscache.code import modules, origin, source, trees
+from dscache.code.object_search import Named, search
 from dscache.code.secrets import HIDDEN, hide_random_words, is_secret_name, redact, remember, secrets_in
 from dscache.display.report import plural
 from dscache.fs.files import digest_json
-from dscache.keys import revisions
 from dscache.keys.hash import breakdown
 from dscache.keys.hash.breakdown import Breakdown
 from dscache.keys.hash.hasher import Hasher
 from dscache.keys.hash.plain_data import ATOMS
 from dscache.keys.hash.slots import Absent
-from dscache.keys.implicit import library_reads
 from dscache.keys.recipe import MEMBER, WHOLE, Ingredient, Recipe
 from dscache.keys.walk.graph import Element
 from dscache.keys.walk.walker import Walk, qualified
@@ -40,21 +39,18 @@ _MOST_VALUES = 20_000
 
 
 def recipe_of(walk: Walk, key: str, more_modules: set[str]) -> Recipe:
-    reached = tuple(sorted(name for name in walk.modules | more_modules if name and qualified(name, "")))
-    revised = {it.label.removesuffix(" defaults"): it.revision for it in walk.elements.values() if it.revision}
-    direct = [*library_reads.users_packages(reached), *(name for name, it in walk.libraries.items() if it.revision)]
-    revised |= dict.fromkeys([revisions.PACKAGES, *(f"library {name}" for name in direct)], revisions.INSTALLED)
-    return Recipe(key, tuple(_ingredients(walk)), reached, revised)
+    reached = tuple(sorted(name for name in walk.found.modules | more_modules if name and qualified(name, "")))
+    return Recipe(key, tuple(_ingredients(walk)), reached)
 
 
 def _ingredients(walk: Walk) -> Iterator[Ingredient]:
     groups: dict[str, list[Element]] = {}
-    for element in walk.elements.values():
+    for element in walk.found.elements.values():
         if element.kind != "method" and not _is_mere_name(element):
             groups.setdefault(element.label.removesuffix(" defaults"), []).append(element)
     secrets = _credentials_near(walk)
     yield from (_ingredient(label, elements, walk, secrets) for label, elements in groups.items())
-    for name, element in walk.libraries.items():
+    for name, element in walk.found.libraries.items():
         if version := element.digest:
             yield Ingredient(
                 "library", name, version, element.route, version, "", 0, element.label, {"": version}, {"": version}
@@ -204,23 +200,27 @@ def _a(cls: type) -> str:
 
 
 def _credentials_near(walk: Walk) -> list[str]:
-    """Those in the variables of the user's modules, and those that only a parameter's name marks as such."""
-    pending = [(element.name.rpartition(".")[2] + element.at, element.subject, 0) for element in walk.elements.values()]
-    found = secrets_in(
-        [*modules.user_namespaces(), *({name: value} for name, value, _ in pending if type(value) is str)]
-    )
-    pending += [("", receiver, 0) for receiver in walk.receivers]
-    visited = set()
-    for name, value, depth in islice(pending, _MOST_VALUES + len(pending)):
+    """The strings that the user's code names as credentials, so that copies can be hidden under any name.
+
+    They are in the variables of the user's modules, or inside the values that the walk has reached.
+    """
+    roots = [(it.name.rpartition(".")[2] + it.at, it.subject) for it in walk.found.elements.values()]
+    found = secrets_in([*modules.user_namespaces(), *({name: value} for name, value in roots if type(value) is str)])
+    roots += [("", receiver) for receiver in walk.receivers]
+    for name, value in search(roots, _parts_of, most=_MOST_VALUES + len(roots), deepest=_DEEPEST_CREDENTIAL):
         if is_secret_name(name):
             found += secrets_in([{"holder": {name: value}}])
-        if depth < _DEEPEST_CREDENTIAL and type(value) not in ATOMS and id(value) not in visited:
-            visited.add(id(value))
-            with suppress(Exception):  # A function may have no signature.
-                pending += [(inner, part, depth + 1) for inner, part in _named_parts(value)]
     for credential in found:
         remember(credential)
     return found
+
+
+def _parts_of(_: str, value: Any) -> list[Named]:
+    parts: list[Named] = []
+    if type(value) not in ATOMS:
+        with suppress(Exception):  # A function may have no signature.
+            parts += _named_parts(value)
+    return parts
 
 
 def _named_parts(value: Any) -> Iterator[tuple[str, Any]]:

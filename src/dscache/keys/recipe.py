@@ -9,13 +9,21 @@ from typing import Any
 
 from dscache.display import words
 from dscache.display.report import Change, one_line
-from dscache.keys import revisions
+from dscache.keys.walk.graph import NOT_FROM_INDEX
 from dscache.observe.clock import TODAY
+
+RULES = 2  # The version of the rules for keys. Raise it when a rule moves a key, and say why in `compare`.
+_NEWER_RULE, _NOW_COUNTS = UPGRADE_VERBS = "is keyed by a newer rule", "now counts"  # With these, a token is offered.
+_PACKAGE_RULE = (
+    "These rows are from before an upgrade of dscache, and the rule changed: now a package that was installed from a"
+    " folder or a URL counts by its code, and not by its version alone."
+)
+_ONCE_MISSED = ("entry ", "seed of ", "setting torch matmul precision")  # Labels of what rules 1 could overlook.
+_ONCE_MISSED_RULE = "These rows are from before an upgrade of dscache, which could overlook this."
 
 MEMBER = "member"  # The text of the entry for an item of a set. The item itself is in the entry's path.
 WHOLE = "\0\0"  # What follows this in an entry is a long text in full.
 _SHOWN_ENTRIES, _SHOWN_LINES = 6, 24
-_NEWER_RULE, _NOW_COUNTS = UPGRADE_VERBS = "is keyed by a newer rule", "now counts"
 _ORDER = ("function", "class", "value", "file", "library", "option")
 
 
@@ -50,17 +58,16 @@ class Recipe:
     key: str
     ingredients: tuple[Ingredient, ...]
     modules: tuple[str, ...] = ()
-    # By label, the rules that the first release lacked and that decided an ingredient. None if that release stored it.
-    revisions: dict[str, str] | None = field(default=None, hash=False)
+    rules: int = RULES
 
     def to_json(self) -> dict[str, Any]:
         ingredients = [ingredient.to_json() for ingredient in self.ingredients]
-        return {"key": self.key, "parts": ingredients, "modules": list(self.modules), "revisions": self.revisions}
+        return {"key": self.key, "parts": ingredients, "modules": list(self.modules), "rules": self.rules}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Recipe:
         ingredients = tuple(map(Ingredient.from_json, data["parts"]))
-        return cls(data["key"], ingredients, tuple(data["modules"]), data.get("revisions"))
+        return cls(data["key"], ingredients, tuple(data["modules"]), data.get("rules", 1))
 
 
 def compare(old: Recipe, new: Recipe) -> list[Change]:
@@ -68,18 +75,12 @@ def compare(old: Recipe, new: Recipe) -> list[Change]:
     if old.key == new.key:
         return []
     pairs, removed, added = _pair(old.ingredients, new.ingredients)
-    rules = (new.revisions or {}) if old.revisions is None else {}
-    rules = {label: rule for label, rule in rules.items() if rule != revisions.INSTALLED}
-    revised = [after for before, after in pairs if after.label in rules and _differs_unseen(before, after)]
-    revised += [ingredient for ingredient in added if ingredient.label in rules]
-    packages = _counted_by_version(old, new)
-    unseen = [after for before, after in pairs if packages and _is_effect_of(packages, before, after)]
-    edited = [_change(*pair) for pair in pairs if _is_edited(*pair) and pair[1] not in revised + unseen]
-    edited += [_by_newer_rule(ingredient, rules[ingredient.label]) for ingredient in revised]
-    edited += [_by_newer_rule(package, revisions.INSTALLED) for package in packages]
-    came = [_came(ingredient, _NOW_COUNTS if ingredient.label == TODAY else "is new") for ingredient in added] + [
-        _came(ingredient, "is no longer used") for ingredient in removed
-    ]
+    is_upgrade = old.rules < new.rules
+    packages = _once_counted_by_version(old, new) if is_upgrade else []
+    effects = [after for before, after in pairs if packages and _is_effect_of(packages, before, after)]
+    edited = [_change(*pair) for pair in pairs if _is_edited(*pair) and pair[1] not in effects]
+    edited += [_about(package, _NEWER_RULE, _PACKAGE_RULE) for package in packages]
+    came = [_addition(it, is_upgrade) for it in added] + [_about(it, "is no longer used") for it in removed]
     options = [change for change in came if change.kind in ("option", "file")]
     if edited:
         return sorted(edited + options, key=lambda change: _ORDER.index(change.kind))
@@ -92,11 +93,15 @@ def compare(old: Recipe, new: Recipe) -> list[Change]:
     return sorted(changes, key=lambda change: len(change.route)) or [fallback]
 
 
-def _counted_by_version(old: Recipe, new: Recipe) -> list[Ingredient]:
-    """The packages of an old recipe that now count by their code."""
-    if revisions.PACKAGES in (old.revisions or {}):
-        return []
-    return [it for it in old.ingredients if (new.revisions or {}).get(it.label) == revisions.INSTALLED]
+def _once_counted_by_version(old: Recipe, new: Recipe) -> list[Ingredient]:
+    """The libraries of an old recipe that count by their code in a new one, as they came from a folder or a URL."""
+    from_url = {it.name for it in new.ingredients if it.kind == "library" and NOT_FROM_INDEX in it.text}
+    return [
+        it
+        for it in old.ingredients
+        if it.kind == "library"
+        and (it.name in from_url or any(f"{module}.".startswith(f"{it.name}.") for module in new.modules))
+    ]
 
 
 def _is_effect_of(packages: list[Ingredient], old: Ingredient, new: Ingredient) -> bool:
@@ -138,13 +143,15 @@ def _differs_unseen(old: Ingredient, new: Ingredient) -> bool:
     return old.digest != new.digest and all(shown) and (new.kind != "function" or old.text == new.text)
 
 
-def _by_newer_rule(ingredient: Ingredient, rule: str) -> Change:
-    detail = f"These rows are from before an upgrade of dscache, and the rule changed: now {rule}."
-    return Change(ingredient.kind, ingredient.name, detail, ingredient.route, ingredient.where, _NEWER_RULE)
+def _addition(ingredient: Ingredient, is_upgrade: bool) -> Change:
+    """The change for an ingredient that only the new recipe has."""
+    if is_upgrade and ingredient.label.startswith(_ONCE_MISSED):
+        return _about(ingredient, _NOW_COUNTS, f"{ingredient.text}\n{_ONCE_MISSED_RULE}".lstrip())
+    return _about(ingredient, _NOW_COUNTS if ingredient.label == TODAY else "is new")
 
 
-def _came(ingredient: Ingredient, verb: str) -> Change:
-    detail = "" if ingredient.kind in ("function", "class") else ingredient.text
+def _about(ingredient: Ingredient, verb: str, detail: str = "") -> Change:
+    detail = detail or ("" if ingredient.kind in ("function", "class") else ingredient.text)
     return Change(ingredient.kind, ingredient.name, detail, ingredient.route, ingredient.where, verb)
 
 

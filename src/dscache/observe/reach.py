@@ -11,6 +11,7 @@ from typing import Any
 
 from dscache.code import origin
 from dscache.code.bytecode import absolute, references
+from dscache.code.object_search import Named, search
 
 _MOST_OBJECTS = 5_000  # The nearest ones, which take a few milliseconds.
 _MOST_ITEMS = 500  # A larger container holds data.
@@ -20,17 +21,12 @@ _CLOSED = {"dscache", "datasets", "pyarrow", "pandas", "logging", "tqdm", "ipyke
 
 
 def near(roots: Iterable[object]) -> list[Any]:
-    """The roots, what they hold or name, and so on."""
-    found = {id(root): root for root in roots}
-    pending = list(found.values())
-    for holder in pending:
-        if len(pending) >= _MOST_OBJECTS:
-            break
-        for held in _held_by(holder):
-            if type(held) not in _ATOMS and id(held) not in found:
-                found[id(held)] = held
-                pending.append(held)
-    return pending
+    """The roots, the objects that they hold or name, and so on up to a limit."""
+    return [found for _, found in search((("", root) for root in roots), _parts_of, most=_MOST_OBJECTS)]
+
+
+def _parts_of(name: str, holder: Any) -> list[Named]:
+    return [(name, held) for held in _held_by(holder) if type(held) not in _ATOMS]
 
 
 def named_by(code: CodeType, namespace: dict[str, Any]) -> list[Any]:

@@ -18,8 +18,8 @@ import dill
 
 from dscache.keys.hash import adapters
 from dscache.keys.hash.slots import Slot
-from dscache.keys.state.getters import HELD
 from dscache.keys.walk.graph import is_importable
+from dscache.keys.walk.loaded import IN_GETTERS
 from dscache.ship import unpack
 
 _LOCKS = {"lock": threading.Lock, "RLock": threading.RLock}
@@ -32,7 +32,7 @@ def reduce(obj: Any) -> Any:
     if cls is CellType:
         return unpack.make_cell, (), (Slot(obj, "").get(),), None, None, unpack.set_cell
     if cls.__name__ == "_lru_cache_wrapper" and not is_importable(obj):
-        return unpack.make_cache, (obj.__wrapped__, obj.cache_parameters(), (id(obj), None) in HELD)
+        return unpack.make_cache, (obj.__wrapped__, obj.cache_parameters(), (id(obj), None) in IN_GETTERS)
     if cls is functools.cached_property:
         return cls, (obj.func,), {"attrname": obj.attrname}
     if obj is dataclasses.MISSING:

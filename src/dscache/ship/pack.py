@@ -24,13 +24,14 @@ from dscache.code import modules, origin, source
 from dscache.code.bytecode import absolute, loaded_module, references, user_module
 from dscache.errors import DscacheError
 from dscache.keys.hash import breakdown
+from dscache.keys.hash.aliases import ALIASES
 from dscache.keys.hash.custom import REGISTERED
 from dscache.keys.hash.plain_data import ATOMS
-from dscache.keys.hash.slots import DRIFT, FILLS, SETTLED_KEYS, Absent
+from dscache.keys.hash.slots import Absent
 from dscache.keys.implicit import process_inputs, process_settings, registries, seeds
-from dscache.keys.state.getters import HELD
 from dscache.keys.walk import members
 from dscache.keys.walk.graph import is_importable
+from dscache.keys.walk.loaded import IN_GETTERS, IN_SLOTS
 from dscache.observe import wrappers
 from dscache.ship import awkward, unpack
 
@@ -46,7 +47,7 @@ def pack(obj: object) -> bytes:
     with _packing, muting.unobserved(), _unfilled():
         pickler = _CodePickler(file)
         try:
-            pickler.dump((unpack.process(), origin.project_root(), list(sys.path), DRIFT, SETTLED_KEYS))
+            pickler.dump((unpack.process(), origin.project_root(), list(sys.path), ALIASES))
             pickler.dump(origin.own_roots())
             pickler.dump((obj, REGISTERED))
             pickler.dump([entry for entry in registries.everything() if _can_send(entry)])
@@ -66,9 +67,9 @@ def pack(obj: object) -> bytes:
 @contextmanager
 def _unfilled() -> Iterator[None]:
     """A lazily loaded model travels as the None that it stands for, and each worker loads its own."""
-    fills = [fill for fill in FILLS.values() if fill.stands and fill.slot.get() is fill.value]
-    emptied = [(fill.slot, fill.empty, fill.value) for fill in fills]
-    properties = (held.getter.place for held in HELD.values() if held.getter.is_property and not held.counted)
+    fills = [fill for fill in IN_SLOTS.values() if not fill.is_outdated and fill.place.get() is fill.value]
+    emptied = [(fill.place, fill.empty, fill.value) for fill in fills]
+    properties = (held.place.place for held in IN_GETTERS.values() if held.place.is_property and not held.counted)
     emptied += [(slot, Absent, vars(slot.owner)[slot.key]) for slot in properties if slot.key in vars(slot.owner)]
     try:
         for slot, empty, _ in emptied:
@@ -101,7 +102,7 @@ class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._classes: list[type] = []
         self._names: set[str] = set()
         self._last: Any = None
-        self._holders = {held.getter.identity[0] for held in HELD.values() if held.counted}
+        self._holders = {held.place.identity[0] for held in IN_GETTERS.values() if held.counted}
         self._sent_holders: set[int] = set()
 
     def culprit(self) -> str:
@@ -120,10 +121,10 @@ class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def dump_held(self) -> None:
         """The objects that count in a getter that was sent. Each may lead to more getters. None ends them."""
-        waiting = {identity: held for identity, held in HELD.items() if held.counted}
+        waiting = {identity: held for identity, held in IN_GETTERS.items() if held.counted}
         while identity := next((it for it in waiting if it[0] in self._sent_holders), None):
             held = waiting.pop(identity)
-            self.dump((held.getter.place, [(held.getter.arguments(key), held.entries[key]) for key in held.counted]))
+            self.dump((held.place.place, [(held.place.arguments(key), held.value[key]) for key in held.counted]))
         self.dump(None)
 
     def reducer_override(self, obj: Any) -> Any:

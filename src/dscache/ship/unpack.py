@@ -21,12 +21,12 @@ from dscache import muting
 from dscache.code import modules, origin, source
 from dscache.code.bytecode import SHIPPED, absolute
 from dscache.errors import DscacheError
+from dscache.keys.hash import aliases
 from dscache.keys.hash.custom import REGISTERED
-from dscache.keys.hash.slots import SETTLED_KEYS, Absent, Slot, note_drift
+from dscache.keys.hash.slots import Absent, Slot
 from dscache.keys.implicit import registries, seeds
 from dscache.keys.implicit.process_settings import change_to
-from dscache.keys.state.getters import HELD, Held
-from dscache.keys.walk.loaded import Arguments, Getter
+from dscache.keys.walk.loaded import IN_GETTERS, Arguments, Getter, Loaded
 
 _SESSION = uuid.uuid4().hex
 _arrival: ContextVar[_Arrival] = ContextVar("dscache arrival")
@@ -39,15 +39,13 @@ def process() -> tuple[str, int]:
 def unpack(data: bytes) -> Any:
     """What `pack` was given. Its modules are copies, which live beside those in `sys.modules`."""
     loader = pickle.Unpickler(io.BytesIO(data))
-    sender, root, path, drift, settled_keys = loader.load()
+    sender, root, path, sent_aliases = loader.load()
     origin.adopt_own_roots(loader.load())
     arrival = _Arrival(is_remote=sender != process())
     if arrival.is_remote:
         origin.adopt_root(root)
         sys.path += [entry for entry in path if entry not in sys.path and not origin.is_installed(entry + os.sep)]
-        SETTLED_KEYS.update(settled_keys)
-        for after, before in drift.items():
-            note_drift(after, *before)
+        aliases.replace(sent_aliases)
     token = _arrival.set(arrival)
     try:
         with muting.unobserved():
@@ -189,7 +187,7 @@ def _hold(getter: Getter, entries: list[tuple[Arguments, Any]]) -> None:
     for arguments, value in entries if not getter.is_property else ():  # A property's came with its object.
         _arrival.get().ready[id(getter.place)].append(value)
         getter.get(arguments)
-    HELD[getter.identity] = Held(getter, getter.entries(), counted=set(getter.entries()))
+    IN_GETTERS[getter.identity] = Loaded(getter, getter.entries(), counted=set(getter.entries()))
 
 
 def set_dispatcher(dispatcher: Any, registry: dict[type, Any]) -> None:

@@ -39,7 +39,6 @@ class Breakdown(NamedTuple):
     lenient: bool = False  # Whether a child that cannot be hashed counts by its type alone.
     unordered: bool = False
     digests: Sequence[bytes] = ()  # Of more children of an unordered one, which were hashed in bulk.
-    revision: str = ""  # The newer rule that made it so, if any.
 
 
 def streamed(head: str, blocks: Iterable[Any], kind: Kind = Kind.FIRM) -> Breakdown:

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 from xxhash import xxh3_128, xxh3_128_digest
 
 from dscache.code import origin
-from dscache.keys.hash import breakdown, custom, objects
+from dscache.keys.hash import aliases, breakdown, custom, objects
 from dscache.keys.hash.breakdown import Breakdown, Kind
 from dscache.keys.hash.objects import Context
 from dscache.keys.hash.plain_data import ATOMS, atom
-from dscache.keys.hash.slots import Absent, Slot, before_use
+from dscache.keys.hash.slots import Absent, Slot
 from dscache.observe import wrappers
 
 _KEPT_DEPTH, _KEPT_WIDTH = 48, 512  # How much of a value's structure is kept, to say later where it changed.
@@ -30,7 +30,6 @@ class Node(NamedTuple):
     head: str | bytes = ""
     children: dict[str, Node] | None = None
     value: Any = None  # Only where it has slots that may be filled.
-    revision: str = ""  # A newer rule that decided some of it.
 
     def slot(self, label: str) -> Slot | None:
         return None if self.value is None else _slot(self.value, label)
@@ -60,7 +59,6 @@ class _Frame:
     hasher: Any
     children: dict[str, Node] | None
     digests: list[bytes]
-    revision: str
     is_crowded: bool  # It is, or lies in, something too wide for its structure to be kept.
     reaches: int = _OPEN  # The earliest object of an unfinished cycle that this one refers to.
 
@@ -69,13 +67,13 @@ class Hasher:
     """Hashes values. Equal values get equal digests, however they share their parts."""
 
     def __init__(self, context: Context) -> None:
-        self._context = context
+        self._context, self._names = context, context.names
         self._atoms = ATOMS.difference(context.hash_funcs, [type(None)])
         self._done: dict[int, tuple[Any, Node]] = {}  # Holding each object keeps its id from being used again.
         self._texts: dict[int, tuple[Any, bytes]] = {}
         self._cyclic: dict[int, tuple[Any, int, int]] = {}
         self._stack: list[_Frame] = []
-        self._plans: dict[type, objects.Plan] = {}
+        self._splitters: dict[type, objects.Splitter] = {}
         self._count = 0
 
     def known(self, value: Any) -> Node | None:
@@ -159,9 +157,7 @@ class Hasher:
         if broken.children:
             self._push(label, value, broken, hasher, lenient or broken.lenient)
             return None
-        node = Node(
-            hasher.digest(), broken.kind, value=value if type(value) is dict else None, revision=broken.revision
-        )
+        node = Node(hasher.digest(), broken.kind, value=value if type(value) is dict else None)
         if type(value) is not Breakdown and not is_code:
             self._done[id(value)] = value, node
         return node
@@ -174,21 +170,7 @@ class Hasher:
         is_kept = len(stack) < _KEPT_DEPTH and not broken.unordered and not is_crowded
         children: dict[str, Node] | None = {} if is_kept else None
         pending, digests = iter(broken.children), list(broken.digests)
-        stack.append(
-            _Frame(
-                label,
-                value,
-                broken,
-                self._count,
-                lenient,
-                pending,
-                hasher,
-                children,
-                digests,
-                broken.revision,
-                is_crowded,
-            )
-        )
+        stack.append(_Frame(label, value, broken, self._count, lenient, pending, hasher, children, digests, is_crowded))
 
     def _back(self, order: int, depth: int) -> Node:
         """A link within a cycle. One to an owner goes by levels, which stay the same when a neighbour grows."""
@@ -199,7 +181,6 @@ class Hasher:
         )
 
     def _add(self, frame: _Frame, label: str, node: Node) -> None:
-        frame.revision = frame.revision or node.revision
         if frame.broken.unordered:
             frame.digests.append(node.digest)
             frame.is_crowded = frame.is_crowded or len(frame.digests) > _KEPT_WIDTH
@@ -214,9 +195,9 @@ class Hasher:
         frame = self._stack.pop()
         if frame.digests:
             frame.hasher.update(b"\0".join(sorted(frame.digests)))
-        digest, kind = before_use(frame.hasher.digest(), self._context.names), frame.broken.kind
+        digest, kind = aliases.resolve(frame.hasher.digest(), self._names), frame.broken.kind
         owner = frame.value if kind is Kind.USER or type(frame.value) is dict else None
-        node = Node(digest, kind, frame.broken.head, frame.children, owner, frame.revision)
+        node = Node(digest, kind, frame.broken.head, frame.children, owner)
         if frame.reaches < frame.order:  # Its digest means something only inside that cycle.
             self._stack[-1].reaches = min(self._stack[-1].reaches, frame.reaches)
             return node
@@ -229,17 +210,17 @@ class Hasher:
             return value
         value = wrappers.original(value)
         try:
-            return (self._plans.get(type(value)) or self._plan(type(value)))(value)
+            return (self._splitters.get(type(value)) or self._splitter(type(value)))(value)
         except Exception as error:
             if lenient:
                 return breakdown.opaque(value)
             raise Opaque(self._path(label), value, error) from error
 
-    def _plan(self, cls: type) -> objects.Plan:
+    def _splitter(self, cls: type) -> objects.Splitter:
         is_code = cls is FunctionType or issubclass(cls, type | ModuleType)
         is_custom = custom.hasher_for(cls, self._context.hash_funcs) is not None
-        self._plans[cls] = self._code if is_code and not is_custom else objects.plan_for(cls, self._context)
-        return self._plans[cls]
+        self._splitters[cls] = self._code if is_code and not is_custom else objects.splitter_for(cls, self._context)
+        return self._splitters[cls]
 
     def _code(self, value: Any) -> Breakdown:
         held = any(frame.broken.kind is Kind.LIBRARY for frame in self._stack[-_KEPT_DEPTH:])

@@ -10,9 +10,8 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from dscache.code import origin
-from dscache.keys import revisions
 from dscache.keys.hash import adapters
-from dscache.keys.hash.adapters import Tidier, clients
+from dscache.keys.hash.adapters import Normalizer, clients
 from dscache.keys.hash.breakdown import Breakdown
 from dscache.keys.hash.slots import Absent
 
@@ -27,36 +26,37 @@ _CHARACTERS = re.compile(r"\[(?!\^)(\\\W|[^\\\]-])+\]")  # Without ranges.
 _ADDS = re.compile(r"(add|append|extend|fit|insert|remove|setdefault|update)(_|$)")
 
 
-def tidiers_for(cls: type) -> list[Tidier]:
+def normalizers_for(cls: type) -> list[Normalizer]:
     libraries = [base for base in cls.__mro__ if not origin.is_user_class(base)]
     if all(origin.is_standard(origin.module_of(base)) for base in libraries):
         return []
     if not origin.is_user_class(cls):
-        return [*adapters.find_tidiers(cls), _records, _built_tables, _character_classes, _client]
+        return [*adapters.find_normalizers(cls), _records, _built_tables, _character_classes, _client]
     is_client = any(clients.is_client(base, {}) for base in libraries)
-    return [*adapters.find_tidiers(cls), _client] if is_client else adapters.find_tidiers(cls)
+    return [*adapters.find_normalizers(cls), _client] if is_client else adapters.find_normalizers(cls)
 
 
-def as_set_up(value: Any, broken: Breakdown, tidiers: Sequence[Tidier], mentions: Callable[[str], bool]) -> Breakdown:
+def apply(
+    value: Any, broken: Breakdown, normalizers: Sequence[Normalizer], mentions: Callable[[str], bool]
+) -> Breakdown:
     """`broken` without the traces of use. An attribute that the user's code names counts as it is."""
     state = {label[1:]: part for label, part in broken.children if label}
-    tidied, revision = {}, broken.revision
-    for tidier in tidiers:
-        for name, part in tidier(value, state).items():
+    replaced = {}
+    for normalizer in normalizers:
+        for name, part in normalizer(value, state).items():
             is_named = not isinstance(part, Breakdown) and mentions(name)
             is_replaced, is_added = name in state and not is_named, name not in state and is_named
             if is_replaced or is_added:
-                tidied[f".{name}"] = part
-                revision = revisions.CLIENT if tidier is _client else revisions.SETUP
-    children = [(label, tidied.pop(label, part)) for label, part in broken.children]
-    return broken._replace(children=[*children, *tidied.items()], revision=revision)
+                replaced[f".{name}"] = part
+    children = [(label, replaced.pop(label, part)) for label, part in broken.children]
+    return broken._replace(children=[*children, *replaced.items()])
 
 
 def _client(value: Any, state: dict[str, Any]) -> dict[str, Any]:
     if type(fields := state.get("__dict__")) is dict:  # A pydantic model.
         is_client = clients.is_client(type(value), fields)
-        return {"__dict__": fields | clients.tidy(fields), "__pydantic_fields_set__": Absent} if is_client else {}
-    return clients.tidy(state) if clients.is_client(type(value), state) else {}
+        return {"__dict__": fields | clients.normalized(fields), "__pydantic_fields_set__": Absent} if is_client else {}
+    return clients.normalized(state) if clients.is_client(type(value), state) else {}
 
 
 def _records(_: Any, state: dict[str, Any]) -> dict[str, Any]:

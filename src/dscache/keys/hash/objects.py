@@ -10,13 +10,13 @@ from typing import Any, Protocol
 
 from dscache.code import origin
 from dscache.code.bytecode import references
-from dscache.keys import revisions
 from dscache.keys.hash import adapters, breakdown, custom, normalize
 from dscache.keys.hash.breakdown import Breakdown, Kind
 from dscache.keys.hash.custom import HashFuncs
 from dscache.keys.hash.slots import Absent, Assignments, Slot, as_assigned
 
-Plan = Callable[[Any], Breakdown]
+Splitter = Callable[[Any], Breakdown]
+Streamed = dict[int, tuple[Any, Breakdown]]  # Large data by its id, so that a second walk need not read it again.
 
 
 class Context(Protocol):
@@ -25,9 +25,13 @@ class Context(Protocol):
     root: str | None
     hash_funcs: HashFuncs
     filled_owners: set[int]
-    names: set[str]
-    settled: Assignments
-    streamed: dict[int, tuple[Any, Breakdown]]
+    streamed: Streamed
+
+    @property
+    def names(self) -> set[str]: ...
+
+    @property
+    def set_up(self) -> Assignments: ...
 
     @property
     def is_ignoring(self) -> bool: ...
@@ -38,28 +42,30 @@ class Context(Protocol):
     def note(self, what: str, value: Any) -> None: ...
 
 
-def plan_for(cls: type, context: Context) -> Plan:
+def splitter_for(cls: type, context: Context) -> Splitter:
     """How to take instances of `cls` apart."""
     if hasher := custom.hasher_for(cls, context.hash_funcs):
         return lambda value: custom.replaced(value, hasher(value))
     if cls in (list, tuple, dict, set, frozenset):
         return partial(_container, context, context.root.encode(errors="replace") if context.root else None)
-    is_users, tidiers = origin.is_user_class(cls), normalize.tidiers_for(cls)
+    is_users, normalizers = origin.is_user_class(cls), normalize.normalizers_for(cls)
     if adapter := adapters.find(cls):
-        plan: Plan = partial(_adapted, context, adapter, is_users, tidiers)
+        splitter: Splitter = partial(_adapted, context, adapter, is_users, normalizers)
     elif is_users:
-        plan = partial(
-            _users, context, _reducer(cls), breakdown.cached_properties(cls), breakdown.hides_state(cls), tidiers
+        splitter = partial(
+            _users, context, _reducer(cls), breakdown.cached_properties(cls), breakdown.hides_state(cls), normalizers
         )
     else:
-        plan = partial(_librarys, context, breakdown.library_kind(cls), breakdown.cached_properties(cls), tidiers)
-    return partial(_once_settled, context, plan) if context.settled else plan
+        splitter = partial(
+            _librarys, context, breakdown.library_kind(cls), breakdown.cached_properties(cls), normalizers
+        )
+    return partial(_once_set_up, context, splitter) if context.set_up else splitter
 
 
-def _once_settled(context: Context, plan: Plan, value: Any) -> Breakdown:
-    if id(value) not in context.settled:
-        return plan(value)
-    return plan(as_assigned(*context.settled[id(value)]))._replace(revision=revisions.SETTLING)
+def _once_set_up(context: Context, splitter: Splitter, value: Any) -> Breakdown:
+    if id(value) not in context.set_up:
+        return splitter(value)
+    return splitter(as_assigned(*context.set_up[id(value)]))
 
 
 def _container(context: Context, root: bytes | None, value: Any) -> Breakdown:
@@ -69,7 +75,7 @@ def _container(context: Context, root: bytes | None, value: Any) -> Breakdown:
 
 
 def _adapted(
-    context: Context, adapter: adapters.Adapter, is_users: bool, tidiers: Sequence[adapters.Tidier], value: Any
+    context: Context, adapter: adapters.Adapter, is_users: bool, normalizers: Sequence[adapters.Normalizer], value: Any
 ) -> Breakdown:
     broken = context.streamed[id(value)][1] if id(value) in context.streamed else adapter(value)
     if not broken.children:
@@ -83,7 +89,7 @@ def _adapted(
             Breakdown("subclass", [("", type(value)), *_labelled(_assigned(value))], Kind.USER) if is_users else broken
         )
     if broken.head == "instance":
-        broken = normalize.as_set_up(value, broken, tidiers, context.mentions)
+        broken = normalize.apply(value, broken, normalizers, context.mentions)
     if not is_users:
         context.note("library", type(value))
         return broken
@@ -104,7 +110,7 @@ def _users(
     reduce: Callable[[Any], tuple[dict[str, Any], list[Any]]],
     cached: frozenset[str],
     hides_state: bool,
-    tidiers: Sequence[adapters.Tidier],
+    normalizers: Sequence[adapters.Normalizer],
     value: Any,
 ) -> Breakdown:
     state, rest = reduce(value)
@@ -113,18 +119,18 @@ def _users(
     for name in sorted(cached):
         context.note("property", Slot(value, name))
         state.pop(name, None)
-    return _instance(context, value, state, rest, Kind.USER, hides_state, tidiers)
+    return _instance(context, value, state, rest, Kind.USER, hides_state, normalizers)
 
 
 def _librarys(
-    context: Context, kind: Kind, cached: frozenset[str], tidiers: Sequence[adapters.Tidier], value: Any
+    context: Context, kind: Kind, cached: frozenset[str], normalizers: Sequence[adapters.Normalizer], value: Any
 ) -> Breakdown:
     if kind is Kind.FIRM and adapters.global_generator(value):
         context.note("random", value)
         return Breakdown("random", [("", type(value))])
     state, rest = breakdown.reduced(value)
     kept = (name for name in sorted(state) if name not in cached and not breakdown.is_library_cache(name, state[name]))
-    return _instance(context, value, {name: state[name] for name in kept}, rest, kind, False, tidiers)
+    return _instance(context, value, {name: state[name] for name in kept}, rest, kind, False, normalizers)
 
 
 def _instance(
@@ -134,13 +140,13 @@ def _instance(
     rest: list[Any],
     kind: Kind,
     lenient: bool,
-    tidiers: Sequence[adapters.Tidier],
+    normalizers: Sequence[adapters.Normalizer],
 ) -> Breakdown:
     if state.get("training") is True:
         context.note("training", value)
     children: list[tuple[str, Any]] = [("", part) for part in (type(value), *rest)]
     broken = Breakdown("instance", children + _labelled(state), kind, lenient)
-    return normalize.as_set_up(value, broken, tidiers, context.mentions) if tidiers else broken
+    return normalize.apply(value, broken, normalizers, context.mentions) if normalizers else broken
 
 
 def _labelled(state: dict[str, Any]) -> list[tuple[str, Any]]:

@@ -4,17 +4,13 @@ from __future__ import annotations
 
 import threading
 from collections import OrderedDict
-from collections.abc import Set
 from contextlib import suppress
-from dataclasses import dataclass, field
 from types import CellType, SimpleNamespace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from dscache.keys.hash.breakdown import attributes
 
-if TYPE_CHECKING:
-    from dscache.keys.hash.hasher import Node
-    from dscache.observe.reads import Read
+Identity = tuple[int, Any]  # The id of an object, and a key or attribute of it.
 
 
 class Absent:
@@ -28,7 +24,7 @@ class Slot(NamedTuple):
     key: Any
 
     @property
-    def identity(self) -> tuple[int, Any]:
+    def identity(self) -> Identity:
         return id(self.owner), self.key
 
     def get(self) -> Any:
@@ -73,42 +69,3 @@ def as_assigned(value: Any, assigned: dict[str, Any]) -> Any:
     for name, part in assigned.items():
         setattr(twin, name, part)
     return twin
-
-
-@dataclass
-class Fill:
-    """A value that a step put where there was none, such as a lazily loaded model. It stands for that emptiness."""
-
-    slot: Slot
-    empty: Any  # None, Absent, or False for a flag
-    value: Any
-    node: Node  # The value when last seen.
-    settings: dict[str, str]  # Digests of what the code that loaded it reached.
-    required: set[str]  # That code itself.
-    reads: list[Read] = field(default_factory=list)
-    stands: bool = True  # Whether the settings were still the same when last checked.
-
-
-FILLS: dict[tuple[int, Any], Fill] = {}
-# A library object's digest after use -> its digest before, and the attributes that differ.
-DRIFT: dict[bytes, tuple[bytes, frozenset[str]]] = {}
-# A step's key after its first call has set something up -> its key before.
-SETTLED_KEYS: dict[str, str] = {}
-
-
-def before_use(digest: bytes, names: Set[str] = frozenset()) -> bytes:
-    """The digest that this one stands for, to code that mentions `names`."""
-    while digest in DRIFT and DRIFT[digest][1].isdisjoint(names):
-        digest = DRIFT[digest][0]
-    return digest
-
-
-def note_drift(after: bytes, before: bytes, attributes: frozenset[str]) -> None:
-    if after not in DRIFT and after != before_use(before):
-        DRIFT[after] = before, attributes
-
-
-def forget_replaced_fills() -> None:
-    for identity, fill in list(FILLS.items()):
-        if fill.slot.get() is not fill.value:
-            FILLS.pop(identity, None)

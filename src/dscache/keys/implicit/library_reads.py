@@ -10,8 +10,9 @@ from dscache.code import origin
 from dscache.display.report import Change
 from dscache.errors import UnhashableError
 from dscache.fs.files import digest_json
-from dscache.keys.builder import Surveyor
+from dscache.keys.builder import KeyBuilder
 from dscache.keys.implicit import process_settings, registries
+from dscache.keys.walk.graph import KeyOptions
 from dscache.keys.walk.walker import Walk
 from dscache.observe import packages, plugins, reads
 from dscache.observe.reads import Read
@@ -32,23 +33,26 @@ _FINDS_FILES = {
 _KIND, _WITHOUT = "library settings", " without "
 
 
-def users_packages(modules: Iterable[str]) -> list[str]:
+def _users_packages(modules: Iterable[str]) -> list[str]:
     """The packages of these modules that were installed from a folder, and count as the user's code."""
     return sorted(filter(packages.is_users, set(map(origin.library_of, modules)))) if origin.own_roots() else []
 
 
 def of_packages(walk: Walk, modules: Iterable[str], ignore: tuple[str, ...]) -> Iterator[Read]:
-    for library in sorted(walk.libraries):
+    for library in sorted(walk.found.libraries):
         yield from plugins.reads_of(library, ignore)
-    kind = packages.PACKAGE if walk.names & _FINDS_FILES else packages.DATA
-    yield from (reads.probe(kind, name) for name in users_packages(modules) if name not in ignore)
+    kind = packages.PACKAGE if walk.found.names & _FINDS_FILES else packages.DATA
+    yield from (reads.probe(kind, name) for name in _users_packages(modules) if name not in ignore)
 
 
 def of_settings(walk: Walk, ignore: tuple[str, ...]) -> Iterator[Read]:
     """What the function sets itself is left out, as is what `ignore` names."""
     assigned = {_last_word(name) for name in registries.SETTINGS.added()}
-    left_out = sorted(walk.stored & (assigned | _torch_words()) | set(map(_last_word, ignore)))
-    libraries = {*walk.libraries, *(() if walk.libraries.keys().isdisjoint(process_settings.TORCH) else ["torch"])}
+    left_out = sorted(walk.found.stored & (assigned | _torch_words()) | set(map(_last_word, ignore)))
+    libraries = {
+        *walk.found.libraries,
+        *(() if walk.found.libraries.keys().isdisjoint(process_settings.TORCH) else ["torch"]),
+    }
     for library in sorted(libraries.difference(ignore)):
         if packages.is_library(library):
             yield reads.probe(_KIND, _WITHOUT.join([library, *left_out]))
@@ -78,7 +82,11 @@ def _torch_words() -> set[str]:
 
 def _digest_of(value: Any) -> str:
     try:
-        return Surveyor([("value", "it", "the setting", value)], origin.project_root()).plain_key()
+        return (
+            KeyBuilder([("value", "it", "the setting", value)], KeyOptions(root=origin.project_root()))
+            .plain_walk()
+            .key()
+        )
     except UnhashableError:
         return ""
 

@@ -10,12 +10,10 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from dscache.code import origin, trees
-from dscache.keys import revisions
 from dscache.keys.hash import adapters
 from dscache.keys.implicit import process_settings, registries, seeds
 from dscache.keys.implicit.registries import Registry
 from dscache.keys.implicit.seeds import Seed
-from dscache.keys.state import loaded_once
 from dscache.keys.walk import members
 from dscache.keys.walk.walker import Walk
 
@@ -51,39 +49,40 @@ def add_to_key(walk: Walk, implied: Iterable[str]) -> list[tuple[str, Seed]]:
     _add_patches(walk)
     _add_registry_entries(walk)
     _add_settings(walk, implied)
-    walk.noted["random"] += _indirect_draws(walk)
+    for generator in _indirect_draws(walk):
+        walk.note("random", generator)
     return _add_seeds(walk)
 
 
 def _add_settings(walk: Walk, implied: Iterable[str]) -> None:
     """`implied` are libraries that run for the function, such as PIL where it is given images."""
-    reached = {name for name in (*walk.libraries, *implied) if not walk.ignored.matches(name)}
+    reached = {name for name in (*walk.found.libraries, *implied) if not walk.ignored.matches(name)}
     for setting in process_settings.SETTINGS:
-        is_unused = setting.only_for and walk.names.isdisjoint(setting.only_for)
+        is_unused = setting.only_for and walk.found.names.isdisjoint(setting.only_for)
         if is_unused or reached.isdisjoint(setting.counts_with):
             continue
         for option, value in sorted(setting.changed().items()):
             name = f"{setting.name}{'.' if setting.name == setting.module else ' '}{option}".strip()
             if not _sets_itself(walk, setting, option) and not walk.ignored.matches(name):
-                walk.extend("value", name, f"setting {name}", value, revisions.PROCESS)
+                walk.add_to_key("value", name, f"setting {name}", value)
 
 
 def _sets_itself(walk: Walk, setting: process_settings.Setting, option: str) -> bool:
     word = option.rpartition(".")[2]
-    if word in walk.stored:
+    if word in walk.found.stored:
         return True
-    texts = (source.text for source in loaded_once.sources_in(walk).values())
-    return not walk.names.isdisjoint(setting.setters) and any(re.search(rf"\b{word}", text) for text in texts)
+    texts = (source.text for source in walk.sources().values())
+    return not walk.found.names.isdisjoint(setting.setters) and any(re.search(rf"\b{word}", text) for text in texts)
 
 
 def _add_patches(walk: Walk) -> None:
     """The user's functions in a library's module or its classes, which the library may call on its own."""
-    for name in sorted(walk.library_modules):
+    for name in sorted(walk.found.library_modules):
         for owner, key, value in patches_in(name):
             place = f"{name}.{owner.__name__}.{key}" if isinstance(owner, type) else f"{name}.{key}"
             if not walk.has_hashed(value) and not walk.ignored.matches(place, name):
                 counted = _users_entries(value) or value
-                walk.extend("value", place, f"patch {place}", counted, revisions.PROCESS)
+                walk.add_to_key("value", place, f"patch {place}", counted)
 
 
 def patches_in(name: str) -> list[tuple[Any, str, Any]]:
@@ -108,14 +107,18 @@ def _users_entries(table: Any) -> dict[Any, Any]:
 
 def _indirect_draws(walk: Walk) -> Iterator[str]:
     """The global generators that libraries draw from on the function's behalf."""
-    text = "\n".join(source.text for source in loaded_once.sources_in(walk).values())
-    if walk.libraries.keys() & {"pandas", "scipy"} and walk.names & {"sample", "rvs"} and "random_state" not in text:
+    text = "\n".join(source.text for source in walk.sources().values())
+    if (
+        walk.found.libraries.keys() & {"pandas", "scipy"}
+        and walk.found.names & {"sample", "rvs"}
+        and "random_state" not in text
+    ):
         yield "numpy"
-    classes = {type(value) for value in walk.hasher.hashed()} if "torch" in walk.libraries else set()
+    classes = {type(value) for value in walk.hasher.hashed()} if "torch" in walk.found.libraries else set()
     is_augmenting = any(
         it.__name__.startswith(("Random", "ColorJitter")) and "torch" in origin.module_of(it) for it in classes
     )
-    layers = (layer for layer in walk.noted["training"] if id(layer) not in walk.settled)
+    layers = (layer for layer in walk.found.noted["training"] if id(layer) not in walk.assumed.set_up)
     has_dropout = any("Dropout" in type(layer).__name__ and getattr(layer, "p", 0) for layer in layers)
     if is_augmenting or has_dropout or re.search(r"do_sample\W+True", text):
         yield "torch"
@@ -124,18 +127,15 @@ def _indirect_draws(walk: Walk) -> Iterator[str]:
 def _add_seeds(walk: Walk) -> list[tuple[str, Seed]]:
     """A function that seeds the generators itself depends on no earlier seed."""
     called = {
-        name.removesuffix("()")
-        for source in loaded_once.sources_in(walk).values()
-        for name, _ in source.effects
-        if "(" in name
+        name.removesuffix("()") for source in walk.sources().values() for name, _ in source.effects if "(" in name
     }
     if called & _SEEDS_ITSELF:
         return []
-    generators = sorted({_generator_of(use, walk) for use in walk.noted["random"]} - {""})
+    generators = sorted({_generator_of(use, walk) for use in walk.found.noted["random"]} - {""})
     found = [(generator, seeds.seed_of(generator)) for generator in generators]
     for generator, seed in found:
         if seed is not None and not walk.ignored.matches(f"{generator}.seed"):
-            walk.extend("value", f"{generator}.seed", f"seed of {generator}", seed, revisions.SEED)
+            walk.add_to_key("value", f"{generator}.seed", f"seed of {generator}", seed)
     return found
 
 
@@ -143,7 +143,9 @@ def _generator_of(use: Any, walk: Walk) -> str:
     """A use is a dotted name, or a generator that a value holds. That one counts only if code names a way to draw."""
     if type(use) is str:
         return use.partition(".")[0]
-    is_drawn_from = "rvs" in walk.names or not walk.names.isdisjoint(name for name in dir(use) if name[0] != "_")
+    is_drawn_from = "rvs" in walk.found.names or not walk.found.names.isdisjoint(
+        name for name in dir(use) if name[0] != "_"
+    )
     return adapters.global_generator(use).partition(":")[0].partition(".")[0] if is_drawn_from else ""
 
 
@@ -152,7 +154,7 @@ def _add_registry_entries(walk: Walk) -> None:
         for name, value in sorted(registry.added().items(), key=lambda entry: entry[0]):
             label = f"{registry.name} {name}"
             if _may_use(walk, registry, name, value) and not walk.ignored.matches(label, name, registry.name):
-                walk.extend("value", label, f"entry {label}", value, revisions.REGISTRY)
+                walk.add_to_key("value", label, f"entry {label}", value)
 
 
 def _may_use(walk: Walk, registry: Registry, name: str, value: Any) -> bool:
@@ -160,14 +162,14 @@ def _may_use(walk: Walk, registry: Registry, name: str, value: Any) -> bool:
         return _tests_for(walk, *value)
     if registry is registries.OVERLOADS:
         is_counted = walk.has_hashed(value[-1])  # With its dispatcher, where code holds that.
-        return origin.library_of(value[0]) in walk.libraries and not is_counted
+        return origin.library_of(value[0]) in walk.found.libraries and not is_counted
     if _adds_itself(walk, registry, name):
         return False
-    if not {*walk.libraries, *walk.names}.isdisjoint(registry.used_by):
+    if not {*walk.found.libraries, *walk.found.names}.isdisjoint(registry.used_by):
         return True
     if not registry.keywords:
         return False
-    is_default = name in ("excel", "strict") and not walk.names.isdisjoint(
+    is_default = name in ("excel", "strict") and not walk.found.names.isdisjoint(
         {*registry.places, "DictReader", "DictWriter"}
     )
     return is_default or _spelled(name) in map(_spelled, _strings(walk)) or _chooses_while_running(walk, registry)
@@ -177,20 +179,22 @@ def _adds_itself(walk: Walk, registry: Registry, name: str) -> bool:
     """Then the entry is not there before the first call, and the code that makes it is in the key."""
     words, texts = (
         re.findall(r"\w+", name.lower())[-1:],
-        (source.text for source in loaded_once.sources_in(walk).values()),
+        (source.text for source in walk.sources().values()),
     )
     return any(re.search(registry.adding, text) and all(word in text.lower() for word in words) for text in texts)
 
 
 def _tests_for(walk: Walk, base: type, cls: type) -> bool:
     """Whether code names the abstract base or one above it. A class of the user's must be reached too."""
-    is_named = any(it.__name__ in walk.names or walk.has_hashed(it) for it in base.__mro__[:-1])
+    is_named = any(it.__name__ in walk.found.names or walk.has_hashed(it) for it in base.__mro__[:-1])
     return is_named and (walk.has_hashed(cls) or not origin.is_user_class(cls))
 
 
 def _strings(walk: Walk) -> set[str]:
-    values = (element.subject for element in walk.elements.values())
-    return {it for it in (*walk.strings, *values, *walk.keywords.values()) if type(it) is str and len(it) < 64}
+    values = (element.subject for element in walk.found.elements.values())
+    return {
+        it for it in (*walk.found.strings, *values, *walk.found.keywords.values()) if type(it) is str and len(it) < 64
+    }
 
 
 def _spelled(name: str) -> str:
@@ -199,7 +203,7 @@ def _spelled(name: str) -> str:
 
 def _chooses_while_running(walk: Walk, registry: Registry) -> bool:
     """Whether a call takes the name of an entry from anything but a constant."""
-    definitions = (trees.definition(element.subject) for element in loaded_once.sources_in(walk))
+    definitions = (trees.definition(element.subject) for element in walk.sources())
     for call in (node for tree in definitions if tree for node in ast.walk(tree) if isinstance(node, ast.Call)):
         first = registry.places.get(trees.last_name(call.func), len(call.args))
         if trees.last_name(call.func) in ("encode", "decode") and "codecs" in trees.names_in(call.func):

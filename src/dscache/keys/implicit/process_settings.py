@@ -246,15 +246,6 @@ SETTINGS = (
 )
 
 
-def with_version(library: str) -> str:
-    module = sys.modules.get(library)
-    if library == "decimal" and module:
-        found = f"precision {module.getcontext().prec} {module.getcontext().rounding}"
-    else:
-        found = str(module.get_default_dtype()) if library == "torch" and module else ""
-    return "" if found in ("precision 28 ROUND_HALF_EVEN", "torch.float32") else found
-
-
 def current(*, per_thread: bool) -> Values:
     return {setting.name: setting.changed() for setting in SETTINGS if setting.is_per_thread == per_thread}
 

@@ -11,7 +11,6 @@ from typing import Any
 
 from dscache.code import modules, origin
 from dscache.errors import UnhashableError
-from dscache.keys import revisions
 from dscache.keys.hash.adapters.standard import is_orphan
 from dscache.keys.hash.slots import Absent, Slot
 from dscache.keys.walk import members
@@ -23,11 +22,9 @@ Digest = Callable[[Any], str]
 def add_to_key(walk: Walk, digest: Digest) -> list[str]:
     """Count what does not show in the key yet. Returns a warning for each leftover."""
     notes = []
-    for element in [it for it in walk.code_elements if it.kind == "class"]:
+    for element in [it for it in walk.found.code_elements if it.kind == "class"]:
         if (made := _outdated_init(element.subject, digest)) is not None:
-            walk.extend(
-                "class", f"{element.name}.__init__", f"old __init__ of {element.label}", made, revisions.LEFTOVER
-            )
+            walk.add_to_key("class", f"{element.name}.__init__", f"old __init__ of {element.label}", made)
             notes.append(
                 f"{element.name} still makes its objects as it did before its module was reloaded."
                 " Import it again, or restart."
@@ -38,7 +35,7 @@ def add_to_key(walk: Walk, digest: Digest) -> list[str]:
                 f"{type(member).__name__}.{member._name_} is from before its module was reloaded, so it equals no"
                 " member of the class as it is now. Run the cell that chose it again."
             )
-    for value in (element.subject for element in walk.elements.values() if element.kind == "value"):
+    for value in (element.subject for element in walk.found.elements.values() if element.kind == "value"):
         if _has_old_arguments(value, digest):
             notes.append(
                 f"{value.__name__} is from before its module was reloaded, so its decorator has the old arguments."

@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 from typing import Literal
 
 from dscache.code import trees
-from dscache.keys.state import loaded_once
 from dscache.keys.walk import members
 from dscache.keys.walk.walker import Walk
 
@@ -49,9 +48,7 @@ def _sentences(kind: StateKind, names: list[str]) -> str:
 
 def kind_of(name: str, walk: Walk) -> StateKind:
     variable = re.findall(r"\w+", name if "_kwargs[" in name else name.partition("[")[0])[-1]
-    definitions = [
-        trees.definition(it.subject) for it in loaded_once.sources_in(walk) if not members.is_constructor(it.subject)
-    ]
+    definitions = [trees.definition(it.subject) for it in walk.sources() if not members.is_constructor(it.subject)]
     roles = {role for tree in definitions if tree for role in _roles(tree, variable)}
     if not roles or not all(definitions):
         return "unknown"

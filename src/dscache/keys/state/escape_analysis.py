@@ -6,7 +6,6 @@ import ast
 from typing import Any
 
 from dscache.code import modules, trees
-from dscache.keys.state import loaded_once
 from dscache.keys.walk.loaded import Getter
 from dscache.keys.walk.walker import Walk
 
@@ -16,7 +15,7 @@ _KEEP_NOTHING = (ast.Expr, ast.Compare, ast.FormattedValue, ast.Assert, ast.If)
 
 def may_have_changed(getter: Getter, walk: Walk) -> bool:
     """True in any doubt, as where a text is missing."""
-    functions = [element.subject for element in loaded_once.sources_in(walk)]
+    functions = [element.subject for element in walk.sources()]
     own = [function for function in functions if function is getter.function]
     if any(not trees.texts_of(function.__globals__) for function in own):
         return True
@@ -47,7 +46,7 @@ def _texts_with_access(getter: Getter, namespaces: list[dict[str, Any]]) -> list
 def _names_of(getter: Getter, walk: Walk) -> set[str]:
     if getter.is_property:
         return {getter.place.key}
-    slots = (element.slot for element in walk.elements.values() if element.subject is getter.place)
+    slots = (element.slot for element in walk.found.elements.values() if element.subject is getter.place)
     return {str(slot.key) for slot in slots if slot} or {getter.name.rpartition(".")[2]}
 
 

@@ -4,43 +4,88 @@ from __future__ import annotations
 
 import ast
 import inspect
-from collections.abc import Sequence
 from itertools import filterfalse
 from typing import Any
 
+from xxhash import xxh3_128_digest
+
 from dscache.code import origin, trees
 from dscache.code.bytecode import references
-from dscache.code.source import SourceCode, source_of
-from dscache.keys.hash.hasher import Hasher, Node
-from dscache.keys.hash.slots import Slot, before_use
+from dscache.keys.hash import aliases
+from dscache.keys.hash.breakdown import Kind
+from dscache.keys.hash.hasher import EMPTY, Node
+from dscache.keys.hash.plain_data import atom
+from dscache.keys.hash.slots import Absent, Identity, Slot
+from dscache.keys.state.differences import Difference
 from dscache.keys.walk import members
-from dscache.keys.walk.graph import Element, Graph
+from dscache.keys.walk.graph import Element
+from dscache.keys.walk.loaded import Loaded
 from dscache.keys.walk.walker import Walk
-from dscache.observe import reads
 
-OWNER = "the object that holds it"
+Filled = list[tuple[Slot, Any]]  # Slots, each with the empty value that it had.
+OWNER = "the object that holds it"  # The name under which that object is among a loaded value's settings.
+_FALSE_TO_TRUE = xxh3_128_digest(atom(False)), xxh3_128_digest(atom(True))
 
 
-def value_node(value: Any, walk: Walk, ignore: Sequence[str]) -> Node:
-    graph = Graph(ignore, walk.hash_funcs, walk.root)
-    graph.names |= walk.names
-    graph.named, graph.settled = walk.named, walk.settled
-    return Hasher(graph).node("", value, lenient=True)
+def filled_slots(difference: Difference, walk: Walk) -> Filled:
+    """The empty slots that got a value, if that is what a difference is."""
+    old, new, slot = difference.old, difference.new, difference.slot
+    if difference.is_internal:
+        return []
+    if slot and old.kind is Kind.EMPTY and new is not EMPTY[Absent]:
+        return [(slot, None if old is EMPTY[None] else Absent)]
+    if slot and (old.digest, new.digest) == _FALSE_TO_TRUE and _is_ready_flag(slot.key, walk):
+        return [(slot, False)]
+    return [(Slot(old.value, key), Absent) for key in _guarded_entries(old, new, walk)]
+
+
+def explains(filled: Filled, walk: Walk) -> bool:
+    """Whether these slots are loaded once: each only while it is empty, and none from a row."""
+    return not any(_is_overwritten(slot, walk) for slot, _ in filled)
+
+
+def record(slot: Slot, empty: Any, walk: Walk) -> Loaded[Slot]:
+    """Describe the value that a step has just loaded into a slot, with the code and settings that it came from."""
+    loaders, value = _loaders_of(slot, walk), slot.get()
+    settings = reached_from(loaders, walk) | _owner_digest(slot, walk)
+    return Loaded(slot, value, walk.node_of(value), {it.id for it in loaders}, settings, empty=empty)
+
+
+def mark_outdated(walk: Walk) -> frozenset[Identity]:
+    """Mark and return the slots whose loaded value has changed, or would be another if it were loaded now."""
+    digests = digests_in(walk)
+    for identity, loaded in walk.found.loaded.items():
+        loaded.is_outdated = (
+            identity in walk.assumed.outdated
+            or not loaded.would_load_same(digests | _owner_digest(loaded.place, walk))
+            or walk.node_of(loaded.value).digest != aliases.resolve(loaded.node.digest, walk.found.names)
+        )
+    return frozenset(identity for identity, loaded in walk.found.loaded.items() if loaded.is_outdated)
+
+
+def _guarded_entries(old: Node, new: Node, walk: Walk) -> list[str]:
+    """The keys that a dict has gained, if code spells out each of them behind a test for its absence."""
+    if type(old.value) is not dict or old.value is not new.value:
+        return []
+    gained = (label for label in new.children or () if label not in (old.children or ()))
+    keys = [slot.key for slot in map(old.slot, gained) if slot]
+    sources = walk.sources().values() if keys else ()
+    return keys if all(any((f".{key}", True) in source.effects for source in sources) for key in keys) else []
 
 
 def name_of(slot: Slot, walk: Walk) -> str:
     elements = (
-        element for element in walk.elements.values() if element.slot and element.slot.identity == slot.identity
+        element for element in walk.found.elements.values() if element.slot and element.slot.identity == slot.identity
     )
     return next((element.name + element.at for element in elements), str(slot.key))
 
 
-def is_overwritten(slot: Slot, walk: Walk) -> bool:
+def _is_overwritten(slot: Slot, walk: Walk) -> bool:
     """Whether code assigns to it without asking first if it is empty, as with the previous row or a running best.
 
     Or fills it from a row, as with a vocabulary built from the first batch.
     """
-    sources = sources_in(walk)
+    sources = walk.sources()
     effects = {effect for source in sources.values() for effect in source.effects}
     for element, source in sources.items():
         is_direct = (f".{slot.key}", False) in source.effects and _assigns(element, slot) and _takes_arguments(element)
@@ -50,15 +95,9 @@ def is_overwritten(slot: Slot, walk: Walk) -> bool:
     return any(f".{slot.key}" in names and _assigns(element, slot) for element, names in fed.items())
 
 
-def sources_in(walk: Walk) -> dict[Element, SourceCode]:
-    return {
-        element: source_of(element.subject.__code__) for element in walk.code_elements if element.kind == "function"
-    }
-
-
 def made_from_rows(walk: Walk) -> dict[Element, set[str]]:
     """By function. A row is the first argument of the step, and of whatever no reached code calls by name."""
-    sources = sources_in(walk)
+    sources = walk.sources()
     called = {name for source in sources.values() for name, _ in source.effects}
     names = {element.subject.__code__.co_name: element.label == "function" for element in reversed(sources)}
     entries = (name for name, is_step in names.items() if is_step or f"{name}()" not in called)
@@ -79,34 +118,34 @@ def is_given_rows(functions: set[str], walk: Walk) -> bool:
     return not functions or any(name.endswith(")") and name.partition("(")[0] in functions for name in fed)
 
 
-def settings_of(slot: Slot, walk: Walk, hasher: Hasher) -> tuple[set[str], dict[str, str]]:
+def _loaders_of(slot: Slot, walk: Walk) -> list[Element]:
     """The code that filled a slot, and the digests of what it reaches. Given arguments, it may depend on anything."""
-    functions = sources_in(walk)
+    functions = walk.sources()
     loaders = [element for element in functions if _assigns(element, slot)]
     if not loaders or any(_takes_arguments(element) or _is_foreign_method(element, slot) for element in loaders):
         loaders = [
             element
-            for element in walk.elements.values()
+            for element in walk.found.elements.values()
             if element.kind != "option" or element.name.endswith("_kwargs")
         ]
-    return {element.id for element in loaders}, reached_from(loaders, walk) | _owner_digest(slot, hasher)
+    return loaders
 
 
 def reached_from(loaders: list[Element], walk: Walk) -> dict[str, str]:
     """The digests of these elements and of all that they use."""
-    functions = sources_in(walk)
+    functions = walk.sources()
     reached, names = dict.fromkeys(loaders), set[str]()
     pending = list(loaders)
     for element in pending:
         names |= references(element.subject.__code__).names if element in functions else set()
-        methods = [other for other in walk.elements.values() if other.kind == "class" and other.at[1:] in names]
+        methods = [other for other in walk.found.elements.values() if other.kind == "class" and other.at[1:] in names]
         pending += [other for other in (*element.uses, *methods) if other not in reached and _counts(other, names)]
         reached |= dict.fromkeys(pending)
     return {element.id: element.digest + element.held for element in reached}
 
 
 def digests_in(walk: Walk) -> dict[str, str]:
-    return {element.id: element.digest + element.held for element in walk.elements.values()}
+    return {element.id: element.digest + element.held for element in walk.found.elements.values()}
 
 
 def _counts(element: Element, names: set[str]) -> bool:
@@ -119,8 +158,8 @@ def _counts(element: Element, names: set[str]) -> bool:
     )
 
 
-def _owner_digest(slot: Slot, hasher: Hasher) -> dict[str, str]:
-    node = hasher.known(slot.owner)
+def _owner_digest(slot: Slot, walk: Walk) -> dict[str, str]:
+    node = walk.hasher.known(slot.owner)
     return {OWNER: node.digest.hex()} if node else {}
 
 
@@ -141,25 +180,10 @@ def _is_foreign_method(element: Element, slot: Slot) -> bool:
     return code.co_varnames[:1] == ("self",) and not (origin.is_user_class(cls) and hasattr(cls, code.co_name))
 
 
-def outdated_fills(walk: Walk, ignore: Sequence[str]) -> set[tuple[int, Any]]:
-    """The filled slots that loading afresh would not fill the same."""
-    now = digests_in(walk)
-    for identity, fill in walk.fills.items():
-        current = now | _owner_digest(fill.slot, walk.hasher)
-        fill.stands = (
-            identity not in walk.refused
-            and fill.required <= now.keys()
-            and all(current.get(name, digest) == digest for name, digest in fill.settings.items())
-            and all(reads.holds(read) for read in fill.reads)
-            and value_node(fill.value, walk, ignore).digest == before_use(fill.node.digest, walk.names)
-        )
-    return {identity for identity, fill in walk.fills.items() if not fill.stands}
-
-
-def is_setup_flag(name: str, walk: Walk) -> bool:
+def _is_ready_flag(name: str, walk: Walk) -> bool:
     """Whether a flag only guards code that runs once and gives nothing to the call that runs it."""
     fed, tests = made_from_rows(walk), []
-    for element in sources_in(walk):
+    for element in walk.sources():
         if (tree := trees.definition(element.subject)) is None:
             return False
         loads = (node for node in trees.uses(tree, name) if isinstance(node.ctx, ast.Load))

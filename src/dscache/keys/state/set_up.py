@@ -37,7 +37,7 @@ _ONLY_READS = (
 
 
 @dataclass(frozen=True)
-class Setup:
+class _Statement:
     """`receiver.name = value` or `receiver.name(...)`, perhaps behind a test, which no row feeds."""
 
     function: FunctionType
@@ -49,20 +49,20 @@ class Setup:
 
 def assignments(walk: Walk) -> Assignments:
     found: Assignments = {}
-    for model in walk.noted["training"]:
-        if _evaluates_itself(model, walk.names):
+    for model in walk.found.noted["training"]:
+        if _evaluates_itself(model, walk.found.names):
             found |= _in_eval_mode(model)
-    for setup in _setups(walk):
+    for setup in _statements(walk):
         for scope in _scopes_of(setup.function, walk):
             for identity, (owner, assigned) in (_outcome(setup, scope) or {}).items():
                 found.setdefault(identity, (owner, {}))[1].update(assigned)
     return found
 
 
-def may_settle(state: str, walk: Walk) -> bool:
+def explains(name: str, walk: Walk) -> bool:
     """Whether a change under this name may come from a statement that sets something up."""
-    words = re.findall(r"\w+", state)
-    for setup in _setups(walk):
+    words = re.findall(r"\w+", name)
+    for setup in _statements(walk):
         receiver = trees.last_name(setup.receiver)
         is_about_it = receiver in words if setup.value is None else words[-1] in (receiver, setup.name)
         if is_about_it and all(_outcome(setup, scope) is None for scope in _scopes_of(setup.function, walk)):
@@ -70,15 +70,15 @@ def may_settle(state: str, walk: Walk) -> bool:
     return False
 
 
-def _setups(walk: Walk) -> Iterator[Setup]:
+def _statements(walk: Walk) -> Iterator[_Statement]:
     """Those that come before every other use of their object."""
-    definitions = {it: tree for it in loaded_once.sources_in(walk) if (tree := trees.definition(it.subject))}
+    definitions = {it: tree for it in walk.sources() if (tree := trees.definition(it.subject))}
     running = {element: tree for element, tree in definitions.items() if not members.is_constructor(element.subject)}
     fed = None
     for element, tree in running.items():
         used: set[str] = set()
         for statement in _in_order(tree):
-            found = list(_as_setups(statement, element.subject))
+            found = list(_as_statements(statement, element.subject))
             if not found:
                 used |= trees.names_in(statement)
                 continue
@@ -88,7 +88,7 @@ def _setups(walk: Walk) -> Iterator[Setup]:
 
 
 def _comes_first(
-    setup: Setup, element: Element, used: set[str], running: dict[Element, trees.Definition], walk: Walk
+    setup: _Statement, element: Element, used: set[str], running: dict[Element, trees.Definition], walk: Walk
 ) -> bool:
     receiver = trees.last_name(setup.receiver)
     if receiver in used or (setup.test and _stores(setup.name, running) > 1):
@@ -113,15 +113,15 @@ def _in_order(node: Any) -> Iterator[ast.AST]:
             yield statement
 
 
-def _as_setups(statement: ast.AST, function: FunctionType, test: ast.expr | None = None) -> Iterator[Setup]:
+def _as_statements(statement: ast.AST, function: FunctionType, test: ast.expr | None = None) -> Iterator[_Statement]:
     if isinstance(statement, ast.If) and test is None and not statement.orelse:
-        found = [list(_as_setups(inner, function, statement.test)) for inner in statement.body]
+        found = [list(_as_statements(inner, function, statement.test)) for inner in statement.body]
         yield from (setup for setups in found for setup in setups) if all(found) else ()
     elif isinstance(statement, ast.Assign) and len(statement.targets) == 1:
         target = statement.targets[0]
         is_plain = _only_reads(statement.value)
         if isinstance(target, ast.Attribute) and is_plain and target.attr not in trees.names_in(statement.value):
-            yield Setup(function, target.value, target.attr, statement.value, test)
+            yield _Statement(function, target.value, target.attr, statement.value, test)
     elif isinstance(statement, ast.Expr):
         call = statement.value
         while (
@@ -130,11 +130,11 @@ def _as_setups(statement: ast.AST, function: FunctionType, test: ast.expr | None
             receiver = call.func.value
             while isinstance(receiver, ast.Call) and isinstance(receiver.func, ast.Attribute):
                 receiver = receiver.func.value
-            yield Setup(function, receiver, call.func.attr, None, test)
+            yield _Statement(function, receiver, call.func.attr, None, test)
             call = call.func.value
 
 
-def _outcome(setup: Setup, scope: dict[str, Any]) -> Assignments | None:
+def _outcome(setup: _Statement, scope: dict[str, Any]) -> Assignments | None:
     """What the statement will change, or None if only running it can tell."""
     with suppress(Exception):
         owner = _evaluate(setup.receiver, scope)
@@ -204,7 +204,7 @@ def _without_arguments(function: FunctionType, walk: Walk) -> Iterator[Scope]:
     code = function.__code__
     cells = {name: Slot(cell, name).get() for name, cell in zip(code.co_freevars, function.__closure__ or ())}
     scope = {name: it for name, it in function.__globals__.items() if name not in code.co_varnames + code.co_cellvars}
-    scope |= cells | (walk.keywords if function is walk.step else {})
+    scope |= cells | (walk.found.keywords if function is walk.found.step else {})
     if code.co_varnames[:1] != ("self",):
         yield scope
         return
@@ -215,7 +215,7 @@ def _without_arguments(function: FunctionType, walk: Walk) -> Iterator[Scope]:
 
 def _known_arguments(function: FunctionType, walk: Walk) -> Scope:
     """The arguments of a helper that is called in one place, by a function that has no other use for them."""
-    definitions = [(it.subject, tree) for it in loaded_once.sources_in(walk) if (tree := trees.definition(it.subject))]
+    definitions = [(it.subject, tree) for it in walk.sources() if (tree := trees.definition(it.subject))]
     places = [(caller, tree, node) for caller, tree in definitions for node in trees.uses(tree, function.__name__)]
     if len(places) != 1:
         return {}

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 from dscache.code import origin, trees
 from dscache.code.bytecode import Access, references
 from dscache.code.secrets import HIDDEN
-from dscache.keys import revisions
 from dscache.keys.hash import adapters
 from dscache.keys.hash.breakdown import Breakdown, Kind
 from dscache.keys.hash.slots import Slot
@@ -152,7 +151,7 @@ def as_read(function: Any, parameter: str, config: Any, seen_as: Callable[[Slot,
     uses = sorted(set(_uses_of_parameter(function, parameter, 0)), key=str) if may_be_config(config, parameter) else []
     if not uses or not all(use.steps for use in uses) or not can_narrow(config, uses):
         return None
-    return Breakdown("config", [_setting(config, use, seen_as) for use in uses], Kind.USER, revision=revisions.CONFIG)
+    return Breakdown("config", [_setting(config, use, seen_as) for use in uses], Kind.USER)
 
 
 def _setting(config: Any, use: Use, seen_as: Callable[[Slot, Any], Any]) -> tuple[str, Any]:

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import ast
 import gc
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import PurePath
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from dscache.code import origin
 from dscache.code.secrets import redact
+from dscache.keys.hash.breakdown import Kind
+from dscache.keys.hash.hasher import Node
 from dscache.keys.hash.plain_data import ATOMS
-from dscache.keys.hash.slots import Absent, Slot
+from dscache.keys.hash.slots import Absent, Identity, Slot
+from dscache.observe.reads import WRITTEN, Read, holds
 
 Entries = dict[Any, Any]  # By the key that the cache made from the arguments.
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -32,7 +36,7 @@ class Getter:
         return type(self.place) is Slot
 
     @property
-    def identity(self) -> tuple[int, Any]:
+    def identity(self) -> Identity:
         return self.place.identity if self.is_property else (id(self.place), None)
 
     @property
@@ -77,6 +81,58 @@ class Getter:
         if self.is_property:
             return self.name
         return f"{self.name}({listed})" if redact(listed) == listed and len(listed) < 200 else ""
+
+
+Place = TypeVar("Place", Slot, Getter)
+NOT_HASHED = Node(b"", Kind.EMPTY)
+
+
+@dataclass
+class Loaded(Generic[Place]):
+    """A value that was loaded into an empty slot or by a getter, and what it was loaded from.
+
+    While loading it again would give the same, a key counts the place as still empty.
+    """
+
+    place: Place
+    value: Any  # For a getter, its `Entries`.
+    node: Node = NOT_HASHED  # The hash of the value when it was last checked.
+    loaders: set[str] = field(default_factory=set)  # Ids of the elements whose code loaded it.
+    settings: dict[str, str] = field(default_factory=dict)  # Digests of all that this code reached, by element id.
+    reads: list[Read] = field(default_factory=list)  # What the step had read by then.
+    is_outdated: bool = False  # Whether loading it again may give something else.
+    empty: Any = Absent  # What a slot held before: None, Absent, or False for a flag.
+    # The keys of a getter's entries that no step has loaded:
+    counted: set[Any] = field(default_factory=set)  # Those that the user may have changed. They are in the key.
+    by_hand: set[Any] = field(default_factory=set)  # Those that a call by hand loaded. They are checked as reads.
+    is_dropped: bool = False  # Whether the next step that computes will clear the getter.
+
+    @property
+    def by_steps(self) -> set[Any]:
+        """The keys of a getter's entries that a step has loaded."""
+        return set(self.value) - self.counted - self.by_hand
+
+    def would_load_same(self, digests: Mapping[str, str]) -> bool:
+        """Whether its loaders, settings and reads are unchanged. `digests` are those of today's elements."""
+        is_same = all(digests.get(name, digest) == digest for name, digest in self.settings.items())
+        return is_same and self.loaders <= digests.keys() and all(map(holds, self.reads))
+
+    def add_reads(self, seen: Iterable[Read]) -> None:
+        self.reads = list(dict.fromkeys([*self.reads, *(read for read in seen if read.kind != WRITTEN)]))
+
+
+IN_SLOTS: dict[Identity, Loaded[Slot]] = {}
+IN_GETTERS: dict[Identity, Loaded[Getter]] = {}
+
+
+def forget_unloaded() -> None:
+    """Drop the records of values that the user has replaced or cleared, so that they can be freed."""
+    for identity, loaded in list(IN_SLOTS.items()):
+        if loaded.place.get() is not loaded.value:
+            IN_SLOTS.pop(identity, None)
+    for identity, held in list(IN_GETTERS.items()):
+        if not held.place.entries():
+            IN_GETTERS.pop(identity, None)
 
 
 def arguments_in(spelled: str) -> Arguments:

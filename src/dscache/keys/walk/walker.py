@@ -5,19 +5,21 @@ from __future__ import annotations
 import builtins
 import re
 import sys
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from functools import WRAPPER_ASSIGNMENTS, partial
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 from dscache.code import modules, origin
 from dscache.code.bytecode import Access, Chain, absolute, references, user_module
-from dscache.code.source import source_of
-from dscache.keys import revisions
+from dscache.code.source import SourceCode, source_of
 from dscache.keys.hash.breakdown import Breakdown
+from dscache.keys.hash.objects import Streamed
 from dscache.keys.hash.slots import Absent, Slot
 from dscache.keys.walk import configs, members
 from dscache.keys.walk.configs import Steps
-from dscache.keys.walk.graph import Element, Graph
+from dscache.keys.walk.graph import Assumed, Element, Graph, KeyOptions
 from dscache.observe import wrappers
 
 IGNORED, STEP = "ignored", "the function"
@@ -32,39 +34,50 @@ def qualified(module: Any, name: str) -> str:
     return name if module in (None, "__main__", "__mp_main__") else f"{module}.{name}"
 
 
+@dataclass
+class _Handling:
+    """Which of the user's functions and classes a library may get hold of, by their ids."""
+
+    held: set[int] = field(default_factory=set)  # Inside a library's object.
+    passed: set[int] = field(default_factory=set)  # There, or inside a container.
+    variables: dict[int, set[str]] = field(default_factory=dict)  # The variables that hold each.
+    passed_names: set[str] = field(default_factory=set)  # Variables that code hands on, rather than calls.
+
+
 class Walk(Graph):
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        self.stored: set[str] = set()
-        self.strings: set[str] = set()
-        self.modules: set[str] = set()
-        self.code_elements: list[Element] = []
-        self.step: Any = None  # The step's function, and what it is given beside the row.
-        self.keywords: dict[str, Any] = {}
-        self.is_finished = False
-        self.library_modules: set[str] = set()  # Those from which code takes a name.
-        self._passed_names: set[str] = set()
-        self._variables: dict[int, set[str]] = {}  # The names under which a function or class is known.
-        self._owners: list[tuple[Slot, str, tuple[Access, ...]]] = []
-        self._passed: set[int] = set()
-        self._held: set[int] = set()
+    """Collects the elements of one key. Call `start` for each root, and then `finish`.
+
+    Rules then read `found`, `sources()` and `receivers`, and add to the key with `add_to_key`.
+    """
+
+    def __init__(self, options: KeyOptions, assumed: Assumed, names: Iterable[str], streamed: Streamed) -> None:
+        super().__init__(options, assumed, names, streamed)
+        self._is_finished = False
+        self._handling = _Handling()
+        self._owners: list[tuple[Slot, str, Steps]] = []  # The way to each object whose method was followed.
+
+    def sources(self) -> dict[Element, SourceCode]:
+        """The source of each of the user's functions that was reached."""
+        return {it: source_of(it.subject.__code__) for it in self.found.code_elements if it.kind == "function"}
 
     def start(self, kind: str, name: str, label: str, value: Any) -> None:
         """The step may be a method or an object that is called, which is followed as `name.method` would be."""
         if label == STEP and self.root:
-            self.step, self.keywords = (value.func, dict(value.keywords)) if type(value) is partial else (value, {})
-            if self.keywords and (read := self._as_read(self.step, value.keywords)) is not value.keywords:
-                value = partial(self.step, *value.args, **read)
+            self.found.step, self.found.keywords = (
+                (value.func, dict(value.keywords)) if type(value) is partial else (value, {})
+            )
+            if self.found.keywords and (read := self._as_read(self.found.step, value.keywords)) is not value.keywords:
+                value = partial(self.found.step, *value.args, **read)
         elif name.endswith("_kwargs") and type(value) is dict:
-            self.keywords |= value
-            value = self._as_read(self.step, value)
+            self.found.keywords |= value
+            value = self._as_read(self.found.step, value)
         is_bound = type(value) is MethodType and type(value.__func__) is FunctionType
         owner, step = (value.__self__, Access(value.__name__)) if is_bound else (value, Access("__call__"))
         method = self._method(owner, step) if label == STEP and self.root else None  # A fingerprint takes it whole.
         if method and (not is_bound or method[0].get() is value.__func__):
             self._variable(Slot({STEP: owner}, STEP), name, (step,), {})
         else:
-            self.add_value(kind, name, label, "", value)
+            self._add_value(kind, name, label, "", value)
 
     def _as_read(self, function: Any, keywords: dict[str, Any]) -> dict[str, Any]:
         """Arguments, with each config cut down to what the function reads. The same dict if there is none."""
@@ -80,29 +93,32 @@ class Walk(Graph):
         """The objects whose methods were followed in place of hashing them."""
         return [members.value_at(slot, path) for slot, _, path in self._owners]
 
-    def extend(self, kind: str, name: str, label: str, value: Any, revision: str) -> Element:
+    def add_to_key(self, kind: str, name: str, label: str, value: Any) -> Element:
         """Add a value that a rule counts though no code names it, with all that it reaches."""
-        self.is_finished, self.current = False, Element("", "", "", ())
-        element = self.add_value(kind, name, label, "", value, lenient=True)
-        element.revision = revision
+        self._is_finished, self._current = False, Element("", "", "", ())
+        element = self._add_value(kind, name, label, "", value, lenient=True)
         self.finish()
         return element
 
     def finish(self) -> None:
         """Whether a member or a docstring counts depends on all the code reached, and it may reach more."""
-        while self.pending:
-            self.drain()
-            mentioned = self.names | members.PROTOCOLS | {text for text in self.strings if text.isidentifier()}
-            for element in self.code_elements:
-                self.current = element
+        while self._pending:
+            self._drain()
+            mentioned = (
+                self.found.names | members.PROTOCOLS | {text for text in self.found.strings if text.isidentifier()}
+            )
+            for element in self.found.code_elements:
+                self._current = element
                 if element.kind == "class":
                     self._members(element, mentioned)
                 self._introspected(element)
-            while self._owners and "__self__" in self.names:  # A method that was handed on leads back to its object.
+            while (
+                self._owners and "__self__" in self.found.names
+            ):  # A method that was handed on leads back to its object.
                 self._variable(*self._owners.pop(), {})
-        self.is_finished = True
+        self._is_finished = True
 
-    def user_code(self, value: Any, held: bool) -> str:
+    def _user_code(self, value: Any, held: bool) -> str:
         if isinstance(value, ModuleType):
             kind, name, base = "value", value.__name__, "module"
         else:
@@ -111,27 +127,27 @@ class Walk(Graph):
             kind, name = "class" if isinstance(value, type) else "function", qualified(_module_of(value), base)
         if self.ignored.matches(name, _module_of(value) or ""):
             return IGNORED
-        is_step = self.current.label == STEP and self.current.subject is value  # Renaming it changes nothing.
-        label = self.label(id(value), kind if is_step else f"{kind} {base}", value)
-        if not self.is_finished:
+        is_step = self._current.label == STEP and self._current.subject is value  # Renaming it changes nothing.
+        label = self._label(id(value), kind if is_step else f"{kind} {base}", value)
+        if not self._is_finished:
             self._note_use(value, held)
-            self.add(kind, name, label, "", lambda element: self._follow(element, value))
+            self._add(kind, name, label, "", lambda element: self._follow(element, value))
         return label
 
     def _note_use(self, value: Any, held: bool) -> None:
-        self._held.update(map(id, getattr(value, "__mro__", [value])) if held else ())
-        if self.current.subject is value and self.current.slot:
-            self._variables.setdefault(id(value), set()).add(self.current.slot.key)
-        elif held or type(self.current.subject) in members.DATA:
-            self._passed.add(id(value))
+        self._handling.held.update(map(id, getattr(value, "__mro__", [value])) if held else ())
+        if self._current.subject is value and self._current.slot:
+            self._handling.variables.setdefault(id(value), set()).add(self._current.slot.key)
+        elif held or type(self._current.subject) in members.DATA:
+            self._handling.passed.add(id(value))
 
     def _follow(self, element: Element, value: Any) -> None:
         element.subject = value
-        self.modules.add(_module_of(value) or "")
+        self.found.modules.add(_module_of(value) or "")
         if isinstance(value, ModuleType):
             self._whole(vars(value))
             return
-        self.code_elements.append(element)
+        self.found.code_elements.append(element)
         if isinstance(value, type):
             metaclass = {type(value)} - set(map(type, value.__bases__))  # An inherited one counts with its base.
             self._part_of(element, ".__bases__", (*value.__bases__, *metaclass))
@@ -141,19 +157,19 @@ class Walk(Graph):
             self._function(element, value)
 
     def _part_of(self, element: Element, at: str, source: Any, lenient: bool = False) -> None:
-        if element.label + at not in self.elements and not self.ignored.matches(element.name + at):
-            self.add_value(element.kind, element.name, element.label, at, source, lenient)
+        if element.label + at not in self.found.elements and not self.ignored.matches(element.name + at):
+            self._add_value(element.kind, element.name, element.label, at, source, lenient)
 
     def _function(self, element: Element, function: FunctionType) -> None:
         source, found = source_of(function.__code__), references(function.__code__)
         element.digest = source.digest
-        self.names |= found.names
-        self.named.update(() if members.is_constructor(function) else found.names)
-        self.stored |= found.stored
-        self.strings |= found.strings
-        self._passed_names |= found.names if source.passed is None else source.passed
+        self.found.names |= found.names
+        self.found.named.update(() if members.is_constructor(function) else found.names)
+        self.found.stored |= found.stored
+        self.found.strings |= found.strings
+        self._handling.passed_names |= found.names if source.passed is None else source.passed
         if defaults := [(f".{name}", it) for name, it in self._as_read(function, _defaults(function)).items()]:
-            self.add_value("function", element.name, element.label + " defaults", "", Breakdown("defaults", defaults))
+            self._add_value("function", element.name, element.label + " defaults", "", Breakdown("defaults", defaults))
         for name in sorted(vars(function).keys() - {*WRAPPER_ASSIGNMENTS}):
             self._part_of(element, f".{name}", Slot(function, name))
         for name in sorted(found.imports):
@@ -167,7 +183,7 @@ class Walk(Graph):
     def _import(self, name: str, namespace: dict[str, Any]) -> None:
         top = name.partition(".")[0]
         if top and user_module(top, namespace) is None:
-            self.library(name if origin.library_of(name).count(".") == name.count(".") else top, is_loaded=False)
+            self._library(name if origin.library_of(name).count(".") == name.count(".") else top, is_loaded=False)
         user_module(name, namespace)
 
     def _chain(self, chain: Chain, function: FunctionType) -> str:
@@ -201,16 +217,14 @@ class Walk(Graph):
         is_seen = id(config) not in self.filled_owners and not self.hasher.is_custom(config)
         if not (uses and is_seen and configs.can_narrow(config, uses)) or self._is_ignored(name, whole):
             return self._variable(slot, name, whole, namespace)
-        links, known = [], len(self.current.uses)
+        links = []
         for use in uses:
             if use.is_test or (type(config) is dict and use.key not in config):
                 at = "".join(map(str, whole)) + f" has {use.key!r}"
-                label = self.label(slot.identity, slot.key, slot.owner)
-                links.append(self.add_value("value", name, label, at, configs.has_key(config, use.key)).id)
+                label = self._label(slot.identity, slot.key, slot.owner)
+                links.append(self._add_value("value", name, label, at, configs.has_key(config, use.key)).id)
             else:
                 links.append(self._variable(slot, name, whole + use.steps, namespace))
-        for element in self.current.uses[known:]:
-            element.revision = revisions.CONFIG
         return ", ".join(links)
 
     def _is_ignored(self, name: str, steps: Steps) -> bool:
@@ -232,14 +246,12 @@ class Walk(Graph):
             if step is None or self.hasher.is_custom(value):
                 break
             if configs.is_omega(value) and (setting := configs.omega_setting(value, steps[index:])):
-                label = self.label(slot.identity, slot.key, slot.owner)
-                element = self.add_value("value", name, label, at + setting[0], setting[1], lenient)
-                element.revision = revisions.CONFIG
-                return element.id
+                label = self._label(slot.identity, slot.key, slot.owner)
+                return self._add_value("value", name, label, at + setting[0], setting[1], lenient).id
             if index < _DEEPEST_METHOD and (method := self._method(value, step)):
-                label = self.label(slot.identity, slot.key, slot.owner)
+                label = self._label(slot.identity, slot.key, slot.owner)
                 follow = partial(self._call, slot, name, steps[:index], *method)
-                return self.add("method", name, label, f"{at}{step}()", follow).id
+                return self._add("method", name, label, f"{at}{step}()", follow).id
             if not (narrower := members.narrow(value, step)):
                 break
             if self.ignored and self.skips(value, str(step), lambda: f"{name}{at}{step}"):  # noqa: B023
@@ -248,8 +260,8 @@ class Walk(Graph):
             if found is Absent:  # Before the fill, it was not there to take.
                 break
             inner, at, value = narrower, f"{at}{step}", found
-        label = self.label(slot.identity, slot.key, slot.owner)
-        return self.add_value("value", name, label, at, inner, lenient).id
+        label = self._label(slot.identity, slot.key, slot.owner)
+        return self._add_value("value", name, label, at, inner, lenient).id
 
     def _method(self, value: Any, step: Access) -> tuple[Slot, list[tuple[Access, ...]]] | None:
         cls = type(value)
@@ -279,13 +291,13 @@ class Walk(Graph):
     ) -> str:
         if self.ignored.matches(module.__name__):
             return IGNORED
-        self.modules.add(module.__name__)
+        self.found.modules.add(module.__name__)
         inside, key = vars(module), steps[0].key if steps and not steps[0].is_item else "__dict__"
         if key == "__dict__" or (key not in inside and "__getattr__" in inside):
             if "__getattr__" in inside:
                 self._variable(Slot(inside, "__getattr__"), qualified(module.__name__, "__getattr__"), (), inside)
             if key == "__dict__":
-                return self.user_code(module, False)
+                return self._user_code(module, False)
             return ""
         return self._variable(Slot(inside, key), qualified(module.__name__, key), steps[1:], namespace, lenient)
 
@@ -294,15 +306,15 @@ class Walk(Graph):
         for slot in (Slot(namespace, name) for name in members.module_members(namespace)):
             if self.seen_as(slot, slot.get()) is not Absent:
                 link = self._variable(slot, qualified(module, slot.key), (), namespace, lenient=True)
-                self.current.links[f"any {slot.key}"] = link
+                self._current.links[f"any {slot.key}"] = link
 
     def _library_use(self, name: str, steps: tuple[Access, ...], namespace: dict[str, Any], is_loaded: bool) -> None:
         """A library counts by its version, apart from settings and code that the user has put into it."""
         dotted = name + "".join(map(str, steps))
         if _GLOBAL_RANDOM.match(dotted):
-            self.noted["random"].append(dotted)
+            self.found.noted["random"].append(dotted)
         if dotted.startswith("sys.modules"):
-            for inside in [namespace] if "__name__" in self.names else modules.user_namespaces():
+            for inside in [namespace] if "__name__" in self.found.names else modules.user_namespaces():
                 self._whole(inside)
             return
         value: Any = sys.modules.get(name)
@@ -310,16 +322,20 @@ class Walk(Graph):
             if not isinstance(value, ModuleType) or members.is_dunder(step.key):
                 return
             slot = Slot(vars(value), step.key)
-            self.library_modules.update([value.__name__] if is_loaded else [])
+            self.found.library_modules.update([value.__name__] if is_loaded else [])
             value = wrappers.original(slot.get())
             is_setting = is_loaded and type(value) in members.DATA and not dotted.startswith("sys.path")
             if is_setting or members.is_users(value) or members.patches(value):
                 place = name + "".join(map(str, steps[: index + 1]))
-                self.current.links[place] = self._variable(slot, place, (), namespace, lenient=True)
+                self._current.links[place] = self._variable(slot, place, (), namespace, lenient=True)
 
     def _members(self, element: Element, mentioned: set[str]) -> None:
         cls = element.subject
-        may_be_any = self.names & members.CHOOSES_NAMES or self.libraries.keys() - members.TAME or id(cls) in self._held
+        may_be_any = (
+            self.found.names & members.CHOOSES_NAMES
+            or self.found.libraries.keys() - members.TAME
+            or id(cls) in self._handling.held
+        )
         is_whole = may_be_any or members.is_driven_by_library(cls)
         mentioned = mentioned | set(getattr(cls, "__match_args__", ()))
         for name in members.class_members(cls):
@@ -327,23 +343,32 @@ class Walk(Graph):
                 is_real = members.stand_in(cls, name) is vars(cls)[name]
                 source = Slot(cls, name) if is_real else members.stand_in(cls, name)
                 self._part_of(element, f".{name}", source, lenient=name not in mentioned)
-        for name in filter(members.is_dunder, sorted(self.names & vars(cls).keys() - _NAMES - members.READS_DOCS)):
+        for name in filter(
+            members.is_dunder, sorted(self.found.names & vars(cls).keys() - _NAMES - members.READS_DOCS)
+        ):
             if type(vars(cls)[name]) in members.DATA:
                 self._part_of(element, f".{name}", Slot(cls, name), lenient=True)
-        if "__subclasses__" in self.names:
+        if "__subclasses__" in self.found.names:
             self._part_of(element, ".__subclasses__", type.__subclasses__(cls))
 
     def _introspected(self, element: Element) -> None:
         value = element.subject
-        for name in sorted(self.names & _NAMES):
+        for name in sorted(self.found.names & _NAMES):
             self._part_of(element, f".{name}", getattr(value, name, None))
-        if "__globals__" in self.names and element.kind == "function":
+        if "__globals__" in self.found.names and element.kind == "function":
             self._whole(value.__globals__)
-        is_passed = id(value) in self._passed or self._variables.get(id(value), set()) & self._passed_names
-        readers = [name for name in self.libraries if name not in members.IGNORES_DOCS and not origin.is_standard(name)]
-        if self.names & members.READS_DOCS or (is_passed and readers):
+        is_passed = (
+            id(value) in self._handling.passed
+            or self._handling.variables.get(id(value), set()) & self._handling.passed_names
+        )
+        readers = [
+            name for name in self.found.libraries if name not in members.IGNORES_DOCS and not origin.is_standard(name)
+        ]
+        if self.found.names & members.READS_DOCS or (is_passed and readers):
             source = source_of(value.__code__) if element.kind == "function" else None
-            text = source and (source.written if self.names & {"getsource", "getsourcelines"} else source.documented)
+            text = source and (
+                source.written if self.found.names & {"getsource", "getsourcelines"} else source.documented
+            )
             self._part_of(element, ".__doc__", (*members.docs_of(value), text), lenient=True)
 
 

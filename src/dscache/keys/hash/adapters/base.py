@@ -10,19 +10,19 @@ from dscache.keys.hash.breakdown import Breakdown, Kind, attributes
 Adapter = Callable[[Any], Breakdown]
 # Given an object and its attributes, what some of those count as: what they were before any use, or `Absent`.
 # A name that is not among them is added, for code that names it.
-Tidier = Callable[[Any, dict[str, Any]], dict[str, Any]]
+Normalizer = Callable[[Any, dict[str, Any]], dict[str, Any]]
 INERT = Breakdown("inert")
 BLOCK_BYTES = 1 << 22  # Large data is copied for hashing this much at a time.
 _adapters: dict[str, Adapter] = {}
-_tidiers: dict[str, Tidier] = {}
+_normalizers: dict[str, Normalizer] = {}
 
 
 def find(cls: type) -> Adapter | None:
     return next((_adapters[name] for name in names_of(cls) if name in _adapters), None)
 
 
-def find_tidiers(cls: type) -> list[Tidier]:
-    return [_tidiers[name] for name in names_of(cls) if name in _tidiers]
+def find_normalizers(cls: type) -> list[Normalizer]:
+    return [_normalizers[name] for name in names_of(cls) if name in _normalizers]
 
 
 def names_of(cls: type) -> list[str]:
@@ -30,10 +30,10 @@ def names_of(cls: type) -> list[str]:
     return [f"{str(base.__module__).partition('.')[0]}.{base.__name__}" for base in cls.__mro__]
 
 
-def tidies(*names: str) -> Callable[[Tidier], Tidier]:
-    def decorate(tidier: Tidier) -> Tidier:
-        _tidiers.update(dict.fromkeys(names, tidier))
-        return tidier
+def normalizes(*names: str) -> Callable[[Normalizer], Normalizer]:
+    def decorate(normalizer: Normalizer) -> Normalizer:
+        _normalizers.update(dict.fromkeys(names, normalizer))
+        return normalizer
 
     return decorate
 

@@ -10,7 +10,6 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import parse_qsl
 
-from dscache.keys import revisions
 from dscache.keys.hash.adapters.base import INERT, adapts, inert, made_of, names_of
 from dscache.keys.hash.breakdown import Breakdown, attributes
 from dscache.keys.hash.slots import Absent
@@ -35,7 +34,7 @@ def is_client(cls: type, state: Mapping[str, Any]) -> bool:
     return any(_CLASS.search(base.__name__) for base in cls.__mro__) or any("api_key" in name for name in state)
 
 
-def tidy(state: Mapping[str, Any]) -> dict[str, Any]:
+def normalized(state: Mapping[str, Any]) -> dict[str, Any]:
     """What each attribute of a client counts as, where that is not itself."""
     has_address = any(name.endswith("base_url") and value for name, value in state.items())
     counted = {
@@ -81,7 +80,7 @@ def _is_httpx(value: Any) -> bool:
 
 def _carrier(state: dict[str, Any], is_given_addresses: bool) -> Breakdown:
     """An HTTP client inside an API client. Handing in one of your own, for the sake of its pool, changes nothing."""
-    counted = state | tidy(state)
+    counted = state | normalized(state)
     headers = [pair for pair in _asked(state["_headers"]) if pair[0] not in _USUAL_HEADERS]
     parts = (counted.get(name) for name in ("_params", "_transport", "_mounts", "_event_hooks"))
     return made_of("carrier", None if is_given_addresses else counted["_base_url"], headers, *parts)
@@ -90,10 +89,10 @@ def _carrier(state: dict[str, Any], is_given_addresses: bool) -> Breakdown:
 @adapts("urllib3.PoolManager")
 def _pool(pool: Any) -> Breakdown:
     headers = _asked(pool.headers)
-    return made_of("pool", headers)._replace(revision=revisions.CLIENT) if headers else INERT
+    return made_of("pool", headers) if headers else INERT
 
 
 @adapts("botocore.BaseClient")
 def _aws(client: Any) -> Breakdown:
     place = client.meta.service_model.service_name, client.meta.region_name, client.meta.endpoint_url
-    return made_of("aws", *place)._replace(revision=revisions.CLIENT)
+    return made_of("aws", *place)

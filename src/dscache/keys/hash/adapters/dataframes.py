@@ -6,7 +6,6 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from dscache.keys import revisions
 from dscache.keys.hash.adapters.base import BLOCK_BYTES, adapts, fields, made_of, register
 from dscache.keys.hash.breakdown import Breakdown, streamed
 from dscache.observe.reads import content
@@ -61,7 +60,7 @@ register(
 def _schema(schema: Any) -> Breakdown:
     described = [str(field) for field in schema]
     if metadata := [found for field in schema for found in _field_metadata(field)]:
-        return made_of("schema", described, schema.metadata, metadata)._replace(revision=revisions.WHOLE_VALUE)
+        return made_of("schema", described, schema.metadata, metadata)
     return made_of("schema", described, schema.metadata)
 
 

@@ -11,7 +11,7 @@ from array import array as packed
 from collections import OrderedDict
 from typing import Any
 
-from dscache.keys.hash.adapters.base import adapts, inert, made_of, register, tidies, without
+from dscache.keys.hash.adapters.base import adapts, inert, made_of, normalizes, register, without
 from dscache.keys.hash.adapters.ndarrays import in_blocks
 from dscache.keys.hash.breakdown import Breakdown, Kind, attributes, reduced, streamed
 from dscache.keys.hash.slots import Absent
@@ -52,18 +52,18 @@ def _script(module: Any) -> Breakdown:
 inert("torch.RemovableHandle")
 
 
-@tidies("torch.Module")
+@normalizes("torch.Module")
 def _hooks(_: Any, state: dict[str, Any]) -> dict[str, Any]:
     """Hooks are numbered across the whole process. Those that transformers adds on first use only collect outputs."""
     tables = {name: table for name, table in state.items() if "_hooks" in name and isinstance(table, dict) and table}
     hooks = {number: hook for table in tables.values() for number, hook in table.items() if callable(hook)}
     kept = sorted(number for number, hook in hooks.items() if not _collects_outputs(hook))
-    tidied: dict[str, Any] = {
+    replaced: dict[str, Any] = {
         name: OrderedDict((kept.index(number), hook) for number, hook in table.items() if number in kept)
         for name, table in tables.items()
         if table.keys() <= hooks.keys()
     }
-    return tidied | dict.fromkeys(state.keys() & {"_output_capturing_hooks_installed"}, Absent)
+    return replaced | dict.fromkeys(state.keys() & {"_output_capturing_hooks_installed"}, Absent)
 
 
 def _collects_outputs(hook: Any) -> bool:
@@ -105,7 +105,7 @@ def _wrapped_tokenizer(tokenizer: Any) -> Breakdown:
     return without(tokenizer, *volatile, *sources, _tokenizer=_vocabulary(backend))
 
 
-@tidies("transformers.PreTrainedTokenizerBase")
+@normalizes("transformers.PreTrainedTokenizerBase")
 def _unused_tokenizer(tokenizer: Any, state: dict[str, Any]) -> dict[str, Any]:
     """Each call sets the backend's truncation and padding afresh, so they count only if code names the backend."""
     backend = attributes(tokenizer).get("_tokenizer")
@@ -113,7 +113,7 @@ def _unused_tokenizer(tokenizer: Any, state: dict[str, Any]) -> dict[str, Any]:
     return _folder(tokenizer, state) | ({"backend_tokenizer": limits} if any(limits) else {})
 
 
-@tidies(
+@normalizes(
     "transformers.PreTrainedModel",
     "transformers.PreTrainedConfig",
     "transformers.PretrainedConfig",
@@ -127,13 +127,13 @@ def _is_folder(name: str) -> bool:
     return os.path.isabs(name) or name.startswith(".") or name.count("/") > 1 or os.path.isdir(name)
 
 
-@tidies("sklearn.BaseSearchCV")
+@normalizes("sklearn.BaseSearchCV")
 def _scores(_: Any, state: dict[str, Any]) -> dict[str, Any]:
     results = state.get("cv_results_")
     return {"cv_results_": {name: results[name] for name in results if not name.endswith("_time")}} if results else {}
 
 
-@tidies("scipy._cs_matrix")
+@normalizes("scipy._cs_matrix")
 def _sparse(_: Any, state: dict[str, Any]) -> dict[str, Any]:
     return {name: Absent for name in state if name.startswith("_has_")}  # What it has found out about its indices.
 

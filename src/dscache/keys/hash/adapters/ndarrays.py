@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
-from dscache.keys import revisions
 from dscache.keys.hash.adapters.base import BLOCK_BYTES, INERT, adapts, fields, made_of, register
 from dscache.keys.hash.breakdown import Breakdown, Kind, streamed
 from dscache.observe.reads import content
@@ -29,8 +28,7 @@ def _array(array: Any) -> Breakdown:
     mask = getattr(array, "_mask", None)
     if mask is None or _has_default_fill(array, numpy):
         return made_of("subclass", type(array), content, mask=mask)
-    broken = made_of("subclass", type(array), content, mask=mask, fill_value=array._fill_value)
-    return broken._replace(revision=revisions.WHOLE_VALUE)
+    return made_of("subclass", type(array), content, mask=mask, fill_value=array._fill_value)
 
 
 def _values(array: Any, numpy: Any) -> Breakdown:
@@ -101,7 +99,7 @@ def _image(image: Any) -> Breakdown:
     if not getattr(image, "is_animated", False) or (file := _open_file(image)) is None:
         return made_of("image", pixels, image.getpalette(), image.info)
     pages = streamed("pages", _whole(file))
-    return made_of("image", pixels, image.getpalette(), image.info, pages)._replace(revision=revisions.WHOLE_VALUE)
+    return made_of("image", pixels, image.getpalette(), image.info, pages)
 
 
 def _open_file(image: Any) -> Any:

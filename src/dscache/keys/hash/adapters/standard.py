@@ -7,7 +7,6 @@ import sys
 from enum import Flag
 from typing import Any
 
-from dscache.keys import revisions
 from dscache.keys.hash.adapters.base import INERT, adapts, fields, inert, made_of, register
 from dscache.keys.hash.breakdown import Breakdown, Kind, streamed
 
@@ -80,10 +79,8 @@ def _method(method: Any) -> Breakdown:
 def _cache(cache: Any) -> Breakdown:
     """Every bounded cache counts as one of the default size."""
     parameters = cache.cache_parameters()
-    if parameters["maxsize"] in (None, _DEFAULT_CACHE_SIZE):
-        return made_of("cache", cache.__wrapped__, parameters)
-    usual = parameters | {"maxsize": _DEFAULT_CACHE_SIZE}
-    return made_of("cache", cache.__wrapped__, usual)._replace(revision=revisions.CACHE_SIZE)
+    size = None if parameters["maxsize"] is None else _DEFAULT_CACHE_SIZE
+    return made_of("cache", cache.__wrapped__, parameters | {"maxsize": size})
 
 
 @adapts("_hashlib.HASH", "_hashlib.HMAC", "_blake2.blake2b", "_blake2.blake2s")
@@ -95,7 +92,7 @@ def _hash(hasher: Any) -> Breakdown:
 def _member(member: Any) -> Breakdown:
     added = {name: value for name, value in vars(member).items() if not name[0] == name[-1] == "_"}
     broken = made_of("member", type(member), member._name_, member._value_, **added)._replace(kind=Kind.PLAIN)
-    return broken._replace(head="orphan", revision=revisions.LEFTOVER) if is_orphan(member) else broken
+    return broken._replace(head="orphan") if is_orphan(member) else broken
 
 
 def is_orphan(member: Any) -> bool:

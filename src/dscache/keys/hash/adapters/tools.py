@@ -6,8 +6,7 @@ import sys
 import threading
 from typing import Any
 
-from dscache.keys import revisions
-from dscache.keys.hash.adapters.base import adapts, fields, inert, made_of, register, tidies, without
+from dscache.keys.hash.adapters.base import adapts, fields, inert, made_of, normalizes, register, without
 from dscache.keys.hash.breakdown import Breakdown
 from dscache.keys.hash.slots import Absent
 
@@ -38,28 +37,28 @@ def _parser(parser: Any) -> Breakdown:
     rules = [(str(rule), rule.alias, rule.order, rule.options) for rule in parser.rules]
     terminals = sorted((it.name, it.pattern.to_regexp(), it.priority) for it in parser.terminals)
     options = {name: value for name, value in parser.options.options.items() if "path" not in name}
-    return made_of("lark", rules, terminals, set(parser.lexer_conf.ignore), options)._replace(revision=revisions.SETUP)
+    return made_of("lark", rules, terminals, set(parser.lexer_conf.ignore), options)
 
 
-@tidies("tenacity.BaseRetrying")
+@normalizes("tenacity.BaseRetrying")
 def _attempts(_: Any, state: dict[str, Any]) -> dict[str, Any]:
     return {"_local": threading.local()} if getattr(state.get("_local"), "__dict__", None) else {}
 
 
-@tidies("pydantic.Decorator")
+@normalizes("pydantic.Decorator")
 def _validator(_: Any, state: dict[str, Any]) -> dict[str, Any]:
     return {"cls_ref": Absent}  # It holds the address of the class.
 
 
 @adapts("joblib.MemorizedFunc")
 def _memorized(cached: Any) -> Breakdown:
-    return made_of("memorized", cached.func, cached.ignore)._replace(revision=revisions.SETUP)
+    return made_of("memorized", cached.func, cached.ignore)
 
 
 @adapts("rpds.HashTrieMap")
 def _unordered_map(mapping: Any) -> Breakdown:
     """jsonschema keeps its references in these, whose order differs in each process."""
-    return made_of("map", sorted(mapping.items(), key=lambda pair: repr(pair[0])))._replace(revision=revisions.SETUP)
+    return made_of("map", sorted(mapping.items(), key=lambda pair: repr(pair[0])))
 
 
 @adapts("pydantic.ValidateCallWrapper")
@@ -67,4 +66,4 @@ def _validated(wrapper: Any) -> Breakdown:
     """Not by the namespace that it keeps for resolving names, which holds all of a module."""
     function, config = wrapper.function, getattr(getattr(wrapper, "config_wrapper", None), "config_dict", None)
     parts = function, getattr(function, "__annotations__", None), config, getattr(wrapper, "validate_return", None)
-    return made_of("validated", *parts)._replace(revision=revisions.SETUP)
+    return made_of("validated", *parts)

@@ -41,12 +41,14 @@ def use_in(walk: Walk, key: str) -> ClockUse:
 
 def _analyse(walk: Walk) -> ClockUse:
     zones: set[Zone] = {LOCAL} if _has_dated_template(walk) else set()
-    values = {element.name + element.at: element.subject for element in walk.elements.values()} | walk.keywords
+    values = {
+        element.name + element.at: element.subject for element in walk.found.elements.values()
+    } | walk.found.keywords
     clocks = {name: found for name, it in values.items() if (found := readings.of_function(readings.dotted_name(it)))}
-    if not (clocks or readings.may_be_mentioned(walk.names, walk.strings)):
+    if not (clocks or readings.may_be_mentioned(walk.found.names, walk.found.strings)):
         return ClockUse(frozenset(zones))
-    functions = [element.subject for element in walk.code_elements if element.kind == "function"]
-    analysis = Analysis(functions, (name.rpartition(".")[2] for name in clocks), walk.keywords)
+    functions = [element.subject for element in walk.found.code_elements if element.kind == "function"]
+    analysis = Analysis(functions, (name.rpartition(".")[2] for name in clocks), walk.found.keywords)
     try:
         analysis.run()
     except RecursionError:
@@ -58,12 +60,12 @@ def _analyse(walk: Walk) -> ClockUse:
 
 def _has_dated_template(walk: Walk) -> bool:
     """Whether the step applies a chat template that writes the date, and does not give it one."""
-    if "apply_chat_template" not in walk.names:
+    if "apply_chat_template" not in walk.found.names:
         return False
     owners = (getattr(it, "__dict__", {}) for it in walk.hasher.hashed() if not isinstance(it, type))
     texts = [str(owner.get("chat_template")) for owner in owners]
-    texts += [it.subject for it in walk.elements.values() if type(it.subject) is str] + list(walk.strings)
-    is_given = "date_string" in walk.strings
+    texts += [it.subject for it in walk.found.elements.values() if type(it.subject) is str] + list(walk.found.strings)
+    is_given = "date_string" in walk.found.strings
     return any("strftime_now" in text and not (is_given and "date_string" in text) for text in texts)
 
 
