@@ -26,19 +26,19 @@ from dscache.muting import unobserved
 
 SMALL = 64  # In modules. A package up to this size may well be the user's, and is cheap to read whole.
 _SMALL_BYTES = 1 << 20
-_REST = 50  # A large package is looked at again after this many times as long as the look took.
+_RECHECK_FACTOR = 50  # A large package is looked at again after this many times as long as the look took.
 _HASH = slice(len("sha256="), len("sha256=") + 20)  # The first 15 bytes, in base 64.
 _MADE_BY_A_BUILD = re.compile(r"(^|/)(_(?!_init__)[^/]*|version)\.py$")
 _WINDOWS_PATCH = re.compile(rb"(?s)(\A\"{6} )?# start delvewheel patch.*?# end delvewheel patch")
 _PROCESS = uuid.uuid4().hex
 
 Stamp = tuple[int, int, int]
-_loaded: dict[str, Stamp | None] = {}  # Of each library's module, at the time when it ran.
-_ran: dict[tuple[str, Stamp | None], str] = {}  # The hashes of those, where they are known.
+_loaded: dict[str, Stamp | None] = {}  # The stamp that each library's module had when it was imported.
+_ran: dict[tuple[str, Stamp | None], str] = {}  # The hashes of files, by path and stamp.
 
 
 class Build(NamedTuple):
-    """Digests of a package's files. `portable` is equal for wheels that differ only in their platform."""
+    """Digests of an installed package's files. `portable` is equal for wheels that differ only in their platform."""
 
     version: str
     platform: str
@@ -48,51 +48,51 @@ class Build(NamedTuple):
     is_small: bool
 
 
-class _Look(NamedTuple):
-    """A build, which stands for as long as these files and folders have their stamps."""
+class _CheckedBuild(NamedTuple):
+    """A build that is known to be current while these files and folders have this joint stamp."""
 
     build: Build
     paths: list[str]
     stamp: int | None
 
 
-_looks: dict[Distribution, _Look] = {}
-_resting: dict[object, tuple[float, Build]] = {}  # Large packages, with the time of the next look at each.
+_checked: dict[Distribution, _CheckedBuild] = {}
+_recently_checked: dict[object, tuple[float, Build]] = {}  # Large packages, with the time of the next look at each.
 
 
 def note_loaded(path: str) -> None:
-    """A library's module is about to run, or has run."""
+    """Record the stamp of a library's module as it is imported, to tell later whether its file has changed since."""
     if origin.is_in_python(path):
         return
     with unobserved():
         stamp = _stamp(status_of(path))
     if _loaded.get(path, stamp) != stamp:
-        _looks.clear()
-    _resting.clear()
+        _checked.clear()
+    _recently_checked.clear()
     _loaded[path] = stamp
 
 
 def build_of(library: str) -> Build | None:
-    """None if the library is not installed."""
+    """The build of a library as it is installed now, or None if it is not installed."""
     distribution, started = origin.distribution_of(library), time.perf_counter()
-    until, known = _resting.get(distribution or library, (0.0, None))
+    until, known = _recently_checked.get(distribution or library, (0.0, None))
     if started < until:
         return known
     build = _current(distribution) if distribution else _unrecorded(library)
     if build and not build.is_small:
-        _resting[distribution or library] = started + _REST * (time.perf_counter() - started), build
+        _recently_checked[distribution or library] = started + _RECHECK_FACTOR * (time.perf_counter() - started), build
     return build
 
 
 def _current(distribution: Distribution) -> Build:
-    look = _looks.get(distribution)
-    if not (look and look.stamp and look.stamp == _joint_stamp(list(map(status_of, look.paths)))):
-        look = _looks[distribution] = _recorded(distribution)
-    return look.build
+    checked = _checked.get(distribution)
+    if not (checked and checked.stamp and checked.stamp == _joint_stamp(list(map(status_of, checked.paths)))):
+        checked = _checked[distribution] = _recorded(distribution)
+    return checked.build
 
 
 def sources_of(distribution: Distribution) -> dict[str, bytes]:
-    """The modules of a small package, and nothing for a large one."""
+    """The source of each module of a small package, by path. Empty for a large package."""
     found = {}
     for name in distribution.modules if len(distribution.modules) <= SMALL else ():
         with suppress(OSError), open(os.path.join(distribution.folder, name), "rb") as file:
@@ -100,7 +100,8 @@ def sources_of(distribution: Distribution) -> dict[str, bytes]:
     return found
 
 
-def _recorded(distribution: Distribution) -> _Look:
+def _recorded(distribution: Distribution) -> _CheckedBuild:
+    """Work out the build of a package from its installer's list of files."""
     folder, recorded = distribution.folder, distribution.files
     is_small = len(distribution.modules) <= SMALL
     packages = [it.removesuffix("/__init__.py") for it in distribution.modules if is_small and "/__init__.py" in it]
@@ -115,11 +116,11 @@ def _recorded(distribution: Distribution) -> _Look:
             if not _MADE_BY_A_BUILD.search(name):
                 portable[name] = hashlib.sha256(b" ".join(_WINDOWS_PATCH.sub(b"", text).split())).hexdigest()
     build = _build(distribution.version, distribution.platform, files, portable, _outdated(paths, statuses, hashes))
-    return _Look(build, paths, _joint_stamp(statuses))
+    return _CheckedBuild(build, paths, _joint_stamp(statuses))
 
 
 def _modules_in(folder: str, packages: list[str]) -> list[str]:
-    """Among these may be some that were put there by hand."""
+    """The `.py` files in these packages' folders, including any that were added by hand."""
     found = []
     for package in packages:
         with suppress(OSError):
@@ -128,7 +129,7 @@ def _modules_in(folder: str, packages: list[str]) -> list[str]:
 
 
 def _unrecorded(library: str) -> Build | None:
-    """A package that was copied into place, or that a system's package manager has installed."""
+    """Work out the build of a package that has no list of files, as when it was copied into place."""
     place = origin.locate(library.partition(".")[0])
     if place is None or not os.path.exists(place):
         return None
@@ -146,7 +147,10 @@ def _unrecorded(library: str) -> Build | None:
 def _build(
     version: str, platform: str, files: dict[str, str], portable: dict[str, str], outdated: list[object]
 ) -> Build:
-    """A module that ran before its file changed is in no build, so what it computes serves only this process."""
+    """Make a build from the hashes of a package's files.
+
+    If a loaded module is `outdated`, the build is unique to this process, so that no other reuses what it computes.
+    """
     in_memory = [_PROCESS, outdated] if outdated else []
     data = {name: digest for name, digest in files.items() if not name.endswith(".py")}
     whole = digest_json([_digest(files), in_memory])
@@ -176,7 +180,10 @@ def _hashes(
     installed: int,
     read_below: int,
 ) -> list[str]:
-    """The recorded hash stands for a file that has the recorded size and is no newer than the record."""
+    """The hash of each file.
+
+    The recorded one is trusted if the file has the recorded size and is no newer than RECORD.
+    """
     found, doubtful = [], {}
     for at, (status, (digest, size)) in enumerate(zip(statuses, recorded.values())):
         found.append(digest[_HASH] if status else "missing")
@@ -188,7 +195,7 @@ def _hashes(
 
 
 def _read(paths: list[str], statuses: list[Status]) -> list[str]:
-    """Hashes in the form that RECORD has. The table of digests keeps them, under names that no file has."""
+    """Hash files in the form that RECORD has. The table of file digests remembers them, under `PATH/sha256`."""
     names = [f"{path}{os.sep}sha256" for path in paths]
     found = []
     for path, name, status, digest in zip(paths, names, statuses, contents.known_digests(names, statuses)):
@@ -218,7 +225,7 @@ def _stamp(status: Status | None) -> Stamp | None:
 
 
 def _joint_stamp(statuses: list[Status | None]) -> int | None:
-    """None if a file is so new that it could change again unseen."""
+    """One stamp for several files, or None if one is so new that it could change again unseen."""
     newest = max(filter(None, statuses), key=attrgetter("st_ctime_ns"), default=None)
     stamps = tuple(it and (it.st_size, it.st_mtime_ns, it.st_ctime_ns, it.st_ino) for it in statuses)
     return hash(stamps) if newest and contents.settled(newest) else None

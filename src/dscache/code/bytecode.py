@@ -1,4 +1,4 @@
-"""What a code object refers to, read from its bytecode so that it also works without source."""
+"""Finds what a code object refers to. It reads bytecode, so it also works without source."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _ENDS = ("STORE_", "POP_", "RETURN_", "UNPACK_", "PRINT_EXPR", "FOR_ITER", "YIEL
 
 
 class Access(NamedTuple):
-    """`.key`, or `[key]` for a constant subscript. `.get(key)` is one of each."""
+    """One step into a value: `.key`, or `[key]` for a constant subscript. `.get(key)` is one of each."""
 
     key: Any
     is_item: bool = False
@@ -33,7 +33,7 @@ class Access(NamedTuple):
 
 
 class Chain(NamedTuple):
-    """A name and what is taken from it at once, such as `config.limits["train"]`."""
+    """A variable and the steps that code takes into it, such as `config.limits["train"]`."""
 
     scope: str  # "global", "closure" or "import"
     root: str  # For an import, the module, with its leading dots.
@@ -48,12 +48,13 @@ class References:
     chains: list[Chain] = field(default_factory=list)
     imports: set[str] = field(default_factory=set)
     names: set[str] = field(default_factory=set)  # Every global and attribute name.
-    stored: set[str] = field(default_factory=set)  # Those assigned to.
+    stored: set[str] = field(default_factory=set)  # The names that are assigned to.
     strings: set[str] = field(default_factory=set)
 
 
 @lru_cache(maxsize=4096)
 def references(code: CodeType) -> References:
+    """The variables, imports, names and strings that a function uses, with its nested functions."""
     found, aliases = References(), dict[str, set[Chain]]()
     scopes = list(_scopes(code, frozenset(code.co_freevars)))
     for ops, _ in scopes:
@@ -73,7 +74,7 @@ def references(code: CodeType) -> References:
 
 @lru_cache(maxsize=4096)
 def uses_of_self(code: CodeType) -> list[tuple[Access, ...]] | None:
-    """What a method takes from its first argument, or None if it also assigns to it or hands it on."""
+    """The attributes that a method reads from `self`, or None if it also assigns to it or hands it on."""
     if not code.co_argcount or references(code).names & {"super", "locals", "vars", "eval", "exec", "f_locals"}:
         return None
     # A closure's cell is loaded too, but only to be handed to the nested code, which is looked at in turn.
@@ -91,7 +92,7 @@ def _strings(value: Any) -> list[str]:
 
 
 def _scopes(code: CodeType, free: frozenset[str]) -> Iterator[tuple[list[Op], frozenset[str]]]:
-    """The instructions of each nested scope, with the names that there mean the outermost closure's cells."""
+    """Yield the instructions of a code object and of each nested one, with the names there that are its free variables."""
     yield _ops(code), free
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
@@ -99,13 +100,13 @@ def _scopes(code: CodeType, free: frozenset[str]) -> Iterator[tuple[list[Op], fr
 
 
 def _ops(code: CodeType, after: int = -1) -> list[Op]:
-    """The instructions past an offset. Everything in this file reads bytecode through here."""
+    """The simplified instructions of a code object after an offset. All of this module reads bytecode through here."""
     instructions = (instruction for instruction in dis.get_instructions(code) if instruction.offset > after)
     return [op for instruction in instructions for op in _plain(instruction)]
 
 
 def _plain(instruction: dis.Instruction) -> list[Op]:
-    """An instruction in terms that do not depend on the Python version."""
+    """Translate an instruction into terms that are the same on every Python."""
     name, value = instruction.opname, instruction.argval
     if name in ("EXTENDED_ARG", "NOP"):
         return []
@@ -156,13 +157,13 @@ def _chains(ops: list[Op], free: frozenset[str], aliases: dict[str, set[Chain]])
 
 
 def _spelled_out(ops: list[Op], index: int) -> tuple[Access, ...]:
-    """`getattr(name, "key")`, with or without a constant default."""
+    """The step that `getattr(name, "key")` takes, with or without a constant default. Empty for other code."""
     key = _constant_call(ops, index + 1) if ops[index - 1] == ("LOAD_GLOBAL", "getattr") else ""
     return (Access(key),) if key else ()
 
 
 def _constant_call(ops: list[Op], index: int) -> str:
-    """The string that comes next, if it ends a call's arguments, or does so with one more constant."""
+    """The string constant at `index` if it is a call's last argument, or the last but one constant. Else ""."""
     is_last = re.match(r"(CONST ){1,2}(PRE)?CALL", " ".join(op for op, _ in ops[index : index + 3]))
     return ops[index][1] if is_last and isinstance(ops[index][1], str) else ""
 
@@ -179,6 +180,7 @@ def _steps(ops: list[Op], index: int) -> tuple[Access, ...]:
 
 
 def absolute(name: str, namespace: dict[str, Any]) -> str:
+    """The full name of a module that code in `namespace` imports, perhaps relatively."""
     try:
         return importlib.util.resolve_name(name, namespace.get("__package__"))
     except (ImportError, ValueError):
@@ -186,13 +188,14 @@ def absolute(name: str, namespace: dict[str, Any]) -> str:
 
 
 def loaded_module(name: str, namespace: dict[str, Any]) -> ModuleType | None:
+    """The loaded module with this name. In a worker, one that was sent with the function comes first."""
     builtins = namespace.get("__builtins__")
     shipped: dict[str, ModuleType] = builtins.get(SHIPPED, {}) if isinstance(builtins, dict) else {}
     return shipped.get(name) or sys.modules.get(name)
 
 
 def user_module(name: str, namespace: dict[str, Any]) -> ModuleType | None:
-    """The user's module that `import name` would give there, imported if need be. Libraries are not imported."""
+    """The user's module that `import name` gives in `namespace`, imported if need be. None for a library."""
     if isinstance(module := loaded_module(name, namespace), ModuleType):
         return module if origin.is_user_module(module) else None
     parent = name.rpartition(".")[0]
@@ -212,7 +215,10 @@ def _is_users(place: str) -> bool:
 
 @lru_cache(maxsize=256)
 def only_subscripts(code: CodeType) -> tuple[str, ...]:
-    """The names in `row["name"]`, if the row has no other use and each name is first read before any branch."""
+    """The column names in a function's `row["name"]` expressions, if those are its only uses of the row.
+
+    Empty also if some name is first read after a branch, and so may not be needed.
+    """
     if not code.co_argcount or {"locals", "vars", "eval", "exec", "query", "breakpoint"} & set(code.co_names):
         return ()
     row, ops = code.co_varnames[0], _ops(code)
@@ -228,7 +234,7 @@ def only_subscripts(code: CodeType) -> tuple[str, ...]:
 
 
 def assigned_name(frame: FrameType) -> str | None:
-    """The variable that will take the result of the call that a frame is making."""
+    """The variable that will get the result of the call that a frame is making, or None."""
     for op, value in _ops(frame.f_code, after=frame.f_lasti):
         if op in _STORES:
             return str(value) if value.isidentifier() else None

@@ -1,4 +1,4 @@
-"""What an installer has recorded about a package: its files, where it came from, and what it requires."""
+"""Reads what an installer has recorded about a package: its files, where it came from, and what it requires."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _LIBRARIES = {
 
 @dataclass(frozen=True)
 class Distribution:
-    """A `.dist-info` entry of a folder. It is another object once the package has been installed again."""
+    """A `.dist-info` entry in a folder. After the package is installed again, it compares as another one."""
 
     folder: str
     entry: str
@@ -42,6 +42,7 @@ class Distribution:
         return self.entry.partition("-")[2].removesuffix(".dist-info")
 
     def text(self, name: str) -> str:
+        """The text of a file in the `.dist-info` entry, or ""."""
         return _text(os.path.join(self.folder, self.entry, name))
 
     @cached_property
@@ -61,7 +62,7 @@ class Distribution:
 
     @cached_property
     def roots(self) -> list[str]:
-        """The paths of its outermost packages, and of the modules that lie in none of them."""
+        """The paths of its outermost packages, and of the modules that lie in no package."""
         found: list[str] = []
         for path in sorted(self.modules, key=lambda path: (path.count("/"), not path.endswith("/__init__.py"))):
             if not any(path.startswith(root + "/") for root in found):
@@ -70,7 +71,7 @@ class Distribution:
 
     @cached_property
     def source(self) -> Literal["index", "editable", "folder", "url"]:
-        """Where it was installed from. A wheel that was found by name counts as from an index."""
+        """Where the package was installed from. A wheel that was found by name counts as from an index."""
         with suppress(ValueError, AttributeError):
             direct = json.loads(self.text("direct_url.json"))
             if self.text("INSTALLER").strip() == "conda":  # It keeps the folder in which the package was built.
@@ -82,7 +83,7 @@ class Distribution:
 
     @cached_property
     def is_users(self) -> bool:
-        """Whether its code counts as the user's own, as that of an editable install does."""
+        """Whether the package counts as the user's own code: it is small, pure Python, and from a folder."""
         if self.source != "folder" or self.name in _LIBRARIES:
             return False
         return len(self.modules) <= _MOST_OWN_MODULES and not any(path.endswith(COMPILED) for path in self.files)
@@ -93,7 +94,7 @@ class Distribution:
 
     @cached_property
     def requirements(self) -> dict[str, bool]:
-        """The name of each distribution that it requires without extras, and whether it does so everywhere."""
+        """Map each distribution that is required without extras to whether it is required on every platform."""
         header = self.text("METADATA").partition("\n\n")[0]
         found = re.findall(r"^Requires-Dist: *([\w.-]+)[^;\n]*(;.*)?", header, re.MULTILINE)
         return {normalized(name): not marker for name, marker in found if "extra" not in marker}
@@ -104,7 +105,7 @@ def normalized(name: str) -> str:
 
 
 def at(folder: str, entry: str) -> Distribution | None:
-    """None if the installer has left no list of files."""
+    """The distribution for a `.dist-info` entry, or None if the installer has left no list of files."""
     try:
         status = os.stat(os.path.join(folder, entry, "RECORD"))
     except OSError:
@@ -114,6 +115,7 @@ def at(folder: str, entry: str) -> Distribution | None:
 
 @lru_cache(maxsize=1024)
 def _shared(distribution: Distribution) -> Distribution:
+    """The first equal distribution that was made, so that its cached properties are worked out once."""
     return distribution
 
 

@@ -1,4 +1,7 @@
-"""The user's modules behind a step's values. A constant imported with `from` does not show where it came from."""
+"""Traces global variables back to the user's modules, going by the statements that made them.
+
+A constant that was imported with `from` does not itself show where it came from.
+"""
 
 from __future__ import annotations
 
@@ -21,14 +24,14 @@ _MOST_ARGUMENTS = 100  # A larger dict holds data.
 
 
 class Import(NamedTuple):
-    """`from module import name`, or with an empty name `import module`."""
+    """A binding by `from module import name`, or by `import module` if `name` is empty."""
 
     module: str
     name: str
 
 
 class Made(NamedTuple):
-    """Made by an assignment, a `def` or a `class`, which used these names and their attributes as it ran."""
+    """A binding by an assignment, a `def` or a `class`. `uses` has the names, each with an attribute, that it read."""
 
     uses: frozenset[tuple[str, str]]
 
@@ -41,7 +44,7 @@ class Bindings(NamedTuple):
 
 
 def bindings(namespace: dict[str, Any], text: str | None) -> Bindings:
-    """`text` is the module's. A notebook has none, and goes by the cells that it has run."""
+    """Find the statement that last bound each global, in a module's `text` or in the cells that a notebook has run."""
     found, exported = Bindings({}, []), cache(_exported)  # The cell with a `*` may have run many times.
     for cell in _cells(namespace) or [text or ""]:
         for name, binding in _statements(cell):
@@ -56,7 +59,7 @@ def bindings(namespace: dict[str, Any], text: str | None) -> Bindings:
 
 
 def _exported(module_name: str) -> dict[str, Import]:
-    """What `from module import *` binds."""
+    """The names that `from module import *` binds."""
     variables = origin.variables_of(module_name)
     if not isinstance(names := variables.get("__all__"), list | tuple):
         names = [name for name in list(variables) if not name.startswith("_")]
@@ -64,7 +67,7 @@ def _exported(module_name: str) -> dict[str, Import]:
 
 
 def _cells(namespace: dict[str, Any]) -> list[str]:
-    """The history has their order. `linecache` also has those that were run without history."""
+    """The cells that a notebook has run: those in `linecache`, then those in its history, in order."""
     if not isinstance(history := namespace.get("In"), list):
         return []
     names = [name for name in list(linecache.cache) if name.startswith("<ipython-input") or "ipykernel_" in name]
@@ -87,7 +90,7 @@ def _statements(text: str) -> list[tuple[str, Import | Made]]:
 
 
 def _magic_body(statement: ast.stmt) -> str:
-    """IPython turns a cell that starts with `%%` into a call with the rest as a string."""
+    """The code below a `%%` magic, which IPython has turned into a string argument. Else ""."""
     call = getattr(statement, "value", None)
     is_magic = isinstance(call, ast.Call) and getattr(call.func, "attr", "") == "run_cell_magic" and call.args
     return str(getattr(call.args[-1], "value", "")) if call and is_magic else ""
@@ -113,7 +116,7 @@ def _bound_by(statement: ast.stmt) -> Iterator[tuple[str, Import | Made]]:
 
 
 def _run_at_once(statement: ast.stmt) -> Iterator[ast.AST]:
-    """The nodes of a statement, less the bodies and annotations of its functions."""
+    """Yield the nodes that run when a statement does, so not the bodies and annotations of its functions."""
     pending: list[ast.AST] = [statement]
     for node in pending:
         yield node
@@ -126,8 +129,8 @@ def _run_at_once(statement: ast.stmt) -> Iterator[ast.AST]:
 class Lineage:
     """Follows variables back through assignments and imports.
 
-    `modules` are those that it passed. `outdated` has each variable that still holds what a module had before a
-    reload, with the name of that module.
+    `modules` are the user's modules on the way. `outdated` maps each variable that still holds a value from before a
+    reload to the reloaded module.
     """
 
     def __init__(self) -> None:
@@ -137,7 +140,7 @@ class Lineage:
         self._seen: set[tuple[int, str, tuple[str, ...]]] = set()
 
     def add_function(self, function: FunctionType) -> None:
-        """The globals that it names, and those that went into its defaults, decorators or class."""
+        """Follow the globals that a function names, and those that went into its defaults, decorators or class."""
         self.follow(function.__globals__, function.__qualname__.partition(".")[0])
         for chain in references(function.__code__).chains:
             attributes = tuple(str(step.key) for step in chain.steps)
@@ -147,7 +150,7 @@ class Lineage:
                 self._enter(sys.modules.get(chain.root), attributes)
 
     def add_values(self, values: Iterable[object]) -> None:
-        """Values that were handed to the step, such as `fn_kwargs`, by the variables of the notebook that hold them."""
+        """Follow the notebook's variables that hold values which were given to the step, such as `fn_kwargs`."""
         given = (item for value in values for item in (value, *_arguments_in(value)))
         identities = {id(value) for value in given if value is not None and type(value) is not bool}
         namespace = vars(sys.modules["__main__"])
@@ -202,7 +205,7 @@ def is_outdated(value: object, taken: Import) -> bool:
 
 
 def _does_the_same(old: Any, module: ModuleType, name: str) -> bool:
-    """Old code is no concern here: the key finds that by its source."""
+    """Whether an outdated value needs no warning: it equals the new one, or is code, which the key checks itself."""
     with suppress(Exception):
         return callable(old) or bool(old == vars(module)[name])
     return False

@@ -1,4 +1,4 @@
-"""Tracks the user's modules: the text that each was loaded from, and whether its file has moved on since."""
+"""Tracks the user's modules: the text that each was loaded from, and whether its file has been edited since."""
 
 from __future__ import annotations
 
@@ -28,15 +28,15 @@ class ModuleState:
 
 
 @dataclass
-class _Loaded:
+class _LoadedText:
     text: str
     stamp: str  # Of the file when it held `text`, if that can be trusted.
     reloaded: bool = False
     verified: bool = False  # Whether the module's functions have been seen to come from `text`.
 
 
-_loaded: dict[str, _Loaded] = {}
-copies: WeakSet[ModuleType] = WeakSet()  # Those that `unpack` built.
+_loaded: dict[str, _LoadedText] = {}
+copies: WeakSet[ModuleType] = WeakSet()  # The copies of modules that a worker has built.
 patchers: list[Callable[[FrameType], ModuleType | None]] = []  # Each gives the module that a frame is patching, if any.
 _users: dict[str, ModuleType] = {}
 _names: set[str] = set()
@@ -45,7 +45,7 @@ _once_held: dict[str, set[tuple[str, int]]] = {}
 
 
 def refresh() -> None:
-    """Note the user's modules that are new. Reloads are seen as they happen, so this looks at no other file."""
+    """Record the user's modules that were imported since the last call. Reloads are recorded as they happen."""
     if (listed := list(sys.modules)) == _last_listed:  # Many times quicker than looking each name up.
         return
     for name in set(listed) - _names:
@@ -93,18 +93,19 @@ def current_text(module: ModuleType) -> str:
 
 
 def note_values(namespace: dict[str, Any]) -> None:
-    """A module's variables are about to be replaced. Ids are enough, and keep nothing large alive."""
+    """Record the ids of a module's values before a reload replaces them. Ids keep nothing large alive."""
     held = _once_held.setdefault(str(namespace.get("__name__")), set())
     held.update((name, id(value)) for name, value in list(namespace.items()))
 
 
 def once_held(module_name: str, name: str, value: object) -> bool:
+    """Whether a module had this very value under this name before a reload."""
     return (name, id(value)) in _once_held.get(module_name, ())
 
 
 @contextmanager
 def forgotten_on_error(module: ModuleType) -> Iterator[None]:
-    """A reload that fails leaves the module with the text that it had."""
+    """A block for reloading a module. If it fails, the module's recorded text stays what it was."""
     path = str(_path(module))
     loaded = _loaded[path]
     try:
@@ -115,7 +116,7 @@ def forgotten_on_error(module: ModuleType) -> Iterator[None]:
 
 
 def is_superseded(code: CodeType) -> bool:
-    """Whether a function's module has been loaded again since, with other code under its name."""
+    """Whether a function's module has been reloaded since, with other code under the function's name."""
     loaded = _loaded.get(code.co_filename)
     return bool(loaded and loaded.reloaded and not _comes_from(loaded.text, code))
 
@@ -132,16 +133,16 @@ def _stamp(path: str) -> str:
     return ""
 
 
-def _load(path: str) -> _Loaded | None:
+def _load(path: str) -> _LoadedText | None:
     with unobserved():
         stamp, text = _stamp(path), source.read_text(path)
     if text is not None:
-        _loaded[path] = _Loaded(text, stamp, reloaded=path in _loaded)
+        _loaded[path] = _LoadedText(text, stamp, reloaded=path in _loaded)
         source.remember_text(path, text)
     return _loaded.get(path)
 
 
-def _compare(module: ModuleType, path: str, loaded: _Loaded) -> tuple[State, str]:
+def _compare(module: ModuleType, path: str, loaded: _LoadedText) -> tuple[State, str]:
     text = loaded.text if loaded.stamp and loaded.stamp == _stamp(path) else source.read_text(path)
     if text is None:
         return "missing", "its file is gone"
@@ -187,7 +188,7 @@ def _syntax_error(text: str, path: str) -> str:
 
 
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
-    """Read a module's file at the moment when it runs, or when autoreload patches it."""
+    """The audit hook that reads a module's file at the moment when it runs, or when autoreload patches it."""
     if event == "exec":
         with suppress(Exception):
             caller = sys._getframe(1)

@@ -1,4 +1,4 @@
-"""Where things come from: the user's code or a library, which version, and which paths belong to the project."""
+"""Tells the user's code from libraries, and finds a library's version and the project's folder."""
 
 from __future__ import annotations
 
@@ -91,16 +91,20 @@ def is_user_file(filename: str) -> bool:
 
 @lru_cache(maxsize=4096)
 def _look_for_own_roots(folder: str, _top: str) -> None:
-    """Once for each top-level name, since a package may be installed while the process runs."""
+    """Record the packages in a folder that count as the user's code.
+
+    It runs once for each top-level name, since a package may be installed while the process runs.
+    """
     _own_roots.update(distributions.users_roots(folder))
 
 
 def own_roots() -> list[str]:
+    """The paths of the installed packages and modules that count as the user's code."""
     return sorted(_own_roots)
 
 
 def adopt_own_roots(roots: list[str]) -> None:
-    """Make a worker take the same installed code for the user's as the process that sent it work does."""
+    """Make a worker count the same installed packages as the user's code as the sender does."""
     if not _own_roots.issuperset(roots):
         _own_roots.update(roots)
         is_user_file.cache_clear()
@@ -155,7 +159,7 @@ def installed_version(library: str) -> str:
 
 
 def distribution_of(library: str) -> Distribution | None:
-    """None if no installer has recorded the library's files."""
+    """The distribution that installed a library, or None if no installer has recorded its files."""
     place = _installed_at(library)
     return distributions.at(*place) if place and place[1] else None
 
@@ -172,7 +176,7 @@ def _installed_at(library: str) -> tuple[str, str] | None:
 
 
 def variables_of(module_name: str) -> dict[str, Any]:
-    """Empty for a module that is not loaded."""
+    """The globals of a module, or an empty dict if it is not loaded."""
     return getattr(sys.modules.get(module_name), "__dict__", {})
 
 
@@ -220,7 +224,7 @@ def _root_around(script: str) -> str:
 
 
 def adopt_root(root: str) -> None:
-    """Make a worker name paths as the process that sent it work does."""
+    """Make a worker use the sender's project folder, so that it names paths the same way."""
     _adopted_root[:] = [root]
 
 
@@ -235,7 +239,7 @@ def _root_of(start: str) -> str:
 
 
 def portable(path: str, root: str) -> str:
-    """`path` with the project's place left out, if it lies in the project."""
+    """`path` with `<project>` in place of the project's folder, if it lies in there."""
     if path.startswith(root) and path[len(root) : len(root) + 1] in ("", os.sep):
         return PROJECT + path[len(root) :].replace(os.sep, "/")
     return path

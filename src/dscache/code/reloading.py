@@ -42,7 +42,7 @@ def _notebooks(namespace: Namespace) -> list[Namespace]:
 
 
 def _made_from(module: ModuleType) -> Lineage:
-    """What went into the values that a module makes itself, as in `PATTERN = re.compile(words.STOP)`."""
+    """Trace the values that a module computes, as in `PATTERN = re.compile(words.STOP)`, to other modules."""
     lineage, inside = Lineage(), vars(module)
     for name in list(inside):
         if isinstance(lineage.binding(inside, name), Made):
@@ -51,7 +51,7 @@ def _made_from(module: ModuleType) -> Lineage:
 
 
 def _in_dependency_order(loaded: dict[str, ModuleType]) -> list[str]:
-    """Those that others import come first."""
+    """The names of these modules, each after those that it imports."""
     needs = {name: _imported_by(module, loaded) - {name} for name, module in loaded.items()}
     while True:
         try:
@@ -61,7 +61,7 @@ def _in_dependency_order(loaded: dict[str, ModuleType]) -> list[str]:
 
 
 def _imported_by(module: ModuleType, loaded: dict[str, ModuleType]) -> set[str]:
-    """By its file as it is now, which may have gained an import."""
+    """The names that a module imports, going by its file as it is now, which may have gained an import."""
     found = bindings(vars(module), modules.current_text(module))
     imports = [binding for binding in found.names.values() if isinstance(binding, Import)]
     packages = tuple(f"{it.module}." for it in imports if not it.name)  # `import a.b` binds only `a`.
@@ -70,6 +70,7 @@ def _imported_by(module: ModuleType, loaded: dict[str, ModuleType]) -> set[str]:
 
 
 def _reload(module: ModuleType) -> dict[str, Any]:
+    """Reload a module, and return the variables that it had. If that fails, they are put back."""
     before = dict(vars(module))
     with suppress(OSError, KeyError, TypeError):  # Bytecode passes for fresh after an edit within the same second.
         os.unlink(before["__cached__"])
@@ -84,7 +85,7 @@ def _reload(module: ModuleType) -> dict[str, Any]:
 
 
 def _renew(target: Namespace) -> None:
-    """Repeat each `from` import whose module has had another value since."""
+    """Repeat each `from` import in a namespace whose value has been replaced by a reload."""
     lineage = Lineage()
     for alias, value in list(target.items()):
         if isinstance(taken := lineage.binding(target, alias), Import) and is_outdated(value, taken):
@@ -93,7 +94,7 @@ def _renew(target: Namespace) -> None:
 
 
 def _renew_code(target: Namespace, module: ModuleType, before: dict[str, Any]) -> None:
-    """A module's own functions and classes are known under any name, however they got there."""
+    """Replace a reloaded module's old functions and classes in a namespace, under whatever name they are held."""
     code = {name: value for name, value in before.items() if isinstance(value, type | FunctionType)}
     own = {id(value): name for name, value in code.items() if value.__module__ == module.__name__}
     if target is not vars(module):

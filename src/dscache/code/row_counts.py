@@ -34,6 +34,7 @@ def may_change_count(function: Any, keywords: Mapping[str, Any]) -> bool:
 
 
 def _returns_uneven(function: Any, visited: set[Any]) -> bool:
+    """Whether a callable may return a column that has not one item for each row."""
     owner = getattr(function, "__self__", function)
     if type(function) is not FunctionType:
         function = getattr(function, "__func__", None) or inspect.getattr_static(function, "__call__", None)
@@ -47,7 +48,7 @@ def _returns_uneven(function: Any, visited: set[Any]) -> bool:
 
 
 class _Trace:
-    """Says for expressions of one function whether they may be uneven: not one item for each row."""
+    """Finds out whether the expressions of one function may be uneven, which means not one item for each row."""
 
     def __init__(self, tree: trees.Definition, known: dict[str, Any], visited: set[Any]) -> None:
         self._tree, self._known, self._visited = tree, known, visited
@@ -128,7 +129,7 @@ class _Trace:
         return is_uneven or any(map(self._is_uneven, [*loops, *sources]))
 
     def _definitions_of(self, name: str) -> Iterator[ast.AST]:
-        """The inner function of that name, and each value that is assigned to the variable or to an entry of it."""
+        """Yield the inner function with this name, and each value assigned to the variable or to an entry of it."""
         for node in ast.walk(self._tree):
             if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) and node.name == name:
                 yield node
@@ -149,7 +150,7 @@ class _Trace:
         return bool(loops) and _is_over_sub_batches(loops[0])
 
     def _enclosing(self, node: ast.AST, kind: Any) -> list[Any]:
-        """The nodes of a kind around one, from the inside out."""
+        """The nodes of a kind that lie around `node`, innermost first."""
         parent = self._parents.get(node) if node is not self._tree else None
         return [] if parent is None else [parent] * isinstance(parent, kind) + self._enclosing(parent, kind)
 
@@ -176,7 +177,7 @@ class _Trace:
 
 
 def _counts(block: Sequence[ast.stmt], nodes: Sequence[ast.AST], so_far: set[int]) -> set[int]:
-    """How many of the nodes may have run when a loop's body ends."""
+    """The possible counts of how many of `nodes` have run when a loop's body ends."""
     if not block or not so_far:
         return so_far
     first, rest = block[0], block[1:]

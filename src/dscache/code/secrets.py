@@ -1,4 +1,4 @@
-"""Keeps credentials out of what is stored and shown. They are known by their name, by their form, or as copies."""
+"""Hides credentials in values, error messages and source code. They are known by name, by form, or as copies."""
 
 from __future__ import annotations
 
@@ -67,7 +67,7 @@ def is_secret_name(name: str) -> bool:
 
 
 def is_certain(name: str) -> bool:
-    """`api_key` and `password` name nothing but credentials. `key` and `token` mostly name other things."""
+    """Whether a name can only mean a credential, as `api_key` and `password` do, but `key` and `token` do not."""
     words = _words(name)
     matches = filter(None, map(_SECRET.fullmatch, words))
     return bool(_CERTAIN.search("_".join(words))) or any(not found["vague"] for found in matches)
@@ -78,7 +78,7 @@ def _words(name: str) -> list[str]:
 
 
 def secrets_in(namespaces: Iterable[Mapping[str, Any]]) -> list[str]:
-    """What variables hold under a credential's name: themselves, or in a list, an entry or an attribute."""
+    """The strings that these namespaces hold under a credential's name, also inside lists, dicts and objects."""
     found = []
     for namespace in namespaces:
         for name in [name for name in list(namespace) if type(name) is str and name != "PWD"]:
@@ -91,6 +91,7 @@ def secrets_in(namespaces: Iterable[Mapping[str, Any]]) -> list[str]:
 
 
 def _held(name: str, value: Any) -> Iterator[str]:
+    """Yield the credentials inside one variable's value."""
     for label, text in search([(name, value)], _parts_of, most=_MOST_VISITED, deepest=_DEEPEST):
         is_candidate = type(text) is str and len(text) >= SHORTEST and is_secret_name(label)
         if is_candidate and (is_certain(label) or _RANDOM.fullmatch(text)):
@@ -108,7 +109,7 @@ def _parts_of(name: str, value: Any) -> list[Named]:
 
 
 def _entries(value: Any) -> dict[Any, Any]:
-    """A dict itself, or an object's attributes. No code of the object runs."""
+    """A dict itself, or an object's attributes. None of the object's code runs."""
     cls = type(value)
     if cls is dict:
         return value  # type: ignore[no-any-return]
@@ -122,7 +123,7 @@ def _entries(value: Any) -> dict[Any, Any]:
 
 
 def remember(secret: object) -> None:
-    """From now on this process hides the text wherever it appears, since an error message may repeat it."""
+    """Hide a credential in every error message of this process from now on."""
     if type(secret) is str and len(secret) >= SHORTEST:
         _remembered.add(secret)
 
@@ -135,18 +136,18 @@ def redact(text: str, secrets: Iterable[str] = ()) -> str:
 
 
 def hide_forms(text: str) -> str:
-    """Hide what has a credential's form, or stands in quotes after its name. This much is safe in code too."""
+    """Hide what has a credential's form, or stands in quotes after a credential's name. This is safe in code too."""
     text = _IN_URL.sub(rf"\1{HIDDEN}", _FORMS.sub(HIDDEN, text))
     return _QUOTED.sub(_hide_quoted, text)
 
 
 def hide_in_prose(text: str) -> str:
-    """Hide the word after `password=` or `password: `, which in code would be a variable."""
+    """Hide the word after `password=` or `password: `. This is not for code, where that word is a variable."""
     return _SPACED.sub(rf"\1{HIDDEN}", _BARE.sub(_hide_bare, text))
 
 
 def hide_random_words(text: str, context: str) -> str:
-    """Where a credential is spoken of, a jumble of letters and digits is likely to be it."""
+    """Hide each jumble of letters and digits in `text`, if `context` mentions a credential."""
     is_spoken_of = _RANDOM.search(text) and any(map(is_secret_name, re.findall(r"\w{1,60}", context)))
     return _RANDOM.sub(HIDDEN, text) if is_spoken_of else text
 
@@ -161,13 +162,14 @@ def _hide_bare(found: re.Match[str]) -> str:
 
 
 def error_text(error: BaseException) -> str:
-    """An error's type and message, less the credentials that were at hand where it was raised."""
+    """An error's type and message, without the credentials that were in reach where it was raised."""
     message = str(error)[: 4 * _ERROR_CHARACTERS]  # More than is kept, so that no credential is cut in two.
     message = redact(message, [*_remembered, *_at_hand(error)])
     return f"{type(error).__name__}: {hide_random_words(message, message)}".removesuffix(": ")[:_ERROR_CHARACTERS]
 
 
 def _at_hand(error: BaseException) -> Iterator[str]:
+    """Yield the credentials in the variables of the frames that an error passed through."""
     for frame, _ in islice(walk_tb(error.__traceback__), _MOST_FRAMES):
         if not str(frame.f_globals.get("__name__")).startswith("dscache."):
             named = {name: frame.f_globals.get(name) for name in frame.f_code.co_names}
@@ -176,6 +178,7 @@ def _at_hand(error: BaseException) -> Iterator[str]:
 
 
 def redact_source(text: str, tree: ast.AST, parameters: Parameters) -> str:
+    """A function's source with the credentials in it hidden. It stays valid Python."""
     for node in ast.walk(tree):
         for name, value in _namings(node, parameters):
             for literal in _literals(value, is_certain(name)) if is_secret_name(name) else ():
@@ -184,14 +187,14 @@ def redact_source(text: str, tree: ast.AST, parameters: Parameters) -> str:
 
 
 def _hide_in_prose(found: re.Match[str]) -> str:
-    """In a string or a comment. A credential's name anywhere on its line says what it is about."""
+    """Hide the credentials in one string literal or comment. A credential's name on its line counts as context."""
     line_start = found.string.rfind("\n", 0, found.start()) + 1
     context = found.string[max(line_start, found.start() - 200) : found.end()]
     return hide_random_words(hide_in_prose(found[0]), context)
 
 
 def _namings(node: ast.AST, parameters: Parameters) -> Iterator[tuple[str, Any]]:
-    """Each expression that a node gives a name to."""
+    """Yield each expression that a node gives a name to, as an assignment or an argument does, with that name."""
     if isinstance(node, ast.Dict):
         yield from ((str(getattr(key, "value", "")), value) for key, value in zip(node.keys, node.values))
     elif isinstance(node, ast.Assign):
@@ -217,7 +220,7 @@ def _called(call: ast.Call) -> str:
 
 
 def _literals(node: Any, through_calls: bool) -> Iterator[str]:
-    """The strings that an expression's value may be or hold, apart from short ones."""
+    """Yield the string constants that an expression's value may be or hold, apart from short ones."""
     parts: list[Any] = []
     if isinstance(node, ast.Constant) and type(node.value) is str and len(node.value) >= SHORTEST:
         yield node.value

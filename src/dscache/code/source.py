@@ -1,6 +1,7 @@
-"""The source of the code that runs, in a form that is the same on every Python.
+"""Finds the source of the code that runs, and hashes it in a form that is the same on every Python.
 
-A text is accepted only if it compiles to the live code object: the file on disk and `inspect` both lie after an edit.
+A text is accepted only if it compiles to the live code object. After an edit, neither the file nor `inspect` can be
+trusted.
 """
 
 from __future__ import annotations
@@ -35,12 +36,14 @@ _sources: dict[int, tuple[CodeType, SourceCode]] = {}
 
 @dataclass(frozen=True)
 class SourceCode:
-    digest: str  # Without docstrings and annotations.
-    documented: str  # With those of nested functions.
-    written: str = ""  # Of the text as it stands.
+    """A function's source, its digests, and facts about how it uses names. `syntax` explains those."""
+
+    digest: str  # Of the code, without docstrings and annotations.
+    documented: str  # The same with the docstrings and annotations of nested functions.
+    written: str = ""  # The digest of the text as it stands.
     text: str = ""  # Empty if no text compiles to the code.
     line: int = 0
-    passed: frozenset[str] | None = None  # None: any name may be.
+    passed: frozenset[str] | None = None  # None if there is no source: then any name may be handed on.
     effects: frozenset[tuple[str, bool]] = frozenset()
     flows: frozenset[tuple[str, str]] = frozenset()
     annotating: frozenset[str] = frozenset()  # Names that appear only in annotations.
@@ -60,6 +63,7 @@ def read_text(filename: str) -> str | None:
 
 
 def source_of(code: CodeType) -> SourceCode:
+    """The source of a code object. If no text compiles to it, the digests are of its bytecode."""
     if id(code) not in _sources:
         digest = digest_json(_signature(code))
         found = SourceCode(digest, digest, digest)
@@ -90,7 +94,7 @@ def cached_text(filename: str) -> str:
 
 
 def _magic_bodies() -> Iterator[str]:
-    """Code under `%%time` has no file. It is a string in the call that IPython made of its cell."""
+    """Yield the code under magics such as `%%time`. It has no file, and is a string in the cell that IPython ran."""
     for filename in reversed(list(linecache.cache)):
         if (cell := cached_text(filename)).startswith("get_ipython().run_") and (tree := parse(cell)):
             strings = (node.value for node in ast.walk(tree) if isinstance(node, ast.Constant))
@@ -98,6 +102,7 @@ def _magic_bodies() -> Iterator[str]:
 
 
 def find_in(text: str, code: CodeType) -> SourceCode | None:
+    """The source of the function in `text` that compiles to this code object, or None."""
     wanted = _signature(code)
     definitions = _definitions(text).get(code.co_name, [])
     for node, top, in_class in sorted(definitions, key=lambda found: abs(_first_line(found[0]) - code.co_firstlineno)):
@@ -108,7 +113,7 @@ def find_in(text: str, code: CodeType) -> SourceCode | None:
 
 
 def digests_in(text: str, name: str) -> set[str]:
-    """Empty also for a function that is nested too deeply to walk. That one counts by its bytecode."""
+    """The digests of the functions with this name in a text. Empty if one is nested too deeply to walk."""
     with suppress(RecursionError):
         return {_source(text, node).digest for node, _, _ in _definitions(text).get(name, [])}
     return set()
@@ -124,7 +129,7 @@ def parse(text: str) -> ast.Module | None:
 
 @lru_cache(maxsize=64)
 def _definitions(text: str) -> dict[str, list[tuple[Definition, ast.AST, ast.AST | None]]]:
-    """By name: each function, its top-level statement, and the method that it is or lies in."""
+    """The functions in a text by name, each with its top-level statement and the method that it is or lies in."""
     found: dict[str, list[tuple[Definition, ast.AST, ast.AST | None]]] = {}
     tree = parse(text)
     pending: list[tuple[ast.AST, ast.AST, ast.AST | None]] = [(top, top, None) for top in (tree.body if tree else ())]
@@ -142,7 +147,7 @@ def _first_line(node: Definition) -> int:
 
 
 def _compilations(text: str, node: Definition, top: Any, method: Any, flags: int) -> Iterator[CodeType]:
-    """What `node` compiles to: in its module, alone as in a cell, and unparsed as autoreload does it."""
+    """Yield what a function compiles to: in its module, alone as in a cell, and unparsed as autoreload does it."""
     for tree in (parse(text), _alone(top)):
         yield from _compiled_at(tree, node, flags)
     outer = method or next((inner for inner in ast.walk(top) if isinstance(inner, Definition)), top)
@@ -183,6 +188,7 @@ def _compile(tree: Any, flags: int) -> dict[tuple[str, int], list[CodeType]]:
 
 
 def nested(code: CodeType) -> Iterator[CodeType]:
+    """Yield a code object and all those inside it."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
@@ -190,7 +196,7 @@ def nested(code: CodeType) -> Iterator[CodeType]:
 
 
 def _signature(value: Any) -> Any:
-    """A code object without its positions and file name."""
+    """A code object as plain data, without its line numbers and file name."""
     if isinstance(value, CodeType):
         counts = value.co_argcount, value.co_posonlyargcount, value.co_kwonlyargcount, value.co_flags & _CALLING_FLAGS
         names = value.co_name, value.co_names, value.co_varnames, value.co_freevars, value.co_cellvars
@@ -219,7 +225,7 @@ def _source(text: str, node: Definition) -> SourceCode:
 
 @lru_cache(maxsize=64)
 def _parameters(text: str) -> dict[str, list[str]]:
-    """By the name of a function or class: the parameters that a call fills in order."""
+    """Map each function or class in a text to the parameters that a call fills by position."""
     found = {}
     for name, definitions in _definitions(text).items():
         for node, top, _ in definitions:

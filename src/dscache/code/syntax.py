@@ -1,4 +1,4 @@
-"""What a syntax tree says: its form, which is the same on every Python, and how it uses names."""
+"""Reads a function's syntax tree: its form, which is the same on every Python, and how it uses names."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ _NOISE = {"ctx", "kind", "type_comment"}
 
 
 def without_docstring(body: list[ast.stmt]) -> list[ast.stmt]:
-    """Also without other statements that do nothing."""
+    """A function's statements without its docstring, `pass`, and other bare constants."""
     idle = (ast.Pass, ast.Constant)
     return [node for node in body if not isinstance(node.value if isinstance(node, ast.Expr) else node, idle)]
 
@@ -39,7 +39,7 @@ def form(node: Any, docs: bool) -> Any:
 
 
 def _pieces(node: ast.JoinedStr, docs: bool) -> list[Any]:
-    """Pythons differ in how they split the literal text of an f-string, so it goes character by character."""
+    """The form of an f-string, character by character, since Pythons split its literal text differently."""
     pieces: list[Any] = []
     for value in node.values:
         pieces += str(value.value) if isinstance(value, ast.Constant) else [form(value, docs)]
@@ -47,7 +47,7 @@ def _pieces(node: ast.JoinedStr, docs: bool) -> list[Any]:
 
 
 def passed(body: list[Any]) -> frozenset[str]:
-    """The names that are used other than by calling them or taking an attribute."""
+    """The names that code hands on: it uses them other than by calling them or taking an attribute."""
     nodes = _nodes(body)
     kept = {id(node.func) for node in nodes if isinstance(node, ast.Call)}
     kept |= {id(node.value) for node in nodes if isinstance(node, ast.Attribute)}
@@ -56,12 +56,13 @@ def passed(body: list[Any]) -> frozenset[str]:
 
 
 def annotating(body: list[Any]) -> frozenset[str]:
+    """The names that appear only in annotations."""
     bare, documented = (frozenset(re.findall(r"'id', '(\w+)'", str(form(body, docs)))) for docs in (False, True))
     return documented - bare
 
 
 def effects(body: list[Any]) -> frozenset[tuple[str, bool]]:
-    """Each name assigned and `name()` called, and whether that happens only while something is still empty."""
+    """Each name that code assigns and each `name()` that it calls, with whether a test for emptiness guards that."""
     outer = _declared(body)
 
     def visit(nodes: Iterable[Any], is_guarded: bool) -> Iterator[tuple[str, bool]]:
@@ -80,7 +81,10 @@ def effects(body: list[Any]) -> frozenset[tuple[str, bool]]:
 
 
 def flows(function: Any, body: list[Any]) -> frozenset[tuple[str, str]]:
-    """Pairs of a name and one that is made from it. An argument of a call goes by `name(0)` or `name(keyword)`."""
+    """Pairs of a name and another that is made from it.
+
+    A call's argument is named `function(0)` or `function(keyword)`.
+    """
     outer, name, arguments = _declared(body), getattr(function, "name", "<lambda>"), function.args
     ordered = positional(arguments)
     found = {(f"{name}({index})", item) for index, item in enumerate(ordered)}
@@ -110,7 +114,10 @@ def _declared(body: list[Any]) -> set[str]:
 
 
 def _place(target: Any, outer: set[str]) -> str:
-    """What outlives the call starts with a dot, so that `model = self.model` is no assignment to the attribute."""
+    """The name of an assignment's target.
+
+    It starts with a dot if it outlives the call, as attributes and globals do.
+    """
     is_local = isinstance(target, ast.Name) and target.id not in outer
     return _last_name(target) if is_local else f".{_last_name(target)}"
 
@@ -134,7 +141,7 @@ def _tests_emptiness(test: ast.expr) -> bool:
 
 
 def _adds_missing(branch: Any) -> bool:
-    """Whether this is `if "model" not in loaded: loaded["model"] = ...`."""
+    """Whether a branch is like `if "model" not in loaded: loaded["model"] = ...`."""
     test = branch.test
     if not (isinstance(test, ast.Compare) and isinstance(test.ops[0], ast.NotIn)):
         return False

@@ -1,4 +1,4 @@
-"""Syntax trees of the user's code, for the rules that ask how a name is used."""
+"""Gives the syntax trees and texts of the user's code, and finds how names are used in them."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
 
 def definition(function: FunctionType) -> Definition | None:
-    """The tree of a function that has a source. Credentials in it are hidden."""
+    """The syntax tree of a function, with credentials hidden, or None if it has no source."""
     return _definition(source.source_of(function.__code__).text)
 
 
@@ -66,14 +66,14 @@ def imports_in(tree: ast.AST) -> dict[str, str]:
 
 
 def last_name(node: ast.AST | None) -> str:
-    """`b` for both `b` and `a.b`."""
+    """The last name in an expression: `b` for both `b` and `a.b`. Empty for other nodes."""
     if isinstance(node, ast.Name):
         return node.id
     return node.attr if isinstance(node, ast.Attribute) else ""
 
 
 def root(node: ast.AST) -> str:
-    """`a` for `a.b["c"]`."""
+    """The variable that an expression starts from: `a` for `a.b["c"]`."""
     while isinstance(node, ast.Attribute | ast.Subscript):
         node = node.value
     return node.id if isinstance(node, ast.Name) else ""
@@ -89,7 +89,7 @@ def uses(tree: ast.AST, *names: str) -> list[Any]:
 
 
 def with_accesses(node: ast.AST, parent_of: dict[ast.AST, ast.AST]) -> ast.AST:
-    """The whole of `node.a["b"].c`."""
+    """Extend a node to the whole of `node.a["b"].c`."""
     while isinstance(parent := parent_of.get(node), ast.Attribute | ast.Subscript) and parent.value is node:
         node = parent
     return node
@@ -102,17 +102,17 @@ def user_texts(namespaces: Iterable[dict[str, Any]] = ()) -> Iterator[str]:
 
 
 def program_texts() -> list[str]:
-    """As `user_texts`, with the program that was given to `python -c`."""
+    """The texts of the user's modules and cells, and the program that was given to `python -c`."""
     return [*user_texts(), *_command()]
 
 
 def has_program_text() -> bool:
-    """False at Python's own prompt, and for a program that was piped in."""
+    """Whether the main program's source is known. It is not at Python's prompt, or for a piped program."""
     return bool(_command() or texts_of(origin.variables_of("__main__")))
 
 
 def texts_run_so_far() -> Iterator[str]:
-    """As `program_texts`, but a file whose top level is running ends at the line that it has come to."""
+    """Yield the program's texts, with each file that is still running cut off at the line that it has reached."""
     frame: FrameType | None = sys._getframe()
     lines = {}
     while frame:
@@ -136,6 +136,7 @@ def _command() -> list[str]:
 
 
 def texts_of(namespace: dict[str, Any]) -> list[str]:
+    """The source of a module, or the cells that a notebook has run."""
     cells, path = namespace.get("_ih"), namespace.get("__file__")
     found = [cell for cell in cells if type(cell) is str] if type(cells) is list else []
     if isinstance(path, str) and path.endswith(".py"):
@@ -144,7 +145,7 @@ def texts_of(namespace: dict[str, Any]) -> list[str]:
 
 
 def parse_all(text: str) -> Iterator[ast.AST]:
-    """The tree of a text, and that of the code under a magic, which IPython has turned into a string."""
+    """Yield the tree of a text, and those of the code under its magics, which IPython has turned into strings."""
     if tree := source.parse(text):
         yield tree
         for node in ast.walk(tree) if "_magic(" in text else ():

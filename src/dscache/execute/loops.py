@@ -1,4 +1,4 @@
-"""Finding what an async function shares with the event loop of the cell, which stands still while a step runs."""
+"""Finds a client that an async function shares with the notebook's event loop, which stands still during a step."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _MOST_ITEMS = 1000  # A larger container holds data.
 
 
 def tied_to_running_loop(function: Any, arguments: Mapping[str, Any]) -> str | None:
-    """The name of something that the function reaches, and that was awaited on the loop of this thread."""
+    """The name of a value that the function reaches and that holds this thread's running loop, or None."""
     try:
         loop = asyncio.get_running_loop()
     except RuntimeError:
@@ -28,6 +28,7 @@ def tied_to_running_loop(function: Any, arguments: Mapping[str, Any]) -> str | N
 
 
 def _parts_of(name: str, value: Any) -> list[Named]:
+    """The variables that a user's function names, or else the objects that a value refers to."""
     kind = type(value)
     if kind is FunctionType:
         with suppress(ValueError):  # A cell of its closure is empty.

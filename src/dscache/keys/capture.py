@@ -1,4 +1,4 @@
-"""From a function and its options to a recipe."""
+"""The entry to `keys`: makes the recipe of a function and its options, and checks the function for state later."""
 
 from __future__ import annotations
 
@@ -67,9 +67,10 @@ def _build(builder: KeyBuilder, libraries: Sequence[str] | None = None) -> _Buil
 
 
 class Capture:
-    """A recipe, together with the live objects that it was made from.
+    """A step's recipe, together with the live objects that it was made from.
 
-    `notes` are sentences for the verdict. `unmatched` has the `ignore=` names that match nothing, with close ones.
+    `notes` are sentences for the verdict. `unmatched` has each `ignore=` name that matches nothing, with similar names
+    that would.
     """
 
     def __init__(self, build: Callable[[], _Built], ignore: Sequence[str]) -> None:
@@ -91,7 +92,10 @@ class Capture:
 
     @property
     def reads(self) -> tuple[Read, ...]:
-        """What the function relies on without reading it: installed packages, and what a value was loaded from."""
+        """The reads that every call depends on without making them.
+
+        They are of installed packages, their settings, and the files that a value was loaded from before the step.
+        """
         inherited = (
             read for loaded in self._walk.found.loaded.values() if not loaded.is_outdated for read in loaded.reads
         )
@@ -101,7 +105,7 @@ class Capture:
             return tuple(dict.fromkeys([*inherited, *self._built.getters.reads(), *packages, *settings]))
 
     def matches(self, recipe: Recipe) -> bool:
-        """Whether another process has hashed the same. Its date may differ, as a step can run past midnight."""
+        """Whether a recipe from another process has this key. The date may differ, as a step can run past midnight."""
         return clock.dated(self._undated, clock.date_of(recipe)).key == recipe.key
 
     @property
@@ -113,11 +117,14 @@ class Capture:
         return bool(self._walk.found.noted["sink"])
 
     def clear_caches(self) -> None:
-        """Drop the memos in the user's caches: they are not in the key, and may have been made under old settings."""
+        """Empty the `functools` caches that only hold memos, which may have been made under older settings."""
         self._built.getters.drop_memos()
 
     def changed(self, reads: Sequence[Read] = ()) -> list[str]:
-        """The names of captured state that has changed. `reads` are those that a lazy value may have come from."""
+        """The names of the captured values that have changed and are state.
+
+        `reads` are those of the calls so far, which a newly loaded value may have come from.
+        """
         with _hashing():
             known = len(self._watcher.set_up)
             names = self._watcher.changed(reads) or self._changed_in_modules(reads)
@@ -137,7 +144,7 @@ class Capture:
     def looks_unchanged(self) -> bool:
         """Whether nothing captured has changed since the last check. False in any doubt.
 
-        It changes nothing, so another thread may ask while the function is in the middle of a call.
+        This records nothing, so another thread may ask while the function is in the middle of a call.
         """
         try:
             with muting.unobserved():
@@ -146,10 +153,11 @@ class Capture:
             return False
 
     def advice(self, names: Sequence[str]) -> str:
-        """What the user can do about state under these names, and what ignoring it would do."""
+        """Sentences that tell the user what to do about the state with these names, and whether to ignore it."""
         return advice(names, self._walk)
 
     def digest_of_loaded(self, call: str) -> str:
+        """The digest of what a getter's call, such as `get_model('small')`, gives now."""
         with _hashing():
             return self._built.getters.digest_of(call)
 
@@ -164,7 +172,7 @@ def describe(
     new_fingerprint: str | None = None,
     libraries: Sequence[str] = (),
 ) -> Capture:
-    """The recipe of calling `function` with `options`. Raises `UnhashableError`.
+    """Make the recipe of calling `function` with `options`. Raises `UnhashableError`.
 
     The settings of `libraries` count even if no code names them, as those of PIL do for a column of images.
     """
@@ -205,7 +213,7 @@ def fingerprint(obj: object) -> str:
 
 @functools.cache  # Emptied for each step, so that a module is hashed once and not for every row.
 def digest_module(name: str) -> str:
-    """All of a module that a function imports while it runs, or `module:name` for a class that it unpickles."""
+    """Hash all of a module that a function imports by name, or the class `module:name` that it unpickles."""
     try:
         module = pkgutil.resolve_name(name if ":" in name else f"{name}:")
     except Exception:
@@ -235,6 +243,7 @@ reads.register("loaded", _digest_loaded, _explain_loaded)
 
 @contextmanager
 def _hashing() -> Iterator[None]:
+    """A block in which reads are not recorded and the garbage collector is off."""
     is_collecting = gc.isenabled()
     gc.disable()  # Collecting finds nothing here, and doubles the time for a large graph of objects.
     try:
@@ -254,6 +263,7 @@ def _name_of(value: Any) -> str:
 
 
 def _dependency(index: int, value: object) -> Root:
+    """The root for one item of `depends_on`. A `Path` stands for the content of its file or folder."""
     if not isinstance(value, PurePath):
         return "option", f"depends_on[{index}]", f"dependency {index}", value
     if (digest := reads.content(os.fspath(value))) == reads.MISSING:
@@ -269,6 +279,7 @@ def _dependency(index: int, value: object) -> Root:
 
 
 def _lineage_of(walk: Walk) -> Lineage:
+    """Trace the walk's functions and arguments back to the modules that their values came from."""
     lineage = Lineage()
     for element in walk.found.code_elements:
         if element.kind == "function":
@@ -278,6 +289,7 @@ def _lineage_of(walk: Walk) -> Lineage:
 
 
 def _notes_on(walk: Walk, reached: Sequence[str]) -> Iterator[str]:
+    """Yield the verdict's warnings about edited modules, old code, outdated loaded values and random draws."""
     for module in filter(None, map(sys.modules.get, reached)):
         if (found := modules.state_of(module)) and found.state == "edited":
             fix = f"Fix the {found.detail}, then run" if found.detail else "Run"
@@ -294,8 +306,8 @@ def _notes_on(walk: Walk, reached: Sequence[str]) -> Iterator[str]:
     for loaded in walk.found.loaded.values():
         if loaded.is_outdated:
             yield (
-                f"{loaded_once.name_of(loaded.place, walk)} was loaded before the latest changes, and the step uses it as"
-                " it is. Set it to None to load it again."
+                f"{loaded_once.name_of(loaded.place, walk)} was loaded before the latest changes, and the step uses it"
+                " as it is. Set it to None to load it again."
             )
     if walk.found.noted["random"]:
         yield (

@@ -1,4 +1,4 @@
-"""Groups the elements of a walk into the ingredients that people see, with no secret in them."""
+"""Turns the elements of a walk into the ingredients of a recipe: short descriptions, with credentials hidden."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ from dscache.keys.walk.walker import Walk, qualified
 _summaries: dict[tuple[str, str, str], dict[str, str]] = {}
 
 _MOST_ENTRIES = 2000
-_SHORTEST_WHOLE = 60  # Characters. With its quotes and its digest, a longer text may not fit an entry.
+_SHORTEST_WHOLE = 60  # Characters. A longer text may not fit its entry, and is also stored in full.
 _MOST_WHOLE, _WHOLE_CHARACTERS = 200, 1 << 20  # In one value.
 _SHORT = (ATOMS - {str, bytes}) | {range, slice}
 
@@ -39,6 +39,7 @@ _MOST_VALUES = 20_000
 
 
 def recipe_of(walk: Walk, key: str, more_modules: set[str]) -> Recipe:
+    """The recipe for a finished walk. `more_modules` are modules that its values were imported from."""
     reached = tuple(sorted(name for name in walk.found.modules | more_modules if name and qualified(name, "")))
     return Recipe(key, tuple(_ingredients(walk)), reached)
 
@@ -58,7 +59,7 @@ def _ingredients(walk: Walk) -> Iterator[Ingredient]:
 
 
 def _is_mere_name(element: Element) -> bool:
-    """A variable that only names one of the user's functions, classes or modules says nothing of its own."""
+    """Whether an element is only the variable that holds a function, class or module of the same name."""
     if element.kind != "value" or not isinstance(element.subject, FunctionType | type | ModuleType):
         return False
     is_same = element.slot is None or element.slot.key == element.subject.__name__.rpartition(".")[2]
@@ -83,6 +84,7 @@ def _ingredient(label: str, elements: list[Element], walk: Walk, secrets: list[s
 
 
 def _summary_of(element: Element, walk: Walk, secrets: list[str]) -> dict[str, str]:
+    """The entries that describe an element's value, remembered by its digest."""
     key = element.name, element.at, element.digest
     if key not in _summaries:
         if len(_summaries) > 2000:
@@ -92,7 +94,10 @@ def _summary_of(element: Element, walk: Walk, secrets: list[str]) -> dict[str, s
 
 
 def _describe(name: str, at: str, value: Any, hasher: Hasher, root: str | None, secrets: list[str]) -> dict[str, str]:
-    """Path -> text. What follows a NUL in a text tells values apart, and is not shown."""
+    """Describe a value entry by entry, as a dict from path to text, so that a later miss can say what differs.
+
+    What follows a NUL in a text tells values apart, and is not shown.
+    """
     found = list(islice(_entries(at, value, is_secret_name(name.rpartition(".")[2] + at), hasher, 3), _MOST_ENTRIES))
     entries = [(path, text) for path, text, _ in found]
     joined = "\n".join(f"{path}\n{text.partition(chr(0))[0]}" for path, text in entries)
@@ -103,7 +108,10 @@ def _describe(name: str, at: str, value: Any, hasher: Hasher, root: str | None, 
 
 
 def _long_texts(texts: list[str], root: str | None, secrets: list[str]) -> Iterator[str]:
-    """What to store of each, so that an edit anywhere in it can be shown. Many long texts are data, and not kept."""
+    """Yield for each text the full copy to store, or "". With a copy, an edit anywhere in it can be shown.
+
+    A value with very many long texts is data, and none of them is kept.
+    """
     long = [text for text in texts if len(text) >= _SHORTEST_WHOLE]
     room = _WHOLE_CHARACTERS if len(long) <= _MOST_WHOLE else 0
     for text in texts:
@@ -116,6 +124,7 @@ def _long_texts(texts: list[str], root: str | None, secrets: list[str]) -> Itera
 
 
 def _hidden(text: str, secrets: list[str]) -> str:
+    """A text with its credentials hidden, and then a digest so that a change to them still shows."""
     safe = redact(text, secrets)
     return text if safe == text else f"{safe.partition(chr(0))[0]}\0{digest_json(text)[:8]}"
 
@@ -126,7 +135,7 @@ def _short(text: str, root: str | None) -> str:
 
 
 def _entries(path: str, value: Any, secret: bool, hasher: Hasher, depth: int) -> Iterator[tuple[str, str, str]]:
-    """The path and summary of each entry, and the value itself if that is a text and no secret."""
+    """Yield the path and short text of each entry of a value, and the entry itself if it is a string and no secret."""
     children = list(islice(_labelled_parts(value, hasher), _MOST_ENTRIES)) if depth and not secret else []
     if not children or len(children) == _MOST_ENTRIES:
         node = hasher.known(value)
@@ -170,7 +179,7 @@ def _labelled_parts(value: Any, hasher: Hasher) -> Iterator[tuple[str, Any]]:
 
 
 def _short_text(value: Any, secret: bool) -> str:
-    """Never the object's own `repr`, which may be slow, or show anything."""
+    """A few words for a value. An unknown object's `repr` is never used, as it may be slow or show a secret."""
     cls = type(value)
     if cls in (str, bytes):
         return f"{HIDDEN}\0{digest_json(repr(value[:2000]))[:8]}" if secret else repr(value[:2000])
@@ -224,6 +233,7 @@ def _parts_of(_: str, value: Any) -> list[Named]:
 
 
 def _named_parts(value: Any) -> Iterator[tuple[str, Any]]:
+    """Yield the items, arguments or attributes of a value, each under the name that may mark it as a credential."""
     cls = type(value)
     if cls is breakdown.Breakdown:
         yield from value.children
@@ -242,7 +252,7 @@ def _named_parts(value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _fed_by_credentials(cls: type) -> dict[str, str]:
-    """Attribute -> parameter, for each `self._k = api_key` in a constructor."""
+    """Map each attribute to its parameter, where a constructor has a line like `self._k = api_key`."""
     constructors = (vars(base).get("__init__") for base in cls.__mro__ if origin.is_user_class(base))
     definitions = filter(None, (trees.definition(it) for it in constructors if type(it) is FunctionType))
     assignments = (

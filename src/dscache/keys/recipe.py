@@ -1,4 +1,4 @@
-"""Everything but the rows that decides a result, as named ingredients, and what differs between two such recipes."""
+"""A step's key as a list of named ingredients, which is stored, and the changes between two such recipes."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _ORDER = ("function", "class", "value", "file", "library", "option")
 
 @dataclass(frozen=True)
 class Ingredient:
-    """A function, class, value, library or option. `text` is its source, or a summary with no secret in it."""
+    """One function, class, value, library or option in a key. `text` is its source or a summary, without secrets."""
 
     kind: str
     name: str
@@ -38,9 +38,9 @@ class Ingredient:
     text: str = ""
     where: str = ""
     seconds: float = field(default=0.0, compare=False)
-    label: str = ""  # Stays the same when it moves to another module.
-    digests: dict[str, str] = field(default_factory=dict, hash=False)  # Of each element that is reached of it.
-    entries: dict[str, str] = field(default_factory=dict, hash=False)  # An outline of those.
+    label: str = ""  # Its name in the key, which stays the same when it moves to another module.
+    digests: dict[str, str] = field(default_factory=dict, hash=False)  # Of each part that is reached.
+    entries: dict[str, str] = field(default_factory=dict, hash=False)  # A summary of those, by path.
 
     def to_json(self) -> dict[str, Any]:
         stored = {**vars(self), "route": list(self.route), "pieces": self.digests}
@@ -55,6 +55,8 @@ class Ingredient:
 
 @dataclass(frozen=True)
 class Recipe:
+    """A key, with its ingredients, the user's modules that they came from, and the version of its rules."""
+
     key: str
     ingredients: tuple[Ingredient, ...]
     modules: tuple[str, ...] = ()
@@ -71,7 +73,10 @@ class Recipe:
 
 
 def compare(old: Recipe, new: Recipe) -> list[Change]:
-    """What changed, causes first. Ingredients that came or went with an edit are its effects, and are left out."""
+    """The changes from one recipe to another, causes first.
+
+    Ingredients that came or went because of an edit are its effects, and are left out.
+    """
     if old.key == new.key:
         return []
     pairs, removed, added = _pair(old.ingredients, new.ingredients)
@@ -105,7 +110,7 @@ def _once_counted_by_version(old: Recipe, new: Recipe) -> list[Ingredient]:
 
 
 def _is_effect_of(packages: list[Ingredient], old: Ingredient, new: Ingredient) -> bool:
-    """Whether two may differ only because these packages count by their code."""
+    """Whether two versions of an ingredient may differ only because these packages now count by their code."""
     if old in packages:
         return new.text.startswith(f"{old.text},")
     return _differs_unseen(old, new)
@@ -114,7 +119,10 @@ def _is_effect_of(packages: list[Ingredient], old: Ingredient, new: Ingredient) 
 def _pair(
     old: tuple[Ingredient, ...], new: tuple[Ingredient, ...]
 ) -> tuple[list[tuple[Ingredient, Ingredient]], list[Ingredient], list[Ingredient]]:
-    """Several ingredients may share a name, so those that are equal pair off first."""
+    """Match the ingredients of two recipes. Returns the pairs, the removed ones and the added ones.
+
+    Several ingredients may share a name, so those that are equal are matched first.
+    """
     pairs, left, right = [], list(old), list(new)
     for fields in (("kind", "name", "digest"), ("kind", "name", "route"), ("kind", "name"), ("label",)):
         waiting: dict[tuple[Any, ...], list[Ingredient]] = {}
@@ -132,11 +140,12 @@ def _pair(
 
 
 def _is_edited(old: Ingredient, new: Ingredient) -> bool:
+    """Whether a part that both versions of an ingredient have is different."""
     return any(old.digests.get(at, digest) != digest for at, digest in new.digests.items())
 
 
 def _differs_unseen(old: Ingredient, new: Ingredient) -> bool:
-    """Whether two differ, though not in their source or in any entry that both show."""
+    """Whether two versions of an ingredient differ, though their source and the entries that they show do not."""
     shown = (
         _visible(old.entries[path]) == _visible(new.entries[path]) for path in old.entries.keys() & new.entries.keys()
     )
@@ -204,11 +213,12 @@ def _entry_diff(old: Ingredient, new: Ingredient) -> Iterator[str]:
 
 
 def _changed_words(old: str, new: str) -> Iterator[str]:
-    """Two lines of a diff, each with the words around the changes."""
+    """Yield the old and the new line of a diff between two texts, each with the words around the changes."""
     pieces = words.marked(old, new)
     for sign, kind in (("-", "removed"), ("+", "added")):
         yield f"{sign} {one_line(''.join(text for _, text in words.side(pieces, kind)))}"
 
 
 def _visible(text: str) -> str:
+    """An entry's text without the digest at its end."""
     return text.partition("\0")[0]

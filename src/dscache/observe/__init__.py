@@ -1,5 +1,6 @@
-"""What a call reads while it runs: files, listings, variables and modules.
+"""Records what a call reads while it runs: files, listings, variables, modules and packages. Start at `hooks.py`.
 
-`hooks` switches the watching on. `files`, `native`, `caches`, `databases`, `programs`, `settings` and `imports` each
-know one way of reading, and tell a `recorder`, which keeps `reads`. `credit` decides which calls depend on each.
+`hooks` switches the watching on. `files`, `native`, `databases`, `programs`, `settings`, `imports`, `plugins` and
+`clock` each know one way of reading, and tell the call's `recorder`. `reads` checks a stored read again, and
+`attribution` decides which calls depend on it.
 """

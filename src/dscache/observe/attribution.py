@@ -1,4 +1,7 @@
-"""Who depends on a file that was read: the rows that name it, or every later call."""
+"""Decides which calls depend on a file that was read: those whose row names it, or else every later call.
+
+A value names a file by being its path, or by appearing in it, as 7 does in `clips/007.wav`.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +26,7 @@ _LAST_WORDS = 12  # Ids stand near the end of a path, and every run of words is 
 _BLANK = "\0"  # No path has it.
 Value = tuple[str, str]  # A column, and one of its values as text.
 
-_PROOF = 2  # One value in a path may be chance. Two that fill the same blank are design.
+_PROOF = 2  # One value may be in a path by chance. Two that fill the same blank prove a pattern.
 _ENOUGH_VALUES = 8  # Counting on to here ranks a true pattern above one that a few values fit by chance.
 _OUTRIGHT = _ENOUGH_VALUES + 1  # A value that is the file's path outranks every pattern.
 _MOST_UNDECIDED = 64  # Each new read goes through them all. The oldest beyond these is shared, which is always safe.
@@ -33,15 +36,18 @@ _SAMPLED_VALUES, _SAMPLED_TEXTS = 8, 4  # A column holds paths throughout or not
 Answer = tuple[str, ...]  # A read without its stamp.
 
 
-class Claim(NamedTuple):
-    """A value that appears in a path. `pattern` is the path with a blank for it, or empty if it names the file."""
+class PathMatch(NamedTuple):
+    """A row's value that appears in a path.
+
+    `pattern` is the path with a blank in place of the value, or empty if the value is the file's path.
+    """
 
     value: Value
     pattern: str
 
 
-class Claimants:
-    """The values of one call. With `by_folder`, one that is a folder names all the files in it."""
+class CallValues:
+    """The values of one call, indexed to find them in paths. With `by_folder`, a folder names all the files in it."""
 
     def __init__(self, values: Iterable[Value], *, by_folder: bool) -> None:
         self._by_folder = by_folder
@@ -51,23 +57,24 @@ class Claimants:
             for text in {name, _without_padding(os.path.splitext(name)[0])}:
                 self._by_name[text].append(value)
 
-    def claims_on(self, path: str) -> list[Claim]:
+    def matches_in(self, path: str) -> list[PathMatch]:
+        """The call's values that name a path or appear in it."""
         name = os.path.basename(path)
         # A bare word may equal a file's name by chance, so it must be the whole path.
         exact = [value for value in self._by_name.get(name, ()) if "." in name or os.path.abspath(value[1]) == path]
         if exact:
-            return [Claim(value, "") for value in exact if len(exact) == 1 or _ends_with(path, value[1])]
+            return [PathMatch(value, "") for value in exact if len(exact) == 1 or _ends_with(path, value[1])]
         return list(self._inside(path))
 
-    def _inside(self, path: str) -> Iterator[Claim]:
+    def _inside(self, path: str) -> Iterator[PathMatch]:
         for start, text in _runs_of_words(path):
             number = text.lstrip(string.ascii_letters)  # As in `item7`.
             for value in self._by_name.get(_without_padding(text)) or self._by_name.get(_without_padding(number)) or []:
                 if self._by_folder and path.startswith(os.path.abspath(value[1]) + os.sep):
-                    yield Claim(value, "")
+                    yield PathMatch(value, "")
                 # It may be in the path again by design, or by chance.
-                yield Claim(value, path[:start] + path[start:].replace(text, _BLANK, 1))
-                yield Claim(value, path[:start] + path[start:].replace(text, _BLANK))
+                yield PathMatch(value, path[:start] + path[start:].replace(text, _BLANK, 1))
+                yield PathMatch(value, path[:start] + path[start:].replace(text, _BLANK))
 
 
 def _runs_of_words(path: str) -> Iterator[tuple[int, str]]:
@@ -86,10 +93,11 @@ def _ends_with(path: str, text: str) -> bool:
 
 
 class ReadCredit:
-    """A file that is read once may be kept in memory, so a call also depends on the reads before it: they are shared.
+    """Sorts the reads of a step's calls into those of single rows and those that are shared.
 
-    Those of a file that a value names go only to the calls with that value. An id that merely appears in a path may
-    be chance, so the read is undecided, and shared, until a second id appears in a path of the same pattern.
+    A file that is read once may be kept in memory, so by default every later call depends on it too. A file that a
+    value names counts only for the calls with that value. An id may appear in a path by chance, so that read stays
+    shared until a second id appears in a path of the same pattern.
     """
 
     def __init__(self, known: Iterable[Read], *, shares: bool, remembers: bool, by_folder: bool = False) -> None:
@@ -99,7 +107,7 @@ class ReadCredit:
         """
         self.shares, self._remembers, self._by_folder = shares, remembers, by_folder
         self._shared = {_answer(read): read for read in known}
-        self._undecided: dict[Read, list[Claim]] = {}
+        self._undecided: dict[Read, list[PathMatch]] = {}
         self._named: defaultdict[Value, dict[Answer, Read]] = defaultdict(dict)
         self._named_by_column: defaultdict[str, list[Read]] = defaultdict(list)
         self._fitting: defaultdict[tuple[str, str], set[str]] = defaultdict(set)  # Values, by column and pattern.
@@ -112,48 +120,55 @@ class ReadCredit:
         return bool(self._named)
 
     def shared(self) -> list[Read]:
+        """The reads that every call from now on depends on."""
         with self._lock:
             return [*self._shared.values(), *self._undecided] if self.shares else []
 
     def is_news(self, reads: Iterable[Read]) -> bool:
+        """Whether any of these reads is not yet among the shared ones."""
         return any(_answer(read) not in self._shared for read in reads)
 
     def credit(self, reads: Iterable[Read], values: Sequence[Value]) -> list[Read]:
-        """Note the reads of a call with these values, and return the ones that are its own."""
+        """Record the reads of a call with these values. Returns the reads that belong to those values alone."""
         with self._lock:
             if fresh := [read for read in reads if read.kind != WRITTEN and _answer(read) not in self._shared]:
-                claimants = Claimants(values, by_folder=self._by_folder)
+                call_values = CallValues(values, by_folder=self._by_folder)
                 for read in fresh:
-                    self._add(read, claimants.claims_on(path) if (path := path_of(read)) else [])
+                    self._add(read, call_values.matches_in(path) if (path := path_of(read)) else [])
             values = self._remembered(values) if self._remembers else values
             return [read for value in values if value in self._named for read in self._named[value].values()]
 
     def _remembered(self, values: Sequence[Value]) -> list[Value]:
-        """A memo serves a file that another column named, or one that we cannot tell from this call's values."""
+        """The values whose files a memo may have served to this call: its own, under every column that names files.
+
+        If this call has no known file for such a column, all of that column's files become shared.
+        """
         columns = self._named_by_column
         found = dict.fromkeys([*values, *((column, text) for column in columns for _, text in values)])
         for column in columns.keys() - {value[0] for value in values if self._named.get(value)}:
             self._shared.update((_answer(read), read) for read in columns.pop(column))
         return list(found)
 
-    def _add(self, read: Read, claims: list[Claim]) -> None:
-        for (column, text), pattern in claims:
+    def _add(self, read: Read, matches: list[PathMatch]) -> None:
+        for (column, text), pattern in matches:
             if pattern and len(fitting := self._fitting[column, pattern]) < _ENOUGH_VALUES:
                 fitting.add(text)
             self._named[column, text][_answer(read)] = read
-        self._undecided[read] = claims
-        for waiting, its_claims in list(self._undecided.items()):
-            best = max(its_claims, key=self._support, default=None)
+        self._undecided[read] = matches
+        for waiting, its_matches in list(self._undecided.items()):
+            best = max(its_matches, key=self._support, default=None)
             if best and self._support(best) >= _PROOF:
                 self._decide(waiting, owner=best.value)
             elif best is None or len(self._undecided) > _MOST_UNDECIDED:
                 self._decide(waiting, owner=None)
 
-    def _support(self, claim: Claim) -> int:
-        return len(self._fitting[claim.value[0], claim.pattern]) if claim.pattern else _OUTRIGHT
+    def _support(self, match: PathMatch) -> int:
+        """How sure it is that a value names a file: the count of values that fit the same pattern."""
+        return len(self._fitting[match.value[0], match.pattern]) if match.pattern else _OUTRIGHT
 
     def _decide(self, read: Read, owner: Value | None) -> None:
-        for loser in {claim.value for claim in self._undecided.pop(read)} - {owner}:
+        """Give an undecided read to one value, or make it shared if `owner` is None."""
+        for loser in {match.value for match in self._undecided.pop(read)} - {owner}:
             self._named[loser].pop(_answer(read), None)
         if owner is None:
             self._shared[_answer(read)] = read
@@ -161,7 +176,7 @@ class ReadCredit:
             self._named_by_column[owner[0]].append(read)
 
     def returned(self, texts: Iterable[str], reads: Iterable[Read]) -> list[Read]:
-        """The files that a call made and named in its output, which must still be there for a hit."""
+        """The reads of the files that a call wrote and names in its output. They must be unchanged for a hit."""
         files = (read for read in reads if read.kind == WRITTEN and read.digest != Writing.FOLDER)
         written = _Written(filter(None, map(path_of, files)))
         paths: list[str] = []
@@ -172,13 +187,13 @@ class ReadCredit:
         return list(dict.fromkeys(read_file(path) for path in paths))
 
     def note_place(self, texts: Iterable[str]) -> None:
-        """Paths in a key count relative to the project, so one that is returned in full ties the calls to its place."""
+        """Make the calls depend on where the project lies, if one of these returned texts is a full path into it."""
         if any(text.startswith(self._root) for text in texts):
             with self._lock:
                 self._shared.setdefault(_answer(place := read_place()), place)
 
     def is_new_file(self, text: str) -> bool:
-        """Native writers such as `torch.save` open files unseen."""
+        """Whether a text is the path of a file that was written during the step. Native code writes unseen."""
         try:
             return (
                 "." in text[-_LONGEST_EXTENSION:] and os.path.isfile(text) and os.stat(text).st_mtime_ns > self._started
@@ -187,6 +202,7 @@ class ReadCredit:
             return False
 
     def confirmed(self, reads: Iterable[Read]) -> list[Read]:
+        """The reads, with each one that no longer holds marked as in doubt."""
         return [read if holds(read) else read._replace(digest=IN_DOUBT, stamp="") for read in reads]
 
 
@@ -195,14 +211,14 @@ def _answer(read: Read) -> Answer:
 
 
 class _Written:
-    """The paths that a call wrote to, sorted both ways, since a batch may write and return thousands."""
+    """The paths that a call wrote to, sorted by start and by end, since a batch may write and return thousands."""
 
     def __init__(self, paths: Iterable[str]) -> None:
         self._forwards = sorted(paths)
         self._backwards = sorted(path[::-1] for path in self._forwards)
 
     def named_by(self, text: str) -> list[str]:
-        """Those that end with a text, are the path that it is, or lie in the folder that it is."""
+        """The written paths that end with a text, are that text, or lie in the folder that it names."""
         ending, whole = os.sep + os.path.normpath(text).lstrip(os.sep), os.path.abspath(text)
         found = [path[::-1] for path in _starting_with(self._backwards, ending[::-1])]
         found += [path for path in _starting_with(self._forwards, whole)[:1] if path == whole]
@@ -214,7 +230,7 @@ def _starting_with(ordered: list[str], prefix: str) -> list[str]:
 
 
 def texts_in(value: Any, *, numbers: bool = True) -> Iterator[str]:
-    """The short strings, paths and ids in a value."""
+    """Yield the short strings, paths and ids inside a value."""
     if isinstance(value, str | os.PathLike):
         text = os.fsdecode(value)
         if 0 < len(text) < _LONGEST_PATH and "\0" not in text and "\n" not in text:
@@ -231,6 +247,6 @@ def texts_in(value: Any, *, numbers: bool = True) -> Iterator[str]:
 
 
 def sample_texts(values: Sequence[Any]) -> list[str]:
-    """From a few of a column's values, which is enough to tell whether it holds paths."""
+    """The short strings in a few of a column's values, which is enough to tell whether it holds paths."""
     sampled = (values[place] for place in range(0, len(values), max(len(values) // _SAMPLED_VALUES, 1)))
     return [text for value in sampled for text in islice(texts_in(value, numbers=False), _SAMPLED_TEXTS)]

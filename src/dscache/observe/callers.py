@@ -1,4 +1,4 @@
-"""Who is reading: the user's code, a library on its behalf, or something that only happens to run inside the call."""
+"""Tells from the stack who is reading: the user's code, a library on its behalf, or a bystander such as logging."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def package_of(frame: FrameType) -> str:
 
 
 class Asker(NamedTuple):
-    """The code that wants to know, and the standard function through which it asked, if any."""
+    """The frame that asked for a read, and the standard function through which it asked, if any."""
 
     frame: FrameType | None
     through: str
@@ -44,7 +44,7 @@ class Asker(NamedTuple):
 
 
 class Callers(NamedTuple):
-    """The stack, from the inside out, up to where dscache called the function or else to the start of the thread."""
+    """The frames above a read, innermost first, up to where dscache called the function or the thread started."""
 
     frames: list[FrameType]
     is_under_dscache: bool
@@ -65,6 +65,7 @@ class Callers(NamedTuple):
 
     @property
     def are_bystanders(self) -> bool:
+        """Whether the read is made for logging, locking or the like, and so cannot decide a result."""
         for frame in self.frames:
             if origin.is_user_code(frame):
                 return False
@@ -75,6 +76,7 @@ class Callers(NamedTuple):
 
     @property
     def asker(self) -> Asker:
+        """The innermost frame that does more than pass the question on, as `os.path` does."""
         through = ""
         for frame in self.frames:
             if origin.is_user_code(frame):

@@ -1,4 +1,4 @@
-"""Libraries that look at the date on the function's behalf, where nothing in its code shows that."""
+"""Records a read of today's date when a template or dateutil looks at it, which the function's code does not show."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def _called_by_template(recorder: Recorder, _: Callers, _context: Any, function:
 
 
 def _date_completed(recorder: Recorder, _: Callers, _parser: Any, parts: Any, default: Any) -> None:
-    """dateutil fills in from today what a text such as "March 3" leaves out."""
+    """Record the date if dateutil takes from today what a text such as "March 3" leaves out."""
     if None in (parts.year, parts.month, parts.day) and default.date() == date.today():
         recorder.read(CLOCK, CLOCK)
 

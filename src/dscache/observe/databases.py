@@ -1,4 +1,4 @@
-"""Databases that live in files: SQLite and DuckDB, with their journals and the files that their statements name."""
+"""Records the files behind SQLite and DuckDB: the database, its journal, and the files that statements name."""
 
 from __future__ import annotations
 
@@ -32,7 +32,10 @@ def _sqlite_opened(recorder: Recorder, _: Callers, target: Any) -> None:
 
 
 def _note_database(recorder: Recorder, path: str, journal_suffix: str) -> None:
-    """What has been committed may lie in the journal alone, which lies beside the file that a link leads to."""
+    """Record a database's file and its journal, which alone may hold the latest commits.
+
+    If the path is a link, the journal lies beside the file that it leads to.
+    """
     if path and not path.startswith(":memory:"):
         recorder.read("file", path)
         recorder.read("journal", (os.path.realpath(path) if os.path.islink(path) else path) + journal_suffix)
@@ -46,7 +49,7 @@ def _attached(recorder: Recorder, callers: Callers, statement: re.Match[str]) ->
 
 
 def _trace(statement: str) -> None:
-    """SQLite has filled in the parameters by now."""
+    """Report the file of an `ATTACH` statement. SQLite calls this with the parameters filled in."""
     if found := _ATTACH.match(statement):
         report(_attached, found)
 
@@ -67,7 +70,7 @@ def _duckdb_opened(recorder: Recorder, _: Callers, database: Any = "", *__: Any,
 
 
 def _duckdb_queried(recorder: Recorder, _: Callers, /, *args: Any, **kwargs: Any) -> None:
-    """Any text in a query, or among its parameters, may name files."""
+    """Record each file that a string in a DuckDB query, or one of its parameters, names."""
     values = [*args, *kwargs.values()]
     queries = [value for value in values if isinstance(value, str)]
     texts = [single or double for query in queries for single, double in re.findall(_QUOTED, query)]
@@ -81,7 +84,7 @@ def _duckdb_queried(recorder: Recorder, _: Callers, /, *args: Any, **kwargs: Any
 
 
 def _in_callers_scope(query: Function) -> Function:
-    """DuckDB finds tables among the variables of the frame that calls it, so that frame must have the same ones."""
+    """Wrap a DuckDB query so that it still sees its caller's variables, among which DuckDB looks for tables."""
 
     def queried(*args: Any, **kwargs: Any) -> Any:
         report(_duckdb_queried, *args, **kwargs)

@@ -1,4 +1,4 @@
-"""Brings what a wrapper or the audit hook saw to a handler, once for each call that it concerns."""
+"""Passes an event from a wrapper or the audit hook to its handler, once for each call that it concerns."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ Handler = Callable[..., None]  # Takes a recorder, the callers, and the argument
 
 
 def report(handler: Handler, /, *args: Any, **kwargs: Any) -> None:
+    """Call `handler` with the recorder of each call that this thread works for."""
     if muting.is_muted() or not ((own := threads.own_recorder()) or threads.may_serve()):
         return
     with muting.unobserved():
@@ -28,7 +29,7 @@ def report(handler: Handler, /, *args: Any, **kwargs: Any) -> None:
 
 
 def before(handler: Handler) -> Wrap:
-    """A wrapper that reports a call and then makes it."""
+    """Make a wrapper that reports a call to `handler`, and then makes the call."""
 
     def wrap(plain: Function) -> Function:
         def wrapper(*args: Any, **kwargs: Any) -> Any:

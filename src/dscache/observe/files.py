@@ -1,4 +1,7 @@
-"""Files and folders that Python's own functions open, list, test or resolve."""
+"""Records the files and folders that Python opens, lists, tests or resolves.
+
+It also records the files that jinja2 and `linecache` serve from memory, without opening them again.
+"""
 
 from __future__ import annotations
 
@@ -63,17 +66,18 @@ def _is_a_librarys_cache(callers: Callers, path: str) -> bool:
 
 
 def _is_a_clients_login(callers: Callers, path: str) -> bool:
-    """A client counts by what it asks, and not by the credentials that it finds for itself."""
+    """Whether an HTTP client is reading its own file of credentials, which does not count."""
     return os.path.basename(path) in _LOGINS and callers.asker.package in _CLIENTS
 
 
 def _opened_in_folder(recorder: Recorder, callers: Callers, path: Any, flags: int, *_: Any, dir_fd: Any = None) -> None:
-    """The audit event of `os.open` leaves out the folder that the path starts from."""
+    """Record an `os.open` with `dir_fd`, whose audit event leaves out the folder that the path starts from."""
     if dir_fd is not None and not callers.are_bystanders and (whole := _located(recorder, path, dir_fd)):
         _opened(recorder, callers, whole, None, flags)
 
 
 def _located(recorder: Recorder, path: Any, dir_fd: int | None) -> str | None:
+    """A path joined to the open folder `dir_fd`. None, with the call in doubt, if that folder cannot be found."""
     if dir_fd is None:
         return os.fsdecode(path)
     try:
@@ -91,7 +95,10 @@ def _listed(recorder: Recorder, callers: Callers, target: Any) -> None:
 
 
 def _pattern(callers: Callers) -> str:
-    """When a glob lists a folder, only the names that match count. Each Python keeps the pattern elsewhere."""
+    """The pattern of the glob that is listing a folder, or "". Only the names that match it count.
+
+    Each version of Python keeps it in another variable.
+    """
     frame = next((frame for frame in callers.frames if frame.f_code.co_name not in _LISTERS), None)
     if frame and package_of(frame) == "pkgutil":
         return r"[^.]*$|.*\.(pyc?|pyd|so)$"  # The names that a module can have.
@@ -117,7 +124,7 @@ def _tested(recorder: Recorder, callers: Callers, path: Any, *_: Any, dir_fd: in
 
 
 def _question(asker: Asker, path: str) -> str:
-    """The kind of read that has the answer which the user's code is after."""
+    """The kind of read for what the user's code wants to know of a path: its time, link, size or existence."""
     names = asker.frame.f_code.co_names if asker.frame else ()
     if asker.through in ("getmtime", "getctime") or any("mtime" in name or "st_ctime" in name for name in names):
         return "time"
@@ -127,7 +134,7 @@ def _question(asker: Asker, path: str) -> str:
 
 
 def _may_go_on_to_read(asker: Asker, path: str) -> bool:
-    """A library that looks at a file often reads it next in native code, or uses a copy that it has kept."""
+    """Whether a library that tests for a file may read it next in native code, or use a copy that it has kept."""
     if origin.is_standard(asker.package) and asker.package not in _CACHING_STANDARD_MODULES:
         return False
     return os.path.isfile(path) and not path.endswith(_NEVER_GUESSED)
@@ -168,7 +175,7 @@ def _library_loaded(recorder: Recorder, callers: Callers, name: Any) -> None:
 
 
 class _Entry:
-    """An `os.DirEntry` whose `stat` is seen."""
+    """Stands in for an `os.DirEntry`, and reports calls of its `stat`."""
 
     __class__ = os.DirEntry  # type: ignore[assignment]
 
@@ -190,6 +197,8 @@ class _Entry:
 
 
 class _Entries:
+    """Stands in for the iterator of `os.scandir`, and yields `_Entry` objects."""
+
     def __init__(self, entries: Any) -> None:
         self._entries, self.close = entries, entries.close
 
@@ -230,12 +239,12 @@ def _wrap_os(module: ModuleType) -> None:
 
 
 def _wrap_early_copies(module: ModuleType) -> None:
-    """Some Pythons bind `os.stat` and the like to a class of `pathlib` or `glob`, as they import it."""
+    """Wrap the copies of `os.stat` and the like that some Pythons bind to a class of `pathlib` or `glob`."""
     wrappers.wrap_copies(vars(module)[name] for name in ("_NormalAccessor", "_StringGlobber") if name in vars(module))
 
 
 def _served_from_memory(recorder: Recorder, path: str, is_current: bool) -> None:
-    """Rows that were made from an old copy must not pass for those of the file as it is now."""
+    """Record a file that a library serves from its own copy. If that copy is old, the call is never reused."""
     if is_current:
         recorder.read("file", path)
     else:

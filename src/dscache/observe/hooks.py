@@ -37,7 +37,7 @@ _LOCK_SECONDS = 1
 
 
 class _Installation:
-    """The wrappers are in place while anyone holds them. A library is wrapped once it has been imported."""
+    """Keeps the wrappers in place while any step holds them. A library is wrapped once it has been imported."""
 
     def __init__(self) -> None:
         self.holders: set[object] = set()
@@ -118,7 +118,7 @@ def watching(*roots: object) -> Iterator[None]:
 
 
 class observe:
-    """While active, append what this task or thread reads to the list that `with` gives.
+    """A context manager that appends what this task or thread reads to the list that `with` gives.
 
     It is cheap inside `watching`. Elsewhere it puts the wrappers in place itself, which takes some milliseconds.
     """

@@ -1,4 +1,4 @@
-"""The modules and packages that a call imports by name or unpickles from. An import statement is in the key already."""
+"""Records the modules that a call imports by name or unpickles from. An import statement is in the key already."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from dscache.observe.wrappers import Function
 
 
 def wrap_imports(after_each: Callable[[], None]) -> None:
-    """`after_each` runs before the importing code can use what it has imported."""
+    """Wrap Python's import functions. `after_each` runs before the importing code can use what it has imported."""
     wrappers.wrap(builtins, "__import__", partial(_watch_statements, after_each))
     # Every `import_module` comes here, however it was itself imported.
     wrappers.wrap(sys.modules["importlib._bootstrap"], "_gcd_import", partial(_watch_calls, after_each))
@@ -39,7 +39,10 @@ def _watch_statements(after_each: Callable[[], None], plain: Function) -> Functi
 
 
 def _imports_by_name(code: CodeType) -> bool:
-    """Code that is run from a text or a file has no key. Unpickling needs one class, not the whole module."""
+    """Whether an import in this code is missing from the key: it calls `__import__`, or is run from a text.
+
+    Unpickling is left out, since it needs one class and not the whole module.
+    """
     return code.co_name == "<module>" or ("__import__" in code.co_names and code.co_name != "find_class")
 
 
@@ -58,7 +61,10 @@ def _watch_calls(after_each: Callable[[], None], plain: Function) -> Function:
 
 
 def _imported(recorder: Recorder, callers: Callers, name: str) -> None:
-    """A module that could not be imported counts if the user's code asked for it, since it may appear."""
+    """Record a module that was imported by name.
+
+    One that is missing counts if the user asked for it, as it may appear.
+    """
     module = sys.modules.get(name)
     if origin.is_user_module(module) if module else any(map(origin.is_user_code, callers.frames[:2])):
         recorder.read("module", name)

@@ -1,4 +1,7 @@
-"""Libraries that open files in native code, where Python's audit events do not reach: the known and the suspected."""
+"""Wraps the readers of libraries that open files in native code, where Python's audit events do not reach.
+
+The known readers are listed. Other functions are wrapped if their name or their cache suggests that they read.
+"""
 
 from __future__ import annotations
 
@@ -78,7 +81,7 @@ _LOOKS_LIKE_A_PATH = re.compile(r"\S*[./\\]\S*|.{1,1000}\.\w{1,10}")
 
 
 def note_path(recorder: Recorder, text: str) -> None:
-    """Record a path as readers understand it: as it stands, or else as a URL, with `~`, or as a glob pattern."""
+    """Record a path as a reader would understand it: as it stands, or else as a URL, with `~`, or as a glob pattern."""
     if text.startswith("file:") and not os.path.lexists(text):
         literal = re.sub("^file:(//(localhost)?)?", "", text)  # Not every reader decodes percent escapes.
         text = literal if os.path.lexists(literal) else url2pathname(literal)
@@ -92,7 +95,7 @@ def note_path(recorder: Recorder, text: str) -> None:
 
 
 def _paths_given(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[str]:
-    """The first argument that is a path, or a list of them. It comes second after `self`, or after a table to write."""
+    """The paths in a reader's first argument that has any. That may be the second, after `self` or a table."""
     named = (value for name, value in kwargs.items() if _PATH_PARAMETER.search(name))
     for value in (*args[:2], *named):
         items = value if isinstance(value, list | tuple) else [value]
@@ -118,13 +121,14 @@ def _writing(recorder: Recorder, _: Callers, /, *args: Any, **kwargs: Any) -> No
 
 
 def _guessing(recorder: Recorder, _: Callers, /, *args: Any, **kwargs: Any) -> None:
+    """Record each argument that is the path of a file, in case the function reads it."""
     for value in (*args, *kwargs.values()):
         if isinstance(value, str | os.PathLike) and os.path.isfile(path := os.path.expanduser(os.fsdecode(value))):
             recorder.guess(path)
 
 
 def _on_disk(paths: list[str], arguments: Iterable[Any]) -> list[str]:
-    """With one of pyarrow's file systems among the arguments, paths are below its base, or not on this machine."""
+    """The local paths that a reader means. With a pyarrow file system they may lie below its base, or be remote."""
     base = getattr(sys.modules.get("pyarrow.fs"), "FileSystem", ())
     system = next((argument for argument in arguments if isinstance(argument, base)), None)
     while system is not None and system.type_name == "subtree":
@@ -155,7 +159,7 @@ def _wrap_readers(name: str, module: ModuleType) -> None:
 
 
 def suspects(near_function: Iterable[Any]) -> list[tuple[str, Callable[[ModuleType], None]]]:
-    """Wrappers, by module, for what the user's code holds or names of other libraries, in case that reads."""
+    """List wrappers, by module, for the unlisted library functions that the user's code may read files with."""
     named: set[tuple[str, str]] = set()
     for found in near_function:
         if type(found) is FunctionType and origin.is_user_function(found):
@@ -169,7 +173,10 @@ def suspects(near_function: Iterable[Any]) -> list[tuple[str, Callable[[ModuleTy
 
 
 def _import_public_module(private: str) -> None:
-    """A worker that unpickles a reader imports only the module that defines it, such as `pyarrow._csv`."""
+    """Import the module that a reader is listed under, such as `pyarrow.csv` for `pyarrow._csv`.
+
+    A worker that unpickles a reader imports only the private module.
+    """
     if (public := private.replace("._", ".")) in READERS and public not in sys.modules:
         with suppress(ImportError):
             importlib.import_module(public)
@@ -187,7 +194,7 @@ def _library_attributes(function: FunctionType) -> Iterator[tuple[str, str]]:
 
 
 def _wrap_suspect(name: str, module: ModuleType) -> None:
-    """One that is written in Python reads unseen only if it has a cache."""
+    """Wrap an unlisted function that takes a path, if it could read unseen: it is native, or has a cache."""
     package, function = module.__name__.partition(".")[0], vars(module).get(name)
     if origin.is_standard(package) or origin.is_user_module(module) or wrappers.original(function) is not function:
         return

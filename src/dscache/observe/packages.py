@@ -1,4 +1,4 @@
-"""Installed packages as reads: a version does not identify code, so their files are checked before a call is reused."""
+"""Checks an installed package's files before a call is reused, since a version number does not identify code."""
 
 from __future__ import annotations
 
@@ -27,13 +27,13 @@ _IMPORT = re.compile(rb"^[ \t]*(?:from[ \t]+(\w+)[\w.]*[ \t]+import\b|import[ \t
 
 
 def forget() -> None:
-    """A step looks at each package once."""
+    """Clear what is known about packages, so that the next step looks at each one again."""
     for cached in (_build, _needs):
         cached.cache_clear()
 
 
 def behind(library: str, is_ignored: Callable[[str], bool], kind: str = PACKAGE) -> dict[str, str]:
-    """The kind of read for a library, and for each package that it depends on in turn, by name."""
+    """Map a library, and each package that it depends on in turn, to the kind of read that checks it."""
     found: dict[str, str] = {}
     pending = [(library, kind)]
     for name, wanted in pending:
@@ -55,7 +55,7 @@ def is_users(library: str) -> bool:
 
 
 def is_small(library: str) -> bool:
-    """Whether a package may be the user's own, though it was installed like any other."""
+    """Whether a package has so few modules that it may be the user's own, however it was installed."""
     if library in PLUMBING:
         return False
     if distribution := origin.distribution_of(library):
@@ -65,7 +65,10 @@ def is_small(library: str) -> bool:
 
 @cache
 def _needs(library: str, kind: str) -> list[tuple[str, str]]:
-    """A large library's version stands for those of its dependencies, as it was tested with all that it allows."""
+    """The packages that a library depends on, each with the kind of read that checks it.
+
+    A large library was tested with every version that it allows, so its dependencies may change theirs.
+    """
     distribution = origin.distribution_of(library)
     if distribution is None or library in PLUMBING or library == "torch":  # What torch requires serves its compiler.
         return []
@@ -116,7 +119,7 @@ def _digest_of_data(library: str) -> str:
 
 
 def _is_same_package(stored: str, now: str) -> bool:
-    """A wheel for another platform has other files, and stands for the same code."""
+    """Whether two digests are of the same code. Wheels for two platforms are compared by the files that they share."""
     before, after = stored.split("|"), now.split("|")
     if len(before) != 4 or len(after) != 4:
         return stored == now
@@ -125,6 +128,7 @@ def _is_same_package(stored: str, now: str) -> bool:
 
 
 def _is_same_dependency(stored: str, now: str) -> bool:
+    """Whether a dependency still holds: it has the same files, or another version."""
     is_another_version = stored.partition("|")[0] != now.partition("|")[0]
     return stored != reads.IN_DOUBT and (is_another_version or _is_same_package(stored, now))
 

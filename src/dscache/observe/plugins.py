@@ -1,4 +1,4 @@
-"""Plug-ins that a call looks up: entry points, the modules of an installed folder, and whether a package is there."""
+"""Records the plug-ins that a call looks up: entry points, installed modules, and whether a package is there."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _FINDERS = {"importlib", "importlib_metadata", "pkgutil", "pkg_resources", "plug
 
 
 def forget() -> None:
-    """A step looks each thing up once."""
+    """Clear the remembered look-ups, so that the next step makes each one again."""
     packages.forget()
     for cached in (_entry_points, _entry_points_of, _modules_in, _version, _importable, may_be_users, reads_of):
         cached.cache_clear()
@@ -46,7 +46,7 @@ def reads_of(library: str, ignore: tuple[str, ...], kind: str = packages.PACKAGE
 
 
 def is_asked_by_user(callers: Callers) -> bool:
-    """Whether the user's code is looking something up, or a package that may be theirs."""
+    """Whether a look-up comes from the user's code, or from a small package that may be theirs."""
     frame = next((frame for frame in callers.frames if package_of(frame) not in _FINDERS), None)
     return frame is not None and (origin.is_user_code(frame) or may_be_users(package_of(frame)))
 
@@ -67,7 +67,7 @@ def _finds_plugins(library: str) -> bool:
 
 @cache
 def _entry_points() -> list[tuple[str, str, str]]:
-    """The group, name and target of each that is installed."""
+    """The group, name and target of each installed entry point."""
     from importlib import metadata  # It is slow to import, and few steps need it.
 
     return sorted({(it.group, it.name, it.value) for found in metadata.distributions() for it in found.entry_points})
@@ -75,7 +75,7 @@ def _entry_points() -> list[tuple[str, str, str]]:
 
 @cache
 def _entry_points_of(library: str) -> list[tuple[str, str, str]]:
-    """Those of the groups that a package's code spells out."""
+    """The installed entry points whose group is named in a package's source."""
     text = _sources(library).replace(b"'", b'"')
     return [point for point in _entry_points() if f'"{point[0]}"'.encode() in text]
 
@@ -120,7 +120,7 @@ def _importable(name: str) -> str:
 
 
 def _note(kind: str, name_in: Callable[..., Any]) -> wrappers.Wrap:
-    """A wrapper for a look-up. `name_in` takes its arguments, and gives the name that is read."""
+    """Make a wrapper that records a look-up as a read. `name_in` gives the read's name from the look-up's arguments."""
 
     def handler(recorder: Recorder, callers: Callers, *args: Any, **kwargs: Any) -> None:
         name = name_in(*args, **kwargs)
@@ -133,7 +133,7 @@ def _note(kind: str, name_in: Callable[..., Any]) -> wrappers.Wrap:
 
 
 def _modules_listed(recorder: Recorder, callers: Callers, path: Any = None, prefix: str = "") -> None:
-    """Folders of the user's count as any listing does."""
+    """Record a `pkgutil.iter_modules` over installed folders. The user's own folders count as any listing does."""
     if not is_asked_by_user(callers):
         return
     if path is None:

@@ -1,4 +1,4 @@
-"""Subprocesses. What one reads cannot be seen, so the files that its command names count in its place."""
+"""Records the files that a subprocess's command names, since what the program reads cannot be seen."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ _FOLDER_ENTRIES = 200  # A named folder is checked before and after each run, so
 _MOST_WORDS = 10_000  # More than that are a text, not paths.
 
 
-class _Named(NamedTuple):
+class _NamedPath(NamedTuple):
     """A path in a command, and its stamp before the program ran."""
 
     recorder: Recorder
@@ -47,10 +47,10 @@ class _Named(NamedTuple):
     is_log: bool  # A shell appends to it.
 
 
-_running: WeakKeyDictionary[Any, list[_Named]] = WeakKeyDictionary()
+_running: WeakKeyDictionary[Any, list[_NamedPath]] = WeakKeyDictionary()
 
 
-def _starting(recorder: Recorder, callers: Callers, named: list[_Named], command: Any, folder: Any) -> None:
+def _starting(recorder: Recorder, callers: Callers, named: list[_NamedPath], command: Any, folder: Any) -> None:
     if callers.are_bystanders:
         return
     is_line = isinstance(command, str | bytes | os.PathLike)
@@ -62,13 +62,13 @@ def _starting(recorder: Recorder, callers: Callers, named: list[_Named], command
         path = _path_for(word, folder)
         if not os.path.abspath(path).startswith(_INSTALLED):
             is_log = any(f">>{word}" in text or f">> {word}" in text for text in arguments)
-            named.append(_Named(recorder, path, stamp := _stamp(path), is_log))
+            named.append(_NamedPath(recorder, path, stamp := _stamp(path), is_log))
             if stamp:
                 recorder.guess(path)
 
 
 def _note_expansions(recorder: Recorder, line: str, folder: str) -> None:
-    """A shell fills in variables, and the patterns that stand outside quotes."""
+    """Record the variables and the unquoted glob patterns that a shell will expand in a command line."""
     for name in _VARIABLES.findall(line):
         settings.note_variable(recorder, name)
     for word in _SEPARATORS.split(_IN_QUOTES.sub(" ", line)):
@@ -81,7 +81,7 @@ def _path_for(word: str, folder: str) -> str:
 
 
 def _words(arguments: list[str]) -> Iterator[str]:
-    """Whatever may be a path: the program, each argument, and the words in it."""
+    """Yield whatever in a command may be a path: the program, each argument, and the words in each argument."""
     yield from filter(None, [shutil.which(arguments[0].partition(" ")[0])] if arguments else [])
     for argument in arguments:
         words = [argument, argument.partition("=")[2], *_SEPARATORS.split(argument)]
@@ -94,7 +94,10 @@ def _words(arguments: list[str]) -> Iterator[str]:
 
 
 def _stamp(path: str) -> str | None:
-    """None for what is missing, special, the working folder or one above it, or a large folder."""
+    """A stamp that changes when a file or a small folder does.
+
+    None for a missing or special file, a large folder, and the working folder or one above it.
+    """
     status = contents.status_of(path)
     if status is None or not stat.S_ISDIR(status.st_mode):
         return contents.stamp(status) if status and stat.S_ISREG(status.st_mode) else None
@@ -106,8 +109,8 @@ def _stamp(path: str) -> str | None:
     return " ".join(["folder", *map(contents.stamp, statuses)]) if len(entries) <= _FOLDER_ENTRIES else None
 
 
-def _ended(named: list[_Named]) -> None:
-    """What the program has written was its output, and no input."""
+def _ended(named: list[_NamedPath]) -> None:
+    """Record the named paths that a finished program has changed as its output, and no longer as its input."""
     with muting.unobserved():
         for recorder, path, stamp, is_log in named:
             if _stamp(path) != stamp:
@@ -140,7 +143,7 @@ def _watch_end(wait: Function) -> Function:
 
 def _watch_system(system: Function) -> Function:
     def ran(command: Any) -> Any:
-        report(_starting, named := list[_Named](), command, None)
+        report(_starting, named := list[_NamedPath](), command, None)
         code = system(command)
         _ended(named)
         return code
@@ -156,7 +159,7 @@ def _wrap_subprocess(module: ModuleType) -> None:
 
 
 def _task_sent(recorder: Recorder, _: Callers, /, *args: Any, **kwargs: Any) -> None:
-    """A task for a pool of processes, or a `Process` with its own."""
+    """Record the files among the arguments of a task for a process pool, or of a `Process`."""
     for text in texts_in([args, kwargs, getattr(args[0], "_args", ())], numbers=False):
         if os.path.isfile(text):
             recorder.guess(text)

@@ -1,4 +1,4 @@
-"""The objects near a function. A short walk finds the readers that it holds and the queues that it feeds."""
+"""Finds the objects near a function, to wrap the readers that it holds and to know the queues that it feeds."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def named_by(code: CodeType, namespace: dict[str, Any]) -> list[Any]:
 
 
 def holders(nearby: list[Any]) -> Iterator[Any]:
-    """Where the user may have put a library's function: in small containers, and in functions, classes and objects."""
+    """Yield the nearby objects that may hold a library's reader: small containers, functions, classes and instances."""
     namespaces = {}
     for found in nearby:
         cls = type(found)
@@ -57,6 +57,7 @@ def holders(nearby: list[Any]) -> Iterator[Any]:
 
 
 def _held_by(value: Any) -> Iterable[Any]:
+    """The objects that a value holds or names. Empty for large containers and for a library's modules and classes."""
     cls = type(value)
     if cls is FunctionType:
         named = named_by(value.__code__, value.__globals__) if origin.is_user_function(value) else []

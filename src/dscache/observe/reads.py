@@ -1,4 +1,4 @@
-"""What a function read while it ran, and whether that is still so."""
+"""Describes one thing that a function read while it ran, and checks whether reading it again would give the same."""
 
 from __future__ import annotations
 
@@ -30,9 +30,10 @@ _LITTER = {"__pycache__", ".ipynb_checkpoints", ".DS_Store"}  # Python, Jupyter 
 
 
 class Read(NamedTuple):
-    """`kind` is in one of the tables below, `WRITTEN`, or "listing" with the pattern of the names that count.
+    """One thing that a call read, such as a file or an environment variable, with a digest of the answer.
 
-    While `stamp` is the file's, its content need not be hashed. Only the digest means anything on another machine.
+    `kind` is in one of the tables below, `WRITTEN`, or "listing" with the pattern of the names that count. While a file
+    still has `stamp`, its content need not be hashed. Only the digest means anything on another machine.
     """
 
     kind: str
@@ -42,7 +43,7 @@ class Read(NamedTuple):
 
 
 class Writing:
-    """What a `WRITTEN` read has in place of a digest."""
+    """The ways of writing a path. A `WRITTEN` read has one of them in place of a digest."""
 
     CREATED = "created"
     INCIDENTAL = "incidental"  # A log, a temporary file, or a library's cache.
@@ -54,7 +55,7 @@ class Vouched(Read):
     """The read of a file that another machine has sent. That machine checks it, so here it always holds."""
 
 
-class _Named(NamedTuple):
+class _NamedKind(NamedTuple):
     digest: Callable[[str], str]
     explain: Callable[[Read], Change]
     agree: Callable[[str, str], bool] = operator.eq  # Takes the stored digest and today's.
@@ -66,8 +67,8 @@ def register(
     explain: Callable[[Read], Change],
     agree: Callable[[str, str], bool] = operator.eq,
 ) -> None:
-    """Add a kind of read that is not of a path: how to get a name's digest now, and what to say if it differs."""
-    _NAMED[kind] = _Named(digest, explain, agree)
+    """Add a kind of read that is not of a path, with functions that give a name's digest and word a change."""
+    _NAMED[kind] = _NamedKind(digest, explain, agree)
 
 
 def is_path(kind: str) -> bool:
@@ -75,7 +76,7 @@ def is_path(kind: str) -> bool:
 
 
 def name_of(path: str) -> str:
-    """A relative path stays relative, as the function will open it that way again."""
+    """The name under which a path is stored. One inside the project is relative to it, and a relative one stays so."""
     tidy = path if ".." in path else os.path.normpath(path)  # After a link, ".." does not undo the name before it.
     return origin.portable(tidy, origin.project_root()) if os.path.isabs(path) else tidy.replace(os.sep, "/")
 
@@ -90,6 +91,7 @@ def path_of(read: Read) -> str | None:
 
 
 def shown(name: str) -> str:
+    """The stored name of a path as a verdict shows it."""
     if name.startswith(origin.PROJECT):
         return name.removeprefix(origin.PROJECT).lstrip("/") or "."
     return name
@@ -102,7 +104,7 @@ def read_file(path: str | os.PathLike[str]) -> Read:
 
 
 def read_place() -> Read:
-    """The project's own place. It belongs to a call that returns a path in the project."""
+    """The read of where the project lies, for a call that returns a full path into it."""
     return probe("place", origin.project_root())
 
 
@@ -116,6 +118,7 @@ def content(path: str) -> str:
 
 
 def probe(kind: str, target: str) -> Read:
+    """Make a read of this kind now, of a path or a name."""
     if not is_path(kind):
         return Read(kind, target, _NAMED[kind].digest(target))
     status, stamp = status_of(target), ""
@@ -125,7 +128,7 @@ def probe(kind: str, target: str) -> Read:
 
 
 def holds(read: Read) -> bool:
-    """Whether reading it again would give the same."""
+    """Whether making a read again would give the same."""
     if read.kind == WRITTEN or isinstance(read, Vouched):
         return True
     with unobserved():
@@ -204,14 +207,14 @@ def _matches(pattern: str) -> str:
 
 
 def _destination(path: str) -> str:
-    """Where a path leads after every link on its way, and what it says if it is a link itself."""
+    """A digest of where a path leads once all links are resolved, and of its own text if it is a link."""
     root = origin.project_root()
     text = os.readlink(path) if os.path.islink(path) else ""
     return digest_json([origin.portable(os.path.realpath(path), os.path.realpath(root)), origin.portable(text, root)])
 
 
 def _journal(path: str) -> str:
-    """SQLite makes an empty one whenever a database is open, which means the same as none."""
+    """The digest of a database's journal. An empty one counts as missing, as SQLite makes one on each open."""
     status = status_of(path)
     return _content(path, status) if status and status.st_size else MISSING
 
@@ -221,7 +224,7 @@ def _variable(name: str) -> str:
 
 
 def _variables(pattern: str) -> str:
-    """Those whose names, in upper case, match a pattern."""
+    """A digest of the environment variables whose names, in upper case, match a pattern."""
     found = sorted((name.upper(), value) for name, value in os.environ.items() if fnmatchcase(name.upper(), pattern))
     return digest_json(found) if found else MISSING
 
@@ -236,7 +239,7 @@ def _explain_variable(read: Read) -> Change:
 
 
 def _arguments(name: str) -> str:
-    """`sys.argv` stands for all that follow the program's name, and `sys.argv[1]` for one."""
+    """A digest of the command line: all arguments for the name `sys.argv`, or one for a name like `sys.argv[1]`."""
     given = [origin.portable(str(text), origin.project_root()) for text in sys.argv]
     if given and "ipykernel" in given[0]:  # Each kernel is given the name of another connection file.
         given = ["ipykernel"]
@@ -261,11 +264,11 @@ _OF_NAMES: dict[str, Callable[[str], str]] = {
     "place": digest_json,
 }
 _NAMED = {
-    "env": _Named(_variable, _explain_variable),
-    "default": _Named(_variable, _explain_variable),  # The function sets this variable, so it may also be unset.
-    "variables": _Named(_variables, _explain_variable),
-    "cwd": _Named(lambda _: read_working_folder(os.getcwd()).digest, lambda read: Change("file", read.name, "")),
-    "arguments": _Named(_arguments, lambda read: Change("env", read.name, "")),
+    "env": _NamedKind(_variable, _explain_variable),
+    "default": _NamedKind(_variable, _explain_variable),  # The function sets this variable, so it may also be unset.
+    "variables": _NamedKind(_variables, _explain_variable),
+    "cwd": _NamedKind(lambda _: read_working_folder(os.getcwd()).digest, lambda read: Change("file", read.name, "")),
+    "arguments": _NamedKind(_arguments, lambda read: Change("env", read.name, "")),
 }
 _DETAILS = {
     "listing": "it holds other names",

@@ -1,4 +1,4 @@
-"""The list of a call's reads, less the files that the call made itself and those that never count."""
+"""Collects a call's reads, without the files that the call made itself and those that never count."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ _LOOK_BACK = 64  # A file is written soon after it was looked for. Going further
 
 
 class Recorder:
+    """The reads and writes of one call. The handlers of events report to it."""
+
     def __init__(self, ignore: Iterable[str]) -> None:
         self.reads: list[Read] = []  # The caller may empty it between calls.
         self.ignore = tuple(ignore)
@@ -27,13 +29,13 @@ class Recorder:
         self._guesses: dict[str, list[Read]] = {}
 
     def successor(self) -> Recorder:
-        """One with no reads yet, for which the same files count."""
+        """A recorder with no reads yet, which shares this one's knowledge of scratch files."""
         successor = copy(self)
         successor.reads = []
         return successor
 
     def read(self, kind: str, target: str) -> Read | None:
-        """Note what a path or name gives now, unless it does not count."""
+        """Record what a path or name gives now. Returns the read, or None if it does not count."""
         if reads.is_path(kind):
             if not self._counts(target):
                 return None
@@ -51,21 +53,27 @@ class Recorder:
         return read
 
     def expect_path_from_working_folder(self) -> None:
-        """A full path that `abspath` or `resolve` made from a relative one means another file in another folder."""
+        """Make the working folder count if the call goes on to read a full path inside it.
+
+        `abspath` and `resolve` make such paths, which would mean other files in another working folder.
+        """
         self._knows_folder = True
 
     def guess(self, path: str) -> None:
-        """A file that may be about to be read unseen. If it is overwritten instead, it was no input."""
+        """Record a file that may be about to be read unseen.
+
+        The read is taken back if the file is overwritten instead.
+        """
         if read := self.read("file", path):
             self._guesses.setdefault(read.name, []).append(read)
 
     def doubt(self, path: str) -> None:
-        """Something was read that cannot be checked later, so the call must not be reused."""
+        """Record a read that cannot be checked later, so that the call is never reused."""
         if self._counts(path):
             self.reads.append(Read("file", reads.name_of(path), IN_DOUBT))
 
     def made(self, path: str) -> None:
-        """Note a file that the call has created. Reading it back is no input, unless the call looked for it first."""
+        """Record a file that the call has created. Reading it back is no input, unless the call looked for it first."""
         if not self._counts(path):
             return
         name = reads.name_of(self._findable(path))
@@ -75,12 +83,12 @@ class Recorder:
         self._note_write(path, Writing.INCIDENTAL if _lies_in(self._temporary, path) else Writing.CREATED)
 
     def made_in_passing(self, path: str) -> None:
-        """Note a temporary file or a library's own, which nobody will miss."""
+        """Record a temporary file or a library's own cache, which need not be there for a hit."""
         self._temporary.add(os.path.abspath(path))
         self.made(path)
 
     def made_folder(self, path: str) -> None:
-        """It is no scratch, since it may be a cache that a later run finds filled."""
+        """Record a new folder. Reads inside it still count, since it may be a cache that a later run finds filled."""
         name = reads.name_of(self._findable(path))
         self.forget_absence(name)
         self._new_folders.add(name)
@@ -88,7 +96,7 @@ class Recorder:
             self._note_write(path, Writing.FOLDER)
 
     def moved_away(self, path: str) -> None:
-        """What is moved goes into its new place, unless it is a folder in which the function staged its own files."""
+        """Record the source of a rename as a read, unless it is a folder that the call itself has made."""
         name = reads.name_of(self._findable(path))
         if name in self._new_folders:
             self._withdraw([read for read in self.reads if f"{read.name}/".startswith(f"{name}/")], len(self.reads))
@@ -102,7 +110,7 @@ class Recorder:
         self.reads.append(Read(WRITTEN, reads.name_of(self._findable(path)), how))
 
     def removed(self, path: str) -> None:
-        """A file that the function writes and then removes was scratch after all."""
+        """Take back the reads and writes of a file that the call wrote and has now removed."""
         name = reads.name_of(self._findable(path))
         if any(read[:2] == (WRITTEN, name) for read in self.reads[-_LOOK_BACK:]):
             self._withdraw([read for read in self.reads if read.name == name], len(self.reads))
@@ -112,13 +120,13 @@ class Recorder:
         self._temporary.add(os.path.abspath(path))
 
     def forget_absence(self, name: str) -> bool:
-        """The function creates what has this name, so its absence until now is no input. True if it had looked."""
+        """Take back recent reads that found `name` missing, as the call now creates it. True if there were any."""
         absent = [read for read in self.reads[-_LOOK_BACK:] if (read.name, read.digest) == (name, MISSING)]
         self._withdraw(absent)
         return bool(absent)
 
     def withdraw_run(self, run: list[tuple[str, str]]) -> bool:
-        """Take back the latest reads that had these kinds and names, one after the other. False if there are none."""
+        """Take back the latest consecutive reads that have these kinds and names. False if there are none."""
         for start in reversed(range(len(self.reads) - len(run) + 1)[-_LOOK_BACK:]):
             if all(self.reads[start + offset][:2] == expected for offset, expected in enumerate(run)):
                 del self.reads[start : start + len(run)]
@@ -126,14 +134,14 @@ class Recorder:
         return False
 
     def _withdraw(self, unwanted: list[Read], look_back: int = _LOOK_BACK) -> None:
-        """By identity, since an equal read may be a true one. One by one, since other threads may be appending."""
+        """Remove reads from the list, by identity and one by one, since other threads may be appending equal ones."""
         identities = set(map(id, unwanted))
         for index in reversed(range(len(self.reads))[-look_back:]) if identities else ():
             if id(self.reads[index]) in identities:
                 del self.reads[index]
 
     def _findable(self, path: str) -> str:
-        """After the function has changed the working folder, a relative path would later mean another file."""
+        """A path that finds the same file later. It is made absolute if the call has changed the working folder."""
         return path if os.path.isabs(path) or os.getcwd() == self._folder else os.path.abspath(path)
 
     def _counts(self, path: str) -> bool:
@@ -154,6 +162,6 @@ def _lies_in(places: set[str], path: str) -> bool:
 
 
 def _means(name: str, path: str) -> bool:
-    """Whether an `ignore=` name means this file: by the end of its path, as a pattern, or as a folder above it."""
+    """Whether an `ignore=` name means this file: as the end of its path, as a pattern, or as a folder above it."""
     name = os.path.normpath(name)
     return fnmatchcase(path, "*" + os.sep + name) or (path + os.sep).startswith(os.path.abspath(name) + os.sep)

@@ -1,4 +1,4 @@
-"""Environment variables and the command line, as the user's code or a settings library reads them."""
+"""Records the environment variables and command-line arguments that the user's code or a settings library reads."""
 
 from __future__ import annotations
 
@@ -55,7 +55,10 @@ def _is_a_packages_own(package: str, name: str) -> bool:
 
 
 def hand_on_copy(recorder: Recorder, callers: Callers) -> None:
-    """Of a copy that was made for a subprocess, as in `{**os.environ, ...}`, only what the code names counts."""
+    """Replace the reads of a copy of all variables, made for a subprocess, by reads of those that the code names.
+
+    Such a copy comes from `{**os.environ, ...}`.
+    """
     copied = [("env", name) for name in (ALL_VARIABLES, *os.environ) if name not in recorder.ignore]
     if recorder.withdraw_run(copied):
         code = (frame.f_code for frame in callers.frames if origin.is_user_code(frame))
@@ -64,7 +67,10 @@ def hand_on_copy(recorder: Recorder, callers: Callers) -> None:
 
 
 def _variable_set(recorder: Recorder, _: Callers, key: Any, value: Any) -> None:
-    """After `load_dotenv()` or `setdefault`, a call holds where the variable has that value, or none yet."""
+    """Record that a call has set a variable, as `load_dotenv()` and `setdefault` do.
+
+    If it found the variable missing first, the call holds where the variable has this value or none.
+    """
     name = os.fsdecode(key)
     digest = _set_by_functions[name] = reads.variable_digest(name, os.fsdecode(value))
     if recorder.forget_absence(name):
@@ -72,7 +78,7 @@ def _variable_set(recorder: Recorder, _: Callers, key: Any, value: Any) -> None:
 
 
 def _field_read(recorder: Recorder, _: Callers, source: Any, field: Any, field_name: str) -> None:
-    """pydantic-settings looks a field up under each of its names, in any case, and under those of its own fields."""
+    """Record the variables that pydantic-settings tries for a field: each alias in any case, and its nested fields."""
     try:
         names = [glob.escape(name.upper()) for _, name, _ in source._extract_field_info(field, field_name)]
         nested = [f"{name}{source.env_nested_delimiter}*" for name in names if source.env_nested_delimiter]
@@ -90,7 +96,7 @@ def _argument_read(recorder: Recorder, callers: Callers, index: Any = None) -> N
 
 
 class _Arguments(list[str]):
-    """Stands for `sys.argv`, and keeps the plain list up to date."""
+    """Stands in for `sys.argv`, reports reads of it, and keeps the real list up to date."""
 
     _dscache_original: list[str] = []  # noqa: RUF012
 
@@ -118,7 +124,7 @@ for _name in (*_READING, *_CHANGING):
 
 
 class _MockedVariables(UserDict[str, str]):
-    """Stands for the plain dict that a test has put in place of `os.environ`."""
+    """Stands in for a plain dict that a test has put in place of `os.environ`, and reports reads of it."""
 
     _dscache_original = property(lambda self: self.data)
 

@@ -1,4 +1,4 @@
-"""Whose reads a thread's reads are. It works for a call that started it, gave it a task, or shares a queue with it."""
+"""Decides which call a thread's reads belong to: one that started it, gave it a task, or shares a queue with it."""
 
 from __future__ import annotations
 
@@ -23,11 +23,12 @@ _current: ContextVar[Recorder | None] = ContextVar("dscache recorder", default=N
 _active: list[Recorder] = []
 _between: list[Recorder] = []  # Takes what threads read ahead while no call runs, for the next call.
 _starters: WeakKeyDictionary[threading.Thread, Recorder] = WeakKeyDictionary()
-_channels: dict[int, object] = {}  # Those that the running functions can reach.
-_sharing: dict[tuple[int, CodeType], bool] = {}  # By thread and its task.
+_channels: dict[int, object] = {}  # The queues that the running functions can reach.
+_sharing: dict[tuple[int, CodeType], bool] = {}  # Whether a thread's task reaches one of those queues.
 
 
 def begin(recorder: Recorder) -> None:
+    """Make a recorder take this task's reads, with those that threads have made since the last call ended."""
     while _between:
         recorder.reads += _between.pop().reads
     _active.append(recorder)
@@ -43,6 +44,7 @@ def end(recorder: Recorder, outer: Recorder | None) -> None:
 
 
 def own_recorder() -> Recorder | None:
+    """The recorder of the call that this task or thread was started for, or None."""
     recorder = _current.get()
     if recorder is None and _starters:
         return _starters.get(threading.current_thread())
@@ -50,11 +52,12 @@ def own_recorder() -> Recorder | None:
 
 
 def may_serve() -> bool:
+    """Whether a running function reaches a queue, through which any thread might work for it."""
     return bool(_channels)
 
 
 def listeners(own: Recorder | None, callers: Callers) -> list[Recorder]:
-    """The recorders that take this thread's reads. If we cannot tell for which call it works, it works for all."""
+    """The recorders that take this thread's reads. If it is unclear for which call it works, all of them do."""
     if own in _active:
         return [own]
     if own or (not callers.is_under_dscache and _shares_a_channel(callers)):
@@ -63,12 +66,16 @@ def listeners(own: Recorder | None, callers: Callers) -> list[Recorder]:
 
 
 def note_channels(near_function: Iterable[object]) -> None:
+    """Remember the queues among the objects near a step's function."""
     _channels.update((id(found), found) for found in near_function if issubclass(type(found), _CHANNELS))
     _sharing.clear()
 
 
 def _shares_a_channel(callers: Callers) -> bool:
-    """A pool's own queue says nothing about the task that a thread of it runs, so its frames are left out."""
+    """Whether the code on a thread's stack reaches a queue that a running function reaches too.
+
+    A pool's own frames are left out, as its queue says nothing about the task.
+    """
     frames = [frame for frame in callers.frames if frame.f_globals.get("__name__") not in RUNNERS]
     if not frames:
         return False
@@ -81,7 +88,10 @@ def _shares_a_channel(callers: Callers) -> bool:
 
 
 def forget() -> None:
-    """A thread that a function started may serve later steps too. A pool's threads are told of each task."""
+    """Clear what was known during a step.
+
+    A thread that a function started is remembered, as it may serve later steps.
+    """
     for collection in (_between, _channels, _sharing):
         collection.clear()
     for thread in list(_starters):

@@ -1,4 +1,4 @@
-"""Puts wrappers around the ways of reading that raise no audit event, and takes every one of them away again."""
+"""Wraps the functions that read without raising an audit event, and removes every wrapper again."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _stand_ins: dict[int, StandIn] = {}  # By the id of what each stands for.
 
 
 class StandIn:
-    """Takes the place of a function or class, and passes for it: code that runs during a step may keep hold of it."""
+    """Takes the place of a function or class, and behaves like it, since code may keep hold of it after the step."""
 
     __slots__ = ("__weakref__", "__wrapped__", "_dscache_call", "_dscache_place")
 
@@ -79,7 +79,7 @@ class StandIn:
 
 
 def original(value: Any) -> Any:
-    """What a wrapper stands for. A key must not depend on whether the wrappers are in place."""
+    """The function or class behind a wrapper, or else the value itself. Keys must not depend on the wrappers."""
     if type(value) is StandIn:
         return value.__wrapped__
     if type(value) is FunctionType:
@@ -89,7 +89,7 @@ def original(value: Any) -> Any:
 
 
 def wrap(owner: Any, path: str, make: Wrap) -> None:
-    """Wrap a module's function, or with `Class.method` a method. One that this version of it lacks is passed over."""
+    """Wrap a module's function, or a method given as `Class.method`. Does nothing if this version lacks it."""
     with suppress(AttributeError, ImportError, TypeError):
         *holders, name = path.split(".")
         owner = original(functools.reduce(getattr, holders, owner))
@@ -130,12 +130,12 @@ def _wrap_method(cls: type, name: str, make: Wrap) -> None:
 
 
 def replace(owner: ModuleType | type, name: str, value: Any) -> None:
-    """Set an attribute until `restore`."""
+    """Set an attribute of a module or class until `restore` is called."""
     _swap(lambda: vars(owner).get(name, _UNSET), functools.partial(_set, owner, name), value)
 
 
 def _swap(get: Callable[[], Any], put: Callable[[Any], None], new: Any) -> None:
-    """What others put there in the meantime stays: an import hook that a function installs, or a test's mock."""
+    """Put `new` in a place until `restore`. If other code replaces it meanwhile, as a mock does, its value stays."""
     if (old := get()) is not new:
         _undo.append(lambda: put(old) if get() is new else None)
         put(new)
@@ -161,7 +161,7 @@ def _put(namespace: dict[Any, Any], key: Any, value: Any) -> None:
 
 
 def wrap_copies(holders: Iterable[Any]) -> None:
-    """Also wrap what `from os import stat` or `{"csv": pl.read_csv}` took before the step."""
+    """Wrap the readers that code took before the step, as with `from os import stat` or `{"csv": pl.read_csv}`."""
     for holder in holders:
         for value, get, put in _places(holder):
             if (wrapped := _wrapped(value)) is not value:
@@ -169,7 +169,7 @@ def wrap_copies(holders: Iterable[Any]) -> None:
 
 
 def _places(holder: Any) -> Iterable[tuple[Any, Callable[[], Any], Callable[[Any], None]]]:
-    """Each value in a holder that may be a reader, with ways to get and set it."""
+    """Yield each value in a holder that may be a reader, with functions that get and set it."""
     cls, partial = type(holder), functools.partial
     if issubclass(cls, dict):
         for key, value in [entry for entry in list(dict.items(holder)) if _wrapped(entry[1]) is not entry[1]]:
@@ -202,7 +202,7 @@ def _wrapped(value: Any) -> Any:
 
 
 def restore(namespaces: Iterable[dict[str, Any]]) -> None:
-    """Undo everything. `namespaces` may have taken wrappers with `from` while they were in place."""
+    """Remove all wrappers, also from `namespaces`, which may have imported some while they were in place."""
     while _undo:
         with suppress(ValueError):
             _undo[-1]()

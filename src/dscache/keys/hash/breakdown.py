@@ -1,4 +1,4 @@
-"""How one object comes apart for hashing: a head, and labelled children that are hashed in turn."""
+"""Takes containers and objects apart for hashing, into a head and labelled children that are hashed in turn."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _PICKLE_HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__", "__getnewargs__"
 
 
 class Kind(Enum):
-    """What a change inside an object means while a step runs."""
+    """The sort of a hashed value, which decides what a change inside it means while a step runs."""
 
     EMPTY = "a value may be filled in once"
     PLAIN = "state, unless a library object holds it"
@@ -33,15 +33,18 @@ class Kind(Enum):
 
 
 class Breakdown(NamedTuple):
+    """One value taken apart: a `head` that describes it, and the children that it is made of."""
+
     head: str | bytes
     children: Iterable[tuple[str, Any]] = ()  # Labelled ".name", "['key']", or "" where no name would help.
     kind: Kind = Kind.FIRM
     lenient: bool = False  # Whether a child that cannot be hashed counts by its type alone.
     unordered: bool = False
-    digests: Sequence[bytes] = ()  # Of more children of an unordered one, which were hashed in bulk.
+    digests: Sequence[bytes] = ()  # Those of a set's further items, which were hashed in bulk.
 
 
 def streamed(head: str, blocks: Iterable[Any], kind: Kind = Kind.FIRM) -> Breakdown:
+    """The breakdown of large data, whose blocks are hashed one at a time into its head."""
     hasher = xxhash.xxh3_128()
     for block in blocks:
         hasher.update(block)
@@ -49,11 +52,15 @@ def streamed(head: str, blocks: Iterable[Any], kind: Kind = Kind.FIRM) -> Breakd
 
 
 def opaque(value: Any) -> Breakdown:
+    """The breakdown of a value that cannot be hashed, and counts only by its type."""
     return Breakdown(f"opaque {type(value).__qualname__}", kind=Kind.PLAIN)
 
 
 def container(value: Any, root: bytes | None) -> Breakdown:
-    """A list, tuple, dict or set. `root` is the project's folder: strings that hold it are looked at one by one."""
+    """Take apart a list, tuple, dict or set.
+
+    `root` is the project's folder. Strings that contain it are hashed one by one, so that they count relative to it.
+    """
     head = f"{type(value).__name__}:{len(value)}"
     if isinstance(value, set | frozenset):
         return _set(head, value, root)
@@ -84,6 +91,7 @@ def _set(head: str, value: set[Any] | frozenset[Any], root: bytes | None) -> Bre
 
 
 def _slices(items: Iterable[Any], root: bytes | None, indexed: bool = False) -> Iterator[tuple[str, Any]]:
+    """Yield a container's children: a slice of plain data as one child, and anything else item by item."""
     for number, part in enumerate(plain_data.in_slices(items)):
         if data := plain_data.plain_bytes(part, root):
             yield "", streamed("plain", [data], Kind.PLAIN)
@@ -93,7 +101,7 @@ def _slices(items: Iterable[Any], root: bytes | None, indexed: bool = False) -> 
 
 
 def _rough(item: Any) -> str:
-    """An order for a set's items that does not follow their addresses, so that they are met in the same order."""
+    """A sort key for a set's items that does not depend on addresses, so that each process meets them in one order."""
     if code := getattr(item, "__code__", None):
         return f"{code.co_name}:{code.co_firstlineno:09}:{code.co_code.hex()}"
     state = item if type(item) is tuple else (item, *getattr(item, "__dict__", {}).values())
@@ -101,7 +109,7 @@ def _rough(item: Any) -> str:
 
 
 def attributes(value: Any) -> dict[str, Any]:
-    """What an instance holds in its `__dict__` and `__slots__`."""
+    """The values in an instance's `__dict__` and `__slots__`, by name."""
     found: dict[str, Any] = {}
     with suppress(AttributeError):
         found.update(object.__getattribute__(value, "__dict__"))
@@ -119,7 +127,7 @@ def cached_properties(cls: type) -> frozenset[str]:
 
 
 def reduced(value: Any) -> tuple[dict[str, Any], list[Any]]:
-    """An object as pickle sees it: its named attributes, and whatever else it is made from."""
+    """Take an object apart as pickle does. Returns its named attributes, and whatever else it is made from."""
     cls: Any = type(value)
     if hasattr(cls, "__getattr__") and all(it in (object, dict) or origin.is_user_class(it) for it in cls.__mro__):
         return attributes(value), native_content(value)  # Python 3.10 would ask that hook for `__getstate__`.
@@ -143,7 +151,11 @@ def reduced(value: Any) -> tuple[dict[str, Any], list[Any]]:
 
 
 def library_kind(cls: Any) -> Kind:
-    """Containers, iterators, generators and standard objects change only when the user's code changes them."""
+    """The kind for instances of a library's class.
+
+    Containers, iterators, generators and standard objects change only when the user's code changes them, so they have
+    no bookkeeping.
+    """
     module = origin.module_of(cls)
     if origin.is_standard(module) and cls.__hash__ not in (None, object.__hash__):  # A date, for one.
         return Kind.PLAIN
@@ -153,17 +165,19 @@ def library_kind(cls: Any) -> Kind:
 
 
 def is_library_cache(name: str, value: Any) -> bool:
-    """Also a `hash()` or an address that it keeps, which would differ in the next process."""
+    """Whether an attribute of a library's object is a cache, or a hash or address that is local to a process."""
     is_local = type(value) is int and name.startswith("_") and name.endswith(("_hash", "_stop_words_id"))
     return is_local or (name.rpartition("_")[2] == "cache" and isinstance(value, dict))
 
 
 def hides_state(cls: type) -> bool:
+    """Whether the user has written a pickle hook for a class, which may leave attributes out."""
     methods = (getattr(cls, name, None) for name in ("__getstate__", "__reduce__", "__reduce_ex__"))
     return any(type(method) is FunctionType and origin.is_user_function(method) for method in methods)
 
 
 def native_content(value: Any) -> list[Any]:
+    """The content that an instance has through a built-in base class, such as the items of a dict."""
     bases: list[Any] = [dict, list, tuple, set, frozenset, str, int, float]
     return [base(value) for base in bases if isinstance(value, base)]
 

@@ -32,6 +32,7 @@ def check_hashers(hashers: HashFuncs) -> None:
 
 
 def hasher_for(cls: type, hash_funcs: HashFuncs) -> Callable[[Any], Any] | None:
+    """The user's hasher for a class or for one of its bases, or None."""
     for base in cls.__mro__ if hash_funcs else ():
         dotted = f"{base.__module__}.{base.__qualname__}"
         for key, function in hash_funcs.items():
@@ -46,6 +47,7 @@ def _exported(dotted: str) -> Any:
 
 
 def replaced(value: Any, stand_in: Any) -> Breakdown:
+    """The breakdown of a value that counts as `stand_in`, which the user's hasher returned for it."""
     if type(stand_in) is type(value):
         if type(value) not in ATOMS:
             raise TypeError("its hasher returned another object of the same type")

@@ -1,4 +1,4 @@
-"""The deep hash of a value. It loops instead of recursing, so depth is no limit."""
+"""Computes the deep hash of a value. It loops instead of recursing, so depth is no limit."""
 
 from __future__ import annotations
 
@@ -25,13 +25,16 @@ _OPEN = sys.maxsize
 
 
 class Node(NamedTuple):
+    """The hash of a value, with those of its children so that a later change can be located."""
+
     digest: bytes
     kind: Kind
     head: str | bytes = ""
     children: dict[str, Node] | None = None
-    value: Any = None  # Only where it has slots that may be filled.
+    value: Any = None  # The value itself, if a step could load something into it.
 
     def slot(self, label: str) -> Slot | None:
+        """The place of the child with this label, if a step could load a value into it."""
         return None if self.value is None else _slot(self.value, label)
 
 
@@ -45,11 +48,13 @@ EMPTY = {None: Node(b"None", Kind.EMPTY), Absent: Node(b"Absent", Kind.EMPTY)}
 
 
 class Opaque(Exception):
-    """Something cannot be hashed. The arguments are its path, the object and the reason."""
+    """Raised when a value cannot be hashed. Its arguments are the path, the object and the reason."""
 
 
 @dataclass(slots=True)
 class _Frame:
+    """A value whose children are being hashed."""
+
     label: str
     value: Any
     broken: Breakdown
@@ -59,7 +64,7 @@ class _Frame:
     hasher: Any
     children: dict[str, Node] | None
     digests: list[bytes]
-    is_crowded: bool  # It is, or lies in, something too wide for its structure to be kept.
+    is_too_wide: bool  # It or one of its owners has too many children for their nodes to be kept.
     reaches: int = _OPEN  # The earliest object of an unfinished cycle that this one refers to.
 
 
@@ -77,20 +82,24 @@ class Hasher:
         self._count = 0
 
     def known(self, value: Any) -> Node | None:
+        """The node of an object that has been hashed already, or None."""
         return self._done.get(id(value), (None, None))[1]
 
     def hashed(self) -> list[Any]:
+        """Every object that has been hashed."""
         return [value for value, _ in self._done.values()]
 
     def release(self) -> None:
-        """Let go of the copies that were made for hashing."""
+        """Forget the hashed objects, except those that a step could load a value into."""
         self._done = {key: done for key, done in self._done.items() if done[1].value is not None}
         self._cyclic, self._texts = {}, {}
 
     def is_custom(self, value: Any) -> bool:
+        """Whether the user has given a hasher for this value's class."""
         return custom.hasher_for(type(value), self._context.hash_funcs) is not None
 
     def node(self, name: str, value: Any, lenient: bool = False) -> Node:
+        """Hash a value. With `lenient`, a part that cannot be hashed counts by its type and raises no `Opaque`."""
         stack = self._stack = []
         self._cyclic = {}
         node = self._enter(name, value, lenient)
@@ -104,7 +113,7 @@ class Hasher:
         return node
 
     def _advance(self, frame: _Frame) -> bool:
-        """Hash a frame's children up to one that needs a frame of its own. Says whether none is left."""
+        """Hash a frame's children, up to one that needs a frame of its own. Returns whether all are done."""
         context = self._context
         is_filtered = context.is_ignoring or id(frame.value) in context.filled_owners
         is_streaming = frame.children is None and not frame.broken.unordered
@@ -120,6 +129,7 @@ class Hasher:
         return True
 
     def _filtered(self, frame: _Frame, label: str, value: Any) -> Any:
+        """What a child counts as: `Absent` if it is ignored, and its empty value if a step has loaded it."""
         if self._context.skips(frame.value, label, lambda: self._path(label)):
             return Absent
         if id(frame.value) in self._context.filled_owners and (slot := _slot(frame.value, label)):
@@ -141,7 +151,7 @@ class Hasher:
         return digest
 
     def _enter(self, label: str, value: Any, lenient: bool) -> Node | None:
-        """The node of `value`, or None if it has children and now waits on the stack."""
+        """Start to hash a value. Returns its node, or None if it has children and now waits on the stack."""
         if value is None or value is Absent:
             return EMPTY[value]
         if type(value) in self._atoms:
@@ -166,14 +176,19 @@ class Hasher:
         stack = self._stack
         self._count += 1
         self._cyclic[id(value)] = value, self._count, len(stack)
-        is_crowded = bool(stack) and stack[-1].is_crowded
-        is_kept = len(stack) < _KEPT_DEPTH and not broken.unordered and not is_crowded
+        is_too_wide = bool(stack) and stack[-1].is_too_wide
+        is_kept = len(stack) < _KEPT_DEPTH and not broken.unordered and not is_too_wide
         children: dict[str, Node] | None = {} if is_kept else None
         pending, digests = iter(broken.children), list(broken.digests)
-        stack.append(_Frame(label, value, broken, self._count, lenient, pending, hasher, children, digests, is_crowded))
+        stack.append(
+            _Frame(label, value, broken, self._count, lenient, pending, hasher, children, digests, is_too_wide)
+        )
 
     def _back(self, order: int, depth: int) -> Node:
-        """A link within a cycle. One to an owner goes by levels, which stay the same when a neighbour grows."""
+        """The node for a reference to an object of the same cycle.
+
+        A reference to an owner counts the levels up to it, which stay the same when a neighbour grows.
+        """
         last, is_owner = self._stack[-1], depth < len(self._stack) and self._stack[depth].order == order
         last.reaches = min(last.reaches, order)
         return Node(
@@ -183,15 +198,16 @@ class Hasher:
     def _add(self, frame: _Frame, label: str, node: Node) -> None:
         if frame.broken.unordered:
             frame.digests.append(node.digest)
-            frame.is_crowded = frame.is_crowded or len(frame.digests) > _KEPT_WIDTH
+            frame.is_too_wide = frame.is_too_wide or len(frame.digests) > _KEPT_WIDTH
         else:
             frame.hasher.update(b"%b\0%b\0" % (label.encode(), node.digest))
         if frame.children is not None:
             frame.children[label or str(len(frame.children))] = node
             if len(frame.children) > _KEPT_WIDTH:
-                frame.children, frame.is_crowded = None, True
+                frame.children, frame.is_too_wide = None, True
 
     def _leave(self) -> Node:
+        """Finish the frame on top of the stack, and return its node."""
         frame = self._stack.pop()
         if frame.digests:
             frame.hasher.update(b"\0".join(sorted(frame.digests)))

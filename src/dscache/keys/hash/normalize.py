@@ -1,4 +1,8 @@
-"""A library's object counts by how it was set up, not by what it has been through."""
+"""Leaves the traces of use out of a library object's hash, so that it counts by how it was set up.
+
+A normalizer says what some attributes count as. Those here know attributes by their names and by the library's code.
+Those for single classes are in `adapters/`.
+"""
 
 from __future__ import annotations
 
@@ -27,6 +31,7 @@ _ADDS = re.compile(r"(add|append|extend|fit|insert|remove|setdefault|update)(_|$
 
 
 def normalizers_for(cls: type) -> list[Normalizer]:
+    """The normalizers that apply to instances of a class."""
     libraries = [base for base in cls.__mro__ if not origin.is_user_class(base)]
     if all(origin.is_standard(origin.module_of(base)) for base in libraries):
         return []
@@ -39,7 +44,7 @@ def normalizers_for(cls: type) -> list[Normalizer]:
 def apply(
     value: Any, broken: Breakdown, normalizers: Sequence[Normalizer], mentions: Callable[[str], bool]
 ) -> Breakdown:
-    """`broken` without the traces of use. An attribute that the user's code names counts as it is."""
+    """An object's breakdown with its attributes normalized. One that the user's code names stays as it is."""
     state = {label[1:]: part for label, part in broken.children if label}
     replaced = {}
     for normalizer in normalizers:
@@ -53,6 +58,7 @@ def apply(
 
 
 def _client(value: Any, state: dict[str, Any]) -> dict[str, Any]:
+    """Normalize an HTTP or API client, to leave out its credentials, time-outs and pools."""
     if type(fields := state.get("__dict__")) is dict:  # A pydantic model.
         is_client = clients.is_client(type(value), fields)
         return {"__dict__": fields | clients.normalized(fields), "__pydantic_fields_set__": Absent} if is_client else {}
@@ -60,7 +66,7 @@ def _client(value: Any, state: dict[str, Any]) -> dict[str, Any]:
 
 
 def _records(_: Any, state: dict[str, Any]) -> dict[str, Any]:
-    """What an object notes about its own work, known by the names that libraries give it."""
+    """Reset the timings, counters, memos and latest results that an object keeps, known by their names."""
     counts = {name: 0 for name, it in state.items() if type(it) is int and it and _COUNT.search(name)}
     memos: dict[str, Any] = {name: {} for name, it in state.items() if type(it) is dict and it and _MEMO.search(name)}
     latest = {name: None for name, it in state.items() if it is not None and _LATEST.search(name)}
@@ -68,13 +74,14 @@ def _records(_: Any, state: dict[str, Any]) -> dict[str, Any]:
 
 
 def _character_classes(_: Any, state: dict[str, Any]) -> dict[str, Any]:
-    """A library that builds `[...]` from a set gets another order in each process."""
+    """Sort patterns of the form `[...]`. One that is built from a set has another order in each process."""
     patterns = {name: it for name, it in state.items() if type(it) is re.Pattern and type(it.pattern) is str}
     listed = {name: it for name, it in patterns.items() if _CHARACTERS.fullmatch(it.pattern)}
     return {name: (sorted(re.findall(r"(?s)\\?.", it.pattern)), it.flags) for name, it in listed.items()}
 
 
 def _built_tables(value: Any, state: dict[str, Any]) -> dict[str, Any]:
+    """Count as None each private table that the object builds on first use."""
     private = (name for name, part in state.items() if name.startswith("_") and part is not None)
     cls: Any = type(value)
     return {name: None for name in private if _is_built_on_demand(cls, name)}
@@ -95,6 +102,7 @@ def _is_built_on_demand(cls: type, name: str) -> bool:
 
 
 def _builds_from_itself(code: CodeType) -> bool:
+    """Whether a method takes only `self`, and has no name in it that suggests files, chance or the time."""
     takes_only_self = code.co_argcount == 1 and not code.co_kwonlyargcount and code.co_name != "__init__"
     return takes_only_self and not any(map(_BRINGS_IN.search, (code.co_name, *code.co_names)))
 

@@ -1,4 +1,4 @@
-"""Chooses how an object comes apart: by the user's hasher, by an adapter, or as pickle would take it."""
+"""Chooses how a class's instances come apart: by the user's hasher, by an adapter, or as pickle would take them."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ Streamed = dict[int, tuple[Any, Breakdown]]  # Large data by its id, so that a s
 
 
 class Context(Protocol):
-    """What the hash of a value needs from the walk over code."""
+    """What the hasher needs from the walk that it works for. `Graph` provides it."""
 
     root: str | None
     hash_funcs: HashFuncs
@@ -43,7 +43,7 @@ class Context(Protocol):
 
 
 def splitter_for(cls: type, context: Context) -> Splitter:
-    """How to take instances of `cls` apart."""
+    """The function that takes instances of `cls` apart."""
     if hasher := custom.hasher_for(cls, context.hash_funcs):
         return lambda value: custom.replaced(value, hasher(value))
     if cls in (list, tuple, dict, set, frozenset):
@@ -63,6 +63,7 @@ def splitter_for(cls: type, context: Context) -> Splitter:
 
 
 def _once_set_up(context: Context, splitter: Splitter, value: Any) -> Breakdown:
+    """Take an object apart as it will be once the step's function has set it up."""
     if id(value) not in context.set_up:
         return splitter(value)
     return splitter(as_assigned(*context.set_up[id(value)]))
@@ -77,6 +78,7 @@ def _container(context: Context, root: bytes | None, value: Any) -> Breakdown:
 def _adapted(
     context: Context, adapter: adapters.Adapter, is_users: bool, normalizers: Sequence[adapters.Normalizer], value: Any
 ) -> Breakdown:
+    """Take an object apart with its adapter, and add the attributes that a subclass of the user's has."""
     broken = context.streamed[id(value)][1] if id(value) in context.streamed else adapter(value)
     if not broken.children:
         context.streamed[id(value)] = value, broken
@@ -100,6 +102,7 @@ def _adapted(
 
 
 def _reducer(cls: type) -> Callable[[Any], tuple[dict[str, Any], list[Any]]]:
+    """The function that gives the attributes and the other content of an instance of the user's class."""
     if breakdown.hides_state(cls):  # What the user keeps out of pickles may still decide the result.
         return lambda value: (breakdown.attributes(value), breakdown.native_content(value))
     return (lambda value: (dict(value.__dict__), [])) if breakdown.is_only_its_dict(cls) else breakdown.reduced
@@ -113,6 +116,7 @@ def _users(
     normalizers: Sequence[adapters.Normalizer],
     value: Any,
 ) -> Breakdown:
+    """Take apart an instance of the user's class, without the values of its cached properties."""
     state, rest = reduce(value)
     if "__dict__" in state:
         state = {**state.pop("__dict__"), **state}
@@ -125,6 +129,7 @@ def _users(
 def _librarys(
     context: Context, kind: Kind, cached: frozenset[str], normalizers: Sequence[adapters.Normalizer], value: Any
 ) -> Breakdown:
+    """Take apart an instance of a library's class, without its caches."""
     if kind is Kind.FIRM and adapters.global_generator(value):
         context.note("random", value)
         return Breakdown("random", [("", type(value))])
@@ -154,6 +159,7 @@ def _labelled(state: dict[str, Any]) -> list[tuple[str, Any]]:
 
 
 def _assigned(value: Any) -> dict[str, Any]:
+    """The attributes of an object that the user's own methods assign to."""
     methods = (it for cls in type(value).__mro__ if origin.is_user_class(cls) for it in vars(cls).values())
     names = {name for it in methods if type(it) is FunctionType for name in references(it.__code__).stored}
     return {name: item for name, item in breakdown.attributes(value).items() if name in names}

@@ -1,4 +1,4 @@
-"""Digests of data that holds no object, made in bulk. They equal those that the hasher would make item by item."""
+"""Hashes numbers, strings and containers of them in bulk, with the same digests as item by item."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def dump(value: Any) -> bytes:
 
 
 def atom(value: Any) -> bytes:
-    """The bytes that stand for a number or a string. A long one is not copied whole."""
+    """The bytes to hash for a number or a string. A long string is digested in slices, and never copied whole."""
     if not isinstance(value, str | bytes) or len(value) <= _SLICE_BYTES:
         return dump(value)
     hasher = xxh3_128()
@@ -40,7 +40,7 @@ def in_slices(items: Iterable[Any]) -> Iterator[list[Any]]:
 
 
 def plain_bytes(items: list[Any], root: bytes | None) -> bytes | None:
-    """The items as bytes, unless they hold an object or the project's folder, and must be looked at one by one."""
+    """The items as bytes, or None if they must be hashed one by one: they hold an object or the project's folder."""
     if not _is_plain(items):
         return None
     data = dump(items)
@@ -48,7 +48,10 @@ def plain_bytes(items: list[Any], root: bytes | None) -> bytes | None:
 
 
 def _is_plain(level: list[Any]) -> bool:
-    """Whether these are atoms in a few levels of small containers, found with no loop in Python over the items."""
+    """Whether a list holds only numbers and strings, in a few levels of small containers.
+
+    It goes level by level, with no Python loop over the items.
+    """
     room = _SLICE_BYTES
     for _ in range(_SLICE_LEVELS):
         types = set(map(type, level))
@@ -63,7 +66,7 @@ def _is_plain(level: list[Any]) -> bool:
 
 
 def tuple_digests(items: list[Any], root: bytes | None) -> list[bytes] | None:
-    """The digest of each item, if all are short tuples of plain data."""
+    """The digest of each item if all are short tuples of plain data, and else None."""
     if set(map(type, items)) != {tuple} or not all(0 < size <= SLICE_ITEMS for size in set(map(len, items))):
         return None
     if plain_bytes(items, root) is None:

@@ -1,4 +1,4 @@
-"""Places where a value lives, and what this process remembers about changes to them that are not state."""
+"""Gets and sets variables, dict entries and attributes in one way, without running any of the user's code."""
 
 from __future__ import annotations
 
@@ -14,11 +14,11 @@ Identity = tuple[int, Any]  # The id of an object, and a key or attribute of it.
 
 
 class Absent:
-    """Stands for the value of a name that has none."""
+    """Marks that a slot has no value. The class itself is the mark."""
 
 
 class Slot(NamedTuple):
-    """An entry of a dict, the content of a cell, or an attribute."""
+    """A place that holds a value: an entry of a dict, the content of a closure's cell, or an attribute."""
 
     owner: Any
     key: Any
@@ -61,7 +61,7 @@ Assignments = dict[int, tuple[Any, dict[str, Any]]]
 
 
 def as_assigned(value: Any, assigned: dict[str, Any]) -> Any:
-    """A copy of an object with these attributes set. It has its own containers, as setting one may write to them."""
+    """A copy of an object with these attributes set. Its containers are copied too, as a setter may write to them."""
     cls: Any = type(value)
     twin = cls() if cls is SimpleNamespace else object.__new__(cls)
     for name, part in attributes(value).items():

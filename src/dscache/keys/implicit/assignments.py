@@ -1,4 +1,4 @@
-"""The settings inside libraries that the user's source assigns to or fills, such as `lib.config.WIDTH = 4`."""
+"""Finds the settings inside libraries that the user's source assigns to or fills, such as `lib.config.WIDTH = 4`."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _RUNS_STEPS = {"datasets", "IPython", *PLUMBING}
 
 
 def made() -> dict[str, Any]:
-    """The value that each such setting has now, by a name of the form `module:attribute`."""
+    """The present value of each such setting, under a name of the form `module:attribute`."""
     found: dict[str, Any] = {}
     for namespace in modules.user_namespaces():
         for module, root, path in (place for text in trees.texts_of(namespace) for place in _places(text)):
@@ -32,7 +32,10 @@ def made() -> dict[str, Any]:
 
 
 def make(name: str, value: Any) -> None:
-    """A container is filled in place, since the library may hold it under other names too."""
+    """Set one of those settings in a worker.
+
+    A container is filled in place, as the library may hold it elsewhere too.
+    """
     module, _, path = name.partition(":")
     inner, _, attribute = path.rpartition(".")
     old = getattr(owner := pkgutil.resolve_name(f"{module}:{inner}"), attribute, None)
@@ -47,7 +50,10 @@ def make(name: str, value: Any) -> None:
 
 @lru_cache(maxsize=4096)
 def _places(text: str) -> list[tuple[str, str, list[str]]]:
-    """What a text changes: a module's name or else a variable, and the attributes from there."""
+    """What a source text assigns to or fills.
+
+    Each is a module's name or else a variable, and the attributes below it.
+    """
     imported = {name: module for module, names in _FROM.findall(text) for name in re.findall(r"\w+", names)}
     found = []
     for target, is_filled in dict.fromkeys((target, bool(filling)) for target, filling in _CHANGE.findall(text)):
@@ -60,7 +66,7 @@ def _places(text: str) -> list[tuple[str, str, list[str]]]:
 
 
 def _setting(owner: Any, path: list[str]) -> Iterator[tuple[str, Any]]:
-    """Nothing unless the path leads from a library's module to plain data, without running any code."""
+    """Yield the name and value of the setting at `path`, if that leads through a library's module to plain data."""
     module, inside = None, list[str]()
     for name in path:
         if issubclass(type(owner), ModuleType):

@@ -1,4 +1,7 @@
-"""Settings inside a library that are in no key, as a read that is checked before a call is reused."""
+"""The reads that stand for the installed packages that a step reaches, and for the settings inside them.
+
+They are in no key. They are checked before a stored call is reused.
+"""
 
 from __future__ import annotations
 
@@ -34,11 +37,12 @@ _KIND, _WITHOUT = "library settings", " without "
 
 
 def _users_packages(modules: Iterable[str]) -> list[str]:
-    """The packages of these modules that were installed from a folder, and count as the user's code."""
+    """The packages of these modules that were installed from a folder, and so count as the user's code."""
     return sorted(filter(packages.is_users, set(map(origin.library_of, modules)))) if origin.own_roots() else []
 
 
 def of_packages(walk: Walk, modules: Iterable[str], ignore: tuple[str, ...]) -> Iterator[Read]:
+    """Yield the reads of the reached libraries, and of the data files of the user's installed packages."""
     for library in sorted(walk.found.libraries):
         yield from plugins.reads_of(library, ignore)
     kind = packages.PACKAGE if walk.found.names & _FINDS_FILES else packages.DATA
@@ -46,7 +50,7 @@ def of_packages(walk: Walk, modules: Iterable[str], ignore: tuple[str, ...]) -> 
 
 
 def of_settings(walk: Walk, ignore: tuple[str, ...]) -> Iterator[Read]:
-    """What the function sets itself is left out, as is what `ignore` names."""
+    """Yield a read for each reached library's settings, but not those that are ignored or set by the function."""
     assigned = {_last_word(name) for name in registries.SETTINGS.added()}
     left_out = sorted(walk.found.stored & (assigned | _torch_words()) | set(map(_last_word, ignore)))
     libraries = {
@@ -60,6 +64,7 @@ def of_settings(walk: Walk, ignore: tuple[str, ...]) -> Iterator[Read]:
 
 @cache  # Emptied for each step.
 def digest(name: str) -> str:
+    """The digest of a library's changed settings. `name` is the library, followed by the settings to leave out."""
     library, *left_out = name.split(_WITHOUT)
     settings = {
         at: it for at, it in registries.SETTINGS.added().items() if at.replace(":", ".").startswith(f"{library}.")
@@ -72,7 +77,7 @@ def digest(name: str) -> str:
 
 
 def _is_as_default(path: str, value: Any) -> bool:
-    """Full precision has two names."""
+    """Whether a setting of torch means its default. Full precision is called both "none" and "ieee"."""
     return bool(value == "ieee" and process_settings.TORCH_BACKENDS.defaults(None)[path] == "none")
 
 

@@ -1,4 +1,4 @@
-"""Adds to a key what the function depends on without naming it: settings of the process, seeds, patches, registries."""
+"""Adds to a key what the process holds for the function: patched libraries, registries, settings and seeds."""
 
 from __future__ import annotations
 
@@ -45,7 +45,10 @@ _PLUMBING = [
 
 
 def add_to_key(walk: Walk, implied: Iterable[str]) -> list[tuple[str, Seed]]:
-    """Returns the global generators that the function draws from, with their seeds."""
+    """Add all that the walk's code may depend on.
+
+    Returns the global generators that it draws from, with their seeds.
+    """
     _add_patches(walk)
     _add_registry_entries(walk)
     _add_settings(walk, implied)
@@ -55,7 +58,7 @@ def add_to_key(walk: Walk, implied: Iterable[str]) -> list[tuple[str, Seed]]:
 
 
 def _add_settings(walk: Walk, implied: Iterable[str]) -> None:
-    """`implied` are libraries that run for the function, such as PIL where it is given images."""
+    """Add the changed settings of the libraries that are reached or `implied`, as PIL is by a column of images."""
     reached = {name for name in (*walk.found.libraries, *implied) if not walk.ignored.matches(name)}
     for setting in process_settings.SETTINGS:
         is_unused = setting.only_for and walk.found.names.isdisjoint(setting.only_for)
@@ -68,6 +71,7 @@ def _add_settings(walk: Walk, implied: Iterable[str]) -> None:
 
 
 def _sets_itself(walk: Walk, setting: process_settings.Setting, option: str) -> bool:
+    """Whether the step's own code sets an option, so that its earlier value does not matter."""
     word = option.rpartition(".")[2]
     if word in walk.found.stored:
         return True
@@ -76,7 +80,7 @@ def _sets_itself(walk: Walk, setting: process_settings.Setting, option: str) -> 
 
 
 def _add_patches(walk: Walk) -> None:
-    """The user's functions in a library's module or its classes, which the library may call on its own."""
+    """Add the user's functions that lie in a library's module or classes, where the library may call them."""
     for name in sorted(walk.found.library_modules):
         for owner, key, value in patches_in(name):
             place = f"{name}.{owner.__name__}.{key}" if isinstance(owner, type) else f"{name}.{key}"
@@ -86,7 +90,7 @@ def _add_patches(walk: Walk) -> None:
 
 
 def patches_in(name: str) -> list[tuple[Any, str, Any]]:
-    """Owner, name and value of each patch in a module, and of each table in which the user has registered code."""
+    """The owner, name and value of each patch in a library's module, and of each table there with the user's code."""
     if name.partition(".")[0] in _PLUMBING or not isinstance(module := sys.modules.get(name), ModuleType):
         return []
     inside = dict(sorted(vars(module).items()))
@@ -106,7 +110,7 @@ def _users_entries(table: Any) -> dict[Any, Any]:
 
 
 def _indirect_draws(walk: Walk) -> Iterator[str]:
-    """The global generators that libraries draw from on the function's behalf."""
+    """Yield the global generators that libraries draw from on the function's behalf, as dropout does."""
     text = "\n".join(source.text for source in walk.sources().values())
     if (
         walk.found.libraries.keys() & {"pandas", "scipy"}
@@ -125,7 +129,7 @@ def _indirect_draws(walk: Walk) -> Iterator[str]:
 
 
 def _add_seeds(walk: Walk) -> list[tuple[str, Seed]]:
-    """A function that seeds the generators itself depends on no earlier seed."""
+    """Add the seed of each global generator that is drawn from, unless the function sets the seed itself."""
     called = {
         name.removesuffix("()") for source in walk.sources().values() for name, _ in source.effects if "(" in name
     }
@@ -140,7 +144,10 @@ def _add_seeds(walk: Walk) -> list[tuple[str, Seed]]:
 
 
 def _generator_of(use: Any, walk: Walk) -> str:
-    """A use is a dotted name, or a generator that a value holds. That one counts only if code names a way to draw."""
+    """The name of the global generator behind a dotted name or a generator object.
+
+    For an object it is "" unless the code names a way to draw from it.
+    """
     if type(use) is str:
         return use.partition(".")[0]
     is_drawn_from = "rvs" in walk.found.names or not walk.found.names.isdisjoint(
@@ -158,6 +165,7 @@ def _add_registry_entries(walk: Walk) -> None:
 
 
 def _may_use(walk: Walk, registry: Registry, name: str, value: Any) -> bool:
+    """Whether the reached code may look up this entry of a registry."""
     if registry is registries.SUBCLASSES:
         return _tests_for(walk, *value)
     if registry is registries.OVERLOADS:
@@ -176,7 +184,7 @@ def _may_use(walk: Walk, registry: Registry, name: str, value: Any) -> bool:
 
 
 def _adds_itself(walk: Walk, registry: Registry, name: str) -> bool:
-    """Then the entry is not there before the first call, and the code that makes it is in the key."""
+    """Whether the step's own code registers an entry. That code is in the key, so the entry need not be."""
     words, texts = (
         re.findall(r"\w+", name.lower())[-1:],
         (source.text for source in walk.sources().values()),
@@ -185,7 +193,10 @@ def _adds_itself(walk: Walk, registry: Registry, name: str) -> bool:
 
 
 def _tests_for(walk: Walk, base: type, cls: type) -> bool:
-    """Whether code names the abstract base or one above it. A class of the user's must be reached too."""
+    """Whether code may test `cls` against an abstract base: it names that base or one above it.
+
+    If `cls` is the user's, it must be reached too.
+    """
     is_named = any(it.__name__ in walk.found.names or walk.has_hashed(it) for it in base.__mro__[:-1])
     return is_named and (walk.has_hashed(cls) or not origin.is_user_class(cls))
 
@@ -202,7 +213,7 @@ def _spelled(name: str) -> str:
 
 
 def _chooses_while_running(walk: Walk, registry: Registry) -> bool:
-    """Whether a call takes the name of an entry from anything but a constant."""
+    """Whether a call picks an entry of a registry by a name that is not a constant."""
     definitions = (trees.definition(element.subject) for element in walk.sources())
     for call in (node for tree in definitions if tree for node in ast.walk(tree) if isinstance(node, ast.Call)):
         first = registry.places.get(trees.last_name(call.func), len(call.args))

@@ -1,6 +1,6 @@
-"""Settings of the process or the thread that change what a library computes.
+"""Reads and sets the settings of the process or thread that change what a library computes.
 
-They count in a key where they differ from the default and the library is reached, and they travel to workers.
+They count in a key where they differ from the default and the library is reached, and they are sent to workers.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from operator import attrgetter
 from typing import Any
 
 _PRECISIONS = ("highest", "high", "medium")
-# Below `torch.backends`, in the order of setting: each decides those after it.
+# Below `torch.backends`, in the order in which to set them, as each may change those after it.
 _BACKEND_DEFAULTS = {
     "cudnn.allow_tf32": True,
     "fp32_precision": "none",
@@ -30,7 +30,10 @@ Values = dict[str, dict[str, Any]]  # By setting: those of its options that are 
 
 
 def _matmul_precision(torch: Any) -> dict[str, str]:
-    """The precision of matrix products: torch's one word for it, or else that of each backend."""
+    """The precision of torch's matrix products, as one word or else for each backend.
+
+    Once it has been set for a single backend, torch may refuse to give the one word.
+    """
     with suppress(RuntimeError):
         return {"": torch.get_float32_matmul_precision()}
     now = _backend_settings(torch)
@@ -38,12 +41,12 @@ def _matmul_precision(torch: Any) -> dict[str, str]:
 
 
 def _set_matmul_precision(torch: Any, _: str, level: str) -> None:
-    """A precision that has no one word is set with the backends, afterwards."""
+    """Set the precision of matrix products. One that differs by backend is set later, with the backends."""
     torch.set_float32_matmul_precision(level if level in _PRECISIONS else _PRECISIONS[0])
 
 
 def _backend_settings(torch: Any) -> dict[str, Any]:
-    """Without those that this version of torch lacks, or refuses to tell."""
+    """The settings in `torch.backends`, without those that this version of torch lacks or refuses to give."""
     found = {}
     for path in _BACKEND_DEFAULTS:
         with suppress(AttributeError, RuntimeError):
@@ -58,19 +61,20 @@ def _set_backend_setting(torch: Any, path: str, value: Any) -> None:
 
 @dataclass(frozen=True)
 class Setting:
-    """`read` gives all options of a loaded module, and `write` sets one."""
+    """A group of options in one module. `read` gives all of them, and `write` sets one."""
 
     name: str
     module: str
     read: Callable[[Any], Mapping[str, Any]]
     write: Callable[[Any, str, Any], Any]
     defaults: Callable[[Any], Mapping[str, Any]]
-    counts_with: tuple[str, ...] = ()  # The libraries whose results it changes. With none, it only travels.
+    counts_with: tuple[str, ...] = ()  # The libraries whose results it changes. With none, it is only sent to workers.
     setters: tuple[str, ...] = ()  # A function that calls one of these decides the options that it names.
     is_per_thread: bool = False
     only_for: tuple[str, ...] = ()  # If any, it counts only for code that uses one of these names.
 
     def changed(self) -> dict[str, Any]:
+        """The options that are not at their default."""
         with suppress(Exception):  # Not loaded, or a version without it. No step fails over a setting.
             module = sys.modules[self.module]
             defaults = self.defaults(module)
@@ -78,7 +82,11 @@ class Setting:
         return {}
 
     def change_to(self, wanted: Mapping[str, Any]) -> None:
-        """In the order of the defaults, since one option may set others. A worker's key shows any that is refused."""
+        """Set the options in `wanted`, and the others to their defaults.
+
+        They are set in the order of the defaults, since one may set others. If one is refused, the worker's key shows
+        that.
+        """
         if (now := self.changed()) == wanted:
             return
         with suppress(ImportError):
@@ -91,6 +99,7 @@ class Setting:
 
 
 def _attributes(module: str, **defaults: Any) -> Setting:
+    """A setting whose options are variables of a module."""
     library = module.partition(".")[0]
     return Setting(module, module, vars, setattr, lambda _: defaults, (library,))
 
@@ -98,7 +107,7 @@ def _attributes(module: str, **defaults: Any) -> Setting:
 def _option(
     name: str, module: str, get: str, put: str, default: Any, *counts_with: str, per_thread: bool = False
 ) -> Setting:
-    """One value with a function that gets it and one that sets it."""
+    """A setting of one value, with a function that gets it and one that sets it."""
 
     def read(loaded: Any) -> dict[str, Any]:
         return {"": getattr(loaded, get)()}
@@ -127,7 +136,7 @@ def _pandas_defaults(pandas: Any) -> dict[str, Any]:
 
 
 def _pandas_options(pandas: Any) -> dict[str, Any]:
-    """Not through `get_option`, which warns of each that is deprecated."""
+    """All options of pandas, read without `get_option`, which warns about each deprecated one."""
     config = pandas._config.config
     return {name: holder[key] for name in config._registered_options for holder, key in [config._get_root(name)]}
 
@@ -152,7 +161,7 @@ _PRINTING = {
     **{"precision": 8, "threshold": 1000, "edgeitems": 3, "linewidth": 75, "suppress": False, "sign": "-"},
     **{"nanstr": "nan", "infstr": "inf", "formatter": None, "floatmode": "maxprec", "legacy": False},
 }
-# It is checked as a read, and is in no key.
+# These settings are checked as a read, and are in no key.
 TORCH_BACKENDS = Setting(
     "torch backends", "torch", _backend_settings, _set_backend_setting, lambda _: _BACKEND_DEFAULTS
 )
@@ -247,6 +256,7 @@ SETTINGS = (
 
 
 def current(*, per_thread: bool) -> Values:
+    """The changed options of the settings that belong to the thread, or of those that belong to the process."""
     return {setting.name: setting.changed() for setting in SETTINGS if setting.is_per_thread == per_thread}
 
 
@@ -258,7 +268,7 @@ def change_to(values: Values) -> None:
 
 @dataclass(frozen=True)
 class ThreadSettings:
-    """What a new thread or process would lose of the caller's settings, such as `torch.no_grad()`."""
+    """The caller's settings that a new thread would not inherit, such as `torch.no_grad()`."""
 
     values: Values
 

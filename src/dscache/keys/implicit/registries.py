@@ -1,4 +1,4 @@
-"""The entries that the user's code has added to registries of the standard library, such as a codec or a CSV dialect.
+"""Finds what the user's code has added to registries of the standard library, such as a codec or a CSV dialect.
 
 Nothing records who added an entry. So a registry is looked at only if the user's source has the words that add to it.
 """
@@ -39,19 +39,19 @@ _DIALECT = (
 _ABSTRACT = ("_collections_abc", "contextlib", "io", "numbers", "os")
 _STANDARD_LEVELS = {0: "NOTSET", 10: "DEBUG", 20: "INFO", 30: "WARNING", 40: "ERROR", 50: "CRITICAL"}
 _CODING = {"encode": 0, "decode": 0, "lookup": 0, "getencoder": 0, "getdecoder": 0, "getreader": 0, "getwriter": 0}
-_adopted: list[dict[str, Entries]] = []  # In a worker, those of the process that sent the work.
+_adopted: list[dict[str, Entries]] = []  # In a worker, the entries of the process that sent the work.
 
 
 @dataclass(frozen=True)
 class Registry:
-    """`read` gives the added entries by name, and `write` adds one in a worker."""
+    """One registry. `read` gives the entries that the user added, by name, and `write` adds one in a worker."""
 
     name: str
     adding: str  # A pattern for source that adds to it.
     read: Callable[[], Entries]
     write: Callable[[str, Any], Any]
     used_by: tuple[str, ...] = ()  # Code that reaches such a library or uses such a name depends on every entry.
-    # Else code chooses an entry by name: with these keywords, or from this place on in a call of these functions.
+    # Other code chooses an entry by name: with one of these keywords, or at this position in a call of these functions.
     keywords: tuple[str, ...] = ()
     places: dict[str, int] = field(default_factory=dict, hash=False)
 
@@ -69,7 +69,10 @@ def _has(text: str, pattern: str) -> bool:
 
 
 def _words() -> list[str]:
-    """Python lists neither codecs nor error handlers, so each short string in the user's source is tried as a name."""
+    """The short strings in the user's source.
+
+    Python lists neither codecs nor error handlers, so each is tried as a name.
+    """
     return sorted({word for text in trees.program_texts() for word in _WORD.findall(text)})
 
 
@@ -111,7 +114,7 @@ def _dialect(dialect: Any) -> Entries:
 
 @functools.cache
 def _pristine(name: str) -> Any:
-    """A copy of a standard module as it is after its import."""
+    """A fresh copy of a standard module, as it is right after its import."""
     spec: Any = importlib.util.find_spec(name)
     spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
     return module
@@ -138,7 +141,7 @@ def _add_media_type(_: str, entry: tuple[str, str, str]) -> None:
 
 
 def _differences(module: ModuleType, standard: dict[str, Any], tables: tuple[str, ...]) -> Entries:
-    """The table, key and value of each entry that a standard table lacks. A list is a table of its items."""
+    """The table, key and value of each entry in a module's tables that is not in `standard`."""
     found = {}
     for table in tables:
         now, before = (it if type(it) is dict else dict.fromkeys(it) for it in (vars(module)[table], standard[table]))
@@ -149,14 +152,14 @@ def _differences(module: ModuleType, standard: dict[str, Any], tables: tuple[str
 
 
 def _comparable(value: Any) -> Any:
-    """A function is equal to its twin in a copy of its module."""
+    """A table's value with each function replaced by its code, so that it equals that in a copy of the module."""
     return tuple(getattr(it, "__code__", it) for it in value) if type(value) is tuple else value
 
 
 def _tables(
     module: str, tables: str, adding: str, used_by: str = "", standard: Entries | None = None, **choice: Any
 ) -> Registry:
-    """Plain tables of a module, compared with what it has after its import."""
+    """A registry for a module's plain dicts and lists, which are compared with a fresh copy of the module."""
 
     def read() -> Entries:
         return _differences(sys.modules[module], standard or vars(_pristine(module)), tuple(tables.split()))
@@ -185,7 +188,7 @@ def _reducers() -> Entries:
 
 
 def _sqlite_entries(table: str) -> Entries:
-    """All but those that `sqlite3` registers itself."""
+    """The adapters or converters of `sqlite3`, without those that it registers itself."""
     entries = list(vars(sys.modules["sqlite3"])[table].items())
     added = ((key, it) for key, it in entries if not str(getattr(it, "__module__", "")).startswith("sqlite3"))
     return {
@@ -194,7 +197,7 @@ def _sqlite_entries(table: str) -> Entries:
 
 
 def _virtual_subclasses() -> Entries:
-    """Those of the standard abstract bases that are the user's classes, or that their source registers."""
+    """The classes registered with a standard abstract base, if they are the user's or the user registers them."""
     bases = {it for name in _ABSTRACT for it in origin.variables_of(name).values() if isinstance(it, abc.ABCMeta)}
     return {
         f"{_full_name(cls)} as {_full_name(base)}": (base, cls)
@@ -211,7 +214,10 @@ def _is_registered_in_source(base: type, cls: type) -> bool:
 
 
 def _overloads() -> Entries:
-    """The user's functions in a library's `singledispatch` function, where their code holds it or its module."""
+    """The user's functions that are registered with a library's `singledispatch` function.
+
+    Only the dispatchers that the user's modules hold, directly or through a module, are looked at.
+    """
     held = {id(it): it for namespace in modules.user_namespaces() for it in list(namespace.values())}.values()
     inner = (it for module in held if type(module) is ModuleType for it in list(vars(module).values()))
     functions = {it for it in (*held, *inner) if type(it) is FunctionType and it.__globals__ is vars(functools)}
@@ -336,12 +342,12 @@ def _added_to_in(text: str) -> list[str]:
 
 
 def everything() -> Iterator[tuple[str, str, Any]]:
-    """The registry, name and value of each entry."""
+    """Yield the registry, name and value of each entry that the user has added, to send to a worker."""
     return ((registry.name, *entry) for registry in (*in_use(), SETTINGS) for entry in registry.added().items())
 
 
 def adopt(entries: list[tuple[str, str, Any]]) -> None:
-    """Add the sender's entries in a worker, where they count in its keys as they did there."""
+    """Add the sender's entries in a worker, and make them count in its keys as they did for the sender."""
     added: dict[str, Entries] = {}
     writers = {registry.name: registry.write for registry in _ALL}
     for registry, name, value in entries:

@@ -1,7 +1,7 @@
-"""The seed that a global random generator was given, if any.
+"""Finds the seed that the global generator of `random`, numpy or torch was given.
 
-Nobody records it, so it is worked out from the generator's state. The seed counts, and not how much has been drawn
-since. Where one may have been set and cannot be found, the state counts in its place.
+Python and numpy do not record it, so it is worked out from the generator's state. The seed counts, and not how much has
+been drawn since. Where one may have been set and cannot be found, the state counts in its place.
 """
 
 from __future__ import annotations
@@ -31,14 +31,14 @@ _RESTORING = re.compile(r"set_?state\(|set_bit_generator\(")
 _SEEDING_PYTHON = re.compile(r"(?<!manual_)(?<!np\.random\.)(?<!numpy\.random\.)seed\w*\((?!\)|None\))|setstate\(")
 _SEEDING_TORCH = re.compile(r"\b(torch\.(random\.)?|(?<!\.))manual_seed\((?!\d{1,9}\))")
 _UNSEEDING_TORCH = re.compile(r"(?<!random)\.seed\(\)")
-_known: dict[tuple[int, ...], Seed] = {}  # By the start of a block that was drawn under it.
-_adopted: dict[str, Seed] = {}  # In a worker, those of the process that sent the work.
-_latest: dict[str, Seed] = {}  # As the last key counted them.
+_known: dict[tuple[int, ...], Seed] = {}  # Seeds, by the start of a block that each led to.
+_adopted: dict[str, Seed] = {}  # In a worker, the seeds of the process that sent the work.
+_latest: dict[str, Seed] = {}  # The seeds that the last key counted.
 
 
 @dataclass(frozen=True)
 class _Sighting:
-    """A block that a generator had. If a seed may lie behind it, that is yet to be looked for."""
+    """A state that a generator was seen in. With `may_be_seeded`, a seed may lie behind it that was not looked for."""
 
     block: Block
     may_be_seeded: bool = False
@@ -48,22 +48,24 @@ _last_seen: dict[str, _Sighting] = {}
 
 
 def seed_of(generator: str) -> Seed:
+    """The seed of "random", "numpy" or "torch", or None if it was never given one."""
     _latest[generator] = _adopted[generator] if generator in _adopted else _find(generator)
     return _latest[generator]
 
 
 def in_use() -> dict[str, Seed]:
+    """The seeds that the latest key counted, by generator."""
     return dict(_latest)
 
 
 def adopt(seeds: dict[str, Seed]) -> None:
-    """A worker draws from a seed of its own, and still has to arrive at its sender's key."""
+    """Make a worker's keys count the sender's seeds, though the worker draws from seeds of its own."""
     _adopted.clear()
     _adopted.update(seeds)
 
 
 def keep(seeds: Iterable[tuple[str, Seed]]) -> None:
-    """Note that the generators are still under these seeds, however much a step has drawn."""
+    """Record that the generators' present states follow from these seeds, however much a step has drawn."""
     for generator, seed in seeds:
         if (block := _block(generator)) and twister.seed_in(block, _LONGEST_TEXT) is None:
             _note(generator, block, seed)
@@ -85,14 +87,14 @@ def _find(generator: str) -> Seed:
 
 
 def _seed_of_torch() -> Seed:
-    """The seed that torch gives itself has 64 bits, so one that long counts only if the user's code may have set it."""
+    """The seed of torch, unless torch chose it. Its own have 64 bits, as the user's seldom do."""
     seed: int | None = sys.modules["torch"].initial_seed() if "torch" in sys.modules else None
     is_own = seed is not None and seed >> 32 and (not _is_written(_SEEDING_TORCH) or _is_written(_UNSEEDING_TORCH))
     return None if is_own else seed
 
 
 def _seed_behind(generator: str, block: Block) -> Seed:
-    """The cheap ways to tell come first."""
+    """Work out which seed led to a generator's state, trying the cheap ways first."""
     with suppress(LookupError):
         return _search(block, _FEW_BLOCKS + 1)
     is_restored, is_unseeded = _is_written(_RESTORING), _is_written(_UNSEEDING)
@@ -121,7 +123,10 @@ def _state_as_seed(block: Block) -> str:
 
 
 def _search(block: Block, blocks: int) -> Seed:
-    """Go back to a block that is known, or that follows a seed. Raises LookupError if there is none."""
+    """Rewind a generator to a known block or one that follows a seed, and return the seed.
+
+    Raises LookupError if none.
+    """
     block = list(block)
     for back in range(blocks):
         if twister.start_of(block) in _known:
@@ -134,6 +139,7 @@ def _search(block: Block, blocks: int) -> Seed:
 
 
 def _block(generator: str) -> Block | None:
+    """The 624 words of a global generator's state, or None if it is not a Mersenne Twister or not loaded."""
     if generator == "random":
         return list(random.getstate()[1][: twister.WORDS])
     if generator == "numpy" and "numpy.random" in sys.modules:
@@ -143,7 +149,7 @@ def _block(generator: str) -> Block | None:
 
 
 def _given_to_numpy() -> int | None:
-    """The entropy that numpy's global generator was made from. `numpy.random.seed` erases it."""
+    """The entropy that numpy's global generator was made from, or None once `numpy.random.seed` has erased it."""
     with suppress(AttributeError, KeyError):
         entropy: Any = sys.modules["numpy.random"].get_bit_generator().seed_seq.entropy
         return entropy if isinstance(entropy, int) else int(digest_json([int(it) for it in entropy])[:15], 16)
@@ -151,6 +157,7 @@ def _given_to_numpy() -> int | None:
 
 
 def _is_written(pattern: re.Pattern[str]) -> bool:
+    """Whether a pattern occurs in the user's source."""
     return any(_has(text, pattern) for text in trees.program_texts())
 
 
@@ -160,7 +167,7 @@ def _has(text: str, pattern: re.Pattern[str]) -> bool:
 
 
 def _look_at_start() -> None:
-    """Note the blocks that the generators have as dscache is imported, and whether code so far may have seeded them."""
+    """Record the generators' states as dscache is imported, and whether the code so far may have seeded them."""
     texts = list(trees.texts_run_so_far())
     if block := _block("random"):
         _last_seen["random"] = _Sighting(block, any(map(_SEEDING_PYTHON.search, texts)))

@@ -1,4 +1,4 @@
-"""What a reload left behind: objects that look like the new code's, and behave like the old."""
+"""Finds the objects that a reload has left with old behaviour, though their code looks new."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ Digest = Callable[[Any], str]
 
 
 def add_to_key(walk: Walk, digest: Digest) -> list[str]:
-    """Count what does not show in the key yet. Returns a warning for each leftover."""
+    """Add each dataclass constructor that a reload has left outdated. Returns a warning for every stale object."""
     notes = []
     for element in [it for it in walk.found.code_elements if it.kind == "class"]:
         if (made := _outdated_init(element.subject, digest)) is not None:
@@ -45,7 +45,7 @@ def add_to_key(walk: Walk, digest: Digest) -> list[str]:
 
 
 def _current(value: Any) -> Any:
-    """What has the name of a function or class in its module now, if that module was reloaded."""
+    """What a reloaded module now has under a function's or class's name. The value itself if there was no reload."""
     found: Any = sys.modules.get(getattr(value, "__module__", None) or "")
     if found is None or not origin.is_user_module(found) or "<locals>" in value.__qualname__:
         return value
@@ -61,7 +61,10 @@ def _is_replaced(cls: type) -> bool:
 
 
 def _has_old_arguments(value: Any, digest: Digest) -> bool:
-    """A reload patches a function's code, but cannot reach what its decorator keeps in a closure."""
+    """Whether a decorated function still has the decorator's arguments from before a reload.
+
+    Autoreload patches a function's code, but cannot reach what its decorator keeps in a closure.
+    """
     if type(value) is not FunctionType or not value.__closure__ or "__wrapped__" not in vars(value):
         return False
     current = _current(value)
@@ -77,7 +80,7 @@ def _layers(function: Any) -> Iterator[Any]:
 
 
 def _arguments(function: FunctionType) -> list[Any]:
-    """All that the layers enclose, but for each other."""
+    """The values in the closures of a function's decorators, without the wrapped functions themselves."""
     enclosed = (value for layer in _layers(function) for value in _enclosed(layer))
     return [it for it in enclosed if type(it) is not FunctionType or it.__qualname__ != function.__qualname__]
 
@@ -87,7 +90,7 @@ def _enclosed(function: FunctionType) -> list[Any]:
 
 
 def _outdated_init(cls: type, digest: Digest) -> Any:
-    """What a dataclass's generated `__init__` takes and fills in, if its fields say otherwise."""
+    """The parameters and defaults of a dataclass's `__init__` if they no longer match its fields, and else None."""
     if "__dataclass_fields__" not in vars(cls) or members.stand_in(cls, "__init__") != "generated":
         return None
     init = vars(cls)["__init__"]

@@ -1,4 +1,4 @@
-"""The Mersenne Twister behind `random` and `numpy.random`: running it both ways, and reading a seed off its state.
+"""Runs the Mersenne Twister of `random` and `numpy.random` forwards and backwards, and reads a seed off its state.
 
 A block is the generator's 624 words. A seed leaves a pattern in the first block that the system's entropy does not.
 """
@@ -16,7 +16,7 @@ _BLOCKS_AT_A_TIME, _FURTHEST = 1 << 9, 1 << 16  # Some 40 million words, in a qu
 
 
 def start_of(block: Block) -> tuple[int, ...]:
-    """Enough to know a block by. Of the first word, only one bit can be recovered."""
+    """A few words that identify a block. The first is left out, as rewinding recovers only one bit of it."""
     return tuple(block[1:5])
 
 
@@ -26,6 +26,7 @@ def is_first(block: Block) -> bool:
 
 
 def rewind(block: Block) -> None:
+    """Turn a block into the one before it, in place."""
     for at in reversed(range(WORDS)):
         high = block[at] ^ block[(at + _LAG) % WORDS]
         low = block[at - 1] ^ block[(at + _LAG - 1) % WORDS]
@@ -40,7 +41,7 @@ def leads_to(earlier: Block, later: Block) -> bool:
 
 
 def seed_in(block: Block, longest: int) -> int | None:
-    """The seed of up to `longest` words, if this is the first block after one."""
+    """The seed of up to `longest` words that a block directly follows, or None."""
     if all(block[at] == (_mixed(block[at - 1], 1812433253) + at) & _MASK for at in (2, 3)):  # A single word.
         word = ((block[1] - 1) * pow(1812433253, -1, _MASK + 1)) & _MASK
         return word ^ word >> 30

@@ -1,4 +1,4 @@
-"""What to tell the user about state. Whether `ignore=` is safe depends on how the function uses it."""
+"""Words the advice about state. Whether `ignore=` is safe depends on how the function uses the variable."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ _DRAWING = re.compile(r"rand.*|choices?|sample|shuffle|permutation|integers|unif
 
 
 def advice(names: Sequence[str], walk: Walk) -> str:
+    """Sentences that say what to do about the state with these names."""
     kinds: dict[StateKind, list[str]] = {}
     for name in names:
         kinds.setdefault(kind_of(name, walk), []).append(name)
@@ -47,6 +48,7 @@ def _sentences(kind: StateKind, names: list[str]) -> str:
 
 
 def kind_of(name: str, walk: Walk) -> StateKind:
+    """Tell from the code whether a variable is a memo, a counter, a set of seen items or a random generator."""
     variable = re.findall(r"\w+", name if "_kwargs[" in name else name.partition("[")[0])[-1]
     definitions = [trees.definition(it.subject) for it in walk.sources() if not members.is_constructor(it.subject)]
     roles = {role for tree in definitions if tree for role in _roles(tree, variable)}
@@ -64,6 +66,7 @@ def kind_of(name: str, walk: Walk) -> StateKind:
 
 
 def _roles(tree: ast.AST, variable: str) -> Iterator[str]:
+    """Yield what each use of a variable in a function does, such as "adds" or "looks up"."""
     parent_of = trees.parents(tree)
     for node in trees.uses(tree, variable):
         whole = trees.with_accesses(node, parent_of)
@@ -90,7 +93,7 @@ def _roles(tree: ast.AST, variable: str) -> Iterator[str]:
 
 
 def _is_sum(statement: ast.AST, variable: str, is_assigned: bool) -> bool:
-    """`n += 1`, or the same written out."""
+    """Whether a statement is like `n += 1` or `n = n + 1`."""
     if isinstance(statement, ast.Assign) and len(statement.targets) == 1 and isinstance(statement.value, ast.BinOp):
         return is_assigned and bool(trees.uses(statement.value.left, variable))
     return is_assigned and isinstance(statement, ast.AugAssign)

@@ -1,4 +1,4 @@
-"""Whether the user's code has had a cached getter's object in its hands, other than by running the step's code."""
+"""Reads the user's source to see whether code outside the step may have changed an object that a getter holds."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _KEEP_NOTHING = (ast.Expr, ast.Compare, ast.FormattedValue, ast.Assert, ast.If)
 
 
 def may_have_changed(getter: Getter, walk: Walk) -> bool:
-    """True in any doubt, as where a text is missing."""
+    """Whether the user's code may have kept or changed a getter's object. True in doubt, as without source."""
     functions = [element.subject for element in walk.sources()]
     own = [function for function in functions if function is getter.function]
     if any(not trees.texts_of(function.__globals__) for function in own):
@@ -29,7 +29,10 @@ def may_have_changed(getter: Getter, walk: Walk) -> bool:
 
 
 def _texts_with_access(getter: Getter, namespaces: list[dict[str, Any]]) -> list[str]:
-    """An attribute's name means little in a module that the step does not reach and that never names the class."""
+    """The cells and modules that may use a getter.
+
+    A property's name means little in a module that the step does not reach and that never names the class.
+    """
     texts = list(trees.user_texts(namespaces))
     if not getter.is_property:
         return texts
@@ -44,6 +47,7 @@ def _texts_with_access(getter: Getter, namespaces: list[dict[str, Any]]) -> list
 
 
 def _names_of(getter: Getter, walk: Walk) -> set[str]:
+    """The variable or attribute names under which code calls a getter."""
     if getter.is_property:
         return {getter.place.key}
     slots = (element.slot for element in walk.found.elements.values() if element.subject is getter.place)
@@ -51,7 +55,10 @@ def _names_of(getter: Getter, walk: Walk) -> set[str]:
 
 
 def _is_kept_by_step(names: set[str], definitions: list[trees.Definition]) -> bool:
-    """Whether reached code stores the object, or assigns in its place. Adds the functions that return it to `names`."""
+    """Whether the step's code stores a getter's object in an attribute, or assigns to the getter.
+
+    Adds the functions that return the object to `names`.
+    """
     while True:
         before = len(names)
         for tree in definitions:
@@ -70,12 +77,13 @@ def _is_kept_by_step(names: set[str], definitions: list[trees.Definition]) -> bo
 
 
 def _with_result(node: ast.AST, parent_of: dict[ast.AST, ast.AST]) -> ast.AST:
-    """The whole of `node(...).a["b"]`."""
+    """Extend a getter's node to the whole of `node(...).a["b"]`."""
     parent = parent_of[node]
     return trees.with_accesses(parent if isinstance(parent, ast.Call) and parent.func is node else node, parent_of)
 
 
 def _is_taken(tree: ast.AST, names: set[str], reached: set[str], getter: Getter) -> bool:
+    """Whether a tree does more with a getter's object than look at it, outside the functions in `reached`."""
     parent_of, pending = trees.parents(tree), [tree]
     for node in pending:
         is_reached = isinstance(node, trees.Definition) and getattr(node, "name", "<lambda>") in reached
@@ -93,7 +101,7 @@ def _is_taken(tree: ast.AST, names: set[str], reached: set[str], getter: Getter)
 
 
 def _is_anothers(node: ast.AST, parent_of: dict[ast.AST, ast.AST], cls: type) -> bool:
-    """Whether this is `self.name` in a class that has nothing to do with `cls`."""
+    """Whether a node is `self.name` inside a class that is not `cls` or one of its bases."""
     if not isinstance(node, ast.Attribute) or trees.last_name(node.value) != "self":
         return False
     while node in parent_of and not isinstance(node, ast.ClassDef):
@@ -102,6 +110,7 @@ def _is_anothers(node: ast.AST, parent_of: dict[ast.AST, ast.AST], cls: type) ->
 
 
 def _is_only_seen(node: ast.AST, parent_of: dict[ast.AST, ast.AST]) -> bool:
+    """Whether a use of a getter only prints, tests or discards its result, or clears its cache."""
     whole: Any = _with_result(node, parent_of)
     taker = parent_of[whole]
     if not isinstance(getattr(whole, "ctx", ast.Load()), ast.Load):

@@ -1,13 +1,13 @@
-"""The objects that `functools` caches and cached properties hold belong to the user.
+"""Applies the rule for values loaded once to the objects in `functools` caches and cached properties.
 
-| An object that... | Stays | Counts |
-|---|---|---|
-| a step loaded, under settings and files that still hold | yes | as not loaded yet, with what the loading read |
-| a trial call loaded | yes | as not loaded yet. Calls that use it record its digest among their reads |
-| the user may have changed | yes | by content, in the key |
+| An object that | Counts |
+|---|---|
+| a step loaded, from settings and files that are unchanged | as not loaded yet, with the reads of its loading |
+| a call by hand loaded | as not loaded yet. Calls that use it record its digest among their reads |
+| the user may have changed | by its content, in the key |
 
-The rest are memos, which are dropped before computing: immutable values, entries for rows, and outdated objects that
-nobody has changed.
+Those stay in their cache. The rest are memos, which are dropped before computing: immutable values, entries for rows,
+and outdated objects that nobody has changed.
 """
 
 from __future__ import annotations
@@ -36,7 +36,10 @@ _FEW_ENTRIES = 16  # More than this many are a memo, of which only the first are
 
 
 class Getters:
-    """The getters that a walk reaches. `digest` hashes an object as another process would, or raises."""
+    """Applies the table above to the getters that one walk reaches.
+
+    `digest` hashes an object as another process would, or raises `UnhashableError`.
+    """
 
     def __init__(self, walk: Walk, digest: Callable[[Any], str]) -> None:
         self._walk, self._digest = walk, digest
@@ -48,7 +51,7 @@ class Getters:
         self.notes: list[str] = []
 
     def add_to_key(self) -> None:
-        """An object that counts may lead to more getters, and may be a setting of another one."""
+        """Add the objects that count by content. Each may lead to more getters, or be a setting of another one."""
         while found := list(self._new()):
             for getter in found:
                 self._review(getter)
@@ -56,6 +59,7 @@ class Getters:
                 self._review_loaded(getter)
 
     def _new(self) -> Iterator[Getter]:
+        """Yield the getters that the walk has reached since the last look, unless they are ignored."""
         self._functions = {id(element.subject): element for element in self._walk.sources()}
         caches = (cache for cache in self._walk.found.noted["cache"] if not is_importable(cache))
         for getter in map(Getter, [*caches, *self._walk.found.noted["property"]]):
@@ -69,7 +73,7 @@ class Getters:
                 yield self._getters.setdefault(getter.identity, Getter(getter.place, name))
 
     def _review(self, getter: Getter) -> None:
-        """Sort out the entries that have changed or come since a step last saw them."""
+        """Decide how each entry counts that is new or has changed since a step last saw the getter."""
         entries, last = _objects(getter), IN_GETTERS.pop(getter.identity, None) or Loaded(getter, {})
         if not entries:
             self._memos.add(getter.identity)
@@ -91,7 +95,10 @@ class Getters:
         self._count(held)
 
     def _review_loaded(self, getter: Getter) -> None:
-        """Those that steps loaded stand for nothing only while loading them again would give the same."""
+        """Drop the entries that steps loaded if their settings or files have changed.
+
+        If the user may have changed those objects, they stay and count by content.
+        """
         held = IN_GETTERS.get(getter.identity)
         if held is None or not held.by_steps or getter.identity in self._memos:
             return
@@ -106,7 +113,10 @@ class Getters:
         self._count(held)
 
     def _mark_dropped(self, held: Loaded[Getter]) -> None:
-        """A cache can only be emptied whole, so beside an entry that counts the others must count too."""
+        """Mark a getter to be cleared.
+
+        If one of its entries counts, all stay and count, as a cache is cleared whole.
+        """
         if held.counted:
             held.counted, held.by_hand = set(held.value), set()
         else:
@@ -119,6 +129,7 @@ class Getters:
         return self._node(held.value).digest != aliases.resolve(held.node.digest, self._walk.found.names)
 
     def _is_memo(self, held: Loaded[Getter]) -> bool:
+        """Whether a getter has many entries, or is called with something made from a row."""
         element = self._functions.get(id(held.place.function))
         if len(held.value) > _FEW_ENTRIES or element is None:
             return len(held.value) > _FEW_ENTRIES or loaded_once.is_given_rows(
@@ -130,6 +141,7 @@ class Getters:
         return {str(it.slot.key) for it in self._walk.found.elements.values() if it.slot and it.subject is getter.place}
 
     def _owner_digest(self, held: Loaded[Getter]) -> dict[str, str]:
+        """The digest of what a getter was given: a property's object, or a cache's arguments."""
         getter = held.place
         owners = getter.place.owner if getter.is_property else [getter.arguments(key) for key in held.value]
         return {loaded_once.OWNER: self._walk.node_of(owners).digest.hex()}
@@ -139,6 +151,7 @@ class Getters:
         return self._walk.node_of(Breakdown("entries", values))
 
     def _count(self, held: Loaded[Getter]) -> None:
+        """Add a getter's counted entries to the key."""
         if not held.counted:
             return
         getter = held.place
@@ -171,6 +184,7 @@ class Getters:
         return element
 
     def _read(self, getter: Getter, key: Any, value: Any) -> Read | None:
+        """The read that stands for an entry, or None if its call cannot be stored or its object cannot be hashed."""
         if not (call := getter.spelled(key)):
             return None
         try:
@@ -181,18 +195,19 @@ class Getters:
         return Read("loaded", call, self._digests[call])
 
     def _kept(self) -> list[Loaded[Getter]]:
+        """The records of the getters that will not be cleared."""
         return [
             IN_GETTERS[identity] for identity in self._getters if identity in IN_GETTERS and identity not in self._memos
         ]
 
     def reads(self) -> Iterator[Read]:
-        """What calls rely on without reading it again."""
+        """Yield the reads that calls depend on through objects that were loaded before the step."""
         for held in self._kept():
             yield from held.reads if held.by_steps else ()
             yield from filter(None, (self._read(held.place, key, held.value[key]) for key in held.by_hand))
 
     def digest_of(self, call: str) -> str:
-        """That of the object which a stored call used. If it is not loaded yet, this loads it as the function would."""
+        """The digest of the object that a call such as `get_model('small')` gives. Loads it if it is not there yet."""
         getter = next((it for it in self._getters.values() if it.name == call.partition("(")[0]), None)
         if getter is None:
             return reads.MISSING
@@ -218,13 +233,14 @@ class Getters:
         self._memos.discard(getter.identity)
 
     def then_and_now(self) -> Iterator[tuple[Node, Node, str]]:
+        """Yield the last hash, the present hash and the name of each getter's objects."""
         for held in self._kept():
             if held.node is not NOT_HASHED:
                 name = held.place.name if held.place.is_property else f"{held.place.name}()"
                 yield held.node, self._node(held.value), name
 
     def remember(self, seen: Sequence[Read]) -> None:
-        """Take the entries that have come since as loaded by this step."""
+        """Record each getter's new entries as loaded by this step, from the reads in `seen`."""
         for identity, getter in self._getters.items():
             if identity in self._memos or not (entries := _objects(getter)):
                 continue
@@ -240,6 +256,6 @@ class Getters:
 
 
 def _objects(getter: Getter) -> Entries:
-    """A getter's entries, unless they are all immutable values in a cache."""
+    """A getter's entries, or none if it is a cache of immutable values only."""
     entries = getter.entries()
     return entries if getter.is_property or not all(map(is_immutable, entries.values())) else {}

@@ -1,4 +1,9 @@
-"""Values that a function loads once: which assignments are such loads, and what a loaded value depends on."""
+"""The rule that a value which is loaded once, as under `if model is None`, is not state.
+
+The slot must be empty before, and the value must not be made from a row. The key then counts the slot as empty, for as
+long as the code, settings and files that the value came from are unchanged. A flag such as `is_ready` is treated the
+same way.
+"""
 
 from __future__ import annotations
 
@@ -74,6 +79,7 @@ def _guarded_entries(old: Node, new: Node, walk: Walk) -> list[str]:
 
 
 def name_of(slot: Slot, walk: Walk) -> str:
+    """The name under which the walk reached a slot."""
     elements = (
         element for element in walk.found.elements.values() if element.slot and element.slot.identity == slot.identity
     )
@@ -81,9 +87,9 @@ def name_of(slot: Slot, walk: Walk) -> str:
 
 
 def _is_overwritten(slot: Slot, walk: Walk) -> bool:
-    """Whether code assigns to it without asking first if it is empty, as with the previous row or a running best.
+    """Whether code assigns to a slot without testing that it is empty, or assigns something made from a row.
 
-    Or fills it from a row, as with a vocabulary built from the first batch.
+    A running best is an example of the first, and a vocabulary that is built from the first batch of the second.
     """
     sources = walk.sources()
     effects = {effect for source in sources.values() for effect in source.effects}
@@ -96,7 +102,10 @@ def _is_overwritten(slot: Slot, walk: Walk) -> bool:
 
 
 def made_from_rows(walk: Walk) -> dict[Element, set[str]]:
-    """By function. A row is the first argument of the step, and of whatever no reached code calls by name."""
+    """For each reached function, its names whose values may be made from a row.
+
+    A row is the first argument of the step, and of each function that no reached code calls by name.
+    """
     sources = walk.sources()
     called = {name for source in sources.values() for name, _ in source.effects}
     names = {element.subject.__code__.co_name: element.label == "function" for element in reversed(sources)}
@@ -119,7 +128,10 @@ def is_given_rows(functions: set[str], walk: Walk) -> bool:
 
 
 def _loaders_of(slot: Slot, walk: Walk) -> list[Element]:
-    """The code that filled a slot, and the digests of what it reaches. Given arguments, it may depend on anything."""
+    """The elements that may have decided what was loaded into a slot.
+
+    Those are the functions that assign to it. If one takes arguments, it is everything but the step's options.
+    """
     functions = walk.sources()
     loaders = [element for element in functions if _assigns(element, slot)]
     if not loaders or any(_takes_arguments(element) or _is_foreign_method(element, slot) for element in loaders):
@@ -132,7 +144,7 @@ def _loaders_of(slot: Slot, walk: Walk) -> list[Element]:
 
 
 def reached_from(loaders: list[Element], walk: Walk) -> dict[str, str]:
-    """The digests of these elements and of all that they use."""
+    """The digests of these elements and of all that they use, by id."""
     functions = walk.sources()
     reached, names = dict.fromkeys(loaders), set[str]()
     pending = list(loaders)
@@ -145,11 +157,12 @@ def reached_from(loaders: list[Element], walk: Walk) -> dict[str, str]:
 
 
 def digests_in(walk: Walk) -> dict[str, str]:
+    """The digest of each element of a walk, by id."""
     return {element.id: element.digest + element.held for element in walk.found.elements.values()}
 
 
 def _counts(element: Element, names: set[str]) -> bool:
-    """A loader does not depend on the methods of its own class that it never names."""
+    """Whether a loader that uses `names` depends on an element. It does not on methods that it never names."""
     return (
         element.kind != "class"
         or not element.at
@@ -175,13 +188,16 @@ def _takes_arguments(element: Element) -> bool:
 
 
 def _is_foreign_method(element: Element, slot: Slot) -> bool:
-    """The object that holds a slot counts among its settings, but another object's `self` is like any argument."""
+    """Whether a function is a method of another object than the one that holds the slot.
+
+    Its `self` is then like any other argument.
+    """
     code, cls = element.subject.__code__, type(slot.owner)
     return code.co_varnames[:1] == ("self",) and not (origin.is_user_class(cls) and hasattr(cls, code.co_name))
 
 
 def _is_ready_flag(name: str, walk: Walk) -> bool:
-    """Whether a flag only guards code that runs once and gives nothing to the call that runs it."""
+    """Whether a flag only guards code that runs once, and that gives nothing to the call which runs it."""
     fed, tests = made_from_rows(walk), []
     for element in walk.sources():
         if (tree := trees.definition(element.subject)) is None:
@@ -192,7 +208,7 @@ def _is_ready_flag(name: str, walk: Walk) -> bool:
 
 
 def _guarded_by(flag: ast.AST, tree: trees.Definition) -> list[Any]:
-    """The body of `if not flag:`, or all of a function that starts with `if flag: return`."""
+    """The statements that a flag guards: the body of `if not flag:`, or a function with `if flag: return`."""
     parent = trees.parents(tree)[flag]
     is_negated = isinstance(parent, ast.UnaryOp) and isinstance(parent.op, ast.Not)
     branch = trees.parents(tree)[parent] if is_negated else parent
@@ -204,6 +220,7 @@ def _guarded_by(flag: ast.AST, tree: trees.Definition) -> list[Any]:
 
 
 def _gives_nothing(block: list[Any], tree: trees.Definition, fed: set[str]) -> bool:
+    """Whether a block uses no row, and leaves no result, error or local variable to the rest of its function."""
     inside = [node for statement in block for node in ast.walk(statement)]
     if not block or trees.names_in(*block) & fed:
         return False

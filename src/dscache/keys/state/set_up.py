@@ -1,7 +1,7 @@
-"""What a function sets up before each use, such as `model.eval()`, is the same after every call, and so is no state.
+"""The rule that what a function sets up before each use, as with `model.eval()`, is not state.
 
-Where the outcome can be worked out, the object counts as it will be, so its key is the same before and after any call.
-Other such statements are allowed to change their object once.
+Such an object is the same for every call. If the outcome can be worked out, the key counts the object as it will be,
+and so is the same before and after any call. If not, the statement may change its object once.
 """
 
 from __future__ import annotations
@@ -38,7 +38,7 @@ _ONLY_READS = (
 
 @dataclass(frozen=True)
 class _Statement:
-    """`receiver.name = value` or `receiver.name(...)`, perhaps behind a test, which no row feeds."""
+    """A statement `receiver.name = value` or `receiver.name(...)` that uses no row, perhaps under an `if`."""
 
     function: FunctionType
     receiver: ast.expr
@@ -48,6 +48,7 @@ class _Statement:
 
 
 def assignments(walk: Walk) -> Assignments:
+    """The attributes that the function is known to set before it uses each object, with their values."""
     found: Assignments = {}
     for model in walk.found.noted["training"]:
         if _evaluates_itself(model, walk.found.names):
@@ -60,7 +61,7 @@ def assignments(walk: Walk) -> Assignments:
 
 
 def explains(name: str, walk: Walk) -> bool:
-    """Whether a change under this name may come from a statement that sets something up."""
+    """Whether a change to the value with this name may come from a set-up statement whose outcome is unknown."""
     words = re.findall(r"\w+", name)
     for setup in _statements(walk):
         receiver = trees.last_name(setup.receiver)
@@ -71,7 +72,7 @@ def explains(name: str, walk: Walk) -> bool:
 
 
 def _statements(walk: Walk) -> Iterator[_Statement]:
-    """Those that come before every other use of their object."""
+    """Yield the set-up statements of the reached code that come before every other use of their object."""
     definitions = {it: tree for it in walk.sources() if (tree := trees.definition(it.subject))}
     running = {element: tree for element, tree in definitions.items() if not members.is_constructor(element.subject)}
     fed = None
@@ -105,6 +106,7 @@ def _stores(name: str, running: dict[Element, trees.Definition]) -> int:
 
 
 def _in_order(node: Any) -> Iterator[ast.AST]:
+    """Yield a function's top-level statements, with each `with` block opened up."""
     for statement in node.body if isinstance(node.body, list) else ():
         if isinstance(statement, ast.With):
             yield from statement.items
@@ -114,6 +116,7 @@ def _in_order(node: Any) -> Iterator[ast.AST]:
 
 
 def _as_statements(statement: ast.AST, function: FunctionType, test: ast.expr | None = None) -> Iterator[_Statement]:
+    """Yield the set-up statements that one statement is made of, if any."""
     if isinstance(statement, ast.If) and test is None and not statement.orelse:
         found = [list(_as_statements(inner, function, statement.test)) for inner in statement.body]
         yield from (setup for setups in found for setup in setups) if all(found) else ()
@@ -135,7 +138,7 @@ def _as_statements(statement: ast.AST, function: FunctionType, test: ast.expr | 
 
 
 def _outcome(setup: _Statement, scope: dict[str, Any]) -> Assignments | None:
-    """What the statement will change, or None if only running it can tell."""
+    """The attributes that a set-up statement will change, or None if only running it can tell."""
     with suppress(Exception):
         owner = _evaluate(setup.receiver, scope)
         if setup.test is not None and not _evaluate(setup.test, scope):
@@ -153,7 +156,7 @@ def _outcome(setup: _Statement, scope: dict[str, Any]) -> Assignments | None:
 
 
 def _has_no_setter(owner: Any, name: str) -> bool:
-    """Code that runs on assignment might reach from a copy into what it shares with the original."""
+    """Whether assigning to an attribute runs none of the user's code, and so is safe to try on a copy."""
     own = [vars(base) for base in type(owner).__mro__ if origin.is_user_class(base)]
     if any("__setattr__" in members for members in own) or (own and breakdown.cached_properties(type(owner))):
         return False
@@ -161,13 +164,14 @@ def _has_no_setter(owner: Any, name: str) -> bool:
 
 
 def _in_eval_mode(model: Any) -> Assignments:
+    """The assignments that `model.eval()` would make."""
     if "torch.Module" not in adapters.names_of(type(model)):
         return {}
     return {id(layer): (layer, {"training": False}) for layer in model.modules() if layer.training}
 
 
 def _evaluates_itself(model: Any, names: set[str]) -> bool:
-    """Whether the methods through which a library's model is used call `eval()` first, as `encode` does."""
+    """Whether a library's model is used through methods that call `eval()` first, as `encode` does."""
     if names & {"train", "forward"}:
         return False
     libraries = [base for base in type(model).__mro__ if not origin.is_user_class(base)]
@@ -179,23 +183,25 @@ def _evaluates_itself(model: Any, names: set[str]) -> bool:
 
 
 def _called_by(names: set[str], classes: list[Mapping[str, Any]]) -> set[str]:
+    """The names that are used by the methods with these names."""
     methods = (inspect.unwrap(it[name]) for it in classes for name in names if type(it.get(name)) is FunctionType)
     return {used for method in methods if type(method) is FunctionType for used in method.__code__.co_names}
 
 
 def _only_reads(node: ast.expr) -> bool:
+    """Whether an expression only reads and compares, with no call in it."""
     return all(isinstance(inner, _ONLY_READS) for inner in ast.walk(node))
 
 
 def _evaluate(node: ast.expr, scope: Scope) -> Any:
-    """Raises unless the expression only reads variables that are known."""
+    """The value of an expression that only reads known variables. Raises for any other expression."""
     if not _only_reads(node) or HIDDEN in ast.dump(node):
         raise ValueError("only the function may run this")
     return eval(compile(ast.Expression(node), "<setup>", "eval"), dict(scope))
 
 
 def _scopes_of(function: FunctionType, walk: Walk) -> Iterator[Scope]:
-    """One for each object of a method's class."""
+    """Yield the variables that a function is known to have before it runs. A method has one scope for each instance."""
     for scope in _without_arguments(function, walk):
         yield scope | _known_arguments(function, walk)
 
@@ -214,7 +220,7 @@ def _without_arguments(function: FunctionType, walk: Walk) -> Iterator[Scope]:
 
 
 def _known_arguments(function: FunctionType, walk: Walk) -> Scope:
-    """The arguments of a helper that is called in one place, by a function that has no other use for them."""
+    """The arguments of a helper that is called in only one place, with values that nothing else uses."""
     definitions = [(it.subject, tree) for it in walk.sources() if (tree := trees.definition(it.subject))]
     places = [(caller, tree, node) for caller, tree in definitions for node in trees.uses(tree, function.__name__)]
     if len(places) != 1:

@@ -1,4 +1,4 @@
-"""A config counts by the settings that are read, also where it is handed to a helper or tested with `in`."""
+"""Finds which settings of a config the code reads, also through helpers and `in` tests, so that only those count."""
 
 from __future__ import annotations
 
@@ -26,20 +26,26 @@ _SEES_LOCALS = {"locals", "vars", "eval", "exec", "query", "f_locals", "super"}
 
 
 class Use(NamedTuple):
-    """What is taken from a config. With no steps, all of it is. A test only asks whether the last key is there."""
+    """One read of a config: the attributes and keys that are taken, or none if all of it may be needed.
+
+    With `is_test`, the code only asks whether the last key is there.
+    """
 
     steps: Steps = ()
     is_test: bool = False
 
     @property
     def key(self) -> Any:
-        """The first setting that it takes."""
+        """The name of the first setting that is taken."""
         is_get = self.steps[0] == Access("get") and len(self.steps) > 1
         return self.steps[1].key if is_get else self.steps[0].key
 
 
 def uses_beyond(function: FunctionType, root: str, steps: Steps) -> list[Use]:
-    """What becomes of the value that a function takes as `root` and `steps`. Empty if any use may need all of it."""
+    """How helpers and `in` tests use the config that a function reaches as `root` followed by `steps`.
+
+    Empty if any use may need the whole config.
+    """
     tree = _tree(function)
     taken = (_taken(node, trees.parents(tree)) for node in _variables(tree, root)) if tree else ()
     found = {use for node, own in taken if own == steps for use in _uses(node, function, 0)}
@@ -47,6 +53,7 @@ def uses_beyond(function: FunctionType, root: str, steps: Steps) -> list[Use]:
 
 
 def _tree(function: FunctionType) -> trees.Definition | None:
+    """A function's syntax tree, or None if it has no source or can look at its own local variables."""
     return None if references(function.__code__).names & _SEES_LOCALS else trees.definition(function)
 
 
@@ -55,7 +62,7 @@ def _variables(tree: ast.AST, name: str) -> list[ast.Name]:
 
 
 def _taken(node: ast.AST, parent_of: dict[ast.AST, ast.AST]) -> tuple[ast.AST, Steps]:
-    """The whole of `node.a["b"]`, and its steps."""
+    """Extend a variable's node to the whole of `node.a["b"]`. Returns that node and its steps."""
     steps: Steps = ()
     while isinstance(getattr(parent := parent_of.get(node), "ctx", None), ast.Load):
         if isinstance(parent, ast.Attribute) and not parent.attr.startswith("__"):
@@ -74,6 +81,7 @@ def _text(node: ast.AST) -> str:
 
 
 def _uses(node: ast.AST, function: FunctionType, depth: int) -> Iterator[Use]:
+    """Yield the uses of a config at one node: a test with `in`, the reads of a helper, or else all of it."""
     tree = _tree(function)
     assert tree is not None
     parent_of = trees.parents(tree)
@@ -109,7 +117,7 @@ def _uses_of_parameter(helper: FunctionType, name: str, depth: int) -> Iterator[
 
 
 def _parameter(call: ast.Call, node: ast.AST, function: FunctionType) -> tuple[FunctionType, str] | None:
-    """The user's function that `call` calls, and its parameter that gets `node`."""
+    """The user's function that `call` calls and the name of its parameter that gets `node`, or None."""
     helper = _callee(call.func, function)
     if type(helper) is not FunctionType or not origin.is_user_function(helper):
         return None
@@ -141,7 +149,7 @@ def _is_bound_in(tree: ast.AST, name: str) -> bool:
 
 
 def as_read(function: Any, parameter: str, config: Any, seen_as: Callable[[Slot, Any], Any]) -> Breakdown | None:
-    """The settings that a function reads of a config that it gets as an argument, if that is all it does with it."""
+    """The breakdown of just those settings that a function reads from a config argument. None if it may need more."""
     if type(function) is not FunctionType or not origin.is_user_function(function):
         return None
     code = function.__code__
@@ -155,6 +163,7 @@ def as_read(function: Any, parameter: str, config: Any, seen_as: Callable[[Slot,
 
 
 def _setting(config: Any, use: Use, seen_as: Callable[[Slot, Any], Any]) -> tuple[str, Any]:
+    """The label and value of the setting that one use takes."""
     if is_omega(config):
         return omega_setting(config, use.steps) or ("", config)
     if use.is_test or (type(config) is dict and use.key not in config):
@@ -174,7 +183,11 @@ def has_key(config: Any, key: str) -> bool:
 
 
 def may_be_config(value: Any, name: str) -> bool:
-    """A holder of named values, or one of the user's objects that declares fields or is named like a config."""
+    """Whether a value looks like a config.
+
+    That is a dict, a namespace, an OmegaConf, or an object of the user's that declares fields or is named like a
+    config.
+    """
     cls = type(value)
     if cls in (dict, argparse.Namespace, SimpleNamespace) or is_omega(value):
         return True
@@ -184,7 +197,7 @@ def may_be_config(value: Any, name: str) -> bool:
 
 
 def can_narrow(config: Any, uses: Sequence[Use]) -> bool:
-    """Whether each use reads a single setting. An empty dict is rather a place for something that is loaded later."""
+    """Whether each use reads a single setting. Never for an empty dict, which may be loaded into later."""
     if type(config) is dict:
         first = (use.steps[1:] if use.steps[0] == Access("get") else use.steps for use in uses)
         return bool(config) and all(it and it[0].is_item for it in first)
@@ -200,7 +213,10 @@ def is_omega(value: Any) -> bool:
 
 
 def omega_setting(config: Any, steps: Steps) -> tuple[str, Any] | None:
-    """The place and resolved value of what `steps` take from an OmegaConf, whose every node leads to all the others."""
+    """The path and resolved value that `steps` take from an OmegaConf, or None.
+
+    Its nodes cannot be hashed alone, as each one leads to all the others.
+    """
     value, at = config, ""
     try:
         for step in (step for step in steps if step != Access("get")):

@@ -1,4 +1,4 @@
-"""The graph that a key is made of: named elements, each with a digest and links to others."""
+"""Holds the elements that a walk has reached, each with a digest and links to others, and makes the key of them."""
 
 from __future__ import annotations
 
@@ -34,7 +34,10 @@ _NOTED = ("cache", "property", "random", "sink", "training")
 
 @dataclass(eq=False)
 class Element:
-    """Code or a value. `name` is for people; `label` is for the key, so it is unique and names no module."""
+    """One function, class, value or library in a key.
+
+    `name` is for people. `label` is for the key, so it is unique and names no module.
+    """
 
     kind: str
     name: str
@@ -95,7 +98,7 @@ class Found:
 
 
 class Graph:
-    """Collects elements, and tells the hasher what to do with code, ignored names and filled slots."""
+    """Collects elements, and tells the hasher how to count code, ignored names and loaded values."""
 
     def __init__(self, options: KeyOptions, assumed: Assumed, names: Iterable[str], streamed: Streamed) -> None:
         """`names` count as mentioned by the code. `streamed` is shared by the walks of one step."""
@@ -113,6 +116,10 @@ class Graph:
         self._library_classes: dict[type, str | Breakdown] = {}
 
     def _label(self, identity: Any, base: str, keep: Any) -> str:
+        """The label for an object: `base`, with a number if that is taken.
+
+        `keep` is held so that its id stays in use.
+        """
         if identity not in self._labels:
             self._taken[base] += 1
             count = self._taken[base]
@@ -120,7 +127,10 @@ class Graph:
         return self._labels[identity][0]
 
     def _add(self, kind: str, name: str, label: str, at: str, fill_in: Callable[[Element], None]) -> Element:
-        """The element with this label. A new one is filled in later, so that a long chain of calls does not recurse."""
+        """Get or create the element with a label, and link the current element to it.
+
+        `fill_in` completes a new one later, so that a long chain of calls does not recurse.
+        """
         if (element := self.found.elements.get(label + at)) is None:
             new = element = self.found.elements[label + at] = Element(kind, name, label, self._route_to(name), at)
             self._pending.append((new, lambda: fill_in(new)))
@@ -128,14 +138,14 @@ class Graph:
         return element
 
     def _route_to(self, name: str) -> tuple[str, ...]:
-        """A variable that only names a function is no step on the way to it."""
+        """The names on the way from the step to a new element, without variables that only repeat a function's name."""
         route, last = self._current.route, self._current.name
         is_alias = self._current.kind == "value" and last.rpartition(".")[2] == name.rpartition(".")[2]
         route = (*(route[:-1] if is_alias or last == name else route), name)
         return route[:1] + route[1:][-12:]
 
     def _add_value(self, kind: str, name: str, label: str, at: str, source: Any, lenient: bool = False) -> Element:
-        """`source` is the value, or the slot that holds it."""
+        """Add the element for a value. `source` is the value, or the slot that holds it."""
 
         def fill_in(element: Element) -> None:
             element.slot = source if type(source) is Slot else None
@@ -149,6 +159,7 @@ class Graph:
         return self._add(kind, name, label, at, fill_in)
 
     def _drain(self) -> None:
+        """Complete the waiting elements, and those that they lead to."""
         while self._pending:
             self._current, fill_in = self._pending.popleft()
             start = time.perf_counter()
@@ -179,10 +190,12 @@ class Graph:
         self.streamed.clear()
 
     def has_hashed(self, value: Any) -> bool:
+        """Whether an object is in the key already."""
         is_known_class = isinstance(value, type) and value in self._library_classes
         return is_known_class or id(value) in self._labels or self.hasher.known(value) is not None
 
     def key(self) -> str:
+        """The digest of all elements and their links."""
         elements = [
             *self.found.elements.values(),
             *(element for element in self.found.libraries.values() if element.digest),
@@ -191,7 +204,7 @@ class Graph:
         return digest_json(sorted([element.id, element.digest, sorted(element.links.items())] for element in kept))
 
     def _library(self, module_name: str, is_loaded: bool = True) -> None:
-        """A library that the function imports itself counts the same before and after that import."""
+        """Add a library by its version. One that the function imports itself counts the same before and after that."""
         name = origin.library_of(module_name)
         element = self.found.libraries.setdefault(
             name, Element("library", name, f"library {name}", (*self._current.route, name))
@@ -219,15 +232,21 @@ class Graph:
         return bool(self.ignored)
 
     def mentions(self, name: str) -> bool:
+        """Whether the reached code names an attribute. If not, the question is remembered for the next walk."""
         if name not in self.found.named:
             self.found.unmentioned.add(name)
         return name in self.found.named
 
     def skips(self, owner: Any, label: str, path: Callable[[], str]) -> bool:
+        """Whether `ignore=` leaves out this child of `owner`."""
         return bool(self.ignored) and self.ignored.matches_child(owner, label, path, self._options.step_name)
 
     def seen_as(self, slot: Slot, value: Any) -> Any:
-        """What a slot's value stands for: emptiness, if a step filled it under the settings that hold now."""
+        """What a slot's value counts as in the key.
+
+        That is the value which the function will set up there, or else the empty value from before a step loaded it. A
+        loaded value that is outdated counts by its content.
+        """
         if id(slot.owner) in self.assumed.set_up and slot.key in (assigned := self.assumed.set_up[id(slot.owner)][1]):
             return assigned[slot.key]
         loaded = IN_SLOTS.get(slot.identity)
@@ -240,6 +259,7 @@ class Graph:
         return Breakdown(f"loaded under {history}", [("", value)], lenient=True)
 
     def note(self, what: str, value: Any) -> None:
+        """Record a library's class, a name, or one of the objects in `_NOTED` that hashing has come across."""
         if what == "library":
             self._library(origin.module_of(value))
         elif what == "name":
@@ -248,6 +268,7 @@ class Graph:
             self.found.noted[what].append(value)
 
     def code(self, value: Any, held: bool) -> str | Breakdown:
+        """What a function, class or module counts as inside a value. `held` says that a library's object holds it."""
         if isinstance(value, ModuleType):
             is_users = origin.is_user_module(value)
         else:
@@ -266,7 +287,7 @@ class Graph:
         return str(value.__name__)
 
     def _user_code(self, value: Any, held: bool) -> str:
-        """By identity. This is enough to see a change within a process; `Walk` follows the code instead."""
+        """Count the user's code by its identity, which shows a change within a process. `Walk` follows it instead."""
         return f"code {id(value)}"
 
     def _library_class(self, cls: type) -> str | Breakdown:
@@ -310,7 +331,7 @@ def _is_users_function(function: Any) -> bool:
 
 
 def is_importable(value: Any) -> bool:
-    """Whether a library's module has this very object under its name."""
+    """Whether a function or class can be imported from a library under its own name."""
     found = sys.modules.get(getattr(value, "__module__", None) or "")
     if found is None or origin.is_user_module(found):
         return False

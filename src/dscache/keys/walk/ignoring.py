@@ -1,4 +1,4 @@
-"""Which names `ignore=` leaves out, and which of them match nothing."""
+"""Matches the names in `ignore=` against what a walk reaches, and finds those that match nothing."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def _dotted(path: str) -> str:
 
 
 class Ignored:
-    """A name matches a path that it is the end of: `STOP` matches `cleaning.STOP`."""
+    """The names in `ignore=`. One matches each path that ends with it: `STOP` matches `cleaning.STOP`."""
 
     def __init__(self, names: Iterable[str]) -> None:
         self._names = {_dotted(name): name for name in names}
@@ -31,6 +31,7 @@ class Ignored:
         return bool(self._names)
 
     def matches(self, *paths: str) -> bool:
+        """Whether any of these paths is ignored."""
         if not self._names:
             return False
         self._offered.update(paths[:1])
@@ -40,7 +41,10 @@ class Ignored:
         return bool(found)
 
     def matches_child(self, owner: Any, label: str, path: Callable[[], str], root: str) -> bool:
-        """An attribute also goes by its class or `self`. A dict's entry needs the dict's name, or it could be any."""
+        """Whether an attribute or entry of `owner` is ignored.
+
+        An attribute may also be named through its class or `self`. A dict's entry needs the name of its dict.
+        """
         end = _dotted(label).rpartition(".")[2]
         if end not in self._ends:
             self._offered.update([path()] if len(self._offered) < 2000 and label[0] == "." else [])
@@ -54,7 +58,10 @@ class Ignored:
         return self.matches(full, f"{type(owner).__name__}.{end}", f"self.{end}", *aliases)
 
     def unmatched(self, strings: set[str], stored: set[str], reads_environment: bool) -> dict[str, list[str]]:
-        """Each with the closest names. Files and variables show only at run time, so what may be one passes."""
+        """Map each name that matched nothing to the most similar ones that would.
+
+        Files and environment variables show only while the step runs, so a name that may be one is not reported.
+        """
         found = {}
         for dotted, name in self._names.items():
             is_variable = name in (*os.environ, "sys.argv") or (reads_environment and name.isupper())

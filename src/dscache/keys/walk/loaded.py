@@ -1,4 +1,4 @@
-"""What a `functools` cache or a cached property holds."""
+"""Records the values that were loaded into empty slots or by cached getters, and reads a getter's entries."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _IMMUTABLE_MODULES = ("datetime", "decimal", "fractions", "re", "uuid", "zoneinf
 
 @dataclass(frozen=True)
 class Getter:
-    """`place` is a cache, or the slot of a cached property."""
+    """A `functools` cache or a cached property. `place` is the cache, or the property's slot on one object."""
 
     place: Any
     name: str = ""
@@ -44,6 +44,7 @@ class Getter:
         return getattr(type(self.place.owner), self.place.key).func if self.is_property else self.place.__wrapped__
 
     def entries(self) -> Entries:
+        """What the getter holds now."""
         if not self.is_property:
             return _cache_entries(self.place)
         own = vars(self.place.owner)
@@ -61,7 +62,10 @@ class Getter:
         return self.place(*arguments[0], **arguments[1])
 
     def arguments(self, key: Any) -> Arguments:
-        """A key lists the arguments, then a marker and the keywords with their values, then perhaps the types."""
+        """The positional and keyword arguments of the call that made the entry with this key.
+
+        A cache's key lists the arguments, then a marker and the keywords with their values, then perhaps the types.
+        """
         if type(key) is not tuple:
             return (key,), {}
         marker = next((at for at, part in enumerate(key) if type(part) is object), None)
@@ -73,7 +77,10 @@ class Getter:
         return key[:marker], dict(zip(key[marker + 1 :: 2], key[marker + 2 :: 2]))
 
     def spelled(self, key: Any) -> str:
-        """The call that gives an entry, such as `get_model('small')`. Empty if it cannot be written out and stored."""
+        """The call that gives an entry, as text such as `get_model('small')`.
+
+        Empty if it is unsafe or too long to store.
+        """
         positional, keywords = self.arguments(key)
         if not all(type(it) in (str, int, bool, type(None)) for it in (*positional, *keywords.values())):
             return ""
@@ -136,13 +143,17 @@ def forget_unloaded() -> None:
 
 
 def arguments_in(spelled: str) -> Arguments:
+    """The arguments of a call that `Getter.spelled` has written out."""
     call = ast.parse(f"f({spelled.partition('(')[2] or ')'}", mode="eval").body
     assert isinstance(call, ast.Call)
     return tuple(map(ast.literal_eval, call.args)), {str(it.arg): ast.literal_eval(it.value) for it in call.keywords}
 
 
 def _cache_entries(cache: Any) -> Entries:
-    """Only the garbage collector is told. A bounded cache lists each key with its value, and has links in its dict."""
+    """Read a cache's entries through the garbage collector, as `functools` has no public way.
+
+    A bounded cache reports each key with its value, and its dict holds only links.
+    """
     referents = gc.get_referents(cache)
     table = next(it for it in referents[-_OWN_REFERENTS:] if type(it) is dict and it is not vars(cache))
     if cache.cache_parameters()["maxsize"] is None or not table:

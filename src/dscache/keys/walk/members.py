@@ -1,4 +1,4 @@
-"""Rules about what code can reach: which members of a class or module, and when docstrings count."""
+"""Decides which members of a class or module code can reach, and which names let it reach more."""
 
 from __future__ import annotations
 
@@ -59,26 +59,26 @@ def is_dunder(name: str) -> bool:
 
 
 def is_users(value: Any) -> bool:
-    """Whether this is the user's function, class or instance."""
+    """Whether a value is the user's function or class, or an instance of their class."""
     if type(value) is FunctionType:
         return origin.is_user_function(value) or is_users(vars(value).get("__wrapped__"))
     return origin.is_user_class(value if issubclass(type(value), type) else type(value))
 
 
 def patches(cls: Any) -> list[tuple[type, str, FunctionType]]:
-    """The user's functions that have been put into a library's class."""
+    """The user's functions that have been put into a library's class or its bases, as (class, name, function)."""
     bases = cls.__mro__[:-1] if issubclass(type(cls), type) else ()
     functions = [(base, name, it) for base in bases for name, it in vars(base).items() if type(it) is FunctionType]
     return [found for found in functions if origin.is_user_function(found[2]) and not _is_attrs_hash(found[2])]
 
 
 def _is_attrs_hash(function: FunctionType) -> bool:
-    """attrs writes a number into it that differs in each process."""
+    """Whether a function is the `__hash__` that attrs generates, which holds a number that is local to a process."""
     return function.__name__ == "__hash__" and function.__code__.co_filename.startswith("<attrs")
 
 
 def is_patch(value: Any, module: str, name: str) -> bool:
-    """Whether the user has put this into a library's module under `name`, or code of theirs into this class."""
+    """Whether `value`, named `name` in a library's module, is the user's code or a class that they have patched."""
     if type(value) is functools.partial:
         return getattr(value.func, "__name__", "") == name or is_users(value.func)
     if type(value) is FunctionType:
@@ -92,18 +92,19 @@ def belongs_to(cls: type, module: str) -> bool:
 
 
 def registered(cls: type) -> list[type]:
-    """The classes that were declared subclasses of an abstract base."""
+    """The classes that were declared subclasses of an abstract base with its `register`."""
     dump: Any = vars(abc)["_get_dump"]
     return [reference() for reference in dump(cls)[0]] if isinstance(cls, abc.ABCMeta) else []
 
 
 def is_added_builtin(name: str) -> bool:
+    """Whether the user has put code or plain data into `builtins` under this name."""
     value = vars(builtins).get(name)
     return not is_dunder(name) and value is not None and (is_users(value) or type(value) in DATA)
 
 
 def class_members(cls: type) -> list[str]:
-    """The names in a class, without those that Python and class decorators derive from the rest."""
+    """The names in a class, without those that Python and class decorators derive from the others."""
     return sorted(name for name, member in vars(cls).items() if not _is_derived(cls, name, member))
 
 
@@ -139,7 +140,7 @@ def _is_generated(cls: type, function: FunctionType) -> bool:
 
 
 def stand_in(cls: type, name: str) -> Any:
-    """A generated method counts by its presence: its code differs between Pythons."""
+    """What a member of a class counts as: itself, or "generated" for a method whose code differs between Pythons."""
     member = vars(cls).get(name, Absent)
     return "generated" if type(member) is FunctionType and _is_generated(cls, member) else member
 
@@ -151,19 +152,23 @@ def is_driven_by_library(cls: type) -> bool:
 
 
 def module_members(namespace: dict[str, Any]) -> list[str]:
-    """What a name chosen at run time could mean. A notebook's history and results would make every key new."""
+    """The variables of a module that a look-up by name could mean.
+
+    A notebook's history and its datasets are left out, as they would make every key new.
+    """
     names = sorted(name for name in namespace if name == "__getattr__" or not _SHELL.fullmatch(name))
     return [name for name in names if type(namespace[name]).__name__ not in ("Dataset", "DatasetDict", "Report")]
 
 
 def docs_of(value: Any) -> tuple[Any, Any]:
+    """The docstring and the annotations of a function or class."""
     with suppress(Exception):
         return inspect.cleandoc(value.__doc__ or ""), inspect.get_annotations(value)
     return value.__doc__, None
 
 
 def narrow(value: Any, step: Access) -> Slot | None:
-    """The one slot that `value.name` or `value["key"]` reads, if taking it runs no code."""
+    """The one slot that `value.name` or `value["key"]` reads, or None if reading it may run code."""
     cls = type(value)
     if step.is_item:
         return Slot(value, step.key) if cls is dict and step.key in value else None
@@ -184,7 +189,10 @@ def narrow(value: Any, step: Access) -> Slot | None:
 
 
 def method(value: Any, step: Access) -> tuple[Slot, list[tuple[Access, ...]]] | None:
-    """Where the user's method or property `value.name` lies and what it takes from `value`, if that is all it does."""
+    """The slot of the user's method or property `value.name`, and the attributes that it reads from `value`.
+
+    None if it does more with `value`, such as assigning to it or handing it on.
+    """
     cls = type(value)
     if step.is_item or issubclass(cls, type) or not origin.is_user_class(cls) or step.key in _own(value):
         return None
@@ -210,7 +218,7 @@ def is_constructor(function: FunctionType) -> bool:
 
 
 def value_at(slot: Slot, steps: tuple[Access, ...]) -> Any:
-    """What the steps lead to, if taking them runs no code."""
+    """The value that `steps` lead to from a slot, or `Absent` if taking them may run code."""
     value = slot.get()
     for step in steps:
         is_module = type(value) is ModuleType and origin.is_user_module(value)

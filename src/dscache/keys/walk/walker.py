@@ -1,4 +1,4 @@
-"""Follows references from the step's function through live objects. Only what is reached becomes an element."""
+"""Follows references from the step's function through live objects, and adds an element for each thing reached."""
 
 from __future__ import annotations
 
@@ -30,6 +30,7 @@ _GLOBAL_RANDOM = re.compile(
 
 
 def qualified(module: Any, name: str) -> str:
+    """The name to show for something in a module. That of a script or a notebook is left out."""
     name = name.replace("<locals>.", "")
     return name if module in (None, "__main__", "__mp_main__") else f"{module}.{name}"
 
@@ -61,7 +62,7 @@ class Walk(Graph):
         return {it: source_of(it.subject.__code__) for it in self.found.code_elements if it.kind == "function"}
 
     def start(self, kind: str, name: str, label: str, value: Any) -> None:
-        """The step may be a method or an object that is called, which is followed as `name.method` would be."""
+        """Add a root. If the step is a method or a callable object, only what that method uses is followed."""
         if label == STEP and self.root:
             self.found.step, self.found.keywords = (
                 (value.func, dict(value.keywords)) if type(value) is partial else (value, {})
@@ -80,7 +81,10 @@ class Walk(Graph):
             self._add_value(kind, name, label, "", value)
 
     def _as_read(self, function: Any, keywords: dict[str, Any]) -> dict[str, Any]:
-        """Arguments, with each config cut down to what the function reads. The same dict if there is none."""
+        """The keyword arguments with each config cut down to what the function reads.
+
+        The same dict if there is none.
+        """
         read = {
             name: found
             for name, value in keywords.items()
@@ -90,18 +94,21 @@ class Walk(Graph):
 
     @property
     def receivers(self) -> list[Any]:
-        """The objects whose methods were followed in place of hashing them."""
+        """The objects that were not hashed whole, because only their methods were followed."""
         return [members.value_at(slot, path) for slot, _, path in self._owners]
 
     def add_to_key(self, kind: str, name: str, label: str, value: Any) -> Element:
-        """Add a value that a rule counts though no code names it, with all that it reaches."""
+        """Add a value that counts though no code names it, with everything that it reaches."""
         self._is_finished, self._current = False, Element("", "", "", ())
         element = self._add_value(kind, name, label, "", value, lenient=True)
         self.finish()
         return element
 
     def finish(self) -> None:
-        """Whether a member or a docstring counts depends on all the code reached, and it may reach more."""
+        """Follow all that is waiting, and add the class members and docstrings that the reached code may use.
+
+        Those may reach more code, so this repeats until nothing is new.
+        """
         while self._pending:
             self._drain()
             mentioned = (
@@ -157,6 +164,7 @@ class Walk(Graph):
             self._function(element, value)
 
     def _part_of(self, element: Element, at: str, source: Any, lenient: bool = False) -> None:
+        """Add an attribute of a function or class, unless it is there already or ignored."""
         if element.label + at not in self.found.elements and not self.ignored.matches(element.name + at):
             self._add_value(element.kind, element.name, element.label, at, source, lenient)
 
@@ -187,6 +195,7 @@ class Walk(Graph):
         user_module(name, namespace)
 
     def _chain(self, chain: Chain, function: FunctionType) -> str:
+        """Follow one name that a function uses, with what it takes from it. Returns the id to link to, or ""."""
         namespace = function.__globals__
         if chain.scope == "closure":
             cell = (function.__closure__ or ())[function.__code__.co_freevars.index(chain.root)]
@@ -206,7 +215,10 @@ class Walk(Graph):
         return self._variable(Slot(vars(builtins), chain.root), chain.root, (), namespace) if is_added else ""
 
     def _taken_by(self, function: Any, root: str, slot: Slot, name: str, path: Steps, steps: Steps) -> str:
-        """Follow what a function takes from `root`, which is at `path` from a slot. Of a config, only what is read."""
+        """Follow what a function takes from its variable `root`, whose value lies at `path` below `slot`.
+
+        Of a config, only the settings that are read count.
+        """
         whole, namespace = path + steps, function.__globals__
         config = members.value_at(slot, whole)
         uses = (
@@ -233,6 +245,7 @@ class Walk(Graph):
     def _variable(
         self, slot: Slot, name: str, steps: tuple[Access, ...], namespace: dict[str, Any], lenient: bool = False
     ) -> str:
+        """Add the smallest part of a variable that `steps` are known to take, and return its element's id."""
         if self.ignored.matches(name):
             return IGNORED
         value, at, inner = self.seen_as(slot, slot.get()), "", slot
@@ -277,7 +290,7 @@ class Walk(Graph):
         uses: list[tuple[Access, ...]],
         element: Element,
     ) -> None:
-        """A method that only reads attributes reaches those, and not the rest of its object or class."""
+        """Fill in the element for a method that only reads attributes: its code and those attributes count, no more."""
         place = qualified(member.owner.__module__, f"{member.owner.__qualname__}.{member.key}")
         self._owners.append((slot, name, path))
         element.links["code"] = self._variable(member, place, (), {})
@@ -289,6 +302,7 @@ class Walk(Graph):
     def _in_module(
         self, module: ModuleType, steps: tuple[Access, ...], namespace: dict[str, Any], lenient: bool = False
     ) -> str:
+        """Follow what `steps` take from one of the user's modules."""
         if self.ignored.matches(module.__name__):
             return IGNORED
         self.found.modules.add(module.__name__)
@@ -302,6 +316,7 @@ class Walk(Graph):
         return self._variable(Slot(inside, key), qualified(module.__name__, key), steps[1:], namespace, lenient)
 
     def _whole(self, namespace: dict[str, Any]) -> None:
+        """Add every variable of a module, for code that may look up any of them."""
         module = namespace.get("__name__")
         for slot in (Slot(namespace, name) for name in members.module_members(namespace)):
             if self.seen_as(slot, slot.get()) is not Absent:
@@ -309,7 +324,7 @@ class Walk(Graph):
                 self._current.links[f"any {slot.key}"] = link
 
     def _library_use(self, name: str, steps: tuple[Access, ...], namespace: dict[str, Any], is_loaded: bool) -> None:
-        """A library counts by its version, apart from settings and code that the user has put into it."""
+        """Add what code takes from a library's module, if that is plain data or code that the user has put there."""
         dotted = name + "".join(map(str, steps))
         if _GLOBAL_RANDOM.match(dotted):
             self.found.noted["random"].append(dotted)
@@ -330,6 +345,7 @@ class Walk(Graph):
                 self._current.links[place] = self._variable(slot, place, (), namespace, lenient=True)
 
     def _members(self, element: Element, mentioned: set[str]) -> None:
+        """Add the members of a class that the reached code may use."""
         cls = element.subject
         may_be_any = (
             self.found.names & members.CHOOSES_NAMES
@@ -352,6 +368,7 @@ class Walk(Graph):
             self._part_of(element, ".__subclasses__", type.__subclasses__(cls))
 
     def _introspected(self, element: Element) -> None:
+        """Add the name, docstring and annotations of a function or class, if the reached code may read them."""
         value = element.subject
         for name in sorted(self.found.names & _NAMES):
             self._part_of(element, f".{name}", getattr(value, name, None))

@@ -1,4 +1,7 @@
-"""Objects that pickle describes badly, slowly or not at all. Each is found by name, so nothing heavy is imported."""
+"""Adapters, which take apart the objects that pickle describes badly, slowly or not at all.
+
+Each is found by the name of its class, so no library is imported for it.
+"""
 
 from dscache.keys.hash.adapters import clients, dataframes, models, ndarrays, tools  # noqa: F401
 from dscache.keys.hash.adapters.base import Adapter, Normalizer, find, find_normalizers, names_of

@@ -1,4 +1,4 @@
-"""An HTTP or API client counts by where and what it asks, not by credentials, time-outs, retries or pools.
+"""Hashes an HTTP or API client by where and what it asks, not by credentials, time-outs, retries or pools.
 
 Clients are too many to list, so they are known by the names of their classes and attributes.
 """
@@ -35,7 +35,7 @@ def is_client(cls: type, state: Mapping[str, Any]) -> bool:
 
 
 def normalized(state: Mapping[str, Any]) -> dict[str, Any]:
-    """What each attribute of a client counts as, where that is not itself."""
+    """What a client's attributes count as, for those that do not count as they are."""
     has_address = any(name.endswith("base_url") and value for name, value in state.items())
     counted = {
         name: _carrier(attributes(value), has_address) if _is_httpx(value) else _counted(name.strip("_").lower(), value)
@@ -57,6 +57,7 @@ def _counted(name: str, value: Any) -> Any:
 
 
 def _asked(entries: Any) -> list[tuple[Any, Any]]:
+    """The headers or query parameters that are not credentials."""
     pairs = entries.multi_items() if hasattr(entries, "multi_items") else entries.items()
     return [(name, value) for name, value in pairs if not _is_credential(str(name))]
 
@@ -66,6 +67,7 @@ def _is_credential(name: str) -> bool:
 
 
 def _address(url: str) -> tuple[str, list[tuple[str, str]]]:
+    """A URL and its query parameters, without the login and other credentials."""
     place, _, query = re.sub(r"(?<=://)[^/]*@", "", url).partition("?")
     return place, [(name, value) for name, value in parse_qsl(query, True) if not _is_credential(name)]
 
@@ -79,7 +81,10 @@ def _is_httpx(value: Any) -> bool:
 
 
 def _carrier(state: dict[str, Any], is_given_addresses: bool) -> Breakdown:
-    """An HTTP client inside an API client. Handing in one of your own, for the sake of its pool, changes nothing."""
+    """The breakdown of the httpx client inside an API client.
+
+    Its pool does not count, so the user may pass their own.
+    """
     counted = state | normalized(state)
     headers = [pair for pair in _asked(state["_headers"]) if pair[0] not in _USUAL_HEADERS]
     parts = (counted.get(name) for name in ("_params", "_transport", "_mounts", "_event_hooks"))

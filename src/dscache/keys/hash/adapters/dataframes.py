@@ -1,4 +1,4 @@
-"""The frames of pandas and polars."""
+"""Adapters for the tables of pandas, polars, pyarrow and datasets. They count by values, however those are chunked."""
 
 from __future__ import annotations
 
@@ -84,7 +84,7 @@ def _arrow(array: Any) -> Breakdown:
 
 
 def _arrow_blocks(pyarrow: Any, array: Any) -> Iterator[Any]:
-    """Copies of fixed slices, which drops offsets and chunk boundaries."""
+    """Yield an array's bytes in slices of a fixed size, copied so that offsets and chunk boundaries do not show."""
     rows = 1 << 16
     while rows > 1 and rows * array.nbytes > 4 * BLOCK_BYTES * len(array):
         rows >>= 4
@@ -98,7 +98,10 @@ def _arrow_blocks(pyarrow: Any, array: Any) -> Iterator[Any]:
 
 @adapts("datasets.Dataset")
 def _hf_dataset(dataset: Any) -> Breakdown:
-    """By its rows, never its fingerprint. A file stands for them only while it is the one that was mapped."""
+    """Hash a `Dataset` by its rows, never by its fingerprint.
+
+    The digest of its file stands for the rows only while that is still the file which was memory-mapped.
+    """
     from dscache.tables import hf, mapped  # They import `datasets`, which `import dscache` must not wait for.
 
     return made_of("dataset", *hf.makings_of(dataset, content, mapped.Maps().identify))

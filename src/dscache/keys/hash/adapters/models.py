@@ -1,4 +1,4 @@
-"""Tensors count by their values, on any device."""
+"""Adapters for torch, tokenizers, transformers and scikit-learn. A tensor counts by its values, on any device."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ def _tensor(tensor: Any) -> Breakdown:
 
 @adapts("torch.ScriptModule")
 def _script(module: Any) -> Breakdown:
-    """By what it saves, without the places in the source that it came from."""
+    """Hash a `torch.jit` module by what it saves, without the source positions in that."""
     with zipfile.ZipFile(io.BytesIO(module._c.save_to_buffer())) as archive:
         saved = [name for name in archive.namelist() if not name.endswith(("debug_pkl", "serialization_id"))]
         return streamed(f"script {saved}", map(archive.read, saved))
@@ -54,7 +54,10 @@ inert("torch.RemovableHandle")
 
 @normalizes("torch.Module")
 def _hooks(_: Any, state: dict[str, Any]) -> dict[str, Any]:
-    """Hooks are numbered across the whole process. Those that transformers adds on first use only collect outputs."""
+    """Renumber a module's hooks, whose ids are counted across the whole process.
+
+    The hooks that transformers adds on first use only collect outputs, and are left out.
+    """
     tables = {name: table for name, table in state.items() if "_hooks" in name and isinstance(table, dict) and table}
     hooks = {number: hook for table in tables.values() for number, hook in table.items() if callable(hook)}
     kept = sorted(number for number, hook in hooks.items() if not _collects_outputs(hook))
@@ -107,7 +110,10 @@ def _wrapped_tokenizer(tokenizer: Any) -> Breakdown:
 
 @normalizes("transformers.PreTrainedTokenizerBase")
 def _unused_tokenizer(tokenizer: Any, state: dict[str, Any]) -> dict[str, Any]:
-    """Each call sets the backend's truncation and padding afresh, so they count only if code names the backend."""
+    """Normalize a tokenizer, so that its backend's truncation and padding count only if code names the backend.
+
+    Each call of the tokenizer sets both afresh.
+    """
     backend = attributes(tokenizer).get("_tokenizer")
     limits = getattr(backend, "truncation", None), getattr(backend, "padding", None)
     return _folder(tokenizer, state) | ({"backend_tokenizer": limits} if any(limits) else {})
@@ -119,7 +125,7 @@ def _unused_tokenizer(tokenizer: Any, state: dict[str, Any]) -> dict[str, Any]:
     "transformers.PretrainedConfig",
 )
 def _folder(_: Any, state: dict[str, Any]) -> dict[str, Any]:
-    """All that came from the folder is loaded. A name on the Hub stays, as it is the same everywhere."""
+    """Leave out the folder that a model was loaded from, as its content is hashed. A name on the Hub stays."""
     return {name: "" for name in ("name_or_path", "_name_or_path") if _is_folder(str(state.get(name, "")))}
 
 
@@ -129,6 +135,7 @@ def _is_folder(name: str) -> bool:
 
 @normalizes("sklearn.BaseSearchCV")
 def _scores(_: Any, state: dict[str, Any]) -> dict[str, Any]:
+    """Leave the timings out of a parameter search's results."""
     results = state.get("cv_results_")
     return {"cv_results_": {name: results[name] for name in results if not name.endswith("_time")}} if results else {}
 
@@ -140,6 +147,7 @@ def _sparse(_: Any, state: dict[str, Any]) -> dict[str, Any]:
 
 @adapts("sklearn.KDTree", "sklearn.BallTree")
 def _tree(tree: Any) -> Breakdown:
+    """Hash a nearest-neighbour tree without its counters of queries."""
     maker, state, *rest = reduced(tree)[1]
     unused = [*state]
     unused[_COUNTERS] = [0 if type(part) is int else part for part in state[_COUNTERS]]

@@ -1,4 +1,7 @@
-"""Arrays count by their values and types, not by how they lie in memory."""
+"""Adapters for the arrays of numpy, xarray and dask, and for PIL's images.
+
+They count by values and types, not by their layout in memory. A lazy array is never computed.
+"""
 
 from __future__ import annotations
 
@@ -47,7 +50,7 @@ def _has_default_fill(array: Any, numpy: Any) -> bool:
 
 
 def in_blocks(array: Any, contiguous: Callable[[Any], Any]) -> Iterator[Any]:
-    """An array or tensor in row order, a few MB at a time, so that a strided one is never copied whole."""
+    """Yield an array or tensor in row order, a few MB at a time, so that a strided one is never copied whole."""
     if array.nbytes <= BLOCK_BYTES or not array.shape:
         yield from [contiguous(array)] if array.nbytes else []
     elif rows := BLOCK_BYTES * len(array) // array.nbytes:
@@ -75,7 +78,7 @@ register(
 
 @adapts("xarray.Variable")
 def _variable(variable: Any) -> Breakdown:
-    """One that is still on disk counts by its file. Reading it into memory is no change."""
+    """Hash an xarray variable. One that is still on disk counts by its file, also after it is read into memory."""
     data, kind = variable._data, Kind.FIRM
     if type(data).__name__ == "MemoryCachedArray":
         data, kind = Breakdown("cached", [("", data.array)], Kind.PLAIN, unordered=True), Kind.LIBRARY
@@ -86,7 +89,7 @@ def _variable(variable: Any) -> Breakdown:
 
 @adapts("dask.Array", "dask.Bag", "dask.Delayed", "dask.FrameBase")
 def _lazy(collection: Any) -> Breakdown:
-    """Dask's own token sees neither edits to the user's functions nor to files, so the graph is hashed."""
+    """Hash a dask collection by its task graph. Dask's own token misses edits to the user's functions and to files."""
     graph = dict(collection.__dask_graph__())
     return Breakdown("dask", [("", collection.__dask_keys__()), ("", [graph[key] for key in sorted(graph, key=str)])])
 
@@ -103,7 +106,7 @@ def _image(image: Any) -> Breakdown:
 
 
 def _open_file(image: Any) -> Any:
-    """The file from which other pages or frames can still be read."""
+    """The open file from which an image's other pages or frames can be read, or None."""
     with suppress(ValueError, AttributeError):  # A closed image holds an object that raises.
         return None if image._fp.closed else image._fp
     return None

@@ -1,4 +1,4 @@
-"""Python's own objects."""
+"""Adapters for the objects of Python's standard library."""
 
 from __future__ import annotations
 
@@ -62,7 +62,7 @@ register(
 
 
 def global_generator(value: Any) -> str:
-    """The name of `value`, if it is the generator behind the functions of `random` or `numpy.random`."""
+    """The `module:name` of `value` if it is the generator behind `random` or `numpy.random`, and else ""."""
     places = {"random": "_inst", "numpy.random.mtrand": "_rand"}
     return "".join(f"{at}:{name}" for at, name in places.items() if value is getattr(sys.modules.get(at), name, places))
 
@@ -77,7 +77,7 @@ def _method(method: Any) -> Breakdown:
 
 @adapts("functools._lru_cache_wrapper")
 def _cache(cache: Any) -> Breakdown:
-    """Every bounded cache counts as one of the default size."""
+    """Hash a `functools` cache by its function and options. The size of a bounded cache does not count."""
     parameters = cache.cache_parameters()
     size = None if parameters["maxsize"] is None else _DEFAULT_CACHE_SIZE
     return made_of("cache", cache.__wrapped__, parameters | {"maxsize": size})
@@ -96,12 +96,13 @@ def _member(member: Any) -> Breakdown:
 
 
 def is_orphan(member: Any) -> bool:
-    """Whether its class now has another member in its place, as after autoreload. Joined flags are in no table."""
+    """Whether an enum member is no longer the one that its class has under that name, as after autoreload."""
     table = type(member)._member_map_
     return table[member._name_] is not member if member._name_ in table else _was_listed(member)
 
 
 def _was_listed(member: Any) -> bool:
+    """Whether an enum member must once have been in its class. Combined flags and those from `_missing_` never are."""
     return not isinstance(member, Flag) and "_missing_" not in vars(type(member))
 
 

@@ -1,4 +1,4 @@
-"""Widgets, progress bars, templates and other small libraries."""
+"""Adapters for widgets, progress bars, templates, parsers and other small libraries."""
 
 from __future__ import annotations
 
@@ -26,14 +26,14 @@ register(
 
 @adapts("ipywidgets.Widget")
 def _widget(widget: Any) -> Breakdown:
-    """By what the browser shows and sets, not by the channel that leads there."""
+    """Hash a widget by the settings that the browser shows, not by its connection to the browser."""
     names = {*widget.keys, "value", "label", "options"}
     return made_of("widget", **{name: getattr(widget, name, None) for name in sorted(names) if name[0] != "_"})
 
 
 @adapts("lark.Lark")
 def _parser(parser: Any) -> Breakdown:
-    """By its grammar. The states of its tables are numbered differently in each process."""
+    """Hash a lark parser by its grammar. The states in its tables are numbered differently in each process."""
     rules = [(str(rule), rule.alias, rule.order, rule.options) for rule in parser.rules]
     terminals = sorted((it.name, it.pattern.to_regexp(), it.priority) for it in parser.terminals)
     options = {name: value for name, value in parser.options.options.items() if "path" not in name}
@@ -57,13 +57,13 @@ def _memorized(cached: Any) -> Breakdown:
 
 @adapts("rpds.HashTrieMap")
 def _unordered_map(mapping: Any) -> Breakdown:
-    """jsonschema keeps its references in these, whose order differs in each process."""
+    """Hash a persistent map, as jsonschema uses, in sorted order. Its own order differs in each process."""
     return made_of("map", sorted(mapping.items(), key=lambda pair: repr(pair[0])))
 
 
 @adapts("pydantic.ValidateCallWrapper")
 def _validated(wrapper: Any) -> Breakdown:
-    """Not by the namespace that it keeps for resolving names, which holds all of a module."""
+    """Hash a function under pydantic's `validate_call`, without the module's namespace that the wrapper keeps."""
     function, config = wrapper.function, getattr(getattr(wrapper, "config_wrapper", None), "config_dict", None)
     parts = function, getattr(function, "__annotations__", None), config, getattr(wrapper, "validate_return", None)
     return made_of("validated", *parts)

@@ -1,6 +1,7 @@
-"""Puts today's date into the key of a step that works from it.
+"""Puts today's date into the key of a step whose result may depend on it.
 
-`readings` knows what reads the clock, and `flow` follows those readings to see whether they can decide a result.
+`readings` recognises the code that reads the clock, and `analysis` follows those values to see whether they can decide
+a result.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ _MOST_REMEMBERED = 1000
 
 @dataclass(frozen=True)
 class ClockUse:
-    """The time zones whose date decides a step's result, and the columns in which it only stamps its rows."""
+    """How a step uses the clock: the time zones whose date decides its result, and its columns of mere timestamps."""
 
     zones: frozenset[Zone] = frozenset()
     stamped: frozenset[str] = frozenset()
@@ -31,7 +32,7 @@ _uses: dict[str, ClockUse] = {}  # By key, since every hit asks.
 
 
 def use_in(walk: Walk, key: str) -> ClockUse:
-    """How the code of a walk uses the clock. Under `ignore=["clock"]` no date counts."""
+    """Find how the code of a walk uses the clock. Under `ignore=["clock"]` no date counts."""
     if key not in _uses:
         if len(_uses) > _MOST_REMEMBERED:
             _uses.clear()
@@ -70,13 +71,14 @@ def _has_dated_template(walk: Walk) -> bool:
 
 
 def today_in(zones: frozenset[Zone]) -> str:
-    """The date, or both dates while the zones disagree. For a zone that is not known, the hour counts too."""
+    """Today's date in these zones, or both dates while they disagree. For an unknown zone the hour is added."""
     utc = datetime.now(timezone.utc)
     days = {str(utc.astimezone(None if isinstance(zone, str) else zone).date()) for zone in zones}
     return " and ".join(sorted(days)) + (f", hour {utc.hour} UTC" if UNKNOWN in zones else "")
 
 
 def date_of(recipe: Recipe) -> str:
+    """The date that a recipe counts, or ""."""
     return next((part.text for part in recipe.ingredients if part.label == TODAY), "")
 
 

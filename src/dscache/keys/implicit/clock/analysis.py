@@ -48,7 +48,10 @@ _MOST_PASSES = 5
 
 
 class Analysis:
-    """After `run`, `counts` says whether the date can decide a result, and `stamped` has the columns of timestamps."""
+    """The analysis of all of a step's functions.
+
+    After `run`, `counts` says whether the date can decide a result, and `stamped` has the columns that hold timestamps.
+    """
 
     def __init__(self, functions: Sequence[FunctionType], clocks: Iterable[str], keywords: dict[str, Any]) -> None:
         """`clocks` are the names of variables and attributes that hold a function such as `time.time`."""
@@ -70,11 +73,12 @@ class Analysis:
                 self.stamped |= {name for name, _ in output.fields if isinstance(name, str)}
 
     def take(self, reading: Reading) -> Taint:
+        """Record a reading's time zones, and return its taint."""
         self.zones.update(reading.zones)
         return Taint(reading.level)
 
     def call(self, function: FunctionType, arguments: Variables, *, is_recursive: bool) -> tuple[Taint, Variables]:
-        """What a helper returns, and what it has stored into its arguments."""
+        """Analyse a call of a helper. Returns the taint of its result, and of what it stores into its arguments."""
         self._called.update([] if is_recursive else [function])
         return self._result(function, {name: value for name, value in arguments.items() if value})
 
@@ -83,13 +87,13 @@ class Analysis:
         if key not in self._results:
             self._results[key] = derived(*arguments.values()), {}  # For a function that calls itself.
             if tree := trees.definition(function):
-                self._results[key] = _Frame(self, function, tree).run(tree, arguments)
+                self._results[key] = _CallAnalysis(self, function, tree).run(tree, arguments)
             else:
                 self.counts |= bool(arguments) or self._names_a_clock(function)
         return self._results[key]
 
     def _names_a_clock(self, function: FunctionType) -> bool:
-        """For a function that has no source, whose use of a reading cannot be followed."""
+        """Whether a function's bytecode names a clock. This is all that is known of one without source."""
         known = trees.known_values(function)
         for chain in references(function.__code__).chains:
             root = chain.root if chain.scope == "import" else readings.dotted_name(known.get(chain.root))
@@ -100,7 +104,7 @@ class Analysis:
         return False
 
 
-class _Frame:
+class _CallAnalysis:
     """One call of one function, with the taint of each of its local variables."""
 
     def __init__(self, analysis: Analysis, function: FunctionType, tree: trees.Definition) -> None:
@@ -121,7 +125,7 @@ class _Frame:
         return self._returned, {name: value for name, value in self._stored.items() if name in names}
 
     def _inner(self, tree: trees.Definition) -> Taint:
-        """A nested function stands for what it returns."""
+        """Analyse a nested function, and return the taint of its result."""
         outside, returned, self._returned = dict(self._variables), self._returned, EMPTY
         own = trees.parameters(tree)
         self._variables.update(dict.fromkeys(own, CLEAN))
@@ -172,7 +176,7 @@ class _Frame:
                 self._other(node)
 
     def _other(self, node: ast.AST) -> None:
-        """`try`, `match`, `assert` and the like: any of their parts may run, and any reading in them decides."""
+        """Analyse a statement such as `try`, `match` or `assert`. Any part may run, and any reading in it counts."""
         for _, field in ast.iter_fields(node):
             parts = field if isinstance(field, list) else [field]
             if parts and isinstance(parts[0], ast.stmt):
@@ -184,9 +188,11 @@ class _Frame:
                     self._other(part)
 
     def _decides(self, test: Taint, body: Sequence[ast.stmt]) -> None:
+        """Count the date if a tainted test chooses whether `body` runs, unless that only logs."""
         self._analysis.counts |= bool(test) and not all(map(_only_logs, body))
 
     def _either(self, one: Sequence[ast.stmt], other: Sequence[ast.stmt]) -> None:
+        """Analyse two branches, and join what they leave in the variables."""
         before = dict(self._variables)
         self._block(one)
         first, self._variables = self._variables, before
@@ -213,7 +219,7 @@ class _Frame:
                 self._store(target, taint)
 
     def _store(self, place: ast.expr, taint: Taint, seen: tuple[str, ...] = ()) -> None:
-        """Note that a variable, an attribute or an entry may now hold this, and so may all that it is part of."""
+        """Record that a variable, attribute or entry may now hold a taint, as may each value that it is part of."""
         match place:
             case ast.Subscript(value=owner, slice=key):
                 self._store(owner, DERIVED if self._value(key) else holding([(_key(key), taint)]), seen)
@@ -336,7 +342,7 @@ class _Frame:
         return self._library_result(name, call, [subject, *arguments])
 
     def _added(self, method: str, call: ast.Call, arguments: list[Taint]) -> Taint:
-        """What a method that is given readings leaves in its object."""
+        """The taint that a library's method leaves in its object, given those of its arguments."""
         if method in _ADDS_ONE:
             return holding([(ANY, arguments[-1])])
         if method in _ADDS_MANY:
@@ -344,7 +350,7 @@ class _Frame:
         return DERIVED if _WRITES.fullmatch(method) else CLEAN
 
     def _library_result(self, name: str, call: ast.Call, inputs: list[Taint]) -> Taint:
-        """`inputs` are the object of a method, and then the arguments."""
+        """The taint of what a library's function returns. `inputs` are a method's object, then the arguments."""
         tainted = list(filter(None, inputs))
         if name == "len" and all(taint.fields for taint in tainted):
             return CLEAN
@@ -393,7 +399,7 @@ class _Frame:
         return returned
 
     def _dotted(self, node: ast.expr) -> str:
-        """The full name of the library's module, class or function that an expression names, if it does."""
+        """The full name of the library's module, class or function that an expression names, or ""."""
         if isinstance(node, ast.Attribute) and (owner := self._dotted(node.value)):
             return f"{owner}.{node.attr}"
         if isinstance(node, ast.Name) and node.id in self._imports:
@@ -413,7 +419,7 @@ class _Frame:
 
 
 def _merged(call: ast.Call, arguments: list[Taint]) -> Taint:
-    """The container that `dict(...)` would make of a call's arguments."""
+    """The taint of the container that `dict(...)` would make of a call's arguments."""
     named = zip(call.keywords, arguments[len(call.args) :])
     entries = (holding([(keyword.arg, taint)]) if keyword.arg else taint for keyword, taint in named)
     return join([CLEAN, *arguments[: len(call.args)], *entries])

@@ -33,6 +33,8 @@ _HINTS |= {"now", "today", "utcnow", "yesterday", "tomorrow", "dateparser", "tim
 
 
 class Reading(NamedTuple):
+    """One look at the clock: the form of its value, and the time zones whose date it shows."""
+
     level: Level
     zones: tuple[Zone, ...]
 
@@ -52,14 +54,14 @@ def dotted_name(value: Any) -> str:
 
 
 def may_be_mentioned(names: set[str], strings: set[str]) -> bool:
-    """A quick test that code with these names and strings might read the clock."""
+    """Whether code with these names and strings might read the clock. This quick test comes before the analysis."""
     if names & _HINTS or (names & _RUNNERS and any(text.split()[:1] == ["date"] for text in strings)):
         return True
     return bool(names & (_PARSERS | _RANGES)) or any(map(_SQL.search, strings))
 
 
 def of_function(name: str) -> Reading | None:
-    """The reading that the function with this dotted name takes whenever it is called."""
+    """The reading that the function with this dotted name takes on every call, or None."""
     if _SECONDS.fullmatch(name):
         return Reading(Level.INSTANT, (LOCAL, timezone.utc))
     if _NOW.fullmatch(name):
@@ -73,7 +75,7 @@ def may_read(name: str) -> bool:
 
 
 def of_call(name: str, call: ast.Call, value_of: Callable[[ast.expr], Any]) -> Reading | None:
-    """The reading that a call takes. `value_of` gives an argument's value where that is known before the step."""
+    """The reading that a call takes, or None. `value_of` gives an argument's value if that is known before the step."""
     arguments = [*call.args, *(keyword.value for keyword in call.keywords)]
     last = name.rpartition(".")[2]
     if name in _DEFAULT_TO_NOW:
@@ -92,7 +94,7 @@ def of_call(name: str, call: ast.Call, value_of: Callable[[ast.expr], Any]) -> R
 
 
 def of_text(text: str) -> Reading | None:
-    """The reading that a database takes if this text is a query that asks for the time."""
+    """The reading that a database takes if this text is a query that asks for the time, or None."""
     return Reading(Level.DERIVED, (LOCAL, timezone.utc)) if _SQL.search(text) else None
 
 

@@ -1,4 +1,4 @@
-"""What a value has to do with the clock, and how that changes when values are combined."""
+"""Describes how a value depends on the clock, which is its taint, and how taints combine."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class Level(Enum):
 
 @dataclass(frozen=True)
 class Taint:
-    """A value's level. A container is clean itself, and lists its tainted entries in `fields`."""
+    """How a value depends on the clock. A container is clean itself, and lists its tainted entries in `fields`."""
 
     level: Level
     fields: frozenset[tuple[Hashable, Taint]] = frozenset()
@@ -37,6 +37,7 @@ class Taint:
 
     @property
     def is_stamp(self) -> bool:
+        """Whether the value is a reading of the clock, raw or formatted."""
         return self.level in (Level.INSTANT, Level.STAMP)
 
     @property
@@ -49,6 +50,7 @@ class Taint:
         return 1 + max((it.depth for _, it in self.fields), default=0)
 
     def entry(self, key: Hashable) -> Taint:
+        """The taint of an item or attribute of the value."""
         if not self.fields:
             return derived(self)
         if key is ANY and any(name is not ANY for name, _ in self.fields):
@@ -63,7 +65,7 @@ EMPTY, CLEAN, INSTANT, STAMP, SHIFTED, DERIVED = map(Taint, Level)
 
 
 def holding(entries: Iterable[tuple[Hashable, Taint]]) -> Taint:
-    """A container with these entries."""
+    """The taint of a container with these entries."""
     fields: dict[Hashable, Taint] = {}
     for key, value in entries:
         fields[key] = join([fields.get(key, EMPTY), value if value.depth < _DEEPEST else DERIVED])
@@ -71,12 +73,12 @@ def holding(entries: Iterable[tuple[Hashable, Taint]]) -> Taint:
 
 
 def derived(*inputs: Taint) -> Taint:
-    """What an unknown operation makes of its inputs."""
+    """The taint of what an unknown operation makes of its inputs."""
     return DERIVED if any(inputs) else CLEAN
 
 
 def join(values: Iterable[Taint]) -> Taint:
-    """A value that may be any of these."""
+    """The taint of a value that may be any of these."""
     return reduce(_either, values, EMPTY)
 
 
