@@ -12,7 +12,7 @@ from datasets import Audio, Dataset, Features, Image, List
 from support import called, calls, last, numbers, picture, switched
 
 from dscache import DscacheError, cached_filter, cached_map
-from dscache.execute.state import Watch
+from dscache.execute.state_check import StateCheck
 
 
 @pytest.fixture(autouse=True)
@@ -74,6 +74,7 @@ def test_a_file_loaded_once_counts_for_all_even_if_a_row_happens_to_name_it():
         assert cached_map(numbers(3), look)["x"][:] == [f"{text}{n}" for n in range(3)]
 
 
+@pytest.mark.loads_torch
 @pytest.mark.parametrize("feature", [Image(), List(Image()), Audio(decode=False)], ids=str)
 def test_an_edited_file_behind_a_media_column_costs_one_call(feature):
     def look(row):
@@ -127,6 +128,7 @@ def deduplicator():
     return is_new
 
 
+@pytest.mark.forks
 @pytest.mark.parametrize("options", [{}, {"num_proc": 2}, {"executor": "threads"}])
 def test_a_seen_set_works_across_steps_as_with_no_cache(options):
     train, test = Dataset.from_dict({"text": list("abab")}), Dataset.from_dict({"text": list("bcc")})
@@ -164,7 +166,7 @@ def test_state_that_first_shows_in_a_partial_run_reruns_all_later_rows():
 
 def test_state_found_too_late_is_an_error_and_the_next_run_is_right(monkeypatch):
     cached_map(Dataset.from_dict({"text": list("aaa")}), numberer())
-    monkeypatch.setattr(Watch, "affordable", False)
+    monkeypatch.setattr(StateCheck, "affordable", False)
     with pytest.raises(DscacheError, match="vocabulary anew"):
         cached_map(Dataset.from_dict({"text": list("abaca")}), numberer())
     assert cached_map(Dataset.from_dict({"text": list("abaca")}), numberer())["size"][:] == [1, 2, 2, 3, 3]

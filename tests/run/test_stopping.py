@@ -53,6 +53,7 @@ def test_max_failures_stops_before_the_rest_is_paid_for(limit):
     assert len(cached_map(texts("1", "x", "x", *"2" * 97), parse, on_error="skip", max_failures=limit)) == 98
 
 
+@pytest.mark.forks
 def test_max_failures_stops_workers_inside_their_tasks():
     with pytest.raises(DscacheError, match="more than max_failures=20"):
         cached_map(texts(*map(str, range(3000)), *"x" * 30_000), parse, on_error="skip", max_failures=20, num_proc=2)
@@ -111,9 +112,9 @@ def test_calls_before_a_stuck_one_outlive_the_process(how, chunk_seconds, tmp_pa
 
 def test_no_chunk_is_committed_before_the_state_behind_it_is_known(monkeypatch, cache):
     monkeypatch.setattr(chunker, "CHUNK_BYTES", 0)
-    monkeypatch.setattr(chunker, "PATIENT_BYTES", 0)
+    monkeypatch.setattr(chunker, "MOST_CHUNK_BYTES", 0)
     monkeypatch.setattr("dscache.execute.call.LOOP_SECONDS", 0)
-    monkeypatch.setattr("dscache.execute.state.ALLOWANCE_SECONDS", -600)
+    monkeypatch.setattr("dscache.execute.state_check.ALLOWANCE_SECONDS", -600)
     seen = set()
 
     def mark(row):

@@ -1,4 +1,4 @@
-"""`from_folder`: a folder of images, audio or video as a dataset."""
+"""`from_folder`: checks its arguments and loads a folder of media files, which `folder/load.py` carries out."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ from datasets import Dataset, DatasetDict
 from dscache import options as opts
 from dscache import scope
 from dscache.errors import BadType, BadValue, StorageError, suggest
-from dscache.folder.load import Request, load
-from dscache.fs import contents
+from dscache.folder.load import FolderOptions, load
+from dscache.fs import contents, urls
 from dscache.progress import Progress, Run
 from dscache.run.ends import with_ends
-from dscache.store import listings
+from dscache.store import folders
 from dscache.store.cache import Cache
 
 
@@ -49,7 +49,7 @@ def from_folder(
     if column is not None and (not isinstance(column, str) or not column):
         raise BadType(f'column must be a name, such as "image", not {column!r}.')
     root, patterns = _folder(path), () if pattern is None else opts.listify("pattern", pattern)
-    request = Request(root, patterns, column, labels, splits, metadata, cell["on_error"] == "skip", check_media)
+    options = FolderOptions(root, patterns, column, labels, splits, metadata, cell["on_error"] == "skip", check_media)
 
     cache, subject = Cache.open(), [root, patterns, column]
     keeps_nothing = opts.disabled() or cell.get("mode") == opts.DRY_RUN
@@ -57,19 +57,20 @@ def from_folder(
         Progress(cell.get("name") or os.path.basename(root)) as progress,
         contents.kept_in(cache.digests, read_only=keeps_nothing),
     ):
-        before = listings.read(cache, subject)
-        loaded = load(request, before, progress)
+        before = folders.read_listing(cache, subject)
+        loaded = load(options, before, progress)
         if loaded.listing is not before and not keeps_nothing:
-            listings.write(cache, subject, loaded.listing)
+            folders.write_listing(cache, subject, loaded.listing)
         progress.finish(with_ends(Run(loaded.report), [], [loaded.dataset]))
     return loaded.dataset
 
 
 def _folder(path: object) -> str:
+    """The absolute path of the folder to load. Raises if it is a URL or cannot be listed."""
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         raise BadType(f"from_folder needs the path of a folder, not {path!r}.")
-    name = os.fsdecode(path).removeprefix("file://")
-    if "://" in name:
+    name = urls.local_path(os.fsdecode(path))
+    if urls.is_url(name):
         raise BadValue("from_folder takes a local folder, not a URL. Download or mount the files first.")
     root = os.path.abspath(os.path.expanduser(name))
     try:

@@ -1,4 +1,4 @@
-"""Joining a split's outputs to the input's other columns, without a copy wherever the order of rows allows."""
+"""Lays out a result: joins each split's outputs to the input's other columns, without a copy wherever possible."""
 
 from __future__ import annotations
 
@@ -8,30 +8,64 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
-from dscache.assemble import handed_back, sharing, types
-from dscache.assemble.gather import Gathered, Origin, OutputColumn, Rows, Values
-from dscache.assemble.layout import ColumnWriter, Stored
-from dscache.assemble.outputs import Outputs, Window
+from dscache.assemble import sharing
+from dscache.assemble.column_writer import ColumnWriter, FileExtent
+from dscache.assemble.features import candidate_features, widest_feature, with_input_features
+from dscache.assemble.gather import Gathered, OutputColumn, ResultColumn, RowNumbers, ValueSource
+from dscache.assemble.output_rows import OutputRows, Window
 from dscache.errors import BadValue
-from dscache.execute import refusals
-from dscache.execute.outputs import KEEP
+from dscache.execute.outputs import KEEP, refuse_some_none, refuse_uneven
 from dscache.fs.files import digest_json
 from dscache.options import Options
+from dscache.plan import Plan
+from dscache.step import MapStep, Step
 from dscache.store.cache import Version
 from dscache.store.format import KEPT, Extent, SplitLayout
-from dscache.store.results import File, Layout
-from dscache.tables import encode, hf, media, spool, widen
+from dscache.store.results import File, Layout, Result
+from dscache.tables import arrays, encode, hf, media, spool, widen
 from dscache.tables.column import Column
 from dscache.tables.view import DatasetView
 
+HALVED = "A batch that failed was halved, so some rows were computed in smaller batches."
 NO_RESULT = (
     "The function returned None, so the result is the input. A hit does not repeat its side effects: for those, use "
     '--refresh (mode="refresh").'
 )
 
 
+def assemble(step: Step, plan: Plan, version: Version) -> Result:
+    """Work out where each column of a finished plan's result lies. Any copies are written to `version`."""
+    layout = Layout()
+    if isinstance(step, MapStep):
+        _lay_out_splits(step, plan, version, layout)
+    else:
+        layout.splits.append(Assembler(layout, version, step.options, None).mapped(OutputRows(plan.chunks, plan.done)))
+    return Result(layout, plan.rows, plan.seconds)
+
+
+def _lay_out_splits(step: MapStep, plan: Plan, version: Version, layout: Layout) -> None:
+    source = step.source
+    edges = [arrays.count_below(plan.done["start"], offset) for offset in source.offsets.tolist()]
+    for view, offset, low, high in zip(source.views, source.offsets.tolist(), edges, edges[1:]):
+        assembler = Assembler(layout, version, step.options, view, offset, may_share=not step.stands_alone(view))
+        arrange = assembler.filtered if step.is_filter else assembler.mapped
+        layout.splits.append(arrange(OutputRows(plan.chunks, plan.done[low:high])) if view.rows else None)
+    if step.stores_batches and _has_halves(step, plan):
+        layout.notes.append(HALVED)
+
+
+def _has_halves(step: MapStep, plan: Plan) -> bool:
+    for done in spool.windows(plan.done):
+        starts, stops, sizes = step.calls.runs_at(done["start"]).T
+        is_last_batch = (done["stop"] == stops) & ((done["stop"] - done["size"] - starts) % sizes == 0)
+        is_one_call = done["stop"] - done["start"] == done["size"]
+        if ((done["size"] < sizes) & ~(is_last_batch & is_one_call)).any():
+            return True
+    return False
+
+
 class Assembler:
-    """Lays out one split, whose first row has the position `offset`. A generator's has no `view`."""
+    """Lays out one split, whose first row has the position `offset`. A generator's split has no input `view`."""
 
     def __init__(
         self,
@@ -48,13 +82,14 @@ class Assembler:
         self._may_share = may_share
         self._inputs = view.features if view else {}
         self._features: dict[str, hf.Feature] = {}
-        self._columns: dict[str, list[Stored]] = {}
-        self._mapping: sharing.Mapping | None = None
+        self._columns: dict[str, list[FileExtent]] = {}
+        self._mapping: sharing.IndicesMapping | None = None
 
-    def mapped(self, outputs: Outputs) -> SplitLayout | None:
+    def mapped(self, outputs: OutputRows) -> SplitLayout | None:
+        """Lay out a map's or a generator's result. None if the function returned None, leaving the input as is."""
         options = self._options
         modes = {shape.mode for shape in outputs.shapes.values()}
-        refusals.refuse_some_none(modes)
+        refuse_some_none(modes)
         if modes == {"none"}:
             self._layout.notes[:] = [NO_RESULT]
             return None
@@ -67,7 +102,7 @@ class Assembler:
         if any(KEPT in found for found in variants.values()):
             outputs = outputs.traced()
             for shape, rows_in, rows_out in outputs.uneven_calls():
-                refusals.refuse_uneven(shape.columns(self._inputs, options.remove_columns), rows_in, rows_out)
+                refuse_uneven(shape.columns(self._inputs, options.remove_columns), rows_in, rows_out)
         passed = [name for name, found in variants.items() if set(found) == {KEPT} and self._keeps_feature(name)]
         self._pass(passed, lambda: map(self._input_rows, outputs.windows()), is_whole=self._is_all_input(outputs))
         early = outputs.first_batch() if options.batched else options.writer_batch_size
@@ -75,26 +110,26 @@ class Assembler:
             values = self._values(name, outputs, variants.get(name, [None] * len(outputs.shapes)), early)
             candidates = self._candidates(name, values, early, from_table="table" in modes)
             if self._view and not options.features:
-                candidates = handed_back.with_input_features(candidates, name, values, self._view, outputs.chunks)
+                candidates = with_input_features(candidates, name, values, self._view, outputs.chunks)
             self._produce(name, values, outputs, candidates)
         return self._split(list(options.features or variants))
 
-    def filtered(self, outputs: Outputs) -> SplitLayout:
+    def filtered(self, outputs: OutputRows) -> SplitLayout:
         rows = partial(self._rows_kept, outputs.traced())
         if not len(outputs) or next(rows(), None) is None:
             return self._empty(self._inputs)
         self._pass(list(self._inputs), rows, is_filter=True)
         return self._split(list(self._inputs))
 
-    def _rows_kept(self, outputs: Outputs) -> Iterator[np.ndarray]:
+    def _rows_kept(self, outputs: OutputRows) -> Iterator[np.ndarray]:
         (variant,) = set(outputs.variants((), ())[KEEP])
         for window in outputs.windows():
             answers = outputs.take(str(variant), window).to_numpy(zero_copy_only=False)
             if len(rows := self._input_rows(window).compress(answers)):
                 yield rows
 
-    def _without_empty_batches(self, outputs: Outputs) -> Outputs:
-        """A batch that came back as `{}`, with no column passed on, has no rows."""
+    def _without_empty_batches(self, outputs: OutputRows) -> OutputRows:
+        """Drop the batches that came back as `{}` with no input column passed on, since those have no rows."""
         shapes, removed = outputs.shapes, self._options.remove_columns
         empty = [number for number, shape in shapes.items() if not shape.columns(self._inputs, removed)]
         return outputs.without_shapes(empty) if 0 < len(empty) < len(shapes) else outputs
@@ -104,8 +139,8 @@ class Assembler:
         assert self._view is not None
         return self._view.underlying(window.positions() - self._offset)
 
-    def _is_all_input(self, outputs: Outputs) -> bool:
-        """Whether each row of the table gave one output row, as far as that shows without a pass over the rows."""
+    def _is_all_input(self, outputs: OutputRows) -> bool:
+        """Whether each row of the input's table is known, without a pass over it, to have given one output row."""
         if self._view is None or self._view.is_mapped or len(outputs) != self._view.rows:
             return False
         return all(done["is_even"].all() for done in spool.windows(outputs.done))
@@ -115,14 +150,14 @@ class Assembler:
         same_storage = media.is_media(wanted) and hf.arrow_type(wanted) == hf.arrow_type(self._inputs[name])
         return bool(wanted == self._inputs[name] or same_storage)
 
-    def _pass(self, names: list[str], rows: Rows, *, is_whole: bool = False, is_filter: bool = False) -> None:
-        """Columns of the input that come through unchanged. Those in files are shared if they can be."""
+    def _pass(self, names: list[str], rows: RowNumbers, *, is_whole: bool = False, is_filter: bool = False) -> None:
+        """Lay out the input columns that come through unchanged, sharing the input's files where possible."""
         if (view := self._view) is None or not names:
             return
         shared = [name for name in names if self._may_share and name in view.segments]
         if shared and not is_whole and not sharing.is_whole(view, rows):
             if is_filter and len(shared) == len(names):
-                self._mapping = sharing.Mapping(rows, view.dataset.data.num_rows)
+                self._mapping = sharing.IndicesMapping(rows, view.dataset.data.num_rows)
             else:
                 self._mapping = sharing.mapping_if_worth_it(
                     view, shared, rows, self._version.folder, is_filter=is_filter
@@ -133,36 +168,38 @@ class Assembler:
         if loose := {name: self._features[name] for name in names if name not in self._columns}:
             self._columns.update(self._writer.write(loose, self._copies(view, list(loose), rows)))
 
-    def _copies(self, view: DatasetView, names: list[str], rows: Rows) -> Iterator[list[Gathered]]:
-        origins = [Origin.of_input(view, name) for name in names]
-        for piece in self._as_stored(Values.of_rows(origins[0], rows)).pieces():
-            first = piece.gather()
-            yield [Gathered([origin], first.which, first.positions) for origin in origins]
+    def _copies(self, view: DatasetView, names: list[str], rows: RowNumbers) -> Iterator[list[Gathered]]:
+        sources = [ValueSource.of_input(view, name) for name in names]
+        for part in self._as_stored(ResultColumn.of_rows(sources[0], rows)).parts():
+            first = part.gather()
+            yield [Gathered([source], first.which, first.positions) for source in sources]
 
-    def _as_stored(self, values: Values) -> Values:
+    def _as_stored(self, values: ResultColumn) -> ResultColumn:
         return self._mapping.in_table_order(values, self._version.folder) if self._mapping else values
 
-    def _values(self, name: str, outputs: Outputs, variants: list[str | None], early: int) -> Values:
-        kept = Origin.of_input(self._view, name) if self._view and KEPT in variants else None
+    def _values(self, name: str, outputs: OutputRows, variants: list[str | None], early: int) -> ResultColumn:
+        kept = ValueSource.of_input(self._view, name) if self._view and KEPT in variants else None
         values = OutputColumn(outputs, variants, kept, self._input_rows).values()
         if name == self._options.row_index and self._options.batched and self._view and kept is None:
-            return self._row_index(outputs.traced(), types.widest(values, early, use_json=False))
+            return self._row_index(outputs.traced(), widest_feature(values, early, use_json=False))
         return values
 
-    def _row_index(self, outputs: Outputs, feature: hf.Feature) -> Values:
-        """Each row's place in the batch that `Dataset.map` would have put it in today."""
+    def _row_index(self, outputs: OutputRows, feature: hf.Feature) -> ResultColumn:
+        """Build the `row_index` column: each row's place in the batch that `Dataset.map` would put it in."""
         assert self._view is not None
         size = min(max(self._options.batch_size or 0, 0) or self._view.rows, self._view.rows)
         places = pa.array(np.arange(size)).cast(hf.arrow_type(feature))
-        origin = Origin(Column.of([places], places.type), feature)
-        return Values.of_rows(origin, lambda: ((some.positions() - self._offset) % size for some in outputs.windows()))
+        source = ValueSource(Column.of([places], places.type), feature)
+        return ResultColumn.of_rows(
+            source, lambda: ((some.positions() - self._offset) % size for some in outputs.windows())
+        )
 
-    def _candidates(self, name: str, values: Values, early: int, *, from_table: bool) -> Iterator[hf.Feature]:
+    def _candidates(self, name: str, values: ResultColumn, early: int, *, from_table: bool) -> Iterator[hf.Feature]:
         if self._options.features:
             return iter([self._options.features[name]])
-        return types.candidates(values, self._inputs.get(name), self._options, early, from_table=from_table)
+        return candidate_features(values, self._inputs.get(name), self._options, early, from_table=from_table)
 
-    def _produce(self, name: str, values: Values, outputs: Outputs, candidates: Iterator[hf.Feature]) -> None:
+    def _produce(self, name: str, values: ResultColumn, outputs: OutputRows, candidates: Iterator[hf.Feature]) -> None:
         values = self._as_stored(values)
         problem: Exception | None = None
         try:

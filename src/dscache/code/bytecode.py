@@ -92,7 +92,7 @@ def _strings(value: Any) -> list[str]:
 
 
 def _scopes(code: CodeType, free: frozenset[str]) -> Iterator[tuple[list[Op], frozenset[str]]]:
-    """Yield the instructions of a code object and of each nested one, with the names there that are its free variables."""
+    """Yield the instructions of a code object and each nested one, with the outer free variables seen there."""
     yield _ops(code), free
     for constant in code.co_consts:
         if isinstance(constant, CodeType):

@@ -1,21 +1,18 @@
-"""Diffs and samples for a notebook. Columns stand side by side, and below each other where the page is narrow."""
+"""Renders changed rows and samples as HTML for a notebook, in columns that wrap where the page is narrow."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from itertools import groupby, islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from dscache.diffs import media, text
+from dscache.diffs import thumbnails
 from dscache.diffs.changes import MOST_ITEMS, Part, cut, parts, short
+from dscache.diffs.samples import Example, Sample
 from dscache.diffs.values import Medium
 from dscache.display import markup, words
 from dscache.display.markup import CODE, QUIET, Html, join, quiet, tag, tint
 from dscache.display.report import plural
-
-if TYPE_CHECKING:
-    from dscache.diffs.result import Diff, Example
-    from dscache.diffs.samples import Sample
 
 FRAME = "font-size:13px;line-height:20px;max-width:900px;overflow-wrap:anywhere;white-space:normal;text-align:left"
 MEDIA_BYTES = 4 << 20  # In one output. Further images and sounds are only described.
@@ -24,13 +21,9 @@ _VALUE = f"{CODE};line-height:18px;white-space:pre-wrap"
 _LABEL = f"font-size:11px;line-height:16px;{QUIET}"
 
 
-def diff(found: Diff) -> Html:
+def examples(found: Sequence[Example]) -> Html:
     page = _Page()
-    name = join(tag("b", found.name, style="margin-right:6px"), " ") if found.name else Html()
-    head = [tag("div", name, markup.sentence(text.headline(found))), quiet(text.by_column(found))]
-    rows = [page.changed_row(where, list(group)) for where, group in groupby(found.examples, lambda it: it.place)]
-    rest = quiet(f"and {plural(found.rows_not_shown, 'more row')}") if rows and found.rows_not_shown else Html()
-    return tag("div", head, markup.notes(found.notes), _scrolling(rows), rest, style=FRAME, class_="dscache-diff")
+    return _scrolling([page.changed_row(where, list(group)) for where, group in groupby(found, lambda it: it.place)])
 
 
 def samples(found: Sequence[Sample]) -> Html:
@@ -62,7 +55,7 @@ def _labelled(label: str, content: Html) -> Html:
 
 
 class _Page:
-    """Keeps count of the media in one output."""
+    """Renders the rows of one output, and stops embedding media once they reach `MEDIA_BYTES`."""
 
     def __init__(self) -> None:
         self._media_bytes = 0
@@ -83,8 +76,8 @@ class _Page:
         return join((self._part(example.column + part.path, part) for part in found), more)
 
     def _part(self, name: str, part: Part) -> Html:
-        if part.pieces:
-            before, after = (markup.marked(words.side(part.pieces, kind)) for kind in ("removed", "added"))
+        if part.fragments:
+            before, after = (markup.marked(words.side(part.fragments, kind)) for kind in ("removed", "added"))
         else:
             before, after = self._value(part.before), self._value(part.after)
         remark = [tag("div", part.remark, style=_LABEL)] if part.remark else []
@@ -106,14 +99,14 @@ class _Page:
         return join(cut(value) if isinstance(value, str) and value.strip() else short(value))
 
     def _medium(self, medium: Medium) -> Html:
-        about = media.describe(medium)
+        about = thumbnails.describe(medium)
         caption = tag("div", about, style=_LABEL)
-        uri = media.data_uri(medium) if self._media_bytes < MEDIA_BYTES else None
+        uri = thumbnails.data_uri(medium) if self._media_bytes < MEDIA_BYTES else None
         if uri is None:
             return caption
         self._media_bytes += len(uri)
         if medium.kind == "audio":
-            title = f"The first {media.CLIP_SECONDS} seconds"
+            title = f"The first {thumbnails.CLIP_SECONDS} seconds"
             player = tag("audio", src=uri, controls="controls", title=title, style="width:100%;height:32px")
             return join(player, caption)
         size = "min-width:48px;max-width:100%;margin:2px 0;display:block;image-rendering:pixelated"

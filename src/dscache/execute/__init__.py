@@ -1,6 +1,4 @@
-"""Runs missing calls, here or on workers. It knows no cache, only a writer that takes chunks."""
+"""Makes a step's missing calls, in this process or on workers, and commits their outputs as chunks.
 
-from dscache.execute.execution import Execution, Listener
-from dscache.execute.job import Job
-
-__all__ = ["Execution", "Job", "Listener"]
+Start at `execution.py`. This file imports nothing, so that `workers/pack.py` can be loaded without `datasets`.
+"""

@@ -1,4 +1,4 @@
-"""Collects finished calls, and commits them as chunks: on bytes, on time, and on the way out."""
+"""Collects finished calls, and commits them as a chunk when they are large or old enough, and when the step ends."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from dscache.display.report import Failure
 from dscache.execute.interrupts import Interrupts
 from dscache.execute.job import Receipt
 from dscache.execute.retries import Pause
-from dscache.execute.state import SHARE, Watch
+from dscache.execute.state_check import TIME_SHARE, StateCheck
 from dscache.muting import unobserved
 from dscache.observe.attribution import ReadCredit
 from dscache.observe.created import CreatedFiles
@@ -25,80 +25,91 @@ from dscache.store.writer import Writer
 
 CHUNK_SECONDS = 5.0
 CHUNK_BYTES = 32 << 20
-PATIENT_BYTES = 4 * CHUNK_BYTES  # While checking for state again would take too large a share of the time.
+MOST_CHUNK_BYTES = 4 * CHUNK_BYTES  # The size that a chunk may reach while checks for state are too slow.
 AHEAD_BYTES = CHUNK_BYTES // 2  # Calls get no further than this ahead of the chunk that is being written.
-CHUNK_VARIANTS = 64  # Each is a column, which the other rows of the chunk fill with nulls.
+CHUNK_VARIANTS = 64  # The most in one chunk. Each is a column, which the chunk's other rows fill with nulls.
 TIMER_SECONDS = 1.0
 
 
 class Chunker:
-    """A chunk is committed only after a check for state, since a later run trusts it without having seen the calls."""
+    """Holds finished calls until they are committed as a chunk.
+
+    A chunk is committed only after a check for state, since a later run trusts it without having seen the calls.
+    """
 
     def __init__(
-        self, writer: Writer, credit: ReadCredit, watch: Watch, pause: Pause, receive: Callable[[Receipt], None]
+        self,
+        writer: Writer,
+        credit: ReadCredit,
+        state_check: StateCheck,
+        pause: Pause,
+        receive: Callable[[Receipt], None],
     ) -> None:
-        self.credit, self.watch, self.pause, self.interrupts = credit, watch, pause, Interrupts()
-        self.created = CreatedFiles()
+        self.credit, self.state_check, self.pause, self.interrupts = credit, state_check, pause, Interrupts()
+        self.run, self.created = writer.run, CreatedFiles()
         self._of_chunk: list[Read] = []
         self._writer, self._receive, self._receipt = writer, receive, Receipt()
         self._contents: list[Content] = []
         self._variants: set[str] = set()
         self._bytes, self._opened = 0, time.perf_counter()
-        self._turn = threading.Lock()  # The timer gets it only while the user's function runs.
-        self._hand_in: Callable[[], None] = lambda: None
+        self._lock = threading.Lock()  # The timer gets it only while the user's function runs.
+        self._flush: Callable[[], None] = lambda: None
         self._writing: Future[Chunk] | None = None
         self._timer_error: Exception | None = None
         self._wanted: Callable[[], bool] = lambda: True
 
     @contextmanager
     def collecting(self, wanted: Callable[[], bool]) -> Iterator[None]:
-        """Once the calls are no longer `wanted`, a stuck one does not hold back the others for long."""
+        """Collect calls inside the block, and commit the rest when it ends.
+
+        Once `wanted` returns False, finished calls are committed within a second, even while another call is stuck.
+        """
         ended, self._wanted = threading.Event(), wanted
-        with self.interrupts.deferred(), self._turn:
+        with self.interrupts.deferred(), self._lock:
             threading.Thread(target=self._keep_time, args=(ended,), name="dscache-timer", daemon=True).start()
             try:
                 yield
             finally:
                 ended.set()
                 try:
-                    self.watch.check()
+                    self.state_check.check()
                     self.commit(on_this_thread=self.interrupts.are_deferred)
                 finally:
                     self._await_writing()
                     self._report()
 
     @contextmanager
-    def calling(self, hand_in: Callable[[], None] = lambda: None) -> Iterator[None]:
-        """Around the user's function. If a call takes long, the timer asks `hand_in` to `add` the ones before it."""
-        self._hand_in = hand_in
-        self._turn.release()
+    def calling(self, flush: Callable[[], None] = lambda: None) -> Iterator[None]:
+        """Mark the time in which the user's function runs, when the timer thread may `flush` earlier outputs."""
+        self._flush = flush
+        self._lock.release()
         try:
             with self.interrupts.allowed():
                 yield
         finally:
-            self._turn.acquire()
+            self._lock.acquire()
         if self._timer_error:
             raise self._timer_error
 
     def _keep_time(self, ended: threading.Event) -> None:
-        """A call that is stuck must not hold back finished ones, which a kill would then lose."""
+        """Commit finished calls from the timer thread while a later call is stuck, so that a kill loses none."""
         in_doubt = None
         while not ended.wait(TIMER_SECONDS):
             is_time = self._is_old() or not self._wanted()
-            if not is_time or self._hand_in is in_doubt or not self._turn.acquire(blocking=False):
+            if not is_time or self._flush is in_doubt or not self._lock.acquire(blocking=False):
                 continue
             try:
                 with unobserved():
-                    self._hand_in()
+                    self._flush()
                     if self._contents and not ended.is_set():
-                        if self.watch.sees_nothing_new():
+                        if self.state_check.sees_nothing_new():
                             self.commit()
                         else:
-                            in_doubt = self._hand_in
+                            in_doubt = self._flush
             except Exception as error:
                 self._timer_error = error
             finally:
-                self._turn.release()
+                self._lock.release()
 
     def add(self, content: Content, rows: int) -> None:
         self._contents.append(content)
@@ -107,7 +118,7 @@ class Chunker:
         self._bytes += content.nbytes
 
     def depend_on(self, reads: Iterable[Read]) -> None:
-        """Have all calls of the open chunk depend on these reads."""
+        """Make all the calls of the open chunk depend on these reads."""
         self._of_chunk += reads
 
     def fail(self, failure: Failure) -> None:
@@ -118,7 +129,7 @@ class Chunker:
         self._report()
 
     def sleep(self, seconds: float) -> None:
-        """Wait inside a call, for a second at most. If the step has stopped meanwhile, the receiver raises."""
+        """Sleep inside a call, for a second at most. Raises if the step has been stopped meanwhile."""
         with unobserved():
             self._receive(Receipt())
             time.sleep(min(seconds, TIMER_SECONDS))
@@ -129,24 +140,25 @@ class Chunker:
 
     @property
     def is_due(self) -> bool:
-        is_full = self._bytes > (CHUNK_BYTES if self.watch.affordable else PATIENT_BYTES)
+        is_full = self._bytes > (CHUNK_BYTES if self.state_check.affordable else MOST_CHUNK_BYTES)
         return bool(self._contents) and (is_full or len(self._variants) > CHUNK_VARIANTS or self._is_old())
 
     def _is_old(self) -> bool:
-        return time.perf_counter() - self._opened > max(CHUNK_SECONDS, self.watch.cost / SHARE)
+        return time.perf_counter() - self._opened > max(CHUNK_SECONDS, self.state_check.cost / TIME_SHARE)
 
     def between_calls(self) -> None:
-        is_due = self.is_due and not self.watch.in_flight
-        if is_due or not self.watch.cost:  # The very first call shows most kinds of state.
-            self.watch.check()
+        is_due = self.is_due and not self.state_check.in_flight
+        if is_due or not self.state_check.cost:  # The very first call shows most kinds of state.
+            self.state_check.check()
         if is_due:
             self.commit()
         self._report()
 
     def commit(self, *, on_this_thread: bool = False) -> None:
-        """Writing and syncing leave Python free, so they go on beside the next calls. One chunk at a time.
+        """Start writing the collected calls as a chunk, once the previous chunk is written.
 
-        The last one needs a thread only to be safe from an interrupt.
+        Writing goes on in a thread, beside the next calls. The last chunk may be written `on_this_thread` if no
+        interrupt can break in.
         """
         contents, self._contents, self._bytes, self._variants = self._contents, [], 0, set()
         self._await_writing()

@@ -1,17 +1,21 @@
-"""Getting the missing calls done, here or on workers, without ever mixing them up with changes of state."""
+"""Gets a plan's missing calls made, here or on workers. A function that keeps state runs in order, in one process."""
 
 from __future__ import annotations
 
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Protocol
 
 from dscache.errors import DscacheError
-from dscache.execute import workers
 from dscache.execute.call import is_async
 from dscache.execute.caller import Perform, performing
 from dscache.execute.job import Job, Receipt
-from dscache.execute.state import StateFound, Watch
+from dscache.execute.state_check import StateCheck, StateFound
+from dscache.execute.workers.cluster import ClusterPool
+from dscache.execute.workers.process_pool import ProcessPool
+from dscache.execute.workers.schedule import schedule
+from dscache.execute.workers.task import TaskRunner
+from dscache.execute.workers.thread_pool import ThreadPool
 from dscache.keys import Capture
 from dscache.observe.attribution import ReadCredit
 from dscache.plan import Plan, adopt
@@ -21,52 +25,54 @@ STRETCH_SECONDS = 0.004  # What it costs at most to start and encode a few calls
 
 
 class Listener(Protocol):
+    """What an `Execution` tells its caller while it runs."""
+
     def received(self, receipt: Receipt) -> None:
-        """Called often. It may raise to stop the step."""
+        """Take a receipt of finished calls. This is called often, and may raise to stop the step."""
 
     def found_state(self, names: list[str]) -> None:
-        """Called before any more chunks are committed."""
+        """Note that the function changes these captured names. No further chunk is committed before this returns."""
 
     def starts_over(self, reused: Plan) -> None:
-        """Called when state is found midway: only these calls, which lie before it, are still reused."""
+        """Note that state was found midway, so only the earlier calls in `reused` are still reused."""
 
 
 class Execution:
-    """After `run`, `reused` has the calls that were not made, and `total` what came of the others."""
+    """One attempt at a plan's missing calls. `reused` has the calls not made, and `total` the others' receipt."""
 
     def __init__(
         self, job: Job, capture: Capture, credit: ReadCredit, plan: Plan, listener: Listener, state: list[str]
     ) -> None:
-        """`state` has the names that the function is known to change."""
+        """Prepare the attempt. `state` has the captured names that the function is already known to change."""
         self.reused, self.total = plan, Receipt()
         self._job, self._step, self._capture, self._listener = job, job.step, capture, listener
         self._credit = credit
-        self._watch = Watch(capture, self._credit, self._on_state)
-        self._watch.names = state
-        # Gathered batches are never in order. Otherwise: no call has run ahead of one that is missing or reused.
+        self._state_check = StateCheck(capture, self._credit, self._on_state)
+        self._state_check.names = state
+        # Whether calls have so far run in the order of a plain loop. The batches of `per_row` never do.
         self._in_order = not job.step.per_row
 
     def run(self, *, suspect_state: bool = False, in_order: bool = True) -> Plan:
-        """The plan with its missing calls finished, but for those that were skipped.
+        """Make the missing calls, and return the plan with them finished, except for rows that were skipped.
 
-        Without `in_order`, these calls are only some of those that a plain loop would make.
+        Pass `in_order=False` if these are only some of the calls that a plain loop would make.
         """
         options, self._in_order = self._step.options, self._in_order and in_order
         self._capture.clear_caches()
         on_threads = isinstance(options.executor, ThreadPoolExecutor)
-        if self._watch.names or (on_threads and suspect_state) or not options.has_workers:
+        if self._state_check.names or (on_threads and suspect_state) or not options.has_workers:
             self._here(self.reused.missing)
         elif on_threads:
             self._on_threads(options.executor)
         else:
             self._on_processes()
         modes = {shape[0] for chunk in self.total.chunks for shape in chunk.legend["shapes"].values()}
-        if self._capture.writes_to_open_file and not self._watch.names and modes == {"none"}:
+        if self._capture.writes_to_open_file and not self._state_check.names and modes == {"none"}:
             self._listener.found_state(["the file that it holds open"])  # Writing it is all that the step is for.
         return adopt(self._step, self.reused, self.total.chunks)
 
     def rows_kept(self) -> int:
-        """After a stop. Workers commit on their way out, with nobody left to take their receipts."""
+        """Count the rows committed before a stop, including those of workers that sent no last receipt."""
         if self._step.options.has_workers:
             with suppress(OSError):
                 return adopt(self._step, self.reused, self._job.writer.written()).rows - self.reused.rows
@@ -89,30 +95,30 @@ class Execution:
         self._listener.received(receipt)
 
     def _here(self, missing: Spans) -> None:
-        """Reused calls changed nothing, so those before the first change are exact. All after it must run again."""
+        """Make calls in this process. Once one has changed state, no later call is reused."""
         options, first = self._step.options, 0
         rank = 0 if options.num_proc > 1 or options.executor is not None else None
-        with performing(self._job, self._credit, self._watch, rank, self._receive) as perform:
+        with performing(self._job, self._credit, self._state_check, rank, self._receive) as perform:
             while first < len(missing):
                 stop = self._end_of_stretch(missing, first)
                 self._perform(perform, missing, first, stop)
                 first, position = stop, int(missing.listed(stop - 1, stop)[0, 1])
                 if self.reused.next_finished(position) is not None:
-                    self._watch.check()
-                    if self._watch.names:
+                    self._state_check.check()
+                    if self._state_check.names:
                         missing, first = self._all_from(position), 0
 
     def _perform(self, perform: Perform, missing: Spans, first: int, stop: int) -> None:
-        unit = workers.calls_together(self._step, len(missing))
+        unit = self._step.calls_together(len(missing))
         for calls in missing.windows(first, stop, max(WINDOW // unit, 1) * unit):
             perform(calls)
 
     def _end_of_stretch(self, missing: Spans, first: int) -> int:
-        """Where to stop and look for state: before the next reused call, for as long as looking is cheap."""
-        self._watch.charge(STRETCH_SECONDS)
+        """The missing call at which to check for state: the next after a reused one, while checks are cheap."""
+        self._state_check.charge(STRETCH_SECONDS)
         reused = self.reused.next_finished(int(missing.listed(first, first + 1)[0, 0]))
         stop = len(missing) if reused is None else missing.count_before(reused)
-        can_look = self._in_order and self._watch.affordable and not is_async(self._step.function)
+        can_look = self._in_order and self._state_check.affordable and not is_async(self._step.function)
         if stop < len(missing) and not can_look:
             self._in_order = False
             return len(missing)
@@ -124,27 +130,33 @@ class Execution:
         return self.reused.missing
 
     def _on_threads(self, executor: ThreadPoolExecutor) -> None:
-        """Threads share the live function, so one call goes ahead to see whether it changes anything."""
+        """Make calls on a thread pool, after one call alone has shown whether the function changes state."""
         missing, ranks = self.reused.missing, dict[int, int]()
-        ahead = min(workers.calls_together(self._step, len(missing)), len(missing))
+        ahead = min(self._step.calls_together(len(missing)), len(missing))
         position = int(missing.listed(ahead - 1, ahead)[0, 1])
-        runner = workers.Runner(self._job, self._credit, self._watch)
+        runner = TaskRunner(self._job, self._credit, self._state_check)
         for calls in (Spans.of(missing.listed(0, ahead)), missing.from_position(position)):
             try:
-                with workers.Threads(executor, runner, ranks, self._listener.received) as pool:
-                    workers.schedule(pool, self._step, calls, self._receive)
+                with ThreadPool(executor, runner, ranks, self._listener.received) as pool:
+                    schedule(pool, self._step, calls, self._receive)
             finally:
-                self._watch.check()
-            if self._watch.names:
+                self._state_check.check()
+            if self._state_check.names:
                 return self._here(self._all_from(position))
             self._in_order = False
         return None
 
     def _on_processes(self) -> None:
-        """Raises `StateFound` if a worker's calls change their copy of the function's values. Ours are untouched."""
+        """Make calls on other processes. Raises `StateFound` if one changes its copy of a captured value."""
+        job, options, missing = self._job, self._step.options, self.reused.missing
         try:
-            with workers.start(self._job, self._capture, len(self.reused.missing), self._receive) as pool:
-                workers.schedule(pool, self._step, self.reused.missing, self._receive)
+            with (
+                job.pause.shared() if options.retries else nullcontext(),
+                ProcessPool(job, self._capture, len(missing))
+                if options.executor is None
+                else ClusterPool(job, self._receive) as pool,
+            ):
+                schedule(pool, self._step, missing, self._receive)
         except StateFound as found:
             self._on_state(list(found.args))
             raise

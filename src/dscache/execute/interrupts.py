@@ -1,4 +1,4 @@
-"""Lets a signal stop the user's function at once, but never the saving of what it has finished, nor any clean-up."""
+"""Lets Ctrl-C and SIGTERM stop the user's function at once, but never break into a commit or a clean-up."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _FRAGILE = ("__enter__", "__exit__", "__del__")
 
 
 class Terminated(BaseException):
-    """SIGTERM, on its way out to where the process ends as it would have."""
+    """Raised on SIGTERM, so that clean-up runs before the signal ends the process."""
 
 
 def signal_main_thread(number: int) -> None:
@@ -32,7 +32,7 @@ def signal_main_thread(number: int) -> None:
 
 @contextmanager
 def handling(number: int, handler: Any) -> Iterator[None]:
-    """A handler that the user's function has put in place of ours stays."""
+    """Install a signal handler for the block. If the user's function replaces it meanwhile, that handler stays."""
     before = signal.getsignal(number)
     try:
         signal.signal(number, handler)
@@ -56,7 +56,7 @@ def unwinding_on_signals() -> Iterator[None]:
     takes_sigint = _is_main_thread() and callable(handler)
     takes_sigterm = _is_main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
     with (
-        _Tactful(signal.SIGINT, handler).installed() if takes_sigint else nullcontext(),
+        _DelayingHandler(signal.SIGINT, handler).installed() if takes_sigint else nullcontext(),
         _unwinding_on_sigterm() if takes_sigterm else nullcontext(),
     ):
         yield
@@ -64,7 +64,7 @@ def unwinding_on_signals() -> Iterator[None]:
 
 @contextmanager
 def _unwinding_on_sigterm() -> Iterator[None]:
-    """The process ends whatever becomes of `Terminated`: an error in some clean-up may take its place."""
+    """Turn SIGTERM into `Terminated` in the block, and then end the process whatever became of that exception."""
     global _sigterm_is_ours
     was_sent = False
 
@@ -75,7 +75,7 @@ def _unwinding_on_sigterm() -> Iterator[None]:
 
     try:
         _sigterm_is_ours = True
-        with _Tactful(signal.SIGTERM, terminate).installed():
+        with _DelayingHandler(signal.SIGTERM, terminate).installed():
             yield
     finally:
         _sigterm_is_ours = False
@@ -84,7 +84,7 @@ def _unwinding_on_sigterm() -> Iterator[None]:
 
 
 def _release_sigterm() -> None:
-    """Whoever forks during a step, as a process pool does, expects SIGTERM to end the child."""
+    """Restore the default handling of SIGTERM in a child that was forked during a step, as a process pool expects."""
     if _sigterm_is_ours and getattr(signal.getsignal(signal.SIGTERM), "__module__", None) == __name__:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
@@ -93,8 +93,8 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_release_sigterm)
 
 
-class _Tactful:
-    """A handler that waits while a `with` block is being entered or left, where an exception would undo its promise."""
+class _DelayingHandler:
+    """A signal handler that waits while a `with` block is entered or left, so that its clean-up is not skipped."""
 
     def __init__(self, number: int, handler: Any) -> None:
         self._number, self._handler = number, handler
@@ -134,7 +134,7 @@ class _Tactful:
 
 
 def _is_fragile(frame: FrameType) -> bool:
-    """In a finalizer, Python would print the exception and go on."""
+    """Whether an exception in a frame would skip a `with` block's clean-up, or be swallowed by a finalizer."""
     return frame.f_code.co_name in _FRAGILE or frame.f_globals.get("__name__") in ("weakref", "_weakrefset")
 
 
@@ -145,7 +145,7 @@ def _stack(frame: FrameType | None) -> Iterator[FrameType]:
 
 
 class Interrupts:
-    """Inside `deferred`, Ctrl-C and SIGTERM wait for the next `allowed` block, or for the end."""
+    """Defers Ctrl-C and SIGTERM. Inside `deferred`, they wait for the next `allowed` block, or for the end."""
 
     def __init__(self) -> None:
         self._open = False
@@ -183,7 +183,7 @@ class Interrupts:
 
     @property
     def are_deferred(self) -> bool:
-        """Not if the user's function has put a handler of its own in place of ours."""
+        """Whether signals are still deferred. False if the user's function has installed its own handler."""
         return all(signal.getsignal(number) is hold for number, hold in self._holds.items())
 
     def _deliver(self) -> None:

@@ -1,10 +1,10 @@
-"""Making sense of what a function returned, by the rules of `Dataset.map`."""
+"""Interprets what a function returned by the rules of `Dataset.map`, and refuses what breaks them."""
 
 from __future__ import annotations
 
 import inspect
 import operator
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -13,14 +13,12 @@ import numpy as np
 import pyarrow as pa
 
 from dscache.errors import BadType, BadValue
-from dscache.execute.inputs import DELETED, Inputs, OnDemand
-from dscache.execute.rows import Tracked
+from dscache.execute.arguments import DELETED, Inputs, LazyValues, Tracked
 from dscache.options import Options
 from dscache.plan.signatures import FRAMES
 from dscache.store.format import KEPT, Mode, OutputKey, Shape
 from dscache.tables import hf, media
-from dscache.tables.converted import Converted
-from dscache.tables.encode import Values, flatten
+from dscache.tables.encode import Converted, Values, flatten
 
 KEEP = "keep"  # The one column of a filter.
 SET = "set"  # In place of a variant, until the values are packed.
@@ -28,7 +26,7 @@ SET = "set"  # In place of a variant, until the values are packed.
 
 @dataclass(frozen=True)
 class Group:
-    """Calls that set the same keys."""
+    """Calls whose outputs have the same keys, with their values by column."""
 
     shape: Shape
     calls: np.ndarray
@@ -37,6 +35,7 @@ class Group:
 
 
 def grouped(inputs: Inputs, calls: np.ndarray, outputs: list[Any], options: Options) -> Iterator[Group]:
+    """Sort the outputs of some calls into groups that have the same keys."""
     if inputs.for_filter:
         mask = (
             list(chain.from_iterable(map(_mask, outputs, inputs.block.lengths[calls]))) if inputs.batched else outputs
@@ -46,7 +45,7 @@ def grouped(inputs: Inputs, calls: np.ndarray, outputs: list[Any], options: Opti
     elif _are_plain(inputs, outputs):
         yield _group(inputs, ("merge", tuple((name, SET, True) for name in outputs[0]), ()), calls, outputs)
     else:
-        reader, found = _Reader(inputs, options), dict[Hashable, tuple[list[int], list[Any]]]()
+        reader, found = _OutputParser(inputs, options), dict[Hashable, tuple[list[int], list[Any]]]()
         for call, output in zip(calls.tolist(), outputs):
             pattern, values = reader.read(call, output)
             members = found.setdefault(pattern, ([], []))
@@ -57,7 +56,7 @@ def grouped(inputs: Inputs, calls: np.ndarray, outputs: list[Any], options: Opti
 
 
 def _are_plain(inputs: Inputs, outputs: list[Any]) -> bool:
-    """The usual case, tested at the speed of C: dicts with the same keys, and rows that were left as they came."""
+    """Whether all outputs are dicts with the same keys and no row was changed. This usual case is tested quickly."""
     if inputs.format or inputs.edits or inputs.on_demand() or set(map(type, outputs)) != {dict}:
         return False
     return list(chain.from_iterable(outputs)) == list(outputs[0]) * len(outputs)  # No dict holds a key twice.
@@ -81,14 +80,16 @@ def _truths(values: list[Any]) -> np.ndarray:
         raise BadType(f"A filter must return True or False for each row: {error}") from None
 
 
-class _Reader:
+class _OutputParser:
+    """Interprets outputs one call at a time, where they are not all plain dicts with the same keys."""
+
     def __init__(self, inputs: Inputs, options: Options) -> None:
         self.inputs, self.loaded = inputs, inputs.on_demand()
         self.edits_count = not inputs.format and options.input_columns is None
         self.retypes = inputs.batched and not options.try_original_type
 
     def read(self, call: int, output: Any) -> tuple[Any, Any]:
-        """The mode, entries and deleted keys of one call, and its values by name."""
+        """One call's output as a pattern (its mode, keys and deleted keys) and its values by name."""
         if output is None:
             return ("none", (), ()), {}
         if type(output) is not dict and not isinstance(output, Mapping):
@@ -107,7 +108,7 @@ class _Reader:
         return (mode, tuple(entries.values()), deleted), values
 
     def _own(self, call: int) -> dict[str, Any]:
-        """What was done to the row itself."""
+        """The values that a call assigned to its input row, or changed there in place."""
         edits = self.inputs.edits.get(call, {})
         changed = {
             name: values[call] for name, values in self.loaded.items() if call in values and values.changed(call)
@@ -125,7 +126,7 @@ class _Reader:
         return {name: _UNREAD if name in unread and name not in edits else row[name] for name in row}
 
     def _is_untouched(self, name: str, value: Any, call: int) -> bool:
-        values: OnDemand | None = self.loaded.get(name)
+        values: LazyValues | None = self.loaded.get(name)
         if values is None or call not in values or values[call] is not value:
             return False
         retyped = (self.inputs.format or self.retypes) and not media.holds(self.inputs.view.features[name])
@@ -175,7 +176,7 @@ def _group(inputs: Inputs, pattern: Any, calls: np.ndarray, values: list[Any]) -
 
 
 def _is_handed_back(inputs: Inputs, name: str, calls: np.ndarray, values: Values) -> bool:
-    """As in `return {**row, ...}`. The column must count as read, or the match could be chance."""
+    """Whether calls read an input column and returned it unchanged, as in `return {**row, ...}`."""
     if name not in inputs or not isinstance(inputs[name][0], list):
         return False
     given, readers = inputs[name]
@@ -219,3 +220,21 @@ def _chained(parts: list[Any]) -> Values:
     if all(isinstance(part, np.ndarray) and part.ndim == 1 and part.dtype == first.dtype for part in parts):
         return np.concatenate(parts)
     return first if len(parts) == 1 and isinstance(first, list) else flatten(parts)[0]
+
+
+def refuse_some_none(modes: Collection[str]) -> None:
+    """Raise if the function returned None for some rows and values for others."""
+    if "none" in modes and len(modes) > 1:
+        raise BadType(
+            "The function returned None for some rows and a mapping for others. To drop rows, use cached_filter "
+            "(or .filter). To leave a row as it is, return {}."
+        )
+
+
+def refuse_uneven(columns: dict[str, str], rows_in: int, rows_out: int) -> None:
+    """Raise if a batch changed its count of rows while input columns are passed on beside its outputs."""
+    if rows_in != rows_out and (kept := [name for name, variant in columns.items() if variant == KEPT]):
+        raise BadValue(
+            f"A batch of {rows_in} rows came back with {rows_out}, so its columns are uneven: {kept} still have "
+            f"{rows_in}. Return those too, or pass remove_columns={kept}."
+        )

@@ -1,4 +1,4 @@
-"""What `retries` does about a failed call: whether it is tried again, and how long it and the other calls wait."""
+"""Implements `retries`: whether a failed call is tried again, and how long it and the other calls wait."""
 
 from __future__ import annotations
 
@@ -22,8 +22,8 @@ from dscache.muting import unobserved
 LONGEST_PAUSE = 600.0  # Seconds. A server that holds back all calls for longer stops the step.
 MOST_FREE_TRIES = 20  # For one call, so that a row that is always limited does not hold up the others for ever.
 HEAD_START = 0.2  # Seconds. After a pause, the calls that were turned away most often go first.
-_PASSING = (408, 409, 425, 429)  # The statuses from 400 to 499 that a further try can get past.
-_PASSING_CODES = ("Throttl", "LimitExceeded", "ThroughputExceeded", "RequestTimeout")  # AWS sends these with a 400.
+_TRANSIENT = (408, 409, 425, 429)  # The statuses from 400 to 499 that a further try can get past.
+_TRANSIENT_CODES = ("Throttl", "LimitExceeded", "ThroughputExceeded", "RequestTimeout")  # AWS sends these with a 400.
 _NO_QUOTA = "insufficient_quota"  # OpenAI and servers like it send this with a 429.
 _MOST_CAUSES = 8
 _UNTIL, _SINCE, _SUCCESS = range(3)
@@ -31,14 +31,14 @@ _jitter = random.Random()
 
 
 class PausedTooLong(DscacheError):
-    """It stops the step also under `on_error="skip"`, since no row is at fault."""
+    """Raised when a server has held back all calls for too long. No row is at fault, so it is never skipped."""
 
 
 class Pause:
     """The pause that a server has asked of all the calls of a step. Its times are those of `time.monotonic`."""
 
     def __init__(self, path: str = "", host: str = "") -> None:
-        """The processes of one `host` share it through the file at `path`."""
+        """Start with no pause, or join the one that the processes of `host` share through the file at `path`."""
         self._path, self._host, self._announced = path, host, 0.0
         self._times: Any = [-math.inf, math.inf, -math.inf]
         if path and host == socket.gethostname():
@@ -50,7 +50,7 @@ class Pause:
 
     @contextmanager
     def shared(self) -> Iterator[None]:
-        """Inside this block, the copies that worker processes get on this machine are the same pause."""
+        """Share this pause, inside the block, with the copies that worker processes on this machine get."""
         own = self._times
         with suppress(OSError):
             descriptor, self._path = tempfile.mkstemp(prefix="dscache-")
@@ -72,7 +72,7 @@ class Pause:
         times[_UNTIL], times[_SINCE] = max(times[_UNTIL], now + seconds), min(times[_SINCE], now)
 
     def note_answer(self, *, is_success: bool) -> None:
-        """A call has ended without being asked to wait."""
+        """Note that a call has ended without the server asking for a wait."""
         self._times[_SINCE] = math.inf
         if is_success:
             self._times[_SUCCESS] = time.monotonic()
@@ -93,7 +93,7 @@ class Pause:
             )
 
     def news(self) -> list[str]:
-        """A note for the verdict at the first pause, and at one that is much longer than those before."""
+        """The note to show when the first wait begins, or one that is much longer than those before."""
         if not 2 * self._announced < (seconds := self.end - time.monotonic()) <= LONGEST_PAUSE:
             return []
         self._announced = math.ceil(seconds)
@@ -109,7 +109,7 @@ class Tries:
         self._not_before, self._last_failure = -math.inf, time.monotonic()
 
     def wait_left(self) -> float:
-        """In seconds. Another call may make the wait longer meanwhile."""
+        """The seconds to wait before the next try. Another call may make the wait longer meanwhile."""
         left = max(self._not_before, self._pause.end + HEAD_START / (1 + self._limited)) - time.monotonic()
         if left <= 0:
             return 0.0
@@ -120,9 +120,9 @@ class Tries:
         self._pause.note_answer(is_success=True)
 
     def go_on_after(self, error: Exception) -> bool:
-        """Whether the call gets another try. Being asked to wait costs none while other calls get through."""
+        """Whether the call gets another try after an error. A rate limit costs none while others get through."""
         with unobserved():
-            answer = _answer_behind(error)
+            answer = _response_behind(error)
         others_succeed, self._last_failure = self._pause.last_success > self._last_failure, time.monotonic()
         if answer.is_final or not answer.is_limit:
             self._pause.note_answer(is_success=False)
@@ -141,7 +141,7 @@ class Tries:
 
 
 @dataclass(frozen=True)
-class _Answer:
+class _ServerResponse:
     """What a server said to a failed request."""
 
     is_limit: bool = False
@@ -149,20 +149,20 @@ class _Answer:
     retry_after: float | None = None
 
 
-def _answer_behind(error: BaseException) -> _Answer:
-    """Read from the first error in the chain that has an HTTP status."""
+def _response_behind(error: BaseException) -> _ServerResponse:
+    """The server's response, taken from the first error in a chain of causes that has an HTTP status."""
     is_cause = True  # An error that was only being handled may be about another request.
     for _ in range(_MOST_CAUSES):
-        if answer := _answer_in(error):
-            return answer if is_cause or not answer.is_final else _Answer()
+        if answer := _response_in(error):
+            return answer if is_cause or not answer.is_final else _ServerResponse()
         if (earlier := error.__cause__ or error.__context__) is None:
             break
         is_cause, error = is_cause and earlier is error.__cause__, earlier
-    return _Answer()
+    return _ServerResponse()
 
 
-def _answer_in(error: BaseException) -> _Answer | None:
-    """Clients keep the status and headers on the error or on its `response`, which for botocore is a dict."""
+def _response_in(error: BaseException) -> _ServerResponse | None:
+    """The server's response in one error, read from the error itself or its `response` (a dict in botocore)."""
     response = _field(error, "response")
     holders = (response, error, _field(response, "ResponseMetadata"))
     statuses = (_field(holder, name) for holder in holders for name in ("status_code", "status", "HTTPStatusCode"))
@@ -174,12 +174,12 @@ def _answer_in(error: BaseException) -> _Answer | None:
         with suppress(AttributeError, TypeError):
             headers.update({str(name).lower(): str(value) for name, value in found.items()})
     if status == 429 and any(_NO_QUOTA in str(text) for text in (error, _field(response, "text"))):
-        return _Answer(is_final=True)
+        return _ServerResponse(is_final=True)
     seconds, code = _retry_after(headers), str(_field(_field(response, "Error"), "Code"))
-    passes = status >= 500 or status in _PASSING or any(part in code for part in _PASSING_CODES)
+    passes = status >= 500 or status in _TRANSIENT or any(part in code for part in _TRANSIENT_CODES)
     if status == 429 or (seconds is not None and (passes or status == 403)):  # GitHub limits with a 403.
-        return _Answer(is_limit=True, retry_after=seconds)
-    return _Answer(is_final=not passes)
+        return _ServerResponse(is_limit=True, retry_after=seconds)
+    return _ServerResponse(is_final=not passes)
 
 
 def _field(holder: Any, name: str) -> Any:
@@ -189,7 +189,7 @@ def _field(holder: Any, name: str) -> Any:
 
 
 def _retry_after(headers: dict[str, str]) -> float | None:
-    """In seconds. A date is measured by the server's own clock, if it tells that."""
+    """The seconds that the headers ask a client to wait, if any. A date counts from the server's own clock."""
     for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1.0)):
         with suppress(KeyError, ValueError):
             if math.isfinite(seconds := float(headers[name]) * unit):

@@ -1,7 +1,8 @@
-"""Splitting delimited text into rows, whether its double quotes enclose values or are part of them.
+"""Splits delimited text into rows, after deciding whether its double quotes enclose values or are part of them.
 
-Spreadsheets and pandas enclose values. Many corpora, such as Common Voice and LJSpeech, are written with tabs or
-bars and no quoting at all. A file does not say which it is, so it is read both ways, and the two are compared.
+Spreadsheets and pandas enclose values. Many corpora, such as Common Voice and LJSpeech, use tabs or bars and no quoting
+at all. A file does not say which it is, so it is read both ways, "quoted" and "plain", and the two readings are
+compared.
 """
 
 from __future__ import annotations
@@ -19,7 +20,9 @@ _SUFFIX = re.compile(r"\.\w{1,5}$")
 _ENCLOSED = re.compile(r'"([^"]|"")*"')
 
 
-class Record(NamedTuple):
+class ParsedRow(NamedTuple):
+    """The cells of one row, and the numbers of the first and last lines that it covers."""
+
     line: int  # The number of its first line.
     last: int
     cells: list[str]
@@ -27,7 +30,10 @@ class Record(NamedTuple):
 
 @dataclass(frozen=True)
 class Delimited:
-    """`lines[start]` is the header, and its cell number `names_at` heads the names of files."""
+    """The lines of a delimited file.
+
+    `lines[start]` is the header, and `names_at` is the index of the `file_name` column.
+    """
 
     lines: list[str]
     start: int
@@ -35,8 +41,8 @@ class Delimited:
     names_at: int
     origin: str
 
-    def records(self) -> tuple[list[Record], str]:
-        """The rows that are not empty, the header first, and a remark if the other reading could be meant."""
+    def records(self) -> tuple[list[ParsedRow], str]:
+        """The header and the rows that are not empty, and a remark if the quotes could be meant the other way."""
         opens_quote = re.compile(f'(^|{re.escape(self.delimiter)}) *"').search
         if not any('"' in line and opens_quote(line) for line in self.lines[self.start :]):
             return self._quoted(), ""
@@ -57,8 +63,8 @@ class Delimited:
             )
         return self._better_reading(quoted) if may_be_plain else (quoted, "")
 
-    def _better_reading(self, quoted: list[Record]) -> tuple[list[Record], str]:
-        """For a file that can be read both ways, and loses no row by either."""
+    def _better_reading(self, quoted: list[ParsedRow]) -> tuple[list[ParsedRow], str]:
+        """Choose between the quoted and the plain reading of a file for which both are possible."""
         width = len(quoted[0].cells)
         if any(record.last > record.line for record in quoted) or self._first_enclosed(doubled=True):
             return quoted, ""
@@ -69,14 +75,14 @@ class Delimited:
             return quoted, self._remark(self._first_enclosed(), "enclosing the value")
         return list(self._plain.values()), self._remark(self._first_enclosed(), "part of the text")
 
-    def _read(self, quoting: int) -> Iterator[Record]:
+    def _read(self, quoting: int) -> Iterator[ParsedRow]:
         is_spaced = f"{self.delimiter} " in self.lines[self.start].rstrip()
         options = {"delimiter": self.delimiter, "skipinitialspace": is_spaced, "quoting": quoting, "strict": True}
         reader, line = csv.reader(self.lines[self.start :], **options), self.start + 1  # type: ignore[arg-type]
         try:
             for cells in reader:
                 if "".join(cells).strip():
-                    yield Record(line, self.start + reader.line_num, cells)
+                    yield ParsedRow(line, self.start + reader.line_num, cells)
                 line = self.start + reader.line_num + 1
         except csv.Error as error:
             raise BadValue(
@@ -84,26 +90,26 @@ class Delimited:
                 "end with one, and have those inside it doubled. For very long values, use JSONL."
             ) from None
 
-    def _quoted(self) -> list[Record]:
+    def _quoted(self) -> list[ParsedRow]:
         return list(self._read(csv.QUOTE_MINIMAL))
 
     @cached_property
-    def _plain(self) -> dict[int, Record]:
-        """Each line as a row, by its number."""
+    def _plain(self) -> dict[int, ParsedRow]:
+        """The plain reading, in which each line is a row and quotes are text. By line number."""
         return {record.line: record for record in self._read(csv.QUOTE_NONE)}
 
-    def _name_in(self, record: Record) -> str:
+    def _name_in(self, record: ParsedRow) -> str:
         return "".join(record.cells[self.names_at : self.names_at + 1]).strip()
 
     @cached_property
     def _encloses_names(self) -> bool:
-        """Quotes around a heading or a file's name are never part of it."""
+        """Whether a heading or a file name is in quotes, which shows that the file uses quoting."""
         header, *rows = self._plain.values()
         named = (self._name_in(row) for row in rows if len(row.cells) == len(header.cells))
         return any(map(_ENCLOSED.fullmatch, [*header.cells, *named]))
 
     def _are_all_rows(self) -> bool:
-        """Whether each line could be a row: it has no cell too many, and names a file if it has too few."""
+        """Whether every line could be a row by itself: it has no cell too many, and names a file if it has too few."""
         header, *rows = self._plain.values()
         width = len(header.cells)
         return all(
@@ -112,14 +118,14 @@ class Delimited:
             for row in rows
         )
 
-    def _first_swallowing(self, quoted: list[Record]) -> Record | None:
-        """A record of several lines, of which more than one names a file as the other rows do."""
+    def _first_swallowing(self, quoted: list[ParsedRow]) -> ParsedRow | None:
+        """The first quoted row whose lines look like several rows, which an unclosed quote may have joined."""
         several = [record for record in quoted if record.last > record.line]
         if not several or self._encloses_names:
             return None
         suffixes, width = {_suffix(self._name_in(record)) for record in quoted[1:]}, len(quoted[0].cells)
 
-        def is_row(line: Record) -> bool:
+        def is_row(line: ParsedRow) -> bool:
             name = self._name_in(line)
             if len(line.cells) < width or " " in name:
                 return len(line.cells) > 1 and _suffix(name) in suffixes - {""}
@@ -135,19 +141,22 @@ class Delimited:
         return ((record.line, cell) for record in self._plain.values() for cell in record.cells if '"' in cell)
 
     def _first_enclosed(self, *, doubled: bool = False) -> int | None:
-        """The first line with a cell in quotes. With `doubled`, only one that has doubled quotes or nothing inside."""
+        """The first line that has a cell in quotes.
+
+        With `doubled`, the cell must be empty or contain doubled quotes.
+        """
         enclosed = ((line, cell) for line, cell in self._cells() if _ENCLOSED.fullmatch(cell))
         return next((line for line, cell in enclosed if not doubled or '""' in cell), None)
 
     def _has_bare_quote(self) -> bool:
-        """Whether a cell has a single quote inside, which a program that quotes would have doubled."""
+        """Whether a cell has an undoubled quote inside it, which a program that uses quoting would not write."""
         return any('"' in cell.strip('"').replace('""', "") for _, cell in self._cells())
 
     def _encloses_by_a_rule(self) -> bool:
-        """Whether the cells in quotes are whole columns, or those with a comma as Excel saves them."""
+        """Whether quotes are around whole columns, or around just the cells with a comma, as Excel writes them."""
         _, *rows = self._plain.values()
-        columns = {place for row in rows for place, cell in enumerate(row.cells) if cell.startswith('"')}
-        cells = [cell for row in rows for place, cell in enumerate(row.cells) if cell and place in columns]
+        columns = {position for row in rows for position, cell in enumerate(row.cells) if cell.startswith('"')}
+        cells = [cell for row in rows for position, cell in enumerate(row.cells) if cell and position in columns]
         are_for_commas = all(cell.startswith('"') == ("," in cell) for cell in cells)
         return (are_for_commas and self.lines[self.start].endswith("\r\n")) or all(
             cell.startswith('"') for cell in cells
@@ -168,5 +177,5 @@ def _suffix(name: str) -> str:
 
 
 def _trimmed(cells: list[str]) -> list[str]:
-    """Without the empty ones at the end."""
-    return cells[: max((place + 1 for place, cell in enumerate(cells) if cell.strip()), default=0)]
+    """A row's cells without the empty ones at its end."""
+    return cells[: max((position + 1 for position, cell in enumerate(cells) if cell.strip()), default=0)]

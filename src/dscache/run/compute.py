@@ -9,13 +9,13 @@ from functools import cached_property
 
 from dscache.code.secrets import error_text
 from dscache.display.report import Failure
-from dscache.errors import DscacheError
-from dscache.execute import Execution, Job, loops
+from dscache.errors import DscacheError, place_of
+from dscache.execute import loops
 from dscache.execute.call import is_async
-from dscache.execute.job import Receipt
+from dscache.execute.execution import Execution
+from dscache.execute.job import Job, Receipt
 from dscache.execute.per_row import CannotPair
-from dscache.execute.refusals import place_of
-from dscache.execute.state import StateFound
+from dscache.execute.state_check import StateFound
 from dscache.failures import EARLY_FAILURES, FailureLimit
 from dscache.observe import clock
 from dscache.plan import Plan

@@ -21,7 +21,7 @@ from dscache.step.recipe import function_name
 from dscache.store import leases, names
 from dscache.store.cache import Cache, Version
 from dscache.store.chunks import Chunk
-from dscache.store.remote import setting
+from dscache.store.remote import connection
 
 _ARGUMENTS = ("with_split", "with_indices", "with_rank")
 
@@ -94,7 +94,7 @@ def describe(step: Step, mode: Mode, cache: Cache, progress: Progress) -> Contex
     capture = step.describe()
     scope.check_ignored(capture.unmatched)
     version = cache.version(capture.recipe.key)
-    sync = Sync(setting.current(), version, progress, mode)
+    sync = Sync(connection.current(), version, progress, mode)
     history = History.of(step, progress.name, capture.recipe, version, sync)
     progress.name = _shown_name(step, history)
     progress.notes += [*step.options.notes, *capture.notes]

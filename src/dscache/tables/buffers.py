@@ -1,4 +1,4 @@
-"""Rows from an iterator, as columns of a bounded size."""
+"""Collects the rows of an iterator into buffers: columns of Python values with a bounded size."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ import numpy as np
 from datasets import LargeList, List, Value
 
 from dscache.errors import BadType
-from dscache.tables import arrays, decoders, hf, images
-from dscache.tables.weights import weight_of
+from dscache.tables import arrays, hf, media
+from dscache.tables.encode import weight_of
 
 MOST_ROWS = 4096
 _FIXED = {str, int, float, bool, bytes, type(None)}
@@ -20,12 +20,14 @@ _PYTHON_TYPES = {"string": str, "int": int, "uint": int, "float": float}  # By a
 
 
 class Buffer(NamedTuple):
+    """Some rows as columns of Python values, with the approximate bytes of each row."""
+
     columns: dict[str, list[Any]]
     weights: np.ndarray
 
 
 def fill(rows: Iterator[Any], first: int, limit: int | None = None) -> Buffer:
-    """The next rows, or none at the end. Where they are cut depends on the rows alone, never on time."""
+    """Take the next buffer of rows, empty at the end. Where it ends depends on the rows alone, never on time."""
     taken: list[dict[str, Any]] = []
     weights: list[int] = []
     room = limit or arrays.BLOCK_BYTES
@@ -45,24 +47,24 @@ def fill(rows: Iterator[Any], first: int, limit: int | None = None) -> Buffer:
 
 
 def _own(value: Any) -> Any:
-    """Before its next row, a generator may fill the same array or list again, or close or seek the same image."""
+    """Copy a value that a generator could still change, by refilling an array or list or by closing an image."""
     if type(value) in _FIXED:
         return value
     if isinstance(value, Mapping):
         return {name: _own(item) for name, item in value.items()}
     if isinstance(value, list | tuple):
         return list(value) if value and type(value[0]) in (int, float) else list(map(_own, value))
-    if images.is_image(value):
-        return images.EncodedImage(images.encode(value))
+    if media.is_image(value):
+        return media.EncodedImage(media.encode_image(value))
     if hasattr(value, "detach") and hasattr(value, "clone"):
         return value.detach().clone()
     if isinstance(value, np.ndarray | bytearray):
         return value.copy()
-    return decoders.encode(value) if decoders.is_decoder(value) and decoders.can_be_stored(value) else value
+    return media.encode_decoder(value) if media.is_decoder(value) and media.can_be_stored(value) else value
 
 
 def conformed(value: Any, feature: hf.Feature) -> Any:
-    """As `Dataset.from_generator` under `features=`: other keys are dropped, and "1" becomes 1 or the reverse."""
+    """Adapt a value as `Dataset.from_generator` does for `features=`: drop other keys, and convert scalars."""
     if isinstance(feature, dict) and isinstance(value, Mapping):
         return {name: conformed(value.get(name), child) for name, child in feature.items()}
     if isinstance(feature, List | LargeList) and isinstance(value, list | tuple):
@@ -79,6 +81,6 @@ def _python_type(feature: hf.Feature) -> type | None:
 
 
 def _holds_numbers_of(values: Sequence[Any], feature: hf.Feature) -> bool:
-    """Lists of numbers are long, so the first one speaks for the rest."""
+    """Whether a list holds numbers of the feature's type. Such lists are long, so only the first item is looked at."""
     expected = _python_type(feature)
     return bool(values) and expected in (int, float) and type(values[0]) is expected

@@ -1,4 +1,4 @@
-"""Whether a media file decodes, asked of the decoder that `datasets` will use."""
+"""Checks whether a media file decodes, using the decoder that `datasets` will use."""
 
 from __future__ import annotations
 
@@ -24,15 +24,15 @@ _BEYOND_SOUNDFILE = re.compile(
 )
 
 
-class _Content(io.BytesIO):
+class _UnnamedFile(io.BytesIO):
     def __repr__(self) -> str:
         return "content"  # Decoders quote this in their errors, where an address would differ on every run.
 
 
 def check(feature: hf.Feature, content: bytes, path: str | None) -> bool:
-    """Raises what the decoder raises. False means that it looks sound, but nothing that is installed can decode it."""
+    """Decode a file, and raise what its decoder raises. False if no installed decoder can read its format."""
     if isinstance(feature, Image):
-        import_module("PIL.Image").open(_Content(content)).load()
+        import_module("PIL.Image").open(_UnnamedFile(content)).load()
     elif isinstance(feature, Audio):
         return _check_audio(feature, content, path)
     elif isinstance(feature, Video):
@@ -83,7 +83,7 @@ def _play(decoder: Any) -> None:
 
 
 def _read_with_soundfile(content: bytes) -> None:
-    with audio.soundfile().SoundFile(_Content(content)) as sound:
+    with audio.soundfile().SoundFile(_UnnamedFile(content)) as sound:
         frames = 0
         while count := len(sound.read(_FRAMES_AT_A_TIME, "int16")):
             frames += count
@@ -99,7 +99,7 @@ def _tag_bytes(content: bytes) -> int:
 
 
 def _refuse_cut_wav(content: bytes) -> None:
-    """Whether a decoder notices depends on where the cut fell, so compare the header with the size."""
+    """Raise if a WAV file is shorter than its header says. A decoder may not notice, depending on where it was cut."""
     if (content[:4], content[8:12]) != (b"RIFF", b"WAVE"):
         return
     place = 12

@@ -1,4 +1,4 @@
-"""128-bit digests of Arrow values, in bulk. They follow the values alone, never slicing, chunking or padding."""
+"""Computes and matches 128-bit digests of Arrow values in bulk. Slicing, chunking and padding never change a digest."""
 
 from __future__ import annotations
 
@@ -25,6 +25,7 @@ class Leaf(NamedTuple):
 
 
 def leaves(array: pa.Array, bounds: np.ndarray | None) -> Iterator[Leaf]:
+    """Take a nested array apart into the flat buffers that are hashed."""
     array = arrays.plain(array)
     kind, nulls = array.type, arrays.null_mask(array)
     yield Leaf(nulls if array.null_count else nulls[:0], bounds, is_mask=True)
@@ -57,7 +58,7 @@ def _fixed_items(array: pa.Array, nulls: np.ndarray) -> np.ndarray:
 
 
 def seeded(seed: str, count: int) -> Digests:
-    """`count` digests that start from a hexadecimal one."""
+    """Make `count` copies of a digest that is given in hexadecimal."""
     return np.repeat(_from_bytes(bytes.fromhex(seed)), count, axis=1)
 
 
@@ -85,7 +86,7 @@ def absorb_array(state: Digests, array: pa.Array, bounds: np.ndarray | None = No
 
 
 def _absorb_nulls(state: Digests, leaf: Leaf, depth: int) -> None:
-    """Spans without a null stay as they are, so the usual column costs nothing here."""
+    """Mix the places of nulls into the digests of the rows that have any."""
     if not len(leaf.items):
         return
     affected = leaf.items if leaf.bounds is None else np.diff(arrays.running(leaf.items)[leaf.bounds]) > 0
@@ -122,7 +123,7 @@ def row_digests(array: pa.Array) -> Digests:
 
 
 def absorb_pieces(state: Digests, pieces: list[pa.Array]) -> None:
-    """Mix a span that is too large for one array into a single digest."""
+    """Mix several arrays into a single digest, for a batch that is too large for one array."""
     hasher = xxhash.xxh3_128()
     for piece in pieces:
         hasher.update(row_digests(piece).T.tobytes())
@@ -130,7 +131,7 @@ def absorb_pieces(state: Digests, pieces: list[pa.Array]) -> None:
 
 
 def digest_chunks(chunks: list[pa.Array]) -> str:
-    """One digest at the speed of memory. It may differ for equal values that are chunked differently."""
+    """One quick digest of a whole column. It may differ for equal values that are chunked differently."""
     hasher = xxhash.xxh3_128()
     for chunk in chunks:
         for cut in arrays.cuts(arrays.sizes(chunk), most=1 << 20):
@@ -159,14 +160,16 @@ def _ranks(ordered: np.ndarray) -> np.ndarray:
 
 
 def _stable_order(values: np.ndarray) -> np.ndarray:
-    """A sort that need not keep equal values in order is several times as fast, and most digests differ."""
+    """The stable order that sorts values. The much faster unstable sort is used if no two are equal."""
     order = np.argsort(values)
     ordered = values[order]
     return np.argsort(values, kind="stable") if (ordered[1:] == ordered[:-1]).any() else order
 
 
 def match(wanted: Digests, stored: Digests, *, share: bool = False) -> np.ndarray:
-    """Where each wanted digest is stored, or -1. Equal ones take those places in turn, or with `share` the first."""
+    """Find the place of each wanted digest among the stored ones, or -1. Equal digests take the stored places in turn,
+    or with `share` all take the first.
+    """
     found = np.full(wanted.shape[1], -1)
     if not stored.shape[1]:
         return found
@@ -179,8 +182,8 @@ def match(wanted: Digests, stored: Digests, *, share: bool = False) -> np.ndarra
     return found
 
 
-class Sieve:
-    """Lets through every digest that was added to it, and few others. It goes by their low words."""
+class DigestFilter:
+    """A Bloom-like filter on the low words of digests: it passes every one that was added, and few others."""
 
     SLOTS_EACH = 16
     MOST_SLOTS = 1 << 25
@@ -189,10 +192,10 @@ class Sieve:
         self._slots = np.zeros(min(1 << (self.SLOTS_EACH * count).bit_length(), self.MOST_SLOTS), bool)
 
     @classmethod
-    def of(cls, low: np.ndarray) -> Sieve:
-        sieve = cls(len(low))
-        sieve.add(low)
-        return sieve
+    def of(cls, low: np.ndarray) -> DigestFilter:
+        found = cls(len(low))
+        found.add(low)
+        return found
 
     def add(self, low: np.ndarray) -> None:
         self._slots[self._places(low)] = True

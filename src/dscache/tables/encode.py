@@ -1,9 +1,9 @@
-"""Python values to Arrow, a whole column at a time, and without changing a value to suit its neighbours."""
+"""Converts Python values to Arrow a column at a time, never changing one to suit its neighbours, and sizes them."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
 from functools import partial
@@ -15,8 +15,7 @@ import pyarrow as pa
 from datasets import ClassLabel, Image, LargeList, List, Value
 
 from dscache.errors import BadValue
-from dscache.tables import arrays, decoders, hf, media
-from dscache.tables.converted import Converted
+from dscache.tables import arrays, hf, media
 
 NoneType = type(None)
 Values = Any  # A list, `Converted`, or an array whose first axis counts the values.
@@ -24,13 +23,39 @@ ERRORS = (TypeError, ValueError, OverflowError, KeyError, AttributeError, pa.Arr
 _SCALARS = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_(), bytes: pa.binary()}
 _LISTS = {list, tuple, set, frozenset}
 _NO_NUMBERS = (str, bytes, list, dict)
+NUMBER_BYTES = 8
+
+
+class Converted(Sequence[Any]):
+    """Texts that went to Arrow early but still read like a list. Unlike a returned Arrow array, they fix no type."""
+
+    def __init__(self, pieces: pa.ChunkedArray) -> None:
+        self.pieces = pieces
+
+    @classmethod
+    def joined(cls, parts: list[Any]) -> Converted | None:
+        """Join several `Converted` into one. None unless all the parts are converted, and to one type."""
+        if not all(type(part) is cls and part.pieces.type == parts[0].pieces.type for part in parts):
+            return None
+        return cls(pa.chunked_array([piece for part in parts for piece in part.pieces.chunks], parts[0].pieces.type))
+
+    def __len__(self) -> int:
+        return len(self.pieces)
+
+    def __getitem__(self, place: Any) -> Any:
+        return Converted(self.pieces[place]) if isinstance(place, slice) else self.pieces[place].as_py()
+
+    def __iter__(self) -> Iterator[Any]:
+        return chain.from_iterable(piece.to_pylist() for piece in self.pieces.chunks)
 
 
 class Mixed(ValueError):
-    """The values do not have one type."""
+    """Raised when the values of a column do not have one type."""
 
 
 class Encoded(NamedTuple):
+    """An Arrow array with its feature."""
+
     array: pa.Array  # Values that were `Converted` stay in their pieces.
     feature: hf.Feature
 
@@ -48,9 +73,10 @@ class Inference:
         self.mixed = False  # `use_json` made a difference.
 
     def build(self, values: Values, depth: int = 0) -> Encoded:
-        """`depth` is below 2 only where `datasets` recognises images: at the top, and in one list.
+        """Convert values to an array of the type that they have.
 
-        Deeper down they are plain dicts, as in `datasets`, unless one is only a path, which a save has to embed.
+        `depth` is below 2 where `datasets` recognises images: at the top, and inside one list. Deeper down, images
+        become plain dicts as in `datasets`, unless one is only a path, which a save has to embed.
         """
         if isinstance(values, np.ndarray):
             return self._from_array(values) if is_numeric(values) else self.build(_items(values), depth)
@@ -75,7 +101,7 @@ class Inference:
             if depth < 2 or any(value and value["bytes"] is None for value in stored):
                 return Encoded(pa.array(stored, media.STORAGE), Image())
             return self.build(stored, depth)
-        if any(map(decoders.is_decoder_type, kinds)):
+        if any(map(media.is_decoder_type, kinds)):
             return self._from_decoders(values)
         if kinds == {np.ndarray} and all(map(is_numeric, present)) and len(set(map(kind_of, present))) == 1:
             return self._from_arrays(present, nulls)
@@ -121,12 +147,12 @@ class Inference:
         return Encoded(array, {name: field.feature for name, field in fields.items()})
 
     def _from_decoders(self, values: list[Any]) -> Encoded:
-        """Audio or video. Beside decoders there may be dicts, with samples or with `bytes` and a `path`."""
-        others = [value for value in values if value is not None and not decoders.is_decoder(value)]
+        """Convert audio or video decoders. Among them there may be dicts, with samples or with `bytes` and a `path`."""
+        others = [value for value in values if value is not None and not media.is_decoder(value)]
         if others and (self.strict or not all(isinstance(value, Mapping) for value in others)):
             raise Mixed(f"it mixes decoders and {type(others[0]).__name__}")
-        values = [decoders.encode(value) if decoders.is_decoder(value) else value for value in values]
-        feature, *features = (value.feature for value in values if isinstance(value, decoders.EncodedDecoder))
+        values = [media.encode_decoder(value) if media.is_decoder(value) else value for value in values]
+        feature, *features = (value.feature for value in values if isinstance(value, media.EncodedDecoder))
         for other in features:
             if (both := media.joined(feature, other)) is None:
                 raise Mixed(f"it mixes {feature} and {other}")
@@ -168,7 +194,7 @@ def _texts(values: list[Any]) -> pa.Array | None:
 
 
 def convert_texts(values: list[Any]) -> Converted | None:
-    """None unless the values are texts or lists of texts, which come back from Arrow just as they were."""
+    """Convert texts, or lists of texts, early. None for other values, which Arrow might not give back unchanged."""
     first = values[0] if values else None
     if type(first) is list and first and type(first[0]) is str and set(map(type, values)) == {list}:
         words, offsets = flatten(values)
@@ -210,7 +236,7 @@ def _items(array: np.ndarray) -> list[Any]:
 
 
 def simplified(value: Any) -> Any:
-    """A tensor as an array, any mapping as a dict, a subclass of a plain type as that type."""
+    """Turn a tensor into an array, any mapping into a dict, and a subclass of a plain type into that type."""
     if value is None or type(value) in _SCALARS or type(value) in _LISTS or type(value) is dict:
         return value
     if isinstance(value, np.ndarray):
@@ -238,11 +264,11 @@ _BASES: list[tuple[Any, Any]] = [
 
 
 def kind_of(value: Any) -> object:
-    """Values of one kind can share an array and come back as they were."""
+    """A key that is equal for values that can share an Arrow array and come back as they were."""
     if isinstance(value, list | tuple):
         kinds = set(map(type, value))
         return list, frozenset(kinds if kinds <= _SCALARS.keys() else map(kind_of, value))
-    if isinstance(value, Mapping) and not decoders.is_decoder(value):
+    if isinstance(value, Mapping) and not media.is_decoder(value):
         return dict, frozenset((name, kind_of(item)) for name, item in value.items())
     if hasattr(value, "dtype") and hasattr(value, "ndim"):
         return str(value.dtype), value.ndim
@@ -260,20 +286,20 @@ def _listed(value: Any) -> Any:
 
 
 def _as_datasets_writes(feature: hf.Feature, value: Any) -> Any:
-    """For what JSON lacks, such as a date or a set."""
+    """Make a value that JSON has no type for, such as a date or a set, into what `datasets` would write for it."""
     if isinstance(value, Mapping):
         return dict(value)
     return value.tolist() if hasattr(value, "tolist") else json.loads(feature.encode_example(value))
 
 
 def to_json(values: Values, otherwise: Callable[[Any], Any] = _listed) -> pa.Array:
-    """Exactly. The encoder of `datasets` takes the string "42" for a number, and rounds 1e-12 to 0."""
+    """Encode values as JSON exactly. `datasets` takes the string "42" for a number, and rounds 1e-12 to 0."""
     texts = [None if value is None else json.dumps(value, default=otherwise, separators=(",", ":")) for value in values]
     return pa.ExtensionArray.from_storage(pa.json_(), pa.array(texts, pa.string()))
 
 
 def encode_column(values: Values, feature: hf.Feature | None, inference: Inference) -> Encoded:
-    """The one way from a column of Python values to Arrow: under the user's feature if any, and else under its own."""
+    """Convert a column of Python values to Arrow, under the user's feature or else the inferred one."""
     if feature is None:
         return inference.build(values)
     inference.typed = True
@@ -281,7 +307,7 @@ def encode_column(values: Values, feature: hf.Feature | None, inference: Inferen
 
 
 def encode_as(values: Values, feature: hf.Feature) -> pa.Array:
-    """The values as the feature that the user asked for, converted as `datasets` would."""
+    """Convert values to the feature that the user asked for, as `datasets` would."""
     if media.is_media(feature):
         return pa.array([media.encode(value, feature) for value in values], hf.arrow_type(feature))
     if isinstance(feature, dict):
@@ -315,3 +341,50 @@ def _encodes_itself(feature: hf.Feature) -> bool:
 def refuse_other_columns(names: Collection[str], features: Collection[str] | None) -> None:
     if features is not None and (unknown := [name for name in names if name not in features]):
         raise BadValue(f"The result has the columns {unknown}, which features= lacks. Add them there, or remove them.")
+
+
+def weights_of(values: Values) -> np.ndarray:
+    """Estimate the bytes that each Python value of a column will take in Arrow."""
+    if isinstance(values, np.ndarray) and is_numeric(values):
+        return np.full(len(values), values[:1].nbytes, np.int64)
+    if len(values) and type(values[0]) is str:
+        with suppress(TypeError):  # Short texts, the usual case, need no weight each.
+            if (total := sum(map(len, values))) < arrays.BLOCK_BYTES:
+                return np.full(len(values), total // len(values) + arrays.OFFSET_BYTES, np.int64)
+    kinds = set(map(type, values))
+    if kinds <= {int, float, bool, NoneType}:
+        return np.full(len(values), NUMBER_BYTES, np.int64)
+    if kinds <= {str, bytes}:
+        return np.fromiter(map(len, values), np.int64, len(values))
+    if kinds == {list} and values[0] and type(values[0][0]) in (int, float):
+        return NUMBER_BYTES * np.fromiter(map(len, values), np.int64, len(values))
+    if kinds == {list} and values[0] and type(values[0][0]) is str and (found := _short_texts(values)) is not None:
+        return found
+    return np.fromiter(map(weight_of, values), np.int64, len(values))
+
+
+def _short_texts(lists: list[list[Any]]) -> np.ndarray | None:
+    """Estimate the bytes of lists of words from their average length. None if they are too large for that."""
+    try:
+        total = sum(map(len, chain.from_iterable(lists)))
+    except TypeError:
+        return None
+    counts = np.fromiter(map(len, lists), np.int64, len(lists))
+    return counts * (total // int(counts.sum()) + arrays.OFFSET_BYTES) if total < arrays.BLOCK_BYTES else None
+
+
+def weight_of(value: Any) -> int:
+    """Estimate the bytes that one Python value will take in Arrow."""
+    if isinstance(value, str | bytes | bytearray):
+        return len(value)
+    if isinstance(value, list | tuple):
+        return NUMBER_BYTES * len(value) if value and isinstance(value[0], int | float) else sum(map(weight_of, value))
+    if value is None or isinstance(value, int | float):
+        return NUMBER_BYTES
+    if isinstance(value, Mapping):
+        return sum(map(weight_of, value.values()))
+    if media.is_image(value):
+        return int(value.width * value.height * len(value.getbands()))
+    if hasattr(value, "nbytes"):
+        return int(value.nbytes)
+    return media.decoder_bytes(value) if media.is_decoder(value) else NUMBER_BYTES

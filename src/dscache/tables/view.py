@@ -1,4 +1,4 @@
-"""A dataset as dscache reads it: columns by position, in the order that the user sees."""
+"""Reads a dataset's columns by position, in the order that the user sees, and tells whether two datasets are equal."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from dscache.fs.files import digest_json
 from dscache.tables import arrays, hf
 from dscache.tables.column import Column
 from dscache.tables.digests import digest_chunks
-from dscache.tables.mapped import Maps, place_of
+from dscache.tables.mapped import Maps, location_of
 
 
 def _column(table: Any, name: str | int) -> Column:
@@ -26,15 +26,18 @@ def _column(table: Any, name: str | int) -> Column:
 
 
 class DatasetView:
+    """One split of an input, read without its format or decoding."""
+
     def __init__(self, dataset: Dataset, split: str | None = None) -> None:
         self.dataset, self.split = dataset, split
         self.features: dict[str, hf.Feature] = hf.features_of(dataset)
         self.format = hf.format_of(dataset)
         self.rows = len(dataset)
+        self.sent_files: dict[str, Any] = {}  # On a worker, by path: the media files that came with its task.
         self._columns: dict[str, Column] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A table pickles as its path. Where that no longer holds what we see, send the rows themselves."""
+        """Pickle the dataset by the paths of its files, or by value if those no longer hold its rows."""
         if len(self.segments) == len(self.features):
             return DatasetView, (self.dataset, self.split)
         copy = Dataset(self.dataset.data.table, info=self.dataset.info, fingerprint="copy")
@@ -53,7 +56,7 @@ class DatasetView:
 
     @cached_property
     def indices(self) -> np.ndarray | None:
-        """The whole mapping in memory, at 8 bytes a row."""
+        """The dataset's whole indices mapping, if it has one, loaded into memory at 8 bytes a row."""
         indices = hf.indices_of(self.dataset)
         return None if indices is None else np.asarray(indices.column(0).to_numpy()).astype(np.int64)
 
@@ -113,18 +116,18 @@ class DatasetView:
         return arrays.running([band[0][0].num_rows for band in self._blocks])
 
     def places(self, name: str, first: int, stop: int) -> list[object]:
-        """Where some rows of the table lie, for a column that has segments. A longer table gives the same answer."""
+        """Where some rows of a column with `segments` lie in their files. An append does not change the answer."""
         starts, found = self._band_starts.tolist(), list[object]()
         for band in range(bisect_right(starts, first) - 1, bisect_left(starts, stop)):
             block = self.segments[name][band].block
             identity = next(identity for other, identity in self._blocks[band] if other is block)
             skipped, rows = max(first - starts[band], 0), min(stop, starts[band + 1]) - max(first, starts[band])
-            found.append([*place_of(block, str(identity), name, skipped), rows])
+            found.append([*location_of(block, str(identity), name, skipped), rows])
         return found
 
     @cached_property
     def identity(self) -> str:
-        """Equal identities mean equal rows. Equal rows may have different identities, so this is only a shortcut."""
+        """A digest that is equal only for equal rows. It is just a shortcut, as equal rows may differ in it."""
         files = [[identity for _, identity in band] for band in self._blocks]
         data = self.dataset.data
         loose = {name: digest_chunks(data.column(name).chunks) for name in self.features if name not in self.segments}

@@ -8,13 +8,14 @@ from support import calls, last, numbers
 
 import dscache
 from dscache.execute import chunker
+from dscache.fs import client
+from dscache.fs.files import read_json
 from dscache.run import sync
-from dscache.store.remote import objects
 
 
 @pytest.fixture
 def bucket(s3, monkeypatch):
-    monkeypatch.setattr(objects, "PING_SECONDS", 60)  # On a busy machine, setting up the driver alone takes seconds.
+    monkeypatch.setattr(client, "PING_SECONDS", 60)  # On a busy machine, setting up the driver alone takes seconds.
     dscache.set_remote(s3.url)
     return s3
 
@@ -56,7 +57,7 @@ def test_what_the_driver_reads_is_no_part_of_a_call(bucket, machine, monkeypatch
     monkeypatch.setattr(sync, "UPLOAD_SECONDS", 0.05)
     first = machine()
     first.map(numbers(15), slow)
-    assert {len(dscache.files.read_json(path.with_suffix(".json"))["reads"]) for path in first.chunks()} == {0}
+    assert {len(read_json(path.with_suffix(".json"))["reads"]) for path in first.chunks()} == {0}
 
 
 @pytest.mark.parametrize(("outage", "cause"), [("stop", "Could not connect"), ("hang", "no answer")])
@@ -65,12 +66,12 @@ def test_a_step_goes_on_through_an_outage_and_push_follows(outage, cause, bucket
     first.draws(numbers(1))
     getattr(bucket.link, outage)()
     with monkeypatch.context() as patch:
-        patch.setattr(objects, "PING_SECONDS", 1 if outage == "hang" else 60)
+        patch.setattr(client, "PING_SECONDS", 1 if outage == "hang" else 60)
         draws = first.draws(numbers(3))
         (note,) = last().notes
         assert (cause in note, "`dscache push`: " in note, cause in first.command("push", code=2)) == (True,) * 3
     bucket.link.start()
-    monkeypatch.setattr(objects, "RETURN_SECONDS", 60)
+    monkeypatch.setattr(client, "RETURN_SECONDS", 60)
     assert first.command("push", "--json")["chunks"] == 1
     assert machine().draws(numbers(3)) == draws
 

@@ -16,6 +16,7 @@ from support import called, calls, last, numbers, start, wait_for
 import dscache
 from dscache import CacheMiss, DscacheError, cached_filter, from_generator
 from dscache.execute import chunker
+from dscache.fs.files import read_json
 from dscache.run import sync
 from dscache.store import merge
 
@@ -33,6 +34,7 @@ def test_a_second_machine_hits_with_no_call_and_says_where_the_rows_came_from(ur
     assert [note.partition(" the remote")[0] for note in last().notes] == ["9 rows came from"]
 
 
+@pytest.mark.forks
 def test_filters_batches_generators_and_workers_travel_too(remote, machine):
     def rows(parts):
         called()
@@ -263,7 +265,7 @@ def test_merged_chunks_take_the_place_of_small_ones_in_the_remote(remote, machin
 JOB = """
     import sys, time, dscache, support
     from dscache.execute import chunker
-    from dscache.run import exchange
+    from dscache.run import sync
     chunker.CHUNK_SECONDS = chunker.TIMER_SECONDS = exchange.UPLOAD_SECONDS = 0.05
     sys._test_switch_stuck = sys.argv[1] == "first"
     def work(row):
@@ -280,7 +282,7 @@ def test_another_machine_resumes_a_job_that_was_killed(tmp_path, monkeypatch):
     monkeypatch.setenv("DSCACHE_REMOTE", str(drive := tmp_path / "drive"))
     process = start(tmp_path, JOB, "first")
     manifests = drive.glob
-    wait_for(lambda: sum(dscache.files.read_json(it)["rows"] for it in manifests("recipes/*/chunks/*.json")) == 6)
+    wait_for(lambda: sum(read_json(it)["rows"] for it in manifests("recipes/*/chunks/*.json")) == 6)
     wait_for(lambda: list(manifests("steps/*/*.json")))
     process.kill()
     process.communicate()

@@ -36,7 +36,7 @@ def _texts_with_access(getter: Getter, namespaces: list[dict[str, Any]]) -> list
     texts = list(trees.user_texts(namespaces))
     if not getter.is_property:
         return texts
-    owner = getter.place.owner
+    owner = getter.holder.owner
     holders = (
         it
         for it in modules.user_namespaces()
@@ -49,8 +49,8 @@ def _texts_with_access(getter: Getter, namespaces: list[dict[str, Any]]) -> list
 def _names_of(getter: Getter, walk: Walk) -> set[str]:
     """The variable or attribute names under which code calls a getter."""
     if getter.is_property:
-        return {getter.place.key}
-    slots = (element.slot for element in walk.found.elements.values() if element.subject is getter.place)
+        return {getter.holder.key}
+    slots = (element.slot for element in walk.found.elements.values() if element.subject is getter.holder)
     return {str(slot.key) for slot in slots if slot} or {getter.name.rpartition(".")[2]}
 
 
@@ -90,7 +90,7 @@ def _is_taken(tree: ast.AST, names: set[str], reached: set[str], getter: Getter)
         pending += () if is_reached else ast.iter_child_nodes(node)
         if isinstance(node, ast.alias) and node.name in names and node.asname:
             return True
-        if getter.is_property and _is_anothers(node, parent_of, type(getter.place.owner)):
+        if getter.is_property and _is_anothers(node, parent_of, type(getter.holder.owner)):
             continue
         if getter.is_property and isinstance(node, ast.Constant) and node.value in names:  # As in `setattr`.
             return True

@@ -70,7 +70,7 @@ class Getters:
             if not self._walk.ignored.matches(name if getter.is_property else f"{name}()"):
                 self._names[name] += 1
                 name = name if self._names[name] == 1 else f"{name}#{self._names[name]}"
-                yield self._getters.setdefault(getter.identity, Getter(getter.place, name))
+                yield self._getters.setdefault(getter.identity, Getter(getter.holder, name))
 
     def _review(self, getter: Getter) -> None:
         """Decide how each entry counts that is new or has changed since a step last saw the getter."""
@@ -138,12 +138,13 @@ class Getters:
         return bool(loaded_once.made_from_rows(self._walk)[element]) and not held.place.is_property
 
     def _variables_holding(self, getter: Getter) -> set[str]:
-        return {str(it.slot.key) for it in self._walk.found.elements.values() if it.slot and it.subject is getter.place}
+        elements = self._walk.found.elements.values()
+        return {str(it.slot.key) for it in elements if it.slot and it.subject is getter.holder}
 
     def _owner_digest(self, held: Loaded[Getter]) -> dict[str, str]:
         """The digest of what a getter was given: a property's object, or a cache's arguments."""
         getter = held.place
-        owners = getter.place.owner if getter.is_property else [getter.arguments(key) for key in held.value]
+        owners = getter.holder.owner if getter.is_property else [getter.arguments(key) for key in held.value]
         return {loaded_once.OWNER: self._walk.node_of(owners).digest.hex()}
 
     def _node(self, entries: Entries) -> Node:

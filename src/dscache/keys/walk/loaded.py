@@ -26,40 +26,40 @@ _IMMUTABLE_MODULES = ("datetime", "decimal", "fractions", "re", "uuid", "zoneinf
 
 @dataclass(frozen=True)
 class Getter:
-    """A `functools` cache or a cached property. `place` is the cache, or the property's slot on one object."""
+    """A `functools` cache or a cached property. `holder` is the cache, or the property's slot on one object."""
 
-    place: Any
+    holder: Any
     name: str = ""
 
     @property
     def is_property(self) -> bool:
-        return type(self.place) is Slot
+        return type(self.holder) is Slot
 
     @property
     def identity(self) -> Identity:
-        return self.place.identity if self.is_property else (id(self.place), None)
+        return self.holder.identity if self.is_property else (id(self.holder), None)
 
     @property
     def function(self) -> Any:
-        return getattr(type(self.place.owner), self.place.key).func if self.is_property else self.place.__wrapped__
+        return getattr(type(self.holder.owner), self.holder.key).func if self.is_property else self.holder.__wrapped__
 
     def entries(self) -> Entries:
         """What the getter holds now."""
         if not self.is_property:
-            return _cache_entries(self.place)
-        own = vars(self.place.owner)
-        return {(): own[self.place.key]} if self.place.key in own else {}
+            return _cache_entries(self.holder)
+        own = vars(self.holder.owner)
+        return {(): own[self.holder.key]} if self.holder.key in own else {}
 
     def clear(self) -> None:
         if self.is_property:
-            self.place.set(Absent)
+            self.holder.set(Absent)
         else:
-            self.place.cache_clear()
+            self.holder.cache_clear()
 
     def get(self, arguments: Arguments) -> Any:
         if self.is_property:
-            return getattr(self.place.owner, self.place.key)
-        return self.place(*arguments[0], **arguments[1])
+            return getattr(self.holder.owner, self.holder.key)
+        return self.holder(*arguments[0], **arguments[1])
 
     def arguments(self, key: Any) -> Arguments:
         """The positional and keyword arguments of the call that made the entry with this key.
@@ -69,7 +69,7 @@ class Getter:
         if type(key) is not tuple:
             return (key,), {}
         marker = next((at for at, part in enumerate(key) if type(part) is object), None)
-        if not self.is_property and self.place.cache_parameters()["typed"]:
+        if not self.is_property and self.holder.cache_parameters()["typed"]:
             types = len(key) // 2 if marker is None else marker + (len(key) - 2 * marker - 1) // 3
             key = key[: len(key) - types]
         if marker is None:

@@ -1,4 +1,4 @@
-"""The panel. `live` puts it together, and each other file draws one part of it."""
+"""The live panel that `dscache.panel()` shows. `live.py` puts it together, and each other file draws one part of it."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from typing import Any
 
 from IPython import get_ipython
 
-from dscache.notebook import edits, hook
+from dscache.notebook import hook
 from dscache.notebook.panel.live import Panel
 
 MOST_LIVE = 4  # Running the cell again leaves the earlier panel behind, with nobody looking.
@@ -14,13 +14,13 @@ _shown: list[Panel] = []
 
 
 def panel() -> Any:
-    """A widget that draws your steps as they run, what each edit did, your modules, and what the cache holds.
+    """Return a widget that draws your steps as they run, what each edit did, your modules, and what the cache holds.
 
     >>> dscache.panel()
     """
     if shell := get_ipython():
         hook.install(shell)
-    edits.watch()
+    hook.start_recording()
     _shown[:] = [shown for shown in _shown if shown.is_live]
     if len(_shown) >= MOST_LIVE:
         _shown.pop(0).close()

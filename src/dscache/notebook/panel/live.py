@@ -1,56 +1,61 @@
-"""Puts the panel's parts together, and keeps them current. Its number of widgets is fixed, however many steps run."""
+"""Puts the panel together from a fixed number of widgets, and redraws it at a pace that never slows the steps."""
 
 from __future__ import annotations
 
+import asyncio
 import logging
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 
 import ipywidgets as widgets
 
 from dscache import progress
 from dscache.display.markup import join
-from dscache.notebook import edits, hook
-from dscache.notebook.edits import Reach
-from dscache.notebook.panel import pacing, runs, still
+from dscache.notebook import hook
+from dscache.notebook.hook import ModuleUse
+from dscache.notebook.panel import runs, still
 from dscache.notebook.panel.detail import Detail
-from dscache.notebook.panel.graph import Graph
-from dscache.notebook.panel.modules import Modules
-from dscache.notebook.panel.pacing import Paced
-from dscache.notebook.panel.parts import button, set_class
+from dscache.notebook.panel.diagram import Diagram
+from dscache.notebook.panel.elements import button, set_class
+from dscache.notebook.panel.module_list import Modules
 from dscache.notebook.panel.storage import Storage
 from dscache.notebook.pipeline import Pipeline, step_id
 from dscache.progress import Run
 
 PATIENCE_SECONDS = 1  # Between cells a job may run this much before its time, so only a very large cache has to wait.
 SHORTEST_WAIT = 0.05
+REST = 10  # After a job, this many times its length pass before the next.
+CREDIT_SECONDS = 3  # Rest that was not needed can be spent on a burst of jobs, up to this much.
+POLL_SECONDS = 1
 
 
 class Panel:
     def __init__(self) -> None:
         self.is_live = True
         self._pipeline = Pipeline()
-        self._reaches: list[Reach] = []
+        self._uses: list[ModuleUse] = []
         self._selected: Run | None = None  # None follows the newest.
         self._lock = threading.RLock()
         self._timer: threading.Timer | None = None
         self._totals, self._running = widgets.HTML(), widgets.HTML()
-        self._graph, self._runs = Graph(self._select), runs.RunList(self._select, self._redraw)
+        self._graph, self._runs = Diagram(self._select), runs.RunList(self._select, self._redraw)
         self._detail, self._modules, self._storage = Detail(), Modules(progress.notify), Storage()
         self._views = {"Pipeline": self._graph.widget, "Runs": self._runs.widget}
         self._tabs = {name: button(name, partial(self._open, name)) for name in self._views}
         tabs = widgets.HBox(list(self._tabs.values())).add_class("dsc-tabs")
         steps = [tabs, self._running, *self._views.values(), self._detail.widget]
-        self.widget = still.Frame([self._totals, *steps, self._modules.widget, self._storage.widget])
+        self.widget = still.OuterBox([self._totals, *steps, self._modules.widget, self._storage.widget])
         self._scanning, self._drawing = Paced(self._storage.scan), Paced(self._draw)
         self._open("Pipeline")
         with self._guarded():
-            self._reaches = edits.reaches(self._pipeline.catch_up())
+            self._uses = hook.module_uses(self._pipeline.catch_up())
         self._update()
         progress.watchers.append(self._on_change)
-        pacing.poll(self._look_outside, lambda: self.is_live)
+        poll(self._look_outside, lambda: self.is_live)
 
     def close(self) -> None:
         if self.is_live:
@@ -60,7 +65,7 @@ class Panel:
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:
-        """Clicks, steps and the timer come from different threads, and a display must never fail a step."""
+        """Take the lock, since several threads draw, and log any error, since a display must never fail a step."""
         with self._lock:
             try:
                 yield
@@ -72,7 +77,7 @@ class Panel:
         self._update()
 
     def _update(self) -> None:
-        """Inside a cell, drawing is paced so that many quick steps stay quick. A timer draws what that leaves."""
+        """Scan the cache and redraw if that is due, or else set a timer, so that many quick steps stay quick."""
         jobs = [self._drawing] if progress.running else [self._scanning, self._drawing]
         patience = 0 if hook.in_cell else PATIENCE_SECONDS
         waits = [job.wait for job in jobs]
@@ -93,9 +98,9 @@ class Panel:
                 self._update()
 
     def _look_outside(self) -> None:
-        """An editor may have saved a module, or a terminal may have tidied the cache."""
+        """Redraw if an editor has saved a module, or another process has changed the cache."""
         with self._guarded():
-            if _is_idle() and (self._storage.is_outdated() or edits.reaches(self._pipeline) != self._reaches):
+            if _is_idle() and (self._storage.is_outdated() or hook.module_uses(self._pipeline) != self._uses):
                 self._update()
 
     def _draw(self) -> None:
@@ -103,14 +108,14 @@ class Panel:
         finished, names = pipeline.runs, pipeline.names()
         selected = self._selected or (finished[-1] if finished else None)
         if _is_idle():
-            self._reaches = edits.reaches(pipeline)
+            self._uses = hook.module_uses(pipeline)
         totals = runs.totals(finished, self._storage.size)
         self._totals.value = str(totals)
         running = join(map(runs.running, list(progress.running)))
         self._running.value = str(running if running or finished else runs.NO_STEP_YET)
-        self._graph.draw(pipeline, {step for reach in self._reaches for step in reach.outdated}, selected)
+        self._graph.draw(pipeline, {step for use in self._uses for step in use.outdated}, selected)
         self._runs.draw(finished, names, selected)
-        self._modules.draw(self._reaches, pipeline)
+        self._modules.draw(self._uses, pipeline)
         if selected:
             self._detail.draw(names[step_id(selected)], selected, pipeline.previous.get(selected))
         if _is_idle():
@@ -133,3 +138,36 @@ class Panel:
 
 def _is_idle() -> bool:
     return not hook.in_cell and not progress.running
+
+
+@dataclass
+class Paced:
+    """A job that is given at most a tenth of the time, averaged over a few seconds."""
+
+    job: Callable[[], object]
+    _due: float = 0.0
+
+    def run(self) -> None:
+        started = time.monotonic()
+        self.job()
+        self._due = max(self._due, started - CREDIT_SECONDS) + REST * (time.monotonic() - started)
+
+    @property
+    def wait(self) -> float:
+        return max(self._due - time.monotonic(), 0.0)
+
+
+def poll(job: Callable[[], object], goes_on: Callable[[], bool]) -> None:
+    """Run a job every second or so on the kernel's event loop, which stands still while a cell computes."""
+    try:
+        loop = asyncio.get_running_loop()
+    except RuntimeError:  # No kernel, so nobody sees the panel change either.
+        return
+    paced = Paced(job)
+
+    def tick() -> None:
+        if goes_on():
+            paced.run()
+            loop.call_later(max(paced.wait, POLL_SECONDS), tick)
+
+    loop.call_later(POLL_SECONDS, tick)

@@ -1,7 +1,8 @@
-"""What a notebook shows of the panel when no kernel is behind it: in a saved file, or after a restart.
+"""Draws the still: the static copy of the panel that a notebook shows without a kernel, in a saved file or after a
+restart.
 
-It is an output of its own, just before the widget's, and style sheets hide whichever of the two is not wanted.
-Viewers that drop style sheets, such as GitHub, show a plain table instead.
+It is an output of its own, just before the widget's, and style sheets hide whichever of the two is not wanted. Viewers
+that drop style sheets, such as GitHub, show a plain table instead.
 """
 
 from __future__ import annotations
@@ -17,15 +18,15 @@ from IPython.display import display
 from dscache.display.markup import Html, join, quiet, tag
 from dscache.display.report import duration
 from dscache.notebook import verdict
-from dscache.notebook.panel.graph import Box, Graph
-from dscache.notebook.panel.parts import div, heading
+from dscache.notebook.panel.diagram import Box, Diagram
+from dscache.notebook.panel.elements import div, heading
 
 STYLE = files("dscache.notebook.panel").joinpath("style.css").read_text(encoding="utf-8")
 CAPTION = "The dscache panel, as it last was. Run its cell to make it live."
 _WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
 
 
-class Frame(widgets.VBox):  # type: ignore[misc]
+class OuterBox(widgets.VBox):  # type: ignore[misc]
     """The panel's outermost widget. Displaying it displays the still too."""
 
     def __init__(self, children: list[Any]) -> None:
@@ -52,7 +53,7 @@ class Frame(widgets.VBox):  # type: ignore[misc]
                 handle.update(self._bundle(), raw=True)
 
     def retire(self) -> None:
-        """Leave the still in its place."""
+        """Hide the live panel, so that the still shows in its place."""
         self.layout.display = "none"
         self.remove_class("dsc")
 
@@ -65,7 +66,7 @@ class Frame(widgets.VBox):  # type: ignore[misc]
         return {"text/plain": "", "text/html": str(whole)}
 
 
-def draw(totals: Html, graph: Graph, detail: Html) -> Html:
+def draw(totals: Html, graph: Diagram, detail: Html) -> Html:
     if not graph.boxes:
         return quiet(CAPTION)
     picture = tag("div", div("grid", graph.html), class_=f"dsc-graph {graph.css_class}")

@@ -1,0 +1,119 @@
+"""The interface to where a save goes. `local_target.py` implements it for a folder, and `url_target.py` for a URL."""
+
+from __future__ import annotations
+
+import json
+import posixpath
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Protocol
+
+import pyarrow as pa
+
+from dscache.fs.files import digest_json
+from dscache.save.format import PARTIAL, SHARD_NOTE, Json, SavedSplit, Shard
+
+
+class ShardFile(Protocol):
+    """A shard that is being written, on the local disk."""
+
+    size: int
+
+    @property
+    def checksum(self) -> str: ...
+    def write(self, data: bytes) -> None: ...
+
+
+class Target(ABC):
+    """The folder or URL of a saved dataset. Files are named relative to it, with `/`, and a split by its subfolder."""
+
+    location: str  # Safe to show.
+    name: str
+
+    def __str__(self) -> str:
+        return self.location
+
+    @abstractmethod
+    def read(self, file: str) -> bytes | None:
+        """A file's bytes, or None if there is no such file. This does not rely on a listing, which may lag."""
+
+    @abstractmethod
+    def write_json(self, file: str, value: Json) -> None: ...
+
+    @abstractmethod
+    def names(self, folder: str) -> list[str]:
+        """The names in a folder. The listing may lag: it can lack a new file, or still show a removed one."""
+
+    @abstractmethod
+    def is_file(self, file: str) -> bool: ...
+
+    @abstractmethod
+    def remove(self, file: str) -> None:
+        """Remove a file if possible. Failing to is no error."""
+
+    @abstractmethod
+    def remove_if_empty(self, folder: str) -> None: ...
+
+    @abstractmethod
+    def new_shard(self, split: str) -> AbstractContextManager[Any]:
+        """Open a `ShardFile` for a `with` block. It is discarded afterwards, unless `add_shard` was given it."""
+
+    @abstractmethod
+    def add_shard(self, split: str, shard: Shard, file: Any) -> None:
+        """Store a finished shard and its note, without making it part of the dataset yet."""
+
+    @abstractmethod
+    def install(self, split: str, filename: str) -> None:
+        """Move a shard that `add_shard` stored to where `state.json` will name it."""
+
+    @abstractmethod
+    def has_shard(self, split: str, shard: Shard) -> bool:
+        """Whether a shard's file is there, installed or not, with the right size if that is known."""
+
+    @abstractmethod
+    def is_sound(self, split: str, shard: Shard) -> bool:
+        """Whether a shard's file is undamaged, and so can be reused."""
+
+    @abstractmethod
+    def record_batches(self, split: str, shard: Shard) -> Iterator[pa.RecordBatch]: ...
+
+    @abstractmethod
+    def writing(self) -> AbstractContextManager[None]:
+        """Turn an error of the local disk in a `with` block into a message that names the fix."""
+
+    def locked(self, on_wait: Callable[[str], None]) -> AbstractContextManager[None]:
+        """Keep other saves to this target waiting during a `with` block, if the target has locks."""
+        return nullcontext()
+
+    def look_again(self) -> None:  # noqa: B027
+        """Forget cached listings, since someone else may have changed the files."""
+
+    def renew_downloads(self, splits: dict[str, SavedSplit]) -> None:  # noqa: B027
+        """After a save, keep `datasets.load_from_disk` from opening an earlier download of these splits."""
+
+    def change_atomically(self, change: Callable[[Target], bool]) -> bool:
+        """Apply `change` so that no reader sees a part of it.
+
+        Returns False, with nothing changed, if that cannot be done.
+        """
+        return False
+
+    def read_json(self, file: str) -> Json | None:
+        """The object in a JSON file, or None if the file is missing or holds anything else."""
+        try:
+            value = json.loads(self.read(file) or b"")
+        except ValueError:
+            return None
+        return value if isinstance(value, dict) else None
+
+    def read_sealed(self, file: str) -> Json | None:
+        body = self.read_json(file)
+        return body if body and body.pop("seal", None) == digest_json(body) else None
+
+    def write_sealed(self, file: str, body: Json) -> None:
+        self.write_json(file, {"seal": digest_json(body), **body})
+
+    def write_note(self, split: str, shard: Shard) -> None:
+        """Record a finished shard, so that a save which resumes can reuse it."""
+        self.write_sealed(posixpath.join(PARTIAL, split, shard.filename + SHARD_NOTE), shard.note())
