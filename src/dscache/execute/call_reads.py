@@ -31,13 +31,13 @@ class CallReads:
     """Sorts the reads that were observed into those of single calls and those that the whole step shares."""
 
     def __init__(self, step: MapStep, chunker: Chunker) -> None:
-        self._step, self._chunker, self._credit = step, chunker, chunker.credit
+        self._step, self._chunker, self._attribution = step, chunker, chunker.attribution
         self._created: dict[int, list[CreatedFile]] = {}  # By call, for the calls that are being encoded.
 
     def of_calls(self, finished: Finished) -> Reads:
-        """The reads that belong to each call alone. `ReadCredit` keeps the shared ones."""
-        inputs, credit, self._created = finished.inputs, self._credit, {}
-        if not (credit.has_named or any(map(credit.is_news, finished.reads.values()))):
+        """The reads that belong to each call alone. `ReadAttribution` keeps the shared ones."""
+        inputs, attribution, self._created = finished.inputs, self._attribution, {}
+        if not (attribution.has_named or any(map(attribution.is_news, finished.reads.values()))):
             return {}
         calls = sorted({*map(int, finished.calls), *finished.errors})
         own = {call: self._own(inputs, call, finished.reads.get(call, [])) for call in calls}
@@ -76,9 +76,9 @@ class CallReads:
         return self._named(block, call, names, others)
 
     def _named(self, block: Block, call: int, names: list[str], seen: list[Read]) -> list[Read]:
-        if not (seen or self._credit.has_named):
+        if not (seen or self._attribution.has_named):
             return []
-        return self._credit.credit(seen, self._values(block, call, names))
+        return self._attribution.attribute(seen, self._values(block, call, names))
 
     def _values(self, block: Block, call: int, names: list[str]) -> list[Value]:
         """The texts and ids that a call has seen, any of which may name a file."""
@@ -89,18 +89,18 @@ class CallReads:
 
     def add_returned(self, group: Group, seen: Reads, own: Reads, made_by: np.ndarray | None = None) -> None:
         """Add to `own` the created files that outputs name. For rows of batches, `made_by` has each one's batch."""
-        credit, bounds = self._credit, arrays.running(group.counts)
+        attribution, bounds = self._attribution, arrays.running(group.counts)
         wrote = any(map(wrote_any, seen.values()))
         for values in group.columns.values():
             if not isinstance(values, list | Converted):
                 continue
-            credit.note_place(samples := sample_texts(values))
-            if not (wrote or any(map(credit.is_new_file, samples))):
+            attribution.note_place(samples := sample_texts(values))
+            if not (wrote or any(map(attribution.is_new_file, samples))):
                 continue
             makers = group.calls if made_by is None else made_by
             for call, maker, start, stop in zip(group.calls.tolist(), makers.tolist(), bounds, bounds[1:]):
                 texts = (text for value in values[start:stop] for text in texts_in(value, numbers=False))
-                if made := credit.returned(texts, seen.get(maker, ())):
+                if made := attribution.returned(texts, seen.get(maker, ())):
                     own.setdefault(call, []).extend(made)
 
 

@@ -25,7 +25,7 @@ from dscache.execute.per_row import Batcher
 from dscache.execute.state_check import StateCheck
 from dscache.execute.variants import VariantBuilder
 from dscache.keys import Capture
-from dscache.observe.attribution import ReadCredit, sample_texts, texts_in
+from dscache.observe.attribution import ReadAttribution, sample_texts, texts_in
 from dscache.observe.created import wrote_any
 from dscache.observe.hooks import observe, watching
 from dscache.observe.reads import Read
@@ -38,9 +38,9 @@ from dscache.tables.buffers import Buffer, conformed, fill
 Perform = Callable[[np.ndarray], None]
 
 
-def new_credit(step: Step, capture: Capture) -> ReadCredit:
+def new_attribution(step: Step, capture: Capture) -> ReadAttribution:
     """Make the record of which reads belong to which of a step's calls."""
-    return ReadCredit(
+    return ReadAttribution(
         capture.reads,
         shares=not step.options.new_fingerprint,  # That stands for the function, and for files that no row names.
         remembers=capture.has_caches or bool(step.options.ignore),  # What is ignored may be a memo.
@@ -51,14 +51,14 @@ def new_credit(step: Step, capture: Capture) -> ReadCredit:
 @contextmanager
 def performing(
     job: Job,
-    credit: ReadCredit,
+    attribution: ReadAttribution,
     state_check: StateCheck,
     rank: int | None,
     receive: Callable[[Receipt], None],
     wanted: Callable[[], bool] = lambda: True,
 ) -> Iterator[Perform]:
     """Yield a function that makes calls. Finished calls are committed when the block ends, even in an error."""
-    step, chunker = job.step, Chunker(job.writer, credit, state_check, job.pause, receive)
+    step, chunker = job.step, Chunker(job.writer, attribution, state_check, job.pause, receive)
     with (
         scope.in_step(),
         chunker.collecting(wanted),
@@ -151,12 +151,12 @@ class _PartRunner:
         self._chunker.fail(self._step.failure(self._part, error_text(error), path))
 
     def _own_reads(self) -> list[Read]:
-        credit, part = self._chunker.credit, self._step.source.part(self._part)
+        attribution, part = self._chunker.attribution, self._step.source.part(self._part)
         values = [(name, text) for name, value in part.items() for text in texts_in(value)]
         created = [file.read for file in self._chunker.created.of_call(self._reads, values)]
-        if not credit.shares:
+        if not attribution.shares:
             return created
-        return credit.credit(self._reads, values) + credit.returned(self._made, self._reads) + created
+        return attribution.attribute(self._reads, values) + attribution.returned(self._made, self._reads) + created
 
     def _add(self, buffer: Buffer, seconds: float) -> None:
         """Hand a buffer of rows to the chunker. The last is empty, and carries the part's reads."""
@@ -164,7 +164,7 @@ class _PartRunner:
         if wrote_any(self._reads):
             self._made += [text for text in texts_in(buffer.columns, numbers=False) if os.path.exists(text)]
         for values in buffer.columns.values():
-            chunker.credit.note_place(sample_texts(values))
+            chunker.attribution.note_place(sample_texts(values))
         builder = VariantBuilder(options.features, use_json=options.use_json)
         shape = Shape("replace", tuple(OutputKey(name, SET, True) for name in buffer.columns))
         batches = builder.batches(shape, buffer.columns, buffer.weights)

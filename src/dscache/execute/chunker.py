@@ -16,7 +16,7 @@ from dscache.execute.job import Receipt
 from dscache.execute.retries import Pause
 from dscache.execute.state_check import TIME_SHARE, StateCheck
 from dscache.muting import unobserved
-from dscache.observe.attribution import ReadCredit
+from dscache.observe.attribution import ReadAttribution
 from dscache.observe.created import CreatedFiles
 from dscache.observe.reads import Read
 from dscache.store.chunks import Chunk, Content
@@ -40,12 +40,12 @@ class Chunker:
     def __init__(
         self,
         writer: Writer,
-        credit: ReadCredit,
+        attribution: ReadAttribution,
         state_check: StateCheck,
         pause: Pause,
         receive: Callable[[Receipt], None],
     ) -> None:
-        self.credit, self.state_check, self.pause, self.interrupts = credit, state_check, pause, Interrupts()
+        self.attribution, self.state_check, self.pause, self.interrupts = attribution, state_check, pause, Interrupts()
         self.run, self.created = writer.run, CreatedFiles()
         self._of_chunk: list[Read] = []
         self._writer, self._receive, self._receipt = writer, receive, Receipt()
@@ -136,7 +136,7 @@ class Chunker:
             self._receive(Receipt())
 
     def own_reads(self, reads: Sequence[Sequence[Read]]) -> pa.Array:
-        return pa.array([dump_reads(self.credit.confirmed(own)) for own in reads], pa.large_string())
+        return pa.array([dump_reads(self.attribution.confirmed(own)) for own in reads], pa.large_string())
 
     @property
     def is_due(self) -> bool:
@@ -164,7 +164,11 @@ class Chunker:
         self._await_writing()
         if contents:
             self._writing = Future()
-            arguments = (self._writing, contents, self.credit.confirmed([*self.credit.shared(), *self._of_chunk]))
+            arguments = (
+                self._writing,
+                contents,
+                self.attribution.confirmed([*self.attribution.shared(), *self._of_chunk]),
+            )
             self._of_chunk = []
             if on_this_thread:
                 self._write(*arguments)

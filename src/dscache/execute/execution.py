@@ -17,7 +17,7 @@ from dscache.execute.workers.schedule import schedule
 from dscache.execute.workers.task import TaskRunner
 from dscache.execute.workers.thread_pool import ThreadPool
 from dscache.keys import Capture
-from dscache.observe.attribution import ReadCredit
+from dscache.observe.attribution import ReadAttribution
 from dscache.plan import Plan, adopt
 from dscache.step.sources.spans import WINDOW, Spans
 
@@ -41,13 +41,13 @@ class Execution:
     """One attempt at a plan's missing calls. `reused` has the calls not made, and `total` the others' receipt."""
 
     def __init__(
-        self, job: Job, capture: Capture, credit: ReadCredit, plan: Plan, listener: Listener, state: list[str]
+        self, job: Job, capture: Capture, attribution: ReadAttribution, plan: Plan, listener: Listener, state: list[str]
     ) -> None:
         """Prepare the attempt. `state` has the captured names that the function is already known to change."""
         self.reused, self.total = plan, Receipt()
         self._job, self._step, self._capture, self._listener = job, job.step, capture, listener
-        self._credit = credit
-        self._state_check = StateCheck(capture, self._credit, self._on_state)
+        self._attribution = attribution
+        self._state_check = StateCheck(capture, self._attribution, self._on_state)
         self._state_check.names = state
         # Whether calls have so far run in the order of a plain loop. The batches of `per_row` never do.
         self._in_order = not job.step.per_row
@@ -98,7 +98,7 @@ class Execution:
         """Make calls in this process. Once one has changed state, no later call is reused."""
         options, first = self._step.options, 0
         rank = 0 if options.num_proc > 1 or options.executor is not None else None
-        with performing(self._job, self._credit, self._state_check, rank, self._receive) as perform:
+        with performing(self._job, self._attribution, self._state_check, rank, self._receive) as perform:
             while first < len(missing):
                 stop = self._end_of_stretch(missing, first)
                 self._perform(perform, missing, first, stop)
@@ -134,7 +134,7 @@ class Execution:
         missing, ranks = self.reused.missing, dict[int, int]()
         ahead = min(self._step.calls_together(len(missing)), len(missing))
         position = int(missing.listed(ahead - 1, ahead)[0, 1])
-        runner = TaskRunner(self._job, self._credit, self._state_check)
+        runner = TaskRunner(self._job, self._attribution, self._state_check)
         for calls in (Spans.of(missing.listed(0, ahead)), missing.from_position(position)):
             try:
                 with ThreadPool(executor, runner, ranks, self._listener.received) as pool:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 
 from dscache.keys import Capture
-from dscache.observe.attribution import ReadCredit
+from dscache.observe.attribution import ReadAttribution
 
 TIME_SHARE = 0.05  # The share of a step's time that checks for state may take.
 ALLOWANCE_SECONDS = 0.2  # On top of that, so that a short step is checked often.
@@ -20,11 +20,11 @@ class StateFound(Exception):
 class StateCheck:
     """Hashes the function's captured values again to find state, and keeps count of the time that this takes."""
 
-    def __init__(self, capture: Capture, credit: ReadCredit, on_state: Callable[[list[str]], None]) -> None:
+    def __init__(self, capture: Capture, attribution: ReadAttribution, on_state: Callable[[list[str]], None]) -> None:
         self.names: list[str] = []
         self.in_flight = False  # Whether async calls are running. What they hold open would look like state.
         self.cost = self._spent = 0.0
-        self._capture, self._credit, self._on_state = capture, credit, on_state
+        self._capture, self._attribution, self._on_state = capture, attribution, on_state
         self._started = time.perf_counter()
 
     @property
@@ -40,7 +40,7 @@ class StateCheck:
         if self.names or (self.in_flight and not is_paused):
             return
         started = time.perf_counter()
-        self.names = self._capture.changed(self._credit.shared())
+        self.names = self._capture.changed(self._attribution.shared())
         self._paid(started)
         if self.names:
             self._on_state(self.names)

@@ -92,7 +92,7 @@ def _ends_with(path: str, text: str) -> bool:
     return path == os.path.abspath(text) or path.endswith(os.sep + os.path.normpath(text).lstrip(os.sep))
 
 
-class ReadCredit:
+class ReadAttribution:
     """Sorts the reads of a step's calls into those of single rows and those that are shared.
 
     A file that is read once may be kept in memory, so by default every later call depends on it too. A file that a
@@ -128,7 +128,7 @@ class ReadCredit:
         """Whether any of these reads is not yet among the shared ones."""
         return any(_answer(read) not in self._shared for read in reads)
 
-    def credit(self, reads: Iterable[Read], values: Sequence[Value]) -> list[Read]:
+    def attribute(self, reads: Iterable[Read], values: Sequence[Value]) -> list[Read]:
         """Record the reads of a call with these values. Returns the reads that belong to those values alone."""
         with self._lock:
             if fresh := [read for read in reads if read.kind != WRITTEN and _answer(read) not in self._shared]:

@@ -122,7 +122,7 @@ class Computation:
     def _execute(self, step: Step, plan: Plan, *, in_order: bool) -> Plan:
         context, done = self._context, self._progress.done
         job = Job(step, context.capture.recipe, self._writer, self._limit)
-        execution = Execution(job, context.capture, context.credit, plan, self, context.version.state())
+        execution = Execution(job, context.capture, context.attribution, plan, self, context.version.state())
         self._progress.reused = plan.rows - done
         try:
             return execution.run(suspect_state=context.history.had_state(), in_order=in_order)
@@ -138,7 +138,7 @@ class Computation:
         if self._start is None:
             return Outcome(finished, finished.rows, finished.seconds)
         context, (first, why) = self._context, self._start
-        if context.capture.clock.zones or any(read.kind == clock.CLOCK for read in context.credit.shared()):
+        if context.capture.clock.zones or any(read.kind == clock.CLOCK for read in context.attribution.shared()):
             context.note(clock.NOTE)
         # A part of a generator that failed has yielded rows too, which `done` counts.
         reused = self._progress.reused if context.step.rows is None else finished.rows - self._progress.done

@@ -7,9 +7,9 @@ from functools import cached_property
 from itertools import product
 
 from dscache import scope
-from dscache.execute.caller import new_credit
+from dscache.execute.caller import new_attribution
 from dscache.keys import Capture
-from dscache.observe.attribution import ReadCredit
+from dscache.observe.attribution import ReadAttribution
 from dscache.progress import Progress
 from dscache.run.history import History
 from dscache.run.modes import Mode
@@ -37,9 +37,9 @@ class Context:
     sync: Sync
 
     @cached_property
-    def credit(self) -> ReadCredit:
+    def attribution(self) -> ReadAttribution:
         """The record of what calls have read. The run has one, since a model that a check loaded is not read again."""
-        return new_credit(self.step, self.capture)
+        return new_attribution(self.step, self.capture)
 
     def note(self, text: str, *, urgent: bool = False) -> None:
         """Add a sentence to the verdict. An urgent one is also shown at once, while the step runs."""

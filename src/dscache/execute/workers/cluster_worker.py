@@ -155,7 +155,7 @@ def _send_back(runner: TaskRunner, request: TaskRequest, rank: int) -> TaskRespo
 
 def reads_behind(runner: TaskRunner, reply: Reply) -> list[Read]:
     """Everything that a task's calls have read on the worker, including the calls that failed."""
-    reads = runner.credit.shared()
+    reads = runner.attribution.shared()
     for chunk in reply.receipt.chunks:
         texts = chunk.calls("reads").drop_null().unique().to_pylist()
         reads += [*chunk.reads, *(read for text in texts for read in load_reads(text))]

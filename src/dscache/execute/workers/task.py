@@ -17,13 +17,13 @@ import numpy as np
 
 from dscache import keys
 from dscache.errors import DscacheError
-from dscache.execute.caller import new_credit, performing
+from dscache.execute.caller import new_attribution, performing
 from dscache.execute.interrupts import Terminated
 from dscache.execute.job import Job, Receipt
 from dscache.execute.state_check import StateCheck, StateFound
 from dscache.execute.workers.pack import pack
 from dscache.execute.workers.unpack import unpack
-from dscache.observe.attribution import ReadCredit
+from dscache.observe.attribution import ReadAttribution
 
 
 class WorkerTraceback(Exception):
@@ -96,13 +96,13 @@ class TaskRunner:
     """Runs one job's tasks on a worker, and keeps its reads and its check for state between them."""
 
     job: Job
-    credit: ReadCredit
+    attribution: ReadAttribution
     state_check: StateCheck
 
     @classmethod
     def of(cls, job: Job, capture: keys.Capture) -> TaskRunner:
-        credit = new_credit(job.step, capture)
-        return cls(job, credit, StateCheck(capture, credit, _raise_state_found))
+        attribution = new_attribution(job.step, capture)
+        return cls(job, attribution, StateCheck(capture, attribution, _raise_state_found))
 
     @classmethod
     def unpack(cls, payload: bytes) -> TaskRunner:
@@ -134,7 +134,7 @@ class TaskRunner:
             with (
                 self.job.settings.applied(),
                 self.job.writer.keeping_digests(),
-                performing(self.job, self.credit, self.state_check, rank, receive, wanted) as perform,
+                performing(self.job, self.attribution, self.state_check, rank, receive, wanted) as perform,
             ):
                 perform(calls)
         except Terminated:

@@ -59,7 +59,7 @@ def recompute(context: Context, step: Step, calls: np.ndarray) -> Iterator[Recom
         job, error = Job(step, context.capture.recipe, Writer(scratch)), None
         try:
             plan = match(step, [], Spans.of(calls))
-            Execution(job, context.capture, context.credit, plan, _Quiet(context), []).run(in_order=False)
+            Execution(job, context.capture, context.attribution, plan, _Quiet(context), []).run(in_order=False)
         except Exception as caught:
             if not place_of(caught):
                 raise
