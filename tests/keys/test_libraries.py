@@ -7,11 +7,13 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
+from keys.verdicts import state_in
+from support import last, numbers
 
-from dscache.errors import UnhashableError
+from dscache import UnhashableError, cached_map, explain, fingerprint
 from dscache.execute.workers.pack import pack
 from dscache.execute.workers.unpack import unpack
-from dscache.keys import compare, describe, fingerprint
+from dscache.keys import describe
 from dscache.observe.hooks import observe
 
 
@@ -30,15 +32,15 @@ def install(code, version, folder="lib"):
 def test_a_library_counts_by_its_version_whether_or_not_it_is_loaded(code, monkeypatch, folder):
     install(code, "1.0", folder)
     monkeypatch.syspath_prepend(code.folder / folder)
-    work = code.load("def fn(row):\n import birds\n return birds.count()")
-    before = describe(work.fn, {}).recipe
-    work.fn(0)
-    assert key(work.fn) == before.key == describe(work.fn, {}).recipe.key
-    ignoring = describe(work.fn, {}, ignore=["birds"]).recipe.key
+    fn = code.load("def fn(row):\n import birds\n return {'out': birds.count()}").fn
+    cached_map(numbers(1), fn)
+    assert explain(numbers(1), fn).status == "hit"
     install(code, "2.0", folder)
-    [change] = compare(before, describe(work.fn, {}).recipe)
+    [change] = explain(numbers(1), fn).changes
     assert (change.kind, change.name, change.detail) == ("library", "birds", "1.0 -> 2.0")
-    assert describe(work.fn, {}, ignore=["birds"]).recipe.key == ignoring
+    cached_map(numbers(1), fn, ignore=["birds"])
+    install(code, "3.0", folder)
+    assert explain(numbers(1), fn, ignore=["birds"]).status == "hit"
 
 
 @pytest.fixture
@@ -143,13 +145,11 @@ def test_a_script_module_counts_by_its_weights():
     assert fingerprint(module) != before
 
 
-@pytest.mark.loads_torch
 def test_batch_norm_in_training_is_state():
     torch = pytest.importorskip("torch")
     norm = torch.nn.BatchNorm1d(1)
-    capture = describe(lambda x: norm(x), {})
-    norm(torch.tensor([[1.0], [5.0]]))
-    assert capture.changed() == ["norm"]
+    cached_map(numbers(1), lambda _: {"out": norm(torch.tensor([[1.0], [5.0]])).sum().item()})
+    assert state_in(last()) == "norm"
 
 
 def never(block):
@@ -225,9 +225,9 @@ def test_an_http_client_counts_by_its_settings_and_is_not_state(name, kind):
 def test_the_first_request_of_a_client_is_not_state():
     httpx = pytest.importorskip("httpx")
     client = httpx.Client(transport=httpx.MockTransport(lambda _: httpx.Response(200)))
-    capture, before = describe(lambda url: client.get(url), {}), fingerprint(client)
-    client.get("http://127.0.0.1/")
-    assert (capture.changed(), fingerprint(client)) == ([], before)
+    before = fingerprint(client)
+    cached_map(numbers(1), lambda _: {"out": client.get("http://127.0.0.1/").status_code})
+    assert (state_in(last()), fingerprint(client)) == ("", before)
 
 
 def test_the_precision_of_decimals_counts():
@@ -265,9 +265,9 @@ def test_a_widget_counts_by_its_settings_and_a_progress_bar_not_at_all():
 def test_truncation_on_the_backend_counts_for_code_that_uses_the_backend(backend):
     tokenizer = pytest.importorskip("transformers").PreTrainedTokenizerFast(tokenizer_object=backend)
     functions = (lambda text: tokenizer(text)), (lambda text: tokenizer.backend_tokenizer.encode(text))
-    before = list(map(key, functions))
+    before = list(map(fingerprint, functions))
     tokenizer.backend_tokenizer.enable_truncation(2)
-    assert [key(function) == old for function, old in zip(functions, before)] == [True, False]
+    assert [fingerprint(function) == old for function, old in zip(functions, before)] == [True, False]
 
 
 @pytest.mark.loads_torch

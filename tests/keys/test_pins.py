@@ -4,6 +4,7 @@ import pytest
 from datasets import Dataset, DatasetDict, Features, Value
 from keys.case_runner import PINS, stored_keys
 
+import dscache
 from dscache import cached_filter, cached_map, from_generator
 
 DATA = Dataset.from_dict({"n": [1, 2]})
@@ -43,3 +44,9 @@ STEPS = {
 def test_a_step_keeps_its_released_key(name, cache):
     STEPS[name]()
     assert stored_keys(cache) == [PINS["steps"][name]]
+
+
+@pytest.mark.parametrize("name", PINS["public_names"])
+def test_a_public_name_keeps_its_released_fingerprint(name):
+    """A step that calls one of them has it in its key. If one moves to another module, list it in `NAMES_IN_KEYS`."""
+    assert dscache.fingerprint(getattr(dscache, name)) == PINS["public_names"][name]

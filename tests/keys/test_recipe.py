@@ -1,12 +1,16 @@
 """Controls, reasons for a miss, and secrets."""
 
+import csv
 import json
+import random
 from pathlib import Path
 
 import pytest
+from support import numbers
 
+from dscache import cached_map, explain
 from dscache.code.secrets import redact
-from dscache.errors import BadValue
+from dscache.fs.files import digest_json
 from dscache.keys import Recipe, compare, describe
 
 CLEANING = """
@@ -18,7 +22,7 @@ def clean(text, end="."):
     # Case goes first.
     return text.lower(), STOP, dict(SIZES), LIMIT, TABLE, Rule().depth
 def tokenize(row):
-    return clean(row)
+    return {"out": len(clean(row["text"]))}
 """
 SECRET = "correct-horse-battery"
 
@@ -29,8 +33,8 @@ def stored(function, options=None, **controls):
 
 
 def changes(code, old, new):
-    before = stored(code.load(CLEANING, "cleaning").tokenize)
-    return compare(before, stored(code.load(CLEANING.replace(old, new), "cleaning").tokenize))
+    cached_map(numbers(1), code.load(CLEANING, "cleaning").tokenize)
+    return explain(numbers(1), code.load(CLEANING.replace(old, new), "cleaning").tokenize).changes
 
 
 def test_an_edited_helper_is_named_with_its_diff_and_its_callers_are_not(code):
@@ -59,11 +63,12 @@ def test_a_changed_value_is_named_with_what_differs(code, old, new, name, detail
 
 
 def test_what_an_edit_stops_reaching_is_not_a_reason(code):
-    assert [change.name for change in changes(code, "return clean(row)", "return row")] == ["cleaning.tokenize"]
+    assert [change.name for change in changes(code, 'clean(row["text"])', "row")] == ["cleaning.tokenize"]
 
 
 def test_a_changed_option_is_named():
-    [change] = compare(stored(len, {"batch_size": 2}), stored(len, {"batch_size": 3}))
+    cached_map(numbers(1), batched=True, batch_size=2)
+    [change] = explain(numbers(1), batched=True, batch_size=3).changes
     assert (change.kind, change.name, change.detail) == ("option", "batch_size", "2 -> 3")
 
 
@@ -75,27 +80,26 @@ def test_a_recipe_survives_json_and_holds_no_path_of_the_project(code):
 
 
 def test_a_fingerprint_stands_for_the_function_but_not_for_other_options():
-    def key(function, **options):
-        return stored(function, options, new_fingerprint="v1").key
-
-    assert key(len, fn_kwargs={"a": 1}) == key(None) != key(None, batched=True)
+    cached_map(numbers(1), lambda row, a: {"out": a}, fn_kwargs={"a": 1}, new_fingerprint="v1")
+    assert explain(numbers(1), lambda row: row, new_fingerprint="v1").status == "hit"
+    assert explain(numbers(1), lambda row: row, new_fingerprint="v1", batched=True).status == "miss"
 
 
 def test_a_path_in_depends_on_stands_for_its_content(code):
     code.write("data/a.txt", "one")
-    before = stored(len, depends_on=[Path("data")])
+    cached_map(numbers(1), depends_on=[Path("data")])
     code.write("data/a.txt", "two")
-    assert [(change.kind, change.name) for change in compare(before, stored(len, depends_on=[Path("data")]))] == [
-        ("file", "data")
-    ]
-    with pytest.raises(BadValue, match="does not exist"):
-        stored(len, depends_on=[Path("dta")])
+    [change] = explain(numbers(1), depends_on=[Path("data")]).changes
+    assert (change.kind, change.name) == ("file", "data")
+    with pytest.raises(ValueError, match="does not exist"):
+        explain(numbers(1), depends_on=[Path("dta")])
 
 
 @pytest.mark.parametrize("name", ["LIMIT", "cleaning.LIMIT", "clean", "cleaning.clean"])
 def test_an_ignored_name_is_left_out(code, name):
-    texts = CLEANING, CLEANING.replace(", 3,", ", 4,")
-    assert len({stored(code.load(text, "cleaning").tokenize, ignore=[name]).key for text in texts}) == 1
+    cached_map(numbers(1), code.load(CLEANING, "cleaning").tokenize, ignore=[name])
+    edited = code.load(CLEANING.replace(", 3,", ", 4,"), "cleaning")
+    assert explain(numbers(1), edited.tokenize, ignore=[name]).status == "hit"
 
 
 def test_an_ignored_name_that_matches_nothing_comes_with_the_closest(code, monkeypatch):
@@ -141,16 +145,19 @@ def test_a_secret_counts_but_is_never_stored(code, text):
     assert SECRET not in json.dumps([before.to_json(), after.to_json(), repr(compare(before, after))])
 
 
-def test_a_copy_of_a_secret_variable_is_hidden_too(code, monkeypatch):
+def test_a_copy_of_a_secret_variable_is_hidden_too(code, cache, monkeypatch):
     monkeypatch.setenv("SERVICE_TOKEN", SECRET)
-    work = code.load("import os\nvalue = os.environ['SERVICE_TOKEN']\nfn = lambda row: value")
-    assert SECRET not in json.dumps(stored(work.fn).to_json()) + redact(f"401 for {SECRET}")
+    work = code.load("import os\nvalue = os.environ['SERVICE_TOKEN']\nfn = lambda row: {'out': len(value)}")
+    cached_map(numbers(1), work.fn)
+    [recipe] = cache.glob("recipes/*/recipe.json")
+    assert SECRET not in recipe.read_text() + redact(f"401 for {SECRET}")
 
 
 @pytest.mark.parametrize("name", ["tokenizer_name", "pad_token", "text_key", "author"])
 def test_names_that_only_resemble_a_secret_are_shown(code, name):
-    recipes = [stored(code.load(f"{name} = '{value}'\nfn = lambda row: {name}").fn) for value in "ab"]
-    assert compare(*recipes)[0].detail == "'a' -> 'b'"
+    before, after = (code.load(f"{name} = '{value}'\ndef fn(row): return dict(out={name})").fn for value in "ab")
+    cached_map(numbers(1), before)
+    assert explain(numbers(1), after).changes[0].detail == "'a' -> 'b'"
 
 
 def test_redaction_keeps_the_rest_of_an_error():
@@ -177,9 +184,37 @@ def test_a_secret_is_hidden_wherever_a_value_carries_it(code, text):
 
 
 def test_a_config_in_fn_kwargs_counts_by_the_settings_that_are_read(code):
-    fn = code.load("def fn(row, config): return config['width']").fn
-    recipes = [
-        stored(fn, {"fn_kwargs": {"config": {"width": width, "rate": rate}}}) for width, rate in ("ab", "ac", "bc")
-    ]
-    assert recipes[0].key == recipes[1].key
-    assert [change.detail for change in compare(*recipes[1:])] == ["['config']['width']: 'a' -> 'b'"]
+    fn = code.load("def fn(row, config): return dict(out=config['width'])").fn
+    cached_map(numbers(1), fn, fn_kwargs={"config": {"width": "a", "rate": "b"}})
+    assert explain(numbers(1), fn, fn_kwargs={"config": {"width": "a", "rate": "c"}}).status == "hit"
+    [change] = explain(numbers(1), fn, fn_kwargs={"config": {"width": "b", "rate": "c"}}).changes
+    assert change.detail == "['config']['width']: 'a' -> 'b'"
+
+
+OVERLOOKED = {
+    "random.seed": ("import random\nfn = lambda row: {'out': random.random() < 2}", "random.seed(3)"),
+    "csv dialect bars": (
+        "import csv\nfn = lambda row: {'out': next(csv.reader(['a'], 'bars')) if row['n'] > 9 else None}",
+        "csv.register_dialect('bars', delimiter='|')",
+    ),
+}
+
+
+@pytest.mark.parametrize("is_upgrade", [True, False])
+@pytest.mark.parametrize("name", OVERLOOKED)
+def test_what_version_0_1_could_overlook_gets_a_reason_and_a_token(code, cache, name, is_upgrade):
+    text, setting = OVERLOOKED[name]
+    random.seed()
+    cached_map(numbers(2), code.load(text).fn)  # This gives the key that 0.1.0 had where it overlooked the setting.
+    if is_upgrade:
+        [path] = cache.glob("recipes/*/recipe.json")
+        recipe = {field: it for field, it in json.loads(path.read_text()).items() if field not in ("seal", "rules")}
+        path.write_text(json.dumps({"seal": digest_json(recipe), **recipe}))
+    try:
+        forecast = explain(numbers(2), code.load(f"{text}\n{setting}").fn)
+    finally:
+        random.seed()
+        if "bars" in csv.list_dialects():
+            csv.unregister_dialect("bars")
+    assert forecast.changes[0].headline == f"{name} {'now counts' if is_upgrade else 'is new'}"
+    assert (f"--accept {forecast.accept_token}" in str(forecast)) == is_upgrade

@@ -1,10 +1,13 @@
+import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from datasets import Dataset
+from keys.verdicts import state_in
 from support import last, numbers
 
-from dscache import cached_map
+from dscache import cached_map, explain, fingerprint
 from dscache.execute.workers.pack import pack
 from dscache.execute.workers.unpack import unpack
 from dscache.keys import describe
@@ -19,15 +22,29 @@ def model():
         _model = {"weights": open(NAME).read()}
     return _model
 def first(row):
-    return model()["weights"] + row
+    return {"out": model()["weights"] + row}
 def second(row):
-    return model()["weights"] * OTHER
+    return {"out": model()["weights"] * OTHER}
 """
 
 
+def letters(rows):
+    return Dataset.from_dict({"row": list(rows)})
+
+
+def step(function, rows="ab", **options):
+    """Map a function over some letters, and return the report."""
+    cached_map(letters(rows), function, input_columns="row", **options)
+    return last()
+
+
+def forecast(function, rows="ab"):
+    return explain(letters(rows), function, input_columns="row")
+
+
 def run(function, rows="ab", **controls):
-    """As the engine does: check after the first call, and at the end."""
-    capture, state = describe(function, controls.pop("options", {}), **controls), []
+    """Call a function and check it for state, with no cache. The long tables use this, as it is many times quicker."""
+    capture, state = describe(function, {}, **controls), []
     capture.clear_caches()
     for row in rows:
         with observe() as reads:
@@ -86,11 +103,11 @@ def test_changed_state_is_named_as_ignore_takes_it(code, text, name):
 
 
 def test_state_in_keyword_arguments_is_found():
-    seen = set()
-    capture = describe(print, {"fn_kwargs": {"seen": seen}})
-    seen.add(1)
-    assert capture.changed() == ["fn_kwargs['seen']"]
-    assert describe(print, {"fn_kwargs": {"seen": seen}}, ignore=["seen"]).unmatched == {}
+    def fn(row, seen):
+        seen.add(row)
+
+    assert state_in(step(fn, fn_kwargs={"seen": set()})) == "fn_kwargs['seen']"
+    assert state_in(step(fn, fn_kwargs={"seen": set()}, ignore=["seen"])) == ""
 
 
 @pytest.mark.parametrize(
@@ -132,46 +149,48 @@ def lazy(code):
     return code.load(LAZY)
 
 
-def test_another_step_shares_a_lazy_model_and_inherits_its_reads(lazy):
-    fresh = key(lazy.second)
-    run(lazy.first)
-    capture = describe(lazy.second, {})
-    assert (capture.recipe.key, [read.name for read in capture.reads]) == (fresh, ["small.txt"])
+def test_another_step_shares_a_lazy_model_and_inherits_its_reads(code, lazy):
+    step(lazy.first)
+    step(lazy.second)
+    fresh = code.load(LAZY).second
+    assert forecast(fresh).status == "hit"
+    code.write("small.txt", "new")
+    assert [change.name for change in forecast(fresh).changes] == ["small.txt"]
 
 
 def test_a_model_loaded_under_old_settings_does_not_pass_for_a_new_one(code, lazy):
-    fresh = key(code.load(LAZY.replace("small", "large")).first)
-    run(lazy.first)
+    step(code.load(LAZY.replace("small", "large")).first)
+    step(lazy.first)
     lazy.NAME = "large.txt"
-    assert key(lazy.first) != fresh
-    assert "work._model was loaded before" in describe(lazy.first, {}).notes[0]
-    assert unpack(pack(lazy.first))("") == "s"
+    assert forecast(lazy.first).status == "miss"
+    assert "work._model was loaded before" in str(forecast(lazy.first))
+    assert unpack(pack(lazy.first))("") == {"out": "s"}
 
 
 @pytest.mark.parametrize("change", ["file", "in place", "replaced"])
 def test_a_lazy_model_that_is_out_of_date_changes_the_key(code, lazy, change):
-    capture, _ = run(lazy.first)
+    step(lazy.first)
     if change == "file":
         code.write("small.txt", "new")
     elif change == "in place":
         lazy._model["weights"] = "new"
     else:
         lazy._model = {"weights": "new"}
-    assert key(lazy.first) != capture.recipe.key
+    assert "work._model" in [change.name for change in forecast(lazy.first).changes]
 
 
 def test_a_loader_with_arguments_is_not_shared_between_steps(code):
-    work = code.load(
-        "m = None\ndef get(name):\n global m\n m = m or name\n return m\na = lambda r: get('a')\nb = lambda r: get('b')"
-    )
-    fresh = key(work.b)
-    run(work.a)
-    assert key(work.b) != fresh
+    text = "m = None\ndef get(name):\n global m\n m = m or name\n return {'out': m}\n"
+    text += "a = lambda r: get('a')\nb = lambda r: get('b')"
+    step(code.load(text).b)
+    work = code.load(text)
+    step(work.a)
+    assert forecast(work.b).status == "miss"
 
 
 def test_state_inside_a_lazy_value_is_state(code):
     work = code.load("seen = None\ndef fn(row):\n global seen\n seen = seen or set()\n seen.add(row)")
-    assert run(work.fn)[1] == ["work.seen"]
+    assert state_in(step(work.fn)) == "work.seen"
 
 
 @pytest.fixture
@@ -196,28 +215,28 @@ def library(code, monkeypatch):
 
 def test_a_lazy_library_object_that_counts_its_calls_keeps_its_key(code, library):
     work = code.load("import service\nc = None\ndef fn(row):\n global c\n c = c or service.Client()\n c.ask(row)")
-    capture, state = run(work.fn, "abc")
-    assert (state, run(work.fn, "de")[1], key(work.fn)) == ([], [], capture.recipe.key)
+    assert [state_in(step(work.fn, rows)) for rows in ("abc", "de")] == ["", ""]
+    assert forecast(work.fn, "abcde").status == "hit"
 
 
 def test_a_step_that_reads_a_library_objects_counter_sees_it_change(library):
     work = library("client.ask(row)\ndef count(row): return client.calls")
-    before = key(work.count)
-    run(work.fn)
-    assert key(work.count) != before
+    before = fingerprint(work.count)
+    step(work.fn)
+    assert fingerprint(work.count) != before
 
 
 def test_a_library_object_that_counts_its_calls_keeps_its_key(library):
     work = library("client.ask(row)")
-    capture, state = run(work.fn)
-    assert (state, run(work.fn, "cd")[1], key(work.fn)) == ([], [], capture.recipe.key)
+    assert [state_in(step(work.fn, rows)) for rows in ("ab", "cd")] == ["", ""]
+    assert forecast(work.fn, "abcd").status == "hit"
     work.client.mode = "b"
-    assert key(work.fn) != capture.recipe.key
+    assert forecast(work.fn).status == "miss"
 
 
 @pytest.mark.parametrize("body", ["client.sample()", "client.mode = row", "client.ask(row); client.calls"])
 def test_in_a_library_object_a_generator_and_what_the_function_names_are_state(library, body):
-    assert run(library(body).fn)[1] == ["work.client"]
+    assert state_in(step(library(body).fn)) == "work.client"
 
 
 @pytest.mark.parametrize(("rows", "call"), [("a", "fit"), ("ab", "partial_fit")])
@@ -229,16 +248,14 @@ def test_fitting_an_estimator_is_state(rows, call):
 def test_a_library_object_with_links_to_itself_keeps_its_key(library):
     work = library("client.ask([print])")
     work.client.parts = [work.client.ask]
-    capture, state = run(work.fn)
-    assert (state, key(work.fn)) == ([], capture.recipe.key)
+    assert (state_in(step(work.fn)), forecast(work.fn).status) == ("", "hit")
 
 
 def test_caches_are_cleared_so_that_new_settings_apply(code):
-    work = code.load("import functools\nK = 1\n@functools.cache\ndef load(): return K\ndef fn(row): return load()")
+    work = code.load("import functools\nK = 1\n@functools.cache\ndef load(): return K\nfn = lambda row: {'K': load()}")
     work.fn(0)
     work.K = 2
-    describe(work.fn, {}).clear_caches()
-    assert work.fn(0) == 2
+    assert cached_map(numbers(1), work.fn)["K"][:] == [2]
 
 
 @pytest.mark.parametrize(
@@ -262,16 +279,17 @@ def test_a_lazy_attribute_follows_the_settings_of_its_object(code):
         class Step:
             def __init__(self, name): self.name, self.model = name, None
             def load(self): self.model = self.model or [self.name]
-            def go(self, row): return self.load(), self.model
-            def peek(self, row): return self.model
+            def go(self, row): return {"out": self.load() or self.model}
+            def peek(self, row): return {"out": self.model}
     """
     work = code.load(text)
-    step = work.Step("small")
-    capture, state = run(step.go)
-    assert (state, key(step.go)) == ([], capture.recipe.key)
-    assert key(step.peek) != key(work.Step("small").peek)
-    step.name = "large"
-    assert key(step.go) != key(work.Step("large").go)
+    step(work.Step("small").peek)
+    step(work.Step("large").go)
+    used = work.Step("small")
+    assert (state_in(step(used.go)), forecast(used.go).status) == ("", "hit")
+    assert forecast(used.peek).status == "miss"
+    used.name = "large"
+    assert forecast(used.go).status == "miss"
 
 
 @pytest.mark.parametrize(
@@ -322,3 +340,8 @@ def test_a_counter_in_a_module_that_is_imported_by_name_is_state(code):
     sys.modules["counting"].COUNT = 0
     assert cached_map(numbers(3), fn)["out"][:] == [1, 2, 3]
     assert "counting.COUNT" in str(last())
+
+
+def test_all_state_is_named_at_once(code):
+    work = code.load("seen, last = set(), None\ndef fn(row):\n global last\n last = row\n seen.add(row)")
+    assert sorted(re.findall(r"work\.\w+", state_in(step(work.fn, "a")))) == ["work.last", "work.seen"]

@@ -21,9 +21,9 @@ import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support import numbers
 
-from dscache.errors import BadType, UnhashableError
-from dscache.keys import describe, fingerprint, register_hasher
+from dscache import UnhashableError, explain, fingerprint, register_hasher
 
 ATOMS = st.none() | st.booleans() | st.integers(-2, 2) | st.sampled_from([0.0, -0.0, 1.0]) | st.text("ab", max_size=2)
 VALUES = st.recursive(
@@ -101,7 +101,7 @@ def test_graphs_with_cycles_differ_by_any_edge(left, right):
 @pytest.mark.parametrize("seed", ["1", "2"])
 def test_fingerprints_are_the_same_on_every_python_and_hash_seed(code, seed):
     code.write("pinned.py", PINNED)
-    script = "import pinned; from dscache.keys import fingerprint as f; print(f(pinned.fn), f([1, {'a': (2.5, b'')}]))"
+    script = "import pinned; from dscache import fingerprint as f; print(f(pinned.fn), f([1, {'a': (2.5, b'')}]))"
     printed = subprocess.check_output([sys.executable, "-c", script], env={**os.environ, "PYTHONHASHSEED": seed})
     assert printed.decode().split() == ["4339d8451059a21a5a7da62a9c809377", "5aebeb4f9021c36ea1c7c58f4bee64f7"]
 
@@ -196,7 +196,7 @@ def test_what_cannot_be_hashed_is_named_with_the_ways_out(make):
     with pytest.raises(
         UnhashableError, match=r"(?s)<lambda> -> client\.session.*ignore=.*hash_funcs=.*new_fingerprint="
     ):
-        describe(holding(make()), {})
+        explain(numbers(1), holding(make()))
 
 
 @pytest.mark.parametrize(
@@ -211,7 +211,7 @@ def test_what_cannot_be_hashed_is_named_with_the_ways_out(make):
     ],
 )
 def test_each_way_out_works(way_out):
-    assert describe(holding(sqlite3.connect(":memory:")), {}, **way_out).unmatched == {}
+    assert explain(numbers(1), holding(sqlite3.connect(":memory:")), **way_out).reason == "first run"
 
 
 def test_a_registered_hasher_decides_for_subclasses_too(code):
@@ -227,7 +227,7 @@ def test_a_registered_hasher_decides_for_subclasses_too(code):
 
 
 def test_a_hasher_must_be_a_function():
-    with pytest.raises(BadType, match="a function"):
+    with pytest.raises(TypeError, match="a function"):
         register_hasher(int, "url")
 
 
@@ -279,7 +279,7 @@ def test_a_salted_hash_counts_by_its_salt(make):
 
 def test_the_systems_generator_gets_the_note_for_random_draws():
     generator = random.SystemRandom()
-    assert "random generator" in describe(lambda _: generator.random(), {}).notes[0]
+    assert "random generator" in str(explain(numbers(1), lambda _: generator.random()))
 
 
 def test_a_connection_that_a_method_does_not_use_is_no_obstacle():
@@ -293,11 +293,11 @@ def test_a_connection_that_a_method_does_not_use_is_no_obstacle():
     steps = Steps()
     with contextlib.closing(sqlite3.connect(":memory:")) as steps.database:
         steps.size = 1
-        describe(steps.count, {}, depends_on=[1])
+        explain(numbers(1), steps.count, depends_on=[1])
         with pytest.raises(UnhashableError, match=r"Steps\.database"):
-            describe(steps.look_up, {})
+            explain(numbers(1), steps.look_up)
         for name in ("self.database", "steps.database", "Steps.database"):
-            assert describe(steps.look_up, {}, ignore=[name]).unmatched == {}
+            assert explain(numbers(1), steps.look_up, ignore=[name]).reason == "first run"
 
 
 def test_a_dataset_whose_file_was_replaced_counts_by_the_rows_that_it_shows(tmp_path):

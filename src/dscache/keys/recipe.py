@@ -155,7 +155,7 @@ def _differs_unseen(old: Ingredient, new: Ingredient) -> bool:
 def _addition(ingredient: Ingredient, is_upgrade: bool) -> Change:
     """The change for an ingredient that only the new recipe has."""
     if is_upgrade and ingredient.label.startswith(_ONCE_MISSED):
-        return _about(ingredient, _NOW_COUNTS, f"{ingredient.text}\n{_ONCE_MISSED_RULE}".lstrip())
+        return _about(ingredient, _NOW_COUNTS, _ONCE_MISSED_RULE)
     return _about(ingredient, _NOW_COUNTS if ingredient.label == TODAY else "is new")
 
 
