@@ -39,7 +39,7 @@ def test_a_loaded_object_stays_through_other_steps_and_keeps_the_key(work):
     assert (out(work.fn), tags()) == ([6, 6], ["load"])
 
 
-def test_an_object_from_a_trial_call_is_not_loaded_again(work):
+def test_an_object_from_a_call_by_hand_is_not_loaded_again(work):
     work.fn({})
     assert (out(work.fn), out(work.fn, 3), last().rows_computed, tags()) == ([2, 2], [2, 2, 2], 1, ["load"])
 

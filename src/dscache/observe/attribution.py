@@ -101,7 +101,7 @@ class ReadAttribution:
     """
 
     def __init__(self, known: Iterable[Read], *, shares: bool, remembers: bool, by_folder: bool = False) -> None:
-        """`known` reads were made before the step. Without `shares`, only files that a row names count.
+        """Start with the `known` reads from before the step. Without `shares`, only files that a row names count.
 
         `remembers` says that the function has a memo, which may serve a file to a call that never opens it.
         """

@@ -16,7 +16,7 @@ from dscache.code import modules
 from dscache.observe import (
     clock,
     databases,
-    files,
+    file_access,
     imports,
     native,
     plugins,
@@ -30,8 +30,8 @@ from dscache.observe.events import report
 from dscache.observe.reads import Read
 from dscache.observe.recorder import Recorder
 
-_EVENTS = files.EVENTS | settings.EVENTS | databases.EVENTS | imports.EVENTS
-_TOPICS: tuple[Any, ...] = (files, threads, programs, settings, native, databases, plugins, clock)
+_EVENTS = file_access.EVENTS | settings.EVENTS | databases.EVENTS | imports.EVENTS
+_TOPICS: tuple[Any, ...] = (file_access, threads, programs, settings, native, databases, plugins, clock)
 _WRAPPERS = [entry for topic in _TOPICS for entry in topic.WRAPPERS.items()]
 _LOCK_SECONDS = 1
 

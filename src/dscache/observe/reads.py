@@ -82,7 +82,7 @@ def name_of(path: str) -> str:
 
 
 def path_of(read: Read) -> str | None:
-    """The absolute path on this machine, or None if the read is not of a path."""
+    """The absolute path of a read on this machine, or None if the read is not of a path."""
     if not is_path(read.kind):
         return None
     if read.name.startswith(origin.PROJECT):
@@ -198,7 +198,7 @@ def _visible(names: list[str]) -> list[str]:
 
 
 def _matches(pattern: str) -> str:
-    """The names and contents of the files that a glob pattern matches."""
+    """A digest of the names and contents of the files that a glob pattern matches."""
     start = os.path.dirname(pattern)
     while start != os.path.dirname(start) and not os.path.isdir(start):
         start = os.path.dirname(start)

@@ -14,7 +14,7 @@ from xxhash import xxh3_128, xxh3_128_digest
 from dscache.code import origin
 from dscache.keys.hash import aliases, breakdown, custom, objects
 from dscache.keys.hash.breakdown import Breakdown, Kind
-from dscache.keys.hash.objects import Context
+from dscache.keys.hash.objects import HashContext
 from dscache.keys.hash.plain_data import ATOMS, atom
 from dscache.keys.hash.slots import Absent, Slot
 from dscache.observe import wrappers
@@ -71,7 +71,7 @@ class _Frame:
 class Hasher:
     """Hashes values. Equal values get equal digests, however they share their parts."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: HashContext) -> None:
         self._context, self._names = context, context.names
         self._atoms = ATOMS.difference(context.hash_funcs, [type(None)])
         self._done: dict[int, tuple[Any, Node]] = {}  # Holding each object keeps its id from being used again.

@@ -19,7 +19,7 @@ Splitter = Callable[[Any], Breakdown]
 Streamed = dict[int, tuple[Any, Breakdown]]  # Large data by its id, so that a second walk need not read it again.
 
 
-class Context(Protocol):
+class HashContext(Protocol):
     """What the hasher needs from the walk that it works for. `Graph` provides it."""
 
     root: str | None
@@ -42,7 +42,7 @@ class Context(Protocol):
     def note(self, what: str, value: Any) -> None: ...
 
 
-def splitter_for(cls: type, context: Context) -> Splitter:
+def splitter_for(cls: type, context: HashContext) -> Splitter:
     """The function that takes instances of `cls` apart."""
     if hasher := custom.hasher_for(cls, context.hash_funcs):
         return lambda value: custom.replaced(value, hasher(value))
@@ -62,21 +62,25 @@ def splitter_for(cls: type, context: Context) -> Splitter:
     return partial(_once_set_up, context, splitter) if context.set_up else splitter
 
 
-def _once_set_up(context: Context, splitter: Splitter, value: Any) -> Breakdown:
+def _once_set_up(context: HashContext, splitter: Splitter, value: Any) -> Breakdown:
     """Take an object apart as it will be once the step's function has set it up."""
     if id(value) not in context.set_up:
         return splitter(value)
     return splitter(as_assigned(*context.set_up[id(value)]))
 
 
-def _container(context: Context, root: bytes | None, value: Any) -> Breakdown:
+def _container(context: HashContext, root: bytes | None, value: Any) -> Breakdown:
     if id(value) in context.filled_owners:
         value = {key: item for key, item in value.items() if context.seen_as(Slot(value, key), item) is not Absent}
     return breakdown.container(value, root)
 
 
 def _adapted(
-    context: Context, adapter: adapters.Adapter, is_users: bool, normalizers: Sequence[adapters.Normalizer], value: Any
+    context: HashContext,
+    adapter: adapters.Adapter,
+    is_users: bool,
+    normalizers: Sequence[adapters.Normalizer],
+    value: Any,
 ) -> Breakdown:
     """Take an object apart with its adapter, and add the attributes that a subclass of the user's has."""
     broken = context.streamed[id(value)][1] if id(value) in context.streamed else adapter(value)
@@ -109,7 +113,7 @@ def _reducer(cls: type) -> Callable[[Any], tuple[dict[str, Any], list[Any]]]:
 
 
 def _users(
-    context: Context,
+    context: HashContext,
     reduce: Callable[[Any], tuple[dict[str, Any], list[Any]]],
     cached: frozenset[str],
     hides_state: bool,
@@ -127,7 +131,7 @@ def _users(
 
 
 def _librarys(
-    context: Context, kind: Kind, cached: frozenset[str], normalizers: Sequence[adapters.Normalizer], value: Any
+    context: HashContext, kind: Kind, cached: frozenset[str], normalizers: Sequence[adapters.Normalizer], value: Any
 ) -> Breakdown:
     """Take apart an instance of a library's class, without its caches."""
     if kind is Kind.FIRM and adapters.global_generator(value):
@@ -139,7 +143,7 @@ def _librarys(
 
 
 def _instance(
-    context: Context,
+    context: HashContext,
     value: Any,
     state: dict[str, Any],
     rest: list[Any],

@@ -12,7 +12,7 @@ from dscache.keys.hash.slots import Absent, Slot
 from dscache.keys.state import bookkeeping
 
 
-class Difference(NamedTuple):
+class ChangedPart(NamedTuple):
     """A part of a captured value that has changed."""
 
     old: Node
@@ -35,14 +35,14 @@ class Comparison:
 
     def __init__(self, names: Set[str]) -> None:
         self._names = names
-        self.differences: list[Difference] = []
+        self.differences: list[ChangedPart] = []
         self.used_objects: list[UsedObject] = []
 
     def add(self, old: Node, new: Node, name: str, slot: Slot | None = None) -> None:
         if old.digest != new.digest:
-            self._narrow(Difference(old, new, name, slot), name)
+            self._narrow(ChangedPart(old, new, name, slot), name)
 
-    def _narrow(self, whole: Difference, path: str) -> None:
+    def _narrow(self, whole: ChangedPart, path: str) -> None:
         """Record the parts of a value that differ, or the value itself if its parts cannot be paired."""
         old, new = whole.old, whole.new
         is_bookkeeping = bookkeeping.explains(old, new, whole.is_internal)
@@ -64,7 +64,7 @@ class Comparison:
                 inner = path if label.isdigit() else path + label
                 name = inner if names_children and inner != path else whole.name
                 is_internal = is_librarys and bookkeeping.is_internal(label, after, self._names)
-                self._narrow(Difference(before, after, name, old.slot(label), is_internal), inner)
+                self._narrow(ChangedPart(before, after, name, old.slot(label), is_internal), inner)
         if old.kind is Kind.LIBRARY and not whole.is_internal:
             inside = slice(start, len(self.differences))
             self.used_objects.append(UsedObject(new.digest, Alias(old.digest, frozenset(changed)), inside))

@@ -21,7 +21,7 @@ from dscache.keys.hash.breakdown import Kind
 from dscache.keys.hash.hasher import EMPTY, Node
 from dscache.keys.hash.plain_data import atom
 from dscache.keys.hash.slots import Absent, Identity, Slot
-from dscache.keys.state.differences import Difference
+from dscache.keys.state.differences import ChangedPart
 from dscache.keys.walk import members
 from dscache.keys.walk.graph import Element
 from dscache.keys.walk.loaded import Loaded
@@ -32,7 +32,7 @@ OWNER = "the object that holds it"  # The name under which that object is among 
 _FALSE_TO_TRUE = xxh3_128_digest(atom(False)), xxh3_128_digest(atom(True))
 
 
-def filled_slots(difference: Difference, walk: Walk) -> Filled:
+def filled_slots(difference: ChangedPart, walk: Walk) -> Filled:
     """The empty slots that got a value, if that is what a difference is."""
     old, new, slot = difference.old, difference.new, difference.slot
     if difference.is_internal:

@@ -7,7 +7,7 @@ from enum import Enum, auto
 from functools import cache
 
 from dscache.keys.state import bookkeeping, loaded_once, set_up
-from dscache.keys.state.differences import Difference
+from dscache.keys.state.differences import ChangedPart
 from dscache.keys.walk.walker import Walk
 
 
@@ -20,7 +20,7 @@ class Cause(Enum):
     STATE = auto()  # Anything else. The function's calls then depend on each other.
 
 
-def classify(differences: Iterable[Difference], walk: Walk, set_up_before: Container[str]) -> Iterator[Cause]:
+def classify(differences: Iterable[ChangedPart], walk: Walk, set_up_before: Container[str]) -> Iterator[Cause]:
     """Yield the cause of each difference. `set_up_before` names the objects that have been set up once already."""
     is_set_up = cache(lambda name: name not in set_up_before and set_up.explains(name, walk))
     for difference in differences:

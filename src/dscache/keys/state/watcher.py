@@ -9,7 +9,7 @@ from dscache.keys.hash import aliases
 from dscache.keys.hash.hasher import EMPTY, Node
 from dscache.keys.hash.slots import Absent, Identity, Slot
 from dscache.keys.state import bookkeeping, loaded_once
-from dscache.keys.state.differences import Comparison, Difference
+from dscache.keys.state.differences import ChangedPart, Comparison
 from dscache.keys.state.getters import Getters
 from dscache.keys.state.rules import Cause, classify
 from dscache.keys.walk import members
@@ -107,7 +107,7 @@ class Watcher:
                 if not members.is_dunder(name) and not self._walk.ignored.matches(f"{element.name}.{name}"):
                     yield f"{element.name}.{name}", None, Slot(element.subject, name)
 
-    def _record_loaded(self, difference: Difference) -> None:
+    def _record_loaded(self, difference: ChangedPart) -> None:
         for slot, empty in loaded_once.filled_slots(difference, self._walk):
             if slot.identity not in self._loaded:
                 IN_SLOTS[slot.identity] = self._loaded[slot.identity] = loaded_once.record(slot, empty, self._walk)

@@ -270,7 +270,7 @@ class Walk(Graph):
             if self.ignored and self.skips(value, str(step), lambda: f"{name}{at}{step}"):  # noqa: B023
                 return IGNORED
             found = self.seen_as(narrower, narrower.get())
-            if found is Absent:  # Before the fill, it was not there to take.
+            if found is Absent:  # It counts as not loaded yet, so its owner is hashed.
                 break
             inner, at, value = narrower, f"{at}{step}", found
         label = self._label(slot.identity, slot.key, slot.owner)

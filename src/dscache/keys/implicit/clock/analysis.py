@@ -54,7 +54,7 @@ class Analysis:
     """
 
     def __init__(self, functions: Sequence[FunctionType], clocks: Iterable[str], keywords: dict[str, Any]) -> None:
-        """`clocks` are the names of variables and attributes that hold a function such as `time.time`."""
+        """Prepare to analyse `functions`. `clocks` name the variables that hold a function such as `time.time`."""
         self.counts, self.zones, self.stamped = False, set[Zone](), set[str]()
         self.functions, self.keywords = functions, keywords
         self.shared: Variables = {mark + name: INSTANT for name in clocks for mark in ("", ".")}  # "." for attributes.

@@ -32,7 +32,7 @@ class Taint:
 
     @property
     def is_time(self) -> bool:
-        """Whether the difference between two such values is a duration."""
+        """Whether the value is a point in time, so that the difference between two of them is a duration."""
         return self.level in (Level.INSTANT, Level.SHIFTED)
 
     @property
@@ -42,7 +42,7 @@ class Taint:
 
     @property
     def holds_only_stamps(self) -> bool:
-        """Whether it is untainted, or a container in which each reading is an entry of its own."""
+        """Whether the value is untainted, or a container in which each reading is an entry of its own."""
         return all(it.is_stamp or it.holds_only_stamps for _, it in self.fields) if self.fields else not self
 
     @property
