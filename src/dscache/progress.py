@@ -56,6 +56,7 @@ class Progress:
     written: int = 0
     total_bytes: int | None = None
     activity: str = ""  # What it does other than computing, such as a download.
+    is_lazy: bool = False  # It is a pass over a stream, which may wait for its consumer from cell to cell.
     why: str = ""  # Why a pass over a stream computes. It may run for hours before its verdict.
     notes: list[str] = field(default_factory=list)
     started: float = field(default_factory=time.perf_counter)

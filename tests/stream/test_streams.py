@@ -280,7 +280,7 @@ def test_modes(monkeypatch):
     first = list(cached_map(stream(), noisy))
     assert list(cached_map(stream(), noisy, mode="cached-only")) == first
     assert list(cached_map(stream(), noisy, mode="verify")) == first and calls() == 40
-    monkeypatch.setenv("OTHER", "1")
+    monkeypatch.setattr("sys._test_switch_OTHER", True, raising=False)
     with pytest.raises(dscache.DscacheError, match="verify"):
         list(cached_map(stream(), noisy, mode="verify"))
     calls()

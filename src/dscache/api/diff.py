@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from dscache import diffs
 from dscache.diffs import Diff
+from dscache.diffs.sides import settings_of
 from dscache.errors import BadType, BadValue
 from dscache.options import at_least
 from dscache.store import history, names
@@ -36,6 +37,11 @@ def diff(step: str, limit: int = 20, *, cache_dir: str | os.PathLike[str] | None
             others = ", ".join(short[other.step] for other in candidates if other is not record)
             notes = (*found.notes, f"Other steps of this name: {others}.") if others else found.notes
             return replace(found, name=short[record.step], notes=notes)
+    if all("stream" in settings_of(cache.version(record.key)) for record in candidates):
+        raise BadValue(
+            f"{step!r} is a stream's step, whose rows are not kept in order, so it has no diff. Try the function on "
+            "some rows instead: Dataset.from_list(list(stream.take(1000)))."
+        )
     raise BadValue(
         f"The cache has fewer than two finished versions of {step!r}, so there is nothing to compare. Edit the step "
         "and run it to its end, or try the edit with --preview."

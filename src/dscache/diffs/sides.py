@@ -112,7 +112,7 @@ def load(
 ) -> Side | None:
     """Load a version's result for an input. `source` is that input, if at hand. None if its chunks are all gone."""
     stored = refreshes.order_of(version).winners_first(chunks.load_chunks(version)[0])
-    if not stored:
+    if not stored or "stream" in settings_of(version):
         return None
     summary = (stored_plan and stored_plan.input) or InputSummary([], [], [], distinct=False)
     if stored_plan and (done := _restored(stored_plan, stored)) is not None:

@@ -14,10 +14,9 @@ from typing import Any
 from dscache import muting
 from dscache.code import modules
 from dscache.observe import (
-    caches,
     clock,
     databases,
-    files,
+    file_access,
     imports,
     native,
     plugins,
@@ -31,14 +30,14 @@ from dscache.observe.events import report
 from dscache.observe.reads import Read
 from dscache.observe.recorder import Recorder
 
-_EVENTS = files.EVENTS | settings.EVENTS | databases.EVENTS | imports.EVENTS
-_TOPICS: tuple[Any, ...] = (files, caches, threads, programs, settings, native, databases, plugins, clock)
+_EVENTS = file_access.EVENTS | settings.EVENTS | databases.EVENTS | imports.EVENTS
+_TOPICS: tuple[Any, ...] = (file_access, threads, programs, settings, native, databases, plugins, clock)
 _WRAPPERS = [entry for topic in _TOPICS for entry in topic.WRAPPERS.items()]
 _LOCK_SECONDS = 1
 
 
 class _Installation:
-    """The wrappers are in place while anyone holds them. A library is wrapped once it has been imported."""
+    """Keeps the wrappers in place while any step holds them. A library is wrapped once it has been imported."""
 
     def __init__(self) -> None:
         self.holders: set[object] = set()
@@ -119,7 +118,7 @@ def watching(*roots: object) -> Iterator[None]:
 
 
 class observe:
-    """While active, append what this task or thread reads to the list that `with` gives.
+    """A context manager that appends what this task or thread reads to the list that `with` gives.
 
     It is cheap inside `watching`. Elsewhere it puts the wrappers in place itself, which takes some milliseconds.
     """

@@ -5,7 +5,6 @@ from __future__ import annotations
 import time
 from collections.abc import Iterable
 
-from dscache.keys import clock
 from dscache.observe.reads import Read, holds, read_change
 from dscache.run.context import Context
 
@@ -33,12 +32,12 @@ class Guard:
         """Name what has changed since the pass began, or return "". `others` are the reads of reused calls."""
         started, capture = time.perf_counter(), self._capture
         capture.activate()
-        self.shared = self._context.credit.shared()
+        self.shared = self._context.attribution.shared()
         self.state = capture.changed(self.shared)
         found = ", ".join(self.state)
         if not found and (read := next((it for it in {*self.shared, *others} if not holds(it)), None)):
             found = read_change(read).name
-        if not found and capture.clock.zones and clock.today_in(capture.clock.zones) != clock.date_of(capture.recipe):
+        if not found and capture.is_outdated():
             found = "the date"
         self._cost = time.perf_counter() - started
         self._spent += self._cost

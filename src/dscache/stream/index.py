@@ -33,7 +33,7 @@ class CallIndex:
         self._fill(chunks)
 
     def _part_of(self, digests: np.ndarray) -> np.ndarray:
-        return (digests >> np.uint64(1) >> np.uint64(63 - self._bits)).astype(np.int64)
+        return np.asarray(digests >> np.uint64(1) >> np.uint64(63 - self._bits), np.int64)
 
     def _fill(self, chunks: Sequence[Chunk]) -> None:
         ends = self._bounds[:-1].copy()

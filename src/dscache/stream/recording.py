@@ -15,14 +15,15 @@ import pyarrow as pa
 from dscache.display.report import size
 from dscache.execute import chunker
 from dscache.muting import unobserved
+from dscache.observe.attribution import sample_texts, texts_in
 from dscache.observe.created import CreatedFiles, wrote_any
-from dscache.observe.credit import sample_texts, texts_in
 from dscache.observe.reads import Read
 from dscache.run.context import Context
 from dscache.store import chunks, cleanup, refreshes
 from dscache.store.chunks import Chunk, Content
 from dscache.store.format import CALLS, FACTS, dump_reads
 from dscache.store.writer import Writer
+from dscache.stream import locking
 from dscache.stream.calls import Call, Caller
 
 DISK_SHARE = 0.1
@@ -42,9 +43,10 @@ class Recording:
         self._shared: list[Read] = []
         self._written: list[Chunk] = []
         self._room: float | None = None
-        self._lock = threading.RLock()  # A timer commits too, so that a consumer that stands still loses nothing.
+        self._lock = locking.turn  # A timer commits too, so that a consumer that stands still loses nothing.
         self._timer: threading.Timer | None = None
         self._is_full = False
+        self.size = 0  # Of the version, as last measured.
 
     @cached_property
     def _writer(self) -> Writer:
@@ -56,20 +58,22 @@ class Recording:
 
     def attribute_reads(self, made: Sequence[Call], caller: Caller) -> None:
         """Replace each call's reads by those that are its own. The others are shared by all later calls."""
-        credit = self._context.credit
+        attribution = self._context.attribution
         outputs = [call.result.output for call in made[:: max(len(made) // 8, 1)] if call.result]
-        credit.note_place(samples := sample_texts(outputs))
-        returns_files = any(map(credit.is_new_file, samples))
-        for call in made if returns_files or credit.has_named or any(call.reads for call in made) else ():
+        attribution.note_place(samples := sample_texts(outputs))
+        returns_files = any(map(attribution.is_new_file, samples))
+        for call in made if returns_files or attribution.has_named or any(call.reads for call in made) else ():
             seen, texts = call.reads, _texts_of(call, caller, self._context.step.options.with_indices)
-            own = credit.credit(seen, texts)
+            own = attribution.attribute(seen, texts)
             if call.result and (returns_files or wrote_any(seen)):
                 own += [file.read for file in self._created.of_call(seen, texts)]
-                own += credit.returned(texts_in(call.result.output, numbers=False), seen)
+                own += attribution.returned(texts_in(call.result.output, numbers=False), seen)
             call.reads = own
             if call.parts and own:
                 for part in call.parts:  # A file that no row names counts for all of them.
-                    part.reads = credit.credit([], _texts_of(part, caller, self._context.step.options.with_indices))
+                    part.reads = attribution.attribute(
+                        [], _texts_of(part, caller, self._context.step.options.with_indices)
+                    )
                 named = {read for part in call.parts for read in part.reads}
                 for part in call.parts:
                     part.reads = [*part.reads, *(read for read in own if read not in named)]
@@ -78,9 +82,9 @@ class Recording:
         """Take finished calls that have a digest and a record."""
         if not calls or self._is_full:
             return
-        count, credit = len(calls), self._context.credit
+        count, attribution = len(calls), self._context.attribution
         low, high = np.frombuffer(b"".join([call.digest for call in calls]), "<u8").reshape(-1, 2).T.copy()  # type: ignore[misc]
-        own = [dump_reads(credit.confirmed(call.reads)) if call.reads else None for call in calls]
+        own = [dump_reads(attribution.confirmed(call.reads)) if call.reads else None for call in calls]
         reads = pa.array(own, pa.large_string())
         starts = np.array([call.indices[0] if type(call.indices) is list else call.indices or 0 for call in calls])
         ones = np.ones(count, np.int32)
@@ -147,6 +151,7 @@ class Recording:
         except OSError:
             self._limit = 0
         self._limit = min(self._limit, cleanup.configured_cap() or self._limit)
+        self.size = stored
         self._room = room = self._limit - stored
         return room
 

@@ -57,7 +57,8 @@ class StoredCalls:
         if there := sync.look(version.key):
             with sync.reading():
                 self._offers[version.key] = download.offer_of(context, there, version)
-        found = context.chunks_of(version, self._offers.get(version.key))
+        with_finished = replace(context, mode=replace(context.mode, replaces=False))  # A refresh has several passes.
+        found = with_finished.chunks_of(version, self._offers.get(version.key))
         self._homes.update((chunk.stem, version) for chunk in found)
         return [chunk for chunk in found if self._step.keeps_draws or DRAWS not in chunk.facts]
 
@@ -140,7 +141,7 @@ class StoredCalls:
         self.in_use.update(dict.fromkeys(chunk.reads))
         self.seconds_each = chunk.seconds / chunk.rows
         records: list[bytes | None] = outputs["record"].to_pylist()
-        for place in np.flatnonzero(outputs["high"].to_numpy() != high):
+        for place in np.flatnonzero(outputs["high"].to_numpy() != high).tolist():
             records[place] = None
         if outputs["reads"].null_count < len(outputs):
             for place, text in enumerate(outputs["reads"].to_pylist()):

@@ -10,6 +10,7 @@ import decimal
 import os
 import re
 import sys
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -44,8 +45,8 @@ def load(data: bytes) -> Any:
     return msgpack.unpackb(data, ext_hook=_from_extension, strict_map_key=False, unicode_errors=_TEXT_ERRORS)
 
 
-class Encoder:
-    """Encodes and digests many values with the same buffers. It serves one thread at a time."""
+class Encoder(threading.local):
+    """Encodes and digests many values with the same buffers, of which each thread has its own."""
 
     def __init__(self) -> None:
         self._pack, self._pack_input = _packer(_to_extension), _packer(_input_extension)
@@ -219,7 +220,7 @@ def _content_of(value: Any) -> Any:
     """All that a function can see of an input value. Unlike an output, it never has to be built again."""
     if isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ())):
         path = str(getattr(value, "filename", ""))
-        return [*_image_parts(value), value.format, path and reads.name_of(path)]
+        return [*_image_parts(value), getattr(value, "format", None), path and reads.name_of(path)]
     if source := getattr(value, hf.DECODER_SOURCE, None):
         if source["bytes"] is None and not os.path.isfile(source["path"]):
             raise Unstorable("audio or video at a URL")

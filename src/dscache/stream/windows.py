@@ -5,10 +5,12 @@ The function is watched only inside a window, so the consumer's own code runs in
 
 from __future__ import annotations
 
+import threading
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 
 from dscache import scope
 from dscache.errors import CacheMiss, DryRunStop, DscacheError
@@ -18,15 +20,15 @@ from dscache.observe.hooks import watching
 from dscache.options import DRY_RUN
 from dscache.progress import Progress, Run
 from dscache.run import verdicts
-from dscache.run.checks.per_row import false_statement
 from dscache.run.context import Context
 from dscache.run.modes import Mode
 from dscache.run.verdicts import Why
-from dscache.store.format import ALONE, DRAWS, RowCheck
-from dscache.stream import batches, randomness, values, verdict
-from dscache.stream.calls import Call, Caller, Result
+from dscache.store.format import DRAWS
+from dscache.stream import batches, locking, randomness, values, verdict
+from dscache.stream.calls import Call, Caller
 from dscache.stream.guard import Guard
 from dscache.stream.recording import Recording
+from dscache.stream.row_caller import RowCaller
 from dscache.stream.step import StreamStep
 from dscache.stream.stored import StoredCalls
 
@@ -34,7 +36,17 @@ DRAWS_NOTE = (
     "The function draws random numbers, so it is not cached, and each pass draws anew. "
     'To keep the first draws: --ignore random (ignore=["random"]).'
 )
+DOUBT_NOTE = (
+    "Random numbers were drawn while the function ran, by it or by another thread, so those calls are not cached. "
+    'To keep them all the same: --ignore random (ignore=["random"]).'
+)
 MOST_SHARED = 1 << 16  # Under `distinct`, a pass remembers this many of its own calls.
+
+
+class Queue(deque[Call]):
+    """The calls that a reader has read ahead."""
+
+    is_cached = True  # Its calls may have stored records, or results that were made under the key.
 
 
 class Windows:
@@ -53,9 +65,11 @@ class Windows:
         self.most_calls = 1 << 30
         self.recording: Recording | None = None
         self._stored: StoredCalls | None = None
-        self._row_check: RowCheck | None = None
         self._recent: dict[bytes | None, bytes | None] = {}
         self._recent_bytes = 0
+        self._in_flight = 0  # The windows in which the function is running. What they hold open would look like state.
+        self._may_have_state = False  # Calls have been made since the last check.
+        self._is_outdated = False  # Something that the function depends on was changed from outside.
         if context:
             self.guard, self.recording = Guard(context), Recording(context)
             context.sync.look(context.version.key)
@@ -63,16 +77,25 @@ class Windows:
                 self.stop_caching(self._state_note(names))
             else:
                 self._stored = StoredCalls(context, step)
-                self.most_calls, self._row_check = self._stored.most_calls, context.version.row_check()
+                self.most_calls, self._by_row = self._stored.most_calls, RowCaller(context, caller)
 
-    def stop_caching(self, note: str, waiting: Iterable[Call] = ()) -> None:
-        """Run the rest of the pass as `datasets` would. The `waiting` calls lose their stored records."""
+    def stop_caching(self, note: str) -> None:
+        """Run the rest of the pass as `datasets` would."""
         self.is_caching = False
         self._progress.note(note, urgent=self._mode.calls)
         if self.recording:
             self.recording.drop_unchecked()
-        for call in waiting:
-            call.record, call.parts = None, ()
+
+    def _forget(self, waiting: Queue) -> None:
+        """Once caching has stopped, take the stored records from waiting calls, and results made with old values."""
+        if waiting.is_cached and not self.is_caching:
+            waiting.is_cached = False
+            for call in waiting:
+                if call.parts and all(part.result for part in call.parts):
+                    self._join(call)
+                call.record, call.parts = None, ()
+                if self._is_outdated:
+                    call.result = call.error = None
 
     def _state_note(self, names: list[str]) -> str:
         assert self.context
@@ -98,21 +121,21 @@ class Windows:
                 self._stored.look_up(calls)
         self._progress.advance()
 
-    def count_reused(self, call: Call) -> None:
+    def _count_reused(self, call: Call) -> None:
         self._progress.reused += call.rows
         self.seconds_saved += self._stored.seconds_each  # type: ignore[union-attr]
 
-    def check_between_rows(self, waiting: Iterable[Call], row: int) -> None:
+    def _check_between_rows(self, row: int) -> None:
         """Stop caching if something other than the function has changed what it depends on."""
-        if changed := self._find_change(row):
-            self.stop_caching(f"{changed} changed during the pass, so its other rows were not cached.", waiting)
-            for call in waiting:  # They were made ahead, with the old values.
-                call.result = call.error = None
+        if not self._in_flight and (changed := self._find_change(row)):
+            self._is_outdated = not self._may_have_state  # Calls that changed state must not be made twice.
+            self.stop_caching(f"{changed} changed during the pass, so its other rows were not cached.")
 
     def _find_change(self, row: int) -> str:
         assert self.recording and self._stored
         with self._own_work():
             if not (changed := self.guard.find_change(row, self._stored.in_use)):
+                self._may_have_state = False
                 self.recording.pass_check(self.guard.shared)
         return changed
 
@@ -136,7 +159,7 @@ class Windows:
                     f"Row {row} of the stream is not in the cache.\n{report or self._progress.notes[-1]}\n"
                     'Run it without --cached-only (mode="cached-only") to compute it.'
                 )
-            self._progress.finish(report and Run(report), keep=False)
+            self._progress.finish(Run(report) if report else None, keep=False)
             raise DryRunStop
         self.why = Why()
         if context:
@@ -153,69 +176,73 @@ class Windows:
                 filter(None, [*(it.headline for it in self.why.changes[:1]), self.why.reason])
             )
 
-    def complete(self, waiting: deque[Call], row: int) -> None:
+    def complete(self, waiting: Queue, row: int) -> None:
         """Give the first of the waiting calls a result or an error, and make the next ones while a window lasts."""
         __tracebackhide__ = True
+        if self.is_caching and (row >= self.guard.next_row or time.perf_counter() > self.guard.next_time):
+            self._check_between_rows(row)
         first = waiting[0]
-        while first.result is None and first.error is None:
+        while True:
+            if not self.is_caching:
+                self._forget(waiting)
+            if first.result is not None or first.error is not None:
+                return None
             if first.record is not None:
-                return self.count_reused(first)
+                return self._count_reused(first)
             if first.parts and all(part.record or part.result for part in first.parts):
                 return self._join(first)
             self._window(waiting, row)
-        return None
 
-    def _window(self, waiting: deque[Call], row: int) -> None:
+    def _window(self, waiting: Queue, row: int) -> None:
         __tracebackhide__ = True
         self.before_calls(row)
         if is_checked := self.is_caching and self.guard.is_cheap:
-            self.check_between_rows(waiting, row)
-        started = time.perf_counter()
-        try:
-            if self.is_caching:
-                self._watched_window(waiting, row, is_checked)
-            else:
-                missing = [call for call in waiting if call.result is None and call.error is None]
-                with scope.in_step():
-                    made = missing[: self._caller.make(missing, is_watched=False)]
-                self._progress.advance(sum(call.rows for call in made if call.result))
-        finally:
-            self.seconds += time.perf_counter() - started
+            self._check_between_rows(row)
+        self._forget(waiting)
+        missing = [call for call in waiting if call.result is None and call.record is None and call.error is None]
+        if self.is_caching:
+            self._watched_window(missing, row, is_checked)
+        else:
+            with scope.in_step():
+                self._make(missing, is_watched=False)
+            self._progress.advance(sum(call.rows for call in missing if call.result))
         for note in self._caller.pause.news():
             self._progress.note(note, urgent=True)
 
-    def _watched_window(self, waiting: deque[Call], row: int, is_checked: bool) -> None:
+    def _make(self, calls: list[Call], *, is_watched: bool) -> None:
+        """Make calls for as long as a window lasts, and cut the list to those. Other readers may work meanwhile."""
         __tracebackhide__ = True
-        context, step, recording = self.context, self._step, self.recording
-        assert context and recording
-        missing = [call for call in waiting if call.record is None and call.result is None and call.error is None]
+        turn = locking.turn
+        self.seconds -= 0 if self._in_flight else time.perf_counter()
+        self._in_flight, self._may_have_state = self._in_flight + 1, True
+        try:
+            turn.release()
+            del calls[self._caller.make(calls, is_watched=is_watched) :]
+        finally:
+            turn.acquire()
+            self._in_flight -= 1
+            self.seconds += 0 if self._in_flight else time.perf_counter()
+            turn.notify_all()
+
+    def _watched_window(self, missing: list[Call], row: int, is_checked: bool) -> None:
+        __tracebackhide__ = True
+        context, step = self.context, self._step
+        assert context and self.recording
         context.capture.activate()
         before, started, made = randomness.generator_states(), time.perf_counter(), list[Call]()
         try:
-            with (
-                scope.in_step(),
-                context.version.cache.keeping_digests(),
-                watching(step.function, step.keywords),
-            ):
+            with scope.in_step(), context.version.cache.keeping_digests(), watching(step.function, step.keywords):
                 randomness.note_unseeded()
                 if step.per_row:
-                    self._make_rows(missing, made)
+                    self._by_row.make(missing, made, partial(self._make, is_watched=True))
+                    self.recording.facts.update(self._by_row.facts)
                 else:
                     made += self._distinct(missing) if step.options.distinct else missing
-                    del made[self._caller.make(made, is_watched=True) :]
+                    self._make(made, is_watched=True)
         finally:  # After an interrupt too, since the calls before it have been paid for.
-            made = [call for call in made if call.result or call.error]
-            with self._own_work():
-                recording.attribute_reads(made, self._caller)
-            done = [part for call in made if call.result for part in call.parts or [call] if part.result]
-            self._progress.advance(sum([call.rows for call in done]))
-            if randomness.has_drawn(before, randomness.generator_states()):
-                recording.facts[DRAWS] = True
-                if not step.keeps_draws:
-                    self.stop_caching(DRAWS_NOTE, waiting)
-            if self.is_caching:
-                self._keep(done, time.perf_counter() - started)
-                self._check_for_state(waiting, row, is_checked)
+            has_drawn = randomness.has_drawn(before, randomness.generator_states())
+            self._keep([call for call in made if call.result or call.error], time.perf_counter() - started, has_drawn)
+            self._check_for_state(row, is_checked)
 
     def _distinct(self, missing: list[Call]) -> list[Call]:
         """The calls that equal no earlier one. Those that equal a call which this pass has made get its record."""
@@ -226,11 +253,25 @@ class Windows:
                 firsts.setdefault(call.digest or id(call), call)
         return list(firsts.values())
 
-    def _keep(self, done: list[Call], seconds: float) -> None:
+    def _keep(self, made: list[Call], seconds: float, has_drawn: bool) -> None:
+        """Count a window's calls, and hand those that may be stored to the recording."""
         assert self.context and self.recording and self._stored
+        with self._own_work():
+            self.recording.attribute_reads(made, self._caller)
+        done = [part for call in made if call.result for part in call.parts or [call] if part.result]
+        self._progress.advance(sum([call.rows for call in done]))
+        if has_drawn and self._step.keeps_draws:
+            self.recording.facts[DRAWS] = True
+        elif has_drawn and threading.current_thread() is threading.main_thread():
+            self.stop_caching(DRAWS_NOTE)
+        elif has_drawn:  # The consumer goes on while `datasets` fetches a row on a thread.
+            self._progress.note(DOUBT_NOTE)
+            return
+        if not self.is_caching:
+            return
         for call in [call for call in done if call.expected]:
             self._compare(call)
-            self._stored.note_checked(self.context.credit.shared())
+            self._stored.note_checked(self.context.attribution.shared())
         new = [call for call in done if call.record and not call.expected]
         with self._own_work():
             self.recording.add(new, seconds)
@@ -253,88 +294,33 @@ class Windows:
                 raise DscacheError(f'--verify failed: {finding}. Use --refresh (mode="refresh") to replace it.')
             raise DscacheError(f"--accept is refused, since {finding}. Leave the flag out to compute the rows anew.")
 
-    def _check_for_state(self, waiting: deque[Call], row: int, was_checked: bool) -> None:
+    def _check_for_state(self, row: int, was_checked: bool) -> None:
         """Check after a window. A change is the function's own only if there was none just before the window."""
         assert self.context and self.recording
         is_due = time.perf_counter() > self.guard.next_time or self.recording.unchecked_bytes > CHUNK_BYTES
-        if (was_checked or is_due or not row) and (changed := self._find_change(row)):
-            if self.guard.state and (was_checked or not row):
-                with suppress(OSError):
-                    self.context.version.mark_stateful(self.guard.state)
-                self.stop_caching(self._state_note(self.guard.state), waiting)
-            else:
-                self.stop_caching(f"{changed} changed during the pass, so its other rows were not cached.", waiting)
-
-    # `per_row`.
-
-    def _make_rows(self, missing: list[Call], made: list[Call]) -> None:
-        """Call the function on the missing rows of some batches, and split its results by row."""
-        batches_lacking = [call for call in missing if not all(part.record or part.result for part in call.parts)]
-        owners: list[Call] = []
-        for batch in batches_lacking:
-            places = [place for place, part in enumerate(batch.parts) if not (part.record or part.result)]
-            is_alone = bool(self._row_check and self._row_check.alone)
-            for group in [[place] for place in places] if is_alone else [places]:
-                made.append(call := batches.select(batch, group))
-                call.digest, call.parts = self._caller.digest(call), [batch.parts[place] for place in group]
-                owners.append(batch)
-        del made[self._caller.make(made, is_watched=True) :]
-        for call, batch in zip(made, owners):
-            batch.error = batch.error or call.error
-            if call.result:
-                self._split(call, call.result)
-        for batch in dict.fromkeys(owners[: len(made)]):
-            if all(part.record or part.result for part in batch.parts):
-                self._join(batch)
-
-    def _split(self, call: Call, result: Result) -> None:
-        assert self.context and self.recording
-        row_index = self._step.options.row_index
-        found = batches.by_row(result, call.rows, row_index)
-        if found is None and call.rows == 1:
-            raise false_statement("it did not return columns of one length")
-        if found is None:
-            self._row_check = RowCheck(alone=True)
-            self.context.version.mark_rows_checked(self._row_check)
-            self._progress.note("Rows give no output or several, so the function gets them one at a time.")
+        if not (was_checked or is_due or not row):
             return
-        if self._row_check is None and call.rows > 1:
-            self._check_rows(call, found)
-        if self._row_check and self._row_check.alone:
-            self.recording.facts[ALONE] = True
-        for part, own in zip(call.parts, found):
-            part.result, part.record = own, self._caller.dump(own) if part.digest else None
-
-    def _check_rows(self, call: Call, together: list[Result]) -> None:
-        """Raise if the smallest or the largest row of a batch gives another result alone. A key is checked once."""
-        assert self.context
-        sizes = [len(repr(self._caller.visible(part))) for part in call.parts]
-        samples = False
-        for place in {sizes.index(min(sizes)), sizes.index(max(sizes))} if not together[0].edits else ():
-            alone = self._alone(call, place)
-            if alone is not None and not values.are_close(alone, together[place].output):
-                if not (samples := not values.are_close(alone, self._alone(call, place))):
-                    raise false_statement(f"row {call.indices[place]} gives another result alone than in its batch")
-        self._row_check = RowCheck(samples=samples)
-        self.context.version.mark_rows_checked(self._row_check)
-
-    def _alone(self, call: Call, place: int) -> object:
-        """The output of one row of a batch when the function gets only that row, or None if that fails."""
-        self._caller.make([single := batches.select(call, [place])], is_watched=False)
-        found = single.result and batches.by_row(single.result, 1, self._step.options.row_index)
-        return found[0].output if found else None
+        locking.turn.wait_for(lambda: not (self._in_flight and self.is_caching))
+        if self.is_caching and (changed := self._find_change(row)):
+            if self.guard.state and (was_checked or not row):
+                if threading.current_thread() is threading.main_thread():  # Otherwise it may be the consumer's doing.
+                    with suppress(OSError):
+                        self.context.version.mark_stateful(self.guard.state)
+                self.stop_caching(self._state_note(self.guard.state))
+            else:
+                self.stop_caching(f"{changed} changed during the pass, so its other rows were not cached.")
 
     def _join(self, batch: Call) -> None:
         for part in batch.parts:
             if part.result is None:
-                self.count_reused(part)
+                self._count_reused(part)
         batch.result = batches.join(batch.parts, self._step.options.row_index, is_filter=self._step.is_filter)
 
     def finish(self, row: int) -> None:
         """Commit the calls that pass a last check, and upload them."""
         if not (self.context and self.recording):
             return
-        if self.is_caching and self.recording.unchecked_bytes:
+        if self.is_caching and self.recording.unchecked_bytes and not self._in_flight:
             self._find_change(row)
         self.recording.finish()
         self._uploads.close()

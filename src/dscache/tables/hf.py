@@ -296,6 +296,7 @@ class _SingleRows:
 
 MASK = _stages.FilteredExamplesIterable.mask_column_name
 DROPPED = "===DROPPED==="  # In a map's output: true for a row that failed, and is left out.
+_NewReader = Callable[[bool, tuple[int, ...]], Any]  # Takes whether the rows come as tables, and the shard.
 _INPUT_STATE = "examples_iterable"
 
 
@@ -308,6 +309,21 @@ def table_output(output: Any, *, is_mask: bool) -> Any:
     if is_mask:
         return pa.array(output, pa.bool_()) if type(output).__name__ == "Series" else output
     return _stages._table_output_to_arrow(output)
+
+
+def before_any_pass(stream: IterableDataset) -> dict[str, Any]:
+    """The attributes of a stream that iterating changes, as they were when it was made."""
+
+    def rewound(stage: Any) -> Any:
+        if hasattr(stage, "_owned_loops_and_tasks"):
+            stage._owned_loops_and_tasks = []
+        return stage
+
+    fresh = object.__new__(type(stream))
+    vars(fresh).update(vars(stream), _ex_iterable=_copied(stream._ex_iterable, rewound), _epoch=0)
+    fresh._starting_state_dict = None
+    fresh._prepare_ex_iterable_for_iteration()
+    return {"_ex_iterable": fresh._ex_iterable, "_state_dict": fresh._state_dict, "_IterableDataset__hffs_cache": {}}
 
 
 def uncached_functions(stream: IterableDataset) -> list[Any]:
@@ -327,15 +343,15 @@ def uncached_functions(stream: IterableDataset) -> list[Any]:
     return found
 
 
-def served_by(stream: IterableDataset, new_pass: Callable[[bool], Any]) -> IterableDataset:
-    """Have a stream's last map or filter get its results from a `stream.Pass`, which `new_pass` makes."""
-    stream._ex_iterable = _served(stream._ex_iterable, new_pass)
+def served_by(stream: IterableDataset, new_reader: _NewReader) -> IterableDataset:
+    """Have a stream's last map or filter get its results from a `stream.reader.Reader`."""
+    stream._ex_iterable = _served(stream._ex_iterable, new_reader)
     return stream
 
 
-def _served(stage: Any, new_pass: Callable[[bool], Any]) -> Any:
+def _served(stage: Any, new_reader: _NewReader, shard: tuple[int, ...] = ()) -> Any:
     stage.__class__ = _ServedFilter if isinstance(stage, _stages.FilteredExamplesIterable) else _ServedMap
-    stage.new_pass = new_pass
+    stage.new_reader, stage.shard = new_reader, shard
     return stage
 
 
@@ -343,7 +359,8 @@ class _Served(_stages.MappedExamplesIterable):  # type: ignore[misc, unused-igno
     """A stage that runs a copy of the `stock` stage for each pass, on input that the pass reads ahead."""
 
     stock: Any
-    new_pass: Callable[[bool], Any]
+    new_reader: _NewReader
+    shard: tuple[int, ...]
 
     def _init_state_dict(self) -> Any:
         state = super()._init_state_dict()
@@ -351,13 +368,13 @@ class _Served(_stages.MappedExamplesIterable):  # type: ignore[misc, unused-igno
         return state
 
     def shuffle_data_sources(self, *args: Any, **kwargs: Any) -> Any:
-        return _served(super().shuffle_data_sources(*args, **kwargs), self.new_pass)
+        return _served(super().shuffle_data_sources(*args, **kwargs), self.new_reader)
 
-    def shard_data_sources(self, *args: Any, **kwargs: Any) -> Any:
-        return _served(super().shard_data_sources(*args, **kwargs), self.new_pass)
+    def shard_data_sources(self, num_shards: int, index: int, contiguous: bool = True) -> Any:
+        return _served(super().shard_data_sources(num_shards, index, contiguous), self.new_reader, (num_shards, index))
 
     def reshard_data_sources(self) -> Any:
-        return _served(super().reshard_data_sources(), self.new_pass)
+        return _served(super().reshard_data_sources(), self.new_reader)
 
     def _stock_copy(self) -> Any:
         stage = _copied(self)  # Another pass may start meanwhile, and would reset the positions of shared stages.
@@ -366,7 +383,7 @@ class _Served(_stages.MappedExamplesIterable):  # type: ignore[misc, unused-igno
 
     def _iter(self) -> Iterator[Any]:
         stage = self._stock_copy()
-        with self.new_pass(False) as serving:
+        with self.new_reader(False, self.shard) as serving:
             stage.function, stage.ex_iterable = serving.serve, _ReadAhead(stage, serving)
             if serving.drops_rows:
                 yield from ((key, row) for key, row in stage._iter() if not row.pop(DROPPED, False))
@@ -375,7 +392,7 @@ class _Served(_stages.MappedExamplesIterable):  # type: ignore[misc, unused-igno
 
     def _iter_arrow(self, max_chunksize: int | None = None) -> Iterator[Any]:
         stage = self._stock_copy()
-        with self.new_pass(True) as serving:
+        with self.new_reader(True, self.shard) as serving:
             stage.function = serving.serve
             if self.stock is _stages.FilteredExamplesIterable:
                 stage.function = lambda *arguments: _stages.add_mask(serving.serve, *arguments, mask_column_name=MASK)

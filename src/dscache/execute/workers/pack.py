@@ -24,12 +24,15 @@ from dscache.code import modules, origin, source
 from dscache.code.bytecode import absolute, loaded_module, references, user_module
 from dscache.errors import DscacheError
 from dscache.execute.workers import reducers, unpack
-from dscache.keys import breakdown, members, process, registries, seeds, surroundings
-from dscache.keys.custom import REGISTERED
-from dscache.keys.flat import ATOMS
-from dscache.keys.getters import HELD
-from dscache.keys.graph import is_importable
-from dscache.keys.slots import DRIFT, FILLS, SETTLED_KEYS, Absent
+from dscache.keys.hash import breakdown
+from dscache.keys.hash.aliases import ALIASES
+from dscache.keys.hash.custom import REGISTERED
+from dscache.keys.hash.plain_data import ATOMS
+from dscache.keys.hash.slots import Absent
+from dscache.keys.implicit import process_inputs, process_settings, registries, seeds
+from dscache.keys.walk import members
+from dscache.keys.walk.graph import is_importable
+from dscache.keys.walk.loaded import IN_GETTERS, IN_SLOTS
 from dscache.observe import wrappers
 
 Bindings = Iterator[tuple[Any, str | None, Any]]  # Module, name, value.
@@ -44,12 +47,14 @@ def pack(obj: object) -> bytes:
     with _packing, muting.unobserved(), _unfilled():
         pickler = _CodePickler(file)
         try:
-            pickler.dump((unpack.process(), origin.project_root(), list(sys.path), DRIFT, SETTLED_KEYS))
+            pickler.dump((unpack.process(), origin.project_root(), list(sys.path), ALIASES))
             pickler.dump(origin.own_roots())
             pickler.dump((obj, REGISTERED))
             pickler.dump([entry for entry in registries.everything() if _can_send(entry)])
             pickler.dump(pickler.subclasses())
-            pickler.dump((process.current(per_thread=False) | process.current(per_thread=True), seeds.in_use()))
+            pickler.dump(
+                (process_settings.current(per_thread=False) | process_settings.current(per_thread=True), seeds.in_use())
+            )
             pickler.dump_held()
         except Exception as error:
             raise DscacheError(
@@ -62,9 +67,9 @@ def pack(obj: object) -> bytes:
 @contextmanager
 def _unfilled() -> Iterator[None]:
     """Unset lazily loaded values, such as models, inside the block, so that each worker loads its own."""
-    fills = [fill for fill in FILLS.values() if fill.stands and fill.slot.get() is fill.value]
-    emptied = [(fill.slot, fill.empty, fill.value) for fill in fills]
-    properties = (held.getter.place for held in HELD.values() if held.getter.is_property and not held.counted)
+    loaded = [it for it in IN_SLOTS.values() if not it.is_outdated and it.place.get() is it.value]
+    emptied = [(it.place, it.empty, it.value) for it in loaded]
+    properties = (held.place.holder for held in IN_GETTERS.values() if held.place.is_property and not held.counted)
     emptied += [(slot, Absent, vars(slot.owner)[slot.key]) for slot in properties if slot.key in vars(slot.owner)]
     try:
         for slot, empty, _ in emptied:
@@ -99,7 +104,7 @@ class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._classes: list[type] = []
         self._names: set[str] = set()
         self._last: Any = None
-        self._holders = {held.getter.identity[0] for held in HELD.values() if held.counted}
+        self._holders = {held.place.identity[0] for held in IN_GETTERS.values() if held.counted}
         self._sent_holders: set[int] = set()
 
     def culprit(self) -> str:
@@ -119,10 +124,10 @@ class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def dump_held(self) -> None:
         """Send the cached objects that count in the key of each getter sent so far, and then None as the end."""
-        waiting = {identity: held for identity, held in HELD.items() if held.counted}
+        waiting = {identity: held for identity, held in IN_GETTERS.items() if held.counted}
         while identity := next((it for it in waiting if it[0] in self._sent_holders), None):
             held = waiting.pop(identity)
-            self.dump((held.getter.place, [(held.getter.arguments(key), held.entries[key]) for key in held.counted]))
+            self.dump((held.place.holder, [(held.place.arguments(key), held.value[key]) for key in held.counted]))
         self.dump(None)
 
     def reducer_override(self, obj: Any) -> Any:
@@ -202,7 +207,7 @@ class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
                 is_set = is_setting or members.is_users(value) or members.patches(value)
                 if is_set or type(value) is ModuleType:
                     yield module, key, value
-                yield from surroundings.patches_in(module.__name__)
+                yield from process_inputs.patches_in(module.__name__)
             elif key == "__dict__":
                 yield from self._whole(vars(module))
             else:
