@@ -201,7 +201,8 @@ class Round:
         self.together([(writer, self.job, self.wire(signal.SIGTERM))])
         self.together([(writer, self.job, None)])
         try:
-            refuse_repeats(self.job, self.folder)
+            if self.job.kind != "stream":  # Between windows it has no handler, so SIGTERM is a kill.
+                refuse_repeats(self.job, self.folder)
         except Fault as fault:
             self.count("lost", fault)
 

@@ -15,6 +15,7 @@ import dscache
 PART = 10  # The rows in a batch, and in a part of the generator.
 PAUSE_SECONDS = 0.0002  # Lets the timer and the writer have their turns in the middle of a step.
 KINDS = ("map", "batched", "per_row", "filter", "distinct", "async", "generator", "state", "late state", "save")
+KINDS += ("stream", "stream per_row")
 WORKERS = ("none", "none", "none", "processes", "threads")
 
 
@@ -61,6 +62,13 @@ def running_total(first):
     return add
 
 
+def streamed(data, function, **options):
+    """A pass that is abandoned after a few rows, and then a whole one."""
+    stream = dscache.cached_map(data.to_iterable_dataset(2), function, name="step", **options)
+    list(stream.take(3))
+    return Dataset.from_list(list(stream))
+
+
 def labelled(numbers):
     return {"n": list(numbers), "label": [f"row {n}" for n in numbers]}
 
@@ -99,6 +107,8 @@ class Job:
             "generator": partial(
                 dscache.from_generator, parts, gen_kwargs={"starts": self.numbers[::PART]}, name="step"
             ),
+            "stream": lambda **_: streamed(data, label),
+            "stream per_row": lambda **_: streamed(data, labels, batched=True, batch_size=PART, per_row=True),
             "save": lambda **_: dscache.save_to_disk(
                 Dataset.from_dict(labelled(self.numbers)), "saved", max_shard_size=200
             ),
@@ -114,7 +124,10 @@ class Job:
     @property
     def may_repeat(self):
         """How many finished rows a signal may cost: those of the calls that were running. None for any number."""
-        if self.first_change is not None or self.kind in ("per_row", "save"):  # `per_row` makes calls for its check.
+        if self.first_change is not None or self.kind in ("per_row", "stream per_row", "save"):
+            # `per_row` makes calls for its check.
             return None
+        if self.kind == "stream":
+            return 1
         per_worker = {"batched": PART, "generator": PART, "async": 0}.get(self.kind, 1)
         return per_worker * (1 if self.workers == "none" else 2)

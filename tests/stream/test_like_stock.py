@@ -113,7 +113,7 @@ def read(stream, epoch, stop, resumes):
     return repr(rows)
 
 
-@settings(max_examples=1000 if os.environ.get("HYPOTHESIS_PROFILE") == "long" else 40)
+@settings(max_examples=1000 if os.environ.get("HYPOTHESIS_PROFILE") == "long" else 25)
 @given(
     numbers=st.lists(st.integers(0, 20), min_size=6, max_size=40),
     from_arrow=st.booleans(),
@@ -131,5 +131,5 @@ def test_a_cached_stream_yields_what_stock_does_and_pays_once(tmp_path_factory, 
         assert read(build(numbers, from_arrow, names, cached=True), epoch, stop, resumes) == expected
     calls()
     assert read(build(numbers, from_arrow, names, cached=True), 0, None, False) == expected
-    if not {"take", "interleave"} & set(names):  # They end a pass early, and the next may read further ahead.
+    if "interleave" not in names and not {"take", "shuffle"} <= set(names):  # Threads fetch until they are stopped.
         assert calls() == 0

@@ -350,6 +350,30 @@ def test_a_repeated_save_makes_no_call_and_is_no_hit_if_it_does(tmp_path):
     assert (last().status, last().reason) == ("partial", "the stream ran square")
 
 
+def test_a_kernel_shows_a_pass_in_the_panel_and_a_dry_run_calls_nothing(kernel):
+    kernel.run("""
+        %load_ext dscache
+        import dscache
+        from datasets import Dataset
+        from support import called
+        source, factor = Dataset.from_dict({"n": range(50)}).to_iterable_dataset(), 1
+        def scale(row):
+            called()
+            return {"out": row["n"] * factor}
+    """)
+    kernel.run("%%cached_map\nscaled = source.map(scale)")
+    assert "scaled  miss      50 rows computed" in kernel.run("rows = list(scaled)").text
+    assert "hit" in kernel.run("%%cached_map --cached-only\nrows = list(scaled)").text
+    kernel.run("factor = 2"), calls()
+    assert "factor changed" in kernel.run("%%cached_map --dry-run\nscaled = source.map(scale)").text
+    assert "factor changed" in kernel.run("%%cached_map --dry-run\ndscache.save_to_disk(scaled, 'saved')").text
+    assert calls() == 0
+    kernel.run("rows = iter(scaled); next(rows)")
+    shown = "from dscache.notebook.panel import runs; print(*map(runs.running, dscache.progress.running))"
+    assert "factor changed" in kernel.run(f"panel = dscache.panel(); {shown}").text
+    assert "1 row computed" in kernel.run("del rows; print(dscache.history()[-1])").text
+
+
 LOADER = """
 import sys, torch, dscache
 from datasets import Dataset

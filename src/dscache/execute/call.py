@@ -130,7 +130,7 @@ class SyncRunner:
                 call = _retrying(call, count, self._chunker)
             rows = self._rows(inputs, call, start)
             while start < len(block):
-                with _rare_collections() if self._is_quick else nullcontext():
+                with rare_collections() if self._is_quick else nullcontext():
                     stop, needs_values = self._call_some(call, inputs, start, islice(rows, self._most))
                 if needs_values:
                     self._fills_rows = True
@@ -206,7 +206,7 @@ class _OutputBuffer:
 
 
 @contextmanager
-def _rare_collections() -> Iterator[None]:
+def rare_collections() -> Iterator[None]:
     """Make garbage collection rare in the block. Waiting outputs would trigger it often, and it would free nothing."""
     before = gc.get_threshold()
     ours = before[0] and threading.current_thread() is threading.main_thread()

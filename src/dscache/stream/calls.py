@@ -5,12 +5,15 @@ from __future__ import annotations
 import asyncio
 import os
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import xxhash
 
 from dscache import scope
 from dscache.execute.arguments import subscripts_of
-from dscache.execute.call import is_async
+from dscache.execute.call import is_async, rare_collections
 from dscache.execute.call_async import shared_loop
 from dscache.execute.retries import Pause, Tries
 from dscache.keys import ThreadSettings
@@ -25,37 +28,55 @@ WINDOW_SECONDS = 0.08  # How far the function runs ahead of the consumer.
 WINDOW_BYTES = 16 << 20
 
 
-class Result(NamedTuple):
-    """What a call did. A stored record has the same fields, and leaves out the last three if they are empty."""
+class Result:
+    """What a call did. A stored record lists the same fields, and leaves out the last three if they are empty."""
 
-    output: Any
-    kept: dict[str, str] | None = None  # For each output column that is an input's own object, that input's name.
-    is_row: bool = False  # The function returned the very dict that it was given.
-    edits: dict[str, Any] | None = None  # The input's values, if the function changed one in place.
+    __slots__ = ("edits", "is_row", "kept", "output")
+
+    def __init__(
+        self, output: Any, kept: dict[str, str] | None = None, is_row: bool = False, edits: dict[str, Any] | None = None
+    ) -> None:
+        self.output = output
+        self.kept = kept  # For each output column that is an input's own object, that input's name.
+        self.is_row = is_row  # The function returned the very dict that it was given.
+        self.edits = edits  # The input's values, if the function changed one in place.
 
 
 class Call:
     """The input of one call, and what is known of its result. Under `per_row`, a batch has a call for each row."""
 
-    digest: bytes | None = None
-    record: bytes | None = None  # From the cache, or else made from `result`.
-    result: Result | None = None
-    error: Exception | None = None
-    expected: bytes | None = None  # A stored record that this call is made to check.
-    reads: Sequence[Read] = ()
-    parts: Sequence[Call] = ()
-    is_mutable = False
+    __slots__ = (
+        "digest",
+        "error",
+        "expected",
+        "given",
+        "indices",
+        "is_mutable",
+        "parts",
+        "reads",
+        "record",
+        "result",
+        "rows",
+    )
 
     def __init__(self, given: dict[str, Any], indices: Any, rows: int) -> None:
         self.given, self.indices, self.rows = given, indices, rows
+        self.digest: bytes | None = None
+        self.record: bytes | None = None  # From the cache, or else made from `result`.
+        self.result: Result | None = None
+        self.error: Exception | None = None
+        self.expected: bytes | None = None  # A stored record that this call is made to check.
+        self.reads: Sequence[Read] = ()
+        self.parts: Sequence[Call] = ()
+        self.is_mutable = False
 
     def outcome(self) -> Result:
         """The result that the call gave, or else the stored one, joined with today's input."""
         if self.result is not None:
             return self.result
-        result = Result(*values.load(self.record))  # type: ignore[arg-type]
-        for name, source in (result.kept or {}).items():
-            result.output[name] = self.given[source]
+        result = Result(*values.load(self.record))
+        if result.kept:
+            result.output.update({name: self.given[source] for name, source in result.kept.items()})
         return result
 
 
@@ -77,37 +98,55 @@ class Caller:
         given = call.given
         return given if self._read is None else {name: given[name] for name in self._read if name in given}
 
-    def digest(self, call: Call) -> bytes | None:
-        seen = self.visible(call)
-        call.is_mutable = not IMMUTABLE.issuperset(map(type, seen.values()))
-        try:
-            if self._is_bare:
-                return self._encoder.digest(seen)
-            return self._encoder.digest([seen, self._with_indices and call.indices, self._last])
-        except Unstorable as error:
-            self.refusal = f"The function is given {error}, so such calls are not cached."
-            return None
+    def digest_all(self, calls: Iterable[Call]) -> None:
+        """Give each call the digest of what the function can see of its input, or None if that cannot be told."""
+        pack, hashed, names, is_plain = (
+            self._encoder.pack_input,
+            xxhash.xxh3_128_digest,
+            self._read,
+            IMMUTABLE.issuperset,
+        )
+        only = names[0] if names and len(names) == 1 else None
+        for call in calls:
+            seen: Any = call.given
+            if only in seen:  # The usual case, which is worth a short cut.
+                call.is_mutable, seen = type(seen[only]) not in IMMUTABLE, {only: seen[only]}
+            else:
+                seen = self.visible(call)
+                call.is_mutable = not is_plain(map(type, seen.values()))
+            try:
+                call.digest = hashed(
+                    pack(seen if self._is_bare else [seen, self._with_indices and call.indices, self._last])
+                )
+            except values.ERRORS as error:
+                self.refusal = f"An input cannot be hashed, so such calls are not cached: {error}"
+                call.digest = None
+
+    def _has_changed(self, call: Call) -> bool:
+        """Whether a call has changed one of its input's values in place."""
+        self.digest_all([after := Call(call.given, call.indices, call.rows)])
+        return after.digest != call.digest
 
     def dump(self, result: Result) -> bytes | None:
         """The record of a result, or None if it would not come back the same."""
-        output, kept, is_row, edits = result
+        output, kept = result.output, result.kept
         try:
-            if kept or is_row or edits:
-                return self._encoder.dump([{**output, **dict.fromkeys(kept)} if kept else output, kept, is_row, edits])
+            if kept or result.is_row or result.edits:
+                output = {**output, **dict.fromkeys(kept)} if kept else output
+                return self._encoder.dump([output, kept, result.is_row, result.edits])
             return self._encoder.dump([output])
         except Unstorable as error:
-            self.refusal = (
-                f"The function returns {error}, which would not come back the same, so such calls are not cached."
-            )
+            self.refusal = f"The function returns {error}, which would not come back the same, so it is not cached."
             return None
 
     def directly(self, *arguments: Any) -> Any:
         """Call the function with the arguments that `datasets` has for it."""
-        token = scope.inside_step.set(True)
+        was_inside = scope.inside_step.get()
         try:
+            scope.inside_step.set(True)
             return self._function(*arguments, *self._last, **self._kwargs)
         finally:
-            scope.inside_step.reset(token)
+            scope.inside_step.set(was_inside)
 
     def _start(self, call: Call, row: dict[str, Any]) -> Any:
         if self._is_bare:
@@ -128,7 +167,7 @@ class Caller:
             output = output if self._step.options.batched else bool(output)
         elif type(output) is dict or isinstance(output, Mapping):
             output = dict(output)
-        if call.is_mutable and call.digest and not self._on_tables and self.digest(call) != call.digest:
+        if call.is_mutable and call.digest and not self._on_tables and self._has_changed(call):
             edits = dict(self.visible(call))
         elif (call.is_mutable or is_row) and type(output) is dict:
             names = {id(value): name for name, value in self.visible(call).items()}
@@ -143,7 +182,7 @@ class Caller:
             return self._make_together(calls, is_watched)
         if not is_watched:
             return self._make_in_order(calls[:1], [])
-        with observe(self._step.options.ignore) as reads:
+        with observe(self._step.options.ignore) as reads, rare_collections() if len(calls) > 16 else nullcontext():
             return self._make_in_order(calls, reads)
 
     def _make_in_order(self, calls: Sequence[Call], reads: list[Read]) -> int:

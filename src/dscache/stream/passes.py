@@ -14,6 +14,7 @@ from dscache import progress, scope
 from dscache.code.secrets import error_text
 from dscache.display.report import STOPPED, Failure, Report
 from dscache.errors import CacheMiss, DryRunStop, DscacheError, UnhashableError
+from dscache.execute.interrupts import Interrupts
 from dscache.failures import FailureLimit
 from dscache.muting import unobserved
 from dscache.progress import Run
@@ -35,26 +36,26 @@ class Pass:
     windows: Windows
 
     @classmethod
-    def joined(cls, step: StreamStep, shard: tuple[int, ...], *, on_tables: bool) -> Pass:
+    def joined(cls, step: StreamStep, shard: tuple[int, ...], interrupts: Interrupts, *, on_tables: bool) -> Pass:
         """The pass for a new reader: that of the other shards which a pool of threads is reading, or a new one."""
         pool = threading.current_thread().name.rpartition("_")[0] if shard else ""
         for other in _open:
             if pool and other._origin == (id(step), pool, os.getpid()) and shard not in other._shards:
                 break
         else:
-            other = cls(step, pool, on_tables=on_tables)
+            other = cls(step, pool, interrupts, on_tables=on_tables)
         other._shards.add(shard)
         other._readers += 1
         return other
 
-    def __init__(self, step: StreamStep, pool: str, *, on_tables: bool) -> None:
+    def __init__(self, step: StreamStep, pool: str, interrupts: Interrupts, *, on_tables: bool) -> None:
         self._origin, self._pid = (id(step), pool, os.getpid()), os.getpid()
         cell_mode = scope.cell and not scope.inside_step.get() and scope.cell.flags.get("mode")
         if cell_mode and not modes.MODES[cell_mode].calls:  # That promise also covers streams from earlier cells.
             step = step.with_options(mode=cell_mode)
         self.caller, self.rows, self._split = Caller(step, on_tables=on_tables), 0, step.split
         self._shards: set[tuple[int, ...]] = set()
-        self._readers, self._is_abandoned = 0, False
+        self._readers, self._is_abandoned, self._has_ended = 0, False, False
         self._error: BaseException | None = None
         self._failures: list[Failure] = []
         self._limit = FailureLimit(step.options.max_failures, None)
@@ -67,7 +68,7 @@ class Pass:
             self.progress = stack.enter_context(new_progress(step))
             self.progress.total, self.progress.is_lazy = None, True
             stack.enter_context(leases.during_step(cache))
-            with cache.keeping_digests():
+            with cache.keeping_digests(), interrupts.allowed():
                 try:
                     context = describe(step, mode, cache, self.progress)
                 except UnhashableError as error:
@@ -78,6 +79,11 @@ class Pass:
             self._stack = stack.pop_all()
         _open.append(self)
 
+    @property
+    def is_open_here(self) -> bool:
+        """Whether the pass is still running, and in this process. A forked child only holds a copy of its parent's."""
+        return not self._has_ended and self._pid == os.getpid()
+
     def fail(self, error: Exception, row: int) -> None:
         """Count a row that is skipped. Raises if that is one more than `max_failures` allows."""
         self._failures.append(Failure(row, error_text(error), self._split))
@@ -86,15 +92,16 @@ class Pass:
 
     def leave(self, error: BaseException | None, *, for_all: bool = False) -> None:
         """End a reader's part: its stream has ended, failed or was abandoned. The last reader ends the pass."""
-        if self._pid != os.getpid():  # A forked child only holds a copy of its parent's pass.
+        if not self.is_open_here:
             return
-        with locking.turn:
+        with locking.lock:
             self._readers -= 1
             if isinstance(error, GeneratorExit):
                 self._is_abandoned = True
             else:
                 self._error = self._error or error
-            if (for_all or not self._readers) and self in _open:
+            if (for_all or not self._readers) and not self._has_ended:
+                self._has_ended = True
                 _open.remove(self)
                 self._end()
 

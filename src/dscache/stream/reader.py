@@ -5,11 +5,15 @@
 
 from __future__ import annotations
 
+import signal
+import threading
 import time
 from collections.abc import Iterator
 from typing import Any
 
 from dscache.errors import with_place
+from dscache.execute.call import rare_collections
+from dscache.execute.interrupts import signal_main_thread, unwinding_on_signals
 from dscache.execute.retries import PausedTooLong
 from dscache.stream import batches, locking, randomness
 from dscache.stream.calls import Call, Result
@@ -18,27 +22,39 @@ from dscache.stream.step import StreamStep
 from dscache.stream.windows import Queue
 from dscache.tables import hf
 
-READ_SECONDS = 0.03  # The longest that a window waits for its input.
+READ_SECONDS = 0.06  # The longest that a window waits for its input.
+COMPARED_WINDOWS = 8  # Around this many, the global random generators are compared.
+RESEND_SECONDS = 0.05
 MOST_ROWS = 4096  # In a window, unless one batch has more.
 
 
 class Reader:
-    """One iterator of a stream's step. While it is entered, it is part of a pass."""
+    """One iterator of a stream's step. From `start` to `close`, it is part of a pass."""
 
     def __init__(self, step: StreamStep, on_tables: bool, shard: tuple[int, ...]) -> None:
         self._step, self._options, self._on_tables, self._shard = step, step.options, on_tables, shard
-        self._queue, self._rows, self._turn = Queue(), 0, locking.turn
+        self._queue, self._rows, self._lock = Queue(), 0, locking.lock
+        self._is_open, self._calls_read = False, 0
         self.drops_rows = step.options.on_error == "skip" and not step.is_filter
 
-    def __enter__(self) -> Reader:
-        with self._turn:
-            self._pass = Pass.joined(self._step, self._shard, on_tables=self._on_tables)
+    def start(self) -> None:
+        """Join or begin a pass. `close` must follow, even if this raises."""
+        with self._lock, locking.undisturbed() as interrupts:
+            self._pass = Pass.joined(self._step, self._shard, interrupts, on_tables=self._on_tables)
+            self._is_open = True
         self._windows, self._caller = self._pass.windows, self._pass.caller
         self._is_plain = not (self._caller.is_async or self._options.retries or self._options.on_error == "skip")
-        return self
 
-    def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
-        self._pass.leave(error)
+    def close(self, error: BaseException | None) -> None:
+        """Leave the pass, after the `error` that has stopped this iterator if any. A second call does nothing."""
+        if self._is_open and self._pass.is_open_here:
+            with self._lock, locking.undisturbed():
+                self._is_open = False
+                self._pass.leave(error)
+
+    def interrupt_again(self) -> None:
+        """Repeat a Ctrl-C that came while a dropped iterator was being closed, where Python ignores exceptions."""
+        threading.Timer(RESEND_SECONDS, signal_main_thread, [signal.SIGINT]).start()
 
     # Reading ahead.
 
@@ -50,31 +66,47 @@ class Reader:
         """
         windows, clock = self._windows, time.perf_counter
         least = self._options.max_concurrency if self._caller.is_async else 1
-        count, after, shares_generator = least, None, False
+        count, windows_read, after, shares_generator = least, 0, None, False
         while windows.is_caching or not self._is_plain:
             items, calls, error = [], [], None
-            before, deadline = randomness.generator_states(), clock() + READ_SECONDS
-            try:
-                for item, given, indices, rows in inputs:
-                    items.append(item)
-                    calls.append(Call(given, indices, rows))
-                    if len(calls) >= count or (clock() > deadline and len(calls) >= least):
-                        break
-            except Exception as caught:  # It is raised when the consumer gets there.
-                error = caught
-            consumer_drew, after = after and randomness.has_drawn(after, before), randomness.generator_states()
-            shares_generator = shares_generator or bool(consumer_drew and randomness.has_drawn(before, after))
-            with self._turn:
-                windows.look_up(calls)
-                self._queue.extend(calls)
+            before = randomness.generator_states() if windows_read < COMPARED_WINDOWS else None
+            # The rows of a window would set off collections that free nothing.
+            with unwinding_on_signals(), rare_collections():
+                deadline = clock() + READ_SECONDS
+                try:
+                    for item, given, indices, rows in inputs:
+                        items.append(item)
+                        calls.append(Call(given, indices, rows))
+                        if len(calls) >= count or (clock() > deadline and len(calls) >= least):
+                            break
+                except Exception as caught:  # It is raised when the consumer gets there.
+                    error = caught
+                with self._lock:
+                    windows.look_up(calls)
+                    self._queue.extend(calls)
+            if before:
+                consumer_drew, after = after and randomness.has_drawn(after, before), randomness.generator_states()
+                shares_generator = shares_generator or bool(consumer_drew and randomness.has_drawn(before, after))
+            windows_read += 1
             yield from items
             if error:
                 raise error
             if not calls:
                 return
-            most = min(MOST_ROWS, windows.most_calls * (1 if self._step.per_row else calls[0].rows)) // calls[0].rows
-            count = least if shares_generator or not windows.is_caching else max(min(2 * len(calls), most), least)
+            count = least if shares_generator or not windows.is_caching else max(self._next_count(calls), least)
         yield from (item[0] for item in inputs)
+
+    def _next_count(self, calls: list[Call]) -> int:
+        """How many calls the window after these may have.
+
+        A window ends with the last stored call, so that repeating a pass asks earlier steps for no further row.
+        """
+        rows = calls[0].rows
+        stored_each = rows if self._step.per_row else 1
+        count = min(2 * len(calls), MOST_ROWS // rows, self._windows.most_calls // stored_each)
+        self._calls_read += len(calls)
+        left = self._windows.stored_calls // stored_each - self._calls_read
+        return min(count, left) if left >= 0 else count
 
     # Serving.
 
@@ -84,7 +116,7 @@ class Reader:
         windows, queue, whole = self._windows, self._queue, self._pass
         if not queue and not (self._on_tables and (windows.is_caching or not self._is_plain)):
             return self._serve_uncached(arguments)
-        with self._turn:
+        with self._lock:
             if not queue:
                 tables, indices = (arguments[:-1], arguments[-1]) if self._options.with_indices else (arguments, None)
                 queue.append(Call(dict(zip(map(str, range(len(tables))), tables)), indices, len(tables[0])))
@@ -92,16 +124,17 @@ class Reader:
             call = queue[0]
             windows.complete(queue, whole.rows)
             queue.popleft()
-            output, _, is_row, edits = self._after_error(call) if call.error else call.outcome()
+            result = self._after_error(call) if call.error else call.outcome()
             self._rows += call.rows
             whole.rows += call.rows
+        output, edits = result.output, result.edits
         if self._on_tables:
             return output
         if self._step.is_filter:
             return {**edits, hf.MASK: output} if edits else {hf.MASK: output}
         if edits and type(output) is dict:
             output = {**{name: it for name, it in edits.items() if name not in self._options.remove_columns}, **output}
-        if not is_row:
+        if not result.is_row:
             return output
         arguments[0].clear()  # `remove_columns` applies to a returned row too, if it is the very one that was given.
         arguments[0].update(output)
@@ -109,7 +142,7 @@ class Reader:
 
     def _serve_uncached(self, arguments: tuple[Any, ...]) -> Any:
         __tracebackhide__ = True
-        with self._turn:
+        with self._lock:
             self._windows.before_calls(self._pass.rows)
         rows, first = 1, arguments[0]
         if self._options.batched:
@@ -118,7 +151,7 @@ class Reader:
             )
         output = self._caller.directly(*arguments)
         self._rows += rows
-        with self._turn:
+        with self._lock:
             self._pass.rows += rows
             self._pass.progress.advance(rows)
         return {hf.MASK: output} if self._step.is_filter and not self._on_tables else output

@@ -43,7 +43,7 @@ class Recording:
         self._shared: list[Read] = []
         self._written: list[Chunk] = []
         self._room: float | None = None
-        self._lock = locking.turn  # A timer commits too, so that a consumer that stands still loses nothing.
+        self._lock = locking.lock  # A timer commits too, so that a consumer that stands still loses nothing.
         self._timer: threading.Timer | None = None
         self._is_full = False
         self.size = 0  # Of the version, as last measured.
@@ -101,7 +101,7 @@ class Recording:
         """Note that no state was found, so the calls so far may be committed. They depend on the `shared` reads."""
         if not self._unchecked:
             return
-        with self._lock:
+        with self._lock, locking.undisturbed():
             if self._checked and self._checked[0].legend != self._unchecked[0].legend:
                 self.commit()
             self._checked += self._unchecked

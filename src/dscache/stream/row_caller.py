@@ -31,8 +31,9 @@ class RowCaller:
             places = [place for place, part in enumerate(batch.parts) if not (part.record or part.result)]
             for group in filter(None, [[place] for place in places] if self.facts else [places]):
                 made.append(call := batches.select(batch, group))
-                call.digest, call.parts = self._caller.digest(call), [batch.parts[place] for place in group]
+                call.parts = [batch.parts[place] for place in group]
                 owners.append(batch)
+        self._caller.digest_all(made)
         try:
             make(made)
         finally:

@@ -135,7 +135,8 @@ class StoredCalls:
         if not self._all_hold(chunk.reads) or not (local := self._local(chunk)):
             return [None] * len(places)
         try:
-            outputs = local.outputs().take(places)
+            first = int(places.min())  # Arrow copies all that it takes from, so it gets only the stretch in use.
+            outputs = local.outputs().slice(first, int(places.max()) + 1 - first).take(places - first)
         except (OSError, pa.ArrowException):  # Its writer has merged it into another chunk.
             return [None] * len(places)
         self.in_use.update(dict.fromkeys(chunk.reads))

@@ -13,6 +13,7 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import msgpack
@@ -36,20 +37,24 @@ class Unstorable(Exception):
     """Raised for a value that would not come back the same. The message names its type."""
 
 
+ERRORS = (Unstorable, ValueError, TypeError, OverflowError, RecursionError, UnhashableError)
+
+
 def dump(value: Any) -> bytes:
     """Encode a value so that `load` gives an equal one of the same types. Raises `Unstorable`."""
     return Encoder().dump(value)
 
 
-def load(data: bytes) -> Any:
-    return msgpack.unpackb(data, ext_hook=_from_extension, strict_map_key=False, unicode_errors=_TEXT_ERRORS)
+load: Callable[[Any], Any] = partial(
+    msgpack.unpackb, ext_hook=lambda _, data: _from_extension(data), strict_map_key=False, unicode_errors=_TEXT_ERRORS
+)
 
 
 class Encoder(threading.local):
-    """Encodes and digests many values with the same buffers, of which each thread has its own."""
+    """Encodes many values with the same buffers, of which each thread has its own."""
 
     def __init__(self) -> None:
-        self._pack, self._pack_input = _packer(_to_extension), _packer(_input_extension)
+        self._pack, self.pack_input = _packer(_to_extension), _packer(_input_extension)
 
     def dump(self, value: Any) -> bytes:
         try:
@@ -60,12 +65,10 @@ class Encoder(threading.local):
             _refuse_buffers(value)
         return data
 
-    def digest(self, value: Any) -> bytes:
-        """A digest of an input, with its types. Raises `Unstorable` if its content cannot be told."""
-        try:
-            return xxhash.xxh3_128_digest(self._pack_input(value))
-        except (ValueError, TypeError, OverflowError, RecursionError, UnhashableError) as error:
-            raise Unstorable(f"a value that cannot be hashed ({error})") from None
+
+def _digest(value: Any) -> bytes:
+    """A digest of an input value, with its types. Raises one of `ERRORS` if its content cannot be told."""
+    return xxhash.xxh3_128_digest(_packer(_input_extension)(value))
 
 
 def _packer(extend: Callable[[Any], Any]) -> Callable[[Any], bytes]:
@@ -90,7 +93,7 @@ def _to_extension(value: Any) -> Any:
         return msgpack.ExtType(0, dump(_parts_of(value)))
 
 
-def _from_extension(_: int, data: bytes) -> Any:
+def _from_extension(data: bytes) -> Any:
     kind, *parts = load(data)
     return _BUILDERS[kind](*parts)
 
@@ -213,7 +216,7 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
 
 def _input_extension(value: Any) -> Any:
     with unobserved():
-        return msgpack.ExtType(0, Encoder().digest([type(value).__qualname__, _content_of(value)]))
+        return msgpack.ExtType(0, _digest([type(value).__qualname__, _content_of(value)]))
 
 
 def _content_of(value: Any) -> Any:
@@ -244,4 +247,4 @@ def _plain(value: Any) -> Any:
         return list(map(_plain, value))
     if hasattr(value, "tolist"):
         return _plain(value.tolist())
-    return value if type(value) in IMMUTABLE else Encoder().digest(value)
+    return value if type(value) in IMMUTABLE else _digest(value)

@@ -8,13 +8,14 @@ from __future__ import annotations
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 
 from dscache import scope
 from dscache.errors import CacheMiss, DryRunStop, DscacheError
 from dscache.execute.chunker import CHUNK_BYTES
+from dscache.execute.interrupts import Interrupts, Terminated, unwinding_on_signals
 from dscache.muting import unobserved
 from dscache.observe.hooks import watching
 from dscache.options import DRY_RUN
@@ -62,7 +63,7 @@ class Windows:
         self.context, self.is_caching = context, context is not None
         self.why: Why | None = None  # Set before the first call.
         self.seconds = self.seconds_saved = 0.0
-        self.most_calls = 1 << 30
+        self.most_calls, self.stored_calls = 1 << 30, 0  # To look up at once, and in all.
         self.recording: Recording | None = None
         self._stored: StoredCalls | None = None
         self._recent: dict[bytes | None, bytes | None] = {}
@@ -78,6 +79,7 @@ class Windows:
             else:
                 self._stored = StoredCalls(context, step)
                 self.most_calls, self._by_row = self._stored.most_calls, RowCaller(context, caller)
+                self.stored_calls = sum(chunk.rows for chunk in self._stored.chunks)
 
     def stop_caching(self, note: str) -> None:
         """Run the rest of the pass as `datasets` would."""
@@ -108,13 +110,11 @@ class Windows:
 
     def look_up(self, calls: Sequence[Call]) -> None:
         """Digest the inputs of some calls, and give those that are stored their records."""
-        digest = self._caller.digest
         if self._step.per_row and self.is_caching:
             for call in calls:
                 call.parts = batches.rows_of(call)
             calls = [part for call in calls for part in call.parts]
-        for call in calls:
-            call.digest = digest(call)
+        self._caller.digest_all(calls)
         if self.is_caching and self.context and self._stored and self._stored.chunks:
             self.context.capture.activate()
             with self._own_work():
@@ -142,7 +142,7 @@ class Windows:
     @contextmanager
     def _own_work(self) -> Iterator[None]:
         assert self.context
-        with unobserved(), self.context.version.cache.keeping_digests():
+        with unwinding_on_signals(), unobserved(), self.context.version.cache.keeping_digests():
             yield
 
     # Computing.
@@ -191,9 +191,15 @@ class Windows:
                 return self._count_reused(first)
             if first.parts and all(part.record or part.result for part in first.parts):
                 return self._join(first)
-            self._window(waiting, row)
+            with locking.undisturbed() as interrupts:
+                try:
+                    self._window(waiting, row, partial(self._make, interrupts))
+                except Terminated:  # The process ends with this block.
+                    if self.recording:
+                        self.recording.commit()
+                    raise
 
-    def _window(self, waiting: Queue, row: int) -> None:
+    def _window(self, waiting: Queue, row: int, make: Callable[..., None]) -> None:
         __tracebackhide__ = True
         self.before_calls(row)
         if is_checked := self.is_caching and self.guard.is_cheap:
@@ -201,30 +207,30 @@ class Windows:
         self._forget(waiting)
         missing = [call for call in waiting if call.result is None and call.record is None and call.error is None]
         if self.is_caching:
-            self._watched_window(missing, row, is_checked)
+            self._watched_window(missing, row, is_checked, partial(make, is_watched=True))
         else:
             with scope.in_step():
-                self._make(missing, is_watched=False)
+                make(missing, is_watched=False)
             self._progress.advance(sum(call.rows for call in missing if call.result))
         for note in self._caller.pause.news():
             self._progress.note(note, urgent=True)
 
-    def _make(self, calls: list[Call], *, is_watched: bool) -> None:
+    def _make(self, interrupts: Interrupts, calls: list[Call], *, is_watched: bool) -> None:
         """Make calls for as long as a window lasts, and cut the list to those. Other readers may work meanwhile."""
         __tracebackhide__ = True
-        turn = locking.turn
         self.seconds -= 0 if self._in_flight else time.perf_counter()
         self._in_flight, self._may_have_state = self._in_flight + 1, True
         try:
-            turn.release()
-            del calls[self._caller.make(calls, is_watched=is_watched) :]
+            locking.lock.release()
+            with interrupts.allowed():
+                del calls[self._caller.make(calls, is_watched=is_watched) :]
         finally:
-            turn.acquire()
+            locking.lock.acquire()
             self._in_flight -= 1
             self.seconds += 0 if self._in_flight else time.perf_counter()
-            turn.notify_all()
+            locking.window_ended.notify_all()
 
-    def _watched_window(self, missing: list[Call], row: int, is_checked: bool) -> None:
+    def _watched_window(self, missing: list[Call], row: int, is_checked: bool, make: Callable[..., None]) -> None:
         __tracebackhide__ = True
         context, step = self.context, self._step
         assert context and self.recording
@@ -234,11 +240,11 @@ class Windows:
             with scope.in_step(), context.version.cache.keeping_digests(), watching(step.function, step.keywords):
                 randomness.note_unseeded()
                 if step.per_row:
-                    self._by_row.make(missing, made, partial(self._make, is_watched=True))
+                    self._by_row.make(missing, made, make)
                     self.recording.facts.update(self._by_row.facts)
                 else:
                     made += self._distinct(missing) if step.options.distinct else missing
-                    self._make(made, is_watched=True)
+                    make(made)
         finally:  # After an interrupt too, since the calls before it have been paid for.
             has_drawn = randomness.has_drawn(before, randomness.generator_states())
             self._keep([call for call in made if call.result or call.error], time.perf_counter() - started, has_drawn)
@@ -300,7 +306,7 @@ class Windows:
         is_due = time.perf_counter() > self.guard.next_time or self.recording.unchecked_bytes > CHUNK_BYTES
         if not (was_checked or is_due or not row):
             return
-        locking.turn.wait_for(lambda: not (self._in_flight and self.is_caching))
+        locking.window_ended.wait_for(lambda: not (self._in_flight and self.is_caching))
         if self.is_caching and (changed := self._find_change(row)):
             if self.guard.state and (was_checked or not row):
                 if threading.current_thread() is threading.main_thread():  # Otherwise it may be the consumer's doing.

@@ -7,7 +7,7 @@ import json
 import pickle
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import islice
 from typing import Any
 
@@ -376,27 +376,43 @@ class _Served(_stages.MappedExamplesIterable):  # type: ignore[misc, unused-igno
     def reshard_data_sources(self) -> Any:
         return _served(super().reshard_data_sources(), self.new_reader)
 
-    def _stock_copy(self) -> Any:
-        stage = _copied(self)  # Another pass may start meanwhile, and would reset the positions of shared stages.
-        stage.__class__, stage.fn_kwargs = self.stock, {}
-        return stage
-
     def _iter(self) -> Iterator[Any]:
-        stage = self._stock_copy()
-        with self.new_reader(False, self.shard) as serving:
-            stage.function, stage.ex_iterable = serving.serve, _ReadAhead(stage, serving)
-            if serving.drops_rows:
-                yield from ((key, row) for key, row in stage._iter() if not row.pop(DROPPED, False))
-            else:
-                yield from stage._iter()
+        def rows(stage: Any, reader: Any) -> Iterator[Any]:
+            stage.function, stage.ex_iterable = reader.serve, _ReadAhead(stage, reader)
+            found: Iterator[Any] = stage._iter()
+            return ((key, row) for key, row in found if not row.pop(DROPPED, False)) if reader.drops_rows else found
+
+        return self._run(self.new_reader(False, self.shard), rows)
 
     def _iter_arrow(self, max_chunksize: int | None = None) -> Iterator[Any]:
-        stage = self._stock_copy()
-        with self.new_reader(True, self.shard) as serving:
-            stage.function = serving.serve
+        def tables(stage: Any, reader: Any) -> Any:
+            stage.function = reader.serve
             if self.stock is _stages.FilteredExamplesIterable:
-                stage.function = lambda *arguments: _stages.add_mask(serving.serve, *arguments, mask_column_name=MASK)
-            yield from stage._iter_arrow(max_chunksize=max_chunksize)
+                stage.function = partial(_stages.add_mask, reader.serve, mask_column_name=MASK)
+            return stage._iter_arrow(max_chunksize=max_chunksize)
+
+        return self._run(self.new_reader(True, self.shard), tables)
+
+    def _run(self, reader: Any, iterate: Callable[[Any, Any], Iterator[Any]]) -> Iterator[Any]:
+        stage = _copied(self)  # Another pass may start meanwhile, and would reset the positions of shared stages.
+        stage.__class__, stage.fn_kwargs = self.stock, {}
+        stop = None
+        try:
+            try:
+                reader.start()
+                yield from iterate(stage, reader)
+            except BaseException as error:
+                stop = type(error)
+                if hasattr(stage.ex_iterable, "close"):
+                    stage.ex_iterable.close()  # A traceback would keep the passes of earlier stages open.
+                reader.close(error)
+                raise
+            reader.close(None)
+        except KeyboardInterrupt as interrupt:  # It may have come just before `close`.
+            reader.close(interrupt)
+            if stop is not GeneratorExit and not isinstance(interrupt.__context__, GeneratorExit):
+                raise
+            reader.interrupt_again()
 
 
 class _ServedMap(_Served):
@@ -419,9 +435,10 @@ class _Position:
 class _ReadAhead:
     """The input of a stock stage. A pass reads it ahead, yet its position is always that of the row handed on."""
 
-    def __init__(self, stage: Any, serving: Any) -> None:
-        self._stage, self._input, self._serving = stage, stage.ex_iterable, serving
+    def __init__(self, stage: Any, reader: Any) -> None:
+        self._stage, self._input, self._reader = stage, stage.ex_iterable, reader
         self._position: _Position | None = None
+        self._inputs: Any = None
 
     def load_state_dict(self, state: Any) -> Any:
         return self._input.load_state_dict(state)
@@ -431,15 +448,16 @@ class _ReadAhead:
 
     def __iter__(self) -> Iterator[Any]:
         state, position = self._stage._state_dict or {}, _Position()
-        inputs = (self._batches if self._stage.batched else self._rows)(state.get("previous_state_example_idx", 0))
-        try:
-            for rows, position.pickled in self._serving.read_ahead(inputs):
-                state[_INPUT_STATE] = self._position = position
-                yield from rows
-            self._position = None
-        finally:
-            state[_INPUT_STATE] = self.state_dict() if self._position else self._input._state_dict
-            inputs.close()
+        first = state.get("previous_state_example_idx", 0)
+        self._inputs = self._batches(first) if self._stage.batched else self._rows(first)
+        for rows, position.pickled in self._reader.read_ahead(self._inputs):
+            state[_INPUT_STATE] = self._position = position
+            yield from rows
+        state[_INPUT_STATE], self._position = self._input._state_dict, None
+
+    def close(self) -> None:
+        if self._inputs:
+            self._inputs.close()
 
     def _rows(self, first: int) -> Any:
         """Yield each row with the position after it, and then the input, index and size of its call."""
