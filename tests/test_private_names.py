@@ -89,6 +89,7 @@ def missing_imports(tree, library):
 def dataset_attributes():
     data = datasets.Dataset.from_dict({"n": [1]})
     owners = data, data.data, data.to_iterable_dataset(), datasets.iterable_dataset
+    owners += (data.to_iterable_dataset().map()._ex_iterable,)
     return {name for owner in owners for name in dir(owner)}
 
 

@@ -5,6 +5,7 @@ import pytest
 from datasets import Features, Value
 from support import called, calls, numbers
 
+import dscache
 from dscache import DscacheError, UnhashableError, cached_filter, cached_map
 
 
@@ -42,10 +43,9 @@ def test_bad_input_names_the_cause_and_the_fix(data, function, options, message)
 
 
 @pytest.mark.loads_torch
-def test_an_iterable_dataset_is_pointed_to_saving():
-    """Not a case above: making one loads torch, which must not happen while tests are collected."""
-    with pytest.raises(DscacheError, match="save_to_disk"):
-        cached_map(numbers(2).to_iterable_dataset(), same)
+def test_a_stream_has_no_preview():
+    with pytest.raises(DscacheError, match=r"take\(20\)"):
+        dscache.preview(numbers(2).to_iterable_dataset(), same)
 
 
 @pytest.mark.parametrize(("mask", "message"), [(True, "one boolean for each row"), ([True], "1 booleans for 2 rows")])

@@ -5,6 +5,7 @@ import itertools
 import os
 
 import numpy as np
+import pytest
 from datasets import Dataset, IterableDataset, interleave_datasets
 from datasets.distributed import split_dataset_by_node
 from hypothesis import given, settings
@@ -12,6 +13,8 @@ from hypothesis import strategies as st
 from support import called, calls
 
 import dscache
+
+pytestmark = pytest.mark.loads_torch  # `datasets` imports it for any stream.
 
 
 def measure(row):

@@ -11,6 +11,7 @@ import uuid
 from itertools import islice
 from pathlib import Path
 
+import datasets
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -22,6 +23,8 @@ from support import bytes_in, called, calls, last, run, switched
 import dscache
 from dscache import cached_filter, cached_map, cli
 from dscache.stream import index, values
+
+pytestmark = pytest.mark.loads_torch  # `datasets` imports it for any stream.
 
 
 def stream(count=20, shards=1):
@@ -57,8 +60,9 @@ def test_a_row_is_paid_for_once_in_any_order_and_behind_any_filter():
 
 
 def test_a_large_index_finds_equal_rows_one_call_each(monkeypatch):
-    monkeypatch.setattr(index, "PART_CALLS", 8)
+    monkeypatch.setattr(index, "PART_CALLS", 4)
     equal = Dataset.from_dict({"n": [n % 30 for n in range(100)]}).to_iterable_dataset()
+    list(cached_map(equal.take(20), square))
     list(cached_map(equal.take(60), square))
     assert list(cached_map(equal, square)) == expected(n % 30 for n in range(100))
     assert calls() == 100
@@ -143,6 +147,16 @@ def test_augmentation_stays_random_unless_that_is_ignored(draw):
     mapped = cached_map(stream(), augment)
     assert all(one != other for one, other in list(zip(list(mapped), list(mapped)))[5:])
     assert "draws random numbers" in last().notes[0]
+
+
+def test_seeded_draws_around_a_cached_step_fall_as_they_do_in_stock():
+    def rows(apply):
+        random.seed(0)
+        noisy = apply(stream(), lambda row: {"noise": random.random()})
+        return [(row, random.random()) for row in apply(noisy, square)]
+
+    assert rows(cached_map) == rows(IterableDataset.map)
+    random.seed()
 
 
 def test_a_generator_that_the_row_seeds_is_cached():
@@ -251,7 +265,10 @@ def test_functions_of_tables_are_cached(kind):
         return table.append_column("square", pc.multiply(table["n"], table["n"]))
 
     mapped = cached_map(stream().with_format(kind), add, batched=True, batch_size=10).with_format("arrow")
-    kept = cached_filter(mapped, lambda table: pc.less(table["n"], pa.scalar(15)), batched=True).with_format(None)
+    if datasets.__version__.startswith("4."):  # It cannot filter tables.
+        kept = mapped.with_format(None).take(15)
+    else:
+        kept = cached_filter(mapped, lambda table: pc.less(table["n"], pa.scalar(15)), batched=True).with_format(None)
     assert list(kept) == list(kept) == expected(range(15))
     assert calls() == 2 and last().status == "hit"
 
@@ -350,6 +367,7 @@ def test_a_repeated_save_makes_no_call_and_is_no_hit_if_it_does(tmp_path):
     assert (last().status, last().reason) == ("partial", "the stream ran square")
 
 
+@pytest.mark.slow
 def test_a_kernel_shows_a_pass_in_the_panel_and_a_dry_run_calls_nothing(kernel):
     kernel.run("""
         %load_ext dscache
@@ -392,6 +410,25 @@ if __name__ == "__main__":
         assert [row["vector"].tolist() for row in rows] == [[n, n] for n in range(12)]
         assert rows[0]["vector"].dtype == torch.bfloat16
 """
+
+
+@pytest.mark.slow
+def test_calls_outlive_a_process_that_never_ends_its_pass(tmp_path):
+    script = """
+        import os, dscache
+        from datasets import Dataset
+        from dscache.execute import chunker
+        from support import called, wait_for
+        chunker.CHUNK_SECONDS = 0.01
+        source = Dataset.from_dict({"n": range(9)}).to_iterable_dataset()
+        rows = iter(dscache.cached_map(source, lambda row: called() or {}))
+        next(rows)
+        wait_for(lambda: any(dscache.store.cache.Cache.open().root.glob("recipes/*/chunks/run*.json")))
+        os._exit(0)
+    """
+    for _ in range(2):
+        run(tmp_path, script)
+    assert calls() == 1
 
 
 @pytest.mark.slow

@@ -17,7 +17,6 @@ from dscache.errors import BadType, BadValue, suggest
 from dscache.fs.files import scratch_folder
 from dscache.step import MapStep
 from dscache.step.sources.dataset import DatasetSource
-from dscache.tables import hf
 from dscache.tables.view import DatasetView
 
 Data = TypeVar("Data", Dataset, DatasetDict, IterableDataset, IterableDatasetDict)
@@ -126,11 +125,8 @@ def _stream_steps(
     function, options = _checked(dataset, function, given, caller, is_filter=is_filter)
     if function is None:
         raise BadValue("A stream needs its function for the rows that the cache lacks. Pass it with new_fingerprint.")
-    steps = []
-    for name, split in [(None, dataset)] if isinstance(dataset, IterableDataset) else dataset.items():
-        on_tables = hf.is_formatted_as_tables(split)
-        steps.append((split, stream.stream_step(function, options, name, is_filter=is_filter, on_tables=on_tables)))
-    return steps
+    splits = [(None, dataset)] if isinstance(dataset, IterableDataset) else dataset.items()
+    return [(it, stream.stream_step(it, function, options, name, is_filter=is_filter)) for name, it in splits]
 
 
 def _checked(

@@ -11,7 +11,8 @@ import numpy as np
 from dscache.store.chunks import Chunk
 from dscache.tables import arrays
 
-PART_CALLS = 1 << 17  # A larger index lies in a temporary file, of which one part at a time is in memory.
+PART_CALLS = 1 << 17
+MEMORY_PARTS = 8  # A larger index lies in a temporary file, of which one part at a time is in memory.
 _CALL_BITS = 32
 
 
@@ -22,10 +23,11 @@ class CallIndex:
         self._step = 0 if shares_calls else 1
         total = sum(chunk.rows for chunk in chunks)
         self._bits = (total // PART_CALLS).bit_length()
-        self._memory = _scratch(20 * total) if self._bits else bytearray(20 * total)
+        self._memory = _scratch(20 * total) if total > MEMORY_PARTS * PART_CALLS else bytearray(20 * total)
         self._digests = np.frombuffer(self._memory, np.uint64, total)
         self._places = np.frombuffer(self._memory, np.int64, total, 8 * total)
         self._taken = np.frombuffer(self._memory, np.int32, total, 16 * total)  # Counted at the first of equal calls.
+        self._is_taken = np.zeros(total // 8 + 1, np.uint8)  # A bit for each call without an equal, to spare the file.
         counts = np.zeros(1 << self._bits, np.int64)
         for _, digests in _digests_of(chunks):
             counts += np.bincount(self._part_of(digests), minlength=len(counts))
@@ -66,11 +68,15 @@ class CallIndex:
             known = np.flatnonzero(first < stop)
             known = known[self._digests[first[known]] == asked[known]]
             asked, first = asked[known], first[known]
-            chosen = first + self._taken[first] + self._step * (np.arange(len(asked)) - np.searchsorted(asked, asked))
+            has_equal = (first + 1 < stop) & (self._digests[np.minimum(first + 1, stop - 1)] == asked)
+            taken = self._is_taken[first >> 3] >> (first & 7) & 1
+            taken[has_equal] = self._taken[first[has_equal]]
+            chosen = first + taken + self._step * (np.arange(len(asked)) - np.searchsorted(asked, asked))
             found = np.flatnonzero(chosen < stop)
             found = found[self._digests[chosen[found]] == asked[found]]
             places[order[edges[part] + known[found]]] = self._places[chosen[found]]
-            np.add.at(self._taken, first[found], self._step)
+            np.add.at(self._taken, first[found[has_equal[found]]], self._step)
+            np.bitwise_or.at(self._is_taken, first[found] >> 3, (self._step << (first[found] & 7)).astype(np.uint8))
             self._release()
         hits = np.flatnonzero(places >= 0)
         for number, members in arrays.groups(places[hits] >> _CALL_BITS) if len(hits) else ():

@@ -11,6 +11,7 @@ from typing import Any
 from dscache.code.origin import is_user_code
 from dscache.observe import wrappers
 
+COMPARED_READS = 8
 _PASSING_ON = frozenset({"random", "secrets", "uuid"})  # Modules that get entropy for their caller.
 _unseeded_draws = 0
 
@@ -30,9 +31,34 @@ def generator_states() -> dict[str, object]:
     return states
 
 
-def has_drawn(before: dict[str, object], after: dict[str, object]) -> bool:
-    """Whether anything was drawn between two results of `generator_states`."""
-    return any(after[name] != state for name, state in before.items())
+def drawn_from(before: dict[str, object], after: dict[str, object]) -> set[str]:
+    """The generators that were drawn from between two results of `generator_states`."""
+    return {name for name, state in before.items() if after[name] != state}
+
+
+class DrawOrder:
+    """Finds out whether a stream's input and its consumer draw from the same global generator.
+
+    Reading ahead would then change which of them gets which numbers. Only the first few reads are compared.
+    """
+
+    def __init__(self) -> None:
+        self._states: dict[str, object] = {}
+        self._by_input, self._by_consumer, self._looks_left = set[str](), set[str](), 2 * COMPARED_READS
+
+    def matters(self) -> bool:
+        """Whether both have drawn from one generator. Ask this just before each read."""
+        self._look(self._by_consumer)
+        return bool(self._by_input & self._by_consumer - {"unseeded"})
+
+    def note_read(self) -> None:
+        self._look(self._by_input)
+
+    def _look(self, drawn: set[str]) -> None:
+        if self._looks_left:
+            before, self._states = self._states, generator_states()
+            drawn |= drawn_from(before, self._states)
+            self._looks_left -= 1
 
 
 def note_unseeded() -> None:

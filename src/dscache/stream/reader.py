@@ -23,7 +23,6 @@ from dscache.stream.windows import Queue
 from dscache.tables import hf
 
 READ_SECONDS = 0.06  # The longest that a window waits for its input.
-COMPARED_WINDOWS = 8  # Around this many, the global random generators are compared.
 RESEND_SECONDS = 0.05
 MOST_ROWS = 4096  # In a window, unless one batch has more.
 
@@ -66,10 +65,10 @@ class Reader:
         """
         windows, clock = self._windows, time.perf_counter
         least = self._options.max_concurrency if self._caller.is_async else 1
-        count, windows_read, after, shares_generator = least, 0, None, False
+        count, draw_order = least, randomness.DrawOrder()
         while windows.is_caching or not self._is_plain:
             items, calls, error = [], [], None
-            before = randomness.generator_states() if windows_read < COMPARED_WINDOWS else None
+            count = least if draw_order.matters() or not windows.is_caching else max(count, least)
             # The rows of a window would set off collections that free nothing.
             with unwinding_on_signals(), rare_collections():
                 deadline = clock() + READ_SECONDS
@@ -84,16 +83,13 @@ class Reader:
                 with self._lock:
                     windows.look_up(calls)
                     self._queue.extend(calls)
-            if before:
-                consumer_drew, after = after and randomness.has_drawn(after, before), randomness.generator_states()
-                shares_generator = shares_generator or bool(consumer_drew and randomness.has_drawn(before, after))
-            windows_read += 1
+            draw_order.note_read()
             yield from items
             if error:
                 raise error
             if not calls:
                 return
-            count = least if shares_generator or not windows.is_caching else max(self._next_count(calls), least)
+            count = self._next_count(calls)
         yield from (item[0] for item in inputs)
 
     def _next_count(self, calls: list[Call]) -> int:

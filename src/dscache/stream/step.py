@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import time
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
+
+from datasets import IterableDataset
 
 from dscache import keys, scope
 from dscache.errors import BadValue
+from dscache.fs.files import digest_json
 from dscache.options import Options
 from dscache.step import MapStep
 from dscache.step.recipe import describe
 from dscache.step.sources.dataset import DatasetSource
+from dscache.tables import hf
 
 RANDOM = "random"
 _SEEDS = ("random.seed", "numpy.seed", "torch.seed")  # No stored call has drawn, unless its draws are to be kept.
@@ -23,6 +28,17 @@ _NO_MEANING = {
     "keep_in_memory": "A stream holds only a few rows at a time, so leave it out.",
     "preview": "To try the function on a few rows, use list(stream.take(20)). Those calls are kept.",
 }
+
+
+@dataclass(frozen=True)
+class StreamSource(DatasetSource):
+    """The input of a stream's step. It has no rows to look at, so its identity only tells steps apart in history."""
+
+    outward: str = ""
+
+    @cached_property
+    def identity(self) -> str:
+        return self.outward
 
 
 @dataclass(frozen=True)
@@ -57,15 +73,18 @@ class StreamStep(MapStep):
         return capture
 
 
-def stream_step(function: Any, options: Options, split: str | None, *, is_filter: bool, on_tables: bool) -> StreamStep:
+def stream_step(
+    stream: IterableDataset, function: Any, options: Options, split: str | None, *, is_filter: bool
+) -> StreamStep:
     """Make the step for one stream. Raises if an option cannot apply to it."""
     for name, fix in _NO_MEANING.items():
         if getattr(options, name):
             raise BadValue(f"{name} cannot apply to a stream. {fix}")
-    if on_tables and (options.on_error == "skip" or (options.per_row and options.batched)):
+    if hf.is_formatted_as_tables(stream) and (options.on_error == "skip" or (options.per_row and options.batched)):
         name = "on_error" if options.on_error == "skip" else "per_row"
         raise BadValue(f"{name} cannot apply to a stream that is formatted as tables. Call with_format(None) first.")
     cell_ignores = tuple(scope.cell.flags.get("ignore", ())) if scope.cell else ()
     if scope.cell:  # The key is taken only when a pass starts, so any name may still match.
         scope.cell.unmatched = {}
-    return StreamStep(function, options, DatasetSource([]), is_filter, split=split, cell_ignores=cell_ignores)
+    source = StreamSource([], digest_json([split, stream.column_names, len(hf.mapping_stages(stream))]))
+    return StreamStep(function, options, source, is_filter, split=split, cell_ignores=cell_ignores)

@@ -62,7 +62,7 @@ class Windows:
         self._uploads = stack.enter_context(ExitStack())
         self.context, self.is_caching = context, context is not None
         self.why: Why | None = None  # Set before the first call.
-        self.seconds = self.seconds_saved = 0.0
+        self.seconds = self.seconds_saved = self._window_seconds = 0.0
         self.most_calls, self.stored_calls = 1 << 30, 0  # To look up at once, and in all.
         self.recording: Recording | None = None
         self._stored: StoredCalls | None = None
@@ -84,7 +84,7 @@ class Windows:
     def stop_caching(self, note: str) -> None:
         """Run the rest of the pass as `datasets` would."""
         self.is_caching = False
-        self._progress.note(note, urgent=self._mode.calls)
+        self._progress.note(note)
         if self.recording:
             self.recording.drop_unchecked()
 
@@ -218,7 +218,8 @@ class Windows:
     def _make(self, interrupts: Interrupts, calls: list[Call], *, is_watched: bool) -> None:
         """Make calls for as long as a window lasts, and cut the list to those. Other readers may work meanwhile."""
         __tracebackhide__ = True
-        self.seconds -= 0 if self._in_flight else time.perf_counter()
+        started = time.perf_counter()
+        self.seconds -= 0 if self._in_flight else started
         self._in_flight, self._may_have_state = self._in_flight + 1, True
         try:
             locking.lock.release()
@@ -226,7 +227,7 @@ class Windows:
                 del calls[self._caller.make(calls, is_watched=is_watched) :]
         finally:
             locking.lock.acquire()
-            self._in_flight -= 1
+            self._in_flight, self._window_seconds = self._in_flight - 1, time.perf_counter() - started
             self.seconds += 0 if self._in_flight else time.perf_counter()
             locking.window_ended.notify_all()
 
@@ -235,7 +236,7 @@ class Windows:
         context, step = self.context, self._step
         assert context and self.recording
         context.capture.activate()
-        before, started, made = randomness.generator_states(), time.perf_counter(), list[Call]()
+        before, made = randomness.generator_states(), list[Call]()
         try:
             with scope.in_step(), context.version.cache.keeping_digests(), watching(step.function, step.keywords):
                 randomness.note_unseeded()
@@ -246,8 +247,8 @@ class Windows:
                     made += self._distinct(missing) if step.options.distinct else missing
                     make(made)
         finally:  # After an interrupt too, since the calls before it have been paid for.
-            has_drawn = randomness.has_drawn(before, randomness.generator_states())
-            self._keep([call for call in made if call.result or call.error], time.perf_counter() - started, has_drawn)
+            has_drawn = bool(randomness.drawn_from(before, randomness.generator_states()))
+            self._keep([call for call in made if call.result or call.error], has_drawn)
             self._check_for_state(row, is_checked)
 
     def _distinct(self, missing: list[Call]) -> list[Call]:
@@ -259,7 +260,7 @@ class Windows:
                 firsts.setdefault(call.digest or id(call), call)
         return list(firsts.values())
 
-    def _keep(self, made: list[Call], seconds: float, has_drawn: bool) -> None:
+    def _keep(self, made: list[Call], has_drawn: bool) -> None:
         """Count a window's calls, and hand those that may be stored to the recording."""
         assert self.context and self.recording and self._stored
         with self._own_work():
@@ -280,7 +281,7 @@ class Windows:
             self._stored.note_checked(self.context.attribution.shared())
         new = [call for call in done if call.record and not call.expected]
         with self._own_work():
-            self.recording.add(new, seconds)
+            self.recording.add(new, self._window_seconds)
         if self._step.options.distinct:
             self._recent_bytes += sum(len(call.record or b"") for call in new)
             if len(self._recent) > MOST_SHARED or self._recent_bytes > CHUNK_BYTES:

@@ -326,20 +326,27 @@ def before_any_pass(stream: IterableDataset) -> dict[str, Any]:
     return {"_ex_iterable": fresh._ex_iterable, "_state_dict": fresh._state_dict, "_IterableDataset__hffs_cache": {}}
 
 
-def uncached_functions(stream: IterableDataset) -> list[Any]:
-    """The functions of a stream's maps and filters that run on every pass, apart from those of `datasets` itself."""
-    found = []
+def mapping_stages(stream: IterableDataset) -> list[Any]:
+    """Copies of the stages of a stream's maps and filters."""
+    stages = []
 
     def note(stage: Any) -> Any:
-        if isinstance(stage, _stages.MappedExamplesIterable) and not isinstance(stage, _Served):
-            function = getattr(stage, "mask_function", stage.function)
-            while hasattr(function, "func"):
-                function = function.func
-            if not str(getattr(function, "__module__", "")).startswith("datasets."):
-                found.append(function)
+        stages.append(stage)
         return stage
 
     _copied(stream._ex_iterable, note)
+    return [stage for stage in stages if isinstance(stage, _stages.MappedExamplesIterable)]
+
+
+def uncached_functions(stream: IterableDataset) -> list[Any]:
+    """The functions of a stream's maps and filters that run on every pass, apart from those of `datasets` itself."""
+    found = []
+    for stage in mapping_stages(stream):
+        function = getattr(stage, "mask_function", stage.function)
+        while isinstance(function, partial):
+            function = function.func
+        if not (isinstance(stage, _Served) or str(getattr(function, "__module__", "")).startswith("datasets.")):
+            found.append(function)
     return found
 
 
