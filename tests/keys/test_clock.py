@@ -13,7 +13,8 @@ from dscache import cached_map, explain, keys
 from dscache.code import source
 
 HEADER = """
-import asyncio, datetime as dt, json, logging, random, subprocess, time
+from dataclasses import asdict, dataclass, field
+import asyncio, functools, datetime as dt, json, logging, random, subprocess, time
 from datetime import date, datetime, timedelta, timezone
 from time import time as seconds
 import numpy as np, pandas as pd
@@ -73,14 +74,31 @@ COUNTS = {
             def transform(self, row): return {'x': row['model'].transform(1), 'age': date.today() - row['born']}
         fn = Ages().transform""",
     "cached helper": """
-        import functools
         @functools.cache
         def today(): return date.today()
         def fn(row): return {'age': today() - row['born']}""",
+    "frame's query": "def fn(df):\n cutoff = pd.Timestamp.now()\n return df.query('day > @cutoff')",
+    "compared with a word": "def fn(df): return df['day'] > 'today'",
+    "word in a config": "CFG = {'on': 'today'}\ndef fn(row): return {'age': pd.Timestamp(CFG['on']) - row['born']}",
+    "sentence in a format": "def fn(row): return {'system': time.strftime('Current date: %F')}",
+    "sentence in a format spec": "def fn(row): return {'system': f'{date.today():Today is %d %B}'}",
+    "locals": "def fn(row):\n day = date.today()\n return {'prompt': 'It is {day}'.format(**locals())}",
+    "partial": "now = functools.partial(datetime.now, timezone.utc)\nfn = lambda row: {'age': now() - row['born']}",
+    "default of a field": """
+        @dataclass
+        class Context: day: date = field(default_factory=date.today)
+        def fn(row): return {'age': Context().day - row['born']}""",
+    "field that a method uses": """
+        @dataclass
+        class Context:
+            day: date
+            def age(self, born): return self.day - born
+        def fn(row): return {'age': Context(date.today()).age(row['born'])}""",
+    "end of the month": "def fn(row):\n now = pd.Timestamp.now()\n return {'n': now + pd.offsets.MonthEnd() - now}",
     "seed": "def fn(row):\n random.seed(date.today().toordinal())\n return {'x': random.random()}",
     "day of the year": "def fn(row):\n now = date.today()\n return {'day': (now - now.replace(month=1, day=1)).days}",
     "inner function": "def fn(row):\n age = lambda day: now - day\n now = date.today()\n return {'a': age(row['a'])}",
-    "query": "def fn(row): return {'n': ask('select count(*) from t where day < current_date')}",
+    "query": "def fn(row): return {'n': row['db'].execute('select count(*) from t where day < current_date')}",
     "program": "def fn(row): return {'a': subprocess.check_output(['date', '+%Y']) > row['year']}",
     "generator": "def fn(days):\n for day in days:\n  if day < date.today(): yield {'day': day}",
     "no source": 'exec(\'def fn(row): return {"age": date.today() - row["born"]}\')',
@@ -156,6 +174,24 @@ HARMLESS = {
         def fn(row):
             tqdm.write(time.ctime())
             return {'words': [word for word in tqdm(row['words'])]}""",
+    "rows turned into columns": """
+        def fn(batch):
+            rows = [{'answer': ask(text), 'at': time.time_ns() // 10**6} for text in batch['text']]
+            return {key: [row[key] for row in rows] for key in rows[0]}""",
+    "rows through a frame": "fn = lambda b: pd.DataFrame([{'a': t, 'at': time.time()} for t in b]).to_dict('list')",
+    "pairs turned into columns": """
+        def fn(batch):
+            answers, times = zip(*[(ask(text), time.time()) for text in batch['text']])
+            return {'answer': [answer.upper() for answer in answers], 'at': list(times)}""",
+    "stamp in a dataclass": """
+        @dataclass
+        class Reply:
+            text: str
+            seconds: float
+            at: str = field(default_factory=lambda: datetime.now().isoformat())
+        def fn(row): return asdict(Reply(ask(row['text']), seconds=time.time()))""",
+    "stamp in JSON": "def fn(row):\n meta = json.dumps({'at': time.time()})\n return {'m': meta}",
+    "SQL in a prompt": "def fn(row): return {'a': ask('Like SELECT * FROM t WHERE d > CURRENT_DATE: ' + row['q'])}",
     "pause": "START = 5\ndef fn(row):\n if time.time() < START: time.sleep(START - time.time())\n return {'a': 1}",
     "dates of the row": "def fn(row): return {'a': time.strftime('%F', time.gmtime(row['at'])), 'b': row['at'].time()}",
     "a setting named today": "class Args: today = 3\nargs = Args()\ndef fn(row): return {'age': args.today - row['a']}",

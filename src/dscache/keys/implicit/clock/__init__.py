@@ -9,6 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from datetime import datetime, timezone
 
+from dscache.code.source import source_of
 from dscache.fs.files import digest_json
 from dscache.keys.implicit.clock import readings
 from dscache.keys.implicit.clock.analysis import Analysis
@@ -22,7 +23,7 @@ _MOST_REMEMBERED = 1000
 
 @dataclass(frozen=True)
 class ClockUse:
-    """How a step uses the clock: the time zones whose date decides its result, and its columns of mere timestamps."""
+    """How a step uses the clock: the time zones whose date decides its result, and the names of its timestamps."""
 
     zones: frozenset[Zone] = frozenset()
     stamped: frozenset[str] = frozenset()
@@ -46,7 +47,10 @@ def _analyse(walk: Walk) -> ClockUse:
         element.name + element.at: element.subject for element in walk.found.elements.values()
     } | walk.found.keywords
     clocks = {name: found for name, it in values.items() if (found := readings.of_function(readings.dotted_name(it)))}
-    if not (clocks or readings.may_be_mentioned(walk.found.names, walk.found.strings)):
+    classes = (element.subject for element in walk.found.code_elements if element.kind == "class")
+    factories = (factory for cls in classes for factory in readings.fields_of(cls).values())
+    has_factory = any(readings.of_function(readings.dotted_name(factory)) for factory in factories)
+    if not (clocks or has_factory or readings.may_be_mentioned(walk.found.names, walk.found.strings)):
         return ClockUse(frozenset(zones))
     functions = [element.subject for element in walk.found.code_elements if element.kind == "function"]
     analysis = Analysis(functions, (name.rpartition(".")[2] for name in clocks), walk.found.keywords)
@@ -66,7 +70,8 @@ def _has_dated_template(walk: Walk) -> bool:
     owners = (getattr(it, "__dict__", {}) for it in walk.hasher.hashed() if not isinstance(it, type))
     texts = [str(owner.get("chat_template")) for owner in owners]
     texts += [it.subject for it in walk.found.elements.values() if type(it.subject) is str] + list(walk.found.strings)
-    is_given = "date_string" in walk.found.strings
+    functions = (element.subject for element in walk.found.code_elements if element.kind == "function")
+    is_given = any("date_string" in source_of(function.__code__).text for function in functions)
     return any("strftime_now" in text and not (is_given and "date_string" in text) for text in texts)
 
 

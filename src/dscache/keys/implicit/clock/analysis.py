@@ -40,10 +40,13 @@ _LOGS = re.compile(
 _WRITES = re.compile(r"write(lines|rows?)?|execute(many)?")  # They log too, but their object may be read back.
 _ADDS_ONE, _ADDS_MANY = {"append", "appendleft", "add", "insert", "put", "put_nowait"}, {"extend", "update"}
 _COPIES = {"dict", "list", "tuple", "copy", "deepcopy", "array", "DataFrame", "assign", "from_pydict", "run", "gather"}
+_COPIES |= {"asdict", "_asdict", "model_dump", "to_dict", "vars", "values"}
 _KEEPS_INSTANT = {"int", "float", "round", "timestamp", "astimezone", "fromtimestamp", "utcfromtimestamp", "Timestamp"}
 _FORMATS = {"str", "repr", "format", "isoformat", "strftime", "date", "time", "replace", "ctime", "asctime", "split"}
 _FORMATS |= {"localtime", "gmtime", "to_pydatetime", "floor", "normalize", "tz_localize", "tz_convert", "strip"}
 _LONGEST_SUFFIX = 3  # A timestamp with "Z" or "UTC" is still a timestamp. With more text it is a sentence.
+_SCALES = (ast.Mult, ast.Div, ast.FloorDiv)
+_BY_CALENDAR = re.compile(r"offsets|Offset|relativedelta|(Month|Quarter|Year)(End|Begin)|BDay")  # No fixed durations.
 _MOST_PASSES = 5
 
 
@@ -70,7 +73,7 @@ class Analysis:
         for function, (returned, changed) in ends.items():
             for output in (returned, *changed.values()) if function not in self._called else ():
                 self.counts |= not output.holds_only_stamps
-                self.stamped |= {name for name, _ in output.fields if isinstance(name, str)}
+                self.stamped.update(output.paths())
 
     def take(self, reading: Reading) -> Taint:
         """Record a reading's time zones, and return its taint."""
@@ -202,7 +205,8 @@ class _CallAnalysis:
 
     def _loop(self, target: ast.expr, source: ast.expr) -> Taint:
         items = self._value(source)
-        self._assign(target, items.entry(ANY), ast.Subscript(source, ast.Constant(ANY)))
+        is_dict = all(isinstance(key, str) for key, _ in items.fields) and items.level == CLEAN.level
+        self._assign(target, CLEAN if is_dict else items.entry(ANY), ast.Subscript(source, ast.Constant(ANY)))
         return items
 
     def _assign(self, target: ast.expr, taint: Taint, source: ast.expr | None = None) -> None:
@@ -243,8 +247,6 @@ class _CallAnalysis:
 
     def _value(self, node: ast.expr) -> Taint:
         match node:
-            case ast.Constant(value=str(text)) if reading := readings.of_text(text):
-                return self._analysis.take(reading)
             case ast.Constant(value=constant):
                 return EMPTY if constant in (None, 0, "") else CLEAN
             case ast.Name() | ast.Attribute() if reading := readings.of_function(self._dotted(node)):
@@ -265,12 +267,16 @@ class _CallAnalysis:
                 return self._arithmetic(node)
             case ast.Compare(left=left, ops=operators, comparators=others):
                 sides = [self._value(side) for side in (left, *others)]
+                if any(map(readings.is_word_for_now, map(self._known_value, others))) and _orders(operators):
+                    return self._analysis.take(readings.PARSED_WORD)
                 is_identity = all(isinstance(operator, ast.Is | ast.IsNot) for operator in operators)
                 return CLEAN if is_identity or all(side.is_time for side in sides) else derived(*sides)
             case ast.JoinedStr(values=parts):
                 stamps = [self._value(part) for part in parts if not _is_suffix(part)]
                 return STAMP if stamps and all(taint.is_stamp for taint in stamps) else derived(*stamps)
-            case ast.FormattedValue(value=inner) | ast.Await(value=inner):
+            case ast.FormattedValue(value=inner, format_spec=ast.JoinedStr(values=[spec])) if self._has_words([spec]):
+                return derived(self._value(inner))
+            case ast.FormattedValue(value=inner) | ast.Await(value=inner) | ast.Starred(value=inner):
                 return self._value(inner)
             case ast.NamedExpr(target=target, value=inner):
                 self._assign(target, taint := self._value(inner))
@@ -312,8 +318,10 @@ class _CallAnalysis:
             return join([left, right])  # Such as `[now] * len(texts)` and `row | {"at": now}`.
         if operator is ast.Sub and left.is_time and right.is_time:
             return CLEAN
-        if left.is_stamp and (_is_suffix(node.right) or (operator is ast.Mult and self._is_fixed(node.right))):
+        if left.is_stamp and (_is_suffix(node.right) or (operator in _SCALES and self._is_fixed(node.right))):
             return left
+        if _BY_CALENDAR.search(ast.unparse(node.right)):
+            return derived(left, right)
         if operator in (ast.Add, ast.Sub) and left.is_time and not right:
             return SHIFTED
         return SHIFTED if operator is ast.Add and right.is_time and not left else derived(left, right)
@@ -327,8 +335,16 @@ class _CallAnalysis:
             result = join([self._call_helper(helper, call, arguments) for helper in helpers])
             is_guess = owner is not None and trees.root(owner) != "self" and self._known_value(call.func) is None
             return (is_guess and derived(*arguments)) or result  # A library's method may have the same name.
-        if reading := readings.of_call(dotted or (name if owner else ""), call, self._known_value):
-            return self._analysis.take(reading)
+        texts = references(self._function.__code__).strings
+        if reading := readings.of_call(dotted or name * bool(owner), call, self._known_value, texts):
+            return derived(taint) if (taint := self._analysis.take(reading)) and self._has_words(given) else taint
+        if isinstance(cls := self._known_value(call.func), type) and (fields := readings.fields_of(cls)):
+            return self._record(fields, call, arguments)
+        if name in ("eval", "query", "locals") or (name == "vars" and not given):  # They take variables by name.
+            named = re.findall(r"\w+", " ".join(texts)) if given else list(self._variables)
+            arguments += (self._variables.get(variable, CLEAN) for variable in named)
+            if any(arguments):
+                return DERIVED
         subject = self._value(owner) if owner else CLEAN
         callee = self._shared.get(f".{name}", CLEAN) if owner else self._value(call.func)
         if callee:  # A nested function, or a variable that holds a clock.
@@ -337,9 +353,27 @@ class _CallAnalysis:
         if any(arguments) and not _LOGS.fullmatch(name):
             if owner:
                 self._store(owner, self._added(name, call, arguments))
-            is_understood = name in _ADDS_ONE | _ADDS_MANY or _WRITES.fullmatch(name)
+            is_stamped_file = name == "write_text" and arguments[0].is_stamp
+            is_understood = name in _ADDS_ONE | _ADDS_MANY or _WRITES.fullmatch(name) or is_stamped_file
             self._analysis.counts |= is_statement and not is_understood
         return self._library_result(name, call, [subject, *arguments])
+
+    def _record(self, fields: dict[str, Any], call: ast.Call, arguments: list[Taint]) -> Taint:
+        """The taint of a new dataclass, named tuple or pydantic model. `fields` has each one's default factory."""
+        given = holding(zip(fields, arguments[: len(call.args)]))
+        made = {name: self._made_by(factory) for name, factory in fields.items() if factory}
+        record = join(
+            [given, holding(made.items()), _merged(call, [CLEAN] * len(call.args) + arguments[len(call.args) :])]
+        )
+        for name, taint in record.fields:  # The class's own methods may use them.
+            self._shared[f".{name}"] = join([self._shared.get(f".{name}", EMPTY), taint])
+        return record
+
+    def _made_by(self, factory: Any) -> Taint:
+        if reading := readings.of_function(readings.dotted_name(factory)):
+            return self._analysis.take(reading)
+        is_reached = any(factory is function for function in self._analysis.functions)
+        return self._analysis.call(factory, {}, is_recursive=False)[0] if is_reached else CLEAN
 
     def _added(self, method: str, call: ast.Call, arguments: list[Taint]) -> Taint:
         """The taint that a library's method leaves in its object, given those of its arguments."""
@@ -356,12 +390,16 @@ class _CallAnalysis:
             return CLEAN
         if name in _COPIES and not any(Taint(taint.level) for taint in inputs[: 1 + len(call.args)]):
             return join([inputs[0], _merged(call, inputs[1:])])
+        if name in ("zip", "items", "keys") and not any(Taint(taint.level) for taint in inputs):
+            return _paired(name, call, inputs)
+        if name == "dumps" and tainted and call.args and isinstance(call.args[0], ast.Dict):
+            return STAMP if all(taint.holds_only_stamps for taint in inputs) else DERIVED
         if name == "get" and call.args and not any(inputs[1:]):
             return inputs[0].entry(_key(call.args[0]))
         given = zip([*call.args, *(keyword.value for keyword in call.keywords)], inputs[1:])
         if len(tainted) == 1 and tainted[0].is_stamp and all(taint or self._is_fixed(it) for it, taint in given):
             is_text_template = name in ("format", "replace") and isinstance(call.func, ast.Attribute) and not inputs[0]
-            if name in _KEEPS_INSTANT or (name in _FORMATS and not is_text_template):
+            if name in _KEEPS_INSTANT or (name in _FORMATS and not is_text_template and not self._has_words(call.args)):
                 return tainted[0] if name in _KEEPS_INSTANT else STAMP
         return derived(*inputs)
 
@@ -410,7 +448,14 @@ class _CallAnalysis:
             return vars(owner).get(node.attr)
         if isinstance(node, ast.Name):
             return self._known.get(node.id)
+        if isinstance(node, ast.Subscript) and type(owner := self._known_value(node.value)) is dict:
+            return owner.get(_key(node.slice))
         return node.value if isinstance(node, ast.Constant) else None
+
+    def _has_words(self, arguments: Sequence[ast.expr]) -> bool:
+        """Whether a format among some arguments makes a sentence of a reading, as "Today is %F" does."""
+        formats = (text for text in map(self._known_value, arguments) if isinstance(text, str) and "%" in text)
+        return any(len(re.findall(r"[^\W\d_]", re.sub("%-?.", "", text))) > _LONGEST_SUFFIX + 1 for text in formats)
 
     def _is_fixed(self, node: ast.expr) -> bool:
         """Whether an expression is the same for every row."""
@@ -422,6 +467,19 @@ def _merged(call: ast.Call, arguments: list[Taint]) -> Taint:
     named = zip(call.keywords, arguments[len(call.args) :])
     entries = (holding([(keyword.arg, taint)]) if keyword.arg else taint for keyword, taint in named)
     return join([CLEAN, *arguments[: len(call.args)], *entries])
+
+
+def _paired(name: str, call: ast.Call, inputs: list[Taint]) -> Taint:
+    """The taint of `zip(...)`, or of a dict's `items()` or `keys()`. `inputs` are the object and then the arguments."""
+    if name != "zip":
+        return holding([(ANY, holding([(1, inputs[0].entry(ANY))]))]) if name == "items" else CLEAN
+    if len(call.args) == 1 and isinstance(call.args[0], ast.Starred):
+        return holding((place, holding([(ANY, taint)])) for place, taint in inputs[1].entry(ANY).fields)
+    return holding([(ANY, holding(enumerate(taint.entry(ANY) for taint in inputs[1:])))])
+
+
+def _orders(operators: list[ast.cmpop]) -> bool:
+    return any(isinstance(operator, ast.Lt | ast.LtE | ast.Gt | ast.GtE) for operator in operators)
 
 
 def _key(node: ast.expr) -> Hashable:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import reduce
@@ -54,11 +54,14 @@ class Taint:
         if not self.fields:
             return derived(self)
         if key is ANY and any(name is not ANY for name, _ in self.fields):
-            return DERIVED
+            return STAMP if self.holds_only_stamps else DERIVED  # It may be clean too, so it cannot be a time.
         return join(it for name, it in self.fields if name in (key, ANY)) or CLEAN
 
-    def with_entry(self, key: Hashable, value: Taint) -> Taint:
-        return join([self, holding([(key, value)])]) if value else self
+    def paths(self, prefix: str = "") -> Iterator[str]:
+        """The dotted names of the entries that are tainted themselves, such as "reply.at"."""
+        for key, value in self.fields:
+            name = f"{prefix}.{key}".lstrip(".") if isinstance(key, str) else prefix
+            yield from value.paths(name) if value.fields else [name]
 
 
 EMPTY, CLEAN, INSTANT, STAMP, SHIFTED, DERIVED = map(Taint, Level)
