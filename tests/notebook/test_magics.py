@@ -286,6 +286,24 @@ def test_the_real_run_applies_each_step_once(start, first, place, cell):
     assert cell(f"print({place}[0])").strip() == str({"n": 0, "text": "row 0!", "size": 6})
 
 
+CHANGED_IN_PLACE = {
+    "frame": ("x = pd.DataFrame({'a': [1]})", "x['a'] = x['a'] + 1", "int(x['a'][0])", "2"),
+    "frame method": ("x = pd.Series([1])", "x.replace({1: 2, 2: 3}, inplace=True)", "int(x[0])", "2"),
+    "array": ("x = np.ones(2, int)", "x *= 2", "int(x[0])", "2"),
+    "rows": ("x = [{'a': 1}]", "for row in x:\n    row['a'] += 1", "x[0]['a']", "2"),
+    "numpy draws": ("x = np.random.default_rng(0)", "y = x.random()", "y == np.random.default_rng(0).random()", "True"),
+    "draws": ("x = random.Random(0)", "y = x.random()", "y == random.Random(0).random()", "True"),
+}
+
+
+@pytest.mark.parametrize(("start", "change", "shown", "expected"), CHANGED_IN_PLACE.values(), ids=CHANGED_IN_PLACE)
+def test_the_real_run_changes_data_in_place_once(start, change, shown, expected, cell):
+    cell(f"import random, numpy as np, pandas as pd\n{start}")
+    for flag in ("--dry-run", "--preview 1", ""):
+        cell(f"%%cached_map {flag}\n{change}\nout = data.map(double)")
+    assert cell(f"print({shown})").strip() == expected
+
+
 @pytest.mark.parametrize("ending", ["", "1 / 0"])
 def test_a_dry_run_that_no_step_stops_changes_nothing_either(ending, cell):
     cell(f"%%cached_map\n{STEPS}\nds = data")

@@ -1,12 +1,13 @@
 """Puts a cell's variables back after a preview or a dry run, so that the real run applies each step once.
 
 Data goes back: datasets, plain values, and whatever the cell made from a variable's own earlier value. What the cell
-imported, defined or loaded stays. Only references are copied.
+imported, defined or loaded stays. Only references are copied, and the arrays and frames that the cell overwrites.
 """
 
 from __future__ import annotations
 
 import ast
+import copy
 import operator
 import re
 import weakref
@@ -27,6 +28,7 @@ _HISTORY = re.compile(r"_+|_i*\d*|_[iod]h|In|Out|exit|quit|__\w+__")
 _SCALARS = (type(None), int, float, complex, str, bytes)
 _MUTABLE = (dict, list, set, deque)
 _CODE = (FunctionType, type, ModuleType)
+_GENERATORS = ("random.Random", "numpy.RandomState")
 _ABSENT: Any = object()
 Slots = dict[Any, Any]
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
@@ -47,6 +49,12 @@ class Snapshot:
         self._reached = list(_reach([self._variables[name] for name in roots], but=namespace))
         changed = {id(value): value for node in uses.changed for value in _with_splits(self._find(node))}
         self._changed = [(it, _contents(it)) for it in changed.values() if _is(it, _MUTABLE) and it is not namespace]
+        changed_items = (item for node in uses.looped if _is(it := self._find(node), list) for item in it)
+        self._changed += [(item, _contents(item)) for item in changed_items if _is(item, _MUTABLE)]
+        arrays = {node.id for node in uses.overwritten if _is_array(self._variables.get(node.id))}
+        self._variables |= {name: copy.deepcopy(self._variables[name]) for name in arrays - uses.fresh}
+        generators = (self._variables.get(name) for name in uses.names)
+        self._draws = [(it, it.__getstate__()) for it in map(_random_state_of, generators) if it is not None]
         self._datasets = [(it, _slots(it)) for it in changed.values() if _is_dataset(it)]  # As for `set_format`.
         owners = ((self._find(node.value), node.attr) for node in uses.attributes)
         self._attributes = [(it, name, _slots(it).get(name, _ABSENT)) for it, name in owners if _is_owner(it)]
@@ -59,6 +67,8 @@ class Snapshot:
         for owner, name, before in self._attributes:
             if not _is_loaded(before, (now := _slots(owner)).get(name)):
                 found.append(_put(owner, {**now, name: before}))
+        for generator, state in self._draws:
+            generator.__setstate__(state)
         now = _variables(self._namespace)
         earlier = self._variables | {name: it for name, weak in self._released.items() if (it := weak()) is not None}
         for name in now.keys() | earlier.keys():
@@ -137,6 +147,16 @@ def _is_dataset(value: Any) -> bool:
     from datasets import Dataset, DatasetDict, IterableDataset
 
     return _is(value, (Dataset, DatasetDict, IterableDataset))
+
+
+def _is_array(value: Any) -> bool:
+    return type(value).__name__ in ("DataFrame", "Series", "ndarray")
+
+
+def _random_state_of(value: Any) -> Any:
+    """The object that holds the state of a generator of random numbers, or None for any other value."""
+    kind = f"{type(value).__module__.partition('.')[0]}.{type(value).__name__}"
+    return value.bit_generator if kind == "numpy.Generator" else value if kind in _GENERATORS else None
 
 
 def _with_splits(value: Any) -> list[Any]:
@@ -237,6 +257,8 @@ class Uses:
     replaced: set[str] = field(default_factory=set)  # The fresh ones that are assigned under no condition.
     in_definitions: set[str] = field(default_factory=set)  # Those that the cell's functions and classes read.
     changed: list[ast.expr] = field(default_factory=list)  # The `x` of `x[0] = 1`, `x += [1]` and `x.append(1)`.
+    overwritten: list[ast.Name] = field(default_factory=list)  # The `x` of `x["a"] = 1`, `x.loc[0] = 1` and `x *= 2`.
+    looped: list[ast.expr] = field(default_factory=list)  # The `rows` of `for row in rows: row["a"] = 1`.
     attributes: list[ast.Attribute] = field(default_factory=list)  # Those that are assigned or deleted.
 
     @classmethod
@@ -276,8 +298,15 @@ class Uses:
         match node:
             case ast.Subscript(value=changed, ctx=ast.Store() | ast.Del()) | ast.AugAssign(target=changed):
                 self.changed.append(changed)
-            case ast.Call(func=ast.Attribute(value=changed)):
+                self.overwritten += [name for name in ast.walk(changed) if isinstance(name, ast.Name)][:1]
+            case ast.Call(func=ast.Attribute(value=changed), keywords=keywords):
                 self.changed.append(changed)
+                if isinstance(changed, ast.Name) and any(keyword.arg == "inplace" for keyword in keywords):
+                    self.overwritten.append(changed)
+            case ast.For(iter=items) if any(
+                isinstance(it, ast.Subscript) and isinstance(it.ctx, ast.Store) for it in ast.walk(node)
+            ):
+                self.looped.append(items)
             case ast.Attribute(ctx=ast.Store() | ast.Del()):
                 self.attributes.append(node)
 
