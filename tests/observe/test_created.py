@@ -137,3 +137,43 @@ def test_logs_and_scratch_files_need_not_be_there():
     shutil.rmtree("out")
     cached_map(numbers(5), work)
     assert calls() == 0
+
+
+def test_a_file_that_no_row_names_counts_for_the_first_call_too():
+    def export(row, mark):
+        (path := Path("out", hashlib.md5(row["text"].encode()).hexdigest())).write_text(mark)
+        return {"size": len(path.read_text())}
+
+    for mark in ("old", "new", "old"):
+        cached_map(numbers(3), export, fn_kwargs={"mark": mark})
+        assert [Path("out", name).read_text() for name in written()] == [mark] * 3
+
+
+@pytest.mark.parametrize("target", ["out/{}_%02d.txt", "out/{}"], ids=["numbered files", "a folder"])
+def test_the_files_of_a_program_are_written_again(target):
+    code = "import sys; [open(sys.argv[1] % n if '%' in sys.argv[1] else f'{sys.argv[1]}/{n}', 'w') for n in (1, 2)]"
+
+    def export(row):
+        os.makedirs(f"out/{row['n']}", exist_ok=True)
+        subprocess.run([sys.executable, "-Sc", code, target.format(row["n"])], check=True)
+
+    cached_map(numbers(3, start=10), export)
+    files = sorted(path for path in Path("out").rglob("*") if path.is_file())
+    files[3].unlink()
+    cached_map(numbers(3, start=10), export)
+    assert (len(files), files[3].exists()) == (6, True)
+
+
+def test_a_log_with_a_header_costs_no_call():
+    def work(row):
+        called()
+        is_new = not os.path.exists("usage.csv")
+        with open("usage.csv", "a") as log:
+            log.write("text\n" * is_new + row["text"])
+
+    cached_map(numbers(5), work)
+    calls()
+    cached_map(numbers(5), work)
+    os.remove("usage.csv")
+    cached_map(numbers(5), work)
+    assert calls() == 0

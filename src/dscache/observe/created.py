@@ -28,6 +28,13 @@ class CreatedFiles:
 
     def __init__(self) -> None:
         self._seen: set[int] = set()
+        self._undecided: dict[str, tuple[Read, bool]] = {}  # The first call's files, and whether it read each back.
+        self._has_other_names = False  # A later call has written to a new name.
+
+    def settle(self) -> list[Read]:
+        """The first call's files that no row names and no later call has overwritten, when its chunk is committed."""
+        undecided, self._undecided = self._undecided.values(), {}
+        return [read for read, is_read_back in undecided if self._has_other_names or not is_read_back]
 
     def of_call(self, reads: Iterable[Read], values: Sequence[Value]) -> Iterator[CreatedFile]:
         """Yield the files and folders that count, among those that one call with these values wrote."""
@@ -45,6 +52,14 @@ class CreatedFiles:
             self._seen.add(hash(write.name))
             named_by = _naming(path, call_values)
             is_own = bool(named_by or has_examples) and not is_repeated
+            self._has_other_names |= has_examples and not is_repeated
+            self._undecided.pop(write.name, None)
+            if not (is_own or is_repeated) and os.path.isfile(path):
+                with unobserved():
+                    self._undecided[write.name] = (
+                        probe(CREATED, path)._replace(name=write.name),
+                        write.name in read_back,
+                    )
             if is_own or named_by or not (is_repeated or write.name in read_back):
                 with unobserved():
                     read = probe(CREATED if is_own and os.path.isfile(path) else REWRITTEN, path)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import glob
 import os
 import re
 import shlex
 import shutil
 import stat
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import islice
@@ -35,6 +37,8 @@ _INSTALLED = (
     *("C:\\Windows\\", "C:\\Program Files", os.path.dirname(sys.executable) + os.sep),
 )
 _FOLDER_ENTRIES = 200  # A named folder is checked before and after each run, so a larger one would outlast the run.
+_NUMBERED = re.compile(r"%0?\d?d")
+_CLOCK_LAG_NS = 20_000_000  # File times come from a coarser clock.
 _MOST_WORDS = 10_000  # More than that are a text, not paths.
 
 
@@ -45,6 +49,7 @@ class _NamedPath(NamedTuple):
     path: str
     stamp: str | None
     is_log: bool  # A shell appends to it.
+    started: int
 
 
 _running: WeakKeyDictionary[Any, list[_NamedPath]] = WeakKeyDictionary()
@@ -62,7 +67,7 @@ def _starting(recorder: Recorder, callers: Callers, named: list[_NamedPath], com
         path = _path_for(word, folder)
         if not os.path.abspath(path).startswith(_INSTALLED):
             is_log = any(f">>{word}" in text or f">> {word}" in text for text in arguments)
-            named.append(_NamedPath(recorder, path, stamp := _stamp(path), is_log))
+            named.append(_NamedPath(recorder, path, stamp := _stamp(path), is_log, time.time_ns()))
             if stamp:
                 recorder.guess(path)
 
@@ -112,11 +117,26 @@ def _stamp(path: str) -> str | None:
 def _ended(named: list[_NamedPath]) -> None:
     """Record the named paths that a finished program has changed as its output, and no longer as its input."""
     with muting.unobserved():
-        for recorder, path, stamp, is_log in named:
-            if _stamp(path) != stamp:
+        for recorder, path, stamp, is_log, started in named:
+            is_changed = _stamp(path) != stamp
+            if is_changed:
                 recorder.made_in_passing(path) if is_log else recorder.made(path)
+            if is_changed or _NUMBERED.search(path):
+                for file in _written_since(started, path):
+                    recorder.made(file)
             if stamp and not os.path.lexists(path):
                 recorder.removed(path)
+
+
+def _written_since(started: int, path: str) -> Iterator[str]:
+    """The new files in a named folder, or of a numbered series such as ffmpeg's `frame_%03d.png`."""
+    pattern = (
+        os.path.join(glob.escape(path), "**") if os.path.isdir(path) else _NUMBERED.sub("[0-9]*", glob.escape(path))
+    )
+    for file in glob.iglob(pattern, recursive=True):
+        status = contents.status_of(file)
+        if file != path and status and stat.S_ISREG(status.st_mode) and status.st_ctime_ns >= started - _CLOCK_LAG_NS:
+            yield file
 
 
 def _watch_start(start: Function) -> Function:

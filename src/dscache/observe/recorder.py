@@ -104,6 +104,9 @@ class Recorder:
             self.read("file", path)
 
     def appended_to(self, path: str) -> None:
+        """Note a log. Whether it was there before, which decides about its header, is no input."""
+        name = reads.name_of(self._findable(path))
+        self._withdraw([read for read in self.reads[-_LOOK_BACK:] if read[:2] in (("exists", name), ("size", name))])
         self._note_write(path, Writing.INCIDENTAL)
 
     def _note_write(self, path: str, how: str) -> None:
