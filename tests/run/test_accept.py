@@ -323,3 +323,40 @@ def test_neither_a_preview_nor_a_failed_verify_commits_it():
     with pytest.raises(DscacheError, match="row 51"):
         cached_map(numbers(200), clip, accept=offered, mode="verify", **now)
     assert cached_map(numbers(200), clip, **now)[51]["m"] == 0
+
+
+def test_a_timestamp_inside_a_column_excuses_only_itself():
+    def ask(row, factor, patience=1):
+        return {"reply": {"m": row["n"] * factor, "at": time.time()}}
+
+    cached_map(numbers(20), ask, fn_kwargs={"factor": 2})
+    harmless, harmful = ({"fn_kwargs": now} for now in ({"factor": 2, "patience": 2}, {"factor": 3}))
+    with pytest.raises(DscacheError, match=r"the column 'reply\.m'"):
+        cached_map(numbers(20), ask, accept=explain(numbers(20), ask, **harmful).accept_token, **harmful)
+    cached_map(numbers(20), ask, accept=explain(numbers(20), ask, **harmless).accept_token, **harmless)
+    assert last().status == "hit"
+
+
+def test_a_file_that_the_new_code_reads_in_a_rare_row_counts(tmp_path, monkeypatch):
+    def rare(row):
+        return {"m": row["n"] + (int(Path("bonus.txt").read_text()) if row["n"] == 37 else 0)}
+
+    monkeypatch.chdir(tmp_path)
+    name = {"name": "m", "desc": "m"}
+    cached_map(numbers(200), lambda row: {"m": row["n"]}, **name)
+    Path("bonus.txt").write_text("0")
+    cached_map(numbers(200), rare, accept=explain(numbers(200), rare, **name).accept_token, **name)
+    assert last().status == "hit"
+    Path("bonus.txt").write_text("5")
+    assert cached_map(numbers(200), rare, **name)[37]["m"] == 42
+
+
+def test_a_step_that_saves_each_reply_can_be_accepted(tmp_path):
+    def ask(row, patience):
+        (tmp_path / f"{row['n']}.json").write_text(str(random.SystemRandom().random()))
+        return {"m": row["n"]}
+
+    now = {"fn_kwargs": {"patience": 2}}
+    cached_map(numbers(40), ask, fn_kwargs={"patience": 1})
+    cached_map(numbers(40), ask, accept=explain(numbers(40), ask, **now).accept_token, **now)
+    assert last().rows_reused >= 32

@@ -360,3 +360,12 @@ def test_falling_back_to_single_rows_costs_one_batch_once():
     assert (last().status, last().rows_computed, sum(sizes())) == ("miss", 40, 10 + 8 + 40)
     cached_map(numbers(45), letters, remove_columns=["n", "text"], **ROWS)
     assert sizes() == [1] * 5
+
+
+def test_a_row_for_which_the_function_returns_no_column_has_no_output():
+    def letters(batch):
+        found = [letter for text in batch["text"] for letter in text]
+        return {"letter": found} if found else {}
+
+    data = texts(*["ab"] * 5, "", *["cd"] * 20)
+    assert "".join(cached_map(data, letters, remove_columns="text", **ROWS)["letter"]) == "".join(data["text"])

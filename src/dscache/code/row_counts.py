@@ -18,11 +18,13 @@ from dscache.code import origin, trees
 
 _RESHAPES = re.compile(
     r"chain|from_iterable|reduce|explode|melt|set|unique|drop_duplicates|dropna|drop_nulls?"
-    r"|filter|filterfalse|compress|query|merge|join_asof|list_flatten|(split|create)_documents|findall"
+    r"|filter|filterfalse|compress|query|merge|join_asof|list_flatten|repeat_interleave|extractall|(split|create)_documents|findall"
 )
-_CONCATENATES = {"concatenate", "concat", "cat", "vstack", "hstack"}
-_CHANGES_LENGTH = {"insert", "pop", "remove", "add"}
+_CONCATENATES = {"concatenate", "concat", "cat", "hstack"}
+_CHANGES_LENGTH = {"insert", "remove", "add"}
 _SUB_BATCHES = re.compile(r"(?i)batch|loader|^range\(.*,.*,")  # What a loop over parts of a batch runs through.
+_FLATTENS = re.compile(r"flatten|(np|numpy)\.repeat|(pa\..*|\w+\['\w+'\](\.combine_chunks\(\))?)\.flatten")
+_GROWS = {"append", "extend", "insert"}
 _OVERFLOW = "return_overflowing_tokens"
 
 
@@ -73,8 +75,6 @@ class _Trace:
                 return isinstance(node, ast.SetComp) or any(map(self._is_uneven, ast.iter_child_nodes(node)))
             case ast.Subscript(value=owner, slice=key):
                 return self._is_mask(key) or self._is_uneven(owner)
-            case ast.BinOp(op=ast.Add(), left=left, right=right) if self._is_list(left) or self._is_list(right):
-                return True
             case ast.Call():
                 return self._call_is_uneven(node)
             case ast.Name(id=name):
@@ -87,14 +87,23 @@ class _Trace:
         name, keywords = trees.last_name(call.func), {keyword.arg: keyword.value for keyword in call.keywords}
         if _RESHAPES.fullmatch(name) or getattr(keywords.get(_OVERFLOW), "value", _OVERFLOW in keywords):
             return True
-        if re.fullmatch(r"flatten|(np|numpy|.*index)\.repeat", ast.unparse(call.func)):  # Not a tensor's own method.
+        has_counts = len(call.args) == 1 and not isinstance(call.args[0], ast.Constant)
+        if _FLATTENS.fullmatch(ast.unparse(call.func)) or (
+            name == "repeat" and has_counts
+        ):  # Not a tensor's own method.
             return True
         if name == "sum" and len(call.args) > 1 and self._is_list(call.args[1]):
             return True
         if name in ("split", "splitlines") and "'join'" in ast.dump(call.func):
             return True
         is_along_rows = not any(getattr(keywords.get(axis), "value", axis in keywords) for axis in ("axis", "dim"))
-        if name in _CONCATENATES and is_along_rows and not any(map(_is_over_sub_batches, ast.walk(self._tree))):
+        is_of_any_length = bool(call.args) and not isinstance(call.args[0], ast.List | ast.Tuple)
+        if (
+            name in _CONCATENATES
+            and is_along_rows
+            and is_of_any_length
+            and not any(map(_is_over_sub_batches, ast.walk(self._tree)))
+        ):
             return True
         inner = [node for node in self._definitions_of(name) if isinstance(node, trees.Definition)]
         if name not in self._traced and inner and inner != [self._tree]:
@@ -111,22 +120,62 @@ class _Trace:
         appends: dict[str, list[ast.AST]] = {}
         for node in ast.walk(self._tree):
             match node:
-                case ast.Call(func=ast.Attribute(value=target, attr=method)) if trees.root(target) == name:
-                    if method == "append":
-                        appends.setdefault(ast.unparse(target), []).append(node)
-                    elif (
-                        (method == "update" and any(map(self._is_uneven, [*node.args, *node.keywords])))
-                        or (method == "extend" and not self._is_in_sub_batch(node))
-                        or (method in _CHANGES_LENGTH and not (node.args and _is_text(node.args[0])))
-                    ):
-                        return True
-                case ast.AugAssign(target=target, op=ast.Add()) if trees.root(target) == name:
-                    if self._enclosing(node, ast.For) and not self._is_in_sub_batch(node):
-                        return True
+                case ast.Call(func=ast.Attribute(value=target, attr="append")) if self._is_column_of(name, target):
+                    appends.setdefault(ast.unparse(target), []).append(node)
+                case _ if self._resizes(name, node):
+                    return True
         is_uneven = not all(map(self._runs_once_a_row, appends.values()))
         loops = [loop.iter for calls in appends.values() for loop in self._enclosing(calls[0], ast.For)]
         sources = [node for node in self._definitions_of(name) if isinstance(node, ast.expr)]
         return is_uneven or any(map(self._is_uneven, [*loops, *sources]))
+
+    def _resizes(self, name: str, node: ast.AST) -> bool:
+        """Whether a node may add any number of items to a column in a variable, or remove some."""
+        match node:
+            case ast.Call(func=ast.Attribute(value=target, attr=method), args=given) if self._is_column_of(
+                name, target
+            ):
+                if method == "update":
+                    return any(map(self._is_uneven, [*given, *node.keywords]))
+                is_by_place = method == "pop" and (not given or self._is_place(given[0]))
+                return (
+                    is_by_place or method in _CHANGES_LENGTH or (method == "extend" and not self._is_in_sub_batch(node))
+                )
+            case ast.Expr(value=ast.Call(func=callee, args=given)) if name in map(trees.root, given):
+                helper = self._value_of(callee)
+                bodies = (
+                    [trees.definition(helper)]
+                    if type(helper) is FunctionType
+                    else self._definitions_of(trees.last_name(callee))
+                )
+                return any(_GROWS & trees.names_in(body) for body in bodies if body)
+            case ast.AugAssign(target=target, op=ast.Add()) if self._is_column_of(name, target):
+                pass
+            case ast.Assign(targets=[ast.Name(id=own)], value=ast.BinOp() | ast.List() as value) if own == name:
+                if name not in trees.names_in(value):
+                    return False
+            case _:
+                return False
+        return bool(self._enclosing(node, ast.For)) and not self._is_in_sub_batch(node)
+
+    def _is_column_of(self, name: str, target: ast.expr) -> bool:
+        """Whether an expression is a variable or one of its columns, and not one row's item, as in `ids[i]`."""
+        match target:
+            case ast.Subscript(slice=key) if self._is_place(key):
+                return False
+            case ast.Subscript(value=owner) | ast.Attribute(value=owner) | ast.Call(func=ast.Attribute(value=owner)):
+                return self._is_column_of(name, owner)
+        return trees.root(target) == name
+
+    def _is_place(self, key: ast.expr) -> bool:
+        """Whether a key is a number, or the counter of a loop over `range` or `enumerate`."""
+        if isinstance(key, ast.Constant):
+            return isinstance(key.value, int)
+        loops = (loop for loop in ast.walk(self._tree) if isinstance(loop, ast.For) and isinstance(loop.iter, ast.Call))
+        counted = (loop for loop in loops if re.match(r"(range|enumerate)\(", ast.unparse(loop.iter)))
+        return trees.last_name(key) in {
+            trees.last_name(getattr(it.target, "elts", [it.target])[0]) for it in counted
+        } - {""}
 
     def _definitions_of(self, name: str) -> Iterator[ast.AST]:
         """Yield the inner function with this name, and each value assigned to the variable or to an entry of it."""
@@ -136,18 +185,22 @@ class _Trace:
             elif isinstance(node, ast.Assign | ast.AnnAssign | ast.NamedExpr) and node.value:
                 targets = node.targets if isinstance(node, ast.Assign) else [node.target]
                 parts = (part for target in targets for part in getattr(target, "elts", [target]))
-                if name in map(trees.root, parts):
+                if any(self._is_column_of(name, part) for part in parts):
                     yield node.value
 
     def _runs_once_a_row(self, nodes: Sequence[ast.AST]) -> bool:
         """Whether exactly one of these nodes runs on each way through the body of the one loop around them."""
         loops = [loop for node in nodes for loop in self._enclosing(node, ast.For | ast.While)]
-        per_row = {loop for loop in loops if not _is_over_sub_batches(loop) and not _is_over_keys(loop, nodes[0])}
+        per_row = {loop for loop in loops if not self._takes_sub_batches(loop) and not _is_over_keys(loop, nodes[0])}
         return len(per_row) < 2 and all(_counts(loop.body, nodes, {0}) <= {1} for loop in per_row)
 
     def _is_in_sub_batch(self, node: ast.AST) -> bool:
         loops = [loop for loop in self._enclosing(node, ast.For) if not _is_over_keys(loop, node)]
-        return bool(loops) and _is_over_sub_batches(loops[0])
+        return bool(loops) and self._takes_sub_batches(loops[0])
+
+    def _takes_sub_batches(self, loop: ast.AST) -> bool:
+        """Whether a loop goes through the batch a few rows at a time. Inside another loop, it cuts up one row."""
+        return _is_over_sub_batches(loop) and not self._enclosing(loop, ast.For)
 
     def _enclosing(self, node: ast.AST, kind: Any) -> list[Any]:
         """The nodes of a kind that lie around `node`, innermost first."""
@@ -158,7 +211,7 @@ class _Trace:
         keys = [key, *self._definitions_of(key.id)] if isinstance(key, ast.Name) else [key]
         if any(isinstance(it, ast.ListComp) and self._is_uneven(it) for it in keys):
             return True
-        nodes = [node for it in keys for node in ast.walk(it)]
+        nodes = [node for it in keys if "astype(int" not in ast.unparse(it) for node in ast.walk(it)]
         tests = {"notna", "notnull", "isin", "contains", "nonzero", "where", "duplicated"}
         return any(isinstance(node, ast.Compare | ast.Invert) or trees.last_name(node) in tests for node in nodes)
 
@@ -213,7 +266,3 @@ def _is_over_keys(loop: ast.AST, change: ast.AST) -> bool:
     """Whether a loop picks the list that is changed, as in `for key in out: out[key].append(...)`."""
     changed = getattr(change, "func", None) or getattr(change, "target", None)
     return isinstance(loop, ast.For) and bool(changed and trees.names_in(loop.target) & trees.names_in(changed))
-
-
-def _is_text(node: ast.expr) -> bool:
-    return isinstance(node, ast.Constant) and isinstance(node.value, str)

@@ -167,7 +167,7 @@ class Chunker:
             arguments = (
                 self._writing,
                 contents,
-                self.attribution.confirmed([*self.attribution.shared(), *self._of_chunk]),
+                self.attribution.confirmed([*self.attribution.shared(), *self._of_chunk, *self.created.settle()]),
             )
             self._of_chunk = []
             if on_this_thread:

@@ -94,7 +94,8 @@ def by_row(step: MapStep, block: Block, batches: Group) -> Group:
     if name:
         return Group(batches.shape, rows, np.zeros(len(rows), np.int64), batches.columns)
     first = int(in_doubt.argmax())
-    raise CannotPair((block.rows_of(batches.calls[first]) + block.offset).tolist(), int(batches.counts[first]))
+    outputs = int(batches.counts[first]) if batches.columns else 0  # A batch that returns {} gives no row.
+    raise CannotPair((block.rows_of(batches.calls[first]) + block.offset).tolist(), outputs)
 
 
 def keeps_input(step: MapStep, view: DatasetView, shape: Shape) -> bool:

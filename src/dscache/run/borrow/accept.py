@@ -18,7 +18,7 @@ from dscache.fs.files import digest_json
 from dscache.plan import Plan, match
 from dscache.run.borrow import batches
 from dscache.run.borrow.donor import Donor
-from dscache.run.borrow.new_columns import with_new_columns
+from dscache.run.borrow.new_columns import newly_named_reads, with_new_columns
 from dscache.run.checks.overlap import known_difference
 from dscache.run.checks.stored_rows import COUNT, recheck, spread_rows
 from dscache.run.context import Context
@@ -77,7 +77,10 @@ def _check(context: Context, earlier: Earlier, own: Plan, found: Plan, scratch: 
     """
     step, checked = context.step, recheck(context, found)
     problem, excused = checked.problem, {str(step.options.row_index), *context.capture.clock.stamped}
-    overlap = partial(known_difference, step, own, earlier.chunks, scratch)
+
+    def overlap(but: set[str]) -> str | None:
+        return known_difference(step, own, earlier.chunks, scratch, {*but, *(name.partition(".")[0] for name in but)})
+
     if not problem and overlap(excused) and COUNT not in checked.varying():
         problem = overlap(excused | checked.varying())
     if problem:
@@ -87,10 +90,12 @@ def _check(context: Context, earlier: Earlier, own: Plan, found: Plan, scratch: 
         )
     if checked.samples:
         context.note("The function samples, so the accepted change could not be checked in the columns that vary.")
-    kept = with_new_columns(step, found, checked.newly_read, (earlier.recipe, context.capture.recipe), scratch)
+    recipes = earlier.recipe, context.capture.recipe
+    kept = with_new_columns(step, found, checked.newly_read, recipes, scratch)
     facts = {ACCEPTED: dump_acceptance(Acceptance(earlier.recipe.key, earlier.token, time.time_ns(), earlier.change))}
     # A change may move a constant into a file. It is then harmless only for as long as that file stays as it is.
-    return [replace(it, reads=list(dict.fromkeys([*it.reads, *checked.reads]))).with_facts(facts) for it in kept]
+    reads = [*checked.reads, *newly_named_reads(*recipes, step.options.ignore)]
+    return [replace(it, reads=list(dict.fromkeys([*it.reads, *reads]))).with_facts(facts) for it in kept]
 
 
 def _note(change: str, rows: int) -> str:

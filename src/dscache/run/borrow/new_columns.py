@@ -1,14 +1,17 @@
-"""Accepted rows under new code that reads more columns: their calls are digested again, so that those columns count."""
+"""Makes accepted rows depend on what only the new code reads: more columns, files and variables."""
 
 from __future__ import annotations
 
+import os
 import re
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 
 from dscache.keys import Recipe
+from dscache.observe.reads import Read, probe, read_file
 from dscache.plan import Plan
 from dscache.plan.calls import column
 from dscache.plan.done import expand
@@ -18,6 +21,8 @@ from dscache.store import chunks
 from dscache.store.cache import Version
 from dscache.store.chunks import Chunk
 from dscache.store.format import AS_ROWS, CALLS, DIGESTED_FROM, FACTS, Legend, Signature, short_id
+
+_QUOTED = re.compile(r"""["']([^"'\n\0]{1,255})["']""")
 
 
 def with_new_columns(
@@ -38,9 +43,7 @@ def with_new_columns(
 
 def _newly_named(step: MapStep, before: Recipe, now: Recipe) -> Signature:
     """The columns that the new code names more often than the old. It may read them only in rows that are not tried."""
-    old, new = (
-        "\n".join(text for it in r.ingredients for text in (it.text, *it.entries.values())) for r in (before, now)
-    )
+    old, new = _text_of(before), _text_of(now)
     patterns = {name: re.compile(rf"""["']{re.escape(name)}["'](?!\s*:)""") for name in column_names(step.source)}
     views = step.source.views
     read = [name for name, it in patterns.items() if len(it.findall(new)) > len(it.findall(old))]
@@ -69,3 +72,18 @@ def _with_columns(step: MapStep, chunk: Chunk, served: np.ndarray, more: Signatu
     }
     content = replace(chunk.content(), calls=calls, legend=legend, rows=None, tags=None)
     return chunks.write_chunk(scratch, chunk.run, [content], chunk.reads)
+
+
+def newly_named_reads(before: Recipe, now: Recipe, ignore: Collection[str]) -> Iterator[Read]:
+    """The files and variables that only the new code names. It may read them only in rows that are not tried."""
+    old, new = _text_of(before), _text_of(now)
+    for text in sorted(set(_QUOTED.findall(new)).difference(_QUOTED.findall(old), ignore)):
+        if re.search(rf"(environ|getenv)\W*(get\W*)?{re.escape(text)}", new):
+            yield probe("env", text)
+        elif os.path.isfile(text) and not re.search(rf"{re.escape(text)}\W+[aw]b?\W", new):  # Not one that it writes.
+            yield read_file(text)
+
+
+def _text_of(recipe: Recipe) -> str:
+    """The source and the values in a recipe."""
+    return "\n".join(text for part in recipe.ingredients for text in (part.text, *part.entries.values()))

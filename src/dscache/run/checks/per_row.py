@@ -73,8 +73,8 @@ def count_together(context: Context, step: MapStep, positions: np.ndarray) -> in
     """How many outputs some rows of one split give as one batch, or None if that fails."""
     view, first = step.source.locate(int(positions[0]))
     rows = positions - positions[0] + first
-    with recompute(context, _selection(step, view, rows), np.array([[0, len(rows)]])) as done:
-        return None if done.error else sum(chunk.rows for chunk in done.chunks)
+    with recompute(context, _selection(step, view, rows), batch := np.array([[0, len(rows)]])) as done:
+        return None if done.error else done.count_outputs(batch)
 
 
 def _selection(step: MapStep, view: DatasetView, rows: np.ndarray) -> MapStep:

@@ -45,9 +45,14 @@ class Recomputed:
         if self.error:
             raise self.error
 
-    def outputs(self, calls: np.ndarray, names: set[str], chunks: list[Chunk] | None = None) -> list[Rows | None]:
-        """Some columns of each call's output rows, from these or other `chunks`. None for a call that they lack."""
-        plans = (match(self.step, self.chunks if chunks is None else chunks, Spans.of(call[None])) for call in calls)
+    def count_outputs(self, calls: np.ndarray) -> int:
+        """How many rows the finished ones among some calls give in a result."""
+        plan = match(self.step, self.chunks, Spans.of(calls))
+        return sum(view.rows for view in assembled(self.step, plan, self.scratch) if view.features)
+
+    def outputs(self, calls: np.ndarray, names: set[str]) -> list[Rows | None]:
+        """Some columns of each call's output rows. None stands for a call that did not finish."""
+        plans = (match(self.step, self.chunks, Spans.of(call[None])) for call in calls)
         return [None if len(plan.missing) else _rows(assembled(self.step, plan, self.scratch), names) for plan in plans]
 
 

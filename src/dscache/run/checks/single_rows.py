@@ -58,8 +58,8 @@ def fall_back(context: Context, step: MapStep, batch: CannotPair, writer: Writer
     check = version.row_check() or RowCheck()
     check = check._replace(alone=check.alone or batch.outputs != len(batch.positions))
     if count:
-        with recompute(context, replace(step, alone=True), np.stack([rows, rows + 1], 1)) as singly:
-            total = sum(chunk.rows for chunk in singly.chunks)
+        with recompute(context, replace(step, alone=True), calls := np.stack([rows, rows + 1], 1)) as singly:
+            total = singly.count_outputs(calls)
             if not (singly.error or total == count or check.samples or count_together(context, step, rows) != count):
                 finding = (
                     f"a batch of {len(rows):,} rows gave {plural(count, 'output')}, and each alone {total:,} in all"

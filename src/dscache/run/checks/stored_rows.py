@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import chain
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +17,15 @@ from dscache.plan.calls import column
 from dscache.plan.done import expand
 from dscache.plan.signatures import NOTHING_READ, signatures_in, union
 from dscache.run.candidates import is_uneven
-from dscache.run.checks.recompute import MEASURED_ROWS, Rows, assembled, first_difference, produced, recompute
+from dscache.run.checks.recompute import (
+    MEASURED_ROWS,
+    Recomputed,
+    Rows,
+    assembled,
+    first_difference,
+    produced,
+    recompute,
+)
 from dscache.run.context import Context
 from dscache.step import MapStep, Step
 from dscache.step.sources.spans import Spans
@@ -79,15 +88,18 @@ def _largest_rows(step: MapStep, read: set[str], calls: np.ndarray) -> np.ndarra
 
 
 def _compare(context: Context, step: Step, found: Plan, calls: np.ndarray) -> Recheck:
-    stored = match(step, found.chunks, Spans.of(calls))
+    stored, stamps = match(step, found.chunks, Spans.of(calls)), context.capture.clock.stamped
+    # The values of `row_index` depend on the batch, and are worked out anew for every result.
+    names = produced(found.chunks) - {step.options.row_index}
+    with context.version.scratch() as scratch:  # Before any call, which may overwrite a file that these created.
+        before = _leaves(Recomputed(step, scratch, found.chunks, None).outputs(calls, names), stamps)
+        types = [_features(step, stored, scratch)]
     with recompute(context, step, calls) as first:
         first.raise_error()
         fresh = match(step, first.chunks, Spans.of(calls))
-        # The values of `row_index` depend on the batch, and are worked out anew for every result.
-        names = produced(found.chunks + first.chunks) - {step.options.row_index} - context.capture.clock.stamped
-        before = [rows or [] for rows in first.outputs(calls, names, found.chunks)]
-        today = [rows or [] for rows in first.outputs(calls, names)]
-        types = [_features(step, plan, first.scratch) for plan in (stored, fresh)]
+        names |= produced(first.chunks) - {step.options.row_index}
+        today = _leaves(first.outputs(calls, names), stamps)
+        types.append(_features(step, fresh, first.scratch))
         shared = list(dict.fromkeys(read for chunk in first.chunks for read in chunk.reads))
         problem = _new_file_of_a_row(stored, fresh, shared)
         second_try = cache(partial(_varying, context, step, calls, today, names))
@@ -99,6 +111,17 @@ def _compare(context: Context, step: Step, found: Plan, calls: np.ndarray) -> Re
     problem = None if is_null or COUNT in varying else _other_columns(*types)
     problem = problem or _describe_difference(step, calls, before, today, varying)
     return replace(checked, problem=problem, samples=bool(varying))
+
+
+def _leaves(outputs: list[Rows | None], but: Collection[str]) -> list[Rows]:
+    """The rows of some calls, with each entry of a dict as a column such as "reply.text", and without some of those."""
+
+    def flat(row: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+        for key, value in row.items():
+            if (name := f"{prefix}{key}") not in but:
+                yield from flat(value, f"{name}.") if isinstance(value, dict) and value else [(name, value)]
+
+    return [[dict(flat(row, "")) for row in rows or []] for rows in outputs]
 
 
 def _features(step: Step, plan: Plan, scratch: Version) -> dict[str, hf.Feature]:
@@ -137,7 +160,8 @@ def _signature_by_position(plan: Plan) -> dict[int, Signature]:
 def _varying(context: Context, step: Step, calls: np.ndarray, today: list[Rows], names: set[str]) -> set[str]:
     with recompute(context, step, calls) as second:
         second.raise_error()
-        again = [rows or [] for rows in second.outputs(calls, names)]
+        again = _leaves(second.outputs(calls, names), context.capture.clock.stamped)
+    names = {name for rows in (*today, *again) for row in rows for name in row}
     if list(map(len, today)) != list(map(len, again)):
         return {COUNT, *names}
     return {name for name in names if _describe_difference(step, calls, today, again, names - {name})}
