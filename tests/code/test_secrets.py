@@ -6,8 +6,8 @@ import pytest
 from support import last, numbers
 
 from dscache import cached_map
-from dscache.code.secrets import error_text, is_secret_name, secrets_in
 from dscache.code.source import source_of
+from dscache.display.secrets import error_text, is_secret_name, secrets_in
 
 JUMBLED, WORDY = "Zq7v" + "Lm2x" + "Pt9w", "correct" + "horse"
 

@@ -9,7 +9,7 @@ import pytest
 from support import numbers
 
 from dscache import cached_map, explain
-from dscache.code.secrets import redact
+from dscache.display.secrets import redact
 from dscache.fs.files import digest_json
 from dscache.keys import Recipe, compare, describe
 

@@ -21,7 +21,7 @@ from types import CodeType
 from typing import Any
 
 from dscache.code import syntax
-from dscache.code.secrets import redact_source
+from dscache.display.secrets import redact_source
 from dscache.fs.files import digest_json
 
 Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda

@@ -1,1 +1,1 @@
-"""What users read: the report of a step, safe HTML, and the words that differ between two texts."""
+"""What users read: the report of a step, safe HTML, the words that differ between two texts, and no secret."""

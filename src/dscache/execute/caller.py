@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from dscache import scope
-from dscache.code.secrets import error_text
+from dscache.display.secrets import error_text
 from dscache.errors import BadType, with_place
 from dscache.execute import decoding
 from dscache.execute.call import Finished, SyncRunner, is_async, known_input_columns

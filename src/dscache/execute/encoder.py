@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from dscache import errors
-from dscache.code.secrets import error_text
+from dscache.display.secrets import error_text
 from dscache.errors import BadType, BadValue, DscacheError
 from dscache.execute import decoding, outputs, per_row, variants
 from dscache.execute.arguments import Inputs

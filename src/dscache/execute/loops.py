@@ -10,8 +10,8 @@ from contextlib import suppress
 from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
-from dscache.code.object_search import Named, search
 from dscache.code.origin import is_user_function
+from dscache.object_search import Named, search
 
 _MOST_OBJECTS = 100_000  # A client's connections lie within a few thousand.
 _MOST_ITEMS = 1000  # A larger container holds data.

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from dscache.code.secrets import error_text
+from dscache.display.secrets import error_text
 from dscache.errors import BadValue, DscacheError
 from dscache.folder.account import UNREADABLE, Account, some
 from dscache.folder.metadata import Metadata

@@ -18,7 +18,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from dscache.code.secrets import redact
+from dscache.display.secrets import redact
 from dscache.errors import StorageError
 from dscache.fs import urls, waiting
 from dscache.fs.files import TEMPORARY

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import parse_qsl, unquote
 
-from dscache.code.secrets import is_secret_name
+from dscache.display.secrets import is_secret_name
 
 _LOGIN = re.compile(r"(?<=://)([^/:@]*:.*|[^/]*)@")  # A secret key may hold a slash.
 _SCHEME = re.compile(r"[A-Za-z][\w+.-]+:[/:]")  # A single letter before the colon is a Windows drive.

@@ -14,9 +14,8 @@ from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 from dscache.code import modules, origin, source, trees
-from dscache.code.object_search import Named, search
-from dscache.code.secrets import HIDDEN, hide_random_words, is_secret_name, redact, remember, secrets_in
 from dscache.display.report import plural
+from dscache.display.secrets import HIDDEN, hide_random_words, is_secret_name, redact, remember, secrets_in
 from dscache.fs.files import digest_json
 from dscache.keys.hash import breakdown
 from dscache.keys.hash.breakdown import Breakdown
@@ -26,6 +25,7 @@ from dscache.keys.hash.slots import Absent
 from dscache.keys.recipe import MEMBER, WHOLE, Ingredient, Recipe
 from dscache.keys.walk.graph import Element
 from dscache.keys.walk.walker import Walk, qualified
+from dscache.object_search import Named, search
 
 _summaries: dict[tuple[str, str, str], dict[str, str]] = {}
 

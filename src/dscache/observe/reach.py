@@ -11,7 +11,7 @@ from typing import Any
 
 from dscache.code import origin
 from dscache.code.bytecode import absolute, references
-from dscache.code.object_search import Named, search
+from dscache.object_search import Named, search
 
 _MOST_OBJECTS = 5_000  # The nearest ones, which take a few milliseconds.
 _MOST_ITEMS = 500  # A larger container holds data.

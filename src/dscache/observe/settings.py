@@ -13,7 +13,7 @@ from typing import Any
 
 from dscache.code import origin
 from dscache.code.bytecode import references
-from dscache.code.secrets import is_secret_name
+from dscache.display.secrets import is_secret_name
 from dscache.observe import plugins, reads, wrappers
 from dscache.observe.callers import Callers
 from dscache.observe.events import Handler, before, report

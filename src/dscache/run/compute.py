@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from dscache.code.secrets import error_text
 from dscache.display.report import Failure
+from dscache.display.secrets import error_text
 from dscache.errors import DscacheError, place_of
 from dscache.execute import loops
 from dscache.execute.call import is_async

@@ -17,8 +17,8 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from dscache.code.secrets import error_text
 from dscache.display.report import size
+from dscache.display.secrets import error_text
 from dscache.errors import BadValue, DscacheError
 from dscache.fs import contents
 from dscache.fs.files import digest_json

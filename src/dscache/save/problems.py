@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from dscache.code.secrets import redact
 from dscache.display.report import Failure
+from dscache.display.secrets import redact
 from dscache.errors import DscacheError, StorageError
 from dscache.failures import FailureLimit
 from dscache.fs.urls import is_url

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 from datasets import Dataset, IterableDataset
 
-from dscache.code.secrets import error_text
+from dscache.display.secrets import error_text
 from dscache.errors import BadValue, DscacheError
 from dscache.save.format import Features
 from dscache.save.problems import FILES_NAMED, RowProblem, shown

@@ -30,7 +30,7 @@ from dscache.fs.urls import as_url, shown_url
 from dscache.store import format
 from dscache.store.format import FORMAT, KEY, RowCheck
 
-__all__ = ["FORMAT", "KEY", "Cache", "Version", "refuse_newer"]
+__all__ = ["FORMAT", "KEY", "Cache", "Version"]
 
 MARKER = "dscache.json"
 
@@ -46,7 +46,12 @@ class Cache:
         if not isinstance(folder, str | os.PathLike):
             raise BadType(f"cache_dir must be a path, not {type(folder).__name__}.")
         cache = cls(Path(os.path.abspath(os.path.expanduser(_local(os.fspath(folder))))))
-        refuse_newer((read_json(cache.root / MARKER) or {}).get("format"), cache.root, "set DSCACHE_DIR")
+        found = (read_json(cache.root / MARKER) or {}).get("format")
+        if isinstance(found, int) and found > FORMAT:
+            raise StorageError(
+                f"{cache.root} has format {found}, and this dscache knows formats up to {FORMAT}. "
+                "Upgrade dscache, or set DSCACHE_DIR to use another folder."
+            )
         return cache
 
     @property
@@ -161,11 +166,3 @@ def _local(folder: str) -> str:
             "To keep a copy of the cache there, use dscache.set_remote(URL) or DSCACHE_REMOTE instead."
         )
     return folder
-
-
-def refuse_newer(found: object, folder: Path, otherwise: str) -> None:
-    if isinstance(found, int) and found > FORMAT:
-        raise StorageError(
-            f"{folder} has format {found}, and this dscache knows formats up to {FORMAT}. "
-            f"Upgrade dscache, or {otherwise} to use another folder."
-        )

@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from dscache.code import modules, origin, trees
-from dscache.code.secrets import is_secret_name
+from dscache.display.secrets import is_secret_name
 from dscache.keys.walk import members
 from dscache.observe.packages import PLUMBING
 

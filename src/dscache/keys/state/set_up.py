@@ -16,7 +16,7 @@ from types import FunctionType
 from typing import Any
 
 from dscache.code import origin, trees
-from dscache.code.secrets import HIDDEN
+from dscache.display.secrets import HIDDEN
 from dscache.keys.hash import adapters, breakdown
 from dscache.keys.hash.slots import Absent, Assignments, Slot, as_assigned
 from dscache.keys.state import loaded_once

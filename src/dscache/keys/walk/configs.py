@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from dscache.code import origin, trees
 from dscache.code.bytecode import Access, references
-from dscache.code.secrets import HIDDEN
+from dscache.display.secrets import HIDDEN
 from dscache.keys.hash import adapters
 from dscache.keys.hash.breakdown import Breakdown, Kind
 from dscache.keys.hash.slots import Slot

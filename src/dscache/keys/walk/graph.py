@@ -12,7 +12,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from dscache.code import origin
-from dscache.code.secrets import redact
+from dscache.display.secrets import redact
 from dscache.errors import UnhashableError
 from dscache.format1 import NAMES_IN_KEYS
 from dscache.fs.files import digest_json

@@ -11,7 +11,7 @@ from pathlib import PurePath
 from typing import Any, Generic, TypeVar
 
 from dscache.code import origin
-from dscache.code.secrets import redact
+from dscache.display.secrets import redact
 from dscache.keys.hash.breakdown import Kind
 from dscache.keys.hash.hasher import Node
 from dscache.keys.hash.plain_data import ATOMS

@@ -34,7 +34,7 @@ Removal = Callable[..., Answer]  # It takes `dry_run`.
 
 
 @dataclass(frozen=True)
-class Offer:
+class PendingRemoval:
     """A removal that waits for confirmation, with what its preview said."""
 
     remove: Removal
@@ -59,7 +59,7 @@ class Storage:
         self._keys: list[str] = []
         self._contents: set[tuple[str, StepName]] = set()
         self._removals: dict[str, Removal] = {}
-        self._offer: Offer | None = None
+        self._offer: PendingRemoval | None = None
         self._list, self._message = widgets.HTML(), widgets.HTML().add_class("dsc-preview")
         self._choice = widgets.Dropdown(options=list(CLEAN_UPS))
         self._choice.observe(lambda _: self._say(""), "value")
@@ -106,7 +106,7 @@ class Storage:
             chosen, self._choice.options = self._choice.value, list(self._removals)
             self._choice.value = chosen if chosen in self._removals else self._choice.options[0]
 
-    def _say(self, text: str, offer: Offer | None = None) -> None:
+    def _say(self, text: str, offer: PendingRemoval | None = None) -> None:
         self._offer = None if offer is None or offer.is_empty else offer
         self._message.value = str(markup.code(text, most=None)) if text else ""
         show(self._confirm, self._offer is not None)
@@ -114,7 +114,7 @@ class Storage:
     def _preview(self) -> None:
         remove = self._removals[self._choice.value]
         try:
-            offer = Offer(remove, remove(dry_run=True))
+            offer = PendingRemoval(remove, remove(dry_run=True))
         except DscacheError as error:
             self._say(str(error))
         else:
@@ -132,9 +132,9 @@ class Storage:
         self._say(outcome, new_offer)
 
 
-def _carry_out(offer: Offer) -> tuple[str, Offer | None]:
+def _carry_out(offer: PendingRemoval) -> tuple[str, PendingRemoval | None]:
     """Remove what a preview named. If more would be removed by now, return a new offer instead."""
-    now = Offer(offer.remove, offer.remove(dry_run=True))
+    now = PendingRemoval(offer.remove, offer.remove(dry_run=True))
     if now.losses <= offer.losses:
         return offer.remove(dry_run=False, among={key for key, _ in offer.losses}).text, None
     return f"{CHANGED}\n{now.preview.text}", now

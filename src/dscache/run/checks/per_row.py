@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from dscache.code.secrets import error_text
+from dscache.display.secrets import error_text
 from dscache.errors import BadValue, DscacheError
 from dscache.plan import Plan
 from dscache.run.candidates import PLAN_AGAIN, Extra

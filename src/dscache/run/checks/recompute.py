@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from dscache.assemble import assemble, load
-from dscache.code.secrets import redact
+from dscache.display.secrets import redact
 from dscache.errors import place_of
 from dscache.execute.execution import Execution
 from dscache.execute.job import Job, Receipt

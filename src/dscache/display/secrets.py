@@ -12,7 +12,7 @@ from traceback import walk_tb
 from types import FunctionType, ModuleType
 from typing import Any
 
-from dscache.code.object_search import Named, search
+from dscache.object_search import Named, search
 
 HIDDEN = "<hidden>"
 SHORTEST = 6  # Hiding every copy of a shorter text would hide ordinary words.
