@@ -20,7 +20,10 @@ RowNumbers = Callable[[], Iterator[np.ndarray]]  # Gives the numbers of rows, a 
 
 @dataclass(frozen=True)
 class ValueSource:
-    """A stored column that values come from: one of the input, or one variant of an output across its chunks."""
+    """A column from which a result's values are copied.
+
+    It is a column of the input, or all the values of one type (a variant) that chunks hold for an output column.
+    """
 
     column: Column
     feature: hf.Feature

@@ -67,8 +67,8 @@ class Execution:
         else:
             self._on_processes()
         modes = {shape[0] for chunk in self.total.chunks for shape in chunk.legend["shapes"].values()}
-        if self._capture.writes_to_open_file and not self._state_check.names and modes == {"none"}:
-            self._listener.found_state(["the file that it holds open"])  # Writing it is all that the step is for.
+        if not self._state_check.names and (files := self._capture.state_in_files(returned_nothing=modes == {"none"})):
+            self._listener.found_state(files)
         return adopt(self._step, self.reused, self.total.chunks)
 
     def rows_kept(self) -> int:

@@ -28,7 +28,7 @@ from dscache.keys.hash.custom import HashFuncs, check_hashers
 from dscache.keys.implicit import clock, library_reads, process_inputs, seeds, stale_reloads
 from dscache.keys.ingredients import recipe_of
 from dscache.keys.recipe import Recipe
-from dscache.keys.state import loaded_once
+from dscache.keys.state import loaded_once, rules
 from dscache.keys.state.advice import advice
 from dscache.keys.state.getters import Getters
 from dscache.keys.state.watcher import Watcher
@@ -112,9 +112,9 @@ class Capture:
     def has_caches(self) -> bool:
         return bool(self._walk.found.noted["cache"])
 
-    @property
-    def writes_to_open_file(self) -> bool:
-        return bool(self._walk.found.noted["sink"])
+    def state_in_files(self, *, returned_nothing: bool) -> list[str]:
+        """The state that no hash shows, given whether all of the function's calls returned None."""
+        return rules.state_in_files(self._walk, returned_nothing=returned_nothing)
 
     def clear_caches(self) -> None:
         """Empty the `functools` caches that only hold memos, which may have been made under older settings."""

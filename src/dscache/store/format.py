@@ -211,7 +211,10 @@ class Extent(NamedTuple):
 
 @dataclass(frozen=True)
 class SplitLayout:
-    """Where the columns of one split lie. A column without extents is the input's own, `copies` times over."""
+    """Records which files and ranges of rows hold each column of one split of a result.
+
+    A column with no ranges is the input's own, repeated `copies` times where the result uses a row more than once.
+    """
 
     features: dict[str, str]
     columns: dict[str, list[Extent]]

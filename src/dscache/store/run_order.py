@@ -1,7 +1,7 @@
 """Decides which run wins when several have stored the same call. The local cache and the remote both ask here.
 
 1. The calls of a finished refresh replace those of every earlier run, and undo the changes accepted before it.
-2. Among ordinary runs the earliest wins, so that all machines agree.
+2. Among ordinary runs the earliest wins, so that machines with the same chunks agree.
 3. An unfinished refresh replaces nothing. Its calls serve only where no other run has them.
 
 Nothing here reads a folder. An order is made from the marks that refreshes leave: see `refreshes.order_of` for a local

@@ -34,7 +34,7 @@ def rewind(block: Block) -> None:
 
 
 def leads_to(earlier: Block, later: Block) -> bool:
-    """Whether drawing brings a generator from one block to another."""
+    """Whether a generator in the state `earlier` reaches the state `later` by drawing numbers, within `_FURTHEST`."""
     sought, generator = _generator_at(later).randbytes(16), _generator_at(earlier)
     drawn = (generator.randbytes(4 * WORDS * _BLOCKS_AT_A_TIME) for _ in range(_FURTHEST // _BLOCKS_AT_A_TIME))
     return any(data.startswith(sought, at) for data in drawn for at in range(0, len(data), 4 * WORDS))

@@ -144,7 +144,7 @@ def _loaders_of(slot: Slot, walk: Walk) -> list[Element]:
 
 
 def reached_from(loaders: list[Element], walk: Walk) -> dict[str, str]:
-    """The digests of these elements and of all that they use, by id."""
+    """Map the id of each loader, and of the code and values that it uses at any depth, to its digest."""
     functions = walk.sources()
     reached, names = dict.fromkeys(loaders), set[str]()
     pending = list(loaders)

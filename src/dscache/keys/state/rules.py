@@ -30,3 +30,8 @@ def classify(differences: Iterable[ChangedPart], walk: Walk, set_up_before: Cont
             yield Cause.LOADED_ONCE if loaded_once.explains(filled, walk) else Cause.STATE
         else:
             yield Cause.SET_UP if is_set_up(difference.name) else Cause.STATE
+
+
+def state_in_files(walk: Walk, *, returned_nothing: bool) -> list[str]:
+    """A file that the function holds open is a log, unless it returns nothing: writing is then all that it does."""
+    return ["the file that it holds open"] if returned_nothing and walk.found.noted["sink"] else []

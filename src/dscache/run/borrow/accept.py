@@ -1,6 +1,6 @@
 """`accept`: after a change that the user calls harmless, the rows of an earlier version serve under today's key.
 
-`_check` decides when that is refused.
+`run/checks/refusal.py` decides when that is refused.
 """
 
 from __future__ import annotations
@@ -20,7 +20,8 @@ from dscache.run.borrow import batches
 from dscache.run.borrow.donor import Donor
 from dscache.run.borrow.new_columns import newly_named_reads, with_new_columns
 from dscache.run.checks.overlap import known_difference
-from dscache.run.checks.stored_rows import COUNT, recheck, spread_rows
+from dscache.run.checks.refusal import refusal
+from dscache.run.checks.stored_rows import recheck, spread_rows
 from dscache.run.context import Context
 from dscache.run.download import Adapt, chunks_to_borrow, chunks_to_count
 from dscache.run.naming import recipe_of
@@ -70,26 +71,13 @@ def donors(context: Context) -> Iterator[Donor]:
 
 
 def _check(context: Context, earlier: Earlier, own: Plan, found: Plan, scratch: Version) -> list[Chunk]:
-    """The chunks of `found`, marked as accepted. Raises if today's code is seen to give other rows.
-
-    It can be seen in two ways: in a few calls that are made again, and in the rows that both versions have stored.
-    A column in which the function differs from itself is excused, and so is a timestamp.
-    """
+    """The chunks of `found`, marked as accepted. Raises if today's code is seen to give other rows."""
     step, checked = context.step, recheck(context, found)
-    problem, excused = checked.problem, {str(step.options.row_index), *context.capture.clock.stamped}
-
-    def overlap(but: set[str]) -> str | None:
-        return known_difference(step, own, earlier.chunks, scratch, {*but, *(name.partition(".")[0] for name in but)})
-
-    if not problem and overlap(excused) and COUNT not in checked.varying():
-        problem = overlap(excused | checked.varying())
-    if problem:
+    if problem := refusal(context, checked, partial(known_difference, step, own, earlier.chunks, scratch)):
         raise DscacheError(
             f"--accept {earlier.token} is refused, since the change ({earlier.change}) is not harmless: "
             f"{problem}. Leave the flag out to compute the rows anew, or undo the change."
         )
-    if checked.samples:
-        context.note("The function samples, so the accepted change could not be checked in the columns that vary.")
     recipes = earlier.recipe, context.capture.recipe
     kept = with_new_columns(step, found, checked.newly_read, recipes, scratch)
     facts = {ACCEPTED: dump_acceptance(Acceptance(earlier.recipe.key, earlier.token, time.time_ns(), earlier.change))}

@@ -14,6 +14,7 @@ from dscache.plan import Plan, match
 from dscache.run.borrow.donor import Donor
 from dscache.run.checks import single_rows
 from dscache.run.checks.per_row import false_statement
+from dscache.run.checks.refusal import refusal
 from dscache.run.checks.stored_rows import recheck
 from dscache.run.context import Context
 from dscache.run.download import chunks_to_borrow
@@ -56,7 +57,7 @@ def _note(rows: int) -> str:
 def _check(context: Context, _: Plan, found: Plan, __: Version) -> list[Chunk]:
     """Compute a few of the rows again if `per_row` could not be checked, as with batches of one row."""
     had_company = any(map(_has_larger_batches, found.chunks))
-    if had_company and not context.version.row_check() and (problem := recheck(context, found).problem):
+    if had_company and not context.version.row_check() and (problem := refusal(context, recheck(context, found))):
         raise false_statement(f"{problem}, in another batch")
     return found.chunks
 

@@ -1,17 +1,17 @@
-"""Checks the rows of another version before they may serve: a few are computed again and compared."""
+"""Computes a few of the stored rows of another version again, and notes how they compare. `refusal.py` judges that."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import partial
 from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from dscache.execute.per_row import CannotPair
-from dscache.observe.reads import Read, shown
+from dscache.observe.reads import Read
 from dscache.plan import Plan, match
 from dscache.plan.calls import column
 from dscache.plan.done import expand
@@ -31,7 +31,7 @@ from dscache.step import MapStep, Step
 from dscache.step.sources.spans import Spans
 from dscache.store.cache import Version
 from dscache.store.format import Signature
-from dscache.tables import arrays, hf, widen
+from dscache.tables import arrays, hf
 
 TRIED_ROWS = 8  # Or one batch, or one part of a generator.
 COUNT = ""  # Among the columns that vary: the count of output rows.
@@ -41,11 +41,14 @@ COUNT = ""  # Among the columns that vary: the count of output rows.
 class Recheck:
     """What came of computing a few stored calls again."""
 
-    problem: str | None  # Where the stored rows differ from today's, and how.
+    difference: Callable[
+        [Collection[str]], str | None
+    ]  # Where the stored values differ, outside some columns.
+    types: tuple[dict[str, hf.Feature], dict[str, hf.Feature]]  # Of the stored rows' columns, and of today's.
+    new_file: str | None  # A file that today's code reads for one row, and that no stored call read.
     reads: list[Read]  # The files and variables that all of today's calls depend on.
     newly_read: Signature  # What today's calls saw of their rows, where that is more than the stored ones saw.
     varying: Callable[[], set[str]]  # The columns in which the function differs from itself. This costs a second try.
-    samples: bool = False  # Some stored rows differ, but only where the function differs from itself.
 
 
 def recheck(context: Context, found: Plan) -> Recheck:
@@ -93,24 +96,22 @@ def _compare(context: Context, step: Step, found: Plan, calls: np.ndarray) -> Re
     names = produced(found.chunks) - {step.options.row_index}
     with context.version.scratch() as scratch:  # Before any call, which may overwrite a file that these created.
         before = _leaves(Recomputed(step, scratch, found.chunks, None).outputs(calls, names), stamps)
-        types = [_features(step, stored, scratch)]
+        stored_types = _features(step, stored, scratch)
     with recompute(context, step, calls) as first:
         first.raise_error()
         fresh = match(step, first.chunks, Spans.of(calls))
         names |= produced(first.chunks) - {step.options.row_index}
         today = _leaves(first.outputs(calls, names), stamps)
-        types.append(_features(step, fresh, first.scratch))
         shared = list(dict.fromkeys(read for chunk in first.chunks for read in chunk.reads))
-        problem = _new_file_of_a_row(stored, fresh, shared)
-        second_try = cache(partial(_varying, context, step, calls, today, names))
-        checked = Recheck(problem, shared, _newly_read(step, stored, fresh), second_try)
-    if problem or not (_other_columns(*types) or _describe_difference(step, calls, before, today, ())):
-        return checked
-    varying = second_try()
-    is_null = any(it.get(name) == widen.NULL for it in types for name in varying)  # By chance, no draw had a value.
-    problem = None if is_null or COUNT in varying else _other_columns(*types)
-    problem = problem or _describe_difference(step, calls, before, today, varying)
-    return replace(checked, problem=problem, samples=bool(varying))
+        known = {read.name for read in (*stored.reads, *shared)}
+        return Recheck(
+            difference=partial(_describe_difference, step, calls, before, today),
+            types=(stored_types, _features(step, fresh, first.scratch)),
+            new_file=next((read.name for read in fresh.reads if read.name not in known), None),
+            reads=shared,
+            newly_read=_newly_read(step, stored, fresh),
+            varying=partial(_varying, context, step, calls, today, names),
+        )
 
 
 def _leaves(outputs: list[Rows | None], but: Collection[str]) -> list[Rows]:
@@ -127,22 +128,6 @@ def _leaves(outputs: list[Rows | None], but: Collection[str]) -> list[Rows]:
 def _features(step: Step, plan: Plan, scratch: Version) -> dict[str, hf.Feature]:
     views = [] if plan.is_empty else assembled(step, plan, scratch)
     return {name: feature for view in views for name, feature in view.features.items()}
-
-
-def _other_columns(before: dict[str, hf.Feature], now: dict[str, hf.Feature]) -> str | None:
-    for name in before | now:
-        if name not in before or name not in now:
-            return f"the column {name!r} is {'new' if name in now else 'gone'}"
-        if before[name] != now[name]:
-            return f"the column {name!r} has the type {before[name]} before and {now[name]} now"
-    return None
-
-
-def _new_file_of_a_row(stored: Plan, fresh: Plan, shared: list[Read]) -> str | None:
-    """Report a file that today's code uses for one row. The stored rows cannot be made to depend on such files."""
-    known = {read.name for read in (*stored.reads, *shared)}
-    name = next((read.name for read in fresh.reads if read.name not in known), None)
-    return name and f"each row now uses a file of its own, such as {shown(name)}"
 
 
 def _newly_read(step: Step, stored: Plan, fresh: Plan) -> Signature:
@@ -170,8 +155,6 @@ def _varying(context: Context, step: Step, calls: np.ndarray, today: list[Rows],
 def _describe_difference(
     step: Step, calls: np.ndarray, before: list[Rows], now: list[Rows], but: Collection[str]
 ) -> str | None:
-    if COUNT in but:
-        return None
     before, now = (
         [[{n: v for n, v in row.items() if n not in but} for row in rows] for rows in it] for it in (before, now)
     )
