@@ -52,6 +52,10 @@ class CacheMiss(DscacheError):
     """
 
 
+class CheckFailed(DscacheError):
+    """Raised when a check that the user asked for, with `--verify` or `--accept`, finds that rows differ."""
+
+
 class DryRunStop(BaseException):
     """Ends a cell under `--dry-run` or `--preview` at the first step that would compute. It may carry a preview."""
 
@@ -74,6 +78,19 @@ def with_place(error: BaseException, place: str) -> BaseException:
             error.__notes__ = [*getattr(error, "__notes__", ()), f"dscache: raised at {place}"]  # type: ignore[attr-defined, unused-ignore]
         error.dscache_place = place  # type: ignore[attr-defined]
     return error
+
+
+def mark_as_functions(error: BaseException) -> None:
+    """Mark an error as raised by the step's function itself, and not about what the function returned."""
+    with suppress(AttributeError):
+        error.dscache_from_function = True  # type: ignore[attr-defined]
+
+
+def is_dscaches_limit(error: BaseException) -> bool:
+    """Whether `datasets` alone might not have met an error: it is not the function's own, nor one that was asked for."""
+    if not isinstance(error, Exception) or isinstance(error, CacheMiss | CheckFailed):
+        return False
+    return isinstance(error, DscacheError) or not getattr(error, "dscache_from_function", False)
 
 
 def place_of(error: BaseException) -> str | None:

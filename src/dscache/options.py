@@ -16,13 +16,21 @@ NO_MEANING = frozenset({"cache_file_name", "cache_file_names", "disable_nullable
 CONTROLS = frozenset(
     {"name", "ignore", "depends_on", "mode", "reuse_previous", "on_error", "executor", "hash_funcs"}
     | {"retries", "max_concurrency", "cache_dir"}
-    | {"per_row", "row_index", "accept", "max_failures", "distinct", "preview"}
+    | {"per_row", "row_index", "accept", "max_failures", "distinct", "preview", "library"}
 )
 FILTER = NO_MEANING - {"disable_nullable"} | CONTROLS | {"with_indices", "with_rank", "input_columns", "batched"}
 FILTER |= {"batch_size", "load_from_cache_file", "writer_batch_size", "fn_kwargs", "num_proc", "new_fingerprint"}
 FILTER |= {"keep_in_memory"}
 MAP = FILTER | NO_MEANING | {"with_split", "drop_last_batch", "remove_columns", "features"}
 MAP |= {"try_original_type", "on_mixed_types"}
+
+
+@dataclass(frozen=True)
+class Library:
+    """The library that makes a step's call: its package's `name`, and the class or function that labels its steps."""
+
+    name: str
+    owner: str
 
 
 @dataclass(frozen=True)
@@ -64,6 +72,7 @@ class Options:
     distinct: bool = False
     preview: int = 0  # Rows. `--preview` is a dry run that tries these first.
 
+    library: Library | None = None  # Set by dscache itself, for a call that is not the user's.
     desc: str | None = None
     notes: tuple[str, ...] = ()  # For the verdict, about arguments that do nothing here.
 
@@ -139,6 +148,8 @@ def _checked(options: Options) -> Options:
         raise BadValue("A sample must not pass for the result, so there is no preview=. Call dscache.preview instead.")
     check_max_failures(options.max_failures)
     kinds = {"name": str, "new_fingerprint": str, "row_index": str, "fn_kwargs": Mapping, "hash_funcs": Mapping}
+    if not isinstance(options.library, Library | None):
+        raise BadType("library= is set by dscache, for the calls that libraries make. Leave it out.")
     for name, kind in kinds.items():
         if not isinstance(value := getattr(options, name), kind | None):
             raise BadType(f"{name} must be a {'str' if kind is str else 'dict'}, not {type(value).__name__}.")

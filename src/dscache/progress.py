@@ -4,13 +4,17 @@ notebook takes over.
 
 from __future__ import annotations
 
+import atexit
+import os
 import sys
 import time
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from types import FrameType
 from typing import Any, Protocol
 
-from dscache.display.report import Report, duration, one_line, printable, size
+from dscache.display.report import STEPS_REUSED, Report, duration, one_line, printable, size
 from dscache.keys import Recipe
 from dscache.store.cache import Cache
 from dscache.store.format import StepName
@@ -58,8 +62,10 @@ class Progress:
     activity: str = ""  # What it does other than computing, such as a download.
     notes: list[str] = field(default_factory=list)
     started: float = field(default_factory=time.perf_counter)
+    owner: str | None = None  # For a library's step: the class or function with whose other hits it shares a line.
 
     def __enter__(self) -> Progress:
+        hits.show(unless=self.owner)
         self._display, self._shown = new_display(), self.started
         running.append(self)
         return self
@@ -121,8 +127,55 @@ class Progress:
             running.remove(self)
             if run and keep:
                 runs.append(run)
-            self._display.finish(run.report if run else None)
+            if run and self.owner and run.report.status == "hit" and self._shown == self.started:
+                hits.hold(self.owner, run.report)
+            else:
+                self._display.finish(run.report if run else None)
             notify()
+
+
+class _NoTracing:
+    """A trace function for a frame that traces nothing."""
+
+    def __call__(self, *_: object) -> None:
+        return None
+
+
+class HeldHits:
+    """Holds back the hits of a library's steps, and shows them as one line when the call into the library returns."""
+
+    def __init__(self) -> None:
+        self._owner, self._reports, self._process = "", list[Report](), 0
+        atexit.register(self.show)
+
+    def hold(self, owner: str, report: Report) -> None:
+        self.show(unless=owner)
+        self._owner, self._process = owner, os.getpid()
+        self._reports.append(report)
+
+    def show_after(self, frame: FrameType) -> None:
+        """Show the held hits once a frame ends.
+
+        A frame owns its trace function, so the end of an idle one tells that. Under a debugger, which has its own,
+        they are shown before the next verdict, or when the cell or the program ends.
+        """
+        if frame.f_trace is None and sys.gettrace() is None:
+            frame.f_trace = _NoTracing()
+            weakref.finalize(frame.f_trace, self.show)
+
+    def show(self, *, unless: str | None = None) -> None:
+        """Show the held hits now, unless they are those of the given owner."""
+        if not self._reports or self._owner == unless:
+            return
+        reports, self._reports = self._reports, []
+        if self._process == os.getpid():  # A forked worker has a copy of them.
+            new_display().finish(reports[0] if len(reports) == 1 else _as_one(self._owner, reports))
+
+
+def _as_one(owner: str, reports: list[Report]) -> Report:
+    notes = tuple(dict.fromkeys(note for report in reports for note in report.notes))
+    saved = sum(report.seconds_saved for report in reports)
+    return Report(owner, "hit", len(reports), seconds_saved=saved, notes=notes, action=STEPS_REUSED)
 
 
 def bars_enabled() -> bool:
@@ -159,6 +212,7 @@ class TextDisplay:
 
 
 new_display: Callable[[], Display] = TextDisplay
+hits = HeldHits()
 runs: list[Run] = []
 running: list[Progress] = []
 watchers: list[Callable[[], None]] = []

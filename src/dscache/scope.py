@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
@@ -25,7 +25,12 @@ class Cell:
     single_step: bool = False  # Otherwise a name to ignore may be meant for a later step.
     unmatched: dict[str, list[str]] | None = None
     steps: int = 0
+    left_alone: list[str] = field(default_factory=list)  # Phrases for the calls that were left to `datasets`.
 
+
+# The flags that apply to a library's steps too. The others would change its rows, or vouch for code that is not the
+# user's: packing, for one, is wrong under `--per-row`.
+_FOR_LIBRARIES = frozenset({"mode", "preview", "ignore", "depends_on", "accept", "reuse_previous"})
 
 cell: Cell | None = None
 namespace: dict[str, Any] | None = None  # While set, steps called from it are labelled by the variable assigned.
@@ -51,6 +56,8 @@ def with_cell(options: dict[str, Any]) -> dict[str, Any]:
     if cell and not inside_step.get():
         cell.steps += 1
         for name, value in cell.flags.items():
+            if options.get("library") and name not in _FOR_LIBRARIES:
+                continue
             own = merged.get(name)
             if own is not None and name in ("ignore", "depends_on", "accept"):
                 merged[name] = [*listify(name, own), *value]
@@ -75,16 +82,20 @@ def _caller() -> FrameType:
     return frame
 
 
-def check_ignored(unmatched: dict[str, list[str]]) -> None:
+def check_ignored(unmatched: dict[str, list[str]], *, by_library: bool = False) -> None:
     """Raise if a name to ignore matches nothing in the key.
 
     A name from the cell's flags only has to match in one of its steps, so it is kept to be checked when the cell ends.
     """
+    if cell and by_library:
+        cell.single_step = False
     if cell and not cell.single_step:
         flagged = {name: close for name, close in unmatched.items() if name in cell.flags.get("ignore", ())}
         earlier = flagged if cell.unmatched is None else cell.unmatched
         cell.unmatched = {name: sorted({*earlier[name], *flagged[name]}) for name in flagged.keys() & earlier.keys()}
         unmatched = {name: close for name, close in unmatched.items() if name not in flagged}
+    elif cell:
+        cell.unmatched = {}  # A library's later step need not match what this one has matched.
     refuse_unmatched(unmatched)
 
 

@@ -11,6 +11,7 @@ Status = Literal["hit", "partial", "miss"]
 STOPPED = "computed before it stopped"
 PREVIEWED = "computed for a preview"
 LOADED = "loaded"  # By `from_folder`, whose rows are files.
+STEPS_REUSED = "steps reused"  # In the one line for a library's hits, whose rows are steps.
 SHOWN = 5  # A verdict lists this many changes and failures, and counts the rest.
 # Control codes other than tab and newline, marks that reverse the text after them, and halves of characters.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -98,7 +99,7 @@ class Report:
             return f"{plural(self.rows_reused + self.rows_computed, 'file')} loaded: {self.reason}"
         if self.status == "hit":
             saved = f", saved {duration(self.seconds_saved)}" if self.seconds_saved >= 0.001 else ""
-            return f"{plural(self.rows_reused, 'row')} reused{saved}"
+            return f"{plural(self.rows_reused, 'step' if self.action == STEPS_REUSED else 'row')} reused{saved}"
         total = self.rows_reused + self.rows_computed + len(self.failures) + self.rows_left
         share = f"{self.rows_computed:,} of " if self.rows_computed != total else ""
         took = f" in {duration(self.seconds)}" if self.action in ("computed", "written") else ""

@@ -13,7 +13,7 @@ import numpy as np
 
 from dscache import scope
 from dscache.code.secrets import error_text
-from dscache.errors import BadType, with_place
+from dscache.errors import BadType, mark_as_functions, with_place
 from dscache.execute import decoding
 from dscache.execute.call import Finished, SyncRunner, is_async, known_input_columns
 from dscache.execute.call_async import AsyncRunner
@@ -146,6 +146,7 @@ class _PartRunner:
         source = self._step.source
         if self._step.options.on_error == "raise":
             part = f" of part {self._part}" if len(source.digests) > 1 else ""
+            mark_as_functions(error)
             raise with_place(error, f"row {self._rows}{part}")
         path = next(filter(os.path.isfile, texts_in(source.part(self._part), numbers=False)), None)
         self._chunker.fail(self._step.failure(self._part, error_text(error), path))

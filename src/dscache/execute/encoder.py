@@ -77,6 +77,7 @@ class Encoder:
             raise error
         path = file_named(block, call, inputs.read_by(call), error) if block.lengths[call] == 1 else None
         if self._options.on_error == "raise":
+            errors.mark_as_functions(error)
             raise errors.with_place(error, self._place(block, call) + _hint(inputs, call, error, path))
         if block.lengths[call] == 1:
             self._chunker.fail(self._step.failure(int(block.starts[call]) + block.offset, error_text(error), path))

@@ -26,6 +26,7 @@ def _around_cell(starting: bool, *_: object) -> None:
     try:
         modules.refresh()
         if not starting:
+            progress.hits.show()
             progress.notify()
     except Exception:  # Keys check the running code themselves, so the worst outcome is a needless miss.
         logging.getLogger("dscache").debug("The cell hook failed", exc_info=True)

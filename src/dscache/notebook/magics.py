@@ -22,6 +22,7 @@ from dscache.display.report import one_line
 from dscache.errors import DryRunStop, DscacheError
 from dscache.notebook import hook, magic_line, shell, verdict
 from dscache.notebook.body import Body
+from dscache.notebook.nothing_cached import nothing_cached
 from dscache.notebook.pipeline import Pipeline
 from dscache.notebook.snapshot import Snapshot, Uses
 from dscache.options import DRY_RUN, disabled
@@ -32,10 +33,6 @@ from dscache.store.remote import connection
 
 _MAGIC_CALL = "get_ipython().run_cell_magic('cached_map', "
 _STEPS = ("map", "filter", "from_generator", "cached_map", "cached_filter")
-NOTHING = (
-    "Nothing in this cell went through dscache. It caches the map, filter, from_generator and save_to_disk calls that "
-    "your own code makes on a Dataset or DatasetDict."
-)
 UNDONE = "The cell's variables are as they were before it. Run it without --dry-run or --preview to set them."
 
 
@@ -98,10 +95,12 @@ class DscacheMagics(Magics):  # type: ignore[misc]
             with rerouting(), _in_cell(own, self.shell.user_global_ns):
                 yield
         finally:
+            progress.hits.show()
             has_undone = earlier is not None and earlier.restore()
         scope.refuse_unmatched(own.unmatched)
         if not own.steps:
-            verdict.say(self.shell, "DSCACHE_DISABLE is set, so nothing is cached." if disabled() else NOTHING)
+            nothing = nothing_cached(body.statements, self.shell.user_ns, own.left_alone)
+            verdict.say(self.shell, "DSCACHE_DISABLE is set, so nothing is cached." if disabled() else nothing)
         elif arguments.preview:
             verdict.say(self.shell, "No step had rows to compute, so there was nothing to preview.")
         if has_undone:

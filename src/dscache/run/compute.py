@@ -9,7 +9,7 @@ from functools import cached_property
 
 from dscache.code.secrets import error_text
 from dscache.display.report import Failure
-from dscache.errors import DscacheError, place_of
+from dscache.errors import DscacheError, is_dscaches_limit, place_of
 from dscache.execute import loops
 from dscache.execute.call import is_async
 from dscache.execute.execution import Execution
@@ -84,7 +84,8 @@ class Computation:
             context.note(_crash_note(context, error))
             report = verdicts.stopped_report(self._progress, self._start[1], self.failures())
             verdicts.record(context, report)
-            verdicts.announce(context, report)
+            if not (context.step.options.library and is_dscaches_limit(error)):  # That is computed without dscache.
+                verdicts.announce(context, report)
             raise
         return found
 
@@ -204,6 +205,7 @@ def _crash_note(context: Context, error: BaseException) -> str:
         sentences.append("Finished calls are kept, so running it again resumes.")
         if isinstance(error, Exception):
             sentences.append("After a fix to the function, --reuse-previous (reuse_previous=True) keeps them too.")
-    if place and context.step.options.on_error == "raise" and not isinstance(error, DscacheError):
+    options = context.step.options
+    if place and options.on_error == "raise" and not options.library and not isinstance(error, DscacheError):
         sentences.append('If the row is at fault, --on-error skip (on_error="skip") sets it aside.')
     return " ".join(sentences)

@@ -84,7 +84,8 @@ class Context:
 
 
 def new_progress(step: Step) -> Progress:
-    return Progress(step.options.name or function_name(step.function), step.rows)
+    library = step.options.library
+    return Progress(step.options.name or function_name(step.function), step.rows, owner=library and library.owner)
 
 
 def describe(step: Step, mode: Mode, cache: Cache, progress: Progress) -> Context:
@@ -92,7 +93,7 @@ def describe(step: Step, mode: Mode, cache: Cache, progress: Progress) -> Contex
     if step.function is None:
         step = _as_stored(step, cache)
     capture = step.describe()
-    scope.check_ignored(capture.unmatched)
+    scope.check_ignored(capture.unmatched, by_library=bool(step.options.library))
     version = cache.version(capture.recipe.key)
     sync = Sync(connection.current(), version, progress, mode)
     history = History.of(step, progress.name, capture.recipe, version, sync)
@@ -106,6 +107,8 @@ def describe(step: Step, mode: Mode, cache: Cache, progress: Progress) -> Contex
 def _shown_name(step: Step, history: History) -> str:
     """The step's label, with its function where a chain of steps shares the label, as in `ds = ds.map(...)`."""
     name = history.name
+    if step.options.library:
+        return name.label
     if name.label == function_name(step.function):
         return name.function if name.label == LAMBDA and step.options.desc else name.label
     return names.full_name(name) if history.namer.is_in_chain else name.label

@@ -72,8 +72,8 @@ class Namer:
 
     def _stem(self, desc: object) -> str:
         function = function_name(self.step.function)
-        if desc:
-            return str(desc)
+        if desc:  # A library may put a setting into it, as in "Dropping rows over 512 tokens".
+            return re.sub(r"\b\d+\b", "N", str(desc)) if self.step.options.library else str(desc)
         return f"filter {function}" if function == LAMBDA and self.step.is_filter else function
 
     @property

@@ -7,7 +7,7 @@ from itertools import repeat
 
 from dscache.assemble import assemble, load
 from dscache.display.report import plural
-from dscache.errors import DscacheError
+from dscache.errors import CheckFailed
 from dscache.run.checks.recompute import first_difference_in
 from dscache.run.compute import Computation, Outcome
 from dscache.run.context import Context
@@ -30,7 +30,7 @@ def verify(context: Context, outcome: Outcome, result: Result) -> Outcome:
         for cached, new, split in zip(load(step, result.layout), fresh, splits):
             # Under `per_row` a row has other company each time, and so its floats are rounded differently.
             if difference := _difference(DatasetView(cached), DatasetView(new), step.per_row):
-                raise DscacheError(
+                raise CheckFailed(
                     f"The cache differs from a new run{f' of {split}' if split else ''}: {difference}. The function "
                     "draws random numbers, or depends on something that dscache cannot see: add that with depends_on=, "
                     'or replace the result with --refresh (mode="refresh").'

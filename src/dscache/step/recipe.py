@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from types import FunctionType
 from typing import Any
 
 from dscache import keys
-from dscache.options import Options
+from dscache.code import origin
+from dscache.options import Library, Options
 from dscache.tables import hf
 
 
 def describe(function: Any, settings: dict[str, Any], options: Options, libraries: Sequence[str] = ()) -> keys.Capture:
     """Hash a function and its settings. Those at their defaults are left out, so a new option changes no key."""
+    if options.library:
+        function, settings = _without_partial(function, settings)
     return keys.describe(
         function,
         {name: value for name, value in settings.items() if value},
@@ -21,7 +25,25 @@ def describe(function: Any, settings: dict[str, Any], options: Options, librarie
         hash_funcs=options.hash_funcs,
         new_fingerprint=options.new_fingerprint,
         libraries=libraries,
+        followed=_followed(function, options.library) if options.library else (),
     )
+
+
+def _followed(function: Any, library: Library) -> list[str]:
+    """The libraries whose code is followed as the user's is: the one that makes the call, and the function's own."""
+    module = getattr(function, "__module__", None)
+    names = {library.name, origin.library_of(module) if isinstance(module, str) else library.name}
+    return [name for name in names if not origin.is_standard(name) and name not in ("datasets", "dscache")]
+
+
+def _without_partial(function: Any, settings: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Move a partial's arguments into the settings, where each counts only by what the function reads of it."""
+    if type(function) is not functools.partial:
+        return function, settings
+    inner = function.func
+    names = inner.__code__.co_varnames[: inner.__code__.co_argcount] if type(inner) is FunctionType else ()
+    arguments = {"bound_kwargs": dict(zip(names, function.args)), "partial_kwargs": dict(function.keywords)}
+    return inner, {**settings, **arguments, "partial_args": function.args[len(names) :]}
 
 
 def feature_texts(options: Options) -> dict[str, str]:

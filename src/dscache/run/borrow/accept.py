@@ -13,7 +13,7 @@ from functools import partial
 
 from dscache import keys
 from dscache.display.report import duration, plural
-from dscache.errors import DscacheError
+from dscache.errors import CheckFailed
 from dscache.fs.files import digest_json
 from dscache.plan import Plan, match
 from dscache.run.borrow import batches
@@ -81,7 +81,7 @@ def _check(context: Context, earlier: Earlier, own: Plan, found: Plan, scratch: 
     if not problem and overlap(excused) and COUNT not in checked.varying():
         problem = overlap(excused | checked.varying())
     if problem:
-        raise DscacheError(
+        raise CheckFailed(
             f"--accept {earlier.token} is refused, since the change ({earlier.change}) is not harmless: "
             f"{problem}. Leave the flag out to compute the rows anew, or undo the change."
         )
