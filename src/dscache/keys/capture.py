@@ -1,4 +1,4 @@
-"""From a function and its options to a recipe."""
+"""The entry to `keys`: makes the recipe of a function and its options, and checks the function for state later."""
 
 from __future__ import annotations
 
@@ -6,94 +6,134 @@ import functools
 import gc
 import os
 import pkgutil
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import PurePath
 from types import FunctionType, MethodType
 from typing import Any
 
 from dscache import muting
-from dscache.code import origin
+from dscache.code import modules, origin
+from dscache.code.lineage import Lineage
 from dscache.display.report import Change
 from dscache.errors import BadValue
 from dscache.fs.files import digest_json
-from dscache.keys import clock, installed, library_settings, seeds, state
-from dscache.keys.advice import advice
-from dscache.keys.custom import HashFuncs, check_hashers
-from dscache.keys.getters import Getters
+from dscache.keys.builder import KeyBuilder, Root
+from dscache.keys.hash import aliases
+from dscache.keys.hash.custom import HashFuncs, check_hashers
+from dscache.keys.implicit import clock, library_reads, process_inputs, seeds, stale_reloads
 from dscache.keys.ingredients import recipe_of
-from dscache.keys.notes import lineage_of, notes_on
 from dscache.keys.recipe import Recipe
-from dscache.keys.slots import SETTLED_KEYS
-from dscache.keys.survey import Root, Survey, Surveyor
-from dscache.keys.walk import STEP, qualified
+from dscache.keys.state import loaded_once
+from dscache.keys.state.advice import advice
+from dscache.keys.state.getters import Getters
+from dscache.keys.state.watcher import Watcher
+from dscache.keys.walk.graph import KeyOptions
+from dscache.keys.walk.loaded import forget_unloaded
+from dscache.keys.walk.walker import STEP, Walk, qualified
 from dscache.observe import plugins, reads
 from dscache.observe.reads import Read
 
 _latest = threading.local()  # The capture of the step that this thread is planning.
-_module_watchers: dict[str, state.Watcher] = {}  # Of the modules that the step imports by name.
+_module_watchers: dict[str, Watcher] = {}  # Of the modules that the step imports by name.
+
+
+@dataclass(frozen=True)
+class _Built:
+    """A finished walk, with what the rules that added to it have found."""
+
+    walk: Walk
+    getters: Getters
+    notes: list[str]
+    seeds: list[tuple[str, seeds.Seed]]
+
+
+def _build(builder: KeyBuilder, libraries: Sequence[str] | None = None) -> _Built:
+    """Walk, and apply each rule that adds something which no code names.
+
+    Settings, seeds and registries count only for a step, which gives `libraries` even if it has none.
+    """
+    forget_unloaded()
+    for walk in builder.walks():
+        getters = Getters(walk, builder.digest)
+        getters.add_to_key()
+        notes = [*getters.notes, *stale_reloads.add_to_key(walk, builder.digest)]
+        seeded = [] if libraries is None else process_inputs.add_to_key(walk, libraries)
+    return _Built(walk, getters, notes, seeded)
 
 
 class Capture:
-    """A recipe, together with the live objects that it was made from.
+    """A step's recipe, together with the live objects that it was made from.
 
-    `notes` are sentences for the verdict. `unmatched` has the `ignore=` names that match nothing, with close ones.
+    `notes` are sentences for the verdict. `unmatched` has each `ignore=` name that matches nothing, with similar names
+    that would.
     """
 
-    def __init__(self, survey: Callable[[], Survey], ignore: Sequence[str]) -> None:
-        self._survey_again, self._ignore = survey, tuple(ignore)
-        self._survey = found = survey()
-        self._walk = walk = found.walk
-        self._watcher = state.Watcher(walk, ignore, found.getters)
-        self._settled_key = ""
-        lineage = lineage_of(walk)
-        self._undated = recipe_of(walk, SETTLED_KEYS.get(key := walk.key(), key), lineage.modules)
+    def __init__(self, build: Callable[[], _Built], ignore: Sequence[str]) -> None:
+        self._build_again, self._ignore = build, tuple(ignore)
+        self._built = built = build()
+        self._walk = walk = built.walk
+        self._watcher = Watcher(walk, built.getters)
+        self._key_once_set_up = b""
+        lineage, key = _lineage_of(walk), walk.key()
+        self._undated = recipe_of(walk, aliases.resolve(key.encode()).decode(), lineage.modules)
         self.clock = clock.use_in(walk, key)
         self.recipe = clock.dated(self._undated, clock.today_in(self.clock.zones))
-        self.notes = tuple(dict.fromkeys([*notes_on(walk, self.recipe.modules), *found.notes, *lineage.notes()]))
-        self.unmatched = walk.ignored.unmatched(walk.strings, walk.stored, bool(walk.names & {"environ", "getenv"}))
-        walk.hasher.release()
-        walk.streamed.clear()
+        self.notes = tuple(dict.fromkeys([*_notes_on(walk, self.recipe.modules), *built.notes, *lineage.notes()]))
+        self.unmatched = walk.ignored.unmatched(
+            walk.found.strings, walk.found.stored, bool(walk.found.names & {"environ", "getenv"})
+        )
+        walk.release()
         _latest.capture = weakref.ref(self)
 
     @property
     def reads(self) -> tuple[Read, ...]:
-        """What the function relies on without reading it: installed packages, and what a value was loaded from."""
-        filled = (read for fill in self._walk.fills.values() if fill.stands for read in fill.reads)
+        """The reads that every call depends on without making them.
+
+        They are of installed packages, their settings, and the files that a value was loaded from before the step.
+        """
+        inherited = (
+            read for loaded in self._walk.found.loaded.values() if not loaded.is_outdated for read in loaded.reads
+        )
         with _hashing():
-            packages = installed.reads_of(self._walk, self.recipe.modules, self._ignore)
-            settings = library_settings.reads_of(self._walk, self._ignore)
-            return tuple(dict.fromkeys([*filled, *self._survey.getters.reads(), *packages, *settings]))
+            packages = library_reads.of_packages(self._walk, self.recipe.modules, self._ignore)
+            settings = library_reads.of_settings(self._walk, self._ignore)
+            return tuple(dict.fromkeys([*inherited, *self._built.getters.reads(), *packages, *settings]))
 
     def matches(self, recipe: Recipe) -> bool:
-        """Whether another process has hashed the same. Its date may differ, as a step can run past midnight."""
+        """Whether a recipe from another process has this key. The date may differ, as a step can run past midnight."""
         return clock.dated(self._undated, clock.date_of(recipe)).key == recipe.key
 
     @property
     def has_caches(self) -> bool:
-        return bool(self._walk.noted["cache"])
+        return bool(self._walk.found.noted["cache"])
 
     @property
     def writes_to_open_file(self) -> bool:
-        return bool(self._walk.noted["sink"])
+        return bool(self._walk.found.noted["sink"])
 
     def clear_caches(self) -> None:
-        """Drop the memos in the user's caches: they are not in the key, and may have been made under old settings."""
-        self._survey.getters.drop_memos()
+        """Empty the `functools` caches that only hold memos, which may have been made under older settings."""
+        self._built.getters.drop_memos()
 
     def changed(self, reads: Sequence[Read] = ()) -> list[str]:
-        """The names of captured state that has changed. `reads` are those that a lazy value may have come from."""
+        """The names of the captured values that have changed and are state.
+
+        `reads` are those of the calls so far, which a newly loaded value may have come from.
+        """
         with _hashing():
-            settled = len(self._watcher.settled)
+            known = len(self._watcher.set_up)
             names = self._watcher.changed(reads) or self._changed_in_modules(reads)
-            seeds.keep(self._survey.seeds)
+            seeds.keep(self._built.seeds)
             if names:
-                SETTLED_KEYS.pop(self._settled_key, None)
-            elif len(self._watcher.settled) > settled:
-                self._settled_key = self._survey_again().walk.key()
-                SETTLED_KEYS[self._settled_key] = self._undated.key
+                aliases.ALIASES.pop(self._key_once_set_up, None)
+            elif len(self._watcher.set_up) > known:  # The step's key is to stay what it was before that.
+                self._key_once_set_up = self._build_again().walk.key().encode()
+                aliases.replace({self._key_once_set_up: aliases.Alias(self._undated.key.encode())})
         return names
 
     def _changed_in_modules(self, reads: Sequence[Read]) -> list[str]:
@@ -104,7 +144,7 @@ class Capture:
     def looks_unchanged(self) -> bool:
         """Whether nothing captured has changed since the last check. False in any doubt.
 
-        It changes nothing, so another thread may ask while the function is in the middle of a call.
+        This records nothing, so another thread may ask while the function is in the middle of a call.
         """
         try:
             with muting.unobserved():
@@ -113,12 +153,13 @@ class Capture:
             return False
 
     def advice(self, names: Sequence[str]) -> str:
-        """What the user can do about state under these names, and what ignoring it would do."""
+        """Sentences that tell the user what to do about the state with these names, and whether to ignore it."""
         return advice(names, self._walk)
 
     def digest_of_loaded(self, call: str) -> str:
+        """The digest of what a getter's call, such as `get_model('small')`, gives now."""
         with _hashing():
-            return self._survey.getters.digest_of(call)
+            return self._built.getters.digest_of(call)
 
 
 def describe(
@@ -131,7 +172,7 @@ def describe(
     new_fingerprint: str | None = None,
     libraries: Sequence[str] = (),
 ) -> Capture:
-    """The recipe of calling `function` with `options`. Raises `UnhashableError`.
+    """Make the recipe of calling `function` with `options`. Raises `UnhashableError`.
 
     The settings of `libraries` count even if no code names them, as those of PIL do for a column of images.
     """
@@ -139,7 +180,7 @@ def describe(
     ignore = [ignore] if isinstance(ignore, str) else list(ignore)
     digest_module.cache_clear()
     _module_watchers.clear()
-    library_settings.digest.cache_clear()
+    library_reads.digest.cache_clear()
     plugins.forget()
     with _hashing():
         if new_fingerprint is None:
@@ -152,8 +193,8 @@ def describe(
         has_dependencies = any(label.startswith("dependency") for _, _, label, _ in roots)
         names = ["getattr"] if has_dependencies else []
         implied = libraries if new_fingerprint is None else ()
-        surveyor = Surveyor(roots, origin.project_root(), names, ignore, hash_funcs)
-        capture = Capture(functools.partial(surveyor.survey, implied), ignore)
+        builder = KeyBuilder(roots, KeyOptions(ignore, hash_funcs, origin.project_root()), names)
+        capture = Capture(functools.partial(_build, builder, implied), ignore)
     if new_fingerprint is not None:
         capture.unmatched = {}
     return capture
@@ -167,19 +208,19 @@ def fingerprint(obj: object) -> str:
     """
     names = () if type(obj) is FunctionType else ("getattr",)
     with _hashing():
-        return Surveyor([("value", _name_of(obj), STEP, obj)], names=names).survey().walk.key()
+        return _build(KeyBuilder([("value", _name_of(obj), STEP, obj)], names=names)).walk.key()
 
 
 @functools.cache  # Emptied for each step, so that a module is hashed once and not for every row.
 def digest_module(name: str) -> str:
-    """All of a module that a function imports while it runs, or `module:name` for a class that it unpickles."""
+    """Hash all of a module that a function imports by name, or the class `module:name` that it unpickles."""
     try:
         module = pkgutil.resolve_name(name if ":" in name else f"{name}:")
     except Exception:
         return reads.MISSING
-    surveyor = Surveyor([("value", name, "the module", module)], origin.project_root(), ["getattr"])
-    walk = surveyor.plain_walk()
-    _module_watchers[name] = state.Watcher(walk, (), Getters(walk, (), surveyor.digest))
+    builder = KeyBuilder([("value", name, "the module", module)], KeyOptions(root=origin.project_root()), ["getattr"])
+    walk = builder.plain_walk()
+    _module_watchers[name] = Watcher(walk, Getters(walk, builder.digest))
     return walk.key()
 
 
@@ -202,6 +243,7 @@ reads.register("loaded", _digest_loaded, _explain_loaded)
 
 @contextmanager
 def _hashing() -> Iterator[None]:
+    """A block in which reads are not recorded and the garbage collector is off."""
     is_collecting = gc.isenabled()
     gc.disable()  # Collecting finds nothing here, and doubles the time for a large graph of objects.
     try:
@@ -221,6 +263,7 @@ def _name_of(value: Any) -> str:
 
 
 def _dependency(index: int, value: object) -> Root:
+    """The root for one item of `depends_on`. A `Path` stands for the content of its file or folder."""
     if not isinstance(value, PurePath):
         return "option", f"depends_on[{index}]", f"dependency {index}", value
     if (digest := reads.content(os.fspath(value))) == reads.MISSING:
@@ -233,3 +276,41 @@ def _dependency(index: int, value: object) -> Root:
         f"dependency {index}",
         bytes.fromhex(digest_json(digest)),
     )
+
+
+def _lineage_of(walk: Walk) -> Lineage:
+    """Trace the walk's functions and arguments back to the modules that their values came from."""
+    lineage = Lineage()
+    for element in walk.found.code_elements:
+        if element.kind == "function":
+            lineage.add_function(element.subject)
+    lineage.add_values(element.subject for element in walk.found.elements.values() if element.slot is None)
+    return lineage
+
+
+def _notes_on(walk: Walk, reached: Sequence[str]) -> Iterator[str]:
+    """Yield the verdict's warnings about edited modules, old code, outdated loaded values and random draws."""
+    for module in filter(None, map(sys.modules.get, reached)):
+        if (found := modules.state_of(module)) and found.state == "edited":
+            fix = f"Fix the {found.detail}, then run" if found.detail else "Run"
+            yield (
+                f"{os.path.basename(found.path)} is newer than the loaded code, so the step uses the old code."
+                f" {fix} %dscache reload, or restart."
+            )
+    for element in walk.found.code_elements:
+        if element.kind == "function" and modules.is_superseded(element.subject.__code__):
+            yield (
+                f"{element.name} is from before its module was reloaded, so the step uses its old code."
+                " Import it again, or run the cell that made the object that holds it."
+            )
+    for loaded in walk.found.loaded.values():
+        if loaded.is_outdated:
+            yield (
+                f"{loaded_once.name_of(loaded.place, walk)} was loaded before the latest changes, and the step uses it"
+                " as it is. Set it to None to load it again."
+            )
+    if walk.found.noted["random"]:
+        yield (
+            "The function uses a global random generator, so a hit keeps the earlier draws."
+            ' For new ones, use --refresh (mode="refresh").'
+        )

@@ -17,10 +17,10 @@ from typing import Any
 import dill
 
 from dscache.execute.workers import unpack
-from dscache.keys import adapters
-from dscache.keys.getters import HELD
-from dscache.keys.graph import is_importable
-from dscache.keys.slots import Slot
+from dscache.keys.hash import adapters
+from dscache.keys.hash.slots import Slot
+from dscache.keys.walk.graph import is_importable
+from dscache.keys.walk.loaded import IN_GETTERS
 
 _LOCKS = {"lock": threading.Lock, "RLock": threading.RLock}
 _FILES = (io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.FileIO)
@@ -32,7 +32,7 @@ def reduce(obj: Any) -> Any:
     if cls is CellType:
         return unpack.make_cell, (), (Slot(obj, "").get(),), None, None, unpack.set_cell
     if cls.__name__ == "_lru_cache_wrapper" and not is_importable(obj):
-        return unpack.make_cache, (obj.__wrapped__, obj.cache_parameters(), (id(obj), None) in HELD)
+        return unpack.make_cache, (obj.__wrapped__, obj.cache_parameters(), (id(obj), None) in IN_GETTERS)
     if cls is functools.cached_property:
         return cls, (obj.func,), {"attrname": obj.attrname}
     if obj is dataclasses.MISSING:
