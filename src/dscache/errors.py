@@ -87,7 +87,7 @@ def mark_as_functions(error: BaseException) -> None:
 
 
 def is_dscaches_limit(error: BaseException) -> bool:
-    """Whether `datasets` alone might not have met an error: it is not the function's own, nor one that was asked for."""
+    """Whether `datasets` alone might not meet an error: it is not the function's own, nor one that was asked for."""
     if not isinstance(error, Exception) or isinstance(error, CacheMiss | CheckFailed):
         return False
     return isinstance(error, DscacheError) or not getattr(error, "dscache_from_function", False)

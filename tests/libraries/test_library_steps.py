@@ -64,7 +64,7 @@ def test_a_trainer_computes_only_new_rows_and_sees_an_edited_file(coach):
 def test_a_changed_setting_is_named_and_a_librarys_own_variable_counts(coach):
     coach.Trainer(numbers(3), coach.Config())
     coach.Trainer(numbers(3), coach.Config(max_length=50))
-    assert "args.max_length changed" in str(last())
+    assert "max_length: 100 -> 50" in str(last())
     coach.configure("!")
     assert coach.Trainer(numbers(3), coach.Config()).dataset[0]["ids"] == list(b"row 0!")
 
@@ -109,7 +109,7 @@ def test_an_unhashable_step_uses_no_cache_at_all(coach, tmp_path, is_dict):
         result = coach.look_up(source, **options)
         row = (result["a"] if is_dict else result)[0]
         assert (row["note"], row["split"], calls()) == (note, "a" * is_dict, 3)
-    assert story(9) == [("look_up: with_table", "miss", 3)] * 2
+    assert story(2) == [("look_up: with_table", "miss", 3)] * 2
     assert ["rows" in note and "no cache" in note for note in last().notes] == [True]
     assert not list(tmp_path.rglob("cache-*.arrow"))
 
@@ -148,14 +148,14 @@ def test_what_dscache_refuses_gets_the_result_or_the_error_of_stock(coach):
 
 
 def test_a_librarys_fingerprint_is_no_key_and_its_file_is_written(coach):
-    options = {"new_fingerprint": "v1", "cache_file_name": "kept.arrow"}
+    options = {"new_fingerprint": "v1", "cache_file_name": "./kept.arrow"}
     for note, length, made in [("old", 8, 2), ("old", 8, 0), ("longer", 11, 2)]:
         Path("note.txt").write_text(note)
         result = coach.apply(numbers(2), "map", measure, **options)
         assert (result[0]["length"], Dataset.from_file("kept.arrow")[0]["length"], calls()) == (length, length, made)
     coach.apply(numbers(2), "map", measure, load_from_cache_file=False)
     assert calls() == 2
-    coach.apply(numbers(2), "filter", lambda row: row["n"], cache_file_name="indices.arrow")
+    coach.apply(numbers(2), "filter", lambda row: row["n"], cache_file_name="./indices.arrow")
     assert list(Dataset.from_file("indices.arrow")["indices"]) == [1]
 
 

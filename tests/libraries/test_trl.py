@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import os
 
 import pytest
 from support import run
@@ -54,7 +55,7 @@ def pair(n):
 
 
 def chat(n):
-    return {name: [{"role": "user" if name == "prompt" else "assistant", "content": it}] for name, it in pair(n).items()}
+    return {key: [{"role": "user" if key == "prompt" else "assistant", "content": it}] for key, it in pair(n).items()}
 
 
 def completion(n):
@@ -115,7 +116,8 @@ BY_BATCH = ("pack_bfd", "add_ref_logps", "unpair_row", "add_kl_completion_ids")
 @pytest.mark.timeout(900)
 def test_trainers_hit_in_a_new_process_add_rows_and_see_an_edited_template(tmp_path):
     def stories(process):
-        run(tmp_path, SCRIPT, process, fresh=True)
+        own_path = {"PYTHONPATH": os.environ.get("PYTHONPATH", "")}  # transformers would import our `kernels`.
+        run(tmp_path, SCRIPT, process, fresh=True, env=own_path)
         return json.loads((tmp_path / "found.json").read_text())
 
     first, second = stories(1), stories(2)

@@ -49,7 +49,7 @@ def _public_name(frame: FrameType) -> str:
 def function_label(function: Any, method: str) -> str:
     """A word for the function that a library gives to `method`, such as `tokenize_fn`.
 
-    A lambda or a private wrapper goes by the variable in which it holds the user's function, if it has one.
+    A lambda or a private wrapper goes by the variable in which it holds the function that it wraps, if it has one.
     """
     name = str(getattr(function, "__name__", type(function).__name__))
     if name.startswith(("_", "<")) and inspect.isfunction(function) and not is_user_function(function):
@@ -58,6 +58,6 @@ def function_label(function: Any, method: str) -> str:
                 held = cell.cell_contents
             except ValueError:  # Not assigned yet.
                 continue
-            if inspect.isfunction(held) and is_user_function(held):
+            if inspect.isfunction(held) or (callable(held) and variable.endswith(("func", "fn", "function"))):
                 return variable
     return method if name == "<lambda>" else name.strip("_") or method

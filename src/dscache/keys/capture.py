@@ -18,6 +18,7 @@ from typing import Any
 
 from dscache import muting
 from dscache.code import modules, origin
+from dscache.code.followed import following
 from dscache.code.lineage import Lineage
 from dscache.display.report import Change
 from dscache.errors import BadValue
@@ -73,8 +74,8 @@ class Capture:
     that would.
     """
 
-    def __init__(self, build: Callable[[], _Built], ignore: Sequence[str]) -> None:
-        self._build_again, self._ignore = build, tuple(ignore)
+    def __init__(self, build: Callable[[], _Built], ignore: Sequence[str], followed: Sequence[str]) -> None:
+        self._build_again, self._ignore, self._followed = build, tuple(ignore), followed
         self._built = built = build()
         self._walk = walk = built.walk
         self._watcher = Watcher(walk, built.getters)
@@ -125,7 +126,7 @@ class Capture:
 
         `reads` are those of the calls so far, which a newly loaded value may have come from.
         """
-        with _hashing():
+        with _hashing(), following(self._followed):
             known = len(self._watcher.set_up)
             names = self._watcher.changed(reads) or self._changed_in_modules(reads)
             seeds.keep(self._built.seeds)
@@ -138,7 +139,8 @@ class Capture:
 
     def _changed_in_modules(self, reads: Sequence[Read]) -> list[str]:
         imported = [_module_watchers.get(read.name) for read in reads if read.kind == "module"]
-        names = (name for watcher in filter(None, imported) for name in watcher.changed(reads))
+        with following(()):  # As when they were hashed.
+            names = [name for watcher in filter(None, imported) for name in watcher.changed(reads)]
         return [name for name in names if not self._walk.ignored.matches(name, name.rpartition(".")[0])]
 
     def looks_unchanged(self) -> bool:
@@ -147,7 +149,7 @@ class Capture:
         This records nothing, so another thread may ask while the function is in the middle of a call.
         """
         try:
-            with muting.unobserved():
+            with muting.unobserved(), following(self._followed):
                 return self._watcher.looks_unchanged()
         except Exception:
             return False
@@ -158,7 +160,7 @@ class Capture:
 
     def digest_of_loaded(self, call: str) -> str:
         """The digest of what a getter's call, such as `get_model('small')`, gives now."""
-        with _hashing():
+        with _hashing(), following(self._followed):
             return self._built.getters.digest_of(call)
 
 
@@ -171,10 +173,12 @@ def describe(
     hash_funcs: HashFuncs | None = None,
     new_fingerprint: str | None = None,
     libraries: Sequence[str] = (),
+    followed: Sequence[str] = (),
 ) -> Capture:
     """Make the recipe of calling `function` with `options`. Raises `UnhashableError`.
 
-    The settings of `libraries` count even if no code names them, as those of PIL do for a column of images.
+    The settings of `libraries` count even if no code names them, as those of PIL do for a column of images. The code of
+    the `followed` libraries counts as the user's does.
     """
     check_hashers(hash_funcs or {})
     ignore = [ignore] if isinstance(ignore, str) else list(ignore)
@@ -182,7 +186,7 @@ def describe(
     _module_watchers.clear()
     library_reads.digest.cache_clear()
     plugins.forget()
-    with _hashing():
+    with _hashing(), following(followed):
         if new_fingerprint is None:
             roots: list[Root] = [("value", _name_of(function), STEP, function)]
         else:
@@ -194,7 +198,7 @@ def describe(
         names = ["getattr"] if has_dependencies else []
         implied = libraries if new_fingerprint is None else ()
         builder = KeyBuilder(roots, KeyOptions(ignore, hash_funcs, origin.project_root()), names)
-        capture = Capture(functools.partial(_build, builder, implied), ignore)
+        capture = Capture(functools.partial(_build, builder, implied), ignore, followed)
     if new_fingerprint is not None:
         capture.unmatched = {}
     return capture

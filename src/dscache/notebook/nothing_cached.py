@@ -22,7 +22,7 @@ def nothing_cached(statements: list[ast.stmt], namespace: dict[str, Any], left_a
 
 
 def _calls(nodes: Sequence[ast.AST], namespace: dict[str, Any]) -> Iterator[str]:
-    """Yield the names that a cell calls outside its definitions. A method such as `map` comes with its object's type."""
+    """Yield the names that a cell calls outside its definitions. A `map` or the like comes with its object's type."""
     for node in nodes:
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda):
             continue

@@ -13,7 +13,7 @@ from functools import lru_cache
 from types import CodeType, FunctionType
 from typing import Any
 
-from dscache.code import origin
+from dscache.code import followed, origin
 from dscache.keys.hash import adapters
 from dscache.keys.hash.adapters import Normalizer, clients
 from dscache.keys.hash.breakdown import Breakdown
@@ -36,7 +36,8 @@ def normalizers_for(cls: type) -> list[Normalizer]:
     if all(origin.is_standard(origin.module_of(base)) for base in libraries):
         return []
     if not origin.is_user_class(cls):
-        return [*adapters.find_normalizers(cls), _records, _built_tables, _character_classes, _client]
+        records = [] if followed.is_librarys_class(cls) else [_records]  # The step's own code may count with these.
+        return [*adapters.find_normalizers(cls), *records, _built_tables, _character_classes, _client]
     is_client = any(clients.is_client(base, {}) for base in libraries)
     return [*adapters.find_normalizers(cls), _client] if is_client else adapters.find_normalizers(cls)
 

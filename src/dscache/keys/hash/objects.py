@@ -8,7 +8,7 @@ from functools import partial
 from types import FunctionType
 from typing import Any, Protocol
 
-from dscache.code import origin
+from dscache.code import followed, origin
 from dscache.code.bytecode import references
 from dscache.keys.hash import adapters, breakdown, custom, normalize
 from dscache.keys.hash.breakdown import Breakdown, Kind
@@ -56,9 +56,10 @@ def splitter_for(cls: type, context: HashContext) -> Splitter:
             _users, context, _reducer(cls), breakdown.cached_properties(cls), breakdown.hides_state(cls), normalizers
         )
     else:
-        splitter = partial(
-            _librarys, context, breakdown.library_kind(cls), breakdown.cached_properties(cls), normalizers
-        )
+        # What a library's own function changes in its own object is no bookkeeping.
+        is_own = followed.is_librarys_class(cls) and not adapters.find_normalizers(cls)
+        kind = Kind.FIRM if is_own else breakdown.library_kind(cls)
+        splitter = partial(_librarys, context, kind, breakdown.cached_properties(cls), normalizers)
     return partial(_once_set_up, context, splitter) if context.set_up else splitter
 
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
-from dscache.code import origin, trees
+from dscache.code import followed, origin, trees
 from dscache.code.bytecode import Access, references
 from dscache.code.secrets import HIDDEN
 from dscache.keys.hash import adapters
@@ -92,8 +92,21 @@ def _uses(node: ast.AST, function: FunctionType, depth: int) -> Iterator[Use]:
         yield Use((Access(_text(parent.left), is_item=True),), is_test=True)
     elif isinstance(parent, ast.Call) and depth < _DEEPEST_HELPER and (given := _parameter(parent, node, function)):
         yield from _uses_of_parameter(*given, depth + 1)
+    elif followed.is_library_step() and depth < _DEEPEST_HELPER:  # The stored keys of the user's steps must not move.
+        yield from _indirect_uses(node, parent, function, depth)
     else:
         yield Use()
+
+
+def _indirect_uses(node: ast.AST, parent: ast.AST, function: FunctionType, depth: int) -> Iterator[Use]:
+    """Yield the uses of a config through `getattr` with a constant name or through a local variable, or else all."""
+    match parent:
+        case ast.Call(func=ast.Name(id="getattr" | "hasattr"), args=[owner, name, *_]) if owner is node and _text(name):
+            yield Use((Access(_text(name)),))
+        case ast.Assign(targets=[ast.Name(id=alias)]) if alias in function.__code__.co_varnames:
+            yield from _uses_of_parameter(function, alias, depth + 1)
+        case _:
+            yield Use()
 
 
 def _is_membership_test(test: ast.Compare, node: ast.AST) -> bool:
@@ -106,6 +119,8 @@ def _uses_of_parameter(helper: FunctionType, name: str, depth: int) -> Iterator[
         return
     parent_of = trees.parents(tree)
     for variable in _variables(tree, name):
+        if followed.is_library_step() and _only_binds(variable, parent_of[variable], tree):
+            continue
         node, steps = _taken(variable, parent_of)
         call = parent_of[node]
         if steps[-1:] == (Access("get"),) and isinstance(call, ast.Call) and call.args and _text(call.args[0]):
@@ -116,10 +131,16 @@ def _uses_of_parameter(helper: FunctionType, name: str, depth: int) -> Iterator[
             yield from _uses(node, helper, depth)
 
 
+def _only_binds(variable: ast.Name, parent: ast.AST, function: ast.AST) -> bool:
+    """Whether a name is the target of a plain assignment, or the default of one of the function's own parameters."""
+    is_target = isinstance(variable.ctx, ast.Store) and isinstance(parent, ast.Assign)
+    return is_target or parent is getattr(function, "args", None)
+
+
 def _parameter(call: ast.Call, node: ast.AST, function: FunctionType) -> tuple[FunctionType, str] | None:
     """The user's function that `call` calls and the name of its parameter that gets `node`, or None."""
     helper = _callee(call.func, function)
-    if type(helper) is not FunctionType or not origin.is_user_function(helper):
+    if type(helper) is not FunctionType or not followed.has_function(helper):
         return None
     code = helper.__code__
     by_position = dict(zip(code.co_varnames[: code.co_argcount], call.args))
@@ -150,7 +171,7 @@ def _is_bound_in(tree: ast.AST, name: str) -> bool:
 
 def as_read(function: Any, parameter: str, config: Any, seen_as: Callable[[Slot, Any], Any]) -> Breakdown | None:
     """The breakdown of just those settings that a function reads from a config argument. None if it may need more."""
-    if type(function) is not FunctionType or not origin.is_user_function(function):
+    if type(function) is not FunctionType or not followed.has_function(function):
         return None
     code = function.__code__
     is_table = type(config) is dict and not _NAME.search(parameter)
@@ -191,9 +212,13 @@ def may_be_config(value: Any, name: str) -> bool:
     cls = type(value)
     if cls in (dict, argparse.Namespace, SimpleNamespace) or is_omega(value):
         return True
-    if issubclass(cls, type) or not origin.is_user_class(cls):
+    if issubclass(cls, type) or not followed.has_attributes_of(cls):
         return False
-    return any(hasattr(cls, fields) for fields in _FIELDS) or bool(_NAME.search(f"{cls.__name__} {name}"))
+    return (
+        followed.is_librarys_class(cls)
+        or any(hasattr(cls, fields) for fields in _FIELDS)
+        or bool(_NAME.search(f"{cls.__name__} {name}"))
+    )
 
 
 def can_narrow(config: Any, uses: Sequence[Use]) -> bool:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from types import FunctionType, ModuleType
 from typing import Any
 
-from dscache.code import origin
+from dscache.code import followed, origin
 from dscache.code.secrets import redact
 from dscache.errors import UnhashableError
 from dscache.format1 import NAMES_IN_KEYS
@@ -327,7 +327,7 @@ def _settings_in_version(library: str) -> str:
 
 
 def _is_users_function(function: Any) -> bool:
-    return type(function) is FunctionType and origin.is_user_function(function)
+    return type(function) is FunctionType and followed.has_function(function)
 
 
 def is_importable(value: Any) -> bool:

@@ -14,7 +14,7 @@ from enum import Enum
 from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, ModuleType, SimpleNamespace
 from typing import Any
 
-from dscache.code import origin
+from dscache.code import followed, origin
 from dscache.code.bytecode import Access, uses_of_self
 from dscache.keys.hash.plain_data import ATOMS
 from dscache.keys.hash.slots import Absent, Slot
@@ -174,9 +174,9 @@ def narrow(value: Any, step: Access) -> Slot | None:
         return Slot(value, step.key) if cls is dict and step.key in value else None
     if issubclass(cls, type):
         owner = next((base for base in value.__mro__ if step.key in vars(base)), None)
-        is_data = owner and origin.is_user_class(owner) and type(vars(owner)[step.key]) in DATA | {re.Pattern}
+        is_data = owner and followed.has_class(owner) and type(vars(owner)[step.key]) in DATA | {re.Pattern}
         return Slot(owner, step.key) if is_data and cls is type and not is_dunder(step.key) else None
-    if cls not in (SimpleNamespace, argparse.Namespace) and not origin.is_user_class(cls):
+    if cls not in (SimpleNamespace, argparse.Namespace) and not followed.has_attributes_of(cls):
         return None
     members = [vars(base) for base in cls.__mro__[:-1]]
     if any(type(inside.get("__getattribute__")) is FunctionType for inside in members):
@@ -185,7 +185,8 @@ def narrow(value: Any, step: Access) -> Slot | None:
         return None
     if step.key in _own(value):
         return Slot(value, step.key)
-    return narrow(cls, step) if step.key.isupper() else None  # Others in the class may be defaults that get replaced.
+    is_constant = step.key.isupper() or followed.is_librarys_class(cls)  # Others may be defaults that get replaced.
+    return narrow(cls, step) if is_constant else None
 
 
 def method(value: Any, step: Access) -> tuple[Slot, list[tuple[Access, ...]]] | None:
@@ -194,7 +195,7 @@ def method(value: Any, step: Access) -> tuple[Slot, list[tuple[Access, ...]]] | 
     None if it does more with `value`, such as assigning to it or handing it on.
     """
     cls = type(value)
-    if step.is_item or issubclass(cls, type) or not origin.is_user_class(cls) or step.key in _own(value):
+    if step.is_item or issubclass(cls, type) or not followed.has_class(cls) or step.key in _own(value):
         return None
     slot = Slot(next((base for base in cls.__mro__ if step.key in vars(base)), object), step.key)
     member = slot.get()
@@ -203,7 +204,7 @@ def method(value: Any, step: Access) -> tuple[Slot, list[tuple[Access, ...]]] | 
         return None
     if type(member) is staticmethod:
         return slot, []
-    is_plain = type(function) is FunctionType and origin.is_user_function(function)
+    is_plain = type(function) is FunctionType and followed.has_function(function)
     return (slot, uses) if is_plain and (uses := uses_of_self(function.__code__)) is not None else None
 
 

@@ -11,7 +11,7 @@ from functools import WRAPPER_ASSIGNMENTS, partial
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
-from dscache.code import modules, origin
+from dscache.code import followed, modules, origin
 from dscache.code.bytecode import Access, Chain, absolute, references, user_module
 from dscache.code.source import SourceCode, source_of
 from dscache.keys.hash.breakdown import Breakdown
@@ -150,7 +150,10 @@ class Walk(Graph):
 
     def _follow(self, element: Element, value: Any) -> None:
         element.subject = value
-        self.found.modules.add(_module_of(value) or "")
+        if followed.has_module(_module_of(value)):
+            self._library(_module_of(value) or "")
+        else:
+            self.found.modules.add(_module_of(value) or "")
         if isinstance(value, ModuleType):
             self._whole(vars(value))
             return

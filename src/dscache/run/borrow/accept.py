@@ -13,7 +13,7 @@ from functools import partial
 
 from dscache import keys
 from dscache.display.report import duration, plural
-from dscache.errors import CheckFailed
+from dscache.errors import CheckFailed, DscacheError
 from dscache.fs.files import digest_json
 from dscache.plan import Plan, match
 from dscache.run.borrow import batches
