@@ -131,6 +131,7 @@ class Progress:
                 hits.hold(self.owner, run.report)
             else:
                 self._display.finish(run.report if run else None)
+            hits.show_unless_more_follow()
             notify()
 
 
@@ -146,6 +147,7 @@ class HeldHits:
 
     def __init__(self) -> None:
         self._owner, self._reports, self._process = "", list[Report](), 0
+        self._calls = weakref.WeakSet[_NoTracing]()  # One for each call into a library that has not returned.
         atexit.register(self.show)
 
     def hold(self, owner: str, report: Report) -> None:
@@ -153,15 +155,21 @@ class HeldHits:
         self._owner, self._process = owner, os.getpid()
         self._reports.append(report)
 
+    def show_unless_more_follow(self) -> None:
+        """Show the held hits if no call into a library is under way, and no pass over one of its streams."""
+        if not self._calls and all(other.owner != self._owner for other in running):
+            self.show()
+
     def show_after(self, frame: FrameType) -> None:
         """Show the held hits once a frame ends.
 
         A frame owns its trace function, so the end of an idle one tells that. Under a debugger, which has its own,
-        they are shown before the next verdict, or when the cell or the program ends.
+        each hit is shown at once.
         """
         if frame.f_trace is None and sys.gettrace() is None:
-            frame.f_trace = _NoTracing()
-            weakref.finalize(frame.f_trace, self.show)
+            frame.f_trace = idle = _NoTracing()
+            self._calls.add(idle)
+            weakref.finalize(idle, self.show)
 
     def show(self, *, unless: str | None = None) -> None:
         """Show the held hits now, unless they are those of the given owner."""

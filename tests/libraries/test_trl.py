@@ -113,7 +113,7 @@ if __name__ == "__main__":
 BY_BATCH = ("pack_bfd", "add_ref_logps", "unpair_row", "add_kl_completion_ids")
 
 
-@pytest.mark.timeout(900)
+@pytest.mark.timeout(600)
 def test_trainers_hit_in_a_new_process_add_rows_and_see_an_edited_template(tmp_path):
     def stories(process):
         own_path = {"PYTHONPATH": os.environ.get("PYTHONPATH", "")}  # transformers would import our `kernels`.
@@ -129,7 +129,7 @@ def test_trainers_hit_in_a_new_process_add_rows_and_see_an_edited_template(tmp_p
         assert all(status == "hit" for name, status, *_ in steps if "ref_logps" not in name), steps
     for case, steps in second["more"].items():
         computed = {rows for name, _, rows, _ in steps if not name.endswith(BY_BATCH)}
-        assert computed == {0, 6 if case == "kto" else 3}, steps  # KTO makes two rows of each pair.
+        assert computed == ({0, 3, 6} if case == "kto" else {0, 3}), steps  # KTO makes two rows of each pair.
     for steps in second["edited"].values():
         assert steps[0][1:3] == ["miss", 13]
         assert "template.txt changed" in steps[0][3]

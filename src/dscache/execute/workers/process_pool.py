@@ -38,11 +38,19 @@ spawned()
 """
 
 
-def start_method() -> str:
-    """Choose "fork" where that is known to be safe, since it is quick and shares memory, and otherwise "spawn"."""
+def start_method(*, like_stock: bool = False) -> str:
+    """Choose "fork" where that is known to be safe, since it is quick and shares memory, and otherwise "spawn".
+
+    A library's function is written for the workers of `datasets`, so with `like_stock` it is forked if those would be.
+    """
     if chosen := os.environ.get("DSCACHE_START_METHOD"):
         choose("DSCACHE_START_METHOD", chosen, ("fork", "spawn") if hasattr(os, "fork") else ("spawn",))
         return chosen
+    if like_stock and sys.platform == "linux":
+        import multiprocess
+
+        if (multiprocess.get_start_method(allow_none=True) or multiprocess.get_all_start_methods()[0]) == "fork":
+            return "fork"
     return "fork" if sys.platform == "linux" and not any(name in sys.modules for name in NOT_AFTER_FORK) else "spawn"
 
 
@@ -121,7 +129,8 @@ class ProcessPool(Pool):
         self._workers: list[Worker] = []
 
     def __enter__(self) -> ProcessPool:
-        payload = pack_job(self._job) if start_method() == "spawn" else None
+        method = start_method(like_stock=bool(self._job.step.options.library))
+        payload = pack_job(self._job) if method == "spawn" else None
         try:
             for number in range(self.width):
                 rank = number if self._job.step.options.num_proc > 1 else None

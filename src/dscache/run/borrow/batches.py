@@ -114,7 +114,7 @@ def _apart_from_batching(recipe: Recipe) -> set[tuple[str, str]]:
 def suggestion(context: Context, plan: Plan) -> str:
     """Advice to add the flag, if the missing batches hold rows that were computed in other batches."""
     step = context.step
-    if not step.stores_batches or step.options.per_row:
+    if not step.stores_batches or step.options.per_row or step.options.library:
         return ""
     others = [context.version.cache.version(key) for key in _other_batchings(context.history)]
     chunks = plan.chunks + [chunk for version in others for chunk in context.chunks_of(version)]
