@@ -90,7 +90,8 @@ def is_dscaches_limit(error: BaseException) -> bool:
     """Whether `datasets` alone might not meet an error: it is not the function's own, nor one that was asked for."""
     if not isinstance(error, Exception) or isinstance(error, CacheMiss | CheckFailed):
         return False
-    return isinstance(error, DscacheError) or not getattr(error, "dscache_from_function", False)
+    is_about_our_row = type(getattr(error, "obj", None)).__module__.startswith("dscache.")  # An `AttributeError`.
+    return isinstance(error, DscacheError) or is_about_our_row or not getattr(error, "dscache_from_function", False)
 
 
 def place_of(error: BaseException) -> str | None:

@@ -15,7 +15,8 @@ from support import called, calls, last, numbers, on_disk, run, tags
 import dscache
 
 WAYS = ["attribute", "property", "getattr", "helper", "alias", "method", "called method", "partial method"]
-WAYS += ["keyword", "positional", "fn_kwargs", "default"]
+WAYS += ["keyword", "positional", "fn_kwargs", "default", "held method", "given method", "given self"]
+WAYS += ["self in a helper"]
 TIMES = re.compile(r"(, saved| in) [\d.]+ (ms|s)\b")
 
 
@@ -100,6 +101,14 @@ def test_state_in_a_librarys_object_is_never_reused(coach):
         assert (calls(), numberer._count, len(last().notes)) == (count, count, 1)
 
 
+@pytest.mark.forks
+def test_state_in_workers_gives_what_stock_gives(coach):
+    for _ in range(2):
+        assert list(coach.Numberer().number(numbers(4), num_proc=2)["number"]) == [1, 2, 1, 2]
+        made = calls()
+    assert (made, len(dscache.history()), len(last().notes)) == (4, 2, 1)
+
+
 @pytest.mark.parametrize("is_dict", [False, True])
 def test_an_unhashable_step_uses_no_cache_at_all(coach, tmp_path, is_dict):
     data = on_disk(numbers(3), tmp_path)
@@ -142,6 +151,7 @@ def test_the_functions_own_error_is_raised_without_a_second_try(coach):
 
 def test_what_dscache_refuses_gets_the_result_or_the_error_of_stock(coach):
     assert coach.apply(numbers(2), "map", measure, writer_batch_size=0)[0]["length"] == 8
+    assert coach.apply(numbers(2), "map", lambda row: {"rows": len(row.pa_table)})[0]["rows"] == 1
     with pytest.raises(ValueError, match="not in the dataset") as raised:
         coach.apply(numbers(2), "map", measure, remove_columns=["absent"])
     assert not isinstance(raised.value, dscache.DscacheError)

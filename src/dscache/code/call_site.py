@@ -6,7 +6,7 @@ import inspect
 from types import FrameType
 from typing import Any
 
-from dscache.code.origin import is_user_code, is_user_function, library_of
+from dscache.code.origin import is_standard, is_user_code, is_user_function, library_of
 
 
 def library_running(frame: FrameType) -> str:
@@ -19,6 +19,8 @@ def entry(frame: FrameType) -> tuple[str, FrameType]:
 
     The name is that of an object's class, such as `SFTTrainer`, or of a function. Decorators are passed over.
     """
+    if is_standard(library_running(frame)):  # Such as a pool, which was given the method to call.
+        return library_running(frame), frame
     outer = _outermost(frame)
     return _public_name(outer) or library_running(frame), outer
 

@@ -7,6 +7,7 @@ from functools import cached_property
 from itertools import product
 
 from dscache import scope
+from dscache.errors import DscacheError
 from dscache.execute.caller import new_attribution
 from dscache.keys import Capture
 from dscache.observe.attribution import ReadAttribution
@@ -76,16 +77,19 @@ class Context:
         self.note_state(names)
 
     def note_state(self, names: list[str]) -> None:
+        options = self.step.options
+        if options.library and options.has_workers:  # Under `datasets`, each worker has state of its own.
+            raise DscacheError(f"The function changes {', '.join(names)}, so its calls depend on each other.")
         self.note(
             f"The function changes {', '.join(names)}, so its calls depend on each other: this step always runs whole, "
             f"in order and in one process. {self.capture.advice(names)}",
-            urgent=True,
+            urgent=not options.library,
         )
 
 
 def new_progress(step: Step) -> Progress:
-    library = step.options.library
-    return Progress(step.options.name or function_name(step.function), step.rows, owner=library and library.owner)
+    owner = step.options.library.owner if step.options.library else None
+    return Progress(step.options.name or function_name(step.function), step.rows, owner=owner)
 
 
 def describe(step: Step, mode: Mode, cache: Cache, progress: Progress) -> Context:

@@ -183,6 +183,18 @@ def as_read(function: Any, parameter: str, config: Any, seen_as: Callable[[Slot,
     return Breakdown("config", [_setting(config, use, seen_as) for use in uses], Kind.USER)
 
 
+def taken_from(function: Any, parameter: str, value: Any) -> list[Steps]:
+    """The attributes and methods that a function uses of the object in a parameter. Empty if it may need all of it."""
+    if type(function) is not FunctionType or not followed.has_function(function) or not followed.has_class(type(value)):
+        return []
+    code = function.__code__
+    if parameter not in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]:
+        return []
+    uses = sorted(set(_uses_of_parameter(function, parameter, 0)), key=str)
+    is_narrow = all(use.steps and not use.is_test for use in uses) and can_narrow(value, uses, by_methods=True)
+    return [use.steps for use in uses] if is_narrow else []
+
+
 def _setting(config: Any, use: Use, seen_as: Callable[[Slot, Any], Any]) -> tuple[str, Any]:
     """The label and value of the setting that one use takes."""
     if is_omega(config):
@@ -221,8 +233,13 @@ def may_be_config(value: Any, name: str) -> bool:
     )
 
 
-def can_narrow(config: Any, uses: Sequence[Use]) -> bool:
-    """Whether each use reads a single setting. Never for an empty dict, which may be loaded into later."""
+def can_narrow(config: Any, uses: Sequence[Use], *, by_methods: bool = False) -> bool:
+    """Whether each use reads a single setting. Never for an empty dict, which may be loaded into later.
+
+    With `by_methods`, a library's step may also use a method or a property that only reads attributes.
+    """
+    if by_methods and followed.is_library_step():
+        uses = [use for use in uses if use.is_test or not members.method(config, use.steps[0])]
     if type(config) is dict:
         first = (use.steps[1:] if use.steps[0] == Access("get") else use.steps for use in uses)
         return bool(config) and all(it and it[0].is_item for it in first)

@@ -71,7 +71,7 @@ class Walk(Graph):
                 value = partial(self.found.step, *value.args, **read)
         elif name.endswith("_kwargs") and type(value) is dict:
             self.found.keywords |= value
-            value = self._as_read(self.found.step, value)
+            value = self._as_read(self.found.step, self._without_followed(value))
         is_bound = type(value) is MethodType and type(value.__func__) is FunctionType
         owner, step = (value.__self__, Access(value.__name__)) if is_bound else (value, Access("__call__"))
         method = self._method(owner, step) if label == STEP and self.root else None  # A fingerprint takes it whole.
@@ -79,6 +79,19 @@ class Walk(Graph):
             self._variable(Slot({STEP: owner}, STEP), name, (step,), {})
         else:
             self._add_value(kind, name, label, "", value)
+
+    def _without_followed(self, keywords: dict[str, Any]) -> dict[str, Any]:
+        """In a library's step, add what is used of each object or method among the keywords. Returns the others."""
+        function = getattr(self.found.step, "__func__", self.found.step)
+        if not followed.is_library_step():
+            return keywords
+        others = {}
+        for name, value in keywords.items():
+            paths = [()] if type(value) is MethodType else configs.taken_from(function, name, value)
+            for path in paths:
+                self._variable(Slot(keywords, name), name, path, {})
+            others |= {} if paths else {name: value}
+        return others
 
     def _as_read(self, function: Any, keywords: dict[str, Any]) -> dict[str, Any]:
         """The keyword arguments with each config cut down to what the function reads.
@@ -230,7 +243,9 @@ class Walk(Graph):
             else []
         )
         is_seen = id(config) not in self.filled_owners and not self.hasher.is_custom(config)
-        if not (uses and is_seen and configs.can_narrow(config, uses)) or self._is_ignored(name, whole):
+        if not (uses and is_seen and configs.can_narrow(config, uses, by_methods=True)) or self._is_ignored(
+            name, whole
+        ):
             return self._variable(slot, name, whole, namespace)
         links = []
         for use in uses:
@@ -253,6 +268,8 @@ class Walk(Graph):
             return IGNORED
         value, at, inner = self.seen_as(slot, slot.get()), "", slot
         for index, step in enumerate((*steps, None)):
+            if step is None and followed.is_library_step() and (bound := self._bound_method(value)):
+                return self._variable(Slot({name + at: value.__self__}, name + at), name + at, (bound,), namespace)
             if issubclass(type(value), ModuleType):
                 if origin.is_user_module(value):
                     return self._in_module(value, steps[index:], namespace, lenient)
@@ -283,6 +300,13 @@ class Walk(Graph):
         cls = type(value)
         found = None if self.hasher.is_custom(value) else members.method(value, step)
         return None if found and self.ignored.matches(qualified(cls.__module__, cls.__qualname__)) else found
+
+    def _bound_method(self, value: Any) -> Access | None:
+        """The name by which a bound method's object gives it, if that method only reads attributes."""
+        if type(value) is not MethodType or type(value.__func__) is not FunctionType:
+            return None
+        found = self._method(value.__self__, step := Access(value.__name__))
+        return step if found and found[0].get() is value.__func__ else None
 
     def _call(
         self,
