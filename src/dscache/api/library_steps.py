@@ -21,8 +21,8 @@ from dscache import progress, scope
 from dscache.api.generate import from_generator
 from dscache.api.map import cached_filter, cached_map
 from dscache.code import call_site
-from dscache.code.secrets import error_text
 from dscache.display.report import Report
+from dscache.display.secrets import error_text
 from dscache.errors import CacheMiss, DryRunStop, DscacheError, UnhashableError, is_dscaches_limit
 from dscache.fs.files import scratch_folder
 from dscache.options import DRY_RUN, Library
