@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
-from datasets import Dataset, DatasetDict
+from datasets import Dataset, DatasetDict, IterableDataset, IterableDatasetDict
 
 from dscache import scope
 from dscache.api.generate import from_generator
@@ -51,6 +51,8 @@ _ROUTES: dict[tuple[type, str], Callable[..., Any]] = {(Dataset, "from_generator
 for _owner in (Dataset, DatasetDict):
     _ROUTES |= {(_owner, "map"): _step(cached_map), (_owner, "filter"): _step(cached_filter)}
     _ROUTES[_owner, "save_to_disk"] = _save
+for _owner in (IterableDataset, IterableDatasetDict):
+    _ROUTES |= {(_owner, "map"): _step(cached_map), (_owner, "filter"): _step(cached_filter)}
 
 
 def _from_library(method: str, given: dict[str, Any], caller: FrameType) -> Any:

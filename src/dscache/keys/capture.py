@@ -89,7 +89,15 @@ class Capture:
             walk.found.strings, walk.found.stored, bool(walk.found.names & {"environ", "getenv"})
         )
         walk.release()
+        self.activate()
+
+    def activate(self) -> None:
+        """Make this the capture that this thread's reads are checked against. The steps of a stream take turns."""
         _latest.capture = weakref.ref(self)
+
+    def is_outdated(self) -> bool:
+        """Whether the key has a date in it that is no longer today's."""
+        return bool(self.clock.zones) and clock.today_in(self.clock.zones) != clock.date_of(self.recipe)
 
     @property
     def reads(self) -> tuple[Read, ...]:

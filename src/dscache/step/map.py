@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from datasets import Image
@@ -18,6 +18,8 @@ from dscache.step.sources.dataset import DatasetSource
 from dscache.step.sources.spans import Spans
 from dscache.tables import media
 from dscache.tables.view import DatasetView
+
+Self = TypeVar("Self", bound="MapStep")
 
 
 @dataclass(frozen=True)
@@ -40,13 +42,13 @@ class MapStep:
     def calls_together(self, total: int) -> int:
         return (self.batch_size or total) if self.per_row and not self.alone else 1
 
-    def with_source(self, source: DatasetSource) -> MapStep:
+    def with_source(self: Self, source: DatasetSource) -> Self:
         return replace(self, source=source)
 
-    def with_options(self, **changes: Any) -> MapStep:
+    def with_options(self: Self, **changes: Any) -> Self:
         return replace(self, options=replace(self.options, **changes))
 
-    def as_plain_loop(self) -> MapStep:
+    def as_plain_loop(self: Self) -> Self:
         return replace(self.with_options(row_index=None), whole_batches=True) if self.per_row else self
 
     @property
