@@ -46,6 +46,7 @@ class Display(Protocol):
 
     def update(self, progress: Progress) -> None: ...
     def finish(self, report: Report | None) -> None: ...
+    def clear(self) -> None: ...
 
 
 @dataclass(eq=False)
@@ -129,7 +130,8 @@ class Progress:
             running.remove(self)
             if run and keep:
                 runs.append(run)
-            if run and self.owner and run.report.status == "hit" and self._shown == self.started:
+            if run and self.owner and run.report.status == "hit":
+                self._display.clear()
                 hits.hold(self.owner, run.report)
             else:
                 self._display.finish(run.report if run else None)
@@ -219,6 +221,9 @@ class TextDisplay:
             self._bar.close()
         if report:
             self._write(str(report))
+
+    def clear(self) -> None:
+        self.finish(None)
 
 
 class VerdictOnly(TextDisplay):

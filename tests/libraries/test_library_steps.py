@@ -227,3 +227,22 @@ def test_a_cells_flags_and_messages(site, kernel):
     text = kernel.run("%%cached_map\ncoach.apply(data, 'save_to_disk', 'out'); data.flatten_indices(); frame.map(str);")
     for seen in ("a save_to_disk by apply", "its own flatten_indices", "frame.map (on a DataFrame)"):
         assert seen in text.text
+
+
+@pytest.mark.loads_torch
+def test_a_librarys_maps_on_a_stream_are_cached_and_stay_lazy(coach, monkeypatch):
+    def rows(count, output_dir):
+        trainer = coach.Trainer(None, coach.Config(output_dir, max_length=3))
+        stream = trainer.run(numbers(9).to_iterable_dataset().take(count), "method")
+        assert calls() == 0
+        return [row["cut"] for row in stream], calls()
+
+    assert rows(4, "a") == (["row"] * 4, 4)
+    assert rows(6, "b") == (["row"] * 6, 2)
+    assert story(1) == [("Trainer: cut", "partial", 2)]
+    for _ in range(2):
+        assert [row["note"] for row in coach.look_up(numbers(2).to_iterable_dataset())] == ["old"] * 2
+        assert (calls(), len(last().notes)) == (2, 1)
+    monkeypatch.setenv("DSCACHE_DIR", os.path.abspath("note.txt") + "/cache")
+    assert [row["x"] for row in coach.apply(numbers(2).to_iterable_dataset(), "map", lambda row: {"x": 1})] == [1, 1]
+    assert len(last().notes) == 1

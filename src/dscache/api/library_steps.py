@@ -28,6 +28,7 @@ from dscache.fs.files import scratch_folder
 from dscache.options import DRY_RUN, Library
 from dscache.run.verdicts import with_datasets
 from dscache.step.recipe import plain_function
+from dscache.store.cache import Cache
 
 # Stock's cache is told of these. A library's fingerprint misses what the function reads, so it is no key here.
 _FOR_STOCK = ("new_fingerprint", "fingerprint", "cache_dir", "cache_file_name", "cache_file_names", "suffix_template")
@@ -68,6 +69,7 @@ class LibraryCall:
         __tracebackhide__ = True
         options = {name: value for name, value in self.options.items() if name not in _FOR_STOCK}
         options |= {"name": label, "library": library}
+        Cache.open()  # A stream would find a folder that it cannot use only when it is read.
         if self.source is None:
             return from_generator(self.function, **options)
         if self.method == "filter" and self._names_files:

@@ -44,6 +44,10 @@ class RichDisplay:
         elif self._handle:
             self._show(f"{self._name}  stopped", _verdict(self._name, markup.badge("stopped", "failed"), "", []))
 
+    def clear(self) -> None:
+        if self._handle:
+            self._show("", markup.join([]))
+
 
 def _verdict(name: str, badge: Html, summary: str, details: Iterable[Html]) -> Html:
     sentence = tag("span", markup.unbroken(summary), style="margin-left:6px")

@@ -11,8 +11,8 @@ from dataclasses import replace
 from multiprocessing.util import Finalize
 
 from dscache import progress, scope
-from dscache.code.secrets import error_text
 from dscache.display.report import STOPPED, Failure, Report
+from dscache.display.secrets import error_text
 from dscache.errors import CacheMiss, DryRunStop, DscacheError, UnhashableError
 from dscache.failures import FailureLimit
 from dscache.muting import unobserved
