@@ -82,7 +82,7 @@ def test_a_tutorial_gives_the_verdicts_that_it_was_saved_with(path):
     runner = runpy.run_path(ROOT / "notebooks/run.py")
 
     def story(notebook):
-        return [verdict.split()[:2] for verdict in runner["verdicts"](notebook)]
+        return [re.split(" {2,}", verdict)[:2] for verdict in runner["verdicts"](notebook)]
 
     assert story(runner["execute"](path)) == story(nbformat.read(path, 4)) != []
 
