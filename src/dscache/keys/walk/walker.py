@@ -85,7 +85,7 @@ class Walk(Graph):
         function = getattr(self.found.step, "__func__", self.found.step)
         if not followed.is_library_step():
             return keywords
-        others = {}
+        others: dict[str, Any] = {}
         for name, value in keywords.items():
             paths = [()] if type(value) is MethodType else configs.taken_from(function, name, value)
             for path in paths:
