@@ -4,13 +4,17 @@ notebook takes over.
 
 from __future__ import annotations
 
+import atexit
+import os
 import sys
 import time
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from types import FrameType
 from typing import Any, Protocol
 
-from dscache.display.report import Report, duration, one_line, printable, size
+from dscache.display.report import STEPS_REUSED, Report, duration, one_line, printable, size
 from dscache.keys import Recipe
 from dscache.store.cache import Cache
 from dscache.store.format import StepName
@@ -42,6 +46,7 @@ class Display(Protocol):
 
     def update(self, progress: Progress) -> None: ...
     def finish(self, report: Report | None) -> None: ...
+    def clear(self) -> None: ...
 
 
 @dataclass(eq=False)
@@ -56,10 +61,14 @@ class Progress:
     written: int = 0
     total_bytes: int | None = None
     activity: str = ""  # What it does other than computing, such as a download.
+    is_lazy: bool = False  # It is a pass over a stream, which may wait for its consumer from cell to cell.
+    why: str = ""  # Why a pass over a stream computes. It may run for hours before its verdict.
     notes: list[str] = field(default_factory=list)
     started: float = field(default_factory=time.perf_counter)
+    owner: str | None = None  # For a library's step: the class or function with whose other hits it shares a line.
 
     def __enter__(self) -> Progress:
+        hits.show(unless=self.owner)
         self._display, self._shown = new_display(), self.started
         running.append(self)
         return self
@@ -87,7 +96,7 @@ class Progress:
             parts.append(f"{duration(seconds * max(self.total_bytes / self.written - 1, 0))} left")
         elif self.total and self.done:
             parts.append(f"{duration(seconds * (self.total - seen) / (self.done + self.failed))} left")
-        return ", ".join(parts)
+        return ", ".join(parts) + (f": {self.why}" if self.why else "")
 
     def advance(self, done: int = 0, failed: int = 0, written: int = 0) -> None:
         self.done, self.failed, self.written = self.done + done, self.failed + failed, self.written + written
@@ -121,8 +130,64 @@ class Progress:
             running.remove(self)
             if run and keep:
                 runs.append(run)
-            self._display.finish(run.report if run else None)
+            if run and self.owner and run.report.status == "hit":
+                self._display.clear()
+                hits.hold(self.owner, run.report)
+            else:
+                self._display.finish(run.report if run else None)
+            hits.show_unless_more_follow()
             notify()
+
+
+class _NoTracing:
+    """A trace function for a frame that traces nothing."""
+
+    def __call__(self, *_: object) -> None:
+        return None
+
+
+class HeldHits:
+    """Holds back the hits of a library's steps, and shows them as one line when the call into the library returns."""
+
+    def __init__(self) -> None:
+        self._owner, self._reports, self._process = "", list[Report](), 0
+        self._calls = weakref.WeakSet[_NoTracing]()  # One for each call into a library that has not returned.
+        atexit.register(self.show)
+
+    def hold(self, owner: str, report: Report) -> None:
+        self.show(unless=owner)
+        self._owner, self._process = owner, os.getpid()
+        self._reports.append(report)
+
+    def show_unless_more_follow(self) -> None:
+        """Show the held hits if no call into a library is under way, and no pass over one of its streams."""
+        if not self._calls and all(other.owner != self._owner for other in running):
+            self.show()
+
+    def show_after(self, frame: FrameType) -> None:
+        """Show the held hits once a frame ends.
+
+        A frame owns its trace function, so the end of an idle one tells that. Under a debugger, which has its own,
+        each hit is shown at once.
+        """
+        if frame.f_trace is None and sys.gettrace() is None:
+            frame.f_trace = idle = _NoTracing()
+            self._calls.add(idle)
+            weakref.finalize(idle, self.show)
+
+    def show(self, *, unless: str | None = None) -> None:
+        """Show the held hits now, unless they are those of the given owner."""
+        if not self._reports or self._owner == unless:
+            return
+        reports, self._reports = self._reports, []
+        if self._process == os.getpid():  # A forked worker has a copy of them.
+            new_display().finish(reports[0] if len(reports) == 1 else _as_one(self._owner, reports))
+
+
+def _as_one(owner: str, reports: list[Report]) -> Report:
+    notes = tuple(dict.fromkeys(note for report in reports for note in report.notes))
+    saved = sum(report.seconds_saved for report in reports)
+    return Report(owner, "hit", len(reports), seconds_saved=saved, notes=notes, action=STEPS_REUSED)
 
 
 def bars_enabled() -> bool:
@@ -157,8 +222,19 @@ class TextDisplay:
         if report:
             self._write(str(report))
 
+    def clear(self) -> None:
+        self.finish(None)
+
+
+class VerdictOnly(TextDisplay):
+    """Shows no bar, since those of several worker processes would overwrite each other."""
+
+    def update(self, progress: Progress) -> None:
+        pass
+
 
 new_display: Callable[[], Display] = TextDisplay
+hits = HeldHits()
 runs: list[Run] = []
 running: list[Progress] = []
 watchers: list[Callable[[], None]] = []

@@ -7,6 +7,7 @@ from functools import cached_property
 from itertools import product
 
 from dscache import scope
+from dscache.errors import DscacheError
 from dscache.execute.caller import new_attribution
 from dscache.keys import Capture
 from dscache.observe.attribution import ReadAttribution
@@ -76,15 +77,19 @@ class Context:
         self.note_state(names)
 
     def note_state(self, names: list[str]) -> None:
+        options = self.step.options
+        if options.library and options.has_workers:  # Under `datasets`, each worker has state of its own.
+            raise DscacheError(f"The function changes {', '.join(names)}, so its calls depend on each other.")
         self.note(
             f"The function changes {', '.join(names)}, so its calls depend on each other: this step always runs whole, "
             f"in order and in one process. {self.capture.advice(names)}",
-            urgent=True,
+            urgent=not options.library,
         )
 
 
 def new_progress(step: Step) -> Progress:
-    return Progress(step.options.name or function_name(step.function), step.rows)
+    owner = step.options.library.owner if step.options.library else None
+    return Progress(step.options.name or function_name(step.function), step.rows, owner=owner)
 
 
 def describe(step: Step, mode: Mode, cache: Cache, progress: Progress) -> Context:
@@ -92,7 +97,7 @@ def describe(step: Step, mode: Mode, cache: Cache, progress: Progress) -> Contex
     if step.function is None:
         step = _as_stored(step, cache)
     capture = step.describe()
-    scope.check_ignored(capture.unmatched)
+    scope.check_ignored(capture.unmatched, by_library=bool(step.options.library))
     version = cache.version(capture.recipe.key)
     sync = Sync(connection.current(), version, progress, mode)
     history = History.of(step, progress.name, capture.recipe, version, sync)
@@ -106,6 +111,8 @@ def describe(step: Step, mode: Mode, cache: Cache, progress: Progress) -> Contex
 def _shown_name(step: Step, history: History) -> str:
     """The step's label, with its function where a chain of steps shares the label, as in `ds = ds.map(...)`."""
     name = history.name
+    if step.options.library:
+        return name.label
     if name.label == function_name(step.function):
         return name.function if name.label == LAMBDA and step.options.desc else name.label
     return names.full_name(name) if history.namer.is_in_chain else name.label

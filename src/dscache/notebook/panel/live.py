@@ -78,7 +78,7 @@ class Panel:
 
     def _update(self) -> None:
         """Scan the cache and redraw if that is due, or else set a timer, so that many quick steps stay quick."""
-        jobs = [self._drawing] if progress.running else [self._scanning, self._drawing]
+        jobs = [self._drawing] if _is_computing() else [self._scanning, self._drawing]
         patience = 0 if hook.in_cell else PATIENCE_SECONDS
         waits = [job.wait for job in jobs]
         for job, wait in zip(jobs, waits):
@@ -137,7 +137,12 @@ class Panel:
 
 
 def _is_idle() -> bool:
-    return not hook.in_cell and not progress.running
+    return not hook.in_cell and not _is_computing()
+
+
+def _is_computing() -> bool:
+    """Whether a step is at work. Between cells, a pass over a stream only waits for its consumer."""
+    return any(hook.in_cell or not step.is_lazy for step in progress.running)
 
 
 @dataclass

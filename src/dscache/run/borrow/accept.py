@@ -13,7 +13,7 @@ from functools import partial
 
 from dscache import keys
 from dscache.display.report import duration, plural
-from dscache.errors import DscacheError
+from dscache.errors import CheckFailed, DscacheError
 from dscache.fs.files import digest_json
 from dscache.plan import Plan, match
 from dscache.run.borrow import batches
@@ -74,7 +74,7 @@ def _check(context: Context, earlier: Earlier, own: Plan, found: Plan, scratch: 
     """The chunks of `found`, marked as accepted. Raises if today's code is seen to give other rows."""
     step, checked = context.step, recheck(context, found)
     if problem := refusal(context, checked, partial(known_difference, step, own, earlier.chunks, scratch)):
-        raise DscacheError(
+        raise CheckFailed(
             f"--accept {earlier.token} is refused, since the change ({earlier.change}) is not harmless: "
             f"{problem}. Leave the flag out to compute the rows anew, or undo the change."
         )
@@ -142,7 +142,7 @@ def _earlier(context: Context, key: str, get: Callable[[Context, str, Adapt], li
     if version.state() or not (recipe := recipe_of(version)):
         return None
     before, now = ({part.name for part in it.ingredients if part.kind == "option"} for it in (recipe, today))
-    is_another_kind = any((kind in before) != (kind in now) for kind in ("filter", "generator"))
+    is_another_kind = any((kind in before) != (kind in now) for kind in ("filter", "generator", "stream"))
     if is_another_kind or ("batched" in before and "batched" not in now):
         return None
     has_batches = step.per_row and batches.stored_batch_size(recipe) is not None

@@ -41,9 +41,7 @@ COUNT = ""  # Among the columns that vary: the count of output rows.
 class Recheck:
     """What came of computing a few stored calls again."""
 
-    difference: Callable[
-        [Collection[str]], str | None
-    ]  # Where the stored values differ, outside some columns.
+    difference: Callable[[Collection[str]], str | None]  # Where the stored values differ, outside some columns.
     types: tuple[dict[str, hf.Feature], dict[str, hf.Feature]]  # Of the stored rows' columns, and of today's.
     new_file: str | None  # A file that today's code reads for one row, and that no stored call read.
     reads: list[Read]  # The files and variables that all of today's calls depend on.

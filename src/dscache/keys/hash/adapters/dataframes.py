@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from dscache.keys.hash.adapters.base import BLOCK_BYTES, adapts, fields, made_of, register
+from dscache.keys.hash.adapters.base import BLOCK_BYTES, adapts, fields, made_of, normalizes, register
 from dscache.keys.hash.breakdown import Breakdown, streamed
 from dscache.observe.reads import content
 
@@ -94,6 +94,21 @@ def _arrow_blocks(pyarrow: Any, array: Any) -> Iterator[Any]:
         with pyarrow.ipc.new_stream(stream, pyarrow.schema([("", block.type)])) as writer:
             writer.write_batch(pyarrow.record_batch([block], [""]))
         yield stream.getvalue()
+
+
+@normalizes("datasets.IterableDataset")
+def _hf_stream(stream: Any, _: dict[str, Any]) -> dict[str, Any]:
+    """Count a stream without its position, since every pass starts anew."""
+    from dscache.tables import hf
+
+    return hf.before_any_pass(stream)
+
+
+@adapts("dscache.StreamStep")
+def _cached_stream_step(step: Any) -> Breakdown:
+    """Count the step of a cached stream by what decides its rows. The stage that holds it has the function."""
+    options = step.options
+    return made_of("stream step", options.with_split and step.split, options.on_error, options.depends_on)
 
 
 @adapts("datasets.Dataset")
