@@ -77,10 +77,12 @@ def test_a_tutorial_gives_the_verdicts_that_it_was_saved_with(path):
 
     if "embedding" in path.stem:
         pytest.importorskip("torch")
+    if "trainers" in path.stem:
+        pytest.importorskip("trl")
     runner = runpy.run_path(ROOT / "notebooks/run.py")
 
     def story(notebook):
-        return [verdict.split()[:2] for verdict in runner["verdicts"](notebook)]
+        return [re.split(" {2,}", verdict)[:2] for verdict in runner["verdicts"](notebook)]
 
     assert story(runner["execute"](path)) == story(nbformat.read(path, 4)) != []
 
@@ -162,4 +164,4 @@ def test_make_lab_serves_the_tutorials(clone, tmp_path):
             listing = json.load(direct.open(f"http://127.0.0.1:{port}/api/contents?token=test"))["content"]
         finally:
             server.terminate()
-    assert sum(item["type"] == "notebook" for item in listing) == 5
+    assert sum(item["type"] == "notebook" for item in listing) == 6
