@@ -72,7 +72,7 @@ def test_a_large_index_finds_equal_rows_one_call_each(monkeypatch):
 
 def test_a_slow_function_runs_no_row_ahead_and_nothing_stays_patched():
     def slow(row):
-        time.sleep(0.09)
+        time.sleep(0.13)
         return square(row)
 
     stat, urandom = os.stat, os.urandom

@@ -6,14 +6,13 @@ import asyncio
 import os
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
 from typing import Any
 
 import xxhash
 
 from dscache import scope
 from dscache.execute.arguments import subscripts_of
-from dscache.execute.call import is_async, rare_collections
+from dscache.execute.call import is_async
 from dscache.execute.call_async import shared_loop
 from dscache.execute.retries import Pause, Tries
 from dscache.keys import ThreadSettings
@@ -24,7 +23,7 @@ from dscache.stream.step import StreamStep
 from dscache.stream.values import IMMUTABLE, Unstorable
 from dscache.tables import hf
 
-WINDOW_SECONDS = 0.08  # How far the function runs ahead of the consumer.
+WINDOW_SECONDS = 0.125  # How far the function runs ahead of the consumer. Watching a window takes some 7 ms.
 WINDOW_BYTES = 16 << 20
 
 
@@ -182,7 +181,7 @@ class Caller:
             return self._make_together(calls, is_watched)
         if not is_watched:
             return self._make_in_order(calls[:1], [])
-        with observe(self._step.options.ignore) as reads, rare_collections() if len(calls) > 16 else nullcontext():
+        with observe(self._step.options.ignore) as reads:
             return self._make_in_order(calls, reads)
 
     def _make_in_order(self, calls: Sequence[Call], reads: list[Read]) -> int:

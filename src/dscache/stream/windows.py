@@ -9,11 +9,12 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 
 from dscache import scope
 from dscache.errors import CacheMiss, DryRunStop, DscacheError
+from dscache.execute.call import rare_collections
 from dscache.execute.chunker import CHUNK_BYTES
 from dscache.execute.interrupts import Interrupts, Terminated, unwinding_on_signals
 from dscache.muting import unobserved
@@ -237,8 +238,13 @@ class Windows:
         assert context and self.recording
         context.capture.activate()
         before, made = randomness.generator_states(), list[Call]()
-        try:
-            with scope.in_step(), context.version.cache.keeping_digests(), watching(step.function, step.keywords):
+        try:  # Putting the wrappers in place makes enough objects to set off a collection.
+            with (
+                rare_collections() if len(missing) > 16 else nullcontext(),
+                scope.in_step(),
+                context.version.cache.keeping_digests(),
+                watching(step.function, step.keywords),
+            ):
                 randomness.note_unseeded()
                 if step.per_row:
                     self._by_row.make(missing, made, make)
