@@ -109,7 +109,8 @@ def test_it_installs_into_a_new_environment_and_runs_the_magic(command, clone, t
     call([scripts / "pip", *shlex.split(command.replace("$URL", clone.as_uri()))[1:], "--no-compile"], clone)
     shutil.move(clone, tmp_path / "gone")
     cells = [block for language, block in FENCE.findall(text_of(PAGES[0])) if language == "python"]
-    code = f"for cell in {[*cells, cells[1], 'dscache.panel()']!r}: get_ipython().run_cell(cell).raise_error()"
+    again = next(cell for cell in cells if cell.startswith("cleaned = "))
+    code = f"for cell in {[*cells, again, 'dscache.panel()']!r}: get_ipython().run_cell(cell).raise_error()"
     printed = call([scripts / "ipython", "-c", code], tmp_path, IPYTHONDIR=str(tmp_path / "ipython"))
     assert re.findall(r"cleaned +(\w+)", printed) == ["miss", "hit"]
     assert "cleaned" in call([scripts / "dscache", "ls"], tmp_path)
