@@ -24,6 +24,8 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+os.environ["USE_TORCH"] = "0"  # A stream would import torch, after which workers are no longer forked.
+
 import warm
 from datasets import disable_progress_bars, load_from_disk
 from stress_jobs import KINDS, PART, WORKERS, Job, labelled

@@ -199,18 +199,19 @@ def _sqlite_entries(table: str) -> Entries:
 def _virtual_subclasses() -> Entries:
     """The classes registered with a standard abstract base, if they are the user's or the user registers them."""
     bases = {it for name in _ABSTRACT for it in origin.variables_of(name).values() if isinstance(it, abc.ABCMeta)}
+    in_source = {names for text in trees.program_texts() for names in _registrations(text)}
     return {
         f"{_full_name(cls)} as {_full_name(base)}": (base, cls)
         for base in bases
         for cls in filter(None, members.registered(base))
-        if origin.is_user_class(cls) or _is_registered_in_source(base, cls)
+        if origin.is_user_class(cls) or (base.__name__, cls.__name__) in in_source
     }
 
 
-def _is_registered_in_source(base: type, cls: type) -> bool:
-    call = f"{base.__name__}.register("
-    pattern = rf"{re.escape(call)}\s*[\w.]*\b{re.escape(cls.__name__)}\s*\)"
-    return any(_has(text, pattern) for text in trees.program_texts() if _has(text, re.escape(call)))
+@functools.lru_cache(maxsize=4096)
+def _registrations(text: str) -> list[tuple[str, str]]:
+    """The last names of the base and the class in each call such as `abc.Sequence.register(np.ndarray)`."""
+    return re.findall(r"\b(\w+)\.register\(\s*(?:\w+\.)*(\w+)\s*\)", text)
 
 
 def _overloads() -> Entries:
@@ -219,8 +220,8 @@ def _overloads() -> Entries:
     Only the dispatchers that the user's modules hold, directly or through a module, are looked at.
     """
     held = {id(it): it for namespace in modules.user_namespaces() for it in list(namespace.values())}.values()
-    inner = (it for module in held if type(module) is ModuleType for it in list(vars(module).values()))
-    functions = {it for it in (*held, *inner) if type(it) is FunctionType and it.__globals__ is vars(functools)}
+    groups, home = [held, *(list(vars(it).values()) for it in held if type(it) is ModuleType)], vars(functools)
+    functions = {it for group in groups for it in group if type(it) is FunctionType and it.__globals__ is home}
     return {
         f"{_full_name(function)} for {_full_name(cls)}": (function.__module__, function.__qualname__, cls, overload)
         for function in functions
