@@ -239,7 +239,7 @@ def _calling(module: str, function: str) -> Callable[[str, Any], Any]:
     return lambda _, entry: getattr(importlib.import_module(module), function)(*entry)
 
 
-_REGISTERING = r"\.register\b"
+_REGISTERING = r"(?<!\batexit)\.register\b"
 _SQL = ("_sqlite3", "sqlite3", "execute", "executemany")
 _PICKLING = ("_pickle", "cloudpickle", "copy", "dill", "joblib", "pickle", "shelve")
 SUBCLASSES = Registry("virtual subclass", _REGISTERING, _virtual_subclasses, lambda _, it: it[0].register(it[1]))
