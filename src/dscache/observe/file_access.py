@@ -154,9 +154,10 @@ def _link_read(recorder: Recorder, callers: Callers, path: Any, *, dir_fd: int |
 
 
 def _folder_made(recorder: Recorder, callers: Callers, target: Any, *_: Any) -> None:
+    is_temporary = any(package_of(frame) == "tempfile" for frame in callers.frames[:2])
     if not os.path.lexists(target):
-        recorder.made_folder(os.fsdecode(target))
-    if any(package_of(frame) == "tempfile" for frame in callers.frames[:2]):
+        recorder.made_folder(os.fsdecode(target), is_temporary=is_temporary)
+    if is_temporary:
         recorder.made_temporary_folder(os.fsdecode(target))
 
 

@@ -87,12 +87,12 @@ class Recorder:
         self._temporary.add(os.path.abspath(path))
         self.made(path)
 
-    def made_folder(self, path: str) -> None:
+    def made_folder(self, path: str, *, is_temporary: bool) -> None:
         """Record a new folder. Reads inside it still count, since it may be a cache that a later run finds filled."""
         name = reads.name_of(self._findable(path))
         self.forget_absence(name)
         self._new_folders.add(name)
-        if self._counts(path):
+        if self._counts(path) and not is_temporary:  # A random name could match a row's value only by chance.
             self._note_write(path, Writing.FOLDER)
 
     def moved_away(self, path: str) -> None:
