@@ -48,10 +48,8 @@ def _save(self: Any, **options: Any) -> Any:
 
 
 _ROUTES: dict[tuple[type, str], Callable[..., Any]] = {(Dataset, "from_generator"): from_generator}
-for _owner in (Dataset, DatasetDict):
-    _ROUTES |= {(_owner, "map"): _step(cached_map), (_owner, "filter"): _step(cached_filter)}
-    _ROUTES[_owner, "save_to_disk"] = _save
-for _owner in (IterableDataset, IterableDatasetDict):
+_ROUTES |= {(Dataset, "save_to_disk"): _save, (DatasetDict, "save_to_disk"): _save}
+for _owner in (Dataset, DatasetDict, IterableDataset, IterableDatasetDict):
     _ROUTES |= {(_owner, "map"): _step(cached_map), (_owner, "filter"): _step(cached_filter)}
 
 

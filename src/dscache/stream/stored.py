@@ -9,11 +9,10 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
-from dscache import keys
 from dscache.display.report import plural
 from dscache.observe.reads import Read, holds
 from dscache.run import download
-from dscache.run.borrow.accept import token_of
+from dscache.run.borrow.accept import describe_change, given_tokens, token_of
 from dscache.run.candidates import Offer
 from dscache.run.context import Context
 from dscache.run.naming import recipe_of
@@ -73,7 +72,7 @@ class StoredCalls:
     def _accepted(self, own: list[Chunk]) -> list[Chunk]:
         """The chunks of the versions that the step's `accept` tokens stand for, unless this version has them."""
         context, today = self._context, self._context.version
-        tokens, found = {token.strip().lower() for token in self._step.options.accept}, list[Chunk]()
+        tokens, found = given_tokens(context), list[Chunk]()
         if not tokens or not context.mode.calls:
             return []
         have = {chunk.checksum for chunk in own}
@@ -86,7 +85,7 @@ class StoredCalls:
                 and (recipe := recipe_of(context.sync.known(key)))
             ):
                 unknown.discard(token)
-                change = "; ".join(it.headline for it in keys.compare(recipe, context.capture.recipe)[:3])
+                change = describe_change(recipe, context.capture.recipe)
                 theirs = [it for it in self._chunks_of(today.cache.version(key)) if it.checksum not in have]
                 self._unchecked.update((it.stem, Acceptance(key, token, time.time_ns(), change)) for it in theirs)
                 found += theirs

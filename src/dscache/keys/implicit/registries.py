@@ -63,11 +63,6 @@ class Registry:
         return {}
 
 
-@functools.lru_cache(maxsize=1 << 14)
-def _has(text: str, pattern: str) -> bool:
-    return bool(re.search(pattern, text))
-
-
 def _words() -> list[str]:
     """The short strings in the user's source.
 

@@ -41,6 +41,16 @@ def token_of(earlier: str, key: str) -> str:
     return digest_json([earlier, key])[:8]
 
 
+def given_tokens(context: Context) -> set[str]:
+    """The step's `accept` tokens, spelled as `token_of` spells them."""
+    return {token.strip().lower() for token in context.step.options.accept}
+
+
+def describe_change(earlier: keys.Recipe, today: keys.Recipe) -> str:
+    """Name the first few differences between two recipes."""
+    return "; ".join(change.headline for change in keys.compare(earlier, today)[:3])
+
+
 @dataclass(frozen=True)
 class Earlier:
     """Another version, with its chunks in the form in which they could serve today's step."""
@@ -53,7 +63,7 @@ class Earlier:
 
 def donors(context: Context) -> Iterator[Donor]:
     """The versions that the step's tokens stand for."""
-    tokens, today = {token.strip().lower() for token in context.step.options.accept}, context.version
+    tokens, today = given_tokens(context), context.version
     if not tokens:
         return
     known = [*context.history.other_keys, *(version.key for version in today.cache.versions())]
@@ -148,5 +158,4 @@ def _earlier(context: Context, key: str, get: Callable[[Context, str, Adapt], li
     has_batches = step.per_row and batches.stored_batch_size(recipe) is not None
     if not (chunks := get(context, key, partial(batches.as_rows, step) if has_batches else list)):
         return None
-    change = "; ".join(change.headline for change in keys.compare(recipe, today)[:3])
-    return Earlier(replace(recipe, key=key), token_of(key, today.key), change, chunks)
+    return Earlier(replace(recipe, key=key), token_of(key, today.key), describe_change(recipe, today), chunks)
