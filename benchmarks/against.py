@@ -28,6 +28,7 @@ def serve(name, source, numbers, pipe):
     sys.path.insert(0, str(source))
     os.environ["PYTHONPATH"] = str(source)  # For its workers.
     import bench
+    import common
 
     def race(work, _target, sides, _tries=None):
         pipe.send(work)
@@ -39,7 +40,7 @@ def serve(name, source, numbers, pipe):
     bench.race, bench.APPEND_TRIES = race, MOST_PAIRS
     bench.millisecond = lambda: numbers  # Both sides must have the same work.
     with contextlib.redirect_stdout(io.StringIO()):
-        bench.run(name)
+        common.run(bench.BENCHMARKS[name])
     pipe.send(None)
 
 

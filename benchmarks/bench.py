@@ -2,26 +2,25 @@
 
     python benchmarks/bench.py [NAME ...]
 
-Each figure is the best of a few tries. The sides take turns, and each cold try has new cache folders.
+Each figure is the median of a few tries. The sides take turns, and each cold try has new cache folders.
 """
 
 import contextlib
-import io
 import os
 import shutil
-import subprocess
 import sys
+import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-import datasets
 import numpy as np
 import pyarrow as pa
-from common import HEADER, Peak, cold, corpus, light, on_disk, race, scratch, timed
+from common import Peak, cold, corpus, light, main, on_disk, race, scratch, timed
 from datasets import Dataset, Image, concatenate_datasets
 from datasets.fingerprint import Hasher
 
 import dscache
+from dscache.fs import contents
 
 ROWS = 200_000
 APPEND_TRIES = 2
@@ -186,6 +185,38 @@ def workers(home):
 
 
 @benchmark
+def short_steps(home):
+    """With the libraries loaded that make a new process slow to start. The second row starts workers as Windows does."""
+    with contextlib.suppress(ImportError):
+        import torch  # noqa: F401
+    data = on_disk(corpus(2000), home)
+    steps = [cold(data, tokenizing(), batched=True, batch_size=250, num_proc=2), cold(data, light, num_proc=2)]
+    steps.append(cold(data, lambda row: len(row["text"]) > 60, "filter", num_proc=2))
+
+    def in_turn(name):
+        return lambda folder: [step[name](tempfile.mkdtemp(dir=folder)) for step in steps]
+
+    sides = {name: in_turn(name) for name in ("dscache", "stock")}
+    race("Three short steps with `num_proc=2`, after importing torch and transformers", "0.67x", sides, 5)
+    os.environ["DSCACHE_START_METHOD"] = "spawn"
+    race("The same with spawned workers", "0.67x", sides, 5)
+
+
+@benchmark
+def small_files(home):
+    def size_of(row):
+        return {"size": len(Path(row["path"]).read_bytes())}
+
+    paths = [f"{home}/{number}.txt" for number in range(20_000)]
+    for path in paths:
+        Path(path).write_text(path * 20)
+    sides = cold(on_disk(Dataset.from_dict({"path": paths}), home), size_of)
+    ours = sides["dscache"]
+    sides["dscache"] = lambda folder: (contents._recent.clear(), ours(folder))  # As in a new process.
+    race("One small file read for each row, cold", "0.5x", sides, 5)
+
+
+@benchmark
 def hook(home):
     from IPython.core.interactiveshell import InteractiveShell
 
@@ -244,17 +275,5 @@ def reading(home):
         race(f"Reading a result: {way}", "0.83x", sides)
 
 
-def run(name):
-    datasets.disable_progress_bars()
-    with scratch() as home, contextlib.redirect_stderr(io.StringIO()):
-        os.environ["DSCACHE_DIR"] = f"{home}/cache"
-        BENCHMARKS[name](home)
-
-
 if __name__ == "__main__":
-    if len(sys.argv) == 2:
-        run(sys.argv[1])
-    else:
-        print(HEADER, flush=True)
-        for name in sys.argv[1:] or BENCHMARKS:  # A process each, so that none pays for another's imports.
-            subprocess.run([sys.executable, __file__, name], check=True)
+    main(BENCHMARKS.values())

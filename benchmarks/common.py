@@ -1,12 +1,18 @@
 """Data and stopwatches for the benchmarks."""
 
+import contextlib
 import gc
+import io
+import os
+import statistics
+import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 from pydoc_data.topics import topics
 
+import datasets
 import numpy as np
 import pyarrow as pa
 from datasets import Dataset
@@ -58,13 +64,14 @@ def timed(function, *arguments):
 
 def race(work, target, sides, tries=3):
     """`sides` maps names to functions of a new folder. The first is dscache, the second what it is compared with."""
-    best = dict.fromkeys(sides, float("inf"))
+    times = {name: [] for name in sides}
     for _ in range(tries):
         for name, side in sides.items():
             with scratch() as folder:
-                best[name] = min(best[name], timed(side, folder))
-    ours, theirs, *_ = best.values()
-    limits = "; ".join(f"{name} {theirs / seconds:.1f}x" for name, seconds in list(best.items())[2:])
+                times[name].append(timed(side, folder))
+    medians = {name: statistics.median(seconds) for name, seconds in times.items()}
+    ours, theirs, *_ = medians.values()
+    limits = "; ".join(f"{name} {theirs / seconds:.1f}x" for name, seconds in list(medians.items())[2:])
     print(f"| {work} | {theirs:.3g} s | {ours:.3g} s | {theirs / ours:.2f}x | {target} | {limits} |", flush=True)
 
 
@@ -74,3 +81,21 @@ def cold(data, function, method="map", **options):
         "dscache": lambda folder: ours(data, function, cache_dir=folder, **options),
         "stock": lambda folder: getattr(data, method)(function, cache_file_name=f"{folder}/stock.arrow", **options),
     }
+
+
+def run(benchmark):
+    """Call a benchmark with a new folder for its files, and without verdicts or progress bars."""
+    datasets.disable_progress_bars()
+    with scratch() as home, contextlib.redirect_stderr(io.StringIO()):
+        os.environ["DSCACHE_DIR"] = f"{home}/cache"
+        benchmark(home)
+
+
+def main(benchmarks):
+    """Run the benchmarks that the command line names, or all. Each gets a process, and pays for no other's imports."""
+    by_name = {benchmark.__name__: benchmark for benchmark in benchmarks}
+    if len(sys.argv) == 2:
+        return run(by_name[sys.argv[1]])
+    print(HEADER, flush=True)
+    for name in sys.argv[1:] or by_name:
+        subprocess.run([sys.executable, sys.argv[0], name], check=True)

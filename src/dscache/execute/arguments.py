@@ -14,10 +14,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import xxhash
-from datasets import ClassLabel, Value
+from datasets import ClassLabel, Features, Value
 
 from dscache.code.bytecode import only_subscripts
 from dscache.execute.decoding import Decoding
+from dscache.execute.read_ahead import ReadAhead
 from dscache.step.sources.block import Block
 from dscache.store.format import Signature
 from dscache.tables import arrays, hf, media
@@ -43,16 +44,16 @@ def is_about_placeholder(error: BaseException) -> bool:
 class Inputs(dict[str, tuple[Any, bytearray]]):
     """Maps each loaded column of a block to its value for each call, and to a flag for each call that has read it."""
 
-    def __init__(self, block: Block, *, for_filter: bool) -> None:
+    def __init__(self, block: Block, ahead: ReadAhead, *, for_filter: bool) -> None:
         super().__init__()
         self.block, self.view, self.batched, self.for_filter = block, block.view, block.batched, for_filter
         self.asked: dict[int, set[str | None]] = {}
         self.edits: dict[int, dict[str, Any]] = {}
-        self.decoding = Decoding(block)
+        self.decoding = Decoding(block, ahead)
         self.format = self.view.format["_format_type"]
         self.placeholders = dict.fromkeys(self.view.features, DELETED)
-        options = self.view.format["_format_kwargs"]
-        self._formatter = self.format and hf.formatter(self.format, options, self.view.dataset.features)
+        options, self._features = self.view.format["_format_kwargs"], self.view.features | self.decoding.features
+        self._formatter = self.format and hf.formatter(self.format, options, Features(self._features))
 
     def read_by(self, call: int) -> list[str]:
         return [name for name, (_, readers) in list(self.items()) if readers[call]]
@@ -105,7 +106,7 @@ class Inputs(dict[str, tuple[Any, bytearray]]):
     def _load(self, name: str, call: int) -> Any:
         if self.format:
             return self._formatted([name], call)[name]
-        values, feature = _python(self.block.arrow(name, call)), self.view.features[name]
+        values, feature = _python(self.block.arrow(name, call)), self._features[name]
         if hf.needs_decoding(feature):
             with self.decoding.of([name], call):
                 values = [None if value is None else hf.decode(feature, value) for value in values]
@@ -204,7 +205,7 @@ class _ValueHasher(pickle.Pickler):
         frame, shown = self.frames.get(id(image), (image.tell(), None))
         with suppress(ValueError):  # It is closed.
             if image.tell() == frame:
-                shown = image.mode, image.size, image.getpalette(), xxhash.xxh3_128_digest(image.tobytes())
+                shown = image.mode, image.size, image.getpalette(), media.digest_pixels(image)
                 self.frames.setdefault(id(image), (frame, shown))
         return shown
 
@@ -215,8 +216,10 @@ class _ValueHasher(pickle.Pickler):
             return str, (self._shown(obj),)
         if hasattr(obj, "__array__") and not isinstance(obj, type):
             array = np.asarray(hf.to_python(obj))
-            content = array.tolist() if array.dtype.hasobject else xxhash.xxh3_128_digest(array.tobytes())
-            return str, ((array.shape, content),)
+            if array.dtype.hasobject:
+                return str, ((array.shape, array.tolist()),)
+            in_memory_order = array.ravel("K").view(np.uint8)  # That copies nothing, even if the axes are swapped.
+            return str, ((array.shape, array.strides, xxhash.xxh3_128_digest(in_memory_order)),)
         return str, (id(obj),)  # Dates, decimals and decoders cannot be changed.
 
 

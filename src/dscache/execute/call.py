@@ -25,6 +25,7 @@ from dscache.execute.arguments import (
     tracked_rows,
 )
 from dscache.execute.chunker import Chunker
+from dscache.execute.read_ahead import ReadAhead
 from dscache.execute.retries import Tries
 from dscache.muting import unobserved
 from dscache.observe.hooks import observe
@@ -122,9 +123,9 @@ class SyncRunner:
         self._most = 1  # Calls before the next encoding. After just one, a wrong return type or state shows at once.
         self._is_quick = self._fills_rows = False
 
-    def run(self, blocks: Iterable[Block]) -> None:
+    def run(self, blocks: Iterable[Block], ahead: ReadAhead) -> None:
         for block in blocks:
-            inputs, start = Inputs(block, for_filter=self._step.is_filter), 0
+            inputs, start = Inputs(block, ahead, for_filter=self._step.is_filter), 0
             call = bind(self._step, inputs, self._rank)
             if count := self._step.options.retries:
                 call = _retrying(call, count, self._chunker)
@@ -138,7 +139,7 @@ class SyncRunner:
                 start = stop
                 self._chunker.between_calls()
                 while self._halves:
-                    self.run([self._halves.pop()])
+                    self.run([self._halves.pop()], ahead)
 
     def _rows(self, inputs: Inputs, call: Call, start: int) -> Iterator[Any]:
         if self._fills_rows:

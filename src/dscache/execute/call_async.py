@@ -16,6 +16,7 @@ from dscache.execute.arguments import Inputs, Tracked, tracked_rows
 from dscache.execute.call import LOOP_SECONDS, Call, Encode, Finished, bind, reset
 from dscache.execute.chunker import Chunker
 from dscache.execute.interrupts import WAITING, Terminated
+from dscache.execute.read_ahead import ReadAhead
 from dscache.execute.retries import PausedTooLong, Tries
 from dscache.execute.state_check import PausePolicy
 from dscache.keys import ThreadSettings
@@ -51,7 +52,8 @@ class AsyncRunner:
         self._fatal: Finished | None = None
         self._pausing = PausePolicy(chunker.state_check)  # While it pauses, no call is launched.
 
-    def run(self, blocks: Iterable[Block]) -> None:
+    def run(self, blocks: Iterable[Block], ahead: ReadAhead) -> None:
+        self._ahead = ahead
         self._waiting, self._chunker.state_check.in_flight = self._calls(blocks), True
         shared_loop(os.getpid()).call_soon_threadsafe(ThreadSettings.here().apply)
         try:
@@ -84,7 +86,7 @@ class AsyncRunner:
 
     def _calls(self, blocks: Iterable[Block]) -> Iterator[tuple[Call, Tracked]]:
         for block in blocks:
-            inputs = Inputs(block, for_filter=self._step.is_filter)
+            inputs = Inputs(block, self._ahead, for_filter=self._step.is_filter)
             call = bind(self._step, inputs, self._rank)
             yield from ((call, row) for row in tracked_rows(inputs))
 

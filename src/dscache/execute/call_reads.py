@@ -17,9 +17,10 @@ from dscache.execute.decoding import paths_of
 from dscache.execute.outputs import Group
 from dscache.observe.attribution import Value, sample_texts, texts_in
 from dscache.observe.created import CreatedFile, wrote_any
-from dscache.observe.reads import Read, holds, path_of, read_file
+from dscache.observe.reads import Read, holds, path_of
 from dscache.step import MapStep
 from dscache.step.sources.block import Block
+from dscache.step.sources.media_files import read_media
 from dscache.store.format import Signature
 from dscache.tables import arrays, media
 from dscache.tables.encode import Converted
@@ -121,7 +122,7 @@ def media_reads(
         known.update(inputs.decoding.files.get(maker, {}).items())
         for call, name in product(calls[places].tolist(), _with_media(inputs, maker)):
             files = inputs.decoding.files_of(name, block.bounds[call : call + 2])
-            reads = [known.get(path) or read_file(path) for path in files]
+            reads = [known.get(path) or read_media(inputs.view, path) for path in files]
             found.setdefault(call, []).extend(filterfalse(holds, reads) if name in signature.by_content else reads)
     return {call: reads for call, reads in found.items() if reads}
 

@@ -22,6 +22,7 @@ from dscache.execute.encoder import Encoder
 from dscache.execute.job import Job, Receipt
 from dscache.execute.outputs import SET
 from dscache.execute.per_row import Batcher
+from dscache.execute.read_ahead import ReadAhead
 from dscache.execute.state_check import StateCheck
 from dscache.execute.variants import VariantBuilder
 from dscache.keys import Capture
@@ -69,7 +70,8 @@ def performing(
             yield lambda calls: _generate(step, calls, chunker)
         else:
             assert isinstance(step, MapStep)
-            yield _MapCaller(step, chunker, rank).perform
+            with ReadAhead(step) as ahead:
+                yield _MapCaller(step, chunker, rank, ahead).perform
 
 
 def _generate(step: GeneratorStep, calls: np.ndarray, chunker: Chunker) -> None:
@@ -78,8 +80,8 @@ def _generate(step: GeneratorStep, calls: np.ndarray, chunker: Chunker) -> None:
 
 
 class _MapCaller:
-    def __init__(self, step: MapStep, chunker: Chunker, rank: int | None) -> None:
-        self._step, self._encoder = step, Encoder(step, chunker)
+    def __init__(self, step: MapStep, chunker: Chunker, rank: int | None, ahead: ReadAhead) -> None:
+        self._step, self._encoder, self._ahead = step, Encoder(step, chunker), ahead
         self._batcher = Batcher(step, may_sort=not chunker.state_check.names) if step.per_row else None
         runner = AsyncRunner if is_async(step.function) else SyncRunner
         self._runner = runner(step, chunker, self._encode, rank, self._encoder.halves)
@@ -87,9 +89,10 @@ class _MapCaller:
     def perform(self, calls: np.ndarray) -> None:
         step = self._step
         if self._batcher:
-            self._runner.run(self._batcher.blocks(calls))
+            blocks = self._batcher.blocks(calls)
         else:
-            self._runner.run(step.source.blocks(calls, batched=step.options.batched, names=known_input_columns(step)))
+            blocks = step.source.blocks(calls, batched=step.options.batched, names=known_input_columns(step))
+        self._runner.run(blocks, self._ahead)
 
     def _encode(self, finished: Finished) -> int:
         if self._batcher and len(calls := finished.calls):

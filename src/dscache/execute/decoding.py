@@ -10,7 +10,7 @@ from __future__ import annotations
 import sys
 import threading
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from importlib import import_module
 from types import FrameType
 from typing import Any
@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 from datasets import Audio, Image, Video
 
+from dscache.execute.read_ahead import ReadAhead
 from dscache.muting import is_muted, unobserved
 from dscache.observe.reads import Read
 from dscache.plan.signatures import hides_names
@@ -41,26 +42,34 @@ _name_accesses = 0
 class Decoding:
     """Notes which media files are decoded for each call of one block."""
 
-    def __init__(self, block: Block) -> None:
+    def __init__(self, block: Block, ahead: ReadAhead) -> None:
         self._block = block
-        self.columns = {name for name in block.view.features if hides_names(block.view, name)}
+        names = (name for name in block.view.features if hides_names(block.view, name))
+        self._readers = {name: ahead.column(block.view, name) for name in names}
+        self.columns = set(self._readers)
+        self.features = {name: reader.feature for name, reader in self._readers.items()}  # Those to decode with.
         self.is_quiet = block.view.format["_format_type"] != TRANSFORM
         self.files: dict[int, dict[str, Read]] = {}  # For each call, as they were before they were decoded.
         self._accesses_before: dict[int, int] = {}
         self._is_watched: dict[str, bool] = {}
         self._files_by_row: dict[str, dict[int, list[str]]] = {}
 
-    def of(self, names: Iterable[str], call: int) -> AbstractContextManager[None]:
-        """Note the files that a call will decode, and return a context that hides the decoder's own reads."""
+    @contextmanager
+    def of(self, names: Iterable[str], call: int) -> Iterator[None]:
+        """Note the files that a call decodes inside the block, and hide the decoder's own reads."""
         decoded = self.columns.intersection(names)
-        for name in decoded:
-            if name not in self._is_watched:
-                self._is_watched[name] = _start_counting(self._block.view.features[name])
-            self._accesses_before.setdefault(call, name_accesses())
-            files, rows = self.files.setdefault(call, {}), self._block.bounds[call : call + 2]
-            unread = (path for path in self.files_of(name, rows) if path not in files)
-            files.update({path: read_media(self._block.view, path) for path in unread})
-        return unobserved() if decoded and self.is_quiet else nullcontext()
+        with ExitStack() as stack:
+            for name in decoded:
+                if name not in self._is_watched:
+                    self._is_watched[name] = _start_counting(self._block.view.features[name])
+                stack.enter_context(self._readers[name].serving(self._block, call))
+                self._accesses_before.setdefault(call, name_accesses())
+                files, rows = self.files.setdefault(call, {}), self._block.bounds[call : call + 2]
+                unread = (path for path in self.files_of(name, rows) if path not in files)
+                files.update({path: read_media(self._block.view, path) for path in unread})
+            if decoded and self.is_quiet:
+                stack.enter_context(unobserved())
+            yield
 
     def files_of(self, name: str, rows: np.ndarray) -> list[str]:
         """The absolute paths of the local files that a column names, from the block's row `rows[0]` up to `rows[1]`."""

@@ -10,18 +10,23 @@ import io
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import xxhash
 from datasets import Audio, Image, LargeList, List, Value, Video
 
+from dscache.muting import unobserved
 from dscache.tables import arrays, audio, hf
 
 STORAGE = pa.struct({"bytes": pa.binary(), "path": pa.string()})
 _ORIENTATION = 0x0112  # The EXIF tag that says how a camera was held.
 _UPRIGHT = 1
+_FEW_PIXELS = 1 << 14  # Copying so few is quicker than borrowing their memory.
+_DIGEST = "_dscache_digest"
 _SENT_FILE = "_dscache_file"  # On an image whose file lies on another machine: its content.
 
 
@@ -57,6 +62,17 @@ def holds(feature: hf.Feature, test: Callable[[hf.Feature], bool] = is_media) ->
     if isinstance(feature, dict):
         return any(holds(child, test) for child in feature.values())
     return holds(feature.feature, test) if isinstance(feature, List | LargeList) else test(feature)
+
+
+def leaves(feature: hf.Feature) -> Iterator[hf.Feature]:
+    """Yield the features of single values inside a nested feature."""
+    if isinstance(feature, dict):
+        for child in feature.values():
+            yield from leaves(child)
+    elif isinstance(feature, List | LargeList):
+        yield from leaves(feature.feature)
+    else:
+        yield feature
 
 
 def encode(value: Any, feature: hf.Feature) -> dict[str, Any] | None:
@@ -178,6 +194,38 @@ class EncodedImage(dict[str, Any]):
 def is_image(value: object) -> bool:
     module = sys.modules.get("PIL.Image")
     return module is not None and isinstance(value, (module.Image, EncodedImage))
+
+
+def digest_pixels(image: Any) -> bytes:
+    """Digest an image's pixels where they lie in memory. Copying them out with `tobytes` takes several times as long."""
+    if digest := vars(image).pop(_DIGEST, None):
+        return bytes(digest)
+    hasher = xxhash.xxh3_128()
+    for part in _pixel_memory(image):
+        hasher.update(part)
+    return hasher.digest()
+
+
+def digest_ahead(image: Any) -> None:
+    """Work out the answer to the next `digest_pixels`, which must come before anyone else has the image."""
+    vars(image)[_DIGEST] = digest_pixels(image)
+
+
+def _pixel_memory(image: Any) -> Iterator[Any]:
+    """Yield an image's pixels as buffers. Pillow lends its memory only if that is its own, and in one block."""
+    if image.width * image.height <= _FEW_PIXELS or not hasattr(image, "__arrow_c_array__"):
+        yield image.tobytes()
+        return
+    if not image.readonly:
+        with suppress(ValueError):
+            with unobserved():  # Arrow looks at an environment variable.
+                memory = pa.array(image).buffers()[-1]
+            yield memory
+            return
+    lines = max(image.height // 8, 1)
+    for top in range(0, image.height, lines):
+        strip = image.crop((0, top, image.width, min(top + lines, image.height)))
+        yield from _pixel_memory(strip) if image.height > 1 else [strip.tobytes()]
 
 
 def channels_last(pixels: np.ndarray) -> np.ndarray:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-from datasets import Dataset, LargeList, List
+from datasets import Dataset
 
 from dscache.execute.job import Job
 from dscache.execute.workers.task import pack_job
@@ -221,7 +221,7 @@ class _PayloadView(DatasetView):
         sent = {media.resolved(path): file for path, file in files.items()}
         if files:
             hf.unshare_info(dataset)
-            for leaf in _decoded_leaves(dataset.info.features):
+            for leaf in filter(equal.is_decoded_media, media.leaves(dataset.info.features)):
                 leaf.decode_example = _decoding_from(sent, type(leaf).decode_example, copy.copy(leaf))
         super().__init__(dataset, empty.split)
         self.rows, self._numbers, self.sent_files = rows.total, rows.numbers, sent
@@ -232,16 +232,6 @@ class _PayloadView(DatasetView):
     def weigh(self, name: str, spans: np.ndarray) -> np.ndarray:
         lengths = spans[:, 1] - spans[:, 0]
         return np.add.reduceat(self.sizes([name], arrays.ranges(spans[:, 0], lengths)), arrays.running(lengths)[:-1])
-
-
-def _decoded_leaves(feature: hf.Feature) -> Iterator[hf.Feature]:
-    if isinstance(feature, dict):
-        for child in feature.values():
-            yield from _decoded_leaves(child)
-    elif isinstance(feature, List | LargeList):
-        yield from _decoded_leaves(feature.feature)
-    elif equal.is_decoded_media(feature):
-        yield feature
 
 
 def _decoding_from(files: dict[str, SentFile], decode: Callable[..., Any], feature: hf.Feature) -> Callable[..., Any]:
