@@ -213,14 +213,13 @@ def project_root() -> str:
     if _adopted_root:
         return _adopted_root[0]
     script = getattr(sys.modules.get("__main__"), "__file__", None)
-    if isinstance(script, str) and script.endswith(".py") and is_user_file(script) and not is_installed(script):
-        return _root_around(script if os.path.isabs(script) else os.path.abspath(script))
-    return _root_of(os.getcwd())
+    return (isinstance(script, str) and _root_around(script)) or _root_of(os.getcwd())
 
 
 @lru_cache(maxsize=64)
-def _root_around(script: str) -> str:
-    return _root_of(os.path.dirname(os.path.normpath(script)))
+def _root_around(script: str) -> str | None:
+    is_users = script.endswith(".py") and is_user_file(script) and not is_installed(script)
+    return _root_of(os.path.dirname(os.path.abspath(script))) if is_users else None
 
 
 def adopt_root(root: str) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from itertools import filterfalse, product
+from itertools import chain, filterfalse, product
 
 import numpy as np
 import pyarrow as pa
@@ -34,6 +34,7 @@ class CallReads:
     def __init__(self, step: MapStep, chunker: Chunker) -> None:
         self._step, self._chunker, self._attribution = step, chunker, chunker.attribution
         self._created: dict[int, list[CreatedFile]] = {}  # By call, for the calls that are being encoded.
+        self._flat: dict[str, tuple[pa.Array, list[str | int | None]]] = {}  # By column, for the latest block.
 
     def of_calls(self, finished: Finished) -> Reads:
         """The reads that belong to each call alone. `ReadAttribution` keeps the shared ones."""
@@ -41,8 +42,10 @@ class CallReads:
         if not (attribution.has_named or any(map(attribution.is_news, finished.reads.values()))):
             return {}
         calls = sorted({*map(int, finished.calls), *finished.errors})
-        own = {call: self._own(inputs, call, finished.reads.get(call, [])) for call in calls}
-        self._created = {call: self._created_by(finished, call) for call in map(int, finished.calls)}
+        with_media = [name for name in inputs if media.holds(inputs.view.features[name])]
+        own = {call: self._own(inputs, call, finished.reads.get(call, []), with_media) for call in calls}
+        if wrote_any(chain.from_iterable(finished.reads.values())):
+            self._created = {call: self._created_by(finished, call) for call in map(int, finished.calls)}
         for call, files in self._created.items():
             own[call] += (file.read for file in files)
         return {call: reads for call, reads in own.items() if reads}
@@ -68,13 +71,14 @@ class CallReads:
                 found[row] = self._named(block.by_row, row, names, []) + own
         return found
 
-    def _own(self, inputs: Inputs, call: int, seen: list[Read]) -> list[Read]:
+    def _own(self, inputs: Inputs, call: int, seen: list[Read], with_media: list[str]) -> list[Read]:
         """The reads that belong to one call, without those of its media files, which `media_reads` lists."""
         block, names, decoding = inputs.block, inputs.read_by(call), inputs.decoding
-        observed = [name for name in _with_media(inputs, call) if name not in decoding.columns or not decoding.is_quiet]
-        files = {path for name in observed for path in decoding.files_of(name, block.bounds[call : call + 2])}
-        others = [read for read in seen if read.kind != "file" or path_of(read) not in files]
-        return self._named(block, call, names, others)
+        for name in with_media:
+            if name in names and (name not in decoding.columns or not decoding.is_quiet):
+                files = set(decoding.files_of(name, block.bounds[call : call + 2]))
+                seen = [read for read in seen if read.kind != "file" or path_of(read) not in files]
+        return self._named(block, call, names, seen)
 
     def _named(self, block: Block, call: int, names: list[str], seen: list[Read]) -> list[Read]:
         if not (seen or self._attribution.has_named):
@@ -83,10 +87,21 @@ class CallReads:
 
     def _values(self, block: Block, call: int, names: list[str]) -> list[Value]:
         """The texts and ids that a call has seen, any of which may name a file."""
-        values: list[Value] = [(name, text) for name in names for text in _texts(block.arrow(name, call))]
+        values: list[Value] = [(name, text) for name in names for text in self._texts(block, name, call)]
         if self._step.options.with_indices:
             values += [("", str(index)) for index in self._step.indices(block.rows_of(call)).tolist()]
         return values
+
+    def _texts(self, block: Block, name: str, call: int) -> Iterable[str]:
+        """The strings and ids in a call's part of a column. A flat column is converted once for the whole block."""
+        if name in block.heavy or not _is_text_or_id(block.column(name).type):
+            return _texts(block.arrow(name, call))
+        if self._flat.get(name, (None,))[0] is not block.column(name):
+            self._flat[name] = block.column(name), block.column(name).to_pylist()
+        values = self._flat[name][1]
+        if not block.batched:
+            return texts_in(values[call])
+        return chain.from_iterable(map(texts_in, values[block.bounds[call] : block.bounds[call + 1]]))
 
     def add_returned(self, group: Group, seen: Reads, own: Reads, made_by: np.ndarray | None = None) -> None:
         """Add to `own` the created files that outputs name. For rows of batches, `made_by` has each one's batch."""
@@ -140,6 +155,10 @@ def file_named(block: Block, call: int, read: list[str], error: BaseException) -
     blamed = str(getattr(error, "filename", None) or "")
     named = (text for text in texts if os.path.isfile(text) or blamed.endswith(text))
     return next((blamed if blamed.endswith(text) else text for text in named), None)
+
+
+def _is_text_or_id(kind: pa.DataType) -> bool:
+    return arrays.is_text(kind) or bool(pa.types.is_integer(kind))
 
 
 def _texts(array: pa.Array | pa.ChunkedArray, depth: int = 0) -> Iterator[str]:

@@ -82,8 +82,20 @@ def joint_stamp(paths: Sequence[str | bytes]) -> str | None:
             statuses, missing = list(filter(None, found)), [status is None for status in found]
         if statuses and not all(settled(max(statuses, key=time_of)) for time_of in _TIMES):
             return None
-        hasher.update(marshal.dumps([list(map(_STAMP_FIELDS, statuses)), missing], 2))  # Version 2 ignores identity.
+        hasher.update(_packed(list(map(_STAMP_FIELDS, statuses)), missing))
     return hasher.hexdigest()
+
+
+def joint_stamp_of(stamps: Sequence[str]) -> str:
+    """What `joint_stamp` gives for files that have these stamps."""
+    hasher, fields = xxhash.xxh3_128(), [tuple(map(int, stamp.split(":"))) for stamp in stamps]
+    for start in range(0, len(fields), _STATUSES_AT_A_TIME):
+        hasher.update(_packed(fields[start : start + _STATUSES_AT_A_TIME], []))
+    return hasher.hexdigest()
+
+
+def _packed(fields: list[tuple[int, ...]], missing: list[bool]) -> bytes:
+    return marshal.dumps([fields, missing], 2)  # Version 2 ignores identity.
 
 
 def digest_file(path: str | Path, status: Status | None = None) -> str:

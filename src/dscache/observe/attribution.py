@@ -14,12 +14,13 @@ import time
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from itertools import islice
 from typing import Any, NamedTuple
 
 from dscache.code.origin import project_root
 from dscache.fs.contents import COARSE_TICK_NS
-from dscache.observe.reads import IN_DOUBT, WRITTEN, Read, Writing, holds, path_of, read_file, read_place
+from dscache.observe.reads import IN_DOUBT, WRITTEN, Read, Writing, holds, is_path, path_of, read_file, read_place
 
 _WORDS = re.compile(r"[^\W_]+")
 _LAST_WORDS = 12  # Ids stand near the end of a path, and every run of words is tried, which is quadratic.
@@ -49,13 +50,17 @@ class PathMatch(NamedTuple):
 class CallValues:
     """The values of one call, indexed to find them in paths. With `by_folder`, a folder names all the files in it."""
 
-    def __init__(self, values: Iterable[Value], *, by_folder: bool) -> None:
-        self._by_folder = by_folder
-        self._by_name: defaultdict[str, list[Value]] = defaultdict(list)
-        for value in values:
+    def __init__(self, values: Sequence[Value], *, by_folder: bool) -> None:
+        self._values, self._by_folder = values, by_folder
+
+    @cached_property
+    def _by_name(self) -> dict[str, list[Value]]:
+        found = defaultdict[str, list[Value]](list)
+        for value in self._values:
             name = os.path.basename(os.path.normpath(value[1]))
             for text in {name, _without_padding(os.path.splitext(name)[0])}:
-                self._by_name[text].append(value)
+                found[text].append(value)
+        return found
 
     def matches_in(self, path: str) -> list[PathMatch]:
         """The call's values that name a path or appear in it."""
@@ -134,7 +139,10 @@ class ReadAttribution:
             if fresh := [read for read in reads if read.kind != WRITTEN and _answer(read) not in self._shared]:
                 call_values = CallValues(values, by_folder=self._by_folder)
                 for read in fresh:
-                    self._add(read, call_values.matches_in(path) if (path := path_of(read)) else [])
+                    if len(values) == 1 and values[0][1] in (read.name, path_of(read)) and is_path(read.kind):
+                        self._give(read, values[0])  # The usual case, which needs no search.
+                    else:
+                        self._add(read, call_values.matches_in(path) if (path := path_of(read)) else [])
             values = self._remembered(values) if self._remembers else values
             return [read for value in values if value in self._named for read in self._named[value].values()]
 
@@ -172,7 +180,12 @@ class ReadAttribution:
             self._named[loser].pop(_answer(read), None)
         if owner is None:
             self._shared[_answer(read)] = read
-        elif self._remembers:
+        else:
+            self._give(read, owner)
+
+    def _give(self, read: Read, owner: Value) -> None:
+        self._named[owner][_answer(read)] = read
+        if self._remembers:
             self._named_by_column[owner[0]].append(read)
 
     def returned(self, texts: Iterable[str], reads: Iterable[Read]) -> list[Read]:
@@ -207,7 +220,7 @@ class ReadAttribution:
 
 
 def _answer(read: Read) -> Answer:
-    return read.kind, read.name, read.digest
+    return read[:3]
 
 
 class _Written:

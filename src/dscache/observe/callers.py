@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from functools import lru_cache
 from types import FrameType
 from typing import NamedTuple
 
@@ -29,6 +30,11 @@ _PACKAGE_METADATA = ("importlib.metadata", "importlib_metadata")
 
 def package_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
+@lru_cache(maxsize=4096)
+def _is_bystander(module: str) -> bool:
+    return module.startswith(_PACKAGE_METADATA) or module.partition(".")[0] in _BYSTANDERS
 
 
 class Asker(NamedTuple):
@@ -69,8 +75,7 @@ class Callers(NamedTuple):
         for frame in self.frames:
             if origin.is_user_code(frame):
                 return False
-            is_about_packages = str(frame.f_globals.get("__name__")).startswith(_PACKAGE_METADATA)
-            if is_about_packages or package_of(frame) in _BYSTANDERS or frame.f_code.co_name in _BYSTANDING_FUNCTIONS:
+            if _is_bystander(str(frame.f_globals.get("__name__"))) or frame.f_code.co_name in _BYSTANDING_FUNCTIONS:
                 return True
         return False
 

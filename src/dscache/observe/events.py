@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 from dscache import muting
@@ -24,8 +23,10 @@ def report(handler: Handler, /, *args: Any, **kwargs: Any) -> None:
         callers = Callers.starting_at(sys._getframe(1))
         if not callers.are_importing:  # An import counts as a module, not by what it reads.
             for recorder in threads.listeners(own, callers):
-                with suppress(*_BAD_ARGUMENTS):
+                try:  # noqa: SIM105 (`suppress` is slow for something that runs at each read)
                     handler(recorder, callers, *args, **kwargs)
+                except _BAD_ARGUMENTS:
+                    pass
 
 
 def before(handler: Handler) -> Wrap:

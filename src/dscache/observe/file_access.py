@@ -9,6 +9,7 @@ import importlib.util
 import linecache
 import os
 import re
+import stat
 from collections.abc import Iterator
 from fnmatch import translate
 from itertools import takewhile
@@ -20,13 +21,14 @@ from dscache.code import origin
 from dscache.observe import wrappers
 from dscache.observe.callers import Asker, Callers, package_of
 from dscache.observe.events import Handler, before, report
+from dscache.observe.reads import status_of
 from dscache.observe.recorder import Recorder
 from dscache.observe.wrappers import Function
 
 _LISTERS = {"scandir", "_scandir", "_iterdir", "_listdir"}
 _NOT_QUESTIONS = {"makedirs", "mkdir", "touch", "realpath", "resolve"}  # They call `stat` on their way.
 _NEVER_GUESSED = (".py", ".lock", "lock.mdb")  # Compilers look at source, which is in the key. Locks hold no data.
-_LOGINS = {".netrc", "_netrc", "credentials", "stored_tokens", "token"}
+_LOGINS = (".netrc", "_netrc", "credentials", "stored_tokens", "token")
 _CACHE_FOLDER = re.compile(r"(?i)(cache|torchinductor|nltk_data|[\\/]\.\w).*[\\/]")
 _CLIENTS = {"aiohttp", "botocore", "huggingface_hub", "netrc", "requests"}
 _CACHING_STANDARD_MODULES = {"filecmp", "gettext"}  # They keep what they have read, and then only look for the file.
@@ -36,8 +38,8 @@ def _opened(recorder: Recorder, callers: Callers, target: Any, _mode: Any, flags
     if isinstance(target, int) or flags & getattr(os, "O_DIRECTORY", 0):
         return
     path = os.fsdecode(target)
-    is_bytecode = "__pycache__" in path
-    if os.path.isdir(path) or (is_bytecode and flags & os.O_WRONLY):
+    is_bytecode, status = "__pycache__" in path, status_of(path)
+    if (status and stat.S_ISDIR(status.st_mode)) or (is_bytecode and flags & os.O_WRONLY):
         return
     is_lock = path.endswith(".lock") and flags & os.O_CREAT
     if flags & (os.O_TRUNC | os.O_EXCL):
@@ -46,7 +48,9 @@ def _opened(recorder: Recorder, callers: Callers, target: Any, _mode: Any, flags
         is_new = flags & os.O_CREAT and not flags & os.O_APPEND and not os.path.lexists(path)  # As by `Path.touch`.
         _created(recorder, callers, path) if is_new else recorder.appended_to(path)
     elif not callers.are_bystanders and not is_lock and not _is_a_clients_login(callers, path):
-        recorder.read("file", importlib.util.source_from_cache(path) if is_bytecode else path)
+        if is_bytecode:
+            path, status = importlib.util.source_from_cache(path), None
+        recorder.read("file", path, status)
 
 
 def _created(recorder: Recorder, callers: Callers, path: str) -> None:
@@ -67,7 +71,7 @@ def _is_a_librarys_cache(callers: Callers, path: str) -> bool:
 
 def _is_a_clients_login(callers: Callers, path: str) -> bool:
     """Whether an HTTP client is reading its own file of credentials, which does not count."""
-    return os.path.basename(path) in _LOGINS and callers.asker.package in _CLIENTS
+    return path.endswith(_LOGINS) and os.path.basename(path) in _LOGINS and callers.asker.package in _CLIENTS
 
 
 def _opened_in_folder(recorder: Recorder, callers: Callers, path: Any, flags: int, *_: Any, dir_fd: Any = None) -> None:

@@ -147,7 +147,7 @@ class observe:
 @cache
 def _add_audit_hook() -> None:
     def audit(event: str, arguments: tuple[Any, ...]) -> None:
-        if holders and event in _EVENTS:
+        if holders and event in _EVENTS and not muting.is_muted():
             report(_EVENTS[event], *arguments)
 
     holders = _installation.holders

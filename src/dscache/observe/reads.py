@@ -12,11 +12,13 @@ from collections.abc import Callable
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
+import xxhash
+
 from dscache import format1
 from dscache.code import origin
 from dscache.display.report import Change
 from dscache.fs import contents
-from dscache.fs.contents import Status, status_of
+from dscache.fs.contents import Status
 from dscache.fs.files import digest_json
 from dscache.muting import unobserved
 
@@ -26,6 +28,9 @@ ALL_VARIABLES = "*"
 ARGUMENTS = "sys.argv"
 # Kinds of reads that are about a call's own writing. The first is only noted while calls run, and never stored.
 WRITTEN, CREATED, REWRITTEN = "written", "created", "rewritten"
+_SMALL_BYTES = 16 << 10
+_READ_ONLY = os.O_RDONLY | getattr(os, "O_BINARY", 0)
+_open, _stat = os.open, os.stat  # Without the wrappers of a running step, which take time.
 _LITTER = {"__pycache__", ".ipynb_checkpoints", ".DS_Store"}  # Python, Jupyter and macOS leave these on their own.
 
 
@@ -69,6 +74,14 @@ def register(
 ) -> None:
     """Add a kind of read that is not of a path, with functions that give a name's digest and word a change."""
     _NAMED[kind] = _NamedKind(digest, explain, agree)
+
+
+def status_of(path: str) -> Status | None:
+    """The `os.stat` of a path, or None if there is no such file."""
+    try:
+        return _stat(path)
+    except (OSError, ValueError):
+        return None
 
 
 def is_path(kind: str) -> bool:
@@ -117,30 +130,44 @@ def content(path: str) -> str:
     return _digest("file", path, status_of(path))
 
 
-def probe(kind: str, target: str) -> Read:
-    """Make a read of this kind now, of a path or a name."""
+def probe(kind: str, target: str, status: Status | None = None) -> Read:
+    """Make a read of this kind now, of a path or a name. A path's `status` saves asking for it again."""
     if not is_path(kind):
         return Read(kind, target, _NAMED[kind].digest(target))
-    status, stamp = status_of(target), ""
-    if kind in ("file", CREATED) and status and stat.S_ISREG(status.st_mode) and contents.settled(status):
-        stamp = contents.stamp(status)
-    return Read(kind, name_of(target), _digest(kind, target, status), stamp)
+    status, stamp, digest = status or status_of(target), "", None
+    if kind in ("file", CREATED) and status and stat.S_ISREG(status.st_mode):
+        stamp = contents.stamp(status) if contents.settled(status) else ""
+        digest = _digest_of_small(target, status.st_size) if status.st_size < _SMALL_BYTES else None
+    return Read(kind, name_of(target), digest or _digest(kind, target, status), stamp)
+
+
+def _digest_of_small(path: str, size: int) -> str | None:
+    """The digest of a file that is quicker to read than to look up in the table of digests. None if that fails."""
+    try:
+        descriptor = _open(path, _READ_ONLY)
+        try:
+            content = os.read(descriptor, size + 1)
+            return xxhash.xxh3_128_hexdigest(content) if len(content) == size else None
+        finally:
+            os.close(descriptor)
+    except OSError:
+        return None
 
 
 def holds(read: Read) -> bool:
     """Whether making a read again would give the same."""
     if read.kind == WRITTEN or isinstance(read, Vouched):
         return True
+    path = path_of(read)
+    if path and read.stamp and (status := status_of(path)) and read.stamp == contents.stamp(status):
+        return True
     with unobserved():
-        if (path := path_of(read)) is None:
+        if path is None:
             now = _NAMED[read.kind].digest(read.name)
             return _NAMED[read.kind].agree(read.digest, now) or (read.kind == "default" and now == MISSING)
-        status = status_of(path)
-        if status and read.stamp == contents.stamp(status):
-            return True
         if (read.kind, read.digest) == ("file", MISSING) and format1.is_pattern_with_matches(read.name, path):
             return False
-        return _digest(read.kind, path, status) == read.digest
+        return _digest(read.kind, path, status_of(path)) == read.digest
 
 
 def read_change(read: Read) -> Change:

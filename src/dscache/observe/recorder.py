@@ -8,6 +8,7 @@ from copy import copy
 from fnmatch import fnmatchcase
 
 from dscache.code import origin
+from dscache.fs.contents import Status
 from dscache.observe import reads
 from dscache.observe.reads import IN_DOUBT, MISSING, WRITTEN, Read, Writing
 
@@ -34,7 +35,7 @@ class Recorder:
         successor.reads = []
         return successor
 
-    def read(self, kind: str, target: str) -> Read | None:
+    def read(self, kind: str, target: str, status: Status | None = None) -> Read | None:
         """Record what a path or name gives now. Returns the read, or None if it does not count."""
         if reads.is_path(kind):
             if not self._counts(target):
@@ -49,7 +50,7 @@ class Recorder:
             target = self._findable(target)
         elif target in self.ignore or target.partition("[")[0] in self.ignore:
             return None
-        self.reads.append(read := reads.probe(kind, target))
+        self.reads.append(read := reads.probe(kind, target, status))
         return read
 
     def expect_path_from_working_folder(self) -> None:

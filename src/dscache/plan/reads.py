@@ -6,8 +6,9 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 
 import numpy as np
+import pyarrow.compute as pc
 
-from dscache.observe.reads import Read
+from dscache.observe.reads import IN_DOUBT, Read
 from dscache.plan.calls import CallFlags, calls_taken, summary
 from dscache.plan.done import Done
 from dscache.store.chunks import Chunk
@@ -33,6 +34,13 @@ def _own_reads(chunk: Chunk, calls: np.ndarray) -> Iterator[tuple[slice, list[li
     for start in range(0, len(calls), AT_A_TIME):
         cut = slice(start, start + AT_A_TIME)
         yield cut, [load_reads(text) if text else [] for text in texts.take(calls[cut]).to_pylist()]
+
+
+def may_be_in_doubt(chunk: Chunk) -> bool:
+    """Whether any read of a chunk's calls may have changed while it was in use. This parses none of their own."""
+    if any(read.digest == IN_DOUBT for read in chunk.reads):
+        return True
+    return summary(chunk).has_own_reads and bool(pc.any(pc.match_substring(chunk.calls("reads"), IN_DOUBT)).as_py())
 
 
 def has_reads(chunk: Chunk) -> bool:

@@ -13,6 +13,7 @@ from dscache.display.report import Report
 from dscache.fs.files import digest_json
 from dscache.observe.reads import IN_DOUBT
 from dscache.plan import Plan, remember_plan
+from dscache.plan.reads import may_be_in_doubt
 from dscache.plan.signatures import columns_by_content
 from dscache.run import effects, verdicts
 from dscache.run.compute import Outcome
@@ -71,7 +72,7 @@ def keep(context: Context, outcome: Outcome) -> Result:
     if context.mode.replaces or not refreshes.is_half_done(version):  # Any run completes one that replaces nothing.
         version.mark_refreshed()
     result = assemble(context.step, plan, version)
-    if any(read.digest == IN_DOUBT for read in plan.reads):
+    if any(map(may_be_in_doubt, plan.chunks)) and any(read.digest == IN_DOUBT for read in plan.reads):
         context.note("A file changed while the function was reading it, so the calls in doubt are not kept.")
     elif not version.state() and not context.step.options.reuse_previous:
         remember_plan(context.step, plan, version)

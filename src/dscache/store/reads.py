@@ -26,11 +26,8 @@ def batches_of(reads: Iterable[Read]) -> Iterator[pa.RecordBatch]:
     reads = iter(reads)
     while some := list(islice(reads, AT_A_TIME)):
         batch = _batch(some)
-        files = batch.filter(_is_stamped_file(batch))
-        paths = _paths(files["name"])
-        with unobserved():  # In this order, so that a file that changes meanwhile is not vouched for.
-            joint = contents.joint_stamp(paths)
-            joint = None if _moved(paths, files["stamp"]) else joint
+        stamps = batch["stamp"].filter(_is_stamped_file(batch))
+        joint = contents.joint_stamp_of(_values(stamps.cast(pa.string())))
         yield pa.record_batch([*batch.columns, [joint] + [None] * (len(batch) - 1)], schema=READS)
 
 
@@ -45,8 +42,11 @@ def broken_among(reads: Sequence[Read]) -> list[Read]:
 
 def _batch(reads: Sequence[Read]) -> pa.RecordBatch:
     """Put reads into a record batch. The fields are bytes, since the name of a file need not be text."""
-    columns = [pa.array(map(os.fsencode, field), pa.binary()) for field in zip(*reads)]
-    return pa.record_batch(columns, names=Read._fields)
+    return pa.record_batch(list(map(_binary, zip(*reads))), names=Read._fields)
+
+
+def _binary(texts: Sequence[str]) -> pa.Array:
+    return pa.array(texts if all(map(str.isascii, texts)) else map(os.fsencode, texts), pa.binary())
 
 
 def _is_stamped_file(batch: pa.RecordBatch) -> pa.Array:
