@@ -15,7 +15,7 @@ from dscache.assemble.output_rows import OutputRows
 from dscache.store import results
 from dscache.store.cache import Version
 from dscache.store.results import File
-from dscache.store.streams import read_stream
+from dscache.store.streams import is_intact, read_stream
 from dscache.tables import arrays, hf, spool
 
 MOST_EXTENTS, EXTENT_BYTES = 256, 1 << 20  # More extents than this must be at least that large on average.
@@ -31,6 +31,10 @@ class FileExtent(NamedTuple):
     column: str
     offset: int
     length: int
+
+
+_MOST_COPIES = 256
+_copies: dict[tuple[object, ...], tuple[FileExtent, ...]] = {}  # The run after an append merges the same groups again.
 
 
 @dataclass(frozen=True)
@@ -110,11 +114,17 @@ class ColumnWriter:
     def _copy(self, names: list[str], bands: list[tuple[FileExtent, ...]]) -> tuple[FileExtent, ...]:
         if len(bands) == 1:
             return bands[0]
+        key = self.version, *names, *bands
+        if (known := _copies.get(key)) and is_intact(*known[0].file):
+            return known
         tables = {file: read_stream(file.path) for file in {extent.file for band in bands for extent in band}}
         sides = ([tables[file][name].slice(offset, length) for file, name, offset, length in band] for band in bands)
         table = pa.concat_tables(pa.table(side, names=names) for side in sides)
         file = self._file(table.schema, arrays.rebatch(table.to_batches()))
-        return tuple(FileExtent(file, name, 0, len(table)) for name in names)
+        if len(_copies) >= _MOST_COPIES:
+            _copies.clear()
+        _copies[key] = copy = tuple(FileExtent(file, name, 0, len(table)) for name in names)
+        return copy
 
     def _file(self, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> File:
         return results.write_columns(self.version, schema, batches)

@@ -55,7 +55,7 @@ class OutputRows:
         self._only_shape = np.full(len(chunks), -1)
         self._shape_columns: dict[int, Column] = {}
         for number, table in self.tables.items():
-            if SHAPE in table.column_names:
+            if _has(table, SHAPE):
                 self._shape_columns[number] = Column.of(table[SHAPE].chunks, table[SHAPE].type)
             else:
                 self._only_shape[number] = int(next(iter(chunks[number].legend["shapes"])))
@@ -111,7 +111,7 @@ class OutputRows:
 
     def open_variant(self, variant: str) -> tuple[Column, np.ndarray, list[int]]:
         """Open a variant across chunks: its column, where each chunk starts in it, and the chunks that hold it."""
-        found = {n: table[variant] for n, table in self.tables.items() if variant in table.column_names}
+        found = {n: table[variant] for n, table in self.tables.items() if _has(table, variant)}
         starts = np.zeros(len(self.chunks), np.int64)
         starts[list(found)] = arrays.running(list(map(len, found.values())))[:-1]
         pieces = [piece for column in found.values() for piece in column.chunks]
@@ -156,3 +156,8 @@ class OutputRows:
             ids = self.shape_ids(calls["chunk"], calls["first"])
             for call in np.sort(np.unique(ids, return_index=True)[1]):
                 yield self.shapes[int(ids[call])], int(calls["size"][call]), int(calls["outputs"][call])
+
+
+def _has(table: pa.Table, name: str) -> bool:
+    """Whether a table has a column. Listing its columns for each of them would be quadratic."""
+    return bool(table.schema.get_field_index(name) >= 0)

@@ -18,13 +18,15 @@ STORED = np.dtype(
     [(name, CALLS.field(name).type.to_pandas_dtype()) for name in _AS_STORED]
     + [("chunk", "i4"), ("call", "i4"), ("first", "i4")]
 )
-_MOST_SUMMARIES = 100_000  # About 30 MB.
+_FEW_CALLS = 128
+_MOST_SUMMARIES = 20_000  # About 6 MB, and up to 6 kB more for each chunk with few calls.
 
 
 class Summary(NamedTuple):
     calls: int
     earliest: int  # The lowest position of a call.
     has_own_reads: bool
+    few_calls: bytes | None  # The calls as records of `STORED`, if they are few and in order of position.
 
 
 _summaries: dict[tuple[str, bool], Summary] = {}
@@ -38,7 +40,8 @@ def summary(chunk: Chunk) -> Summary:
             _summaries.clear()
         starts, reads = column(chunk, "start"), chunk.calls("reads")
         earliest = int(starts.min()) if len(starts) else 0
-        found = _summaries[key] = Summary(len(starts), earliest, reads.null_count < len(reads))
+        few = stored_calls(chunk, 0).tobytes() if len(starts) <= _FEW_CALLS and (np.diff(starts) > 0).all() else None
+        found = _summaries[key] = Summary(len(starts), earliest, reads.null_count < len(reads), few)
     return found
 
 

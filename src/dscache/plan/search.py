@@ -112,16 +112,36 @@ class Search:
     def _stored(self, signature: int, digest_filter: DigestFilter | None) -> Iterator[np.ndarray]:
         """Stream the calls that are not yet taken: by run, then by position, and batches that failed last."""
         halved = []
-        for run in self._runs:
-            pieces = ((summary(self._chunks[n]).earliest, self._candidates(n, signature, digest_filter)) for n in run)
-            for calls in by_position(pieces):
-                calls = self._free_once(calls)
+        for are_few, runs in groupby(self._runs, lambda run: self._few_calls(run, signature) is not None):
+            if are_few:
+                pieces = self._side_by_side([number for (number,) in runs], digest_filter)
+            else:
+                pieces = (calls for run in runs for calls in self._of_run(run, signature, digest_filter))
+            for calls in pieces:
                 if (failed := calls["outputs"] == HALVED).any():
                     halved.append(calls[failed])
                     calls = calls[~failed]
                 yield from spool.windows(calls)
         if self._with_halved:
             yield from halved
+
+    def _of_run(self, run: list[int], signature: int, digest_filter: DigestFilter | None) -> Iterator[np.ndarray]:
+        pieces = ((summary(self._chunks[n]).earliest, self._candidates(n, signature, digest_filter)) for n in run)
+        return map(self._free_once, by_position(pieces))
+
+    def _few_calls(self, run: list[int], signature: int) -> bytes | None:
+        """The calls of a run like a small append: few, in order, in one chunk, and all with this signature."""
+        chunk = self._chunks[run[0]]
+        is_plain = len(run) == 1 and not self._tag_fields and list(chunk.legend["signatures"]) == [str(signature)]
+        return summary(chunk).few_calls if is_plain else None
+
+    def _side_by_side(self, numbers: list[int], digest_filter: DigestFilter | None) -> Iterator[np.ndarray]:
+        """The free calls of many small runs at once, which costs about as much as those of one."""
+        found = [summary(self._chunks[number]) for number in numbers]
+        calls = np.frombuffer(bytearray().join(it.few_calls or b"" for it in found), STORED)
+        calls["chunk"] = np.repeat(numbers, [it.calls for it in found])
+        is_free = ~self._taken[calls]
+        yield calls.compress(is_free if digest_filter is None else is_free & digest_filter.may_have(calls["low"]))
 
     def _candidates(self, number: int, signature: int, digest_filter: DigestFilter | None) -> np.ndarray:
         chunk = self._chunks[number]

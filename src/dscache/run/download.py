@@ -116,7 +116,8 @@ def download_chunks(
 ) -> None:
     """Download the `used` chunks. Each is added to `arrived` at once, since it counts even if the remote then fails."""
     progress, chosen = context.progress, [chunk for chunk in offer.outlines if chunk.stem in used]
-    wanted = offer.order.with_replacements(chosen, offer.outlines, chunks.load_chunks(version)[0])
+    stored = chunks.load_chunks(version)[0] if offer.outlines else []
+    wanted = offer.order.with_replacements(chosen, offer.outlines, stored)
     total, done = sum(chunk.size for chunk in wanted), 0
 
     def show(chunk: Chunk | None = None) -> None:

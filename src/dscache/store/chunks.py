@@ -6,12 +6,14 @@ import os
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from dscache.fs import contents
 from dscache.fs.files import names_in, read_sealed, removed_after, temporary_in, write_sealed, writing
 from dscache.observe.reads import Read
 from dscache.store import format
@@ -19,6 +21,9 @@ from dscache.store.cache import Version
 from dscache.store.format import CALLS, CHUNK_NAME, FACTS, ROWS, SHAPE, TAGS, Legend, Manifest, RunId, Shape
 from dscache.store.streams import StreamFile, is_intact, read_stream
 from dscache.tables import arrays
+
+SMALL_BYTES = 4 << 10  # A manifest or a table below this is kept in memory, since each small append adds one.
+MOST_REMEMBERED = 4096
 
 
 @dataclass(frozen=True)
@@ -44,7 +49,7 @@ class Chunk(Manifest):
 
     folder: Path
 
-    @property
+    @cached_property
     def path(self) -> Path:
         return self.folder / f"{self.stem}.arrow"
 
@@ -77,11 +82,19 @@ class Chunk(Manifest):
         return list(map(self._row_calls, names)) if format.AS_ROWS in self.facts else self._stored_calls(*names)
 
     def _stored_calls(self, *names: str) -> list[pa.Array]:
+        calls = self._few_calls or self._read_calls(names)
+        return [calls[name] for name in names]
+
+    @cached_property
+    def _few_calls(self) -> dict[str, pa.Array] | None:
+        return self._read_calls(CALLS.names) if self.has_outputs and self.size - self.calls_at < SMALL_BYTES else None
+
+    def _read_calls(self, names: Sequence[str]) -> dict[str, pa.Array]:
         calls = read_stream(self.path, self.calls_at, list(map(CALLS.get_field_index, names)))
         columns = {name: arrays.join(calls[name].chunks) for name in names}
         if "start" in columns:
             columns["start"] = pa.array(np.cumsum(columns["start"].to_numpy()))
-        return list(columns.values())
+        return columns
 
     def batch_rows(self) -> pa.Array | None:
         """Read the column `ROWS`, which has what each row of a batch would be as a call. None if there is none."""
@@ -120,7 +133,11 @@ class Chunk(Manifest):
         return arrays.interleave([(places, own), (others, column.take(others))], len(column), column.type)
 
     def outputs(self) -> pa.Table:
-        return read_stream(self.path)
+        return self._few_outputs if 0 < self.calls_at < SMALL_BYTES else read_stream(self.path)
+
+    @cached_property
+    def _few_outputs(self) -> pa.Table:
+        return pa.ipc.open_stream(self.path.read_bytes()).read_all()  # A mapped file would count as in use.
 
     def shapes(self, outputs: pa.Table) -> np.ndarray:
         """The id of each output row's shape."""
@@ -218,12 +235,26 @@ def runs(version: Version) -> set[RunId]:
     return set(map(run_of, stems(version)))
 
 
+@lru_cache(maxsize=MOST_REMEMBERED)
 def run_of(stem: str) -> RunId:
     kind, started, _ = stem.split("-")
     return RunId(int(started), kind == "refresh")
 
 
-def read_chunk(path: Path) -> Chunk | None:
+def read_chunk(path: Path | str) -> Chunk | None:
+    """Read a manifest. A small one that is unchanged gives the same object again, with all that it has read."""
+    status = contents.status_of(path)
+    if status and status.st_size < SMALL_BYTES and contents.settled(status):
+        return _remembered_chunk(str(path), contents.stamp(status)) or _read_chunk(Path(path))
+    return _read_chunk(Path(path))
+
+
+@lru_cache(maxsize=MOST_REMEMBERED)
+def _remembered_chunk(path: str, _stamp: str) -> Chunk | None:
+    return _read_chunk(Path(path))
+
+
+def _read_chunk(path: Path) -> Chunk | None:
     manifest = format.load_manifest(read_sealed(path) or {})
     return Chunk(**vars(manifest), folder=path.parent) if manifest and manifest.stem == path.stem else None
 
@@ -235,11 +266,11 @@ def read_chunks(version: Version) -> list[Chunk]:
 
 def load_chunks(version: Version) -> tuple[list[Chunk], int]:
     """The chunks that match their checksums, and the count of damaged ones."""
-    sound, damaged = [], 0
-    for manifest in manifests(version):
-        chunk = read_chunk(manifest)
+    sound, damaged, folder = [], 0, str(version.chunks)
+    for stem in stems(version):
+        chunk = read_chunk(manifest := f"{folder}{os.sep}{stem}.json")
         if chunk and is_intact(chunk.path, chunk.size, chunk.checksum):
             sound.append(chunk)
-        elif manifest.exists():  # Otherwise it has just been merged.
+        elif os.path.exists(manifest):  # Otherwise it has just been merged.
             damaged += 1
     return sound, damaged
