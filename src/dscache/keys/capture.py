@@ -121,6 +121,12 @@ class Capture:
     def has_caches(self) -> bool:
         return bool(self._walk.found.noted["cache"])
 
+    @property
+    def may_load_once(self) -> bool:
+        """Whether the code has a cache, or sets something behind a test for emptiness, as it does to load a model."""
+        effects = (effect for source in self._walk.sources().values() for effect in source.effects)
+        return self.has_caches or any(is_guarded and name.startswith(".") for name, is_guarded in effects)
+
     def state_in_files(self, *, returned_nothing: bool) -> list[str]:
         """The state that no hash shows, given whether all of the function's calls returned None."""
         return rules.state_in_files(self._walk, returned_nothing=returned_nothing)

@@ -21,6 +21,7 @@ from dscache.step.sources.spans import WINDOW, Spans
 TASK_SECONDS = 2.0
 POLL_SECONDS = 0.1
 MOST_GROWTH = 32  # The factor by which a task may outgrow the last, since a few quick calls prove little.
+MOST_SHRINKING = 8  # The last tasks shrink so that workers end together, but each costs a commit.
 CHECK_SHARE, START_SHARE = 0.05, 0.2  # Of a task's time: for hashing the function again, and for starting a process.
 GRACE_SECONDS = 2.0  # For tasks that are running when the step stops.
 
@@ -45,6 +46,9 @@ class Pool(AbstractContextManager[Any]):
         """The reply of a finished task, or the task that takes its place."""
         return future.result()  # type: ignore[no-any-return]
 
+    def work_meanwhile(self) -> None:
+        """Use the time for which the scheduler is about to wait."""
+
     def poll(self) -> None:
         """Check on the workers. The scheduler calls this regularly while tasks run."""
 
@@ -56,6 +60,7 @@ def schedule(pool: Pool, step: Step, calls: Spans, receive: Callable[[Receipt], 
         while tasks and len(running) < pool.width:
             task = tasks.next()
             running[pool.submit(task)] = task
+        pool.work_meanwhile()
         wait(running, POLL_SECONDS, FIRST_COMPLETED)
         for future in [future for future in running if future.done()]:  # `wait` overlooks one that was cancelled.
             task = running.pop(future)
@@ -91,7 +96,7 @@ class _TaskQueue:
                 self._returned.append(calls[len(task) :])
             return task
         fair_share = math.ceil((len(self._calls) - self._given) / self._pool.width)
-        count = math.ceil(min(self._size, fair_share, WINDOW) / self._unit) * self._unit
+        count = math.ceil(min(self._size, max(fair_share, self._size // MOST_SHRINKING), WINDOW) / self._unit) * self._unit
         task = self._fitting(self._calls.listed(self._given, self._given + count))
         self._given += len(task)
         return task

@@ -16,6 +16,7 @@ from contextvars import ContextVar
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import CellType, FunctionType, ModuleType
 from typing import Any
+from weakref import WeakSet
 
 from dscache import muting
 from dscache.code import modules, origin, source
@@ -29,12 +30,18 @@ from dscache.keys.implicit.process_settings import change_to
 from dscache.keys.walk.loaded import IN_GETTERS, Arguments, Getter, Loaded
 
 _SESSION = uuid.uuid4().hex
+_alive: WeakSet[_Unpacking] = WeakSet()
 _unpacking: ContextVar[_Unpacking] = ContextVar("dscache unpacking")
 
 
 def process() -> tuple[str, int]:
     """An id of this process, which no other process or machine has."""
     return _SESSION, os.getpid()
+
+
+def is_any_code_alive() -> bool:
+    """Whether anything still refers to a function or a module that was unpacked."""
+    return bool(_alive)
 
 
 def unpack(data: bytes) -> Any:
@@ -84,6 +91,7 @@ class _Unpacking:
         self.ready: dict[int, list[Any]] = {}  # By cache, the value that its next call returns.
         self.kept: list[Any] = []  # Modules and subclasses, which are held only weakly elsewhere.
         self.builtins = {**vars(builtins), "__import__": self._import, SHIPPED: self.modules}
+        _alive.add(self)  # Each module that is sent refers to this object, through `_import`.
 
     def _import(self, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
         full = absolute("." * level + name, globals or {})

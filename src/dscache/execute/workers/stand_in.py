@@ -1,0 +1,66 @@
+"""Lets this process make a worker's calls while that worker starts, so that a short step does not wait for it."""
+
+from __future__ import annotations
+
+import os
+import random
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
+import numpy as np
+
+from dscache.execute.workers.task import Reply, TaskRunner, portable
+from dscache.keys import Capture
+from dscache.keys.implicit import process_settings
+
+
+class StandIn:
+    """Calls a copy of the function, as a worker does, so the objects that the function captured stay untouched."""
+
+    def __init__(self, job: bytes, capture: Capture) -> None:
+        self._job: bytes | None = job
+        self._capture = capture
+        self._runner: TaskRunner | None = None
+
+    def is_able(self) -> bool:
+        """Make the copy, and return whether there is one. If that fails, a worker will say why."""
+        job, self._job = self._job, None
+        if job:
+            with suppress(Exception):
+                self._runner = TaskRunner.unpack(job)
+        return self._runner is not None
+
+    def perform(self, calls: np.ndarray) -> Reply:
+        assert self._runner
+        with _as_another_process():
+            return portable(self._runner.perform(calls, None))  # An error then has the user's class, and not a copy.
+
+    def leave(self) -> None:
+        self._runner = None
+        self._capture.activate()
+
+
+@contextmanager
+def _as_another_process() -> Iterator[None]:
+    """Seed the global generators anew for the block. Afterwards, undo its draws and what it set for the process."""
+    with ExitStack() as undo:
+        undo.callback(_set_variables, dict(os.environ))
+        undo.callback(os.chdir, os.getcwd())
+        undo.callback(process_settings.change_to, process_settings.current(per_thread=False))
+        undo.callback(random.setstate, random.getstate())
+        random.seed()
+        undo.callback(np.random.set_state, np.random.get_state(legacy=False))
+        undo.callback(np.random.set_bit_generator, np.random.get_bit_generator())
+        np.random.set_bit_generator(np.random.MT19937())
+        if torch := sys.modules.get("torch"):
+            undo.callback(torch.set_num_threads, torch.get_num_threads())
+            undo.callback(torch.set_rng_state, torch.get_rng_state())
+            torch.default_generator.seed()
+        yield
+
+
+def _set_variables(wanted: dict[str, str]) -> None:
+    for name in os.environ.keys() - wanted.keys():
+        del os.environ[name]
+    os.environ.update({name: value for name, value in wanted.items() if os.environ.get(name) != value})
