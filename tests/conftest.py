@@ -1,6 +1,7 @@
 import os
 import shutil
 import signal
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -37,6 +38,8 @@ def cache(tmp_path_factory, monkeypatch):
     progress.runs.clear()
     monkeypatch.setattr(scope, "namespace", None)
     yield folder
+    if workers := sys.modules.get("dscache.execute.workers.process_pool"):
+        workers.end_idle_workers()
     while leases._leases:  # Each holds a file open until the process ends, and there is one for every cache.
         leases._leases.popitem()[1]._end(os.getpid())
 

@@ -17,7 +17,7 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads spin for 
 
 
 class Turn(IntEnum):
-    FORKS = auto()  # Once torch or polars is loaded, a worker is spawned, which takes a second.
+    FORKS = auto()  # Once polars is loaded, a worker is spawned, which takes a second.
     KERNEL = auto()  # All in one process, so that only that one starts parents for kernels.
     LONG = auto()
     OTHER = auto()

@@ -351,3 +351,17 @@ def test_a_dask_cluster_that_sees_none_of_our_files_also_when_a_worker_is_killed
     with pytest.raises(DscacheError, match="another version"):
         cached_map(numbers(4), weigh, executor=client)
     shutil.rmtree(cache)
+
+
+@pytest.mark.parametrize("form", ["arrow", "pandas"])
+def test_media_under_a_table_format_need_no_file_on_the_worker(hidden, tmp_path, form):
+    def keep(batch):
+        called()
+        return [True] * len(batch["image"])
+
+    with Pool(hidden, 1) as pool:
+        paths = [str(picture(tmp_path / f"{n}.png", n)) for n in range(3)]
+        photos = Dataset.from_dict({"image": paths}).cast_column("image", Image()).with_format(form)
+        assert len(cached_filter(photos, keep, batched=True, executor=pool)) == 3
+    assert len(cached_filter(photos, keep, batched=True)) == 3
+    assert calls() == 1

@@ -22,7 +22,6 @@ from tqdm import tqdm
 
 from dscache import DscacheError, cached_map, progress
 from dscache.execute import state_check
-from dscache.execute.workers import process_pool
 from dscache.store.writer import Writer
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
@@ -85,12 +84,6 @@ def test_a_free_worker_takes_the_work_of_a_busy_one():
 
     ranks = cached_map(numbers(40), work, with_rank=True, num_proc=2, ignore=["wait_for", "calls_so_far"])["rank"][:]
     assert ranks.count(ranks[0]) == 1
-
-
-@pytest.mark.loads_torch
-def test_spawn_is_chosen_once_torch_is_loaded(monkeypatch):
-    monkeypatch.setitem(sys.modules, "torch", sys.modules.get("torch", object()))
-    assert process_pool.start_method() == "spawn"
 
 
 @pytest.mark.forks

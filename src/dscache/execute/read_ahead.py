@@ -110,7 +110,9 @@ class ColumnReader:
         self.rows: dict[int, _Row] = {}  # By their place in the block.
         self._block: Block | None = None
         self._call, self._streak = -1, 1
-        self._digests = not (ahead.is_for_filter or view.format["_format_type"])  # Only then can an edit in place count.
+        self._digests = not (
+            ahead.is_for_filter or view.format["_format_type"]
+        )  # Only then can an edit in place count.
         self._row_bytes: float | None = None  # What a row of the last call decoded to.
         self._rows_of_call = self._bytes_of_call = 0
         self._ready: dict[Key, list[_Decoded]] = {}

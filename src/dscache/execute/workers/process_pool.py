@@ -12,6 +12,7 @@ import queue
 import signal
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 
@@ -184,14 +185,14 @@ class ProcessPool(Pool):
     def submit(self, calls: np.ndarray) -> Future[Reply]:
         return next(worker for worker in self._workers if worker.task is None or worker.task.done()).give(calls)
 
-    def work_meanwhile(self) -> None:
+    def work_meanwhile(self, tick: Callable[[], None]) -> None:
         """Make the task of a worker that is not ready for it yet."""
         for worker in self._workers:
             if self._stand_in and not (worker.ready.is_set() or worker.tasks.empty()) and self._stand_in.is_able():
                 with suppress(queue.Empty):
                     task = worker.tasks.get_nowait()
                     assert task
-                    task[1].set_result(self._stand_in.perform(task[0]))
+                    task[1].set_result(self._stand_in.perform(task[0], tick))
                     return
 
     def poll(self) -> None:

@@ -46,8 +46,8 @@ class Pool(AbstractContextManager[Any]):
         """The reply of a finished task, or the task that takes its place."""
         return future.result()  # type: ignore[no-any-return]
 
-    def work_meanwhile(self) -> None:
-        """Use the time for which the scheduler is about to wait."""
+    def work_meanwhile(self, tick: Callable[[], None]) -> None:
+        """Use the time for which the scheduler is about to wait. Calling `tick` keeps the progress display alive."""
 
     def poll(self) -> None:
         """Check on the workers. The scheduler calls this regularly while tasks run."""
@@ -60,7 +60,7 @@ def schedule(pool: Pool, step: Step, calls: Spans, receive: Callable[[Receipt], 
         while tasks and len(running) < pool.width:
             task = tasks.next()
             running[pool.submit(task)] = task
-        pool.work_meanwhile()
+        pool.work_meanwhile(lambda: receive(Receipt()))
         wait(running, POLL_SECONDS, FIRST_COMPLETED)
         for future in [future for future in running if future.done()]:  # `wait` overlooks one that was cancelled.
             task = running.pop(future)
@@ -96,7 +96,9 @@ class _TaskQueue:
                 self._returned.append(calls[len(task) :])
             return task
         fair_share = math.ceil((len(self._calls) - self._given) / self._pool.width)
-        count = math.ceil(min(self._size, max(fair_share, self._size // MOST_SHRINKING), WINDOW) / self._unit) * self._unit
+        count = (
+            math.ceil(min(self._size, max(fair_share, self._size // MOST_SHRINKING), WINDOW) / self._unit) * self._unit
+        )
         task = self._fitting(self._calls.listed(self._given, self._given + count))
         self._given += len(task)
         return task

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 import numpy as np
@@ -31,10 +31,11 @@ class StandIn:
                 self._runner = TaskRunner.unpack(job)
         return self._runner is not None
 
-    def perform(self, calls: np.ndarray) -> Reply:
+    def perform(self, calls: np.ndarray, tick: Callable[[], None]) -> Reply:
         assert self._runner
         with _as_another_process():
-            return portable(self._runner.perform(calls, None))  # An error then has the user's class, and not a copy.
+            reply = self._runner.perform(calls, None, tick=tick)
+        return portable(reply)  # An error then has the user's own class, and not the copy of it.
 
     def leave(self) -> None:
         self._runner = None

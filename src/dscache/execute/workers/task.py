@@ -120,11 +120,19 @@ class TaskRunner:
         capture.clear_caches()
         return cls.of(job, capture)
 
-    def perform(self, calls: np.ndarray, rank: int | None, wanted: Callable[[], bool] = lambda: True) -> Reply:
+    def perform(
+        self,
+        calls: np.ndarray,
+        rank: int | None,
+        wanted: Callable[[], bool] = lambda: True,
+        tick: Callable[[], None] = lambda: None,
+    ) -> Reply:
+        """Make some calls for as long as they are `wanted`. `tick` is called between them, and while they wait."""
         reply, started = Reply(), time.perf_counter()
 
         def receive(receipt: Receipt) -> None:
             reply.receipt.add(receipt)
+            tick()
             if not wanted():
                 raise Stopped
             if self.job.limit:
