@@ -186,7 +186,7 @@ def workers(home):
 
 @benchmark
 def short_steps(home):
-    """With the libraries loaded that make a new process slow to start. The second row starts workers as Windows does."""
+    """With the libraries loaded that make a new process slow to start. The second row spawns, as Windows does."""
     with contextlib.suppress(ImportError):
         import torch  # noqa: F401
     data = on_disk(corpus(2000), home)

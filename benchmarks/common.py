@@ -95,7 +95,8 @@ def main(benchmarks):
     """Run the benchmarks that the command line names, or all. Each gets a process, and pays for no other's imports."""
     by_name = {benchmark.__name__: benchmark for benchmark in benchmarks}
     if len(sys.argv) == 2:
-        return run(by_name[sys.argv[1]])
+        run(by_name[sys.argv[1]])
+        return
     print(HEADER, flush=True)
     for name in sys.argv[1:] or by_name:
         subprocess.run([sys.executable, sys.argv[0], name], check=True)

@@ -142,7 +142,7 @@ def compare(label, seconds, baseline):
 
 
 def appends(home, count):
-    whole = on_disk(corpus(10_000 + 100 * count), home)
+    whole = on_disk(corpus(10_000 + 100 * (count + 8)), home)
 
     def run(appended, cache):
         return cached_map(whole.select(range(10_000 + 100 * appended)), light, cache_dir=home / cache)
@@ -150,6 +150,9 @@ def appends(home, count):
     for cache, last in (("once", 1), ("often", count)):
         for appended in range(last + 1):
             run(appended, cache)
+    more = {"often": iter(range(count + 1, count + 8)), "once": iter(range(2, 9))}
+    seconds = [best(lambda cache=cache: run(next(more[cache]), cache)) for cache in more]
+    compare(f"A further append after {count}, and after a few", *seconds)
     compare(
         f"A hit after {count} appends, and after one", best(lambda: run(count, "often")), best(lambda: run(1, "once"))
     )
@@ -177,6 +180,12 @@ def columns(home, count):
         return best(lambda: cached_map(data, lambda row: {"copy": row["c0"]}), 3)
 
     compare(f"A hit on {count:,} columns, and ten on {count // 10:,}", hit(count), 10 * hit(count // 10))
+
+    def first_run(width):
+        return cached_map(corpus(10), lambda row: dict.fromkeys(map(str, range(width)), row["id"]), mode="refresh")
+
+    many, few = best(lambda: first_run(count), 2), best(lambda: first_run(count // 10), 2)
+    compare(f"A run that returns {count:,} columns, and ten of {count // 10:,}", many, 10 * few)
 
 
 def files(home, count):

@@ -219,7 +219,7 @@ class _ValueHasher(pickle.Pickler):
             if array.dtype.hasobject:
                 return str, ((array.shape, array.tolist()),)
             in_memory_order = array.ravel("K").view(np.uint8)  # That copies nothing, even if the axes are swapped.
-            return str, ((array.shape, array.strides, xxhash.xxh3_128_digest(in_memory_order)),)
+            return str, ((array.shape, array.strides, xxhash.xxh3_128_digest(in_memory_order.data)),)
         return str, (id(obj),)  # Dates, decimals and decoders cannot be changed.
 
 

@@ -32,7 +32,7 @@ def with_all_decoded(decoder: Any, reopen: Callable[[], Any]) -> Any:
 def watch(decoder: Any, listener: Callable[[int], None]) -> None:
     """Tell `listener` the bytes of a decoder's samples, if the first request that it gets is for all of them."""
     vars(decoder)[_LISTENER] = listener
-    decoder.__class__ = _watched(type(decoder))
+    decoder.__class__ = _watched(decoder.__class__)
 
 
 @cache

@@ -197,7 +197,7 @@ def is_image(value: object) -> bool:
 
 
 def digest_pixels(image: Any) -> bytes:
-    """Digest an image's pixels where they lie in memory. Copying them out with `tobytes` takes several times as long."""
+    """Digest an image's pixels where they lie in memory. Copying them out with `tobytes` is several times slower."""
     if digest := vars(image).pop(_DIGEST, None):
         return bytes(digest)
     hasher = xxhash.xxh3_128()

@@ -52,8 +52,9 @@ def _as_another_process() -> Iterator[None]:
         undo.callback(random.setstate, random.getstate())
         random.seed()
         undo.callback(np.random.set_state, np.random.get_state(legacy=False))
-        undo.callback(np.random.set_bit_generator, np.random.get_bit_generator())
-        np.random.set_bit_generator(np.random.MT19937())
+        legacy = np.random.mtrand  # Seeding its generator in place would erase where that one's entropy came from.
+        undo.callback(legacy.set_bit_generator, legacy.get_bit_generator())
+        legacy.set_bit_generator(np.random.MT19937())
         if torch := sys.modules.get("torch"):
             undo.callback(torch.set_num_threads, torch.get_num_threads())
             undo.callback(torch.set_rng_state, torch.get_rng_state())
