@@ -16,7 +16,7 @@ from common import cold, main, race, timed
 from datasets import Audio, Dataset, Image
 
 os.environ.update(DO_NOT_TRACK="1", DAFT_ANALYTICS_ENABLED="0", DAFT_PROGRESS_BAR="0", HF_HUB_DISABLE_TELEMETRY="1")
-PHOTOS, BATCH = 320, 16
+PHOTOS, BATCH = 192, 16
 SIZE = (1632, 1224)
 
 
@@ -53,7 +53,7 @@ def with_daft(paths, function, batch_size):
     if batch_size is None:
         apply = daft.func(lambda pixels: int(pixels[0, 0, 0]), return_dtype=kind)
     else:
-        apply = daft.func.batch(per_batch, return_dtype=kind, batch_size=batch_size, max_concurrency=1)
+        apply = daft.func.batch(return_dtype=kind, batch_size=batch_size)(per_batch)
     images = daft.functions.decode_image(daft.functions.download(daft.col("path")))
     return lambda _: daft.from_pydict({"path": paths}).select(apply(images)).collect()
 
