@@ -43,7 +43,7 @@ def _save(self: Any, **options: Any) -> Any:
     path = options.pop("dataset_path", None) or options.pop("dataset_dict_path", None)
     if not isinstance(path, str | os.PathLike):
         return _STOCK
-    save_to_disk(self, path, **options)
+    save_to_disk(self, path, **{"format": "arrow", **options})
     return None
 
 

@@ -18,9 +18,9 @@ from dscache.failures import check_max_failures
 from dscache.fs import urls
 from dscache.progress import Progress, Run
 from dscache.run.verdicts import with_datasets
-from dscache.save.existing import is_split_name
+from dscache.save.existing import is_split_name, splits_in
 from dscache.save.flow import Save, repoint_sources
-from dscache.save.format import ROOT
+from dscache.save.format import ARROW, PARQUET, ROOT
 from dscache.save.local_target import LocalTarget
 from dscache.save.source_rows import SplitSource
 from dscache.save.split import SaveOptions
@@ -28,6 +28,10 @@ from dscache.save.target import Target
 from dscache.save.url_target import UrlTarget
 from dscache.store.cache import Cache
 from dscache.units import parse_size
+
+
+class _Default(str):
+    """The default of an argument, which can be told from the same word when a caller gives it."""
 
 
 def save_to_disk(
@@ -43,6 +47,7 @@ def save_to_disk(
     on_error: str = "raise",
     max_failures: int | float | None = None,
     check_media: bool = False,
+    format: str = _Default(ARROW),
 ) -> Any:
     """Stream rows into a self-contained folder, with media files embedded, and return them memory-mapped.
 
@@ -54,11 +59,19 @@ def save_to_disk(
     there. `on_error="skip"` leaves out rows whose file cannot be read or, with `check_media=True`, does not decode,
     up to `max_failures` of them. `num_proc` threads read the files.
 
+    `format="parquet"` writes a folder in the Hub's layout, which `datasets.load_dataset` opens, and returns nothing.
+
     `path` may be an fsspec URL such as "s3://bucket/name", with `storage_options` for its driver. Then nothing is
     returned, since that would download the dataset.
     """
+    opts.choose("format", format, (ARROW, PARQUET))
     target = _target(path, storage_options)
-    if opts.disabled() and hasattr(source, "save_to_disk") and not append and features is None:
+    if isinstance(format, _Default) and target.name.lower().endswith(".parquet") and not splits_in(target):
+        raise BadValue(
+            f'{target} would become a folder of Arrow files. Pass format="parquet" for a folder of Parquet files, '
+            'or format="arrow" if you mean it.'
+        )
+    if opts.disabled() and hasattr(source, "save_to_disk") and not append and features is None and format == ARROW:
         sharding = {"num_shards": num_shards} if num_shards else {"max_shard_size": max_shard_size}
         source.save_to_disk(path, **sharding, num_proc=num_proc, storage_options=storage_options)
         return _load(target)
@@ -67,6 +80,7 @@ def save_to_disk(
     opts.at_least("num_proc", num_proc or 0, 0)
     check_max_failures(cell["max_failures"])
     options = SaveOptions(
+        format=format,
         shard_bytes=max(parse_size(max_shard_size or "500MB", "max_shard_size"), 1),
         readers=num_proc or 1,
         append=append,
@@ -86,17 +100,27 @@ def _save(sources: list[SplitSource], target: Target, options: SaveOptions, cach
     lengths = [split.length for split in sources]
     with Progress(name, None if None in lengths else sum(filter(None, lengths))) as progress, target.locked(on_wait):
         report = Save(sources, target, options, cache, progress).run()
-        loaded = _load(target)
-        if loaded is not None:
-            for note in repoint_sources(sources, loaded, holds_just_them=not options.append and not report.failures):
-                progress.note(note)
+        loaded = _load(target) if options.format == ARROW else None
+        is_copy = loaded is not None and not options.append and not report.failures
+        for note in repoint_sources(sources, loaded, holds_just_them=is_copy) if target.path else ():
+            progress.note(note)
         run = Run(replace(report, notes=tuple(progress.notes)), size=progress.written)
         progress.finish(with_datasets(run, [split.rows for split in sources], [loaded]))
         return loaded
 
 
 def _load(target: Target) -> Any:
-    return datasets.load_from_disk(str(target.path), keep_in_memory=False) if isinstance(target, LocalTarget) else None
+    """Open a saved local folder, without the progress bar that `datasets` shows for many shards."""
+    if not target.path:
+        return None
+    hides_bars = not datasets.are_progress_bars_disabled() and datasets.config.HF_DATASETS_DISABLE_PROGRESS_BARS is None
+    try:
+        if hides_bars:
+            datasets.disable_progress_bars()
+        return datasets.load_from_disk(str(target.path), keep_in_memory=False)
+    finally:
+        if hides_bars:
+            datasets.enable_progress_bars()
 
 
 def _target(path: Any, storage_options: Mapping[str, Any] | None) -> Target:

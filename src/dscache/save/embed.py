@@ -7,11 +7,13 @@ whatever folder it lies.
 from __future__ import annotations
 
 import os
+import re
 import stat
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import partial
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -29,7 +31,11 @@ from dscache.save.problems import FILES_NAMED, RowProblem, shown
 from dscache.save.source_rows import Columns
 from dscache.tables import arrays, decodable, digests, hf, media
 
-FileDigests = Mapping[str, str | None]
+Item = TypeVar("Item")
+ByPath = Mapping[str, Item]
+FileDigests = ByPath[str | None]
+_AFTER_URL = re.compile(r"(\?|::).*")  # A query, or the archive that holds the file.
+_QUERY = re.compile(r"\?[\w-]+=.*")  # In a file name, as `datasets` leaves it when it embeds a URL.
 
 
 @dataclass(frozen=True)
@@ -56,25 +62,42 @@ class _File(NamedTuple):
 
 @dataclass(frozen=True)
 class Embedder:
-    """Reads the media files of batches on `readers` threads. With `check_media` it also decodes them."""
+    """Reads the media files of batches on `readers` threads. With `check_media` it also decodes them.
+
+    With `hides_paths`, no media value keeps more than a file name: neither the folder of one that was already embedded,
+    nor the query of a URL.
+    """
 
     readers: int
     check_media: bool
+    hides_paths: bool
 
     def load(self, batch: Batch) -> tuple[EmbeddedBatch, list[RowProblem]]:
         """Embed a batch's files. Returns the rows that can be saved, and a problem for each of the others."""
         problems = {problem.row: problem for problem in too_large(batch)}
         files = self._read_files(batch, problems)
-        buffers = {path: file.content for path, file in files.items()}
+        buffers: ByPath[pa.Buffer] = {path: file.content for path, file in files.items()}
         if self.check_media:
             for problem in _undecodable(batch, _without(batch.rows, problems), buffers):
                 problems.setdefault(problem.row, problem)
         named = batch.row_range.take(_without(batch.rows, problems))
+        compared = self.contents(named, batch.features, {path: file.digest for path, file in files.items()})
+        named, buffers = self._renamed(named, batch.features, buffers)
         columns = {name: media.embed(array, batch.features[name], buffers) for name, array in named.items()}
-        compared = with_media_digests(named, batch.features, {path: file.digest for path, file in files.items()})
         skipped = [row - batch.first for row in sorted(problems)]
         embedded = EmbeddedBatch(batch.features, columns, compared, len(batch), skipped, self.check_media)
         return embedded, [problems[row] for row in sorted(problems)]
+
+    def contents(self, columns: Columns, features: Features, files: FileDigests) -> Columns:
+        """What `with_media_digests` would give for some source rows once they are saved."""
+        columns, files = self._renamed(columns, features, files)
+        return with_media_digests(columns, features, files)
+
+    def _renamed(self, columns: Columns, features: Features, files: ByPath[Item]) -> tuple[Columns, ByPath[Item]]:
+        """Source rows, and something about each file that they name, under the paths that `hides_paths` asks for."""
+        if not self.hides_paths:
+            return columns, files
+        return _replace_media(columns, features, _with_bare_names), {_stand_in(path): files[path] for path in files}
 
     def _read_files(self, batch: Batch, problems: dict[int, RowProblem]) -> dict[str, _File]:
         """Read a batch's files, by path. A row whose file cannot be read is added to `problems`."""
@@ -163,7 +186,7 @@ def _unreadable(row: int, path: str, error: Exception) -> RowProblem:
     return RowProblem(row, f"{shown(path)} cannot be read ({cause})", path)
 
 
-def _undecodable(batch: Batch, rows: np.ndarray, buffers: dict[str, pa.Buffer]) -> Iterator[RowProblem]:
+def _undecodable(batch: Batch, rows: np.ndarray, buffers: ByPath[pa.Buffer]) -> Iterator[RowProblem]:
     for name, array in batch.row_range.take(rows).items():
         for feature, storage, owners in media.find(array, batch.features[name], rows):
             for row, value in zip(owners.tolist(), storage.to_pylist()):
@@ -184,7 +207,7 @@ def _check(row: int, feature: hf.Feature, content: bytes, path: str | None) -> I
 
 def with_media_digests(columns: Columns, features: Features, files: FileDigests) -> Columns:
     """The columns with each media value replaced by the digest of its bytes and its file name."""
-    return {name: _replace_media(array, features[name], files) for name, array in columns.items()}
+    return _replace_media(columns, features, partial(_digests_and_names, files=files))
 
 
 def span_digest(contents: Columns) -> str:
@@ -200,20 +223,45 @@ def anchors(contents: Columns, rows: int) -> np.ndarray:
     return np.asarray(state[0])
 
 
-def _replace_media(array: pa.Array, feature: hf.Feature, files: FileDigests) -> pa.Array:
+def _replace_media(columns: Columns, features: Features, change: Callable[[pa.Array], pa.Array]) -> Columns:
+    """The columns with each array of media, at any depth, replaced by what `change` makes of it."""
+    return {name: _replace_in(array, features[name], change) for name, array in columns.items()}
+
+
+def _replace_in(array: pa.Array, feature: hf.Feature, change: Callable[[pa.Array], pa.Array]) -> pa.Array:
     if not media.holds(feature):
         return array
     if media.is_media(feature):
-        return _digests_and_names(array, files) if array.type == media.STORAGE else array
+        return change(array)
     nulls = arrays.null_mask(array)
     if isinstance(feature, dict):
-        children = zip((field.name for field in array.type), array.flatten())
-        return arrays.struct({name: _replace_media(child, feature[name], files) for name, child in children}, nulls)
+        children = dict(zip((field.name for field in array.type), array.flatten()))
+        return arrays.struct(_replace_media(children, feature, change), nulls)
     items, offsets = arrays.unnest(array)
-    return arrays.nest(_replace_media(items, feature.feature, files), offsets, nulls)
+    return arrays.nest(_replace_in(items, feature.feature, change), offsets, nulls)
+
+
+def _with_bare_names(storage: pa.Array) -> pa.Array:
+    if storage.type != media.STORAGE:
+        return storage
+    embedded, paths = storage.flatten()
+    values = zip(paths.to_pylist(), arrays.null_mask(embedded).tolist())
+    names = [path and (_stand_in(path) if is_file else _bare_name(path)) for path, is_file in values]
+    return arrays.struct({"bytes": embedded, "path": pa.array(names, pa.string())}, arrays.null_mask(storage))
+
+
+def _stand_in(path: str) -> str:
+    """A path that ends in the file's bare name, which is all that embedding keeps, and still differs between files."""
+    return f"{digest_json(path)}/{_bare_name(path)}"
+
+
+def _bare_name(path: str) -> str:
+    return re.split(r"[/\\]", (_AFTER_URL if is_url(path) else _QUERY).sub("", path))[-1]
 
 
 def _digests_and_names(storage: pa.Array, files: FileDigests) -> pa.Array:
+    if storage.type != media.STORAGE:
+        return storage
     embedded, paths = storage.flatten()
     found, names = _digests_of(embedded), paths.to_pylist()
     for position in media.backing(storage)[0].tolist():

@@ -30,9 +30,10 @@ from dscache.save.format import (
     SavedSplit,
     Shard,
     ShardContent,
+    ShardNames,
 )
 from dscache.save.reuse import Candidate
-from dscache.save.shards import ContentBuilder, from_stored_batch
+from dscache.save.shards import ContentBuilder, from_stored_batch, record_batches
 from dscache.save.target import Target
 from dscache.tables import hf, media, widen
 
@@ -59,11 +60,7 @@ def read_saved(target: Target, split: str) -> SavedSplit | None:
     filenames = format.data_files(state)
     if state is None or filenames is None:
         return None
-    if isinstance(found := format.format_of(state), int) and found > SAVE_FORMAT:
-        raise StorageError(
-            f"{target} has format {found}, and this dscache knows formats up to {SAVE_FORMAT}. "
-            "Upgrade dscache, or choose another path."
-        )
+    refuse_newer_format(target, format.format_of(state))
     info = target.read_json(join(split, INFO)) or {}
     if ours := SavedSplit.from_json(state, info):
         return ours
@@ -71,12 +68,20 @@ def read_saved(target: Target, split: str) -> SavedSplit | None:
     return SavedSplit([Shard(name, features) for name in filenames], state, info)
 
 
+def refuse_newer_format(target: Target, found: object) -> None:
+    if isinstance(found, int) and found > SAVE_FORMAT:
+        raise StorageError(
+            f"{target} has format {found}, and this dscache knows formats up to {SAVE_FORMAT}. "
+            "Upgrade dscache, or choose another path."
+        )
+
+
 def _stock_features(target: Target, split: str, info: Json, filenames: list[str]) -> dict[str, str]:
     """The features of a split that `datasets` saved, from its info or else from its first shard."""
     with suppress(OSError, StopIteration, pa.ArrowException, *format.MALFORMED):
         if info.get("features"):
             return format.feature_texts(datasets.Features.from_dict(info["features"]))
-        schema = next(target.record_batches(split, Shard(filenames[0], {}))).schema
+        schema = next(record_batches(target, split, Shard(filenames[0], {}))).schema
         return format.feature_texts(datasets.Features.from_arrow_schema(schema))
     return {}
 
@@ -86,18 +91,23 @@ def is_damaged(target: Target, split: str) -> bool:
     shards = [Shard(name, {}) for name in target.names(split) if ANY_SHARD.fullmatch(name)]
     if not shards or format.data_files(target.read_json(join(split, STATE))) is not None:
         return False
-    is_finished = target.read(join(split, STATE)) is not None or PARTIAL not in target.names(ROOT)
+    is_finished = target.read(join(split, STATE)) is not None or not target.has_unfinished_save()
     return is_finished and any(target.has_shard(split, shard) for shard in shards)
+
+
+def refuse_files_in_place_of(target: Target, folders: list[str]) -> None:
+    """Raise if the target, or one of these folders in it, is a file."""
+    for folder in dict.fromkeys([ROOT, *folders]):
+        if target.is_file(folder):
+            raise StorageError(
+                f"{join(str(target), folder).rstrip('/')} is a file. "
+                "Choose a new or empty folder, or one that holds a saved dataset."
+            )
 
 
 def refuse_obstacles(target: Target, splits: list[str]) -> None:
     """Raise if the save would overwrite a file that is no part of a saved dataset."""
-    for split in dict.fromkeys([ROOT, *splits]):
-        if target.is_file(split):
-            raise StorageError(
-                f"{join(str(target), split).rstrip('/')} is a file. "
-                "Choose a new or empty folder, or one that holds a saved dataset."
-            )
+    refuse_files_in_place_of(target, splits)
     for split in splits:
         state = join(split, STATE)
         is_other = format.data_files(target.read_json(state)) is None and target.read(state) is not None
@@ -108,29 +118,29 @@ def refuse_obstacles(target: Target, splits: list[str]) -> None:
             )
 
 
-def unfinished_shards(target: Target, split: str) -> list[Shard]:
+def unfinished_shards(target: Target, names: ShardNames) -> list[Shard]:
     """The shards of a split that an earlier save wrote before it was stopped."""
-    folder, shards = join(PARTIAL, split), []
+    folder, shards = join(PARTIAL, names.folder), []
     for name in target.names(folder.rstrip("/")):
-        if name.startswith("data-") and name.endswith((SHARD_NOTE, format1.SHARD_NOTE)):
+        if name.endswith((SHARD_NOTE, format1.SHARD_NOTE)) and names.includes(name.rpartition(".")[0]):
             with suppress(*format.MALFORMED):
                 note = target.read_sealed(join(folder, name)) or {}
                 shards.append(Shard.from_json(note, note.get("content")))
     return shards
 
 
-def reusable_shards(target: Target, split: str, saved: list[Shard], limit: int) -> list[Candidate]:
+def reusable_shards(target: Target, names: ShardNames, saved: list[Shard], limit: int) -> list[Candidate]:
     """The shards that this save could reuse: those of an unfinished save, and those of `saved`.
 
     They must have been cut for the same `limit` in bytes. A `limit` of 0 accepts any size.
     """
     named = {shard.filename for shard in saved}
-    unfinished = [shard for shard in unfinished_shards(target, split) if shard.filename not in named]
+    unfinished = [shard for shard in unfinished_shards(target, names) if shard.filename not in named]
     candidates = []
     for shards, is_unfinished in ((unfinished, True), (saved, False)):
         first_row = 0
         for shard in shards:
-            content = shard.content or _read_content(target, split, shard, first_row)
+            content = shard.content or _read_content(target, names.folder, shard, first_row)
             first_row += content.source_rows if content else 0
             if content and content.spans and _has_right_size(content, limit):
                 candidates.append(Candidate(replace(shard, content=content, batches=[]), content, is_unfinished))
@@ -148,7 +158,7 @@ def _read_content(target: Target, split: str, shard: Shard, first_row: int) -> S
     if not shard.checksum or not target.is_sound(split, shard):
         return None
     builder, features = ContentBuilder(), shard.loaded_features
-    for number, batch in enumerate(target.record_batches(split, shard)):
+    for number, batch in enumerate(record_batches(target, split, shard)):
         skipped = [row - first_row for row in format1.skipped_rows(shard.batches, number)]
         embedded = from_stored_batch(batch, features, features, skipped, checked=False)
         if not embedded.source_rows or not all(0 <= row < embedded.source_rows for row in skipped):

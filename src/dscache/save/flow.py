@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from dataclasses import replace
 from posixpath import join
 from typing import Any
@@ -10,16 +11,17 @@ from typing import Any
 from datasets import IterableDataset
 
 from dscache.display.report import FORECAST, Report, Status
-from dscache.errors import CacheMiss, DryRunStop
+from dscache.errors import BadValue, CacheMiss, DryRunStop
 from dscache.fs import contents
 from dscache.fs.files import digest_json
 from dscache.fs.urls import has_scheme, is_url, local_path
 from dscache.options import DRY_RUN
 from dscache.progress import Progress, Run, runs
-from dscache.save import existing, switch
 from dscache.save.batches import measure
 from dscache.save.embed import evident_problems
-from dscache.save.format import PARTIAL, ROOT, SavedSplit, feature_texts
+from dscache.save.format import ROOT, SavedSplit, feature_texts
+from dscache.save.layout import ArrowLayout
+from dscache.save.parquet_layout import ParquetLayout
 from dscache.save.problems import SkippedRows
 from dscache.save.source_rows import SplitSource
 from dscache.save.split import SaveOptions, SplitOutcome, SplitSave
@@ -35,7 +37,7 @@ _MOVED = (
 )
 _GONE = (
     "The source came from this folder, and its files are gone, so it cannot be pickled or given to workers. "
-    "Go on with load_from_disk."
+    "Load the saved dataset, and go on with that."
 )
 
 
@@ -47,25 +49,27 @@ class Save:
     ) -> None:
         self._sources, self._target, self._options, self._progress = sources, target, options, progress
         self._cache, self._skipped = cache, SkippedRows(options.skip, options.max_failures, progress)
+        arrow, parquet = ArrowLayout(target), ParquetLayout(target)
+        self._layout, self._other = (arrow, parquet) if options.format == arrow.format else (parquet, arrow)
         self._is_dry_run = options.mode == DRY_RUN
 
     def run(self) -> Report:
         """Carry out the save and return its report. The caller must hold the target's lock."""
         with self._cache.keeping_digests(read_only=self._is_dry_run):
-            before, reason = self._inspect_target()
+            names, before, reason = self._inspect_target()
             earlier_runs, uncached = len(runs), self._uncached_functions()
             if not any(before.values()):
                 self._check_files_first()
             splits = {name: saved for name, saved in before.items() if saved and self._options.append}
-            for source in self._sources:
-                splits[source.split] = self._save_split(source, before[source.split])
+            for name, source in zip(names, self._sources):
+                splits[name] = self._save_split(name, source, before[name])
             self._skipped.check_share(self._progress.reused + self._progress.done)
-            is_changed = bool(switch.changed_splits(self._target, splits))
+            is_changed = self._layout.is_changed(splits)
             if is_changed:
                 self._before_writing()
             with self._target.writing():
-                switch.publish(self._target, splits)
-                self._target.renew_downloads(splits)
+                self._layout.publish(splits, self._progress.note)
+                self._other.remove()
         report = self._report(reason, "written", is_changed=is_changed and bool(reason))
         computing = uncached + [run.report.name for run in runs[earlier_runs:] if run.report.status != "hit"]
         if computing and report.status == "hit":
@@ -89,28 +93,37 @@ class Save:
                 raise DryRunStop
         return names
 
-    def _inspect_target(self) -> tuple[dict[str, SavedSplit | None], str]:
-        """Return the splits that the target already holds, and the reason for the verdict if anything is written.
+    def _inspect_target(self) -> tuple[list[str], dict[str, SavedSplit | None], str]:
+        """Return the sources' splits, those that the target already holds, and the verdict's reason for any writing.
 
         Raises if the target cannot take this save.
         """
-        target, names = self._target, [source.split for source in self._sources]
-        is_resumed = PARTIAL in target.names(ROOT)
-        with target.writing():
-            switch.finish_stopped_switch(target)
-        existing.refuse_obstacles(target, names)
-        if self._options.append:
-            existing.refuse_to_append_to(target, names)
-        before = {name: existing.read_saved(target, name) for name in [*existing.splits_in(target), *names]}
+        layout, other, append = self._layout, self._other, self._options.append
+        is_resumed = self._target.has_unfinished_save()
+        names = layout.prepare(self._sources, append=append)
+        before = layout.saved(names)
+        self._target.expected.update(self._files_of(before))
+        is_converted = not any(before.values()) and other.is_present()
+        if is_converted and append:
+            raise BadValue(
+                f'{self._target} holds a dataset in another format. To append, pass format="{other.format}".'
+            )
         if is_resumed:
-            return before, "the last save stopped early"
+            return names, before, "the last save stopped early"
         if any(before.values()):
-            return before, "appended" if self._options.append else "the source changed"
-        return before, "the folder was damaged" if any(existing.is_damaged(target, name) for name in names) else ""
+            return names, before, "appended" if append else "the source changed"
+        if is_converted:
+            return names, before, "the format changed"
+        return names, before, "the folder was damaged" if any(map(layout.is_damaged, names)) else ""
+
+    def _files_of(self, splits: Mapping[str, SavedSplit | None]) -> set[str]:
+        """The shards of some splits, by their paths in the target."""
+        folders = ((self._layout.shard_names(name).folder, saved) for name, saved in splits.items() if saved)
+        return {join(folder, filename) for folder, saved in folders for filename in saved.filenames}
 
     def _check_files_first(self) -> None:
         """Before a `Dataset` is first saved, fail at once on a missing file, and total its bytes for the bar."""
-        if not all(source.view for source in self._sources) or PARTIAL in self._target.names(ROOT):
+        if not all(source.view for source in self._sources) or self._target.has_unfinished_save():
             return
         total = 0
         for source in self._sources:
@@ -120,30 +133,28 @@ class Save:
                     self._skipped.add(source.split, problem)
         self._progress.total_bytes = total
 
-    def _save_split(self, source: SplitSource, before: SavedSplit | None) -> SavedSplit:
+    def _save_split(self, name: str, source: SplitSource, before: SavedSplit | None) -> SavedSplit:
         progress = self._progress
         reused, done = progress.reused, progress.done
-        work = SplitSave(source, before, self._target, self._options, self._skipped, progress)
+        names, place = self._layout.shard_names(name), join(str(self._target), name)
+        work = SplitSave(source, before, self._target, names, self._options, self._skipped, progress)
         identity = _source_identity(source, self._options)  # Taken first, so an edit during the save is noticed.
-        if identity and before and self._is_unchanged(source, identity, before):
+        if identity and before and self._is_unchanged(place, names.folder, identity, before):
             outcome = SplitOutcome(work.described(before.shards, source.features, fresh=0), source.length or 0)
         else:
             outcome = work.run(self._before_writing)
             if identity and not self._skipped.of(source.split) and not self._is_dry_run:
-                note_save(self._cache, self._folder_of(source), _save_digest(identity, outcome.saved))
+                note_save(self._cache, place, _save_digest(identity, outcome.saved))
         progress.reused, progress.done = reused + outcome.rows_reused, done + outcome.rows_written
         return outcome.saved
 
-    def _is_unchanged(self, source: SplitSource, identity: str, before: SavedSplit) -> bool:
-        """Whether the last save to this folder had this very source, and its shards are still sound."""
+    def _is_unchanged(self, place: str, folder: str, identity: str, before: SavedSplit) -> bool:
+        """Whether the last save of the split at `place` had this very source, and its shards are still sound."""
         if self._options.mode in ("refresh", "verify"):
             return False
-        if last_save(self._cache, self._folder_of(source)) != _save_digest(identity, before):
+        if last_save(self._cache, place) != _save_digest(identity, before):
             return False
-        return all(self._target.is_sound(source.split, shard) for shard in before.shards)
-
-    def _folder_of(self, source: SplitSource) -> str:
-        return join(str(self._target), source.split)
+        return all(self._target.is_sound(folder, shard) for shard in before.shards)
 
     def _before_writing(self) -> None:
         """Stop a save that is about to write, if it runs under `--cached-only` or `--dry-run`."""

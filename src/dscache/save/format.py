@@ -8,6 +8,7 @@ from typing import Any
 from dscache.tables import hf
 
 SAVE_FORMAT = 1  # Of the `_dscache` record. The cache and the remote have numbers of their own.
+ARROW, PARQUET = "arrow", "parquet"  # The values of `format`, and the extensions of shards.
 STATE, INFO, SPLITS = "state.json", "dataset_info.json", "dataset_dict.json"
 PARTIAL = ".dscache-partial"  # The subfolder that a save works in until it has finished.
 SWITCH = "switch.json"  # In PARTIAL, while the new dataset takes the place of the old one.
@@ -49,7 +50,7 @@ class ShardContent:
 
 @dataclass(frozen=True)
 class Shard:
-    """One Arrow file of a saved dataset. If `datasets` wrote it, its size, checksum and content are unknown."""
+    """One file of a saved dataset. If `datasets` wrote it, its size, checksum and content are unknown."""
 
     filename: str
     features: dict[str, str]
@@ -61,6 +62,10 @@ class Shard:
     @property
     def loaded_features(self) -> Features:
         return {name: hf.load_feature(text) for name, text in self.features.items()}
+
+    @property
+    def rows(self) -> int:
+        return self.content.stored_rows if self.content else 0
 
     def entry(self) -> Json:
         """The shard as an item of `shards` in the `_dscache` record. Its content goes under `contents`."""
@@ -80,6 +85,21 @@ class Shard:
 
 
 @dataclass(frozen=True)
+class ShardNames:
+    """Where the shards of one split lie, and what they are called."""
+
+    folder: str
+    prefix: str
+    format: str
+
+    def filename(self, number: int, checksum: str) -> str:
+        return f"{self.prefix}-{number:05d}-{checksum[:16]}.{self.format}"
+
+    def includes(self, filename: str) -> bool:
+        return filename.startswith(f"{self.prefix}-") and filename.endswith(f".{self.format}")
+
+
+@dataclass(frozen=True)
 class SavedSplit:
     """One split of a saved dataset: its shards, and what its `state.json` and `dataset_info.json` hold.
 
@@ -94,6 +114,10 @@ class SavedSplit:
     @property
     def filenames(self) -> list[str]:
         return [shard.filename for shard in self.shards]
+
+    @property
+    def rows(self) -> int:
+        return sum(shard.rows for shard in self.shards)
 
     def state_json(self) -> Json:
         record = {

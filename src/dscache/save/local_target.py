@@ -16,10 +16,10 @@ import pyarrow as pa
 
 from dscache.errors import BadValue
 from dscache.fs import contents, files
-from dscache.save.format import PARTIAL, Json, Shard
+from dscache.save.format import PARTIAL, Shard
 from dscache.save.target import Target
 from dscache.store import locks
-from dscache.store.streams import StreamFile, is_intact, read_batches
+from dscache.store.streams import StreamFile, is_intact
 
 _MOST_OTHER_FILES = 200  # A folder with more files than this besides shards is not copied for a swap.
 _CURRENT_FOLDER, _EXCHANGE = -100, 2  # AT_FDCWD on Linux. RENAME_EXCHANGE there, and RENAME_SWAP on macOS.
@@ -27,8 +27,11 @@ _saving_to: ContextVar[tuple[Path, ...]] = ContextVar("saving_to", default=())
 
 
 class LocalTarget(Target):
+    path: Path
+
     def __init__(self, path: Path) -> None:
-        self.path, self.location, self.name = path, str(path), path.name
+        super().__init__(str(path), path.name)
+        self.path = path
         self._sound: dict[tuple[str, str], str] = {}  # The checksums of the shards that were checked or written.
 
     def read(self, file: str) -> bytes | None:
@@ -36,8 +39,8 @@ class LocalTarget(Target):
             return (self.path / file).read_bytes()
         return None
 
-    def write_json(self, file: str, value: Json) -> None:
-        files.write_json(self.path / file, value)
+    def write(self, file: str, content: bytes) -> None:
+        files.write_bytes(self.path / file, content)
 
     def names(self, folder: str) -> list[str]:
         return [path.name for path in files.listed(self.path / folder)]
@@ -53,33 +56,33 @@ class LocalTarget(Target):
         with suppress(OSError):
             (self.path / folder).rmdir()
 
-    def new_shard(self, split: str) -> StreamFile:
-        return StreamFile(self.path / PARTIAL / split)
+    def new_shard(self, folder: str) -> StreamFile:
+        return StreamFile(self.path / PARTIAL / folder)
 
-    def add_shard(self, split: str, shard: Shard, file: StreamFile) -> None:
-        if not is_intact(self.path / split / shard.filename, shard.size, shard.checksum):
-            file.publish(self.path / PARTIAL / split / shard.filename)
-        self.write_note(split, shard)
-        self._sound[split, shard.filename] = shard.checksum
+    def add_shard(self, folder: str, shard: Shard, file: StreamFile) -> None:
+        if not is_intact(self.path / folder / shard.filename, shard.size, shard.checksum):
+            file.publish(self.path / PARTIAL / folder / shard.filename)
+        self.write_note(folder, shard)
+        self._sound[folder, shard.filename] = shard.checksum
 
-    def install(self, split: str, filename: str) -> None:
-        (self.path / split).mkdir(parents=True, exist_ok=True)
+    def install(self, folder: str, filename: str) -> None:
+        (self.path / folder).mkdir(parents=True, exist_ok=True)
         with suppress(FileNotFoundError):
-            os.replace(self.path / PARTIAL / split / filename, self.path / split / filename)
-            self._remember(split, filename)
+            os.replace(self.path / PARTIAL / folder / filename, self.path / folder / filename)
+            self._remember(folder, filename)
 
-    def has_shard(self, split: str, shard: Shard) -> bool:
-        status = contents.status_of(self._find(split, shard.filename))
+    def has_shard(self, folder: str, shard: Shard) -> bool:
+        status = contents.status_of(self._find(folder, shard.filename))
         return status is not None and shard.size in (0, status.st_size)
 
-    def is_sound(self, split: str, shard: Shard) -> bool:
-        if not is_intact(self._find(split, shard.filename), shard.size, shard.checksum):
+    def is_sound(self, folder: str, shard: Shard) -> bool:
+        if not is_intact(self._find(folder, shard.filename), shard.size, shard.checksum):
             return False
-        self._sound[split, shard.filename] = shard.checksum
+        self._sound[folder, shard.filename] = shard.checksum
         return True
 
-    def record_batches(self, split: str, shard: Shard) -> Iterator[pa.RecordBatch]:
-        return iter(read_batches(self._find(split, shard.filename)))
+    def open_shard(self, folder: str, shard: Shard) -> pa.NativeFile:
+        return pa.memory_map(str(self._find(folder, shard.filename)))
 
     def writing(self) -> AbstractContextManager[None]:
         return files.writing(self.path, "choose another path")
@@ -108,28 +111,28 @@ class LocalTarget(Target):
             return False
         finally:
             shutil.rmtree(spare, ignore_errors=True)
-            for split, filename in self._sound:
-                self._remember(split, filename)
+            for folder, filename in self._sound:
+                self._remember(folder, filename)
 
     def _holds_much_else(self) -> bool:
         """Whether the folder has too many files besides shards to link them all for a swap."""
         found = (name for folder, _, names in os.walk(self.path) if PARTIAL not in folder for name in names)
-        others = (name for name in found if not name.endswith(".arrow"))
+        others = (name for name in found if not name.endswith((".arrow", ".parquet")))
         return len(list(islice(others, _MOST_OTHER_FILES + 1))) > _MOST_OTHER_FILES
 
     def _beside(self, ending: str) -> Path:
         """The path of a hidden file or folder of ours, next to the dataset's folder."""
         return self.path.parent / f".{self.path.name}.dscache{ending}"
 
-    def _find(self, split: str, filename: str) -> Path:
+    def _find(self, folder: str, filename: str) -> Path:
         """A shard's path: among the waiting shards if it is there, and otherwise in its split's folder."""
-        waiting = self.path / PARTIAL / split / filename
-        return waiting if waiting.exists() else self.path / split / filename
+        waiting = self.path / PARTIAL / folder / filename
+        return waiting if waiting.exists() else self.path / folder / filename
 
-    def _remember(self, split: str, filename: str) -> None:
+    def _remember(self, folder: str, filename: str) -> None:
         """Cache a shard's checksum again after a move or a link has changed its stamp, so that it need not be read."""
-        path = self._find(split, filename)
-        if (checksum := self._sound.get((split, filename))) and (status := contents.status_of(path)):
+        path = self._find(folder, filename)
+        if (checksum := self._sound.get((folder, filename))) and (status := contents.status_of(path)):
             contents.remember(path, status, checksum)
 
 

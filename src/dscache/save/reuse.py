@@ -13,7 +13,7 @@ from itertools import islice
 import numpy as np
 
 from dscache.save.batches import Batch, Cursor
-from dscache.save.embed import Embedder, anchors, file_digests, span_digest, with_media_digests
+from dscache.save.embed import Embedder, anchors, file_digests, span_digest
 from dscache.save.format import Features, Shard, ShardContent, Span
 from dscache.save.problems import RowProblem
 from dscache.save.shards import converted
@@ -135,7 +135,7 @@ class ShardFinder:
             columns = converted(batch.row_range.take(rows), len(rows), batch.features, features)
         except widen.Misfit:
             return None
-        return with_media_digests(columns, features, file_digests(batch) if len(rows) else {})
+        return self._embedder.contents(columns, features, file_digests(batch) if len(rows) else {})
 
     def _fits(self, own: Features, stored: Features) -> bool:
         if own == stored or not self._widens:

@@ -10,10 +10,12 @@ from itertools import repeat
 import pyarrow as pa
 
 from dscache.errors import BadValue
+from dscache.save import parquet_files
 from dscache.save.embed import EmbeddedBatch, anchors, span_digest, with_media_digests
-from dscache.save.format import Features, Shard, ShardContent, Span, feature_texts
+from dscache.save.format import PARQUET, Features, Shard, ShardContent, ShardNames, Span, feature_texts
 from dscache.save.source_rows import Columns
-from dscache.save.target import ShardFile, Target
+from dscache.save.target import Target
+from dscache.store.streams import HashedFile
 from dscache.tables import hf, widen
 
 # A shard under this share of the limit is merged with new rows beside it, or each edit would leave a small file.
@@ -67,11 +69,22 @@ def from_stored_batch(
     )
 
 
+def record_batches(target: Target, folder: str, shard: Shard) -> Iterator[pa.RecordBatch]:
+    """The record batches of an existing shard, as they were written."""
+    with target.open_shard(folder, shard) as file:
+        is_parquet = shard.filename.endswith(PARQUET)
+        yield from parquet_files.read_batches(file, shard) if is_parquet else pa.ipc.open_stream(file)
+
+
 class _OpenShard:
-    def __init__(self, file: ShardFile, features: Features) -> None:
+    def __init__(self, file: HashedFile, features: Features, names: ShardNames, at_exit: ExitStack) -> None:
         self.file, self.features, self.builder = file, features, ContentBuilder()
-        self._schema = hf.schema_of(features)
-        self._writer = pa.ipc.new_stream(file, self._schema)
+        self._schema, self._names = hf.schema_of(features), names
+        if names.format == PARQUET:
+            self._writer = parquet_files.ParquetWriter(file, features)
+            at_exit.callback(self._writer.discard)
+        else:
+            self._writer = pa.ipc.new_stream(file, self._schema)
 
     def write(self, embedded: EmbeddedBatch) -> None:
         self._writer.write_batch(
@@ -81,7 +94,7 @@ class _OpenShard:
 
     def close(self, number: int, limit: int | None) -> Shard:
         self._writer.close()
-        filename, texts = f"data-{number:05d}-{self.file.checksum[:16]}.arrow", feature_texts(self.features)
+        filename, texts = self._names.filename(number, self.file.checksum), feature_texts(self.features)
         return Shard(filename, texts, self.file.size, self.file.checksum, self.builder.content(limit))
 
 
@@ -91,11 +104,12 @@ class ShardWriter(ExitStack):
     A shard ends before it would pass `limit` bytes. With a `limit` of 0, only `end_shard` ends one.
     """
 
-    def __init__(self, target: Target, split: str, limit: int, before_writing: Callable[[], None]) -> None:
+    def __init__(self, target: Target, names: ShardNames, limit: int, before_writing: Callable[[], None]) -> None:
         super().__init__()
+        self.folder = names.folder
         self.shards: list[Shard] = []
         self.written: set[str] = set()
-        self._target, self._split, self._limit, self._before_writing = target, split, limit, before_writing
+        self._target, self._names, self._limit, self._before_writing = target, names, limit, before_writing
         self._open: _OpenShard | None = None
 
     def keep(self, shard: Shard) -> None:
@@ -132,7 +146,7 @@ class ShardWriter(ExitStack):
             if list(shard.features.items()) != list(feature_texts(features).items()):
                 shard = self._close(self._reopen(shard, features), shard.content.limit if shard.content else None)
             self.shards.append(shard)
-        return self.shards or [self._close(self._start(features), self._limit)]  # `load_from_disk` needs one file.
+        return self.shards or [self._close(self._start(features), self._limit)]  # A split needs one file.
 
     def _make_room(self, embedded: EmbeddedBatch) -> None:
         """End the open shard if new rows do not fit it, or reopen the last shard if it is small enough to take them."""
@@ -160,18 +174,19 @@ class ShardWriter(ExitStack):
         return opened
 
     def _read_back(self, shard: Shard, features: Features, spans: list[Span] | None) -> Iterator[EmbeddedBatch]:
-        own, batches = shard.loaded_features, self._target.record_batches(self._split, shard)
+        own, batches = shard.loaded_features, record_batches(self._target, self.folder, shard)
         for span, batch in zip(repeat(None) if spans is None else spans, batches):
             yield from_stored_batch(batch, own, features, span.skipped if span else [], bool(span and span.checked))
 
     def _start(self, features: Features) -> _OpenShard:
         self._before_writing()
-        self._open = _OpenShard(self.enter_context(self._target.new_shard(self._split)), features)
+        file = self.enter_context(self._target.new_shard(self.folder))
+        self._open = _OpenShard(file, features, self._names, self)
         return self._open
 
     def _close(self, opened: _OpenShard, limit: int | None) -> Shard:
         shard = opened.close(len(self.shards), limit)
-        self._target.add_shard(self._split, shard, opened.file)
+        self._target.add_shard(self.folder, shard, opened.file)
         self._open = None
         self.written.add(shard.filename)
         return shard

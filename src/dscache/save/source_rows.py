@@ -59,6 +59,11 @@ class SplitSource:
         if num_shards and self.length is None:
             raise BadValue("num_shards needs a source with a length. Use max_shard_size for a stream of rows.")
 
+    @property
+    def own_split(self) -> str | None:
+        """The split that a dataset says it is."""
+        return str(self.rows.split) if isinstance(self.rows, Dataset | IterableDataset) and self.rows.split else None
+
     @cached_property
     def view(self) -> DatasetView | None:
         """Random access to the rows of a `Dataset`. None for a source that can only be iterated."""

@@ -16,7 +16,7 @@ from dscache.progress import Progress
 from dscache.save import existing
 from dscache.save.batches import BATCH_BYTES, Batch, Cursor
 from dscache.save.embed import Embedder
-from dscache.save.format import Features, SavedSplit, Shard, feature_texts
+from dscache.save.format import PARQUET, Features, SavedSplit, Shard, ShardNames, feature_texts
 from dscache.save.problems import SkippedRows
 from dscache.save.reuse import Candidate, ShardFinder, SpanMatch
 from dscache.save.shards import ShardWriter
@@ -32,6 +32,7 @@ _BATCHES_IN_A_SHARD = 8  # The fewest record batches in a full shard, so that it
 class SaveOptions:
     """The arguments of `save_to_disk`, checked. `readers` is `num_proc`, and `skip` is `on_error="skip"`."""
 
+    format: str
     shard_bytes: int
     readers: int
     append: bool
@@ -55,6 +56,7 @@ class SplitSave:
     source: SplitSource
     before: SavedSplit | None
     target: Target
+    names: ShardNames
     options: SaveOptions
     skipped: SkippedRows
     progress: Progress
@@ -64,9 +66,9 @@ class SplitSave:
         kept, comparable = self._old_shards()
         old_features = kept[0].loaded_features if kept else {}
         limit = 0 if self.source.num_shards else self.options.shard_bytes
-        with ShardWriter(self.target, self.source.split, limit, before_writing) as writer:
+        with ShardWriter(self.target, self.names, limit, before_writing) as writer:
             fresh = self._write_shards(writer, comparable, old_features, limit)
-            rows = sum(_rows_in(shard) for shard in fresh)
+            rows = sum(shard.rows for shard in fresh)
             if not rows:
                 self._refuse_to_lose_rows()
             if self.before and fresh and kept and _names(fresh) == _names(comparable):
@@ -75,7 +77,7 @@ class SplitSave:
             features = existing.appended_features(old_features, self.source.features)
             with self.target.writing():
                 shards = writer.with_features([*kept, *fresh], features)
-        written = sum(_rows_in(shard) for shard in shards[len(kept) :] if shard.filename in writer.written)
+        written = sum(shard.rows for shard in shards[len(kept) :] if shard.filename in writer.written)
         return SplitOutcome(self.described(shards, features, len(fresh)), rows - written, written)
 
     def described(self, shards: list[Shard], features: Features, fresh: int) -> SavedSplit:
@@ -102,8 +104,9 @@ class SplitSave:
         source, options = self.source, self.options
         source.hints = existing.declared_features(old_features) if source.is_inferred else {}
         saved = [] if options.mode == "refresh" and not options.append else saved
-        cursor, embedder = Cursor(self._row_ranges(old_features)), Embedder(options.readers, options.check_media)
-        found = existing.reusable_shards(self.target, source.split, saved, 0 if options.append else limit)
+        cursor = Cursor(self._row_ranges(old_features))
+        embedder = Embedder(options.readers, options.check_media, hides_paths=self.names.format == PARQUET)
+        found = existing.reusable_shards(self.target, self.names, saved, 0 if options.append else limit)
         finder = ShardFinder(found, cursor, embedder, widens=source.is_inferred or options.append)
         sharder = Sharder(source, cursor, finder, embedder, writer, self.skipped, self.target, self.progress)
         if source.num_shards:
@@ -137,13 +140,8 @@ class SplitSave:
         except TypeError:
             self.progress.note("A transform cannot be saved, so the saved dataset has no format.")
             state = hf.NO_FORMAT
-        split = str(rows.split) if is_dataset and rows.split else None
         info = json.loads(json.dumps(hf.asdict(rows.info if is_dataset else DatasetInfo())))
-        return SavedSplit([], {**state, "_split": split}, info)
-
-
-def _rows_in(shard: Shard) -> int:
-    return shard.content.stored_rows if shard.content else 0
+        return SavedSplit([], {**state, "_split": self.source.own_split}, info)
 
 
 def _names(shards: list[Shard]) -> list[str]:
@@ -189,7 +187,7 @@ class Sharder:
         if not first:
             return False
         self.finder.take(candidate)
-        if not self.target.is_sound(self.source.split, candidate.shard):
+        if not self.target.is_sound(self.writer.folder, candidate.shard):
             return False
         matches = [self._skip_over(first)]
         for span in candidate.content.spans[1:]:

@@ -10,7 +10,7 @@ from posixpath import join
 from dscache.errors import StorageError
 from dscache.fs.files import TEMPORARY
 from dscache.save.existing import ANY_SHARD, OUR_SHARD, is_damaged, is_split_name, splits_in
-from dscache.save.format import INFO, PARTIAL, ROOT, SPLITS, STATE, SWITCH, Json, SavedSplit, Switch, data_files
+from dscache.save.format import INFO, PARTIAL, ROOT, SPLITS, STATE, SWITCH, Json, SavedSplit, Shard, Switch, data_files
 from dscache.save.target import Target
 
 _STOCK_CACHE = re.compile(r"cache-[0-9a-f]{16}[\w-]*\.arrow")  # What `datasets` cached beside the old dataset.
@@ -26,12 +26,15 @@ def changed_splits(target: Target, splits: dict[str, SavedSplit]) -> list[str]:
 
 
 def publish(target: Target, splits: dict[str, SavedSplit]) -> None:
-    """Make these splits, whose shards are all written, the dataset at the target, and remove the old one."""
+    """Make these splits, whose shards are all written, the dataset at the target, and remove the old one.
+
+    With no splits, this only removes the old Arrow dataset and what the save has noted.
+    """
     files = {name: {STATE: saved.state_json(), INFO: saved.info} for name, saved in splits.items()}
     is_same = splits_in(target) == list(splits) and all(_read_files(target, name) == files[name] for name in splits)
-    if is_same and PARTIAL not in target.names(ROOT):
+    if is_same and not target.has_unfinished_save():
         return
-    _refuse_missing_shards(target, splits)
+    refuse_missing_shards(target, _shards_of(splits))
     switch = Switch(files, _replaced(target, splits))
     needs_several_steps = _steps_to_switch(target, splits) > 1
     target.write_sealed(_NOTED_SWITCH, asdict(switch))
@@ -60,19 +63,19 @@ def _read_files(target: Target, split: str) -> dict[str, Json | None]:
     return {name: target.read_json(join(split, name)) for name in (STATE, INFO)}
 
 
-def _missing_shard(target: Target, splits: dict[str, SavedSplit]) -> str | None:
+def _shards_of(splits: dict[str, SavedSplit]) -> list[tuple[str, Shard]]:
+    return [(split, shard) for split, saved in splits.items() for shard in saved.shards]
+
+
+def _missing_shard(target: Target, shards: list[tuple[str, Shard]]) -> str | None:
     target.look_again()
-    shards = ((split, shard) for split, saved in splits.items() for shard in saved.shards)
-    return next((join(split, shard.filename) for split, shard in shards if not target.has_shard(split, shard)), None)
+    return next((join(folder, it.filename) for folder, it in shards if not target.has_shard(folder, it)), None)
 
 
-def _refuse_missing_shards(target: Target, splits: dict[str, SavedSplit]) -> None:
-    """Raise if a new shard is missing even after a short wait.
-
-    A URL has no lock, so another save may have removed it.
-    """
+def refuse_missing_shards(target: Target, shards: list[tuple[str, Shard]]) -> None:
+    """Raise if one of the new shards, each given with its folder, is missing even after a short wait."""
     waits = iter(_WAITS)
-    while missing := _missing_shard(target, splits):
+    while missing := _missing_shard(target, shards):
         if (seconds := next(waits, None)) is None:
             raise StorageError(
                 f"{join(str(target), missing)} is missing or cut short, so the folder is left as it is. "
@@ -108,7 +111,7 @@ def _carry_out_in_copy(copy: Target, splits: dict[str, SavedSplit], switch: Swit
     Returns False if the copy lacks a shard, as after a lagging listing.
     """
     _carry_out(copy, switch)
-    return not _missing_shard(copy, splits)
+    return not _missing_shard(copy, _shards_of(splits))
 
 
 def _carry_out(target: Target, switch: Switch) -> None:
@@ -119,9 +122,10 @@ def _carry_out(target: Target, switch: Switch) -> None:
     """
     for split, files in switch.splits.items():
         _install(target, split, files[STATE], files[INFO])
-    if ROOT not in switch.splits and target.read_json(SPLITS) != {"splits": list(switch.splits)}:
-        target.write_json(SPLITS, {"splits": list(switch.splits)})
-    if ROOT in switch.splits and target.read(SPLITS) is not None:
+    if switch.splits and ROOT not in switch.splits:
+        if target.read_json(SPLITS) != {"splits": list(switch.splits)}:
+            target.write_json(SPLITS, {"splits": list(switch.splits)})
+    elif target.read(SPLITS) is not None:
         target.remove(SPLITS)
     unfinished = [name for name in target.names(PARTIAL) if not target.is_file(join(PARTIAL, name))]
     for split in dict.fromkeys([ROOT, *switch.splits, *switch.replaced, *unfinished]):

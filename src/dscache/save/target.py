@@ -5,31 +5,24 @@ from __future__ import annotations
 import json
 import posixpath
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, Protocol
-
-import pyarrow as pa
+from pathlib import Path
+from typing import Any
 
 from dscache.fs.files import digest_json
-from dscache.save.format import PARTIAL, SHARD_NOTE, Json, SavedSplit, Shard
-
-
-class ShardFile(Protocol):
-    """A shard that is being written, on the local disk."""
-
-    size: int
-
-    @property
-    def checksum(self) -> str: ...
-    def write(self, data: bytes) -> None: ...
+from dscache.save.format import PARTIAL, ROOT, SHARD_NOTE, Json, SavedSplit, Shard
+from dscache.store.streams import HashedFile
 
 
 class Target(ABC):
-    """The folder or URL of a saved dataset. Files are named relative to it, with `/`, and a split by its subfolder."""
+    """The folder or URL of a saved dataset. Files are named relative to it, with `/`."""
 
-    location: str  # Safe to show.
-    name: str
+    path: Path | None = None  # Set if it is a local folder.
+
+    def __init__(self, location: str, name: str) -> None:
+        self.location, self.name = location, name  # Both are safe to show.
+        self.expected: set[str] = set()  # The shards that should be there: the saved dataset's, and this save's.
 
     def __str__(self) -> str:
         return self.location
@@ -39,7 +32,7 @@ class Target(ABC):
         """A file's bytes, or None if there is no such file. This does not rely on a listing, which may lag."""
 
     @abstractmethod
-    def write_json(self, file: str, value: Json) -> None: ...
+    def write(self, file: str, content: bytes) -> None: ...
 
     @abstractmethod
     def names(self, folder: str) -> list[str]:
@@ -56,27 +49,28 @@ class Target(ABC):
     def remove_if_empty(self, folder: str) -> None: ...
 
     @abstractmethod
-    def new_shard(self, split: str) -> AbstractContextManager[Any]:
-        """Open a `ShardFile` for a `with` block. It is discarded afterwards, unless `add_shard` was given it."""
+    def new_shard(self, folder: str) -> HashedFile:
+        """Open a local file for a `with` block. It is discarded afterwards, unless `add_shard` was given it."""
 
     @abstractmethod
-    def add_shard(self, split: str, shard: Shard, file: Any) -> None:
+    def add_shard(self, folder: str, shard: Shard, file: Any) -> None:
         """Store a finished shard and its note, without making it part of the dataset yet."""
 
     @abstractmethod
-    def install(self, split: str, filename: str) -> None:
-        """Move a shard that `add_shard` stored to where `state.json` will name it."""
+    def install(self, folder: str, filename: str) -> None:
+        """Move a shard that `add_shard` stored to where the dataset will name it."""
 
     @abstractmethod
-    def has_shard(self, split: str, shard: Shard) -> bool:
+    def has_shard(self, folder: str, shard: Shard) -> bool:
         """Whether a shard's file is there, installed or not, with the right size if that is known."""
 
     @abstractmethod
-    def is_sound(self, split: str, shard: Shard) -> bool:
+    def is_sound(self, folder: str, shard: Shard) -> bool:
         """Whether a shard's file is undamaged, and so can be reused."""
 
     @abstractmethod
-    def record_batches(self, split: str, shard: Shard) -> Iterator[pa.RecordBatch]: ...
+    def open_shard(self, folder: str, shard: Shard) -> AbstractContextManager[Any]:
+        """Open a shard's file for a `with` block, in which Arrow can read it."""
 
     @abstractmethod
     def writing(self) -> AbstractContextManager[None]:
@@ -99,6 +93,13 @@ class Target(ABC):
         """
         return False
 
+    def has_unfinished_save(self) -> bool:
+        """Whether a save has left files that it would have removed at its end."""
+        return PARTIAL in self.names(ROOT)
+
+    def write_json(self, file: str, value: Json) -> None:
+        self.write(file, json.dumps(value).encode())
+
     def read_json(self, file: str) -> Json | None:
         """The object in a JSON file, or None if the file is missing or holds anything else."""
         try:
@@ -114,6 +115,6 @@ class Target(ABC):
     def write_sealed(self, file: str, body: Json) -> None:
         self.write_json(file, {"seal": digest_json(body), **body})
 
-    def write_note(self, split: str, shard: Shard) -> None:
+    def write_note(self, folder: str, shard: Shard) -> None:
         """Record a finished shard, so that a save which resumes can reuse it."""
-        self.write_sealed(posixpath.join(PARTIAL, split, shard.filename + SHARD_NOTE), shard.note())
+        self.write_sealed(posixpath.join(PARTIAL, folder, shard.filename + SHARD_NOTE), shard.note())

@@ -7,66 +7,36 @@ wrote itself.
 
 from __future__ import annotations
 
-import json
 import posixpath
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
-
-import pyarrow as pa
-import xxhash
 
 from dscache.errors import StorageError
 from dscache.fs import files
 from dscache.fs.client import Address, Client, RemoteError
-from dscache.save.format import INFO, STATE, Json, SavedSplit, Shard, data_files
+from dscache.save.format import INFO, STATE, SavedSplit, Shard
 from dscache.save.target import Target
+from dscache.store.streams import HashedFile
 from dscache.tables import hf
 
 Result = TypeVar("Result")
 _STOCK_SHARD_BYTES = 500_000_000  # What is assumed, for its time limit, of a shard whose size is not recorded.
 
 
-class LocalCopy:
-    """A temporary local file for a shard that is being uploaded or downloaded.
-
-    It has no name, so a kill leaves nothing.
-    """
-
-    closed = False
-
-    def __init__(self) -> None:
-        self.file = tempfile.TemporaryFile(prefix="dscache-")  # noqa: SIM115
-        self.size = 0
-        self._hasher = xxhash.xxh3_128()
-
-    def __enter__(self) -> LocalCopy:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        with suppress(OSError):
-            self.file.close()
-
-    @property
-    def checksum(self) -> str:
-        return self._hasher.hexdigest()
-
-    def write(self, data: bytes) -> None:
-        self._hasher.update(data)
-        self.size += self.file.write(data)
+def _local_copy() -> HashedFile:
+    """A temporary file for a shard that is being uploaded or downloaded. It has no name, so a kill leaves nothing."""
+    return HashedFile(tempfile.TemporaryFile(prefix="dscache-"))
 
 
 class UrlTarget(Target):
     def __init__(self, url: str, storage_options: Mapping[str, Any]) -> None:
         self._client = Client(Address(url, storage_options), patient=True)
-        self.location = str(self._client)
-        self.name = posixpath.basename(self.location)
+        super().__init__(str(self._client), posixpath.basename(str(self._client)))
         self._listings: dict[str, dict[str, int | None]] = {}
-        self._named: dict[str, set[str]] = {}  # For each split, the shards that its `state.json` names.
         self._records: dict[str, bytes | None] = {}  # The JSON files that this save wrote. None for one it removed.
-        self._uploaded: set[str] = set()
         self._root = self._ask(self._client.path_of, "")
 
     def read(self, file: str) -> bytes | None:
@@ -83,8 +53,7 @@ class UrlTarget(Target):
         is_listed = self.is_file(file)
         return self._ask(request)
 
-    def write_json(self, file: str, value: Json) -> None:
-        content = json.dumps(value).encode()
+    def write(self, file: str, content: bytes) -> None:
         self._listings.clear()
         self._ask(self._client.write_bytes, file, content, size=len(content))
         self._records[file] = content
@@ -112,59 +81,57 @@ class UrlTarget(Target):
             if not self._ask(self._client.children, folder):
                 self._ask(self._client.remove_empty_folders, folder)
 
-    def new_shard(self, split: str) -> LocalCopy:
-        return LocalCopy()
+    def new_shard(self, folder: str) -> HashedFile:
+        return _local_copy()
 
-    def add_shard(self, split: str, shard: Shard, file: LocalCopy) -> None:
+    def add_shard(self, folder: str, shard: Shard, file: HashedFile) -> None:
         """Upload a shard. Its note is written first, so that a shard of an unfinished save is always known as such."""
-        is_there = self.is_sound(split, shard)  # Not uploaded again, since the saved dataset may be using it.
-        self.write_note(split, shard)
+        is_there = self.is_sound(folder, shard)  # Not uploaded again, since the saved dataset may be using it.
+        self.write_note(folder, shard)
         file.file.seek(0)
         if not is_there:
-            name = posixpath.join(split, shard.filename)
+            name = posixpath.join(folder, shard.filename)
             self._listings.clear()
             self._ask(self._client.upload_stream, file.file, name, size=shard.size)
-            self._uploaded.add(name)
+            self.expected.add(name)
         file.file.close()
 
-    def install(self, split: str, filename: str) -> None:
+    def install(self, folder: str, filename: str) -> None:
         pass
 
-    def has_shard(self, split: str, shard: Shard) -> bool:
+    def has_shard(self, folder: str, shard: Shard) -> bool:
         """Whether a shard is there.
 
         The listing decides if it shows what is expected, and otherwise its last byte is requested.
         """
-        if split not in self._named:
-            self._named[split] = set(data_files(self.read_json(posixpath.join(split, STATE))) or ())
-        file = posixpath.join(split, shard.filename)
+        file = posixpath.join(folder, shard.filename)
         size = self._listed_size(file)
         is_listed = size is not None and shard.size in (0, size)
-        if is_listed == (shard.filename in self._named[split] or file in self._uploaded):
+        if is_listed == (file in self.expected):
             return is_listed
         with suppress(StorageError):
             return len(self._ask(self._client.read, file, shard.size + 1, max(shard.size - 1, 0)) or b"") == 1
         return False
 
-    def is_sound(self, split: str, shard: Shard) -> bool:
+    def is_sound(self, folder: str, shard: Shard) -> bool:
         """Whether a shard has the right size. Its name holds its checksum, but checking that would take a download."""
-        return bool(shard.size) and self.has_shard(split, shard)
+        return bool(shard.size) and self.has_shard(folder, shard)
 
-    def record_batches(self, split: str, shard: Shard) -> Iterator[pa.RecordBatch]:
-        file = posixpath.join(split, shard.filename)
-        with LocalCopy() as copy:
+    @contextmanager
+    def open_shard(self, folder: str, shard: Shard) -> Iterator[Any]:
+        file = posixpath.join(folder, shard.filename)
+        with _local_copy() as copy:
             self._ask(self._client.download_stream, file, copy, size=shard.size or _STOCK_SHARD_BYTES)
             if shard.checksum and copy.checksum != shard.checksum:
                 raise StorageError(f"{self}/{file} is damaged. Remove it, and save again.")
             copy.file.seek(0)
-            yield from pa.ipc.open_stream(copy.file)
+            yield copy.file
 
     def writing(self) -> AbstractContextManager[None]:
         return files.writing(Path(tempfile.gettempdir()), "lower max_shard_size, or set TMPDIR to another folder")
 
     def look_again(self) -> None:
         self._listings.clear()
-        self._named.clear()
 
     def renew_downloads(self, splits: dict[str, SavedSplit]) -> None:
         """Make `datasets.load_from_disk` in this process open the new dataset, and not an earlier download.

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import BinaryIO, TypeVar
 
 import pyarrow as pa
 import xxhash
@@ -15,26 +16,23 @@ from dscache.fs.contents import digest_file, remember
 from dscache.fs.files import flush, temporary_in
 
 WRITE_BACK_BYTES = 4 << 20
+File = TypeVar("File", bound="HashedFile")
 
 
-class StreamFile:
-    """A file under a temporary name until `publish`. Leaving the `with` block before that removes it."""
+class HashedFile:
+    """An open file for Arrow to write to, which keeps the size and the checksum of what it was given."""
 
     closed = False
 
-    def __init__(self, folder: Path) -> None:
-        self._path = temporary_in(folder)
-        self._file = open(self._path, "wb", buffering=1 << 18)  # noqa: SIM115
-        self._hasher = xxhash.xxh3_128()
-        self.size = self._sent = 0
+    def __init__(self, file: BinaryIO) -> None:
+        self.file, self.size, self._hasher = file, 0, xxhash.xxh3_128()
 
-    def __enter__(self) -> StreamFile:
+    def __enter__(self: File) -> File:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for step in (self._file.close, self._path.unlink):
-            with suppress(OSError):
-                step()
+        with suppress(OSError):
+            self.file.close()
 
     @property
     def checksum(self) -> str:
@@ -42,10 +40,26 @@ class StreamFile:
 
     def write(self, data: bytes) -> None:
         self._hasher.update(data)
-        self.size += self._file.write(data)
+        self.size += self.file.write(data)
+
+
+class StreamFile(HashedFile):
+    """A file under a temporary name until `publish`. Leaving the `with` block before that removes it."""
+
+    def __init__(self, folder: Path) -> None:
+        self._path, self._sent = temporary_in(folder), 0
+        super().__init__(open(self._path, "wb", buffering=1 << 18))  # noqa: SIM115
+
+    def __exit__(self, *_: object) -> None:
+        for step in (self.file.close, self._path.unlink):
+            with suppress(OSError):
+                step()
+
+    def write(self, data: bytes) -> None:
+        super().write(data)
         if self.size - self._sent > WRITE_BACK_BYTES and sys.platform == "linux":
             with suppress(OSError):  # This starts the disk on pages that are still dirty, so the sync waits less.
-                os.posix_fadvise(self._file.fileno(), self._sent, self.size - self._sent, os.POSIX_FADV_DONTNEED)
+                os.posix_fadvise(self.file.fileno(), self._sent, self.size - self._sent, os.POSIX_FADV_DONTNEED)
             self._sent = self.size
 
     def append(self, schema: pa.Schema, batches: Iterable[pa.RecordBatch], *, compress: bool = False) -> None:
@@ -61,8 +75,8 @@ class StreamFile:
         if is_intact(path, self.size, self.checksum):
             return  # Someone may have it mapped, and it is the same.
         if sync:
-            flush(self._file)
-        self._file.close()
+            flush(self.file)
+        self.file.close()
         os.replace(self._path, path)
         remember(path, os.stat(path), self.checksum, is_synced=sync)
 
