@@ -7,12 +7,44 @@ from pathlib import Path
 import datasets
 from datasets import Dataset, Features, Image
 from datasets.fingerprint import get_temporary_cache_files_directory
+from fsspec.implementations.memory import MemoryFileSystem
 
 FILES = Features(image=Image(decode=False))
 
 
 class Killed(BaseException):
     pass
+
+
+class Lagging(MemoryFileSystem):
+    """Files whose names end with `late` are listed as they were at the last `catch_up`. So answers `info` too."""
+
+    protocol, cachable, late, listed = "lagging", False, (), {}
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return super()._strip_protocol(path.removeprefix("lagging://"))
+
+    @classmethod
+    def catch_up(cls):
+        cls.listed = dict(cls.store)
+
+    def ls(self, path, detail=True, **_):
+        files = {name: file for name, file in self.store.items() if not name.endswith(self.late)}
+        files |= {name: file for name, file in self.listed.items() if name.endswith(self.late)}
+        folder, entries = self._strip_protocol(path) + "/", {}
+        for name, file in files.items():
+            if name.startswith(folder):
+                child = folder + name.removeprefix(folder).partition("/")[0]
+                entries[child] = {"name": child, "size": file.size, "type": "file" if child == name else "directory"}
+        return list(entries.values()) if detail else list(entries)
+
+    def info(self, path, **_):
+        path = self._strip_protocol(path)
+        for entry in self.ls(path.rpartition("/")[0]):
+            if entry["name"] == path:
+                return entry
+        raise FileNotFoundError(path)
 
 
 def load_from_disk(path):

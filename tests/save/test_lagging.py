@@ -8,42 +8,11 @@ import fsspec
 import pytest
 from datasets import DatasetDict
 from fsspec.implementations.memory import MemoryFileSystem
-from saving import Killed, columns_of, load_from_disk
+from saving import Killed, Lagging, columns_of, load_from_disk
 from support import numbers
 
 from dscache import save_to_disk
 from dscache.tables import buffers
-
-
-class Lagging(MemoryFileSystem):
-    """Files whose names end with `late` are listed as they were at the last `catch_up`. So answers `info` too."""
-
-    protocol, cachable, late, listed = "lagging", False, (), {}
-
-    @classmethod
-    def _strip_protocol(cls, path):
-        return super()._strip_protocol(path.removeprefix("lagging://"))
-
-    @classmethod
-    def catch_up(cls):
-        cls.listed = dict(cls.store)
-
-    def ls(self, path, detail=True, **_):
-        files = {name: file for name, file in self.store.items() if not name.endswith(self.late)}
-        files |= {name: file for name, file in self.listed.items() if name.endswith(self.late)}
-        folder, entries = self._strip_protocol(path) + "/", {}
-        for name, file in files.items():
-            if name.startswith(folder):
-                child = folder + name.removeprefix(folder).partition("/")[0]
-                entries[child] = {"name": child, "size": file.size, "type": "file" if child == name else "directory"}
-        return list(entries.values()) if detail else list(entries)
-
-    def info(self, path, **_):
-        path = self._strip_protocol(path)
-        for entry in self.ls(path.rpartition("/")[0]):
-            if entry["name"] == path:
-                return entry
-        raise FileNotFoundError(path)
 
 
 @pytest.fixture(params=["state.json", "dataset_dict.json", ".arrow", ".json", ""])

@@ -231,7 +231,7 @@ def test_a_card_that_the_user_replaced_or_gave_another_config_loses_no_rows():
     save(numbers(2))
     Path("out/README.md").write_text("# Mine\n")
     save(numbers(1, 2), append=True)
-    assert held() == {"train": numbers(3)[:]}
+    assert held()["train"] == pq.read_table("out/data").to_pydict() == numbers(3)[:]
     card = Path("out/README.md")
     card.write_text(
         card.read_text().replace("default", "v1").replace("dataset_info:", "dataset_info:\n  config_name: v1")

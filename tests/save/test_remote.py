@@ -259,4 +259,4 @@ def test_a_save_does_not_log_in_again_for_each_request(url, monkeypatch):
     monkeypatch.setattr(Guarded, "__init__", lambda *args, **options: logins.append(log_in(*args, **options)))
     monkeypatch.setattr(client, "IDLE_SECONDS", float("inf"))
     save_to_disk(numbers(8), url.replace("memory", "guarded"), storage_options={"password": PASSWORD}, num_shards=4)
-    assert len(logins) == 2  # The save's own connection, and the one that fsspec shares with `datasets`.
+    assert len(logins) <= 2  # A second one only if the lock is renewed during another request.

@@ -5,6 +5,7 @@ import shutil
 import sys
 from pathlib import Path
 
+import datasets
 import pytest
 from datasets import DatasetDict, load_from_disk
 from saving import Killed, columns_of, put, shards, stamps
@@ -159,3 +160,34 @@ def test_a_damaged_record_is_no_reason_to_lose_rows(record):
 def test_a_source_that_saves_to_the_same_folder_is_an_error_and_no_hang():
     with pytest.raises(DscacheError, match="itself saves there"):
         save_to_disk((save_to_disk(numbers(1), "out")[0] for _ in range(1)), "out")
+
+
+def test_old_shards_that_are_in_use_as_on_windows_go_with_a_later_save(monkeypatch):
+    def unlink(path, **options):
+        if str(path).endswith(".arrow"):
+            raise PermissionError
+        return real_unlink(path, **options)
+
+    real_unlink = Path.unlink
+    DatasetDict(train=numbers(1)).save_to_disk("out")
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "unlink", unlink)
+        for count in (2, 3, 2):
+            save_to_disk(numbers(count), "out")
+    assert len(shards()) == 3
+    assert (save_to_disk(numbers(2), "out")[:], last().status) == (numbers(2)[:], "hit")
+    assert (len(os.listdir("out")), os.listdir()) == (3, ["out"])
+
+
+def test_a_save_of_many_shards_shows_no_bar_of_datasets(monkeypatch):
+    def load(*arguments, **options):
+        hidden.append(datasets.are_progress_bars_disabled())
+        return load_from_disk(*arguments, **options)
+
+    hidden, bars = [], sys.modules["datasets.utils.tqdm"]
+    for module in (bars, datasets.config):
+        monkeypatch.setattr(module, "HF_DATASETS_DISABLE_PROGRESS_BARS", None)
+    monkeypatch.setattr(bars, "_hf_datasets_progress_bars_disabled", False)
+    monkeypatch.setattr(datasets, "load_from_disk", load)
+    save_to_disk(numbers(1), "out")
+    assert (hidden, datasets.are_progress_bars_disabled()) == ([True], False)

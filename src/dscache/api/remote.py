@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from dscache.errors import BadType, BadValue
-from dscache.fs.client import Address
+from dscache.fs import hub
+from dscache.fs.address import Address
 from dscache.store.remote import connection
 
 
@@ -33,4 +34,6 @@ def set_remote(
     address = Address.of(location, storage_options)
     if problem := address.missing_driver():
         raise BadValue(f"Cannot use the remote {address}: {problem}.")
+    if hub.is_repository(address.url) and not read_only:
+        raise BadValue(f"Cannot write to the remote {address}: {hub.REPOSITORY}. To only read it, pass read_only=True.")
     return connection.choose(address, read_only=bool(read_only))

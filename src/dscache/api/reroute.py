@@ -23,6 +23,7 @@ from dscache.api.map import cached_filter, cached_map
 from dscache.api.save import save_to_disk
 from dscache.code import call_site
 from dscache.code.origin import is_user_code
+from dscache.fs import hub
 from dscache.options import disabled
 from dscache.step.recipe import plain_function
 
@@ -43,6 +44,8 @@ def _save(self: Any, **options: Any) -> Any:
     path = options.pop("dataset_path", None) or options.pop("dataset_dict_path", None)
     if not isinstance(path, str | os.PathLike):
         return _STOCK
+    if hub.is_repository(os.fspath(path)) and "format" not in options:  # The stock method makes only a few commits.
+        return _leave("a save_to_disk to a repository of the Hub")
     save_to_disk(self, path, **{"format": "arrow", **options})
     return None
 

@@ -15,7 +15,7 @@ from dscache import options as opts
 from dscache import scope
 from dscache.errors import BadType, BadValue, suggest
 from dscache.failures import check_max_failures
-from dscache.fs import urls
+from dscache.fs import limits, urls
 from dscache.progress import Progress, Run
 from dscache.run.verdicts import with_datasets
 from dscache.save.existing import is_split_name, splits_in
@@ -65,16 +65,16 @@ def save_to_disk(
     returned, since that would download the dataset.
     """
     opts.choose("format", format, (ARROW, PARQUET))
+    if opts.disabled() and hasattr(source, "save_to_disk") and not append and features is None and format == ARROW:
+        sharding = {"num_shards": num_shards} if num_shards else {"max_shard_size": max_shard_size}
+        source.save_to_disk(path, **sharding, num_proc=num_proc, storage_options=storage_options)
+        return None if urls.is_url(os.fspath(path)) else _load(_target(path, storage_options))
     target = _target(path, storage_options)
     if isinstance(format, _Default) and target.name.lower().endswith(".parquet") and not splits_in(target):
         raise BadValue(
             f'{target} would become a folder of Arrow files. Pass format="parquet" for a folder of Parquet files, '
             'or format="arrow" if you mean it.'
         )
-    if opts.disabled() and hasattr(source, "save_to_disk") and not append and features is None and format == ARROW:
-        sharding = {"num_shards": num_shards} if num_shards else {"max_shard_size": max_shard_size}
-        source.save_to_disk(path, **sharding, num_proc=num_proc, storage_options=storage_options)
-        return _load(target)
     cell = scope.with_cell({"on_error": None if on_error == "raise" else on_error, "max_failures": max_failures})
     opts.choose("on_error", cell["on_error"] or "raise", ("raise", "skip"))
     opts.at_least("num_proc", num_proc or 0, 0)
@@ -98,12 +98,15 @@ def _save(sources: list[SplitSource], target: Target, options: SaveOptions, cach
         progress.note(f"Waiting for {holder}, which is saving here.", urgent=True)
 
     lengths = [split.length for split in sources]
-    with Progress(name, None if None in lengths else sum(filter(None, lengths))) as progress, target.locked(on_wait):
+    total = None if None in lengths else sum(filter(None, lengths))
+    with Progress(name, total) as progress, target.locked(on_wait, writes=options.writes):
         report = Save(sources, target, options, cache, progress).run()
         loaded = _load(target) if options.format == ARROW else None
         is_copy = loaded is not None and not options.append and not report.failures
         for note in repoint_sources(sources, loaded, holds_just_them=is_copy) if target.path else ():
             progress.note(note)
+        if options.writes:
+            target.remove_leftovers()
         run = Run(replace(report, notes=tuple(progress.notes)), size=progress.written)
         progress.finish(with_datasets(run, [split.rows for split in sources], [loaded]))
         return loaded
@@ -134,7 +137,8 @@ def _target(path: Any, storage_options: Mapping[str, Any] | None) -> Target:
         return UrlTarget(name, storage_options or {})
     if protocol := urls.protocol_in_path(name):
         raise BadValue(f'This path looks like a URL that lost a slash, as in a Path. Give it as "{protocol}://...".')
-    return LocalTarget(Path(name).expanduser().resolve())
+    folder = Path(name).expanduser().resolve()
+    return LocalTarget(folder) if limits.can_rename_in(folder) else UrlTarget(folder, {})
 
 
 def _sources(source: Any, features: Any, num_shards: int | Mapping[str, int] | None) -> list[SplitSource]:

@@ -12,7 +12,6 @@ from typing import Any
 from dscache.commands import queries, removal
 from dscache.commands.answers import Answer
 from dscache.display.report import one_line, plural, size
-from dscache.errors import StorageError
 from dscache.store import chunks, history, leases, refreshes
 from dscache.store.cache import Cache, Version
 from dscache.store.chunks import Chunk
@@ -51,8 +50,6 @@ def push(cache: Cache, arguments: argparse.Namespace) -> Answer:
 
 def pull(cache: Cache, arguments: argparse.Namespace) -> Answer:
     found, moved, lost = RemoteInventory(connection.required()), [], 0
-    if not found.entries and not found.remote.has_marker:
-        raise StorageError(f"There is no cache at {found.remote}. Check its URL, or push to it first.")
     entries = removal.versions_named(found.entries, arguments.step, "remote")
     with leases.during_step(cache), cache.keeping_digests(), _bar(entries) as bar:
         for entry in entries:

@@ -1,31 +1,33 @@
 """The one client for object storage. The cache's remote and saves to a URL make all their requests through it.
 
-It opens the fsspec driver, puts a time limit on every request, and keeps credentials out of error messages.
+It puts a time limit on every request, and keeps credentials out of error messages. It also evens out what drivers
+differ in: a listing that fails is never an empty one, and an object appears whole wherever a store allows that.
 """
 
 from __future__ import annotations
 
+import errno
 import os
 import posixpath
 import shutil
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
-from dscache.display.secrets import redact
 from dscache.errors import StorageError
-from dscache.fs import urls, waiting
-from dscache.fs.files import TEMPORARY
+from dscache.fs import hub, limits, waiting
+from dscache.fs.address import Address, Driver
+from dscache.fs.files import TEMPORARY, writing
+from dscache.fs.pool import Pool
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-Driver = tuple[Any, str]  # An fsspec file system, and the path in it that the address names.
 
 THREADS = 8  # The S3 driver has ten connections, and a ping needs one of them.
 QUIET_SECONDS = 2.0  # When no request has finished for this long, a ping tells a slow transfer from a dead server.
@@ -34,112 +36,45 @@ RETURN_SECONDS = 1.0  # The limit instead if the last ping got no answer, so tha
 STALL_SECONDS = 20.0  # The limit of a request while pings are answered. The time to move its bytes is added.
 SLOWEST_BYTES_A_SECOND = 50_000
 PATIENCE = 15  # A patient client waits this many times as long.
-IDLE_SECONDS = 10.0  # A connection that was unused for longer may have been dropped, so it is not used again.
+IDLE_SECONDS = 60.0  # A connection that was unused for this long is closed, before a router would drop it unnoticed.
 _BLOCK_BYTES = 4 << 20
-_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}  # By protocol, the extra that installs its driver.
-_BUCKET_STORES = {*_EXTRAS, "abfs", "abfss", "az"}
-_S3_RETRIES = {"total_max_attempts": 2}  # With its usual five, the driver takes 8 s to say that a server is down.
+_RENAMING = ("file", "sftp", "ssh")  # The protocols that show a file while it is written, and can rename it.
+_FOLDER_TRIES = 8
 
 
 class RemoteError(StorageError):
-    """A request failed or timed out. `cause` says why, and holds no credential."""
+    """A request failed or timed out. `cause` says why, and holds no credential.
 
-    def __init__(self, client: Client, cause: str) -> None:
+    With `is_refusal`, the server did answer, and does not allow the request.
+    """
+
+    def __init__(self, client: Client, cause: str, *, is_refusal: bool = False) -> None:
         super().__init__(f"Cannot use the remote {client}: {cause}. Check its URL, the connection and the credentials.")
-        self.cause = cause
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Address:
-    """A URL or an absolute path, with the options for its driver. Both may hold credentials, which `str` leaves out."""
-
-    url: str
-    options: Mapping[str, Any]
-
-    @classmethod
-    def of(cls, location: str, options: Mapping[str, Any] | None = None, *, start: str = "") -> Address:
-        """The address of a URL or a path as a user typed it. A relative path is taken from the folder `start`."""
-        url = urls.as_url(location) or os.path.abspath(os.path.join(start, os.path.expanduser(location)))
-        return cls(url, dict(options or {}))
-
-    def __repr__(self) -> str:
-        return urls.shown_url(self.url) if urls.has_scheme(self.url) else self.url
-
-    @property
-    def protocol(self) -> str:
-        return self.url.partition("://")[0].partition("::")[0] if urls.has_scheme(self.url) else "file"
-
-    @property
-    def identity(self) -> list[object]:
-        """A JSON value, free of credentials, that differs between addresses, also between servers under one URL."""
-        endpoints = sorted(value for name, value in os.environ.items() if "ENDPOINT_URL" in name)
-        return [str(self), self._redact(repr([self.options, endpoints]))]
-
-    @property
-    def has_folders(self) -> bool:
-        """Whether folders must be made and removed there. A bucket has only objects with slashes in their names."""
-        return self.protocol not in _BUCKET_STORES
-
-    def missing_driver(self) -> str | None:
-        """Why the driver cannot be imported, worded for an error message. None if it can be."""
-        from fsspec import get_filesystem_class
-
-        try:
-            get_filesystem_class(self.protocol)
-        except ImportError as error:
-            extra = _EXTRAS.get(self.protocol)
-            return f'its driver is missing, which the extra "dscache[{extra}]" installs' if extra else str(error)
-        except ValueError:
-            return f"fsspec knows no protocol {self.protocol!r}"
-        return None
-
-    def open(self, *, few_retries: bool) -> Driver:
-        """Open a driver that no other code in this process shares."""
-        from fsspec.config import conf
-        from fsspec.core import url_to_fs
-
-        url, options = self.url, {**self.options, "skip_instance_cache": True}
-        if _EXTRAS.get(self.protocol) == "s3":
-            if few_retries:
-                chosen = {**conf.get("s3", {}).get("config_kwargs", {}), **self.options.get("config_kwargs", {})}
-                options["config_kwargs"] = {"retries": dict(_S3_RETRIES), **chosen}
-            if login := urls.login_of(url):  # The driver would take it for a part of the bucket's name.
-                url, options = urls.shown_url(url), {"key": login[0], "secret": login[1], **options}
-        files, root = url_to_fs(url, **options)
-        return files, root.rstrip("/")
-
-    def forget_shared_listings(self) -> None:
-        """Clear the listings in the driver that fsspec gives to other code, such as `datasets`, after a write."""
-        from fsspec.core import url_to_fs
-
-        with suppress(Exception):
-            url_to_fs(self.url, **self.options)[0].invalidate_cache()
-
-    def cause(self, error: BaseException) -> str:
-        """A driver's error as one line of text, with any credential in it hidden."""
-        return " ".join(self._redact(f"{type(error).__name__}: {error}").split()).rstrip(".: ")[:400]
-
-    def _redact(self, text: str) -> str:
-        return redact(text, urls.secrets_of(self.url, self.options))
+        self.cause, self.is_refusal = cause, is_refusal
 
 
 class Client:
     """Lists, reads, writes and removes the objects under an address. Their names are relative to it, with `/`.
 
     Call the methods that make requests from a function that is given to `ask`, `map` or `each`. Those three run it on
-    another thread under a time limit, and turn any error into a `RemoteError`. A `patient` client waits longer and
-    retries more often, for work that cannot go on without the server.
+    another thread under a time limit, and turn an error into a `RemoteError`, unless it is the local disk's. A
+    `patient` client waits longer and retries more often, for work that cannot go on without the server.
     """
 
     def __init__(self, address: Address, *, patient: bool = False) -> None:
         self.address, self._patient = address, patient
         self._is_silent = False  # Whether the last ping got no answer.
-        self._shared: Driver | None = None
-        self._idle: list[tuple[float, Driver]] = []  # Each with the time of its last use.
-        self._thread, self._opening = threading.local(), threading.Lock()
+        self._renames = address.protocol in _RENAMING  # Until a rename is refused.
+        self._listings, self._thread = 0, threading.local()
+        self._pool = Pool(partial(address.open, few_retries=not patient), THREADS, IDLE_SECONDS)
+        weakref.finalize(self, self._pool.close)
 
     def __str__(self) -> str:
         return str(self.address)
+
+    def close(self) -> None:
+        """Close the connections. A later request opens a new one."""
+        self._pool.close()
 
     # Running requests under a time limit.
 
@@ -175,11 +110,16 @@ class Client:
             if items:
                 self._before_requests()
             yield from waiting.results(partial(self._with_driver, work), items, threads, on_silence)
-        except RemoteError:
+        except StorageError:
             raise
         except Exception as error:
-            self._shared, self._idle = None, []  # The credentials may have been put right by the next request.
-            raise RemoteError(self, self.address.cause(error)) from None  # The driver's error may quote a credential.
+            self._pool.close()  # The credentials may have been put right by the next request.
+            raise self._failure(error) from None  # The driver's error may quote a credential.
+
+    def _failure(self, error: Exception) -> RemoteError:
+        is_refusal = isinstance(error, PermissionError) or getattr(error, "errno", None) == errno.EROFS
+        is_refusal |= _status_of(error) in (401, 403) or "Forbidden" in str(error)
+        return RemoteError(self, self.address.cause(error), is_refusal=is_refusal)
 
     def _before_requests(self) -> None:
         if self._is_silent:
@@ -214,25 +154,39 @@ class Client:
 
     def _with_driver(self, work: Callable[[Item], Result], item: Item) -> Result:
         """Run `work` on this thread, and then leave the driver that it used for a later request."""
-        self._thread.driver = None
-        result = work(item)
-        if self._thread.driver:
-            self._idle.append((time.monotonic(), self._thread.driver))
+        self._thread.connection = None
+        try:
+            result = work(item)
+        except BaseException:
+            if self._thread.connection:
+                self._thread.connection.close()  # It may be half-way through a request.
+            raise
+        if self._thread.connection:
+            self._pool.give_back(self._thread.connection)
         return result
 
     def _at(self, name: str) -> Driver:
-        """This thread's file system, and an object's path in it. Only asynchronous drivers are shared by threads."""
-        with self._opening:
-            driver = self._shared or getattr(self._thread, "driver", None) or self._idle_or_new()
-            if driver[0].async_impl:
-                self._shared = driver
-            else:
-                self._thread.driver = driver
-        return driver[0], f"{driver[1]}/{name}".rstrip("/")
+        """This thread's file system, and an object's path in it. A name that starts with `../` lies beside the rest."""
+        connection = self._thread.connection = self._thread.connection or self._pool.take()
+        files, root = connection.files, connection.root
+        if connection.listings != self._listings:  # Or it would go by the sizes in a listing older than the client's.
+            connection.listings = self._listings
+            files.invalidate_cache()
+        if self.address.protocol == hub.PROTOCOL and hub.is_missing(files, root):
+            raise RemoteError(self, "the Hub has no such bucket or repository, or it is private and you have no access")
+        if name.startswith("../"):
+            return files, posixpath.join(posixpath.dirname(root), name.removeprefix("../"))
+        return files, f"{root}/{name}".rstrip("/")
 
-    def _idle_or_new(self) -> Driver:
-        self._idle = idle = [(used, driver) for used, driver in self._idle if time.monotonic() - used < IDLE_SECONDS]
-        return idle.pop()[1] if idle else self.address.open(few_retries=not self._patient)
+    def _to_list(self, folder: str) -> Driver:
+        self._listings += 1
+        return self._at(folder)
+
+    def forget_shared_listings(self) -> None:
+        """Clear the listings in the drivers that fsspec gives to other code, such as `datasets`, after a write."""
+        for shared in list(getattr(type(self._at("")[0]), "_cache", {}).values()):
+            with suppress(Exception):
+                shared.invalidate_cache()
 
     # Listing.
 
@@ -242,8 +196,13 @@ class Client:
 
     def sizes(self, folder: str) -> dict[str, int]:
         """The size of every object under a folder, at any depth, by its name inside that folder."""
-        files, path = self._at(folder)
-        files.invalidate_cache()
+        if self.address.has_folders:  # There fsspec's `find` leaves out a folder that it fails to list.
+            sizes = {}
+            for name, size in (self.children(folder) or {}).items():
+                inner = self.sizes(posixpath.join(folder, name)) if size is None else {"": size}
+                sizes.update({f"{name}/{rest}".rstrip("/"): size for rest, size in inner.items()})
+            return sizes
+        files, path = self._to_list(folder)
         try:
             found = files.find(path, detail=True)
         except FileNotFoundError:
@@ -253,8 +212,7 @@ class Client:
 
     def children(self, folder: str) -> dict[str, int | None] | None:
         """The size of each object directly in a folder, with None for a subfolder. None if there is no such folder."""
-        files, path = self._at(folder)
-        files.invalidate_cache()
+        files, path = self._to_list(folder)
         try:
             entries = files.ls(path, detail=True)
         except (FileNotFoundError, NotADirectoryError):
@@ -281,25 +239,46 @@ class Client:
         files, path = self._at(name)
         try:
             if stop is None:
+                files.invalidate_cache(path)
                 return bytes(files.cat_file(path))
             return bytes(files.cat_file(path, start=start, end=stop)) if start < stop else b""
-        except FileNotFoundError:
-            return None
+        except OSError as error:
+            if _is_missing(error):
+                return None
+            raise
+
+    def read_if_there(self, name: str) -> bytes | None:
+        """Like `read`, for an object that no listing has shown. Some drivers raise no `OSError` for a missing one."""
+        try:
+            return self.read(name)
+        except Exception as error:
+            if isinstance(error, LookupError) or str(error).startswith("550"):  # That is FTP's "no such file".
+                return None
+            raise
 
     def download(self, name: str, target: Path) -> bool:
         """Copy an object to a local file. Returns False if there is no such object."""
         files, path = self._at(name)
         try:
-            files.get_file(path, str(target))
-        except FileNotFoundError:
-            return False
+            with self._quietly():
+                files.get_file(path, str(target))
+        except Exception as error:
+            if full := limits.full_disk(error):
+                with writing(target.parent, "choose another folder with DSCACHE_DIR, or TMPDIR for a temporary one"):
+                    raise full from None
+            if _is_missing(error):
+                return False
+            raise
         return True
 
-    def download_stream(self, name: str, target: Any) -> None:
-        """Copy an object into an open file, a few megabytes at a time."""
+    def blocks_of(self, name: str) -> Iterator[bytes]:
+        """An object's bytes, a few megabytes at a time."""
         files, path = self._at(name)
         with files.open(path, "rb") as source:
-            shutil.copyfileobj(source, target, _BLOCK_BYTES)
+            yield from iter(partial(source.read, _BLOCK_BYTES), b"")
+
+    def _quietly(self) -> AbstractContextManager[None]:
+        return hub.without_progress_bars() if self.address.protocol == hub.PROTOCOL else nullcontext()
 
     # Writing.
 
@@ -309,35 +288,70 @@ class Client:
     def upload(self, source: Path, name: str) -> None:
         self._put(name, lambda files, path: files.put_file(str(source), path))
 
-    def upload_stream(self, source: Any, name: str) -> None:
+    def upload_stream(self, source: BinaryIO, name: str) -> None:
         """Copy an open file into an object, a few megabytes at a time."""
 
         def put(files: Any, path: str) -> None:
+            source.seek(0)
             with files.open(path, "wb") as target:
                 shutil.copyfileobj(source, target, _BLOCK_BYTES)
 
         self._put(name, put)
 
     def _put(self, name: str, put: Callable[[Any, str], None]) -> None:
-        """Write an object so that nobody sees a part of it. An object store does so itself, and a disk by a rename."""
-        files, path = self._at(name)
+        """Write an object so that nobody sees a part of it.
+
+        That takes a rename on a disk. An object store does it itself, and so does a mount of one, which cannot rename.
+        """
+        files, path = self._to_change(name)
         self._make_folder(files, posixpath.dirname(path))
-        if self.address.protocol != "file":
-            return put(files, path)
-        temporary = posixpath.join(posixpath.dirname(path), f"{uuid.uuid4().hex}{TEMPORARY}")
+        if self._renames and self._put_by_rename(files, path, put):
+            return
+        try:
+            with self._quietly():
+                put(files, path)
+        except (PermissionError, FileExistsError):
+            if self.address.protocol not in _RENAMING or not files.isfile(path):
+                raise
+            files.rm_file(path)  # Some mounts write only new files.
+            put(files, path)
+        self._renames = False
+
+    def _put_by_rename(self, files: Any, path: str, put: Callable[[Any, str], None]) -> bool:
+        """Write an object under a temporary name, and rename it. Returns False if the store cannot rename."""
+        temporary, is_renamed = posixpath.join(posixpath.dirname(path), f"{uuid.uuid4().hex}{TEMPORARY}"), False
         try:
             put(files, temporary)
-            return os.replace(temporary, path)
+            try:
+                (os.replace if self.address.protocol == "file" else files.mv)(temporary, path)
+                is_renamed = True
+            except OSError as error:
+                if not limits.is_refused_rename(error):
+                    raise
         finally:
-            with suppress(OSError):
-                os.unlink(temporary)
+            if not is_renamed:
+                with suppress(Exception):
+                    files.rm_file(temporary)
+        return is_renamed
 
     def _make_folder(self, files: Any, path: str) -> None:
-        files.makedirs(path, exist_ok=True)
+        for tries_left in reversed(range(_FOLDER_TRIES if self.address.has_folders else 1)):
+            try:
+                if not (self.address.has_folders and files.isdir(path)):
+                    files.makedirs(path, exist_ok=True)
+                return
+            except OSError:  # The SFTP driver fails if someone else makes one of the folders just before it.
+                if not tries_left:
+                    raise
+
+    def _to_change(self, name: str) -> Driver:
+        if hub.is_repository(self.address.url):
+            raise RemoteError(self, hub.REPOSITORY)
+        return self._at(name)
 
     def remove(self, *names: str) -> None:
         """Remove objects one after another, in the order given. One that is missing is no error."""
-        for files, path in map(self._at, names):
+        for files, path in map(self._to_change, names):
             with suppress(FileNotFoundError):
                 files.rm_file(path)
 
@@ -345,3 +359,12 @@ class Client:
         for files, path in map(self._at, names if self.address.has_folders else ()):
             with suppress(OSError):
                 files.rmdir(path)
+
+
+def _status_of(error: Exception) -> object:
+    """The HTTP status behind a driver's error, if it has one."""
+    return getattr(getattr(error, "response", error), "status_code", None)
+
+
+def _is_missing(error: Exception) -> bool:
+    return isinstance(error, FileNotFoundError | NotADirectoryError) or _status_of(error) == 404

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import parse_qsl, unquote
@@ -11,6 +12,7 @@ from dscache.display.secrets import is_secret_name
 
 _LOGIN = re.compile(r"(?<=://)([^/:@]*:.*|[^/]*)@")  # A secret key may hold a slash.
 _SCHEME = re.compile(r"[A-Za-z][\w+.-]+:[/:]")  # A single letter before the colon is a Windows drive.
+_SLASH_BEFORE_DRIVE = re.compile(r"^/(?=[A-Za-z]:)")
 _SCHEME_IN_PATH = re.compile(r"(\w{2,}):[/\\]")
 
 
@@ -26,7 +28,10 @@ def is_url(path: str) -> bool:
 
 def local_path(path: str) -> str:
     """A local path or a `file://` URL, as `open` takes it."""
-    return path.removeprefix("file://")
+    if not path.startswith("file://"):
+        return path
+    path = path.removeprefix("file://")
+    return _SLASH_BEFORE_DRIVE.sub("", path) if sys.platform == "win32" else path
 
 
 def as_url(text: str) -> str | None:

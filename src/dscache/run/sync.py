@@ -13,8 +13,9 @@ from dataclasses import dataclass, field
 
 from dscache.display.report import plural, size
 from dscache.errors import StorageError
-from dscache.fs import waiting
+from dscache.fs import limits, waiting
 from dscache.fs.client import RemoteError
+from dscache.fs.files import writing
 from dscache.progress import Progress, running
 from dscache.run.modes import Mode
 from dscache.store import history
@@ -52,12 +53,18 @@ class Sync:
 
     @contextmanager
     def reading(self) -> Iterator[None]:
-        """Wrap requests that read. An error in the block becomes a note, and the step then asks for nothing more."""
+        """Wrap requests that read. An error in the block becomes a note, and the step then asks for nothing more.
+
+        A full local disk is raised instead, or the step would compute rows that the remote has, and then lose them.
+        """
         try:
             self.progress.activity = "looking in the remote"
             with waiting.ticking(self._redraw):
                 yield
         except OSError as error:
+            if limits.full_disk(error):
+                with writing(self.version.cache.root):
+                    raise
             self._read_trouble = _cause(error)
             self._say(urgent=self.mode.writes)
         finally:

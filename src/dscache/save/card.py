@@ -66,7 +66,7 @@ class Card:
         fields = {**{name: value for name, value in self.fields.items() if name not in _SECTIONS}, **sections}
         header = _dump(fields)
         with suppress(yaml.YAMLError):
-            edited = _SECTION.sub("", self.header) + _dump(sections)
+            edited = self.header if fields == self.fields else _SECTION.sub("", self.header) + _dump(sections)
             header = edited if yaml.safe_load(edited) == fields else header
         return (f"---\n{header}---\n{self.body}" if header else self.body).encode()
 

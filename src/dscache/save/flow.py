@@ -20,7 +20,7 @@ from dscache.progress import Progress, Run, runs
 from dscache.save.batches import measure
 from dscache.save.embed import evident_problems
 from dscache.save.format import ROOT, SavedSplit, feature_texts
-from dscache.save.layout import ArrowLayout
+from dscache.save.layout import ArrowLayout, Layout
 from dscache.save.parquet_layout import ParquetLayout
 from dscache.save.problems import SkippedRows
 from dscache.save.source_rows import SplitSource
@@ -49,8 +49,8 @@ class Save:
     ) -> None:
         self._sources, self._target, self._options, self._progress = sources, target, options, progress
         self._cache, self._skipped = cache, SkippedRows(options.skip, options.max_failures, progress)
-        arrow, parquet = ArrowLayout(target), ParquetLayout(target)
-        self._layout, self._other = (arrow, parquet) if options.format == arrow.format else (parquet, arrow)
+        layouts: list[Layout] = [ArrowLayout(target), ParquetLayout(target)]
+        self._layout, self._other = sorted(layouts, key=lambda layout: layout.format != options.format)
         self._is_dry_run = options.mode == DRY_RUN
 
     def run(self) -> Report:
@@ -67,9 +67,11 @@ class Save:
             is_changed = self._layout.is_changed(splits)
             if is_changed:
                 self._before_writing()
+            self._target.check_lock()
             with self._target.writing():
                 self._layout.publish(splits, self._progress.note)
                 self._other.remove()
+            self._target.expected = self._files_of(splits)
         report = self._report(reason, "written", is_changed=is_changed and bool(reason))
         computing = uncached + [run.report.name for run in runs[earlier_runs:] if run.report.status != "hit"]
         if computing and report.status == "hit":

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import ctypes
+import gc
 import os
 import shutil
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
-from contextvars import ContextVar
 from itertools import islice
 from pathlib import Path
 
 import pyarrow as pa
 
-from dscache.errors import BadValue
 from dscache.fs import contents, files
+from dscache.save.existing import is_split_name
 from dscache.save.format import PARTIAL, Shard
 from dscache.save.target import Target
 from dscache.store import locks
@@ -23,7 +23,6 @@ from dscache.store.streams import StreamFile, is_intact
 
 _MOST_OTHER_FILES = 200  # A folder with more files than this besides shards is not copied for a swap.
 _CURRENT_FOLDER, _EXCHANGE = -100, 2  # AT_FDCWD on Linux. RENAME_EXCHANGE there, and RENAME_SWAP on macOS.
-_saving_to: ContextVar[tuple[Path, ...]] = ContextVar("saving_to", default=())
 
 
 class LocalTarget(Target):
@@ -33,6 +32,7 @@ class LocalTarget(Target):
         super().__init__(str(path), path.name)
         self.path = path
         self._sound: dict[tuple[str, str], str] = {}  # The checksums of the shards that were checked or written.
+        self._in_use: set[str] = set()  # The files that could not be removed, as on Windows while they are mapped.
 
     def read(self, file: str) -> bytes | None:
         with self.writing(), suppress(FileNotFoundError, NotADirectoryError):
@@ -43,14 +43,36 @@ class LocalTarget(Target):
         files.write_bytes(self.path / file, content)
 
     def names(self, folder: str) -> list[str]:
-        return [path.name for path in files.listed(self.path / folder)]
+        with self.writing(), suppress(FileNotFoundError, NotADirectoryError):
+            return sorted(os.listdir(self.path / folder))
+        return []
 
     def is_file(self, file: str) -> bool:
         return os.path.isfile(self.path / file)
 
     def remove(self, file: str) -> None:
-        with suppress(OSError):  # Windows keeps a file that is still mapped.
-            (self.path / file).unlink()
+        try:
+            (self.path / file).unlink(missing_ok=True)
+        except OSError:
+            self._in_use.add(file)
+
+    def remove_leftovers(self) -> None:
+        """Those that are in use even now are listed in a file beside the folder, for the next save to try again."""
+        listing = self._beside("-leftovers.json")
+        noted = (files.read_json(listing) or {}).get("shards")
+        leftovers = set(filter(_is_shard, [*self._in_use, *(noted if isinstance(noted, list) else ())])) - self.expected
+        self._in_use.clear()
+        if leftovers:
+            gc.collect()  # A dataset that nothing refers to keeps its files mapped until it is collected.
+        for file in leftovers:
+            self.remove(file)
+            if "/" in file:
+                self.remove_if_empty(file.partition("/")[0])
+        with suppress(OSError):
+            if self._in_use:
+                files.write_json(listing, {"shards": sorted(self._in_use)}, sync=False)
+            elif noted is not None:
+                listing.unlink()
 
     def remove_if_empty(self, folder: str) -> None:
         with suppress(OSError):
@@ -88,24 +110,23 @@ class LocalTarget(Target):
         return files.writing(self.path, "choose another path")
 
     @contextmanager
-    def locked(self, on_wait: Callable[[str], None]) -> Iterator[None]:
-        if self.path in _saving_to.get():
-            raise BadValue(f"The source of a save to {self} itself saves there. Give one of the two another folder.")
-        token = _saving_to.set((*_saving_to.get(), self.path))
-        try:
-            with locks.exclusive(self._beside(".lock"), on_wait):  # Not in the cache: savers' caches may differ.
-                shutil.rmtree(self._beside("-swap"), ignore_errors=True)  # Left by a save that was killed in a swap.
-                yield
-        finally:
-            _saving_to.reset(token)
+    def _lock(self, on_wait: Callable[[str], None], *, writes: bool) -> Iterator[None]:
+        with locks.exclusive(self._beside(".lock"), on_wait):  # Not in the cache: savers' caches may differ.
+            shutil.rmtree(self._beside("-swap"), ignore_errors=True)  # Left by a save that was killed in a swap.
+            yield
 
     def change_atomically(self, change: Callable[[Target], bool]) -> bool:
         """Apply `change` to a copy of the folder that is made of hard links, then swap the two folders."""
         spare = self._beside("-swap")
         try:
-            if Path.cwd().is_relative_to(self.path) or self._holds_much_else():
+            if (
+                sys.platform not in ("linux", "darwin")
+                or Path.cwd().is_relative_to(self.path)
+                or self._holds_much_else()
+            ):
                 return False
-            shutil.copytree(self.path, spare, symlinks=True, copy_function=os.link)
+            temporary = shutil.ignore_patterns(f"*{files.TEMPORARY}")
+            shutil.copytree(self.path, spare, symlinks=True, ignore=temporary, copy_function=os.link)
             return change(LocalTarget(spare)) and _exchange(spare, self.path)
         except OSError:
             return False
@@ -134,6 +155,12 @@ class LocalTarget(Target):
         path = self._find(folder, filename)
         if (checksum := self._sound.get((folder, filename))) and (status := contents.status_of(path)):
             contents.remember(path, status, checksum)
+
+
+def _is_shard(file: object) -> bool:
+    """Whether a value names a shard, or what `datasets` cached beside one, in a dataset's folder or a split's."""
+    folder, _, name = str(file).rpartition("/")
+    return name.endswith((".arrow", ".parquet")) and is_split_name(name) and (not folder or is_split_name(folder))
 
 
 def _exchange(one: Path, other: Path) -> bool:

@@ -118,4 +118,5 @@ def read_batches(file: Any, shard: Shard) -> Iterator[pa.RecordBatch]:
         while len(unread) < rows:
             unread = pa.concat_tables([unread, next(groups)]) if len(unread) else next(groups)
         taken, unread = unread.slice(0, rows) if rows else schema.empty_table(), unread.slice(rows)
-        yield pa.record_batch([arrays.join(column.chunks) for column in taken.columns], schema=schema)
+        batch = pa.record_batch([arrays.join(column.chunks) for column in taken.columns], schema=schema)
+        yield pa.ipc.read_record_batch(batch.serialize(), schema)  # Drops unused null masks, which count as bytes.

@@ -52,7 +52,7 @@ class ParquetLayout(Layout):
                     f"`load_dataset` cannot open a split named {name!r}. Rename it, with letters, digits and "
                     "underscores only, and not to 'all'."
                 )
-        _shared_features({name: source.features for name, source in zip(names, sources) if source.features})
+        _shared_features({name: it.features for name, it in zip(names, sources) if it.features and it.length != 0})
         return names
 
     def shard_names(self, split: str) -> ShardNames:
@@ -67,7 +67,7 @@ class ParquetLayout(Layout):
         return not self._saved() and (is_named or self.target.read(RECORD) is not None)
 
     def is_changed(self, splits: Splits) -> bool:
-        return self._card().data_files != _data_files(splits)
+        return bool(self._card().data_files != _data_files(splits))
 
     def publish(self, splits: Splits, note: Callable[[str], object]) -> None:
         target, listed = self.target, _listed(splits)

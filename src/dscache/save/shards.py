@@ -107,6 +107,7 @@ class ShardWriter(ExitStack):
     def __init__(self, target: Target, names: ShardNames, limit: int, before_writing: Callable[[], None]) -> None:
         super().__init__()
         self.folder = names.folder
+        self.first_number = 0  # Of the first shard, in its name. An append goes on counting.
         self.shards: list[Shard] = []
         self.written: set[str] = set()
         self._target, self._names, self._limit, self._before_writing = target, names, limit, before_writing
@@ -141,7 +142,7 @@ class ShardWriter(ExitStack):
 
     def with_features(self, shards: list[Shard], features: Features) -> list[Shard]:
         """Return the shards all with these features, rewriting those from before a column was widened."""
-        self.shards = []
+        self.shards, self.first_number = [], 0
         for shard in shards:
             if list(shard.features.items()) != list(feature_texts(features).items()):
                 shard = self._close(self._reopen(shard, features), shard.content.limit if shard.content else None)
@@ -185,7 +186,7 @@ class ShardWriter(ExitStack):
         return self._open
 
     def _close(self, opened: _OpenShard, limit: int | None) -> Shard:
-        shard = opened.close(len(self.shards), limit)
+        shard = opened.close(self.first_number + len(self.shards), limit)
         self._target.add_shard(self.folder, shard, opened.file)
         self._open = None
         self.written.add(shard.filename)

@@ -12,6 +12,7 @@ from datasets import Dataset, DatasetInfo, IterableDataset
 
 from dscache.errors import BadValue
 from dscache.fs.files import digest_json
+from dscache.options import DRY_RUN
 from dscache.progress import Progress
 from dscache.save import existing
 from dscache.save.batches import BATCH_BYTES, Batch, Cursor
@@ -41,6 +42,10 @@ class SaveOptions:
     check_media: bool
     mode: str
 
+    @property
+    def writes(self) -> bool:
+        return self.mode not in (DRY_RUN, "cached-only")
+
 
 @dataclass(frozen=True)
 class SplitOutcome:
@@ -67,11 +72,12 @@ class SplitSave:
         old_features = kept[0].loaded_features if kept else {}
         limit = 0 if self.source.num_shards else self.options.shard_bytes
         with ShardWriter(self.target, self.names, limit, before_writing) as writer:
+            writer.first_number = len(kept)
             fresh = self._write_shards(writer, comparable, old_features, limit)
             rows = sum(shard.rows for shard in fresh)
             if not rows:
                 self._refuse_to_lose_rows()
-            if self.before and fresh and kept and _names(fresh) == _names(comparable):
+            if self.before and fresh and kept and _checksums(fresh) == _checksums(comparable):
                 self.progress.note("These rows are what the last save appended, so they are not added again.")
                 return SplitOutcome(self.before, rows)
             features = existing.appended_features(old_features, self.source.features)
@@ -144,8 +150,8 @@ class SplitSave:
         return SavedSplit([], {**state, "_split": self.source.own_split}, info)
 
 
-def _names(shards: list[Shard]) -> list[str]:
-    return [shard.filename for shard in shards]
+def _checksums(shards: list[Shard]) -> list[str]:
+    return [shard.checksum for shard in shards]
 
 
 @dataclass(frozen=True)

@@ -5,14 +5,18 @@ from __future__ import annotations
 import json
 import posixpath
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
+from dscache.errors import BadValue
 from dscache.fs.files import digest_json
 from dscache.save.format import PARTIAL, ROOT, SHARD_NOTE, Json, SavedSplit, Shard
 from dscache.store.streams import HashedFile
+
+_saving_to: ContextVar[tuple[str, ...]] = ContextVar("saving_to", default=())
 
 
 class Target(ABC):
@@ -76,9 +80,26 @@ class Target(ABC):
     def writing(self) -> AbstractContextManager[None]:
         """Turn an error of the local disk in a `with` block into a message that names the fix."""
 
-    def locked(self, on_wait: Callable[[str], None]) -> AbstractContextManager[None]:
-        """Keep other saves to this target waiting during a `with` block, if the target has locks."""
-        return nullcontext()
+    @abstractmethod
+    def _lock(self, on_wait: Callable[[str], None], *, writes: bool) -> AbstractContextManager[None]: ...
+
+    @contextmanager
+    def locked(self, on_wait: Callable[[str], None], *, writes: bool) -> Iterator[None]:
+        """Keep other saves to this target waiting during a `with` block. `writes` is False for one that only looks."""
+        if self.location in _saving_to.get():
+            raise BadValue(f"The source of a save to {self} itself saves there. Give one of the two another folder.")
+        token = _saving_to.set((*_saving_to.get(), self.location))
+        try:
+            with self._lock(on_wait, writes=writes):
+                yield
+        finally:
+            _saving_to.reset(token)
+
+    def check_lock(self) -> None:  # noqa: B027
+        """Raise if another save has taken over the lock."""
+
+    def remove_leftovers(self) -> None:  # noqa: B027
+        """After a save, try again to remove the old shards that were in use, unless they are `expected` again."""
 
     def look_again(self) -> None:  # noqa: B027
         """Forget cached listings, since someone else may have changed the files."""

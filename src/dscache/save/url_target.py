@@ -1,8 +1,8 @@
-"""Saving to an fsspec URL, through the client in `fs/client.py`.
+"""Saving to an fsspec URL, or to a mounted bucket that cannot rename, through the client in `fs/client.py`.
 
 Moving an object would copy it, so each shard is uploaded under its final name, and becomes part of the dataset when
-`state.json` names it. Listings can lag behind writes, so JSON files are read by name, and the save remembers what it
-wrote itself.
+`state.json` or the card names it. Listings can lag behind writes, so those are read by name, and the save remembers
+what it wrote itself.
 """
 
 from __future__ import annotations
@@ -10,15 +10,17 @@ from __future__ import annotations
 import posixpath
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 from dscache.errors import StorageError
-from dscache.fs import files
-from dscache.fs.client import Address, Client, RemoteError
-from dscache.save.format import INFO, STATE, SavedSplit, Shard
+from dscache.fs import files, hub
+from dscache.fs.address import Address
+from dscache.fs.client import Client, RemoteError
+from dscache.save.format import INFO, PARTIAL, STATE, SavedSplit, Shard
 from dscache.save.target import Target
+from dscache.save.url_lock import UrlLock
 from dscache.store.streams import HashedFile
 from dscache.tables import hf
 
@@ -31,27 +33,36 @@ def _local_copy() -> HashedFile:
     return HashedFile(tempfile.TemporaryFile(prefix="dscache-"))
 
 
+@contextmanager
+def _unless_refused() -> Iterator[None]:
+    try:
+        yield
+    except RemoteError as error:
+        if not error.is_refusal:
+            raise
+
+
 class UrlTarget(Target):
-    def __init__(self, url: str, storage_options: Mapping[str, Any]) -> None:
-        self._client = Client(Address(url, storage_options), patient=True)
+    def __init__(self, url: str | Path, storage_options: Mapping[str, Any]) -> None:
+        self._client = Client(Address(str(url), storage_options), patient=True)
         super().__init__(str(self._client), posixpath.basename(str(self._client)))
+        self.path = url if isinstance(url, Path) else None
         self._listings: dict[str, dict[str, int | None]] = {}
-        self._records: dict[str, bytes | None] = {}  # The JSON files that this save wrote. None for one it removed.
+        self._records: dict[str, bytes | None] = {}  # The small files that this save wrote. None for one it removed.
+        self._held: UrlLock | None = None
+        if hub.is_repository(str(url)):
+            raise StorageError(
+                f'Cannot save to {self}: {hub.REPOSITORY}. Or save to a local folder with format="parquet", and '
+                "send that with `hf upload`."
+            )
         self._root = self._ask(self._client.path_of, "")
+        if problem := self._client.address.missing_driver():
+            raise StorageError(f"Cannot save to {self}: {problem}.")
 
     def read(self, file: str) -> bytes | None:
-        def request() -> bytes | None:
-            try:
-                return self._client.read(file)
-            except Exception as error:  # Not every driver raises FileNotFoundError for a missing file.
-                if is_listed or isinstance(error, ConnectionError | TimeoutError):
-                    raise
-                return None
-
         if file in self._records:
             return self._records[file]
-        is_listed = self.is_file(file)
-        return self._ask(request)
+        return self._ask(self._client.read if self.is_file(file) else self._client.read_if_there, file)
 
     def write(self, file: str, content: bytes) -> None:
         self._listings.clear()
@@ -88,7 +99,7 @@ class UrlTarget(Target):
         """Upload a shard. Its note is written first, so that a shard of an unfinished save is always known as such."""
         is_there = self.is_sound(folder, shard)  # Not uploaded again, since the saved dataset may be using it.
         self.write_note(folder, shard)
-        file.file.seek(0)
+        file.file.flush()  # Here a full disk is seen as this machine's.
         if not is_there:
             name = posixpath.join(folder, shard.filename)
             self._listings.clear()
@@ -121,7 +132,7 @@ class UrlTarget(Target):
     def open_shard(self, folder: str, shard: Shard) -> Iterator[Any]:
         file = posixpath.join(folder, shard.filename)
         with _local_copy() as copy:
-            self._ask(self._client.download_stream, file, copy, size=shard.size or _STOCK_SHARD_BYTES)
+            self._ask(self._download, file, copy, size=shard.size or _STOCK_SHARD_BYTES)
             if shard.checksum and copy.checksum != shard.checksum:
                 raise StorageError(f"{self}/{file} is damaged. Remove it, and save again.")
             copy.file.seek(0)
@@ -129,6 +140,39 @@ class UrlTarget(Target):
 
     def writing(self) -> AbstractContextManager[None]:
         return files.writing(Path(tempfile.gettempdir()), "lower max_shard_size, or set TMPDIR to another folder")
+
+    def has_unfinished_save(self) -> bool:
+        """A store may go on listing folders that were emptied and files that were removed, so one must be read."""
+
+        def has_file(folder: str) -> bool:
+            inside = (posixpath.join(folder, name) for name in self.names(folder))
+            return any(self.read(name) is not None if self.is_file(name) else has_file(name) for name in inside)
+
+        return super().has_unfinished_save() and has_file(PARTIAL)
+
+    @contextmanager
+    def _lock(self, on_wait: Callable[[str], None], *, writes: bool) -> Iterator[None]:
+        """The lock lies beside the dataset if it may, since `load_from_disk` fails if a file inside vanishes."""
+        is_top = self._root == self._client.address.bucket_of(self._root)
+        names = [*([] if is_top else [f"../.{posixpath.basename(self._root)}.dscache"]), ".dscache"]
+        with ExitStack() as at_exit:
+            at_exit.callback(self._client.close)
+            for name in names if writes else ():
+                at_exit.callback((lock := UrlLock(self._client, name)).release)
+                with self._failing_as_a_save(), _unless_refused():  # A reader can still have a hit.
+                    lock.acquire(on_wait)
+                    self._held = lock
+                    break
+            self.look_again()
+            yield
+            self._ask(self._client.forget_shared_listings)
+
+    def check_lock(self) -> None:
+        with self._failing_as_a_save():
+            if self._held and not self._held.is_held():
+                raise StorageError(
+                    f"Another save took over {self} while this one was held up. Save again to replace it."
+                )
 
     def look_again(self) -> None:
         self._listings.clear()
@@ -140,12 +184,16 @@ class UrlTarget(Target):
         again. So those are rewritten to point into that subfolder. The old shards stay, since a dataset may be using
         them.
         """
-        self._client.address.forget_shared_listings()
         for split, saved in splits.items():
             if (folder := Path(hf.download_folder(posixpath.join(self._root, split).rstrip("/")))).is_dir():
                 shards = [{"filename": f"{folder.name}/{name}"} for name in saved.filenames]
                 files.write_json(folder / INFO, saved.info)
                 files.write_json(folder / STATE, {**saved.state, "_data_files": shards})
+
+    def _download(self, file: str, copy: HashedFile) -> None:
+        for block in self._client.blocks_of(file):
+            with self.writing():
+                copy.write(block)
 
     def _listed_size(self, file: str) -> int | None:
         return self._listing(posixpath.dirname(file)).get(posixpath.basename(file))
@@ -158,11 +206,21 @@ class UrlTarget(Target):
         return self._listings[folder]
 
     def _ask(self, request: Callable[..., Result], *arguments: object, size: int = 0) -> Result:
-        """Make a request that moves `size` bytes, and word its failure as the failure of a save."""
-        try:
+        """Make a request that moves `size` bytes."""
+        with self._failing_as_a_save():
             return self._client.ask(lambda: request(*arguments), size=size)
+
+    @contextmanager
+    def _failing_as_a_save(self) -> Iterator[None]:
+        try:
+            yield
         except RemoteError as error:
-            fix = "Check the URL, the connection and the credentials. Finished shards are kept."
+            check = (
+                "the path, its permissions and the free space"
+                if self.path
+                else "the URL, the connection and the credentials"
+            )
+            fix = f"Check {check}. Finished shards are kept."
             if error.cause.startswith(("ImportError", "ModuleNotFoundError")):
                 fix = "Install its fsspec driver, as with `pip install s3fs` or `pip install gcsfs`."
             raise StorageError(f"Cannot save to {self}: {error.cause}. {fix}") from None

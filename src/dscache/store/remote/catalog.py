@@ -9,6 +9,7 @@ from collections.abc import Collection
 from functools import cached_property, partial
 from pathlib import Path
 
+from dscache.errors import StorageError
 from dscache.fs import contents
 from dscache.fs.files import TEMPORARY
 from dscache.store import format
@@ -20,6 +21,8 @@ from dscache.store.remote.connection import Remote
 from dscache.store.remote.version import RECIPE, ROW_CHECK, STATE, RemoteVersion, chunk_names
 from dscache.store.run_order import RunOrder
 
+UNLISTED_BYTES = 64 << 20  # What is assumed, for its time limit, of a chunk that the listing lacks.
+
 
 class RemoteInventory(Inventory):
     """The versions in a remote, as they were listed when this was made. An entry's `version` is an outline."""
@@ -27,6 +30,8 @@ class RemoteInventory(Inventory):
     def __init__(self, remote: Remote) -> None:
         self.remote, self.location = remote, str(remote)
         keys = list(filter(KEY.fullmatch, remote.ask(lambda: remote.folders("recipes"))))
+        if not keys and not remote.ask(remote.is_there):
+            raise StorageError(f"There is no cache at {remote}. Check its URL, or push to it first.")
         listed = remote.map(partial(RemoteVersion.listed, remote), keys)
         self.versions = {there.key: there for there in listed if _own_objects(there)}
 
@@ -68,7 +73,8 @@ class RemoteInventory(Inventory):
     def also_needed(self, entry: Entry, usable: Collection[str]) -> set[str]:
         """The marks of refreshes, and the manifests of chunks that are there but missing from the listing."""
         there = self.versions[entry.key]
-        unlisted = [stem for stem in there.named_stems if _is_unlisted(there, stem)]
+        checked = self.remote.each(partial(_is_unlisted, there), there.named_stems, largest=UNLISTED_BYTES)
+        unlisted = [stem for stem, is_unlisted in checked if is_unlisted]
         return {*there.refresh_marks, *_chunk_objects(there, unlisted)}
 
     def remove_leftovers(self, entry: Entry, names: Collection[str], replaced: set[str]) -> None:

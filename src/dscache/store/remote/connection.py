@@ -7,9 +7,11 @@ import os
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 from dscache.errors import BadValue, StorageError
-from dscache.fs.client import Address, Client, RemoteError
+from dscache.fs.address import Address
+from dscache.fs.client import Client, RemoteError
 from dscache.fs.files import parse_json, seal, unseal
 from dscache.options import is_switched_on
 from dscache.store.cache import MARKER, Version
@@ -19,6 +21,7 @@ REMOTE_FORMAT = 1  # Raise it when a remote's layout changes, or that of the chu
 NEW_FOLDERS = 2  # If more folders of a remote's path are missing, it is probably on a drive that is not mounted.
 # What `set_remote` was given: the address, and whether it is read-only. Once this is set, DSCACHE_REMOTE is ignored.
 _chosen: list[tuple[Address | None, bool]] = []
+_made: WeakSet[Remote] = WeakSet()
 
 
 class Remote(Client):
@@ -35,6 +38,15 @@ class Remote(Client):
         if (found := self.children(folder)) is None:
             self._refuse_missing_root()
         return list(found or ())
+
+    def sizes(self, folder: str) -> dict[str, int]:
+        if not (found := super().sizes(folder)) and self.address.protocol == "file":
+            self._refuse_missing_root()  # The drive may have gone since the first request.
+        return found
+
+    def is_there(self) -> bool:
+        """Whether anything was ever stored here. A URL with a typing error would otherwise pass for an empty cache."""
+        return self.read_if_there(MARKER) is not None or bool(self.folders("recipes"))
 
     def read_sealed(self, name: str, size: int) -> Json | None:
         """The JSON in an object that was listed with `size` bytes, or None if it is missing or damaged."""
@@ -57,12 +69,14 @@ class Remote(Client):
             self._first_ping()
 
     def _probe(self) -> None:
-        """Read the marker file, and refuse a remote of a newer format."""
+        """Read the marker file, and refuse a remote of a newer format, or a read-only one that is not there."""
         if self.address.protocol == "file":
             self._refuse_missing_root()
         found = (parse_json(self.read(MARKER) or b"") or {}).get("format")
         if isinstance(found, int) and found > REMOTE_FORMAT:
             raise RemoteError(self, f"it has format {found}, which takes a newer dscache")
+        if found is None and not self.is_there() and self.read_only:  # Asking also finds a missing bucket.
+            raise RemoteError(self, "there is no cache at that URL")
         self.has_marker, self._is_checked = found == REMOTE_FORMAT, True
 
     def _make_folder(self, files: Any, path: str) -> None:
@@ -79,11 +93,18 @@ class Remote(Client):
             if Path(root).is_file():
                 raise RemoteError(self, "it is a file, and not a folder")
         elif not self.address.has_folders and not self.has_marker:
-            files.ls(root.partition("/")[0])  # Raises if there is no such bucket.
+            try:
+                files.ls(bucket := self.address.bucket_of(root))
+            except FileNotFoundError:
+                raise RemoteError(self, f"there is no bucket {bucket}") from None
+            except OSError:
+                return  # The credentials may reach only a part of it.
 
 
 def choose(address: Address | None, *, read_only: bool = False) -> None:
     """Set this process's remote, or switch it off with None."""
+    for remote in _made:
+        remote.close()
     _chosen[:] = [(address, read_only)]
 
 
@@ -115,4 +136,5 @@ def _address_of(url: str, folder: str) -> Address | None:
 @lru_cache(maxsize=1)
 def _remote(address: Address, read_only: bool, process: int) -> Remote:
     """The one `Remote` of an address in a process. A connection does not survive a fork, so a child makes its own."""
-    return Remote(address, read_only=read_only)
+    _made.add(remote := Remote(address, read_only=read_only))
+    return remote

@@ -68,15 +68,18 @@ def _arrivals(
 
 def _download(there: RemoteVersion, chunk: Chunk) -> bool:
     """Download one chunk's file. Only that of a refresh is synced: if it were lost, replaced rows would return."""
-    with removed_after(temporary_in(chunk.folder)) as temporary:
+    with writing(chunk.folder):
+        temporary = temporary_in(chunk.folder)
+    with removed_after(temporary):
         for _ in range(TRIES):
             if not there.remote.download(there.at(chunk_names(chunk.stem)[1]), temporary):
                 return False
             if contents.checksum(temporary) == chunk.checksum:
-                if chunk.run.is_refresh:
-                    with open(temporary, "r+b") as file:
-                        flush(file)
-                os.replace(temporary, chunk.path)
+                with writing(chunk.folder):
+                    if chunk.run.is_refresh:
+                        with open(temporary, "r+b") as file:
+                            flush(file)
+                    os.replace(temporary, chunk.path)
                 return True
     there.discard(chunk.stem)
     return False

@@ -7,14 +7,14 @@ so the code that reads a cache can read it, and later steps of this process need
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from functools import partial
 
 import pyarrow as pa
 import xxhash
 
-from dscache.fs.files import digest_json, parse_json, scratch_folder, write_bytes, write_json, write_sealed
+from dscache.fs.files import digest_json, parse_json, scratch_folder, write_bytes, write_json, write_sealed, writing
 from dscache.keys import Recipe
 from dscache.store import format
 from dscache.store.cache import Cache, Version
@@ -32,6 +32,10 @@ def outline_of(remote: Remote, key: str) -> Version:
     return Cache(scratch_folder() / f"remote-{digest_json(str(remote))}").version(key)
 
 
+def _writing() -> AbstractContextManager[None]:
+    return writing(scratch_folder(), "set TMPDIR to another folder")
+
+
 def fetch_facts(there: RemoteVersion) -> Version:
     """Fetch a version's recipe, state and check of rows into its outline, and return that."""
     outline = outline_of(there.remote, there.key)
@@ -46,9 +50,10 @@ def _fetch_fact(there: RemoteVersion, outline: Version, name: str) -> None:
     if name == STATE:
         body = parse_json(there.remote.read(there.at(name), there.sizes[name]) or b"") or {}
         names = body.get("names")
-        write_json(outline.folder / name, format.dump_state(list(map(str, names)) if type(names) is list else []))
+        with _writing():
+            write_json(outline.folder / name, format.dump_state(list(map(str, names)) if type(names) is list else []))
     elif fact := there.remote.read_sealed(there.at(name), there.sizes[name]):
-        with suppress(*MALFORMED):
+        with suppress(*MALFORMED), _writing():
             (Recipe.from_json if name == RECIPE else format.load_row_check)(fact)
             write_sealed(outline.folder / name, fact, sync=False)
 
@@ -86,7 +91,7 @@ def _fetch_chunk(there: RemoteVersion, discard: bool, stem: str) -> Chunk | None
             and type(manifest.calls_at) is int
         ):
             calls = there.remote.read(there.at(name), manifest.size, max(manifest.calls_at, 0)) or b""
-            with suppress(*MALFORMED):
+            with suppress(*MALFORMED), _writing():
                 return _store(Chunk(**vars(manifest), folder=outline_of(there.remote, there.key).chunks), calls)
     if discard:
         there.discard(stem)
