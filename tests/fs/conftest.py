@@ -121,6 +121,7 @@ def hub(tmp_path, monkeypatch):
         monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False)
         monkeypatch.setenv("HF_XET_CACHE", str(tmp_path / "xet-cache"))
         monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.setenv("HF_TOKEN", TOKEN)
         options = {"endpoint": server.endpoint, "token": TOKEN}
         names, read = lambda: sorted(server.hashes), lambda name: server.contents[server.hashes[name]]
         yield Place(f"hf://buckets/{BUCKET}", names, read, options, server=server)

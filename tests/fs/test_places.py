@@ -3,6 +3,7 @@
 import errno
 import io
 import os
+import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count
@@ -214,13 +215,16 @@ def test_a_failed_listing_is_a_note_for_a_step_and_an_error_for_a_save(drive, fa
 
 @pytest.mark.parametrize("is_full", ["remote", "cache"])
 def test_a_full_disk_is_blamed_on_the_side_that_has_it(is_full, drive, machine, monkeypatch):
-    def no_room(*_, **__):
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    def copy(source, target):
+        if str(target).startswith(drive.url) == (is_full == "remote"):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return real_copy(source, target)
 
+    real_copy = shutil.copyfile
     use(drive)
     machine().draws(numbers(2))
     calls()
-    monkeypatch.setattr(fsspec.get_filesystem_class("file"), "put_file" if is_full == "remote" else "get_file", no_room)
+    monkeypatch.setattr(shutil, "copyfile", copy)
     if is_full == "remote":
         assert (len(machine().draws(numbers(3))), calls(), "could not be used" in last().notes[1]) == (3, 1, True)
     else:
@@ -283,7 +287,7 @@ def test_the_hub_shows_no_progress_bars_and_its_datasets_load(hub, machine, capf
 def test_load_dataset_opens_each_parquet_save_in_a_bucket_of_the_hub(hub, tmp_path):
     for source in (splits(2), splits(2, 5)):
         save(hub, source, format="parquet")
-        loaded = datasets.load_dataset(f"{hub.url}/out", token=hub.options["token"], cache_dir=tmp_path / "loaded")
+        loaded = datasets.load_dataset(f"{hub.url}/out", cache_dir=tmp_path / "loaded")
         assert columns_of(loaded) == columns_of(source)
 
 
@@ -294,6 +298,20 @@ def test_a_repository_of_the_hub_is_refused_with_the_way_out_and_no_request(hub)
     with pytest.raises(DscacheError, match=r"hf://buckets/.*hf upload"):
         save_to_disk(numbers(1), url, storage_options=hub.options)
     assert hub.server.requests == []
+
+
+def test_the_stock_method_keeps_its_saves_to_a_repository(monkeypatch):
+    def stock(self, dataset_path):
+        paths.append(dataset_path)
+
+    paths = []
+    monkeypatch.setattr(datasets.Dataset, "save_to_disk", stock)
+    dscache.enable()
+    try:
+        numbers(1).save_to_disk("hf://datasets/team/rows")
+    finally:
+        dscache.disable()
+    assert paths == ["hf://datasets/team/rows"]
 
 
 def test_a_file_url_with_a_drive_letter_names_that_drive_on_windows(monkeypatch):

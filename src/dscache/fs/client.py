@@ -7,6 +7,7 @@ differ in: a listing that fails is never an empty one, and an object appears who
 from __future__ import annotations
 
 import errno
+import inspect
 import os
 import posixpath
 import shutil
@@ -39,7 +40,7 @@ PATIENCE = 15  # A patient client waits this many times as long.
 IDLE_SECONDS = 60.0  # A connection that was unused for this long is closed, before a router would drop it unnoticed.
 _BLOCK_BYTES = 4 << 20
 _RENAMING = ("file", "sftp", "ssh")  # The protocols that show a file while it is written, and can rename it.
-_FOLDER_TRIES = 8
+_TRIES = 8  # Of a change that fails when someone else makes it at the same moment.
 
 
 class RemoteError(StorageError):
@@ -64,7 +65,8 @@ class Client:
     def __init__(self, address: Address, *, patient: bool = False) -> None:
         self.address, self._patient = address, patient
         self._is_silent = False  # Whether the last ping got no answer.
-        self._renames = address.protocol in _RENAMING  # Until a rename is refused.
+        self._renames = True  # Until a rename is refused.
+        self._has_bucket = False
         self._listings, self._thread = 0, threading.local()
         self._pool = Pool(partial(address.open, few_retries=not patient), THREADS, IDLE_SECONDS)
         weakref.finalize(self, self._pool.close)
@@ -235,12 +237,13 @@ class Client:
     # Reading.
 
     def read(self, name: str, stop: int | None = None, start: int = 0) -> bytes | None:
-        """An object's bytes, or None if there is no such object. A `stop` saves the driver a request for the size."""
+        """An object's bytes, or None if there is no such object. Without a `stop`, no cached listing is used."""
         files, path = self._at(name)
         try:
             if stop is None:
                 files.invalidate_cache(path)
-                return bytes(files.cat_file(path))
+                in_parts = "max_concurrency" in inspect.signature(files.cat_file).parameters  # S3's, asking the size.
+                return bytes(files.cat_file(path, **({"max_concurrency": 1} if in_parts else {})))
             return bytes(files.cat_file(path, start=start, end=stop)) if start < stop else b""
         except OSError as error:
             if _is_missing(error):
@@ -260,6 +263,8 @@ class Client:
         """Copy an object to a local file. Returns False if there is no such object."""
         files, path = self._at(name)
         try:
+            if self.address.protocol == "file":
+                os.stat(path)  # Its driver would take any error of this call for a missing file.
             with self._quietly():
                 files.get_file(path, str(target))
         except Exception as error:
@@ -305,17 +310,12 @@ class Client:
         """
         files, path = self._to_change(name)
         self._make_folder(files, posixpath.dirname(path))
-        if self._renames and self._put_by_rename(files, path, put):
-            return
-        try:
+        if self.address.protocol not in _RENAMING:
             with self._quietly():
                 put(files, path)
-        except (PermissionError, FileExistsError):
-            if self.address.protocol not in _RENAMING or not files.isfile(path):
-                raise
-            files.rm_file(path)  # Some mounts write only new files.
-            put(files, path)
-        self._renames = False
+        elif not (self._renames and self._put_by_rename(files, path, put)):
+            _put_in_place(files, path, put)
+            self._renames = False
 
     def _put_by_rename(self, files: Any, path: str, put: Callable[[Any, str], None]) -> bool:
         """Write an object under a temporary name, and rename it. Returns False if the store cannot rename."""
@@ -335,9 +335,14 @@ class Client:
         return is_renamed
 
     def _make_folder(self, files: Any, path: str) -> None:
-        for tries_left in reversed(range(_FOLDER_TRIES if self.address.has_folders else 1)):
+        if not self.address.has_folders:
+            if not self._has_bucket:
+                files.makedirs(path, exist_ok=True)  # This makes a missing bucket, as `datasets` does.
+                self._has_bucket = True
+            return
+        for tries_left in reversed(range(_TRIES)):
             try:
-                if not (self.address.has_folders and files.isdir(path)):
+                if not files.isdir(path):
                     files.makedirs(path, exist_ok=True)
                 return
             except OSError:  # The SFTP driver fails if someone else makes one of the folders just before it.
@@ -359,6 +364,16 @@ class Client:
         for files, path in map(self._at, names if self.address.has_folders else ()):
             with suppress(OSError):
                 files.rmdir(path)
+
+
+def _put_in_place(files: Any, path: str, put: Callable[[Any, str], None]) -> None:
+    """Write a file under its own name. Some mounts write only new files, so an old one is removed if it must be."""
+    for _ in range(_TRIES):
+        with suppress(PermissionError, FileExistsError):
+            return put(files, path)
+        with suppress(FileNotFoundError):
+            files.rm_file(path)
+    return put(files, path)
 
 
 def _status_of(error: Exception) -> object:

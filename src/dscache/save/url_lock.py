@@ -88,7 +88,7 @@ class UrlLock:
         """Wait until there is no lock or only a dead save's, and return what it holds."""
         seen, started = None, time.monotonic()
         changed = started
-        while (found := self._read(self._lock)) not in (None, _FREE):
+        while (found := self._read(self._lock)) not in (None, _FREE, self._claim(0)):
             now, other = time.monotonic(), _sign_of_life(_holder(found))
             if found != seen:
                 seen, changed = found, now

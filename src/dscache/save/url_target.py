@@ -65,7 +65,6 @@ class UrlTarget(Target):
         return self._ask(self._client.read if self.is_file(file) else self._client.read_if_there, file)
 
     def write(self, file: str, content: bytes) -> None:
-        self._listings.clear()
         self._ask(self._client.write_bytes, file, content, size=len(content))
         self._records[file] = content
 
@@ -89,7 +88,7 @@ class UrlTarget(Target):
 
     def remove_if_empty(self, folder: str) -> None:
         with suppress(StorageError):
-            if not self._ask(self._client.children, folder):
+            if self._client.address.has_folders and not self._ask(self._client.children, folder):
                 self._ask(self._client.remove_empty_folders, folder)
 
     def new_shard(self, folder: str) -> HashedFile:
@@ -102,8 +101,8 @@ class UrlTarget(Target):
         file.file.flush()  # Here a full disk is seen as this machine's.
         if not is_there:
             name = posixpath.join(folder, shard.filename)
-            self._listings.clear()
             self._ask(self._client.upload_stream, file.file, name, size=shard.size)
+            self._listing(folder)[shard.filename] = shard.size
             self.expected.add(name)
         file.file.close()
 
