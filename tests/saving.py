@@ -16,6 +16,18 @@ class Killed(BaseException):
     pass
 
 
+def mortal(function, left):
+    """A function that raises `Killed` once the calls that `left[0]` counts are used up."""
+
+    def wrapper(*arguments, **options):
+        left[0] -= 1
+        if left[0] < 0:
+            raise Killed
+        return function(*arguments, **options)
+
+    return wrapper
+
+
 class Lagging(MemoryFileSystem):
     """Files whose names end with `late` are listed as they were at the last `catch_up`. So answers `info` too."""
 

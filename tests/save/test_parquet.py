@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 import yaml
 from datasets import Audio, ClassLabel, Dataset, DatasetDict, Features, Image, LargeList, List, Value, Video
-from saving import FILES, Killed, columns_of, content_of, dataset_of, put, stamps
+from saving import FILES, Killed, columns_of, content_of, dataset_of, mortal, put, stamps
 from support import last, numbers, run
 
 import dscache
@@ -178,15 +178,6 @@ def test_a_generator_resumes_and_its_types_widen(monkeypatch):
 
 @pytest.mark.once
 def test_a_stop_at_any_change_of_a_name_leaves_the_old_or_the_new_dataset_and_an_append_counts_once(monkeypatch):
-    def mortal(function):
-        def wrapper(*arguments, **options):
-            left[0] -= 1
-            if left[0] < 0:
-                raise Killed
-            return function(*arguments, **options)
-
-        return wrapper
-
     def splits(count, start=0):
         return DatasetDict(train=numbers(count, start), test=numbers(count, start))
 
@@ -197,7 +188,7 @@ def test_a_stop_at_any_change_of_a_name_leaves_the_old_or_the_new_dataset_and_an
         path, left = shutil.copytree("old", f"out{steps}"), [steps]
         try:
             with monkeypatch.context() as patch:
-                patch.setattr(os, "replace", mortal(os.replace))
+                patch.setattr(os, "replace", mortal(os.replace, left))
                 save(splits(1, 2), path, append=True)
             break
         except Killed:

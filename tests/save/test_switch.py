@@ -8,7 +8,7 @@ from pathlib import Path
 import datasets
 import pytest
 from datasets import DatasetDict, load_from_disk
-from saving import Killed, columns_of, put, shards, stamps
+from saving import Killed, columns_of, mortal, put, shards, stamps
 from support import last, numbers
 
 import dscache
@@ -34,15 +34,6 @@ def test_a_stop_at_any_change_of_a_name_leaves_the_old_or_the_new_dataset(old, n
         data = numbers(4, first).rename_column("n", f"n{first}")
         return data if kind == "one" else DatasetDict({"train": data, f"test{first}": data})
 
-    def mortal(function):
-        def wrapper(*arguments, **options):
-            left[0] -= 1
-            if left[0] < 0:
-                raise Killed
-            return function(*arguments, **options)
-
-        return wrapper
-
     if not exchange:
         monkeypatch.setattr(local_target, "_exchange", lambda *_: False)
     monkeypatch.setattr(os, "fsync", lambda _: None)
@@ -56,7 +47,7 @@ def test_a_stop_at_any_change_of_a_name_leaves_the_old_or_the_new_dataset(old, n
         try:
             with monkeypatch.context() as patch:
                 for name in ("replace", "link", "unlink", "rmdir"):
-                    patch.setattr(os, name, mortal(getattr(os, name)))
+                    patch.setattr(os, name, mortal(getattr(os, name), left))
                 patch.setattr("dscache.store.locks.exclusive", lambda *_: open(os.devnull))  # noqa: SIM115
                 save_to_disk(dataset(new, 10), path, num_shards=1)
             break
