@@ -19,6 +19,7 @@ import pyarrow as pa
 import xxhash
 from datasets import Audio, Image, LargeList, List, Value, Video
 
+from dscache.fs import urls
 from dscache.muting import unobserved
 from dscache.tables import arrays, audio, hf
 
@@ -173,18 +174,18 @@ def _binary(values: list[pa.Buffer | None]) -> pa.Array:
 
 
 def is_local(path: str) -> bool:
-    return "://" not in path or not hf.is_remote_url(path.removeprefix("file://"))
+    return "://" not in path or not hf.is_remote_url(urls.local_path(path))
 
 
 def local_files(paths: list[str]) -> list[str]:
     """The local paths among some, in a form that `os.stat` takes."""
     if "://" not in "".join(paths):
         return paths
-    return [path.removeprefix("file://") for path in paths if is_local(path)]
+    return [urls.local_path(path) for path in paths if is_local(path)]
 
 
 def resolved(path: str) -> str:
-    return os.path.abspath(path.removeprefix("file://"))
+    return os.path.abspath(urls.local_path(path))
 
 
 class EncodedImage(dict[str, Any]):

@@ -20,6 +20,7 @@ from datasets import Dataset
 from dscache.execute.job import Job
 from dscache.execute.workers.task import pack_job
 from dscache.execute.workers.unpack import process
+from dscache.fs import urls
 from dscache.fs.contents import status_of
 from dscache.observe.reads import Vouched, read_file
 from dscache.step.sources.dataset import DatasetSource
@@ -75,7 +76,7 @@ class InputTransfer:
 
 
 def file_stats(paths: set[str]) -> FileStats:
-    statuses = {path: status_of(path.removeprefix("file://")) for path in paths}
+    statuses = {path: status_of(urls.local_path(path)) for path in paths}
     return {path: (status.st_size, status.st_mtime_ns) if status else None for path, status in statuses.items()}
 
 
