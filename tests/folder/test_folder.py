@@ -12,23 +12,6 @@ import dscache
 from dscache import DscacheError, from_folder
 
 
-@pytest.fixture
-def folder(tmp_path):
-    """Makes files under `tmp_path/data`. Those with the extension of a PNG are real pictures."""
-
-    def make(*names):
-        for name in names:
-            path = tmp_path / "data" / name
-            path.parent.mkdir(parents=True, exist_ok=True)
-            if name.lower().endswith(".png"):
-                picture(path, sum(name.encode()), side=4)
-            else:
-                path.write_bytes(name.encode())
-        return tmp_path / "data"
-
-    return make
-
-
 def names(dataset):
     return dataset.data["file_name"].to_pylist()
 
@@ -122,6 +105,34 @@ def test_splits_never_become_labels(folder, splits):
     assert (loaded["train"] if splits is None else loaded).column_names == ["image", "file_name"]
 
 
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ("data/train/cat/a data/test/dog/b docs/figure", {"train": ["cat"], "test": ["dog"]}),
+        ("train_and_test/train/cat/a train_and_test/test/dog/b", {"train": ["cat"], "test": ["dog"]}),
+        ("cat/Train/a cat/val/b dog/train/c", {"train": ["cat", "dog"], "validation": ["cat"]}),
+        ("v1/train/images/cat/a v1/test/images/dog/b", {"train": ["cat"], "test": ["dog"]}),
+        ("data/train/a data/test/b", {"train": None, "test": None}),
+        ("corpus/dev-clean/a corpus/dev-other/b", {"dev-clean": None, "dev-other": None}),
+        ("images/cat/a images/dog/b", {None: ["cat", "dog"]}),
+        ("home/2020/a work/dev/b", {None: None}),
+    ],
+)
+def test_splits_and_labels_may_lie_deeper(folder, files, expected):
+    loaded = from_folder(folder(*(f"{name}.png" for name in files.split())))
+    splits = loaded if isinstance(loaded, DatasetDict) else {None: loaded}
+    assert expected == {
+        name: split.features["label"].int2str(split["label"][:]) if "label" in split.features else None
+        for name, split in splits.items()
+    }
+
+
+def test_splits_beside_another_folder_are_not_mixed_without_a_word(folder):
+    root = folder("v1/train/a.png", "v1/test/b.png", "v1/unlabeled/c.png")
+    assert len(from_folder(root)) == 3 and "splits=True" in last().notes[0]
+    assert list(from_folder(root, splits=True)) == ["train", "test", "unlabeled"]
+
+
 def test_any_folders_can_be_splits(folder):
     splits = from_folder(folder("day/a.png", "day 2/b.png"), splits=True)
     assert {name: names(split) for name, split in splits.items()} == {"day": ["day/a.png"], "day 2": ["day 2/b.png"]}
@@ -143,6 +154,20 @@ def test_links_are_followed_but_not_in_circles_and_a_broken_one_is_named(folder,
     os.mkfifo(root / "x/c.png")
     assert names(from_folder(root)) == ["x/a.png", "y/a.png"]
     assert last().notes == ("2 files left out, unreadable: x/b.png (a broken link), x/c.png (not a regular file)",)
+
+
+@pytest.mark.skipif(os.name == "nt", reason="links need special rights there")
+def test_folders_that_link_to_each_other_give_each_file_once(folder):
+    root = folder("b/1.png", "c/2.png", "../beside/3.png")
+    for link, target in {"a": "c", "b/to-c": "../c", "c/to-b": "../b", "up": ".."}.items():
+        (root / link).symlink_to(target)
+    assert names(from_folder(root)) == ["b/1.png", "c/2.png"] and "a/, b/to-c/, c/to-b/" in last().notes[0]
+    assert names(from_folder(root, pattern="a/*")) == ["a/2.png"]
+    assert names(from_folder(folder({"metadata.csv": "file_name\nb/to-c/2.png"}))) == ["b/to-c/2.png"]
+
+
+def test_a_rare_extension_is_loaded_but_does_not_make_a_second_kind(folder):
+    assert names(from_folder(folder("a.png", "a.raw", "b.ras"))) == ["a.png", "b.ras"]
 
 
 def test_check_media_raises_or_sets_aside_what_does_not_decode(folder):
@@ -171,6 +196,15 @@ def test_a_folder_in_which_every_file_fails_is_an_error(folder):
         ("data", {"labels": "label"}, "labels must be"),
         ("data", {"splits": True}, "has none"),
         ("data", {"column": "file_name"}, "Two columns"),
+        ("data", {"metadata": {}}, "maps splits to tables"),
+        ("data", {"file_column": "path"}, "has none. Pass it as metadata="),
+        ("data", {"file_column": True}, "file_column must be"),
+        ("data", {"sidecars": "{stem}.txt"}, "sidecars must be a dict"),
+        ("data", {"sidecars": {"text": "{id}.txt"}}, "may hold only"),
+        ("data", {"sidecars": {"text": "/notes/{stem}.txt"}}, "must start at each file's folder"),
+        ("data", {"sidecars": {"text": "../../{stem}.txt"}}, "leads out of"),
+        ("data", {"sidecars": {"copy": "{name}"}}, "no sidecar is the file itself"),
+        ("data", {"sidecars": {"image": "text/b.txt"}}, "Two columns.*name the sidecar otherwise"),
         ("data", {"metadata": 3}, "metadata must be"),
         ("data", {"metadata": "absent.csv"}, "cannot be read"),
     ],

@@ -3,6 +3,7 @@
 import csv
 import io
 import unicodedata
+from math import inf, isnan
 
 import pandas as pd
 import pyarrow as pa
@@ -96,7 +97,6 @@ def test_the_metadata_settles_which_kind_is_meant(root):
     ("content", "message"),
     [
         (CLEAN.encode("cp1252"), "line 2 is not UTF-8.*Save the file as UTF-8"),
-        (CLEAN + "./a.jpg,9,,\n", "line 4: a.jpg is listed twice, also at metadata.csv, line 3. Remove"),
         (CLEAN + "sub/../../b.jpg\n", "line 4: .* leads out of the folder. Move"),
         (CLEAN + "/b.jpg\n", "line 4: .* leads out of the folder"),
         (CLEAN + "C:\\b.jpg\n", "line 4: .* leads out of the folder"),
@@ -104,7 +104,7 @@ def test_the_metadata_settles_which_kind_is_meant(root):
         (CLEAN + 'b.jpg,1,"open\n', "line 4 cannot be read"),
         (CLEAN + ",1,no file,2\n", "line 4 has no path"),
         (CLEAN.replace("note", "id"), "two columns named 'id'"),
-        (CLEAN.replace("file_name", "path"), "no column file_name"),
+        (CLEAN.replace("file_name", "path"), "no column file_name.*file_column="),
     ],
 )
 def test_what_is_ambiguous_or_wrong_names_the_file_the_line_and_the_fix(root, content, message):
@@ -118,13 +118,22 @@ def test_what_is_ambiguous_or_wrong_names_the_file_the_line_and_the_fix(root, co
         (["1", " -2 ", None], [1, -2, None]),
         (["1", "2.5", "3.0", "0.00001", "1e-12"], [1.0, 2.5, 3.0, 0.00001, 1e-12]),
         (["TRUE", "false"], [True, False]),
-        *((["1", text], ["1", text]) for text in ("007", "1.10", "+47", "1e5", "1,5", "NA", "nan", "1_0", "9" * 20)),
+        *((["1", text], ["1", text]) for text in ("007", "01.5", "+47", "1,5", "NA", "1_0", "1e999", "9" * 20)),
+        (["3.50", "5E-01", ".5", "+2.25", "-0.00", "0.00", "-inf", "1e5"], [3.5, 0.5, 0.5, 2.25, 0.0, 0.0, -inf, 1e5]),
+        ([f"{0.1:.18e}", f"{0.7:.17g}", "1", "1.0"], [0.1, 0.7, 1.0, 1.0]),
+        (["+1", "-1", " "], [1, -1, None]),
+        *((texts, texts) for texts in (["1.1", "1.10"], ["nan", "Nan"], ["3.14159265358979323846"])),
         (["0.5", str(2**53 + 1)], ["0.5", str(2**53 + 1)]),
     ],
 )
 def test_a_column_is_a_number_only_if_nothing_is_lost(texts, values):
     found = typed_column("column", pa.chunked_array([texts]), Account(skip=False), semicolons=False).to_pylist()
     assert found == values and list(map(type, found)) == list(map(type, values))
+
+
+def test_nan_is_a_number_among_numbers(root):
+    first, second = described(root, "file_name,seconds\na.jpg,NaN\nsub/é.jpg,2")["seconds"]
+    assert isnan(first) and second == 2.0
 
 
 @pytest.mark.parametrize("odd", ["1.234", "1,5", "#DIV/0!"])

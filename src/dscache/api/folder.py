@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from datasets import Dataset, DatasetDict
@@ -11,11 +11,13 @@ from datasets import Dataset, DatasetDict
 from dscache import options as opts
 from dscache import scope
 from dscache.errors import BadType, BadValue, StorageError, suggest
-from dscache.folder.load import FolderOptions, load
+from dscache.folder.history import step_name
+from dscache.folder.load import load
+from dscache.folder.options import FolderOptions
+from dscache.folder.sidecars import Sidecar
 from dscache.fs import contents, urls
 from dscache.progress import Progress, Run
 from dscache.run.verdicts import with_datasets
-from dscache.store import folders
 from dscache.store.cache import Cache
 
 
@@ -29,6 +31,8 @@ def from_folder(
     metadata: Any = None,
     on_error: str = "raise",
     check_media: bool = False,
+    file_column: str | int | None = None,
+    sidecars: Mapping[str, str] | None = None,
 ) -> Dataset | DatasetDict:
     """The images, audio or video files under a folder, in the order of their paths, with a verdict on every file.
 
@@ -38,9 +42,14 @@ def from_folder(
 
     `pattern` is a glob, or several, and `column` names the media column. `labels=True` makes a `ClassLabel` of the
     subfolder, and `splits=True` a `DatasetDict` of the top-level folders. Left at None, both follow the layout.
-    `metadata` is a CSV, TSV, JSONL or Parquet file, or a pandas or Arrow table, with a `file_name` column. By default
-    it is a file named `metadata`. `on_error="skip"` leaves out files that are listed but missing or, with
-    `check_media=True`, do not decode.
+    `on_error="skip"` leaves out files that are listed but missing or, with `check_media=True`, do not decode.
+
+    `metadata` is a CSV, TSV, JSONL or Parquet file, a pandas or Arrow table, or a dict with one of those for each
+    split. By default it is a file named `metadata`. Its column `file_name`, or the one that `file_column` gives, names
+    each row's file. `sidecars` adds columns from the files that lie beside each one.
+
+    >>> speech = from_folder("cv", metadata={"train": "train.tsv", "test": "test.tsv"}, file_column="path")
+    >>> pairs = from_folder("scans", sidecars={"text": "{stem}.txt", "mask": "../masks/{stem}.png"})
     """
     cell = scope.with_cell({"on_error": None if on_error == "raise" else on_error})
     opts.choose("on_error", cell["on_error"] or "raise", ("raise", "skip"))
@@ -48,21 +57,30 @@ def from_folder(
     opts.choose("splits", splits, (True, False, None))
     if column is not None and (not isinstance(column, str) or not column):
         raise BadType(f'column must be a name, such as "image", not {column!r}.')
+    _check_metadata(metadata, file_column)
+    if not isinstance(sidecars, Mapping | None):
+        raise BadType(f'sidecars must be a dict, such as {{"text": "{{stem}}.txt"}}, not {sidecars!r}.')
     root, patterns = _folder(path), () if pattern is None else opts.listify("pattern", pattern)
-    options = FolderOptions(root, patterns, column, labels, splits, metadata, cell["on_error"] == "skip", check_media)
+    beside, skip = tuple(Sidecar.checked(*entry) for entry in (sidecars or {}).items()), cell["on_error"] == "skip"
+    options = FolderOptions(root, patterns, column, labels, splits, metadata, file_column, beside, skip, check_media)
 
-    cache, subject = Cache.open(), [root, patterns, column]
+    cache = Cache.open()
     keeps_nothing = opts.disabled() or cell.get("mode") == opts.DRY_RUN
     with (
-        Progress(cell.get("name") or os.path.basename(root)) as progress,
+        Progress(cell.get("name") or step_name(options)) as progress,
         contents.kept_in(cache.digests, read_only=keeps_nothing),
     ):
-        before = folders.read_listing(cache, subject)
-        loaded = load(options, before, progress)
-        if loaded.listing is not before and not keeps_nothing:
-            folders.write_listing(cache, subject, loaded.listing)
-        progress.finish(with_datasets(Run(loaded.report), [], [loaded.dataset]))
-    return loaded.dataset
+        dataset, report = load(options, cache, progress, read_only=keeps_nothing)
+        progress.finish(with_datasets(Run(report), [], [dataset]))
+    return dataset
+
+
+def _check_metadata(metadata: object, file_column: object) -> None:
+    if isinstance(metadata, Mapping) and not (metadata and all(isinstance(split, str) and split for split in metadata)):
+        raise BadType(f'A dict as metadata maps splits to tables, as in {{"train": "train.tsv"}}, not {[*metadata]}.')
+    is_position = type(file_column) is int and file_column >= 0
+    if not (file_column is None or is_position or (isinstance(file_column, str) and file_column.strip())):
+        raise BadType(f'file_column must be a name, such as "path", or a position from 0, not {file_column!r}.')
 
 
 def _folder(path: object) -> str:

@@ -32,11 +32,11 @@ class ParsedRow(NamedTuple):
 class Delimited:
     """The lines of a delimited file.
 
-    `lines[start]` is the header, and `names_at` is the index of the `file_name` column.
+    `lines[0]` is the header, `first` is its number in the file, and `names_at` is the index of the `file_name` column.
     """
 
     lines: list[str]
-    start: int
+    first: int
     delimiter: str
     names_at: int
     origin: str
@@ -44,7 +44,7 @@ class Delimited:
     def records(self) -> tuple[list[ParsedRow], str]:
         """The header and the rows that are not empty, and a remark if the quotes could be meant the other way."""
         opens_quote = re.compile(f'(^|{re.escape(self.delimiter)}) *"').search
-        if not any('"' in line and opens_quote(line) for line in self.lines[self.start :]):
+        if not any('"' in line and opens_quote(line) for line in self.lines):
             return self._quoted(), ""
         may_be_plain = self.delimiter != "," and not self._encloses_names and self._are_all_rows()
         try:
@@ -76,14 +76,14 @@ class Delimited:
         return list(self._plain.values()), self._remark(self._first_enclosed(), "part of the text")
 
     def _read(self, quoting: int) -> Iterator[ParsedRow]:
-        is_spaced = f"{self.delimiter} " in self.lines[self.start].rstrip()
+        is_spaced = f"{self.delimiter} " in self.lines[0].rstrip()
         options = {"delimiter": self.delimiter, "skipinitialspace": is_spaced, "quoting": quoting, "strict": True}
-        reader, line = csv.reader(self.lines[self.start :], **options), self.start + 1  # type: ignore[arg-type]
+        reader, line = csv.reader(self.lines, **options), self.first  # type: ignore[arg-type]
         try:
             for cells in reader:
                 if "".join(cells).strip():
-                    yield ParsedRow(line, self.start + reader.line_num, cells)
-                line = self.start + reader.line_num + 1
+                    yield ParsedRow(line, self.first + reader.line_num - 1, cells)
+                line = self.first + reader.line_num
         except csv.Error as error:
             raise BadValue(
                 f"{self.origin}, line {line} cannot be read ({error}). A value that starts with a double quote must "
@@ -158,9 +158,7 @@ class Delimited:
         columns = {position for row in rows for position, cell in enumerate(row.cells) if cell.startswith('"')}
         cells = [cell for row in rows for position, cell in enumerate(row.cells) if cell and position in columns]
         are_for_commas = all(cell.startswith('"') == ("," in cell) for cell in cells)
-        return (are_for_commas and self.lines[self.start].endswith("\r\n")) or all(
-            cell.startswith('"') for cell in cells
-        )
+        return (are_for_commas and self.lines[0].endswith("\r\n")) or all(cell.startswith('"') for cell in cells)
 
     def _remark(self, line: int | None, taken_as: str) -> str:
         if line is None:

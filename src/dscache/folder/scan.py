@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+import heapq
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from dscache.display.secrets import error_text
 from dscache.errors import BadValue, DscacheError
 from dscache.folder.account import UNREADABLE, Account, some
-from dscache.folder.metadata import Metadata
 from dscache.fs import contents
 from dscache.progress import Progress
 from dscache.store.folders import Listing
@@ -26,18 +26,23 @@ _MARK_OF_THE_WEB = ":Zone.Identifier"  # It becomes a file when a download is co
 FILES_AT_A_TIME = 1024  # Between two updates of the progress bar.
 
 
-def files_under(root: str, account: Account) -> list[str]:
+def files_under(root: str, preferred: Sequence[str], account: Account) -> list[str]:
     """The sorted paths of all files under a folder, relative to it and with `/`.
 
-    Links are followed, except in a circle.
+    Links are followed, except upwards. A folder that several paths lead to is listed once: under a path that starts
+    with one of the `preferred` prefixes if there is one, and through as few links as can be.
     """
     names: list[str] = []
-    waiting: list[tuple[str, tuple[str, ...]]] = [("", ())]
+    top = os.path.realpath(root)
+    seen, again = {*map(str, Path(top).parents)}, []
+    waiting = [(False, 0, "", top)]
     while waiting:
-        prefix, above = waiting.pop()
-        real = os.path.realpath(os.path.join(root, prefix))
-        if real in above:
+        _, links, prefix, real = heapq.heappop(waiting)
+        if real in seen:
+            is_circle = Path(os.path.realpath(Path(root, prefix).parent)).is_relative_to(real)
+            again += [] if is_circle or Path(top).is_relative_to(real) else [_printable(prefix)]
             continue
+        seen.add(real)
         try:
             files, folders = _entries(real)
         except OSError as error:
@@ -46,7 +51,12 @@ def files_under(root: str, account: Account) -> list[str]:
             account.leave_out(UNREADABLE, [f"{_printable(prefix)} ({error.strerror})"])
             continue
         names += [prefix + name for name in files] if prefix else files
-        waiting += [(f"{prefix}{name}/", (*above, real)) for name in folders]
+        for name in folders:
+            inner, target = f"{prefix}{name}/", os.path.realpath(path := os.path.join(real, name))
+            is_preferred = any(inner.startswith(start) or start.startswith(inner) for start in preferred)
+            heapq.heappush(waiting, (not is_preferred, links + (target != path), inner, target))
+    if again:
+        account.remarks.append(f"Linked folders give each file once. These paths lead to the same files: {some(again)}")
     return sorted(_storable(names, account))
 
 
@@ -103,19 +113,20 @@ def changes(before: Listing | None, now: Listing) -> Changes:
 class Scanner:
     """Digests files, opening only those whose stamp has changed.
 
-    With `checked_as`, it also decodes new content as that feature.
+    With `checked_as`, it also decodes new content, as the feature that this gives for a file's name. `listed_in` says
+    what asks for a file, if anything does.
     """
 
     root: str
-    checked_as: hf.Feature | None
-    metadata: Metadata | None
+    checked_as: Callable[[str], hf.Feature | None] | None
+    listed_in: Callable[[str], str | None]
     account: Account
     progress: Progress
     _undecided: list[str] = field(default_factory=list)
 
     def listing(self, names: list[str], before: Listing | None) -> Listing:
         """The listing of those of the files that can be read. Returns `before` itself if nothing has changed."""
-        paths = _paths_of(self.root, names)
+        paths = paths_of(self.root, names)
         stamp = contents.joint_stamp(paths)
         if before and stamp and (before.stamp, before.names) == (stamp, names) and not self._needs_check(before):
             return before
@@ -135,21 +146,22 @@ class Scanner:
             for name, path, digest in zip(names[window], paths[window], contents.digest_files(paths[window])):
                 if digest is None:
                     self._cannot_read(name, path)
-                elif self.checked_as is None or digest in sound or self._decodes(name, path):
+                elif digest in sound or self._decodes(name, path):
                     yield name, digest
             self.progress.advance(len(names[window]))
 
     def _cannot_read(self, name: str, path: str) -> None:
         why = _why_unreadable(path)
-        if self.metadata:
-            where = self.metadata.entries[name].where
+        if where := self.listed_in(name):
             self.account.fail(UNREADABLE, name, f"{where}: {name} cannot be read ({why}).")
         else:
             self.account.leave_out(UNREADABLE, [f"{name} ({why})"])
 
     def _decodes(self, name: str, path: str) -> bool:
+        if (feature := self.checked_as and self.checked_as(name)) is None:
+            return True
         try:
-            if not decodable.check(self.checked_as, Path(path).read_bytes(), path):
+            if not decodable.check(feature, Path(path).read_bytes(), path):
                 self._undecided.append(name)
         except (DscacheError, ImportError):
             raise
@@ -159,11 +171,12 @@ class Scanner:
         return True
 
 
-def _paths_of(root: str, names: list[str]) -> list[str]:
+def paths_of(root: str, names: list[str]) -> list[str]:
+    """The absolute path of each file. The name of a sidecar may start with `../`."""
     prefix = os.path.join(root, "")
     if os.sep != "/":
         names = [name.replace("/", os.sep) for name in names]
-    return [prefix + name for name in names]
+    return [os.path.normpath(prefix + name) if name[0] == "." else prefix + name for name in names]
 
 
 def _why_unreadable(path: str) -> str:
