@@ -90,7 +90,7 @@ def content(dataset, columns):
 
 
 def compare(kind, files):
-    """Labels count where they are classes. `datasets` also makes them of the splits' own names."""
+    """Labels count where they are classes. `datasets` also makes them of the splits' names, or leaves a split's out."""
     with tempfile.TemporaryDirectory() as home:
         write(root := Path(home).resolve() / "files", files)
         stock = load_dataset(f"{kind}folder", data_dir=str(root), cache_dir=f"{home}/stock", keep_in_memory=True)
@@ -99,9 +99,10 @@ def compare(kind, files):
     assert list(ours) == list(stock)
     for split, expected in stock.items():
         classes = getattr(expected.features.get("label"), "names", [])
-        columns = [name for name in expected.column_names if name != "label" or classes == ["cat", "dog"]]
+        has_classes = classes == ["cat", "dog"] and not expected.data["label"].null_count
+        columns = [name for name in expected.column_names if name != "label" or has_classes]
         assert content(ours[split], columns) == content(expected, columns)
-        assert all(ours[split].features[name] == expected.features[name] for name in {*columns} - {"text"})
+        assert all(ours[split].features[name] == expected.features[name] for name in {*columns} - {"text", "label"})
 
 
 @settings(UNSHRUNK, max_examples=settings.default.max_examples // 4)

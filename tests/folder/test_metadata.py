@@ -122,7 +122,7 @@ def test_what_is_ambiguous_or_wrong_names_the_file_the_line_and_the_fix(root, co
         (["3.50", "5E-01", ".5", "+2.25", "-0.00", "0.00", "-inf", "1e5"], [3.5, 0.5, 0.5, 2.25, 0.0, 0.0, -inf, 1e5]),
         ([f"{0.1:.18e}", f"{0.7:.17g}", "1", "1.0"], [0.1, 0.7, 1.0, 1.0]),
         (["+1", "-1", " "], [1, -1, None]),
-        *((texts, texts) for texts in (["1.1", "1.10"], ["nan", "Nan"], ["3.14159265358979323846"])),
+        *((texts, texts) for texts in (["1.1", "1.10"], ["7", "1.200"], ["nan", "Nan"], ["3.14159265358979323846"])),
         (["0.5", str(2**53 + 1)], ["0.5", str(2**53 + 1)]),
     ],
 )
@@ -134,6 +134,11 @@ def test_a_column_is_a_number_only_if_nothing_is_lost(texts, values):
 def test_nan_is_a_number_among_numbers(root):
     first, second = described(root, "file_name,seconds\na.jpg,NaN\nsub/é.jpg,2")["seconds"]
     assert isnan(first) and second == 2.0
+
+
+def test_with_semicolons_a_comma_is_decimal_unless_it_may_separate_thousands(root):
+    found = described(root, "file_name;seconds;votes\na.jpg;3,50;1,200\nsub/é.jpg;0,125;3,400")
+    assert (found["seconds"], found["votes"]) == ([3.5, 0.125], ["1,200", "3,400"]) and len(last().notes) == 2
 
 
 @pytest.mark.parametrize("odd", ["1.234", "1,5", "#DIV/0!"])

@@ -37,6 +37,8 @@ def choose_listed(options: FolderOptions, files: list[str], metadata: Metadata, 
     main = listed.main or [None] * metadata.table.num_rows
     firsts = [name or listed.further.get(row, [""])[0] for row, name in enumerate(main)]
     rows = [row for row, first in enumerate(firsts) if first or _is_row_without_files(row, metadata, listed)]
+    if not rows and listed.main is not None:
+        raise BadValue(f"{metadata.sources[0].sheet.origin} lists no files. Add rows to it, or pass metadata=False.")
     if options.patterns:
         endings = {"", *(posixpath.splitext(name)[1] for name in files if options.matches(name))}
         rows = [row for row in rows if _may_match(firsts[row], endings, options, names)]

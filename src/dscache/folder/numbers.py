@@ -14,7 +14,8 @@ _BOOLEANS = ("true", "false")
 _NUMBER = re.compile(r"[-+]?((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]{1,4})?")
 _INTEGER = re.compile(r"0|[-+]?[1-9][0-9]{0,18}")
 _NOT_FINITE = re.compile(r"[-+]?(nan|inf|infinity)", re.IGNORECASE)
-_LOOKS_NUMERIC = re.compile(r"[-+]?[0-9]*[.,]?[0-9]+(,[0-9]{3})*([.,][0-9]+)?([eE][-+]?[0-9]+)?")
+_LOOKS_NUMERIC = re.compile(r"[-+]?(\d*[.,\uff0e])?\d+([,.\s']\d{3})*([.,]\d+)?([eE][-+]?\d+)?")
+_DECIMAL_COMMA = re.compile(r"-?[0-9]+,[0-9]+([eE][-+]?[0-9]+)?")
 _MAY_BE_THOUSANDS = re.compile(r"-?[1-9][0-9]{0,2}\.[0-9]{3}")
 _LONGEST_NUMBER = 60  # Characters. Longer text is not even tried.
 _EXACT_DIGITS = 15  # A float holds any number of this many digits.
@@ -38,12 +39,17 @@ def typed_column(name: str, column: pa.ChunkedArray, account: Account, *, semico
     if all(_INTEGER.fullmatch(text) and abs(int(text)) <= _LARGEST_INT64 for text in texts):
         odd, numbers = _telephone_number(texts), pa.array(map(int, texts), pa.int64())
     else:
+        point = "," if semicolons and _has_decimal_commas(finite) else "."
+        finite = [text.replace(point, ".") for text in finite]
         odd = next((text for text in finite if not _fits_float(text)), None) or _telephone_number(finite)
-        odd = odd or _twin(finite) or (_thousands(finite) if semicolons else None)
-        numbers = None if odd else pa.array(map(float, texts), pa.float64())
+        odd = odd or _twin(finite) or _thousands(finite, is_likely=semicolons)
+        odd = odd and odd.replace(".", point)
+        numbers = None if odd else pa.array((float(text.replace(point, ".")) for text in texts), pa.float64())
+        if point == "," and not odd:
+            account.remarks.append(f"The column {name!r} is read as numbers with decimal commas.")
     if odd is None:
         return pc.take(numbers, pc.index_in(bare, distinct))
-    if not odd.isdigit():  # A value such as `007` is clearly an id, and needs no remark.
+    if not (odd.isascii() and odd.isdigit()):  # A value such as `007` is clearly an id, and needs no remark.
         account.remarks.append(f"The column {name!r} stays text, because of the value {odd[:_LONGEST_NUMBER]!r}.")
     return column
 
@@ -80,7 +86,20 @@ def _twin(texts: list[str]) -> str | None:
     return None
 
 
-def _thousands(texts: list[str]) -> str | None:
-    """A value such as `1.234` whose point may separate thousands, as it does where CSV files use semicolons."""
+def _has_decimal_commas(texts: list[str]) -> bool:
+    """Whether most values have one comma, and none a point. A few such as `1,5` among whole numbers may be lists."""
+    commas = sum(bool(_DECIMAL_COMMA.fullmatch(text)) for text in texts)
+    return 2 * commas > len(texts) and not any("." in text for text in texts)
+
+
+def _thousands(texts: list[str], *, is_likely: bool) -> str | None:
+    """A value such as `1.234` whose point may separate thousands.
+
+    That is likely where CSV files use semicolons. Elsewhere it takes both `1.200` and `7`, which no script writes.
+    """
     with_points = [text for text in texts if "." in text]
-    return with_points[0] if with_points and all(map(_MAY_BE_THOUSANDS.fullmatch, with_points)) else None
+    if not with_points or not all(map(_MAY_BE_THOUSANDS.fullmatch, with_points)):
+        return None
+    padded = next((text for text in with_points if text[-1] == "0"), None)
+    is_mixed = any("." not in text and text != "0" for text in texts)
+    return with_points[0] if is_likely else padded if is_mixed else None
