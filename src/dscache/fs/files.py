@@ -7,21 +7,28 @@ from __future__ import annotations
 
 import atexit
 import errno
+import io
 import json
 import os
 import shutil
+import stat
+import sys
 import tempfile
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
 import xxhash
 
 from dscache.errors import DscacheError, StorageError
+from dscache.fs import permissions
 
 TEMPORARY = ".dscache-tmp"
+_PAUSES = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3)
+Result = TypeVar("Result")
 
 
 def digest_json(value: object) -> str:
@@ -29,18 +36,62 @@ def digest_json(value: object) -> str:
 
 
 def make_folder(folder: Path) -> None:
-    if not os.path.isdir(folder):  # It nearly always is, and asking is much quicker than failing to make it.
+    if os.path.isdir(folder):  # It nearly always is, and asking is much quicker than failing to make it.
+        return
+    if not (root := permissions.shared_root(folder.parent)):
         folder.mkdir(parents=True, exist_ok=True)
+        return
+    (temporary := temporary_name(folder.parent)).mkdir()  # Other users must not meet it before it is open to them.
+    try:
+        permissions.follow(temporary, root)
+        if not os.path.isdir(folder):
+            os.rename(temporary, folder)
+    except OSError:
+        folder.mkdir(exist_ok=True)  # Another process was first, or folders cannot be renamed here.
+    finally:
+        with suppress(OSError):
+            temporary.rmdir()
 
 
-def temporary_in(folder: Path) -> Path:
-    """A new path for a temporary file in a folder. Makes the folder, but not the file."""
+def temporary_name(folder: Path) -> Path:
+    """A new path for something temporary in a folder. Makes the folder, but nothing at that path."""
     make_folder(folder)
     return folder / f"{os.urandom(16).hex()}{TEMPORARY}"
 
 
+def temporary_in(folder: Path) -> Path:
+    """A new path to write a temporary file to. In a shared cache it is an empty file already, with its permissions."""
+    path = temporary_name(folder)
+    if root := permissions.shared_root(folder):
+        path.touch()
+        permissions.follow(path, root)
+    return path
+
+
+def link_or_copy(source: Path, temporary: Path) -> None:
+    """Give a path from `temporary_in` the content of a file. Where files can be linked, that takes no space."""
+    with removed_after(temporary_name(temporary.parent)) as link:
+        try:
+            os.link(source, link)
+            os.replace(link, temporary)
+        except OSError:
+            shutil.copyfile(source, temporary)
+
+
 def is_writable(path: str | Path) -> bool:
     return os.access(path, os.W_OK, effective_ids=os.access in os.supports_effective_ids)
+
+
+def takes_stock_files(folder: str | Path) -> bool:
+    """Whether `datasets` may keep its own cache files in a folder.
+
+    It follows the umask. In a shared cache, a file that others may not read would make their same step fail.
+    """
+    if permissions.shared_root(folder):
+        with suppress(OSError), removed_after(temporary_name(Path(folder))) as probe:
+            probe.touch()
+            return bool(probe.stat().st_mode & stat.S_IRGRP)
+    return is_writable(folder)
 
 
 @cache
@@ -77,13 +128,25 @@ def write_bytes(path: Path, data: bytes, *, sync: bool = True) -> None:
             file.write(data)
             if sync:
                 flush(file)
-        os.replace(temporary, path)
+        patiently(os.replace, temporary, path)
+
+
+def patiently(action: Callable[..., Result], *arguments: object) -> Result:
+    """Call a function that opens or replaces a file, and on Windows try again for a moment if it is refused.
+
+    Windows refuses while another process reads the file that is to be replaced, or has just removed it.
+    """
+    for pause in _PAUSES if sys.platform == "win32" else ():
+        with suppress(PermissionError):
+            return action(*arguments)
+        time.sleep(pause)
+    return action(*arguments)
 
 
 def read_json(path: Path) -> dict[str, Any] | None:
     """The object in a JSON file, or None if the file is missing or holds anything else."""
     try:
-        with open(path, "rb", buffering=0) as file:
+        with patiently(io.FileIO, path) as file:
             return parse_json(file.read())
     except OSError:
         return None

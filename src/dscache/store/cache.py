@@ -15,18 +15,19 @@ from urllib.parse import unquote
 import platformdirs
 
 from dscache.errors import BadType, BadValue, StorageError
-from dscache.fs import contents
+from dscache.fs import contents, permissions
 from dscache.fs.files import (
     listed,
     read_json,
     read_sealed,
     removed_after,
     temporary_in,
+    temporary_name,
     write_json,
     write_sealed,
     writing,
 )
-from dscache.fs.urls import as_url, shown_url
+from dscache.fs.urls import as_url, local_path, shown_url
 from dscache.store import format
 from dscache.store.format import FORMAT, KEY, RowCheck
 
@@ -38,6 +39,12 @@ MARKER = "dscache.json"
 @dataclass(frozen=True)
 class Cache:
     root: Path
+
+    def __post_init__(self) -> None:
+        permissions.add_root(self.root)
+
+    def __reduce__(self) -> tuple[type[Cache], tuple[Path]]:
+        return Cache, (self.root,)  # So that a worker knows the folder as a cache too.
 
     @classmethod
     def open(cls, cache_dir: str | os.PathLike[str] | None = None) -> Cache:
@@ -150,16 +157,24 @@ class Version:
     def scratch(self) -> Iterator[Version]:
         """An empty version with the same key, for calls that are only compared and then thrown away."""
         with writing(self.cache.root):
-            root = temporary_in(self.folder)
+            root = temporary_name(self.folder)
         try:
-            yield Cache(root).version(self.key)
+            yield _Scratch(Cache(root), self.key)
         finally:
             shutil.rmtree(root, ignore_errors=True)
 
 
+class _Scratch(Version):
+    """A version that is all of its cache. That keeps its paths short, of which Windows takes 259 characters."""
+
+    @cached_property
+    def folder(self) -> Path:
+        return self.cache.root
+
+
 def _local(folder: str) -> str:
     if folder.startswith("file://"):
-        return unquote(folder.removeprefix("file://"))
+        return unquote(local_path(folder))
     if url := as_url(folder):
         raise BadValue(
             f"The cache must be a local folder, since results are memory-mapped, and {shown_url(url)} is a URL. "

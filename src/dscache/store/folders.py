@@ -5,14 +5,13 @@ Losing either is harmless. The next load then counts every file as added, and th
 
 from __future__ import annotations
 
-import os
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import xxhash
 
-from dscache.fs.files import digest_json, read_json, removed_after, temporary_in, write_json
+from dscache.fs.files import digest_json, read_json, write_bytes, write_json
 from dscache.store.cache import Cache
 
 _SEPARATOR = "\0"  # The one character that no file's name holds.
@@ -45,10 +44,9 @@ def read_listing(cache: Cache, subject: object) -> Listing | None:
 def write_listing(cache: Cache, subject: object, listing: Listing) -> None:
     head = [listing.stamp or "", "checked" if listing.is_checked else ""]
     body, path = _SEPARATOR.join([*head, *listing.names, *listing.digests]).encode(), _listing_path(cache, subject)
-    with suppress(OSError), removed_after(temporary_in(path.parent)) as temporary:  # The cache may be read-only.
+    with suppress(OSError):  # The cache may be read-only.
         cache.create()
-        temporary.write_bytes(xxhash.xxh3_128_hexdigest(body).encode() + body)
-        os.replace(temporary, path)
+        write_bytes(path, xxhash.xxh3_128_hexdigest(body).encode() + body, sync=False)
 
 
 def _listing_path(cache: Cache, subject: object) -> Path:

@@ -18,7 +18,8 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 
 from dscache.errors import StorageError
-from dscache.fs.files import listed, make_folder, read_json, write_json
+from dscache.fs import permissions
+from dscache.fs.files import listed, make_folder, patiently, read_json, removed_after, temporary_in, write_json
 from dscache.store.cache import Cache, Version
 
 POLL_SECONDS = 0.02
@@ -91,7 +92,8 @@ def take(path: Path) -> io.FileIO | None:
     """
     file = None
     try:
-        file = io.FileIO(path, "a")
+        _make_for_all_users(path)
+        file = patiently(io.FileIO, path, "a")
         _held.add(file)
         if _try_lock(file, shared=False) and _is_at(file, path):
             return file
@@ -101,6 +103,19 @@ def take(path: Path) -> io.FileIO | None:
         if file:
             file.close()
         raise
+
+
+def _make_for_all_users(path: Path) -> None:
+    """In a shared cache, make a lock's file appear with its permissions, so that no other user finds it closed."""
+    if (root := permissions.shared_root(path.parent)) and not path.exists():
+        with removed_after(temporary_in(path.parent)) as temporary:
+            try:
+                os.link(temporary, path)
+            except FileExistsError:
+                pass
+            except OSError:  # The file system has no links.
+                path.touch()
+                permissions.follow(path, root)
 
 
 def _try_lock(file: io.FileIO, *, shared: bool) -> bool:
