@@ -1,5 +1,6 @@
 """The README, the manual and the tutorials do what they show."""
 
+import importlib.util
 import json
 import os
 import re
@@ -41,12 +42,24 @@ def call(command, folder, **env):
 
 WITH_EXAMPLES = [page for page in PAGES[1:] if FENCE.search(text_of(page))]
 FIRST_USE = pytest.param(PAGES[0], marks=pytest.mark.fresh_kernel)
+NEEDS_TORCHCODEC = "\n## Audio and video\n"  # The examples from this heading on.
 
 
 @pytest.mark.parametrize("page", [FIRST_USE, *WITH_EXAMPLES], ids=lambda page: page.name)
 def test_every_example_runs_and_prints_what_the_page_shows(page, kernel):
+    run_examples(text_of(page).partition(NEEDS_TORCHCODEC)[0], kernel)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not importlib.util.find_spec("torchcodec"), reason="torchcodec is not installed")
+def test_the_examples_with_audio_video_and_latents_run_too(kernel):
+    assert NEEDS_TORCHCODEC in (text := text_of(ROOT / "docs/media.md"))
+    run_examples(text, kernel)
+
+
+def run_examples(text, kernel):
     kernel.run("import datasets; datasets.disable_progress_bars()")
-    for language, block in FENCE.findall(text_of(page)):
+    for language, block in FENCE.findall(text):
         assert language in ("python", "text", "sh")
         if language == "python":
             output = kernel.run(block)

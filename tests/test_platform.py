@@ -166,7 +166,7 @@ def test_a_folder_serves_as_the_remote(tmp_path, monkeypatch, capsys, is_url):
     assert list(other.glob("recipes/*")) and list(remote.glob("recipes/*"))
     command(capsys, "verify", "--remote")
     command(capsys, "gc", "--remote")
-    command(capsys, "rm", "double", "--remote")
+    command(capsys, "rm", "double", "--remote", "--yes")
     assert not list(remote.glob("recipes/*/chunks/*"))
 
 
