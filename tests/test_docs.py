@@ -53,7 +53,8 @@ def test_every_example_runs_and_prints_what_the_page_shows(page, kernel):
 @pytest.mark.slow
 @pytest.mark.skipif(not importlib.util.find_spec("torchcodec"), reason="torchcodec is not installed")
 def test_the_examples_with_audio_video_and_latents_run_too(kernel):
-    assert NEEDS_TORCHCODEC in (text := text_of(ROOT / "docs/media.md"))
+    text = text_of(ROOT / "docs/media.md")
+    assert NEEDS_TORCHCODEC in text
     run_examples(text, kernel)
 
 

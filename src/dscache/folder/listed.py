@@ -116,7 +116,10 @@ class _Finder:
         if not kinds:
             return self._stays_text(key, f"{next(filter(None, typed))!r} is not a media file in the folder")
         (kind,) = kinds
-        name = match["name"] or (kind if self.column in (None, *FEATURES) else self.column) + match["many"].lower()
+        name = (
+            match["name"]
+            or (self.column if self.column and self.column not in FEATURES else kind) + match["many"].lower()
+        )
         if name in taken:
             return self._stays_text(key, f"the name {name!r} is taken")
         for row, path in zip(rows.tolist(), paths):

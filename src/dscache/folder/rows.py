@@ -47,9 +47,8 @@ def choose_rows(options: FolderOptions, account: Account) -> Rows:
     rows.find_sidecars()
     used = {*rows.files(choice.rows)}
     left_out.record(options, choice.kind, [name for name in files if name not in used], claimed, account)
-    left_out.advise(
-        options, [choice.paths[row] for row in rows.kept], choice.listed.main if described else None, account
-    )
+    loaded = [choice.paths[row] for row in rows.kept]
+    left_out.advise(options, loaded, set(choice.paths) if described else None, account)
     return rows
 
 

@@ -72,7 +72,8 @@ def from_table(table: Any, origin: str, file_column: FileColumn, lines: Sequence
     table = table.rename_columns(_column_names(table.column_names, origin, file_column, is_nested))
     if FILE_NAME in table.column_names:
         kind = table[FILE_NAME].type
-        if not (arrays.is_text(kind) or pa.types.is_integer(kind) or pa.types.is_null(kind)):
+        is_empty = table[FILE_NAME].null_count == table.num_rows
+        if not (arrays.is_text(kind) or kind == pa.string_view() or pa.types.is_integer(kind) or is_empty):
             raise BadValue(f"{origin} has {kind} under {file_column or FILE_NAME}. Give each row one path, as text.")
         table = table.set_column(table.column_names.index(FILE_NAME), FILE_NAME, table[FILE_NAME].cast(pa.string()))
     return Sheet(origin, table, lines)
@@ -177,8 +178,7 @@ def _add_header(lines: list[str], origin: str, file_column: int) -> Delimited:
     """
     sample = list(islice((line for line in lines if line.strip(f"{DELIMITERS} \r\n")), HEADER_WITHIN)) or [""]
     delimiter = max(DELIMITERS, key=lambda one: (sum(one in line for line in sample), -sample[0].find(one)))
-    quoting = csv.QUOTE_MINIMAL if delimiter == "," else csv.QUOTE_NONE
-    width = len(next(csv.reader(sample, delimiter=delimiter, quoting=quoting)))
+    width = len(next(csv.reader(sample)) if delimiter == "," else sample[0].split(delimiter))
     header = delimiter.join(f"column_{position}" for position in range(width or 1))
     return Delimited([f"{header}\n", *lines], 0, delimiter, file_column, origin)
 
