@@ -174,7 +174,7 @@ class _Scratch(Version):
 
 def _local(folder: str) -> str:
     if folder.startswith("file://"):
-        return unquote(local_path(folder))
+        return local_path(unquote(folder))
     if url := as_url(folder):
         raise BadValue(
             f"The cache must be a local folder, since results are memory-mapped, and {shown_url(url)} is a URL. "
