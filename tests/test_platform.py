@@ -1,5 +1,6 @@
 """The main jobs, as far as they depend on the operating system. `.ci/run windows` runs this file under Wine."""
 
+import asyncio
 import json
 import os
 import subprocess
@@ -115,12 +116,13 @@ def test_repeated_saves_leave_only_the_dataset(tmp_path, is_url):
         source = DatasetDict(train=cached_map(numbers(rows), double), test=numbers(rows // 10))
         held.append(save_to_disk(source, folder.as_uri() if is_url else folder, max_shard_size=400))
         assert load_from_disk(folder)["train"]["m"][:] == [2 * n for n in range(rows)]
-    assert [saved["train"][-1]["n"] for saved in held] == [39, 40, 29] and os.listdir(folder.parent) == ["saved"]
+    assert [saved["train"][-1]["n"] for saved in held] == [39, 40, 29]
     held.clear()
     save_to_disk(source, folder, max_shard_size=400)
     shards = {file["filename"] for split in load_from_disk(folder).values() for file in split.cache_files}
     assert {str(path) for path in folder.rglob("*.arrow")} == shards
     assert sorted(os.listdir(folder)) == ["dataset_dict.json", "test", "train"]
+    assert os.listdir(folder.parent) == ["saved"]
 
 
 def test_a_folder_of_photos_costs_only_what_changed(tmp_path):
@@ -144,6 +146,25 @@ def test_a_folder_of_photos_costs_only_what_changed(tmp_path):
     assert job().select_columns(["file_name", "text"])[1] == {"file_name": "images/é.png", "text": "Un café"}
     picture(root / "images" / "a.png", side=8)
     assert job()["area"][:] == [128, 256] and calls() == 2 + 1
+
+
+@pytest.mark.loads_torch
+def test_async_calls_a_generator_a_stream_and_a_refresh_work_while_earlier_results_are_mapped(capsys):
+    async def ask(row):
+        called()
+        return {"m": await asyncio.sleep(0, row["n"])}
+
+    def count():
+        yield from ({"n": n} for n in range(4))
+
+    generated = dscache.from_generator(count)
+    held = [cached_map(generated, ask, mode=mode) for mode in (None, "refresh", None)]
+    assert [result["m"][:] for result in held] == [[0, 1, 2, 3]] * 3 and calls() == 8
+    stream = cached_map(generated.to_iterable_dataset(), lambda row: {"m": called() or row["n"]})
+    assert list(stream) == list(stream) == list(held[0]) and calls() == 4
+    for words in (["gc"], ["verify"], ["rm", "ask"]):
+        command(capsys, *words)
+    assert held[0]["m"][:] == cached_map(generated, ask)["m"][:] and calls() == 4
 
 
 def test_a_file_that_the_function_reads_counts(tmp_path):
