@@ -1,10 +1,13 @@
 """The main jobs, as far as they depend on the operating system. `.ci/run windows` runs this file under Wine."""
 
+import _thread
 import asyncio
 import json
 import os
 import subprocess
 import sys
+import threading
+import time
 
 import pytest
 from datasets import DatasetDict, load_from_disk
@@ -37,11 +40,11 @@ def command(capsys, *words):
 
 
 def test_a_notebook_reuses_rows_across_a_reload_an_interrupt_and_a_restart(kernel):
-    def write(method, time):
+    def write(method, modified):
         (path := kernel.folder / "cleaning.py").write_bytes(
             f"def clean(text):\r\n  return 'Ж' + text.{method}\r\n".encode()
         )
-        os.utime(path, (time, time))
+        os.utime(path, (modified, modified))
 
     def step(rows):
         return kernel.run(STEP.replace("ROWS", str(rows))).value, calls()
@@ -68,17 +71,24 @@ def test_a_notebook_reuses_rows_across_a_reload_an_interrupt_and_a_restart(kerne
     assert calls() in (30, 31) and step(7) == ("'ЖRow 0'", 0)
 
 
-def test_workers_compute_rows_that_are_then_reused(monkeypatch):
-    def ask_a_program(row):
+def test_spawned_workers_keep_their_rows_through_an_interrupt(monkeypatch):
+    def work(row, rank):
         called()
-        done = subprocess.run(
-            [sys.executable, "-S", "-c", "import sys; print(len(sys.stdin.read()))"], stdout=-1, timeout=60
-        )
-        return {"read": int(done.stdout)}
+        if row["n"] == 0:  # A program that reads its input must not get the worker's tasks.
+            subprocess.run([sys.executable, "-S", "-c", "import sys; sys.stdin.read()"], timeout=60, check=True)
+        time.sleep(0.1)
+        return {"process": os.getpid()}
+
+    def interrupt():
+        wait_for(lambda: calls_so_far() >= 6, seconds=240)
+        _thread.interrupt_main()
 
     monkeypatch.setenv("DSCACHE_START_METHOD", "spawn")
-    assert cached_map(numbers(4), ask_a_program, num_proc=2)["read"][:] == [0] * 4 and calls() == 4
-    assert len(cached_map(numbers(4), ask_a_program)) == 4 and calls() == 0
+    threading.Thread(target=interrupt, daemon=True).start()
+    with pytest.raises(KeyboardInterrupt):
+        cached_map(numbers(40), work, num_proc=2, with_rank=True)
+    processes = cached_map(numbers(40), work, num_proc=2, with_rank=True)["process"][:]
+    assert len(processes) == 40 and os.getpid() not in processes and 40 <= calls() <= 42
 
 
 def test_a_second_process_waits_for_the_first_and_its_result_survives_gc(tmp_path, cache, capsys):
@@ -167,12 +177,16 @@ def test_async_calls_a_generator_a_stream_and_a_refresh_work_while_earlier_resul
     assert held[0]["m"][:] == cached_map(generated, ask)["m"][:] and calls() == 4
 
 
-def test_a_file_that_the_function_reads_counts(tmp_path):
+def test_a_file_that_the_function_reads_counts_from_the_working_folder(tmp_path, monkeypatch):
     def add(row):
-        return {"m": row["n"] + int(path.read_text())}
+        with open(os.path.abspath("offset.txt")) as file:
+            return {"m": row["n"] + int(file.read())}
 
-    for number in (1, 20):
-        (path := tmp_path / "offset.txt").write_text(str(number))
+    (tmp_path / "pyproject.toml").touch()
+    for folder, number in (("one", 1), ("one", 20), ("other", 300)):
+        (tmp_path / folder).mkdir(exist_ok=True)
+        (tmp_path / folder / "offset.txt").write_text(str(number))
+        monkeypatch.chdir(tmp_path / folder)
         assert cached_filter(cached_map(numbers(3), add), lambda row: row["n"] > 1)["m"][:] == [2 + number]
 
 
