@@ -39,6 +39,7 @@ def command(capsys, *words):
     return json.loads(capsys.readouterr().out)
 
 
+@pytest.mark.slow
 def test_a_notebook_reuses_rows_across_a_reload_an_interrupt_and_a_restart(kernel):
     def write(method, modified):
         (path := kernel.folder / "cleaning.py").write_bytes(
@@ -71,6 +72,7 @@ def test_a_notebook_reuses_rows_across_a_reload_an_interrupt_and_a_restart(kerne
     assert calls() in (30, 31) and step(7) == ("'ЖRow 0'", 0)
 
 
+@pytest.mark.slow
 def test_spawned_workers_keep_their_rows_through_an_interrupt(monkeypatch):
     def work(row, rank):
         called()

@@ -7,8 +7,9 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from support import finish, numbers, picture, start
+from support import finish, last, numbers, picture, start
 
+import dscache
 from dscache import cached_map, from_folder
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="Windows has no umask")
@@ -50,7 +51,7 @@ def entries(folder):
     return {path: path.stat() for path in Path(folder).rglob("*")}
 
 
-@pytest.mark.once
+@pytest.mark.slow
 @pytest.mark.skipif(os.name == "posix" and os.geteuid() != 0, reason="only root can act as other users")
 @pytest.mark.parametrize(("mode", "umask"), [(0o770, 0o077), (0o2775, 0o022)], ids=oct)
 def test_users_reuse_extend_and_remove_each_other_s_work(mode, umask):
@@ -111,3 +112,16 @@ def test_only_a_group_writable_cache_overrides_the_umask(cache, tmp_path, umask,
     cached_map(numbers(4), lambda row: {"m": row["n"]}, num_proc=2)
     assert {status.st_mode & 0o666 for status in entries(cache).values()} == {expected}
     assert stat.S_IMODE(cache.stat().st_mode) == mode
+
+
+def test_downloads_follow_a_shared_cache_and_nothing_outside_it_does(cache, tmp_path, umask):
+    umask(0o077)
+    cache.chmod(0o770)
+    (tmp_path / "remote").mkdir()
+    dscache.set_remote(tmp_path / "remote")
+    for folder in (tmp_path / "private", cache):
+        cached_map(numbers(4), lambda row: {"m": row["n"] * 2}, name="doubled", cache_dir=folder)
+    assert last().rows_computed == 0
+    dscache.save_to_disk(numbers(4), tmp_path / "saved")
+    assert {status.st_mode & 0o666 for status in entries(cache).values()} == {0o660}
+    assert {status.st_mode & 0o666 for status in entries(tmp_path).values()} == {0o600}
