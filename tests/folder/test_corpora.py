@@ -63,7 +63,9 @@ def test_the_paths_of_a_table_may_start_at_its_split(folder):
 
 def test_a_file_with_ids_and_no_header_loads_by_position(folder):
     lines = 'LJ1-1|Printing, in 1469;|Printing, in fourteen sixty-nine;\nLJ1-2|"the art|"the art\n'
-    root = folder("wavs/LJ1-1.wav", "wavs/LJ1-2.wav", "wavs/LJ1-2.txt", {"metadata.csv": lines})
+    root = folder(
+        "wavs/LJ1-1.wav", "wavs/LJ1-2.wav", "wavs/LJ1-2.txt", "a.png", "b.png", "c.png", {"metadata.csv": lines}
+    )
     with pytest.raises(DscacheError, match="no header, give its position, such as file_column=0"):
         from_folder(root)
     assert table(from_folder(root, file_column=0), "file_name", "column_1") == [
@@ -128,6 +130,13 @@ def test_splits_may_differ_in_a_nested_key(folder, second):
     )
     values = [more for split in photos.values() for more in split["more"]]
     assert [{key: value for key, value in more.items() if value} for more in values] == [{"a": 1}, second, {"c": "x"}]
+
+
+def test_a_row_with_no_file_is_kept_unless_it_lies_in_no_split(folder):
+    root = folder("train/a.png", {"metadata.jsonl": [{"file_name": "train/a.png"}, {"file_name": None, "text": "b"}]})
+    assert paths(from_folder(root, splits=False), "image") == [None, "a.png"] and "line 2" in last().notes[0]
+    folder("test/c.png", {"test/metadata.jsonl": [{"file_name": "c.png"}]})
+    assert from_folder(root).num_rows == {"train": 1, "test": 1} and "line 2" in last().notes[0]
 
 
 def test_loads_with_other_metadata_are_other_steps(folder):

@@ -4,6 +4,7 @@ import json
 import tempfile
 from pathlib import Path
 
+import datasets
 import pandas as pd
 import pytest
 from datasets import ClassLabel, DatasetDict, load_dataset
@@ -17,6 +18,7 @@ from dscache import from_folder
 
 ENDINGS = {"image": [".png", ".JPG", ".ras"], "audio": [".wav", ".MP3", ".svx"], "video": [".mp4", ".MOV"]}
 UNSHRUNK = settings(phases=[Phase.generate])  # Each try takes `datasets` so long that shrinking would take minutes.
+TAKES_NULLS = not datasets.__version__.startswith("4.")
 FLAT_KEYS = ["file_name", "mask_file_name", "text"]
 NESTED_KEYS = ["file_names", "frames_file_names", "inner", "turns"]
 
@@ -59,9 +61,9 @@ def rows(path, keys, form):
         "turns": st.lists(turn, min_size=1, max_size=2),
     }
     sparse = {**full, "turns": st.lists(turn, max_size=2)}
-    if "file_name" in keys:
+    if TAKES_NULLS and "file_name" in keys:
         sparse["mask_file_name"] = st.none() | path
-    if form != "csv" and "text" in keys:
+    if TAKES_NULLS and form != "csv" and "text" in keys:
         sparse["file_name"] = st.none() | path
     first, later = (st.fixed_dictionaries({key: values[key] for key in keys}) for values in (full, sparse))
     if "text" not in keys:

@@ -61,7 +61,7 @@ class _Finder:
             present = list(filter(None, typed[places]))
             folder = self.names.start_of(present, source.folders)
             if folder is None and is_main and present:
-                folder = self.names.start_of(present, [self.names.media_folder(source.folders[0])])
+                folder = self.names.start_of(present, self.names.media_folders(source.folders[0]))
             for place, value in enumerate(typed[places], places.start):
                 try:
                     found.append(value and self.names.find(value, source.folders[0] if folder is None else folder))

@@ -80,15 +80,15 @@ class Names:
         sample = typed[:: len(typed) // NAMES_TRIED + 1]
         return next((one for one in folders if any(self._leads_to_file(path, one) for path in sample)), None)
 
-    def media_folder(self, folder: str) -> str:
-        """The subfolder that holds all of a folder's media, such as `clips` or `wavs`, unless that is one split's."""
+    def media_folders(self, folder: str) -> list[str]:
+        """The subfolders that each hold all of a folder's media of one kind, such as `clips`, and are no split's."""
         inside = self._sorted
         if folder:  # `0` is the character after `/`.
             inside = inside[bisect_left(inside, f"{folder}/") : bisect_left(inside, f"{folder}0")]
-        found = contenders(by_kind(filter(self._is_wanted, inside), self._column), self._column)
-        most = max(found.values(), key=len, default=[posixpath.join(folder, "")])
-        common = posixpath.commonpath([posixpath.dirname(most[0]), posixpath.dirname(most[-1])])
-        return folder if any(map(split_named_by, common[len(folder) :].split("/"))) else common
+        groups = contenders(by_kind(filter(self._is_wanted, inside), self._column), self._column).values()
+        ends = ([posixpath.dirname(names[0]), posixpath.dirname(names[-1])] for names in sorted(groups, key=len)[::-1])
+        found = map(posixpath.commonpath, ends)
+        return [common for common in found if not any(map(split_named_by, common[len(folder) :].split("/")))]
 
     def hint(self, name: str, listed: set[str]) -> str:
         """A "Did you mean" for a listed file that is missing. Most often its subfolder was left out."""

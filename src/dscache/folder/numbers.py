@@ -41,8 +41,9 @@ def typed_column(name: str, column: pa.ChunkedArray, account: Account, *, semico
     else:
         point = "," if semicolons and _has_decimal_commas(finite) else "."
         finite = [text.replace(point, ".") for text in finite]
-        odd = next((text for text in finite if not _fits_float(text)), None) or _telephone_number(finite)
-        odd = odd or _twin(finite) or _thousands(finite, is_likely=semicolons)
+        misfits = (text for text in finite if not _fits_float(text))
+        odd = min(misfits, key=lambda text: bool(_DECIMAL_COMMA.fullmatch(text)), default=None)  # The strangest.
+        odd = odd or _telephone_number(finite) or _twin(finite) or _thousands(finite, is_likely=semicolons)
         odd = odd and odd.replace(".", point)
         numbers = None if odd else pa.array((float(text.replace(point, ".")) for text in texts), pa.float64())
         if point == "," and not odd:

@@ -10,7 +10,7 @@ from functools import cached_property
 from dscache.display.report import Failure
 from dscache.errors import BadValue
 from dscache.folder import choose, left_out, metadata, sidecars, subfolders
-from dscache.folder.account import INCOMPLETE, MISSING, NO_SPLIT, UNREADABLE, Account
+from dscache.folder.account import INCOMPLETE, MISSING, NO_SPLIT, UNREADABLE, Account, some
 from dscache.folder.choose import Choice
 from dscache.folder.kinds import FEATURES, by_kind, contenders, describe, kind_of
 from dscache.folder.listed import find_files
@@ -117,6 +117,8 @@ class Rows:
             dropped = [row for row, folder in zip(self.kept, folders) if folder in outside]
             self.kept = [row for row, folder in zip(self.kept, folders) if folder not in outside]
             self.account.leave_out(NO_SPLIT, set(self.files(dropped)).difference(self.files()))
+            if self.metadata and (bare := [self.metadata.where(row) for row in dropped if not self.files_of(row)]):
+                self.account.remarks.append(f"Rows with no file belong to no split, and are left out: {some(bare)}")
 
     def find_sidecars(self) -> None:
         """Add each row's sidecars to its files, and read those that are text."""

@@ -127,6 +127,8 @@ def _lines(content: bytes, origin: str) -> list[str]:
 
 def _read_delimited(content: bytes, origin: str, file_column: FileColumn = None) -> Sheet:
     lines = _lines(content, origin)
+    if not any(map(str.strip, lines)):
+        raise BadValue(f"{origin} is empty. Give it a header and rows, or pass metadata=False.")
     text = (
         _add_header(lines, origin, file_column)
         if isinstance(file_column, int)
