@@ -23,9 +23,13 @@ AS_USER = """
     def double(batch):
         return {"m": [n * 2 for n in batch["n"]]}
 
+    def count():
+        yield from ({"n": n} for n in range(2))
+
     def work(rows):
         doubled = dscache.cached_map(numbers(rows), double, batched=True, per_row=True)
-        assert doubled.map(lambda row: {"k": row["m"] + 1}).sort("k")["k"][:3] == [1, 3, 5]  # Steps of `datasets`.
+        counted = dscache.from_generator(count)
+        assert counted.map(lambda row: {"k": -row["n"]}).sort("k")["k"][:] == [-1, 0]  # `datasets` caches these.
         dscache.cached_map(dscache.from_folder("photos"), lambda row: {"w": row["image"].width})
         return doubled
 
@@ -42,7 +46,7 @@ AS_USER = """
     os.setgroups([team]), os.setgid(user), os.setuid(user), os.umask(umask)
 
     held = work(rows) if rows else command("verify") or command("gc", "--max-size", "0")
-    print(*(report.rows_computed for report in dscache.history()[6:]), flush=True)
+    print(*(report.rows_computed for report in dscache.history()[8:]), flush=True)
     sys.stdin.read()
 """
 
@@ -70,11 +74,11 @@ def test_users_reuse_extend_and_remove_each_other_s_work(mode, umask):
             return process, line.split()
 
         alice, computed = begin(ALICE, 5)
-        assert computed == ["5", "1", "1"]
+        assert computed == ["5", "2", "1", "1"]
         for rows, new in ((5, "0"), (7, "2")):
             bob, computed = begin(BOB, rows)
             finish(bob)
-            assert computed == [new, "0", "0"]
+            assert computed == [new, "0", "0", "0"]
         ours = [status for path, status in entries(cache).items() if not path.name.startswith("cache-")]
         assert {(status.st_gid, status.st_mode & 0o666) for status in ours} == {(TEAM, mode & 0o666)}
 
