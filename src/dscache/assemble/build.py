@@ -13,7 +13,7 @@ import pyarrow as pa
 from datasets import Dataset, DatasetInfo, Split
 from datasets.table import InMemoryTable, MemoryMappedTable, Table, TableBlock
 
-from dscache.fs.files import is_writable
+from dscache.fs.files import takes_stock_files
 from dscache.step import GeneratorStep, Step
 from dscache.store import results
 from dscache.store.cache import Version
@@ -82,7 +82,7 @@ class CacheFiles:
         if (view and not of_input) or (step.options.keep_in_memory and not step.is_filter):
             return cls(None, version, fingerprint)
         paths = set(own).difference(hf.files_of(view.dataset) if view else ())
-        can_write = cache(is_writable)  # Stock steps write beside the first file.
+        can_write = cache(takes_stock_files)  # Stock steps write beside the first file.
         listed = {path for path in (paths | of_input if step.is_filter else paths) if can_write(os.path.dirname(path))}
         return cls(listed, version, fingerprint)
 
@@ -102,4 +102,5 @@ class CacheFiles:
     def _stand_in(self) -> MemoryMappedTable:
         """A small file for the result to list. It has a row, so it stays mapped and clean-up sees it in use."""
         batch = pa.record_batch({"fingerprint": [self.fingerprint]})
-        return MemoryMappedTable.from_file(str(results.write_columns(self.version, batch.schema, [batch]).path))
+        version = self.version if self.version and takes_stock_files(self.version.folder) else None
+        return MemoryMappedTable.from_file(str(results.write_columns(version, batch.schema, [batch]).path))

@@ -151,6 +151,11 @@ def _resolved(recorder: Recorder, callers: Callers, path: Any, **_: Any) -> None
         recorder.read("link", path)
 
 
+def _made_absolute(recorder: Recorder, _: Callers, path: Any) -> None:
+    if not os.path.isabs(path):
+        recorder.expect_path_from_working_folder()
+
+
 def _link_read(recorder: Recorder, callers: Callers, path: Any, *, dir_fd: int | None = None) -> None:
     is_resolving = any(frame.f_code.co_name == "realpath" for frame in callers.frames)
     if not is_resolving and not callers.are_bystanders and (whole := _located(recorder, path, dir_fd)):
@@ -238,6 +243,8 @@ def _wrap_os(module: ModuleType) -> None:
             wrappers.wrap(os.path, name, before(_tested))
     wrappers.wrap(os.path, "realpath", before(_resolved))
     wrappers.wrap(module, "getcwd", before(lambda recorder, _: recorder.expect_path_from_working_folder()))
+    if os.name == "nt":  # Elsewhere this calls `getcwd`.
+        wrappers.wrap(os.path, "abspath", before(_made_absolute))
     wrappers.wrap(module, "readlink", before(_link_read))
     wrappers.wrap(module, "open", before(_opened_in_folder))
     wrappers.wrap(module, "scandir", _watch_entries)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
@@ -14,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from dscache.fs import contents
-from dscache.fs.files import names_in, read_sealed, removed_after, temporary_in, write_sealed, writing
+from dscache.fs.files import link_or_copy, names_in, read_sealed, removed_after, temporary_in, write_sealed, writing
 from dscache.observe.reads import Read
 from dscache.store import format
 from dscache.store.cache import Version
@@ -211,10 +210,7 @@ def copy_chunk(chunk: Chunk, version: Version, run: RunId) -> Chunk:
     """Give another version the same calls. Where files can be linked, that takes no space."""
     copy = replace(chunk, run=run, folder=version.chunks)
     with writing(version.cache.root), removed_after(temporary_in(version.chunks)) as temporary:
-        try:
-            os.link(chunk.path, temporary)
-        except OSError:
-            shutil.copyfile(chunk.path, temporary)
+        link_or_copy(chunk.path, temporary)
         os.replace(temporary, copy.path)
         write_sealed(copy.manifest, format.dump_manifest(copy))
     return copy
