@@ -27,7 +27,7 @@ from dscache.fs.files import (
     write_sealed,
     writing,
 )
-from dscache.fs.urls import as_url, local_path, local_path, shown_url
+from dscache.fs.urls import as_url, local_path, shown_url
 from dscache.store import format
 from dscache.store.format import FORMAT, KEY, RowCheck
 
