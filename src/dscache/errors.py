@@ -16,6 +16,10 @@ class DscacheError(Exception):
     ...     print(error)
     """
 
+    def __init__(self, *args: object) -> None:
+        """Spell out control codes in the message, which may quote the name of a file or a column."""
+        super().__init__(*(printable(it) if isinstance(it, str) else it for it in args))
+
     def _render_traceback_(self) -> list[str]:
         """The lines that IPython shows in place of a traceback, whose frames would all be internal."""
         return [f"\x1b[31m{type(self).__name__}\x1b[0m: {printable(str(self))}"]
@@ -71,6 +75,7 @@ def did_you_mean(close: Iterable[str]) -> str:
 
 def with_place(error: BaseException, place: str) -> BaseException:
     """Add the row at which an error was raised: to its message where that is plain text, and otherwise as a note."""
+    place = printable(place)
     if len(error.args) == 1 and isinstance(error.args[0], str) and str(error) == error.args[0]:
         error.args = (f"{error.args[0]} (at {place})",)
     with suppress(AttributeError):

@@ -10,13 +10,14 @@ import sys
 import time
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import FrameType
 from typing import Any, Protocol
 
 from dscache.display.report import STEPS_REUSED, Report, duration, one_line, printable, size
 from dscache.keys import Recipe
 from dscache.store.cache import Cache
+from dscache.store.finished import LastRuns
 from dscache.store.format import StepName
 
 QUIET_SECONDS = 0.2  # Between updates, and before the first.
@@ -31,6 +32,7 @@ class Run:
     cache: Cache | None = None
     step: StepName | None = None
     size: int = 0
+    last_runs: LastRuns | None = None  # Its result, and the one before.
     inputs: tuple[str, ...] = ()  # The fingerprints of the splits that went in and came out: the pipeline's edges.
     outputs: tuple[str, ...] = ()
     rows_in: int | None = None
@@ -203,6 +205,7 @@ class TextDisplay:
         self._write = write or (lambda text: print(text, file=sys.stderr, flush=True))
         self._bar: Any = None
         self._noted = 0
+        self._said: set[str] = set()  # A pass over a stream may end right after its note, which is then not repeated.
 
     def update(self, progress: Progress) -> None:
         from tqdm import tqdm
@@ -210,17 +213,20 @@ class TextDisplay:
         for note in progress.notes[self._noted :]:
             tqdm.write(printable(f"{progress.name}: {note}"), file=sys.stderr)
         self._noted = len(progress.notes)
+        self._said.update(progress.notes if progress.is_lazy else ())
         if self._bar is None and bars_enabled():
-            self._bar = tqdm(desc=one_line(progress.name), leave=False, bar_format="{desc} {bar:20}{postfix}", total=1)
+            layout = "{desc} {unit}" if progress.total is None else "{desc} {bar:20} {unit}"
+            self._bar = tqdm(desc=one_line(progress.name), leave=False, bar_format=layout, total=1, unit="")
         if self._bar is not None:
             self._bar.n = (progress.reused + progress.done + progress.failed) / progress.total if progress.total else 0
-            self._bar.set_postfix_str(progress.summary)
+            self._bar.unit = one_line(progress.summary)  # tqdm would put a comma before a postfix.
+            self._bar.refresh()
 
     def finish(self, report: Report | None) -> None:
         if self._bar is not None:
             self._bar.close()
         if report:
-            self._write(str(report))
+            self._write(str(replace(report, notes=tuple(note for note in report.notes if note not in self._said))))
 
     def clear(self) -> None:
         self.finish(None)

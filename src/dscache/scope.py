@@ -4,8 +4,9 @@ assigned to.
 
 from __future__ import annotations
 
+import linecache
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -26,11 +27,30 @@ class Cell:
     unmatched: dict[str, list[str]] | None = None
     steps: int = 0
     left_alone: list[str] = field(default_factory=list)  # Phrases for the calls that were left to `datasets`.
+    has_used_fingerprint: bool = False
+
+    def use_fingerprint(self) -> None:
+        """Give `--new-fingerprint` to a step. Raises for a second, which would get the rows of the first."""
+        if self.has_used_fingerprint:
+            raise BadValue(
+                "--new-fingerprint stands for one function. Pass new_fingerprint= to each step of this cell."
+            )
+        self.has_used_fingerprint = True
 
 
 # The flags that apply to a library's steps too. The others would change its rows, or vouch for code that is not the
 # user's: packing, for one, is wrong under `--per-row`.
-_FOR_LIBRARIES = frozenset({"mode", "preview", "ignore", "depends_on", "accept", "reuse_previous"})
+_FOR_LIBRARIES = frozenset({"mode", "preview", "ignore", "depends_on", "accept", "reuse_previous", "cache_dir"})
+
+
+class SharedToken(str):
+    """A token of `--accept` on a cell of several steps. It need only suit one of them, which the cell checks."""
+
+
+def is_for_one_step(tokens: Iterable[str]) -> bool:
+    """Whether a step's `accept` tokens were given to it alone, so that it is worth a note if none suits it."""
+    return not all(isinstance(token, SharedToken) for token in tokens)
+
 
 cell: Cell | None = None
 namespace: dict[str, Any] | None = None  # While set, steps called from it are labelled by the variable assigned.
@@ -50,18 +70,22 @@ def in_step() -> Iterator[None]:
         inside_step.reset(token)
 
 
-def with_cell(options: dict[str, Any]) -> dict[str, Any]:
-    """Complete a step's options with the running cell's flags, and with a label."""
+def with_cell(options: dict[str, Any], allowed: Collection[str] | None = None) -> dict[str, Any]:
+    """Complete a step's options with a label, and with those of the running cell's flags that are `allowed`."""
     merged = dict(options)
     if cell and not inside_step.get():
         cell.steps += 1
         for name, value in cell.flags.items():
-            if options.get("library") and name not in _FOR_LIBRARIES:
+            if (options.get("library") and name not in _FOR_LIBRARIES) or (allowed is not None and name not in allowed):
                 continue
+            if name == "accept" and not (cell.single_step and cell.steps == 1 and not options.get("library")):
+                value = list(map(SharedToken, value))
+            if name == "new_fingerprint" and allowed is not None:
+                cell.use_fingerprint()
             own = merged.get(name)
             if own is not None and name in ("ignore", "depends_on", "accept"):
                 merged[name] = [*listify(name, own), *value]
-            elif own is None or name == "mode":
+            elif own is None or name in ("mode", "on_mixed_types"):
                 merged[name] = value
     if merged.get("name") is None and (caller := _caller()).f_globals is namespace:
         merged["name"] = assigned_name(caller)
@@ -73,6 +97,11 @@ def is_named(variable: str, splits: list[Any]) -> bool:
     value = (namespace or {}).get(variable)
     held = value.values() if isinstance(value, dict) else [value]
     return bool(splits) and any(each is splits[0] for each in held)
+
+
+def calling_lines() -> list[str]:
+    """The lines of the cell or file that runs the current step."""
+    return linecache.getlines(_caller().f_code.co_filename)
 
 
 def _caller() -> FrameType:

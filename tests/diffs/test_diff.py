@@ -76,14 +76,13 @@ def test_a_filter_counts_the_rows_that_came_and_went():
 
 @pytest.mark.parametrize("at_hand", [True, False])
 def test_rows_are_numbered_as_in_the_last_input(at_hand):
-    edit(numbers(12), plain, loud)
-    later = numbers(14).select([13, 10, 2, 1])
-    cached_map(later, loud, name="step", desc="step")
+    edit(numbers(12), plain, loud, later=numbers(14).select([13, 10, 2, 1]))
     if not at_hand:
         restart()
     found = dscache.diff("step")
     assert (found.rows_compared, [example.row for example in found.examples]) == (3, [1, 3])
     assert bool(found.examples[0].inputs) == at_hand
+    assert "1 row is new and 9 rows are gone" in str(found)
 
 
 def test_the_command_works_without_the_session(capsys):
@@ -96,8 +95,8 @@ def test_the_command_works_without_the_session(capsys):
 
 
 def test_a_cache_that_does_not_say_which_calls_made_a_result_is_compared_too(cache):
-    edit(numbers(12), plain, loud, later=numbers(11))
-    cached_map(numbers(13), loud, name="step", desc="step")
+    cached_map(numbers(11), loud, name="other")
+    edit(numbers(12), plain, loud, later=numbers(13))
     for path in cache.glob("recipes/*/results/*.json"):
         path.unlink()
     restart()
@@ -110,8 +109,8 @@ def test_versions_that_read_other_columns_are_paired_by_position_or_by_the_input
     edit(numbers(6), before, after)
     restart()
     assert dscache.diff("step").rows_changed == 2
-    cached_map(later := numbers(6).select([5, 0]), after, name="step", desc="step")
-    assert values(dscache.diff("step")) == [(0, "out", 5, 1)] and later
+    assert values(edit(numbers(6), before, after, later=(later := numbers(6).select([5, 0])))) == [(0, "out", 5, 1)]
+    assert later
     restart()
     assert "Only the session that ran the step" in str(dscache.diff("step"))
 
@@ -286,7 +285,7 @@ def test_a_comparison_that_would_slow_the_step_is_left_to_the_command(monkeypatc
 def test_the_first_rows_of_a_version_stand_beside_their_input():
     cached_map(data := numbers(9), loud)
     run = dscache.progress.runs[-1]
-    shown = diffs.first_rows(run.cache, run.step, run.recipe.key, count=2)
+    shown = diffs.first_rows(run.cache, run.step, run.last_runs.last, count=2)
     assert "ROW 1" in shown and "input text" in shown and "row 2" not in shown and data
 
 

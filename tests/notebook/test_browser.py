@@ -26,7 +26,7 @@ HELPER = """def clean(text):
 """
 EDITED = HELPER.replace('word != "<br>"', 'word not in ("<br>", "&nbsp;")')
 SETUP = """%load_ext dscache
-import os, time, cleaning
+import os, time, cleaning, dscache
 from datasets import Dataset, Image
 from PIL import Image as Picture, ImageOps
 things = ["kettle", "lamp", "backpack", "keyboard", "tent"]
@@ -70,6 +70,22 @@ def is_long(row):
     return len(row["clean"]) > 55
 long = cleaned.filter(is_long)""",
     "diff": "%dscache diff long",
+    "judge": """for strict in (0, 1):
+    def judge(row):
+        label = "bad" if "broke" in row["text"] or (strict and "loud" in row["text"]) else "good"
+        first = row["text"].endswith(" 0)")
+        return {"took": time.perf_counter(), "label": label, "reply": "yes" + "\\n" * (strict and first)}
+    dscache.cached_map(reviews.select(range(90)), judge, name="judged")
+dscache.diff("judged", limit=5)""",
+    "trial": """%%cached_map
+cleaned = reviews.select(range(5)).map(tidy)
+sizes, _ = (dscache.cached_map(cleaned, lambda row: {"size": len(row["clean"])}, name=n) for n in ("sizes", "twin"))
+aside = cleaned.map(tokenize, cache_dir="elsewhere")""",
+    "crash": "%%cached_map\ncrashed = cleaned.map(lambda row: 1 / 0)",
+    "wide": """chain = cleaned
+for n in range(7):
+    chain = dscache.cached_map(chain, lambda row: {f"deep_{n}": n}, name=f"deep_{n}")
+    dscache.cached_map(cleaned, lambda row: {f"wide_{n}": n}, name=f"wide_{n}")""",
 }
 
 
@@ -159,6 +175,8 @@ def test_a_user_follows_an_edit_from_the_file_to_the_rows(user, tmp_path, cache)
     find_the_steps_that_an_edit_reaches(user, tmp_path)
     read_the_changed_rows(user)
     clean_up_in_the_dark_and_in_a_narrow_window(user, cache)
+    see_what_is_cached_and_remove_steps(user, tmp_path)
+    read_a_wide_graph(user)
     read_the_panel_without_its_kernel(user)
 
 
@@ -208,9 +226,16 @@ def read_the_changed_rows(user):
     expect(user.detail.locator(".dscache-diff del").first).to_contain_text("&nbsp;")
     user.picture("light")  # The upper part of this is docs/panel.png.
 
+    user.press("Select long")
     rows = user.run("stricter", "diff")
     expect(rows.locator(".dscache-diff")).to_contain_text("kept before")
+    expect(user.detail).to_contain_text("is_long changed")
     user.picture("notebook", user.notebook)
+
+    judged = user.run("judge").locator(".dscache-diff")
+    expect(judged).to_contain_text("good → bad: 10")
+    expect(judged.locator("ins").first).to_have_text("↵")
+    user.picture("labels", judged)
 
 
 def clean_up_in_the_dark_and_in_a_narrow_window(user, cache):
@@ -234,6 +259,46 @@ def clean_up_in_the_dark_and_in_a_narrow_window(user, cache):
     user.press("Confirm removal")
     expect(user.panel).to_contain_text("Removed")
     assert len(list(cache.glob("recipes/*"))) < before
+
+
+def see_what_is_cached_and_remove_steps(user, folder):
+    def stored(name):
+        return user.panel.locator(f'.dsc-list summary:has(.dsc-name:text-is("{name}"))')
+
+    def remove(name):
+        user.panel.locator("select").select_option(label=f"Step {name}")
+        user.press("Preview clean-up")
+        expect(user.panel).to_contain_text("Would remove")
+        expect(user.panel).not_to_contain_text("Nothing to remove")
+        user.press("Confirm removal")
+        expect(user.box(name)).to_have_count(0)
+
+    user.command("apputils:change-theme", theme="JupyterLab Light")
+    user.press("Pipeline")
+    user.run("trial", "crash")
+    expect(user.panel.locator(".dsc-totals")).to_contain_text("1 Stopped")
+    expect(stored("cleaned")).to_contain_text("12,000 rows")
+    expect(user.panel).to_contain_text(f"Storage in {folder / 'elsewhere'}")
+    user.press("Select sizes")
+    expect(user.detail.locator("pre").first).to_contain_text('lambda row: {"size"')
+    user.picture("storage")
+    remove("twin")  # It shares its version.
+    remove("sizes")  # The kernel holds its result.
+    expect(user.panel).to_contain_text("files of removed steps")
+    expect(user.panel).not_to_contain_text("unnamed")
+    subprocess.run([sys.executable, "-m", "dscache", "rm", "thumbnails"], cwd=folder, check=True)
+    expect(stored("thumbnails")).to_have_count(0)
+    expect(user.box("thumbnails")).to_have_count(0)
+    user.picture("removed")
+
+
+def read_a_wide_graph(user):
+    user.run("wide")
+    expect(user.box("wide_6")).to_be_visible()
+    for name, size in {"narrow": NARROW, "wide": WIDE}.items():
+        user.page.set_viewport_size(size)
+        user.picture(f"graph-{name}", user.panel.locator(".dsc-graph"))
+        assert user.panel.locator(".dsc-graph").evaluate("graph => graph.scrollWidth <= graph.clientWidth + 1")
 
 
 def read_the_panel_without_its_kernel(user):

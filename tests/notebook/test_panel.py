@@ -144,7 +144,7 @@ def test_removing_a_step_spares_the_version_that_another_step_shares(panel, cach
     assert f"1 version, {total} test times 3 rows · 1 version {total}" in text(panel)
     assert "train times 3 rows · 1 version shared" in text(panel)
     choose(panel, "Step test")
-    assert "The step train uses" in text(panel)
+    assert "The step train uses" in text(panel) and "Nothing to remove" not in text(panel)
     press(panel, "Confirm removal")
     assert "test times" not in text(panel)
     assert scale(2, name="train") == 0
@@ -154,7 +154,7 @@ def test_storage_marks_an_unfinished_version_and_keeps_the_finished_one(panel):
     scale(2)
     with pytest.raises(TypeError):
         scale(None)
-    assert "2 versions unfinished" in text(panel)
+    assert "2 versions unfinished" in text(panel) and "1 Misses 1 Stopped" in text(panel)
     choose(panel, "All but each step's latest version")
     assert "Nothing to remove" in text(panel)
 
@@ -173,6 +173,42 @@ def test_a_confirmation_goes_by_the_cache_as_it_is_then(panel, monkeypatch):
         scale(3)
     press(panel, "Confirm removal")
     assert "nothing was removed. Would remove 2 versions" in text(panel)
+
+
+def boxes(panel):
+    return re.findall(r'class="dsc-box[^"]*" title="([^"]*)"', html(panel))
+
+
+def test_a_selected_box_follows_its_step_and_goes_with_it(panel):
+    scale(2), scale(5, name="other")
+    press(panel, "Select scaled")
+    scale(3), scale(5, name="other")
+    assert "factor changed" in text(panel)
+    main(["rm", "scaled"])
+    progress.notify()
+    assert "scaled" not in boxes(panel) and "other" in boxes(panel) and "factor changed" not in text(panel)
+
+
+def test_storage_and_ls_count_the_rows_that_are_cached_and_not_those_of_a_trial(panel, capsys):
+    scale(2, rows=40), scale(2, rows=40, mode="refresh"), scale(2, rows=5)
+    main(["ls"])
+    assert "scaled times 40 rows" in text(panel) and re.search(r"\b40 +[\d.]+ kB", capsys.readouterr().out)
+
+
+def test_storage_names_another_folder_and_keeps_the_default_one(panel, tmp_path):
+    scale(2), scale(3, name="aside", cache_dir=tmp_path)
+    assert all(part in text(panel) for part in (f"Storage in {tmp_path}", "scaled times", "aside times"))
+    choose(panel, f"Step aside in {tmp_path}")
+    press(panel, "Confirm removal")
+    assert "aside times" not in text(panel) and scale(2) == 0
+
+
+def test_a_removed_step_whose_files_are_in_use_leaves_no_nameless_one(panel):
+    held = dscache.cached_map(numbers(3), lambda row: {"twice": 2 * row["n"]}, name="held")
+    assert text(panel).count("lambda row: {&quot;twice&quot;") == 3  # In the selected step, its key and Storage.
+    choose(panel, "Step held")
+    press(panel, "Confirm removal")
+    assert "unnamed" not in text(panel) and "files of removed steps" in text(panel) and held
 
 
 def test_a_kernel_leaves_a_still_and_notices_a_saved_module_between_cells(kernel):

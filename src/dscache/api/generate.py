@@ -48,7 +48,7 @@ def from_generator(
         )
     if not isinstance(gen_kwargs, Mapping | None):
         raise BadType(f"gen_kwargs must be a dict, not {type(gen_kwargs).__name__}.")
-    parsed = opts.parse(scope.with_cell(options), _OWN | _STOCK | _BUILDER, "from_generator")
+    parsed = opts.parse(scope.with_cell(options, _OWN | _STOCK), _OWN | _STOCK | _BUILDER, "from_generator")
     info = options.get("info")
     parsed = replace(parsed, new_fingerprint=fingerprint, features=parsed.features or getattr(info, "features", None))
     dataset = run.run_step(GeneratorStep.of(generator, parsed, dict(gen_kwargs or {}), split))[0]

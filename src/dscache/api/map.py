@@ -20,6 +20,8 @@ from dscache.step.sources.dataset import DatasetSource
 from dscache.tables.view import DatasetView
 
 Data = TypeVar("Data", Dataset, DatasetDict, IterableDataset, IterableDatasetDict)
+AnyMap = TypeVar("AnyMap", bound=MapStep)
+_BUILDERS = {"pandas": "from_pandas", "polars": "from_polars"}  # By the library of a DataFrame.
 
 
 def cached_map(dataset: Data, function: Callable[..., Any] | None = None, **options: Any) -> Data:
@@ -63,11 +65,14 @@ def explain(dataset: Data, function: Callable[..., Any] | None = None, **options
     """Report what `cached_map` would compute, and why. It computes nothing and writes nothing.
 
     >>> print(explain(dataset, tokenize, batched=True))
+
+    It compares with the step that last ran this function, or with the one that `name=` gives.
     """
+    given = scope.with_cell(options, opts.MAP)
     if _is_stream(dataset):
-        steps = _stream_steps(dataset, function, scope.with_cell(options), "explain", is_filter=False)
-        return stream.explain_stream(steps[0][1])
-    return run.explain_step(_step(dataset, function, scope.with_cell(options), "explain", is_filter=False))
+        steps = _stream_steps(dataset, function, given, "explain", is_filter=False)
+        return stream.explain_stream(_as_last_run(steps[0][1], options))
+    return run.explain_step(_as_last_run(_step(dataset, function, given, "explain", is_filter=False), options))
 
 
 def preview(dataset: Dataset | DatasetDict, function: Callable[..., Any], rows: int = 20, **options: Any) -> Preview:
@@ -85,12 +90,16 @@ def preview(dataset: Dataset | DatasetDict, function: Callable[..., Any], rows: 
         raise BadType("A stream has no preview. Use list(cached_map(stream, function).take(20)), whose calls are kept.")
     if options.get("mode") not in (None, "auto"):
         raise BadValue("A preview uses the calls that are stored and makes the others, so it takes no mode=.")
-    given = {**scope.with_cell(options), "mode": opts.DRY_RUN, "preview": int(rows)}
+    given = {**scope.with_cell(options, opts.MAP), "mode": opts.DRY_RUN, "preview": int(rows)}
     if opts.disabled():
         given["cache_dir"] = tempfile.mkdtemp(dir=scratch_folder())
-    step = _step(dataset, function, given, "preview", is_filter=False)
+    return run.preview_step(_as_last_run(_step(dataset, function, given, "preview", is_filter=False), options))
+
+
+def _as_last_run(step: AnyMap, options: dict[str, Any]) -> AnyMap:
+    """A step under the label that it was given, or else under the one with which its function last ran."""
     label = options.get("name") or (scope.cell and scope.cell.flags.get("name")) or run.last_label(step)
-    return run.preview_step(replace(step, options=replace(step.options, name=label)))
+    return step.with_options(name=label)
 
 
 def _run(dataset: Any, function: Any, options: dict[str, Any], *, is_filter: bool) -> Any:
@@ -98,11 +107,12 @@ def _run(dataset: Any, function: Any, options: dict[str, Any], *, is_filter: boo
     method = "filter" if is_filter else "map"
     if opts.disabled():
         return getattr(dataset, method)(function, **{k: v for k, v in options.items() if k not in opts.CONTROLS})
+    given = scope.with_cell(options, opts.FILTER if is_filter else opts.MAP)
     if _is_stream(dataset):
-        steps = _stream_steps(dataset, function, scope.with_cell(options), f"cached_{method}", is_filter=is_filter)
+        steps = _stream_steps(dataset, function, given, f"cached_{method}", is_filter=is_filter)
         streams = [stream.cached_stream(*step) for step in steps]
         return streams[0] if isinstance(dataset, IterableDataset) else IterableDatasetDict(zip(dataset, streams))
-    results = run.run_step(_step(dataset, function, scope.with_cell(options), f"cached_{method}", is_filter=is_filter))
+    results = run.run_step(_step(dataset, function, given, f"cached_{method}", is_filter=is_filter))
     return DatasetDict(zip(dataset, results)) if isinstance(dataset, DatasetDict) else results[0]
 
 
@@ -154,9 +164,21 @@ def _views(dataset: Any, caller: str) -> list[DatasetView]:
         if not isinstance(split, Dataset):
             raise BadType(
                 f"{caller} takes a Dataset, a DatasetDict or a stream as its first argument, not "
-                f"{type(split).__name__}. Build one with Dataset.from_list or from_dict."
+                f"{type(split).__name__}. Build one with {_builder_for(split)}."
             )
     return [DatasetView(split, None if name is None else str(name)) for name, split in splits]
+
+
+def _builder_for(data: object) -> str:
+    """The way to make a `Dataset` of some other data."""
+    for kind in type(data).__mro__:
+        library = kind.__module__.partition(".")[0]
+        if library in _BUILDERS:
+            convert = {"Series": ".to_frame()", "LazyFrame": ".collect()"}.get(kind.__name__, "")
+            return f"Dataset.{_BUILDERS[library]}(data{convert})"
+        if (library, kind.__name__) == ("pyarrow", "Table"):
+            return "Dataset(table)"
+    return "Dataset.from_list or from_dict"
 
 
 def _check_columns(view: DatasetView, options: opts.Options) -> None:

@@ -30,9 +30,10 @@ def add_commands(subparsers: Any) -> None:
 
     add("ls", ls, "list the steps in the cache", on_remote=True)
     add("why", why, "show why a step last computed").add_argument("step", nargs="?", help="default: the latest")
-    compare = add("diff", diff, "show the rows that a step's last edit changed")
+    compare = add("diff", diff, "compare a step's last two finished runs")
     compare.add_argument("step", help="a step's name, as its verdict shows it")
     compare.add_argument("--limit", metavar="N", type=int, default=20, help="examples to show (default: 20)")
+    compare.add_argument("--columns", metavar="A,B", nargs="+", help="compare these output columns only")
     add("verify", verify, "check every file against its checksum", on_remote=True)
     remove = add("rm", rm, "remove a step's results", on_remote=True)
     remove.add_argument("step", help="a step's name, or a version as ls shows it")

@@ -7,6 +7,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from dscache.commands.answers import Answer, table
@@ -15,7 +16,7 @@ from dscache.store import history, names, refreshes
 from dscache.store.cache import Cache
 from dscache.store.format import dump_acceptance
 from dscache.store.history import Record, StepName
-from dscache.store.inventory import Entry, Inventory, LocalInventory
+from dscache.store.inventory import Entry, Inventory, LocalInventory, stored_rows
 from dscache.store.remote import connection
 from dscache.store.remote.catalog import RemoteInventory
 
@@ -45,9 +46,11 @@ class StepVersion:
     def short_key(self) -> str:
         return self.entry.key[:SHORT_KEY]
 
-    @property
+    @cached_property
     def rows(self) -> int:
-        return self.record.report.rows_reused + self.record.report.rows_computed if self.record else 0
+        """The rows that the version holds, from all its runs. One row may have served several of the last run."""
+        served = self.record.report.rows_reused + self.record.report.rows_computed if self.record else 0
+        return max(served, stored_rows(self.entry.version))
 
     @property
     def finished(self) -> bool:
@@ -65,7 +68,7 @@ class StepVersion:
 def by_step(entries: Sequence[Entry]) -> dict[StepName, list[StepVersion]]:
     """Group versions by the steps that used them, newest first."""
     uses = [StepVersion(entry, record) for entry in entries for record in entry.records]
-    uses += [StepVersion(entry, None) for entry in entries if not entry.records]
+    uses += [StepVersion(entry, None) for entry in entries if not entry.records and not entry.is_removed]
     steps = defaultdict(list)
     for use in sorted(uses, key=lambda use: -use.time):
         steps[use.step].append(use)
@@ -86,7 +89,14 @@ def ls(cache: Cache, arguments: argparse.Namespace) -> Answer:
     steps = by_step(entries)
     rows = [row for step, uses in steps.items() for row in _rows(step, uses)]
     total = f"{size(sum(entry.size for entry in entries))} in {location}"
-    return Answer(f"{table([HEADER, *rows])}\n{total}", [_step_json(step, uses) for step, uses in steps.items()])
+    text = "\n".join(filter(None, [table([HEADER, *rows]), total, about_removed(entries)]))
+    return Answer(text, [_step_json(step, uses) for step, uses in steps.items()])
+
+
+def about_removed(entries: Sequence[Entry]) -> str:
+    """A sentence about the files of removed versions that were in use, if there are any."""
+    left = sum(entry.size for entry in entries if entry.is_removed)
+    return f"{size(left)} are files of removed steps. `gc` frees them once no process uses them." if left else ""
 
 
 def _rows(step: StepName, uses: Sequence[StepVersion]) -> Iterator[tuple[str, ...]]:
@@ -163,10 +173,11 @@ def _accepted(cache: Cache, record: Record) -> str:
 
 
 def diff(cache: Cache, arguments: argparse.Namespace) -> Answer:
-    """Show the rows that a step's last edit changed."""
+    """Compare a step's last two finished runs."""
     from dscache.api import diff as api  # It imports `datasets`, which the other commands need not wait for.
 
-    found = api.diff(arguments.step, arguments.limit, cache_dir=cache.root)
+    columns = arguments.columns and [name for word in arguments.columns for name in word.split(",") if name]
+    found = api.diff(arguments.step, arguments.limit, columns, cache_dir=cache.root)
     if arguments.json:
         return Answer("", found.to_json())
     return Answer(str(found), None, html=found._repr_html_())

@@ -14,7 +14,7 @@ from dscache.commands.answers import Answer
 from dscache.commands.queries import SHORT_KEY, StepVersion, inventory_for
 from dscache.display.report import one_line, plural, size
 from dscache.errors import BadValue
-from dscache.store import cleanup, history, names
+from dscache.store import cleanup, finished, names
 from dscache.store.cache import Cache
 from dscache.store.history import StepName
 from dscache.store.inventory import Entry, Inventory, LocalInventory
@@ -113,9 +113,14 @@ def remove_steps(cache: Cache, steps: Collection[StepName], *, dry_run: bool, am
     answer = _describe(cleanup.remove(inventory, own, dry_run=dry_run), entries, dry_run)
     unlisted = [record for entry in shared for record in entry.records if record.step in steps]
     for record in [] if dry_run else unlisted:
-        history.forget(cache, record)
+        finished.forget(cache, record)
     known = titles(entries)
-    lines = [answer.text, *(_stays(entry, steps, known, dry_run) for entry in shared)]
+    leaving = ", ".join(dict.fromkeys(known[record.step] for record in unlisted))
+    unlisting = f"{'Would remove' if dry_run else 'Removed'} the step {leaving} from the list, which frees no space."
+    lines = [
+        unlisting if shared and not own else answer.text,
+        *(_stays(entry, steps, known, dry_run) for entry in shared),
+    ]
     kept = [{"name": record.step.label, "key": record.key} for record in unlisted]
     return replace(answer, text="\n".join(lines), data={**answer.data, "shared": kept})
 

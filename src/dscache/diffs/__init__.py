@@ -1,12 +1,12 @@
-"""Shows what an edit did to a step's rows, from the stored calls of two versions. No function of the user's is called.
+"""Shows what an edit did to a step's rows, from the stored calls of two runs. No function of the user's is called.
 
-`sides` finds a version's calls, `pairing` lines two versions up, `compare` counts what differs, and `result` shows it.
+`sides` finds a result's calls, `pairing` lines two results up, `compare` counts what differs, and `result` shows it.
 """
 
 from dscache.diffs.compare import TooSlow, compare
 from dscache.diffs.result import Diff, Preview
 from dscache.diffs.samples import Example
 from dscache.diffs.sides import Side
-from dscache.diffs.versions import first_rows, of_step
+from dscache.diffs.versions import first_rows, of_runs
 
-__all__ = ["Diff", "Example", "Preview", "Side", "TooSlow", "compare", "first_rows", "of_step"]
+__all__ = ["Diff", "Example", "Preview", "Side", "TooSlow", "compare", "first_rows", "of_runs"]

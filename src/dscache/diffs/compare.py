@@ -1,25 +1,28 @@
-"""Counts the rows that differ between two versions of a step, and picks a few as examples."""
+"""Counts the rows that differ between two results of a step, and picks a few as examples."""
 
 from __future__ import annotations
 
 import math
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from itertools import islice, zip_longest
 from typing import Any
 
 import numpy as np
 
 from dscache.diffs import pairing
+from dscache.diffs.moves import Moves
 from dscache.diffs.output_values import EXAMPLE_BYTES, FILTER_COLUMN, ColumnSlice, OutputReader, locate, read_inputs
 from dscache.diffs.result import Diff
 from dscache.diffs.samples import Example
 from dscache.diffs.sides import Side
-from dscache.diffs.values import Outputs
+from dscache.diffs.values import FAILED, Outputs
 from dscache.diffs.windows import Groups, RowLocations, side_by_side
 from dscache.display.report import plural
+from dscache.errors import BadValue, suggest
 from dscache.step.sources.dataset import DatasetSource
-from dscache.store.format import KEPT
+from dscache.store.format import KEPT, load_acceptance
 from dscache.tables import arrays
 from dscache.tables.compare import unequal_rows
 
@@ -30,9 +33,11 @@ IN_BATCHES = (
     "With --per-row (per_row=True) they are told apart."
 )
 UNPAIRED = (
-    "The versions ran on other inputs, and read other columns or other batches of them. Only the session that ran the "
-    "step can pair such rows."
+    "The runs had other inputs, and read other columns or other batches of them. Only the session that ran the step "
+    "can pair such rows."
 )
+MOVED_BATCHES = "A batch is paired only with the same batch. With --per-row (per_row=True), rows that moved are too."
+ASSUMED = "Rows whose input changed are paired by position."
 UNPLACED = "Nothing says which rows were in the last input, so rows have the numbers that they had when computed."
 PASSED_ON = "One version sets {!r} where the other passes it on. Without the input, that counts as a change."
 Masks = dict[str, np.ndarray]  # By column.
@@ -42,75 +47,149 @@ class TooSlow(Exception):
     """Raised when a comparison runs past its deadline."""
 
 
-def compare(before: Side, after: Side, source: DatasetSource | None, limit: int, deadline: float = math.inf) -> Diff:
-    """Compare two versions of a step, with up to `limit` examples.
+def compare(
+    before: Side,
+    after: Side,
+    source: DatasetSource | None,
+    agreement: pairing.Agreement,
+    *,
+    limit: int,
+    columns: Collection[str] | None = None,
+    deadline: float = math.inf,
+) -> Diff:
+    """Compare two results of a step in some `columns` or all, with up to `limit` examples.
 
     `source` is the later one's input if that is still available, and `deadline` is a time of `time.perf_counter`.
     """
     if before.kind != after.kind:
         return Diff(0, 0, {}, (), notes=(f"The step was a {before.kind} before, and is a {after.kind} now.",))
-    paired = pairing.pair(before, after, source)
-    found = _Comparison(paired.before, paired.after, source, limit, deadline)
+    paired = pairing.pair(before, after, source, agreement)
+    found = _Comparison(paired.before, paired.after, source, limit, columns, deadline)
     for groups in side_by_side(paired.before, paired.after):
         found.add(groups)
-    if not paired.has_row_numbers:
-        found.notes[UNPLACED] = None
-    if unpaired := paired.after.plan.rows - found.compared - paired.gained:
-        missing = f"The earlier version has no result for {plural(unpaired, 'more row')}."
-        found.notes[missing if paired.is_complete else UNPAIRED] = None
-    came, went = found.came + paired.gained, found.went + paired.lost
-    return Diff(found.compared, found.changed, dict(found.columns), tuple(found.examples), came, went, (*found.notes,))
+    totals = [
+        int(side.done["outputs"].sum()) if side.kind == "generator" else side.plan.rows for side in (before, after)
+    ]
+    removed = max(totals[0] - found.paired[0] - paired.lost, 0) if after.is_whole and before.identity else 0
+    added = totals[1] - found.paired[1] - paired.gained
+    examples = found.examples()
+    notes = {
+        UNPLACED: after.identity is None and after.kind != "generator",
+        ASSUMED: paired.is_assumed,
+        UNPAIRED: added and not paired.is_complete,
+        MOVED_BATCHES: added and removed and paired.is_complete and "batch_size" in before.settings,
+    }
+    return Diff(
+        rows_compared=found.compared,
+        rows_changed=found.changed,
+        columns=found.columns(),
+        examples=examples,
+        came=found.came + paired.gained,
+        went=found.went + paired.lost,
+        notes=(*found.notes, *(note for note, applies in notes.items() if applies)),
+        moves=found.moves(),
+        rows_failing=max(found.failing, len(after.failed) - len(before.failed)) if after.is_whole else found.failing,
+        rows_accepted=found.accepted,
+        rows_added=added,
+        rows_removed=removed,
+    )
 
 
 class _Comparison:
     """The counts, examples and notes of a comparison, as windows of rows are added to it."""
 
-    def __init__(self, before: Side, after: Side, source: DatasetSource | None, limit: int, deadline: float) -> None:
-        self.compared = self.changed = self.came = self.went = 0
-        self.columns: Counter[str] = Counter()
-        self.examples: list[Example] = []
+    def __init__(
+        self,
+        before: Side,
+        after: Side,
+        source: DatasetSource | None,
+        limit: int,
+        columns: Collection[str] | None,
+        deadline: float,
+    ) -> None:
+        self.compared = self.changed = self.came = self.went = self.failing = self.accepted = 0
+        self.paired = [0, 0]  # Of the rows that each side has a result for.
         self.notes: dict[str, None] = {}
-        self._old, self._new = OutputReader(before, after.input, source), OutputReader(after, after.input, source)
+        removed = before.input.removed if before.input.splits and after.input.splits else after.input.removed
+        self._old = OutputReader(before, after.input._replace(removed=removed), source)
+        self._new = OutputReader(after, after.input, source)
         self._read = list(dict.fromkeys(after.columns_read + before.columns_read))
         self._after, self._source, self._limit, self._deadline = after, source, limit, deadline
-        self._example_bytes = 0
+        self._names = _known(columns, self._old.columns | self._new.columns)
+        self._is_copy = _accepted_chunks(before, after)
+        self._counts: Counter[str] = Counter()
+        self._moves: defaultdict[str, Moves] = defaultdict(Moves)
+        self._firsts: defaultdict[str, list[Groups]] = defaultdict(list)  # Each column's first changed groups.
 
     def add(self, groups: Groups) -> None:
-        masks = {name: mask for name, mask in self._changed_groups(groups).items() if mask.any()}
-        self.compared += int(groups.lengths.sum())
-        if not masks:
+        masks = {name: mask for name, mask in self._changed_groups(groups).items() if name in self._names}
+        is_changed = np.logical_or.reduce([np.zeros(len(groups.lengths), bool), *masks.values()])
+        accepted = groups.rows(self._copied(groups) & ~is_changed)
+        self.accepted += accepted
+        self.compared += int(groups.lengths.sum()) - accepted
+        self.paired = [count + groups.rows(~failed) for count, failed in zip(self.paired, groups.failed)]
+        if not is_changed.any():
             return
-        changed = np.flatnonzero(np.logical_or.reduce(list(masks.values())))
-        self.changed += int(groups.lengths[changed].sum())
-        self.columns.update({name: int(groups.lengths[mask].sum()) for name, mask in masks.items()})
-        if groups.lengths[changed].max() > 1:
+        self.changed += groups.rows(is_changed)
+        self.failing += groups.rows(is_changed & groups.failed[1])
+        if groups.lengths[is_changed].max() > 1:
             self.notes[IN_BATCHES] = None
-        if self._after.kind == "filter":
-            self._count_answers(groups.after[changed])
-        for group in changed[: self._limit - len(self.examples)].tolist():
-            for name in masks:
-                if masks[name][group] and len(self.examples) < self._limit and self._example_bytes < EXAMPLE_BYTES:
-                    self.examples.append(self._example(groups, group, name))
+        self._count_came_and_went(groups, is_changed)
+        for name, mask in masks.items():
+            self._counts[name] += groups.rows(mask)
+            chosen = np.flatnonzero(mask)[: self._limit - len(self._firsts[name])]
+            self._firsts[name] += groups.each(chosen, MOST_OUTPUTS)
 
-    def _count_answers(self, changed: RowLocations) -> None:
-        numbers, kinds = self._new.shapes(changed)
-        for number, places in arrays.groups(numbers):
-            values = self._new.values(FILTER_COLUMN, kinds[number][FILTER_COLUMN], changed[places])
-            kept = values.take().true_count if values else 0
-            self.came, self.went = self.came + kept, self.went + len(places) - kept
+    def columns(self) -> dict[str, int]:
+        """The count of changed rows in each changed column, fewest first."""
+        return dict(sorted((+self._counts).items(), key=lambda item: item[1]))
+
+    def moves(self) -> dict[str, dict[tuple[Any, Any], int]]:
+        found = {name: self._moves[name].counts() for name in self.columns()}
+        return {name: counts for name, counts in found.items() if counts}
+
+    def examples(self) -> tuple[Example, ...]:
+        """Read the examples. Columns take turns, and those that changed in fewest rows come first."""
+        turns = zip_longest(*([(name, group) for group in self._firsts[name]] for name in self.columns()))
+        found, total = list[tuple[int, int, int, Example]](), 0
+        for name, group in islice((pair for turn in turns for pair in turn if pair), self._limit):
+            if total < EXAMPLE_BYTES:
+                example, size = self._example(group, name)
+                found.append((self._counts[name], int(group.starts[0]), len(found), example))
+                total += size
+        return tuple(example for *_, example in sorted(found))
+
+    def _copied(self, groups: Groups) -> np.ndarray:
+        """Mask the groups that one version has taken over under `--accept`, and so has not computed."""
+        mask = np.zeros(len(groups.lengths), bool)
+        for is_copy, rows, counts in zip(self._is_copy, (groups.before, groups.after), groups.counts):
+            if is_copy.any():
+                mask[np.repeat(np.arange(len(counts)), counts)[is_copy[rows.chunks]]] = True
+        return mask
+
+    def _count_came_and_went(self, groups: Groups, is_changed: np.ndarray) -> None:
+        """Count the changed rows that only one result has: by a filter's answers, or because their calls failed."""
+        old, new = (~failed[is_changed] for failed in groups.failed)
+        if self._after.kind == "filter":
+            sides = zip((self._old, self._new), (groups.before, groups.after), groups.counts, (old, new))
+            for reader, rows, counts, is_in in sides:
+                is_in[is_in] = reader.answers(rows[np.repeat(is_changed, counts)])
+        lengths = groups.lengths[is_changed]
+        self.came, self.went = self.came + int(lengths[new & ~old].sum()), self.went + int(lengths[old & ~new].sum())
 
     def _changed_groups(self, groups: Groups) -> Masks:
         """Mask the changed groups for each column. Another count of outputs changes every column that calls set."""
-        counts, is_alike = groups.after_counts, groups.before_counts == groups.after_counts
+        old_counts, counts = groups.counts
+        is_alike = old_counts == counts
         if is_alike.all() and (counts == 1).all():
             return self._changed_rows(groups.before, groups.after)
         masks: Masks = defaultdict(lambda: np.zeros(len(counts), bool))
-        is_old_alike, is_new_alike = np.repeat(is_alike, groups.before_counts), np.repeat(is_alike, counts)
+        is_old_alike, is_new_alike = np.repeat(is_alike, old_counts), np.repeat(is_alike, counts)
         owners = np.repeat(np.flatnonzero(is_alike), counts[is_alike])
         for name, mask in self._changed_rows(groups.before[is_old_alike], groups.after[is_new_alike]).items():
             masks[name][owners[mask]] = True
         names = self._new.own_columns(groups.after[~is_new_alike]) + self._old.own_columns(groups.before[~is_old_alike])
-        for name in names:
+        for name in names or sorted(self._names):
             masks[name] |= ~is_alike
         return masks
 
@@ -120,7 +199,7 @@ class _Comparison:
             old = self._old.values(name, old_variant, before[places])
             new = self._new.values(name, new_variant, after[places])
             if old and new:
-                masks[name][places] = self._differing(old, new)
+                masks[name][places] = self._differing(name, old, new)
                 continue
             masks[name][places] = True
             if None not in (old_variant, new_variant):
@@ -137,28 +216,47 @@ class _Comparison:
             old_number, new_number = divmod(label % pairs, len(new_kinds))
             old, new = old_kinds[old_number], new_kinds[new_number]
             for name in new | old:
-                if not old.get(name) == new.get(name) == KEPT:
+                if name in self._names and not old.get(name) == new.get(name) == KEPT:
                     yield slice(None) if len(places) == len(labels) else places, name, old.get(name), new.get(name)
 
-    def _differing(self, old: ColumnSlice, new: ColumnSlice) -> np.ndarray:
-        mask = np.zeros(len(new.places), bool)
+    def _differing(self, name: str, old: ColumnSlice, new: ColumnSlice) -> np.ndarray:
+        mask, features = np.zeros(len(new.places), bool), (old.feature, new.feature)
         for cut in arrays.cuts(old.sizes() + new.sizes(), BYTES_AT_ONCE, len(mask)):
             if time.perf_counter() > self._deadline:
                 raise TooSlow
-            mask[cut] = unequal_rows(old.take(cut), new.take(cut), (old.feature, new.feature))
+            values = old.take(cut), new.take(cut)
+            mask[cut] = unequal_rows(*values, features)
+            if self._deadline == math.inf and (name != FILTER_COLUMN or self._after.kind != "filter"):
+                self._moves[name].add(values, features, mask[cut])
         return mask
 
-    def _example(self, groups: Groups, group: int, name: str) -> Example:
-        position, length = int(groups.starts[group]), int(groups.lengths[group])
-        sides = (self._old, groups.before, groups.before_counts), (self._new, groups.after, groups.after_counts)
-        is_single = all(counts[group] == 1 for _, _, counts in sides)
+    def _example(self, group: Groups, name: str) -> tuple[Example, int]:
+        """Read one column of a single group, and return it with its approximate bytes."""
+        position, length = int(group.starts[0]), int(group.lengths[0])
+        inputs, total = read_inputs(self._source if length == 1 else None, self._read, position)
+        is_single = all(counts[0] == 1 or failed[0] for counts, failed in zip(group.counts, group.failed))
         values = []
-        for cells, rows, counts in sides:
-            first = int(counts[:group].sum())
-            found = list(cells.each(name, rows[first : first + min(int(counts[group]), MOST_OUTPUTS)]))
-            self._example_bytes += sum(size for _, size in found)
-            values.append(found[0][0] if is_single else Outputs(value for value, _ in found))
-        inputs, size = read_inputs(self._source if length == 1 else None, self._read, position)
-        self._example_bytes += size
+        for reader, rows, failed in zip((self._old, self._new), (group.before, group.after), group.failed):
+            found = list(reader.each(name, rows))
+            total += sum(size for _, size in found)
+            values.append(FAILED if failed[0] else found[0][0] if is_single else Outputs(value for value, _ in found))
         split, row = locate(self._after.input, position)
-        return Example(row, name, values[0], values[1], split, inputs, length)
+        return Example(row, name, values[0], values[1], split, inputs, length), total
+
+
+def _known(asked: Collection[str] | None, known: set[str]) -> set[str]:
+    """The columns to compare. Raises if one that was asked for is in neither result."""
+    for name in asked or ():
+        if name not in known:
+            hint = (
+                suggest(name, known) or f" They have {plural(len(known), 'column')}: {', '.join(sorted(known)[:20])}."
+            )
+            raise BadValue(f"Neither result has the column {name!r}.{hint}")
+    return known if asked is None else set(asked)
+
+
+def _accepted_chunks(before: Side, after: Side) -> tuple[np.ndarray, np.ndarray]:
+    """Mask the chunks of each side that say nothing about the edit between them, since `--accept` has copied them."""
+    is_edit, facts = before.version != after.version, [[it.facts for it in side.chunks] for side in (before, after)]
+    old = [bool(found and found.earlier == after.version.key) for found in map(load_acceptance, facts[0])]
+    return np.array(old, bool), np.array([is_edit and load_acceptance(it) is not None for it in facts[1]], bool)

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import groupby, islice
 from typing import Any
 
 from dscache.diffs import thumbnails
-from dscache.diffs.changes import MOST_ITEMS, Part, cut, parts, short
+from dscache.diffs.changes import MOST_ITEMS, Part, cut, parts, plain, short
 from dscache.diffs.samples import Example, Sample
-from dscache.diffs.values import Medium
+from dscache.diffs.values import LongList, Medium
 from dscache.display import markup, words
 from dscache.display.markup import CODE, QUIET, Html, join, quiet, tag, tint
 from dscache.display.report import plural
@@ -77,9 +77,11 @@ class _Page:
 
     def _part(self, name: str, part: Part) -> Html:
         if part.fragments:
-            before, after = (markup.marked(words.side(part.fragments, kind)) for kind in ("removed", "added"))
+            fragments = words.spelled_out(part.fragments) if isinstance(part.after, str) else part.fragments
+            sides = (words.side(fragments, kind) for kind in ("removed", "added"))
+            before, after = (markup.marked(side) or join("''") for side in sides)
         else:
-            before, after = self._value(part.before), self._value(part.after)
+            before, after = self._value(part.before, short), self._value(part.after, short)
         remark = [tag("div", part.remark, style=_LABEL)] if part.remark else []
         old, new = [_labelled(f"{name} before", before)], [_labelled(f"{name} after", after), *remark]
         return _columns(_cell(old, "failed"), _cell(new, "hit"))
@@ -90,13 +92,13 @@ class _Page:
             shown.append(quiet(f"and {plural(len(values) - MOST_ITEMS, 'more column')}"))
         return shown
 
-    def _value(self, value: Any) -> Html:
+    def _value(self, value: Any, write: Callable[[Any], str] = plain) -> Html:
         if isinstance(value, Medium):
             return self._medium(value)
-        if isinstance(value, list) and value and isinstance(value[0], Medium):
+        if isinstance(value, list | LongList) and value and isinstance(value[0], Medium):
             rest = quiet(f"and {len(value) - MEDIA_IN_A_LIST:,} more") if len(value) > MEDIA_IN_A_LIST else Html()
             return join(map(self._value, value[:MEDIA_IN_A_LIST]), rest)
-        return join(cut(value) if isinstance(value, str) and value.strip() else short(value))
+        return join(write(value))
 
     def _medium(self, medium: Medium) -> Html:
         about = thumbnails.describe(medium)

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from dscache.assemble.output_rows import OutputRows
 from dscache.diffs.sides import Side
-from dscache.diffs.values import AS_IN_THE_INPUT, to_python
+from dscache.diffs.values import AS_IN_THE_INPUT, MOST_BYTES, to_python
 from dscache.diffs.windows import RowLocations
 from dscache.execute.outputs import KEEP
 from dscache.step.sources.dataset import DatasetSource
@@ -59,6 +59,10 @@ class OutputReader:
         columns.pop(self._side.settings.get("row_index", ""), None)  # It only says how the rows were batched.
         return columns
 
+    @property
+    def columns(self) -> set[str]:
+        return {name for variants in self._variants.values() for name in variants}
+
     def shapes(self, rows: RowLocations) -> tuple[np.ndarray, list[Variants]]:
         """The distinct sets of columns among some rows, as each row's number in a list of them, and that list."""
         if len(self._variants) < 2:
@@ -85,12 +89,20 @@ class OutputReader:
         column, starts, feature = self._stored[variant]
         return ColumnSlice(column, starts[rows.chunks] + rows.places, feature)
 
+    def answers(self, rows: RowLocations) -> np.ndarray:
+        """Mask the rows that a filter keeps."""
+        (numbers, kinds), found = self.shapes(rows), np.zeros(len(rows), bool)
+        for number, places in arrays.groups(numbers):
+            if values := self.values(FILTER_COLUMN, kinds[number][FILTER_COLUMN], rows[places]):
+                found[places] = values.take().to_numpy(zero_copy_only=False)
+        return found
+
     def each(self, name: str, rows: RowLocations) -> Iterator[tuple[Any, int]]:
         """Yield a column's Python value in each of a few rows, with its approximate bytes."""
         numbers, kinds = self.shapes(rows)
         for index, number in enumerate(numbers.tolist()):
             values = self.values(name, kinds[number].get(name), rows[index : index + 1])
-            yield read_one(values) if values else (AS_IN_THE_INPUT, 0)
+            yield read_one(values, MOST_BYTES // len(rows)) if values else (AS_IN_THE_INPUT, 0)
 
 
 def _nulls(count: int) -> ColumnSlice:
@@ -105,9 +117,9 @@ def input_values(source: DatasetSource, name: str, positions: np.ndarray) -> Col
     return ColumnSlice(view.column(name), view.underlying(positions - positions[0] + row), view.features[name])
 
 
-def read_one(values: ColumnSlice) -> tuple[Any, int]:
+def read_one(values: ColumnSlice, most_bytes: int = MOST_BYTES) -> tuple[Any, int]:
     array = values.take()
-    return to_python(array.to_pylist()[0], values.feature), int(arrays.sizes(array)[0])
+    return to_python(array, values.feature, most_bytes), int(arrays.sizes(array)[0])
 
 
 def read_inputs(source: DatasetSource | None, names: list[str], position: int) -> tuple[dict[str, Any], int]:

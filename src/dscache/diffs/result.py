@@ -10,19 +10,20 @@ from typing import Any
 from datasets import Dataset, DatasetDict
 
 from dscache.diffs import html
-from dscache.diffs.changes import MOST_ITEMS, Part, cut, parts, short
+from dscache.diffs.changes import MOST_ITEMS, Part, cut, parts, plain, short
 from dscache.diffs.output_values import FILTER_COLUMN
 from dscache.diffs.samples import Example, Sample
 from dscache.display import markup, words
 from dscache.display.markup import tag
 from dscache.display.report import duration, one_line, plural, size
+from dscache.display.words import Fragment
 
 MOST_NAMED = 4  # Columns, in one sentence.
 
 
 @dataclass(frozen=True, repr=False)
 class Diff:
-    """What differs between two versions of a step. It shows itself as HTML in a notebook, and as text elsewhere.
+    """What differs between two runs of a step. It shows itself as HTML in a notebook, and as text elsewhere.
 
     >>> found = dscache.diff("cleaned")
     >>> found.rows_changed, found.rows_compared, found.columns
@@ -31,30 +32,49 @@ class Diff:
 
     rows_compared: int
     rows_changed: int
-    columns: dict[str, int]
+    columns: dict[str, int]  # Those that changed in fewest rows come first.
     examples: tuple[Example, ...]
-    came: int = 0  # Rows that a filter now keeps, or that a generator now yields beyond the earlier ones.
+    came: int = 0  # Rows that a filter now keeps, that no longer fail, or that a generator yields beyond the earlier.
     went: int = 0
     notes: tuple[str, ...] = ()
     name: str = ""
+    moves: dict[str, dict[tuple[Any, Any], int]] = field(default_factory=dict)  # For each column of few labels.
+    rows_failing: int = 0  # They fail now, and did not before.
+    rows_accepted: int = 0  # Carried over by `--accept`, and so not compared.
+    rows_added: int = 0  # Only the later input has them.
+    rows_removed: int = 0
+    cause: str = "The edit"
 
     @property
     def summary(self) -> str:
-        """One sentence on what changed, without its full stop."""
+        """What changed, without a full stop at the end."""
         rows, moves = plural(self.rows_compared, "row"), f"{plural(self.came, 'row')} came and {self.went:,} went"
-        has_moves = bool(self.came or self.went)
-        if has_moves and list(self.columns) == [FILTER_COLUMN]:
-            return f"That changed `{FILTER_COLUMN}` in {self.rows_changed:,} of {rows}, so {moves}"
+        has_moves = bool(self.came) or self.went not in (0, self.rows_failing)
         if self.rows_changed:
             sentence = f"That changed {self._named_columns} in {self.rows_changed:,} of {rows}"
-            return f"{sentence}, and {moves}" if has_moves else sentence
-        if has_moves:
-            return f"{moves}, and none of the other {self.rows_compared:,} changed"
-        return f"That changed none of the {rows}" if self.rows_compared else "The two versions have no row in common"
+            sentence += f", {'so' if list(self.columns) == [FILTER_COLUMN] else 'and'} {moves}" if has_moves else ""
+        elif has_moves:
+            sentence = f"{moves}, and none of the other {self.rows_compared:,} changed"
+        elif self.rows_compared:
+            sentence = f"That changed none of the {rows}{' that could be compared' if self._left_out else ''}"
+        else:
+            sentence = "No row could be compared" if self.rows_accepted else "The two runs have no row in common"
+        failing = f"{plural(self.rows_failing, 'row')} now fail{'s' if self.rows_failing == 1 else ''}"
+        return ". ".join([sentence, *([failing] if self.rows_failing else []), *self._left_out])
+
+    @property
+    def _left_out(self) -> list[str]:
+        """Sentences about the rows that were not compared."""
+        counts = {"new": self.rows_added, "gone": self.rows_removed}
+        said = [
+            f"{plural(count, 'row')} {'is' if count == 1 else 'are'} {word}" for word, count in counts.items() if count
+        ]
+        accepted = f"--accept carried {plural(self.rows_accepted, 'row')} over, which says nothing about the new code"
+        return list(filter(None, [" and ".join(said), accepted if self.rows_accepted else ""]))
 
     @property
     def _named_columns(self) -> str:
-        names = [f"`{name}`" for name in sorted(self.columns, key=lambda name: -self.columns[name])]
+        names = [f"`{name}`" for name in self.columns]
         if len(names) > MOST_NAMED:
             names[MOST_NAMED - 1 :] = [f"{len(names) - MOST_NAMED + 1} more columns"]
         return f"{', '.join(names[:-1])} and {names[-1]}" if len(names) > 1 else names[0]
@@ -65,30 +85,40 @@ class Diff:
 
     def to_json(self) -> dict[str, Any]:
         """The diff as plain data for JSON. Long values are cut short, and media are described."""
-        return {**vars(self), "examples": [example.to_json() for example in self.examples]}
+        moves = {
+            name: [{"before": before, "after": after, "rows": rows} for (before, after), rows in counts.items()]
+            for name, counts in self.moves.items()
+        }
+        return {**vars(self), "examples": [example.to_json() for example in self.examples], "moves": moves}
 
     @property
     def _headline(self) -> str:
         """The summary, as it reads without a verdict above it."""
-        return self.summary.replace("That changed", "The edit changed", 1)
+        return self.summary.replace("That changed", f"{self.cause} changed", 1)
 
     @property
-    def _by_column(self) -> str:
+    def _by_column(self) -> list[str]:
+        """A line with each column's count of changed rows, and one for each column whose labels moved."""
         counts = [f"{cut(name, 40)}: {plural(rows, 'row')}" for name, rows in self.columns.items()]
-        return cut(", ".join(counts), 1000) if len(counts) > 1 else ""
+        lines = [cut(", ".join(counts), 1000)] if len(counts) > 1 else []
+        for name, moves in islice(self.moves.items(), MOST_ITEMS):
+            shown = [f"{plain(old)} → {plain(new)}: {rows:,}" for (old, new), rows in islice(moves.items(), MOST_ITEMS)]
+            rest = [f"and {plural(len(moves) - MOST_ITEMS, 'rarer move')}"] if len(moves) > MOST_ITEMS else []
+            lines.append(f"{cut(name, 40)}:  {',  '.join(shown + rest)}")
+        return lines
 
     @property
     def _more_rows(self) -> str:
         return f"and {plural(self.rows_not_shown, 'more row')}" if self.examples and self.rows_not_shown else ""
 
     def __repr__(self) -> str:
-        lines = [f"{self.name}  {self._headline}".strip(), self._by_column, *(f"note: {note}" for note in self.notes)]
+        lines = [f"{self.name}  {self._headline}".strip(), *self._by_column, *(f"note: {note}" for note in self.notes)]
         lines += [*_examples_as_lines(self.examples), self._more_rows]
         return "\n".join(map(one_line, filter(None, lines)))
 
     def _repr_html_(self) -> str:
         name = markup.join(tag("b", self.name, style="margin-right:6px"), " ") if self.name else markup.Html()
-        head = [tag("div", name, markup.sentence(self._headline)), markup.quiet(self._by_column)]
+        head = [tag("div", name, markup.sentence(self._headline)), *map(markup.quiet, self._by_column)]
         rest = markup.quiet(self._more_rows) if self._more_rows else markup.Html()
         body = [markup.notes(self.notes), html.examples(self.examples), rest]
         return str(tag("div", head, body, style=html.FRAME, class_="dscache-diff"))
@@ -157,8 +187,13 @@ def _example_lines(example: Example) -> Iterator[str]:
 
 def _part_text(part: Part) -> str:
     fragments = [fragment for fragment in part.fragments if fragment.text]
+    fragments = [Fragment(kind, text if kind == "same" else _escaped(text)) for kind, text in fragments]
     change = words.as_text(fragments) if fragments else f"{short(part.before)} -> {short(part.after)}"
     return f"{change}  ({part.remark.replace('→', '->')})" if part.remark else change
+
+
+def _escaped(text: str) -> str:
+    return "".join(it if it.isprintable() else ascii(it)[1:-1] for it in text)
 
 
 def _named_lines(lead: str, values: dict[str, Any]) -> list[str]:

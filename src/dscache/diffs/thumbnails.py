@@ -5,7 +5,8 @@ from __future__ import annotations
 import base64
 import io
 import os
-from typing import IO
+import warnings
+from typing import IO, Any
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from dscache.display.report import duration, size
 from dscache.tables import audio, media
 
 THUMBNAIL_SIDE = 160
+MOST_PIXELS = 25_000_000  # Decoding takes 4 bytes or more for each. A larger image is only described.
 CLIP_SECONDS = 5
 CLIP_RATE = 16_000  # About. A clip is thinned out to it.
 
@@ -33,9 +35,7 @@ def describe(medium: Medium) -> str:
 def _header(kind: str, file: IO[bytes]) -> list[str]:
     try:
         if kind == "image":
-            from PIL import Image
-
-            image = Image.open(file)
+            image = _image(file)
             return [f"{image.width} x {image.height} {image.mode}"]
         if kind == "audio":
             info = audio.soundfile().info(file)
@@ -43,6 +43,15 @@ def _header(kind: str, file: IO[bytes]) -> list[str]:
     except Exception:  # Decoders raise all sorts of errors for a damaged file, and may not be installed.
         return []
     return []
+
+
+def _image(file: IO[bytes]) -> Any:
+    """Read an image's header. Pillow's warning about its size is left out, since no large image is decoded here."""
+    from PIL import Image
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return Image.open(file)
 
 
 def _open(medium: Medium) -> IO[bytes]:
@@ -69,8 +78,12 @@ def data_uri(medium: Medium) -> str | None:
 def _thumbnail(file: IO[bytes]) -> tuple[str, bytes]:
     from PIL import Image, ImageOps
 
-    opened = Image.open(file)
-    opened.draft(None, (THUMBNAIL_SIDE, THUMBNAIL_SIDE))  # A JPEG is then decoded at a fraction of its size.
+    opened = _image(file)
+    if not opened.info.get("progressive"):
+        opened.draft(None, (THUMBNAIL_SIDE, THUMBNAIL_SIDE))  # A JPEG is then decoded at a fraction of its size.
+    if opened.width * opened.height > MOST_PIXELS:
+        raise ValueError("too many pixels")
+    opened.thumbnail((4 * THUMBNAIL_SIDE, 4 * THUMBNAIL_SIDE), Image.Resampling.NEAREST, reducing_gap=None)
     image, out = ImageOps.exif_transpose(opened) or opened, io.BytesIO()
     if image.mode.startswith(("I", "F")):  # Depth maps and masks, whose numbers have any range.
         numbers = np.nan_to_num(np.asarray(image, np.float32))

@@ -1,8 +1,8 @@
-"""Finds in a step's history the two results that a diff compares."""
+"""Loads a step's finished runs from the cache, to compare the last two or to show the first rows of one."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import replace
 
 from dscache.diffs import html, inputs, pairing, sides
@@ -11,68 +11,55 @@ from dscache.diffs.result import Diff
 from dscache.diffs.samples import samples
 from dscache.diffs.sides import Side
 from dscache.display.markup import Html
-from dscache.step.sources.dataset import DatasetSource
-from dscache.store import history, plans
+from dscache.store import history
 from dscache.store.cache import Cache
-from dscache.store.format import Record, StepName
+from dscache.store.finished import FinishedRun, LastRuns
+from dscache.store.format import StepName
 from dscache.tables import arrays
 
 
-def of_step(cache: Cache, step: StepName, key: str | None = None, limit: int = 20) -> Diff | None:
-    """Compare a step's last version, or the one with `key`, with the one before. None if the cache lacks either."""
-    records = _from(history.records(cache, step), key)
-    if not records:
-        return None
+def of_runs(cache: Cache, runs: LastRuns, limit: int = 20, columns: Collection[str] | None = None) -> Diff | None:
+    """Compare a step's last finished run with the one before. None if the cache lacks either."""
     with cache.keeping_digests(read_only=True):
-        source = inputs.at_hand(records[0].traits.input)
-        after = side_of(cache, records[0], source)
-        before = side_before(after, records[0].traits.input, records[1:]) if after else None
-        return compare(before, after, source, limit) if before and after else None
+        before, after = (run and side_of(cache, runs.step, run) for run in (runs.before, runs.last))
+        if not (before and after and runs.before):
+            return None
+        source = inputs.at_hand(runs.last.input)
+        found = compare(before, after, source, runs.agreement, limit=limit, columns=columns)
+    return found if is_edit(runs) or _read_other_content(before, after) else replace(found, cause="The new input")
 
 
-def first_rows(cache: Cache, step: StepName, key: str | None = None, count: int = 5) -> Html:
-    records = _from(history.records(cache, step), key)
-    source = inputs.at_hand(records[0].traits.input) if records else None
-    side = side_of(cache, records[0], source) if records else None
-    if side is None:
+def _read_other_content(before: Side, after: Side) -> bool:
+    """Whether a file or variable that the calls of both results depend on differed between them."""
+    old, new = (
+        {it[:2]: it.digest for chunk in side.plan.used_chunks() for it in chunk.reads} for side in (before, after)
+    )
+    return any(old[name] != new[name] for name in old.keys() & new.keys())
+
+
+def is_edit(runs: LastRuns) -> bool:
+    """Whether the last run differs from the one before it in something other than its input."""
+    return runs.before is not None and (runs.before.key != runs.last.key or runs.before.input == runs.last.input)
+
+
+def side_of(cache: Cache, step: StepName, run: FinishedRun) -> Side | None:
+    side = sides.load(cache.version(run.key), run, inputs.at_hand(run.input))
+    if side and side.identity is None and _is_all_of(side, history.find(cache, step, run.key), run):
+        return replace(side, identity=run.input)
+    return side
+
+
+def _is_all_of(side: Side, record: history.Record | None, run: FinishedRun) -> bool:
+    """Whether a version that has no plan holds just one run, and that was on this run's input."""
+    if record is None or record.traits.input != run.input or len({chunk.run for chunk in side.chunks}) > 1:
+        return False
+    return record.report.status == "miss" and record.report.rows_computed == side.plan.rows
+
+
+def first_rows(cache: Cache, step: StepName, run: FinishedRun, count: int = 5) -> Html:
+    if (side := side_of(cache, step, run)) is None:
         return Html()
     side = pairing.as_rows(side) if side.kind == "generator" else side
     done = side.done[:count]
     positions = arrays.ranges(done["start"], (done["stop"] - done["start"]).clip(max=count))[:count]
-    return html.samples(samples(side, source, positions.tolist()))
-
-
-def _from(records: list[Record], key: str | None) -> list[Record]:
-    """The records of finished runs, from the one with a key back in time."""
-    finished = [record for record in records if record.finished]
-    keys = [record.key for record in finished]
-    if key is None:
-        return finished
-    return finished[keys.index(key) :] if key in keys else []
-
-
-def side_of(cache: Cache, record: Record, source: DatasetSource | None = None) -> Side | None:
-    """Load the result of a recorded run. `source` is its input, if at hand."""
-    version, identity = cache.version(record.key), record.traits.input
-    side = sides.load(version, identity, plans.load(plans.path_for_input(version, identity)), source)
-    if side and side.identity is None and _is_all_of(side, record):
-        return replace(side, identity=identity)
-    return side
-
-
-def _is_all_of(side: Side, record: Record) -> bool:
-    """Whether the version holds just one run, and that was on the record's input."""
-    is_one_run = len({chunk.run for chunk in side.chunks}) == 1
-    return is_one_run and record.report.status == "miss" and record.report.rows_computed == side.plan.rows
-
-
-def side_before(after: Side, identity: str, earlier: Iterable[Record]) -> Side | None:
-    """Load the result that came before: under the last other key, or this one if a file was edited since."""
-    version = after.version
-    plan = plans.load(plans.path_for_input(version, identity))
-    others = [record for record in earlier if record.finished and record.key != version.key]
-    if plan and plan.replaced and (not others or others[0].time < plan.time):
-        side = sides.load(version, identity, plan.replaced)
-        if side and side.identity:
-            return side
-    return next(filter(None, (side_of(version.cache, record) for record in others)), None)
+    return html.samples(samples(side, inputs.at_hand(run.input), positions.tolist()))

@@ -1,4 +1,4 @@
-"""Walks through two lined-up versions a window of input rows at a time, and finds the output rows to compare."""
+"""Walks through two lined-up results a window of input rows at a time, and finds the output rows to compare."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class RowLocations:
 
 @dataclass(frozen=True)
 class Groups:
-    """Groups of input rows that both versions have a result for.
+    """Groups of input rows that both runs have reached, and at least one has a result for.
 
     A group is one row, unless a batch gave another count of rows than it got. Nothing then says which output came
     from which row, so that batch is a group.
@@ -42,20 +42,38 @@ class Groups:
     lengths: np.ndarray
     before: RowLocations
     after: RowLocations
-    before_counts: np.ndarray  # Of output rows, for each group.
-    after_counts: np.ndarray
+    counts: tuple[np.ndarray, ...]  # Of each group's output rows, before and after.
+    failed: tuple[np.ndarray, ...]  # Whether each group was skipped, before and after.
+
+    def rows(self, mask: np.ndarray) -> int:
+        """How many input rows some groups have."""
+        return int(self.lengths[mask].sum())
+
+    def each(self, chosen: np.ndarray, most: int) -> Iterator[Groups]:
+        """Copy out each of the chosen groups, with its first `most` output rows."""
+        edges = [arrays.running(counts[: chosen[-1] + 1]) for counts in self.counts] if len(chosen) else []
+        for one in chosen[:, None]:
+            old, new = (np.arange(it[one[0]], it[one[0] + 1])[:most] for it in edges)
+            counts, failed = (tuple(side[one] for side in sides) for sides in (self.counts, self.failed))
+            yield Groups(self.starts[one], self.lengths[one], self.before[old], self.after[new], counts, failed)
 
 
 def side_by_side(before: Side, after: Side) -> Iterator[Groups]:
     outputs_a_row = max(int(side.done["outputs"].sum()) // max(side.plan.rows, 1) for side in (before, after))
-    size, start = max(WINDOW // max(outputs_a_row, 1), 1), 0
-    while (index := arrays.count_below(after.done["stop"], start + 1)) < len(after.done):
-        start = max(start, int(after.done["start"][index]))
-        stop = min(start + size, int(after.done["stop"][-1]))
+    size, stop = max(WINDOW // max(outputs_a_row, 1), 1), 0
+    end = max([0, *after.done["stop"][-1:].tolist(), *(after.failed[-1:] + 1).tolist()])
+    while (start := _next_reached(after, stop, end)) < end:
+        stop = min(start + size, end)
         while (further := max(_end_of_call(side.done, stop) for side in (before, after))) > stop:
             stop = further
         yield _grouped(_spread(before, start, stop), _spread(after, start, stop), start)
-        start = stop
+
+
+def _next_reached(side: Side, position: int, end: int) -> int:
+    """The first position from one on whose row has finished or failed, or else `end`."""
+    finished = side.done["start"][arrays.count_below(side.done["stop"], position + 1) :][:1]
+    failed = side.failed[side.failed.searchsorted(position) :][:1]
+    return max(position, min([end, *finished.tolist(), *failed.tolist()]))
 
 
 def rows_between(side: Side, start: int, stop: int) -> RowLocations:
@@ -77,6 +95,7 @@ class _Spread:
 
     rows: RowLocations
     is_finished: np.ndarray
+    is_failed: np.ndarray
     is_inside: np.ndarray  # Whether it belongs to the same group as the row before.
     counts: np.ndarray  # How many output rows it has. The first of a group has them all.
 
@@ -98,7 +117,9 @@ def _spread(side: Side, start: int, stop: int) -> _Spread:
     rows = RowLocations(
         np.repeat(done["chunk"], outputs), arrays.ranges(done["first"].astype(np.int64), outputs), positions
     )
-    return _Spread(rows, is_finished, is_inside, counts)
+    is_failed = np.zeros(stop - start, bool)
+    is_failed[side.failed[slice(*side.failed.searchsorted([start, stop]))] - start] = True
+    return _Spread(rows, is_finished, is_failed, is_inside, counts)
 
 
 def _ranges_in(side: Side, start: int, stop: int) -> Done:
@@ -123,13 +144,15 @@ def _ranges_in(side: Side, start: int, stop: int) -> Done:
 
 
 def _grouped(before: _Spread, after: _Spread, start: int) -> Groups:
-    is_inside, is_shared = before.is_inside | after.is_inside, before.is_finished & after.is_finished
+    is_inside, failed = before.is_inside | after.is_inside, [before.is_failed, after.is_failed]
+    is_shared = (before.is_finished & (after.is_finished | after.is_failed)) | (before.is_failed & after.is_finished)
     firsts, counts = np.flatnonzero(~is_inside), [before.counts, after.counts]
     lengths = np.diff(firsts, append=len(is_inside))
     if is_inside.any():
-        is_shared = np.logical_and.reduceat(is_shared, firsts)
+        is_shared, *failed = (np.logical_and.reduceat(each, firsts) for each in (is_shared, *failed))
         counts = [np.add.reduceat(each, firsts) for each in counts]
     if is_shared.all():
-        return Groups(firsts + start, lengths, before.rows, after.rows, *counts)
+        return Groups(firsts + start, lengths, before.rows, after.rows, tuple(counts), tuple(failed))
     old, new = (side.rows[np.repeat(is_shared, each)] for side, each in zip((before, after), counts))
-    return Groups(firsts[is_shared] + start, lengths[is_shared], old, new, *(each[is_shared] for each in counts))
+    shared = (tuple(each[is_shared] for each in sides) for sides in (counts, failed))
+    return Groups(firsts[is_shared] + start, lengths[is_shared], old, new, *shared)

@@ -96,7 +96,7 @@ def _with_marks(lines: list[str]) -> list[str]:
     for found in re.finditer(r"(?<!-)-\+(?!\+)", signs):
         old, new = found.start(), found.start() + 1
         if max(len(lines[old]), len(lines[new])) <= LONGEST_MARKED:
-            fragments = words.whole(lines[old][1:], lines[new][1:])
+            fragments = words.spelled_out(words.whole(lines[old][1:], lines[new][1:]))
             shown[old] = join("-", marked(words.side(fragments, "removed")))
             shown[new] = join("+", marked(words.side(fragments, "added")))
     return shown
@@ -130,10 +130,10 @@ def quiet(*text: str) -> Html:
 
 
 def change(found: Change, *, headline: bool, shortest_route: int) -> Html:
-    parts = [tag("div", found.headline, style="margin-top:6px;font-weight:600")] if headline else []
+    parts = [tag("div", found.with_value, style="margin-top:6px;font-weight:600")] if headline else []
     if len(found.route) >= shortest_route:
         parts.append(tag("div", " → ".join(found.route), style=f"{CODE};{QUIET}"))
-    if found.detail and found.kind != "input":
+    if found.detail and found.kind != "input" and not (headline and found.is_one_line):
         parts.append(code(found.detail, diff=True))
     return join(parts)
 

@@ -22,8 +22,8 @@ _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u206
 class Change:
     """One reason why calls had to be computed.
 
-    `kind` is "function", "class", "value", "library", "option", "file", "env" or "input". `detail` is a source diff
-    or a sentence, `route` leads from the step's function to the part, and `where` is a file and line.
+    `kind` is "function", "class", "value", "library", "option", "file", "env", "column" or "input". `detail` is a
+    diff or a sentence, `route` leads from the step's function to the part, and `where` is a file and line.
     """
 
     kind: str
@@ -32,6 +32,7 @@ class Change:
     route: tuple[str, ...] = ()
     where: str = ""
     verb: str = "changed"
+    is_private: bool = False  # The detail quotes a file, so it is shown and never stored.
 
     @property
     def headline(self) -> str:
@@ -39,10 +40,20 @@ class Change:
             return self.detail
         return f"{self.name} {self.verb}" + (f" ({self.where})" if self.where else "")
 
+    @property
+    def is_one_line(self) -> bool:
+        """Whether this is an option whose values follow its name on one line."""
+        return self.kind == "option" and "\n" not in self.detail
+
+    @property
+    def with_value(self) -> str:
+        """The headline, followed by the values where `is_one_line`."""
+        return f"{self.headline}: {self.detail}" if self.is_one_line and self.detail else self.headline
+
     def lines(self, *, headline: bool) -> list[str]:
         """The lines that a verdict shows for this change. `headline` is False where the summary has it already."""
-        if headline and self.kind == "option" and len(self.detail.splitlines()) == 1:
-            return [f"{self.headline}: {self.detail}"]
+        if self.is_one_line and headline:
+            return [self.with_value]
         lines = [self.headline] if headline else []
         if len(self.route) > 2:
             lines.append(f"via {' -> '.join(self.route)}")
@@ -61,7 +72,8 @@ class Failure:
     path: str | None = None  # The file that the row names, if any.
 
     def __str__(self) -> str:
-        return printable(f"row {self.row}{f' of {self.split}' if self.split else ''}: {self.error}")
+        file = f" ({one_line(self.path)})" if self.path and self.path not in self.error else ""
+        return printable(f"row {self.row}{f' of {self.split}' if self.split else ''}{file}: {self.error}")
 
 
 @dataclass(frozen=True)

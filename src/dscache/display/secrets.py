@@ -46,6 +46,8 @@ _QUOTED = re.compile(
     r"""\b(\w[\w-]{0,60})(["']?\]?\s*(?::[\w |.\[\]]+=|==?|:|(?<=["']),)\s*[(\[]?[bfr]?)("+|'+)(.+?)\3"""
 )
 _BARE = re.compile(r"(?<=[?&;#\s\"'-])(\w{1,60})=(?!<)([^\s&;,\"'()\[\]{}]+)(?![\w(\[])")
+_SETTING = re.compile(r"""(?m)^([ \t-]*(?:export )?["']?([\w.-]{1,60})["']?[ \t]*[:=][ \t]*)\S.*""")
+_SECRET_FILE = re.compile(r"(?i)(^|[._])(env|netrc|pgpass|pypirc|npmrc|pem)\b|^id_")
 _remembered: set[str] = set()
 
 _PROSE = re.compile(r"""#[^\n]*|(\"\"\"|''')(?:\\.|.)*?\1|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'""", re.DOTALL)
@@ -133,6 +135,14 @@ def redact(text: str, secrets: Iterable[str] = ()) -> str:
     for secret in sorted({*secrets_in([os.environ]), *secrets}, key=len, reverse=True):
         text = text.replace(secret, HIDDEN)
     return hide_in_prose(hide_forms(text))
+
+
+def redact_file(name: str, text: str, secrets: Iterable[str] = ()) -> str:
+    """A file's text with its credentials hidden, or all of it if the file's name suggests one."""
+    if is_secret_name(name := os.path.basename(name)) or _SECRET_FILE.search(name):
+        return HIDDEN
+    text = _SETTING.sub(lambda found: found[1] + HIDDEN if is_secret_name(found[2]) else found[0], text)
+    return hide_random_words(redact(f" {text}", [*_remembered, *secrets])[1:], text)
 
 
 def hide_forms(text: str) -> str:

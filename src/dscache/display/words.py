@@ -7,6 +7,8 @@ from collections.abc import Iterable, Iterator
 from difflib import SequenceMatcher
 from typing import Literal, NamedTuple
 
+from dscache.display.report import one_line
+
 GAP = "…"
 CONTEXT = 40  # Characters on each side of a change.
 LONGEST_CHANGE = 160
@@ -18,6 +20,8 @@ LONGEST_WORD = 40
 _LETTER = r"[^\W\u2e80-\u9fff]"
 _TOKEN = re.compile(rf"{_LETTER}{{1,{LONGEST_WORD}}}|\s+|.", re.DOTALL)
 _OPEN_WORD = re.compile(rf"{_LETTER}*\Z")
+_MAY_BE_UNSEEN = re.compile(r"\A +\Z| {2,}|[^ -~]")
+_SIGNS = {" ": "·", "\n": "↵\n", "\t": "⇥"}
 
 
 class Fragment(NamedTuple):
@@ -54,6 +58,22 @@ def as_text(fragments: Iterable[Fragment]) -> str:
     """Write fragments with the marks of `git diff --word-diff`."""
     forms = {"same": "{}", "removed": "[-{}-]", "added": "{{+{}+}}"}
     return "".join(forms[kind].format(text) for kind, text in fragments)
+
+
+def spelled_out(fragments: Iterable[Fragment]) -> list[Fragment]:
+    """The fragments with a sign for each changed character that cannot be seen, and for changes of spacing."""
+
+    def sign(found: re.Match[str]) -> str:
+        return "".join(_SIGNS.get(it) or (it if it.isprintable() else ascii(it)[1:-1]) for it in found[0])
+
+    return [it if it.kind == "same" else Fragment(it.kind, _MAY_BE_UNSEEN.sub(sign, it.text)) for it in fragments]
+
+
+def as_lines(before: str, after: str) -> list[str]:
+    """The old and the new line of a diff between two texts, each with the words around the changes."""
+    fragments, signs = marked(before, after), {"removed": "-", "added": "+"}
+    texts = {sign: "".join(text for _, text in side(fragments, kind)) for kind, sign in signs.items()}
+    return [f"{sign} " + one_line(text.replace("\r", "\\r")) for sign, text in texts.items()]
 
 
 def side(fragments: Iterable[Fragment], kind: str) -> list[Fragment]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dscache.display import words
-from dscache.display.report import Change, one_line
+from dscache.display.report import Change
 from dscache.keys.walk.graph import NOT_FROM_INDEX
 from dscache.observe.clock import TODAY
 
@@ -24,6 +24,7 @@ _ONCE_MISSED_RULE = "These rows are from before an upgrade of dscache, which cou
 MEMBER = "member"  # The text of the entry for an item of a set. The item itself is in the entry's path.
 WHOLE = "\0\0"  # What follows this in an entry is a long text in full.
 _SHOWN_ENTRIES, _SHOWN_LINES = 6, 24
+_BATCH_SIZE = "option", "batch_size"
 _ORDER = ("function", "class", "value", "file", "library", "option")
 
 
@@ -85,7 +86,10 @@ def compare(old: Recipe, new: Recipe) -> list[Change]:
     effects = [after for before, after in pairs if packages and _is_effect_of(packages, before, after)]
     edited = [_change(*pair) for pair in pairs if _is_edited(*pair) and pair[1] not in effects]
     edited += [_about(package, _NEWER_RULE, _PACKAGE_RULE) for package in packages]
-    came = [_addition(it, is_upgrade) for it in added] + [_about(it, "is no longer used") for it in removed]
+    switched = {it.name for it in (*added, *removed) if _is_switch(it)}
+    if switched & {"batched", "per_row"}:  # These decide whether a key holds the batch size.
+        added, removed = ([it for it in some if (it.kind, it.name) != _BATCH_SIZE] for some in (added, removed))
+    came = [_addition(it, is_upgrade) for it in added] + list(map(_removal, removed))
     options = [change for change in came if change.kind in ("option", "file")]
     if edited:
         return sorted(edited + options, key=lambda change: _ORDER.index(change.kind))
@@ -154,9 +158,21 @@ def _differs_unseen(old: Ingredient, new: Ingredient) -> bool:
 
 def _addition(ingredient: Ingredient, is_upgrade: bool) -> Change:
     """The change for an ingredient that only the new recipe has."""
+    if _is_switch(ingredient):
+        return Change("option", ingredient.name, "", verb="was switched on")
     if is_upgrade and ingredient.label.startswith(_ONCE_MISSED):
         return _about(ingredient, _NOW_COUNTS, _ONCE_MISSED_RULE)
     return _about(ingredient, _NOW_COUNTS if ingredient.label == TODAY else "is new")
+
+
+def _removal(ingredient: Ingredient) -> Change:
+    if _is_switch(ingredient):
+        return Change("option", ingredient.name, "", verb="was switched off")
+    return _about(ingredient, "is no longer used")
+
+
+def _is_switch(ingredient: Ingredient) -> bool:
+    return ingredient.kind == "option" and ingredient.text == "True" and "[" not in ingredient.name
 
 
 def _about(ingredient: Ingredient, verb: str, detail: str = "") -> Change:
@@ -173,12 +189,18 @@ def _change(old: Ingredient, new: Ingredient) -> Change:
     fallback = (
         "its code or a hidden value in it changed" if new.kind == "function" else f"{new.text}: its content changed"
     )
-    return Change(new.kind, new.name, "\n".join(lines) or fallback.removeprefix(": "), new.route, new.where)
+    is_swap = new.kind == "function" and len(new.route) <= 1 and _own_name(old) != _own_name(new)
+    verb = f"replaces {old.name}" if is_swap else "changed"
+    return Change(new.kind, new.name, "\n".join(lines) or fallback.removeprefix(": "), new.route, new.where, verb)
+
+
+def _own_name(ingredient: Ingredient) -> str:
+    return ingredient.name.rpartition(".")[2]
 
 
 def _source_diff(old: str, new: str) -> Iterator[str]:
     lines = list(difflib.unified_diff(old.splitlines(), new.splitlines(), n=0, lineterm=""))[2:] if old and new else []
-    changed = [" ..." if line.startswith("parts") else line for line in lines[1:]]
+    changed = [" ..." if line.startswith("@@") else line for line in lines[1:]]
     yield from changed[:_SHOWN_LINES]
     if len(changed) > _SHOWN_LINES:
         yield f" ... {len(changed) - _SHOWN_LINES} more lines"
@@ -197,7 +219,7 @@ def _entry_diff(old: Ingredient, new: Ingredient) -> Iterator[str]:
         name = _visible(path).lstrip(".")
         lead = f"{name}: " if name else ""
         if has_new_words:
-            yield "\n".join([*([f"{name}:"] if name else []), *_changed_words(old_whole, new_whole)])
+            yield "\n".join([*([f"{name}:"] if name else []), *words.as_lines(old_whole, new_whole)])
         elif before is None or after is None:
             text, verb = before or after or "", "added" if before is None else "removed"
             holder, _, item = name[:-1].partition("{")
@@ -210,13 +232,6 @@ def _entry_diff(old: Ingredient, new: Ingredient) -> Iterator[str]:
             yield f"{lead}{_visible(after)} has other content"
         else:
             yield f"{lead}{_visible(before)} -> {_visible(after)}"
-
-
-def _changed_words(old: str, new: str) -> Iterator[str]:
-    """Yield the old and the new line of a diff between two texts, each with the words around the changes."""
-    pieces = words.marked(old, new)
-    for sign, kind in (("-", "removed"), ("+", "added")):
-        yield f"{sign} {one_line(''.join(text for _, text in words.side(pieces, kind)))}"
 
 
 def _visible(text: str) -> str:

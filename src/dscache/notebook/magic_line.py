@@ -94,9 +94,27 @@ def cell_parser() -> Parser:
     )
     parser.add_argument("--distinct", action="store_true", help="equal calls share one result")
     parser.add_argument("--executor", metavar="EXPR", help="a concurrent.futures.Executor or a Dask Client")
+    for name, (metavar, summary) in KEYWORDS.items():
+        kind: dict[str, Any] = {"type": _whole_number} if metavar == "N" else {"type": unquoted}
+        parser.add_argument(f"--{name.replace('_', '-')}", metavar=metavar, help=summary, **kind)
+    for name in COLUMN_LISTS:
+        parser.add_argument(f"--{name.replace('_', '-')}", metavar="COLUMN", **many, help="as in Dataset.map")
+    parser.add_argument(
+        "--mode", dest="modes", action="append", choices=("auto", *MODES), help="as the flag of that name"
+    )
     return parser
 
 
+KEYWORDS = {  # Further keywords of a step whose value is a number or a word.
+    "retries": ("N", "further tries for a failing call"),
+    "max_concurrency": ("N", "calls in flight for an async def (16)"),
+    "cache_dir": ("DIR", "the cache folder (default: DSCACHE_DIR)"),
+    "new_fingerprint": ("TEXT", "stands for the function of the cell's one step"),
+    "desc": ("TEXT", "tells the step from others of its label"),
+    "on_mixed_types": ("use_json|None", "as in Dataset.map"),
+    **dict.fromkeys(("num_proc", "batch_size", "writer_batch_size"), ("N", "as in Dataset.map")),
+}
+COLUMN_LISTS = ("input_columns", "remove_columns")
 MODES = {
     "refresh": "compute again and replace",
     "verify": "compute again, and raise if the cache differs",
@@ -130,10 +148,9 @@ def cell_options(arguments: argparse.Namespace, namespace: dict[str, Any]) -> di
     modes = list(dict.fromkeys(arguments.modes or ())) + (["preview"] if arguments.preview else [])
     if len(modes) > 1:
         raise BadFlag(f"--{modes[0]} and --{modes[1]} exclude each other. Give one of them.")
-    ignored = (part.strip() for word in arguments.ignore or () for part in unquoted(word).split(","))
     options = {
         "name": arguments.name,
-        "ignore": [name for name in ignored if name],
+        **{name: _names(getattr(arguments, name)) for name in ("ignore", *COLUMN_LISTS)},
         "depends_on": [_evaluate("--depends-on", text, namespace) for text in arguments.depends_on or ()],
         "mode": DRY_RUN if arguments.preview else next(iter(modes), None),
         "preview": arguments.preview,
@@ -141,8 +158,22 @@ def cell_options(arguments: argparse.Namespace, namespace: dict[str, Any]) -> di
         **{name: getattr(arguments, name) for name in ("on_error", "per_row", "row_index", "accept", "distinct")},
     }
     executor = {"executor": _evaluate("--executor", arguments.executor, namespace)} if arguments.executor else {}
-    limit = {} if arguments.max_failures is None else {"max_failures": arguments.max_failures}
-    return {name: value for name, value in options.items() if value} | executor | limit
+    given = {name: value for name in ("max_failures", *KEYWORDS) if (value := getattr(arguments, name)) is not None}
+    if given.get("on_mixed_types") == "None":
+        given["on_mixed_types"] = None
+    return {name: value for name, value in options.items() if value} | executor | given
+
+
+def _names(given: list[str] | None) -> list[str]:
+    parts = (part.strip() for word in given or () for part in unquoted(word).split(","))
+    return [part for part in parts if part]
+
+
+def _whole_number(text: str) -> int:
+    try:
+        return int(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"give a whole number such as 4, not {text}") from None
 
 
 def _rows(text: str) -> int:

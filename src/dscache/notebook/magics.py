@@ -26,7 +26,7 @@ from dscache.notebook.nothing_cached import nothing_cached
 from dscache.notebook.pipeline import Pipeline
 from dscache.notebook.snapshot import Snapshot, Uses
 from dscache.options import DRY_RUN, disabled
-from dscache.store import names
+from dscache.store import names, refreshes
 from dscache.store.cache import Cache
 from dscache.store.history import records
 from dscache.store.remote import connection
@@ -90,6 +90,7 @@ class DscacheMagics(Magics):  # type: ignore[misc]
         __tracebackhide__ = True
         own = scope.Cell(magic_line.cell_options(arguments, self.shell.user_ns), _has_one_step(body.statements))
         is_dry_run = own.flags.get("mode") == DRY_RUN
+        first_run = len(progress.runs)
         earlier = Snapshot(self.shell.user_ns, Uses.of(body.statements)) if is_dry_run else None
         try:
             with rerouting(), _in_cell(own, self.shell.user_global_ns):
@@ -103,6 +104,8 @@ class DscacheMagics(Magics):  # type: ignore[misc]
             verdict.say(self.shell, "DSCACHE_DISABLE is set, so nothing is cached." if disabled() else nothing)
         elif arguments.preview:
             verdict.say(self.shell, "No step had rows to compute, so there was nothing to preview.")
+        elif unused := _unused_tokens(own, progress.runs[first_run:]):
+            verdict.say(self.shell, f"--accept {' '.join(unused)} does nothing here: it suits no step of this cell.")
         if has_undone:
             verdict.say(self.shell, UNDONE)
 
@@ -185,6 +188,16 @@ def _in_cell(cell: scope.Cell, namespace: dict[str, Any]) -> Iterator[None]:
         yield
     finally:
         scope.cell, scope.namespace = outer
+
+
+def _unused_tokens(cell: scope.Cell, runs: list[progress.Run]) -> list[str]:
+    """The `--accept` tokens that none of a cell's several steps has used, if one had to compute."""
+    steps = [run for run in runs if run.step]
+    if cell.single_step or not any(run.report.rows_computed for run in steps):
+        return []
+    versions = (run.cache.version(run.recipe.key) for run in steps if run.cache and run.recipe)
+    tokens = {token.strip().lower() for token in cell.flags.get("accept", ())}
+    return sorted(tokens and tokens - {it.token for version in versions for it in refreshes.acceptances(version)})
 
 
 def _has_one_step(statements: list[ast.stmt]) -> bool:

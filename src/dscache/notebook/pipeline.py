@@ -9,7 +9,9 @@ from dataclasses import dataclass, field
 
 from dscache import progress
 from dscache.display.report import LOADED
+from dscache.fs.files import is_writable
 from dscache.progress import Run
+from dscache.store import history
 from dscache.store.names import short_names
 
 
@@ -84,6 +86,14 @@ class Pipeline:
         earlier = (node.run for step, node in self.nodes.items() if step != step_id(run) and node.run.inputs)
         same_rows = (other for other in earlier if other.rows_out == run.rows_in)
         return [other for other in same_rows if other.new_columns and other.new_columns <= run.input_columns]
+
+    def removed(self) -> set[str]:
+        """The steps that have been removed from their cache since they ran. A read-only cache never listed them."""
+        runs = ((step, node.run) for step, node in self.nodes.items())
+        unlisted = (
+            (step, it.cache) for step, it in runs if it.cache and it.step and not history.has(it.cache, it.step)
+        )
+        return {step for step, cache in unlisted if is_writable(cache.root / "steps")}
 
     def ancestors(self, step: str) -> set[str]:
         return _reached([step], lambda child: self.nodes[child].parents)

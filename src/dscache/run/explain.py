@@ -4,21 +4,27 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import islice
 
 from dscache import keys
+from dscache.display import words
 from dscache.display.report import Change, Report, plural
 from dscache.fs.contents import status_of
 from dscache.keys.recipe import UPGRADE_VERBS
-from dscache.observe.reads import Read, name_of, read_change
+from dscache.observe.reads import Read, name_of
 from dscache.plan import Plan
 from dscache.plan.signatures import columns_by_content
+from dscache.run import file_texts
 from dscache.run.borrow import accept, batches, previous
 from dscache.run.context import Context
 from dscache.run.history import History
 from dscache.run.verdicts import Why, hit_report, work_report
 from dscache.step import MapStep, Step
+from dscache.store import finished
+from dscache.store.finished import ResultPlan
 from dscache.store.format import Record
-from dscache.tables import media
+from dscache.store.reads import broken_among
+from dscache.tables import equal, hf, media
 
 MOST_READS = 20
 CLOCK_LAG_SECONDS = 0.01  # File times come from a coarser clock than the time of a run.
@@ -54,13 +60,17 @@ def _why(history: History, plan: Plan, given_reason: str) -> Why:
     step, recipe = history.step, history.recipe
     last = history.records[0] if history.records else None
     own = history.own or next((record for record in history.records if record.key == recipe.key), None)
-    changes = list(dict.fromkeys(map(read_change, plan.broken[:MOST_READS])))
-    if len(plan.broken) > MOST_READS:
-        changes.append(Change("file", plural(len(plan.broken) - MOST_READS, "more file"), ""))
+    earlier = _last_result(history, plan)
+    # A preview or a stopped run may have read a file anew, so that the plan no longer knows of the edit.
+    edited = {(read.kind, read.name): read for read in (*plan.broken, *broken_among(earlier.reads if earlier else ()))}
+    changes = [file_texts.change_of(read, step.function) for read in islice(edited.values(), MOST_READS)]
+    changes = [*dict.fromkeys(changes), *_casts(step, earlier)]
+    if len(edited) > MOST_READS:
+        changes.append(Change("file", plural(len(edited) - MOST_READS, "more file"), ""))
     is_new_key = plan.is_empty or own is None  # A preview leaves calls, and no record.
     if last and last.key != recipe.key and is_new_key and (before := history.recipe_of(last)):
-        changes = keys.compare(before, recipe) + changes
-    if reason := given_reason or _unfinished_work(history, plan, own):
+        changes = file_texts.with_dependencies(keys.compare(before, recipe), before, step.function) + changes
+    if reason := given_reason or _unfinished_work(history, own, is_edited=bool(edited)):
         return Why(tuple(changes), reason)
     has_calls = plan.chunks or not plan.is_empty
     if not changes and own and own.traits.input == step.source.identity and has_calls:
@@ -70,10 +80,30 @@ def _why(history: History, plan: Plan, given_reason: str) -> Why:
     return Why(tuple(changes)) if changes else Why(reason="its results were removed" if last else "first run")
 
 
-def _unfinished_work(history: History, plan: Plan, own: Record | None) -> str:
+def _last_result(history: History, plan: Plan) -> ResultPlan | None:
+    """The facts about the last finished run, if that had today's key and an append cannot explain the missing calls."""
+    if (previous := history.previous) is None or previous.last.key != history.version.key:
+        return None
+    found, rows = finished.load_plan(history.version, previous.last), history.step.rows
+    grown = rows - sum(count for _, count in found.input.splits) if found and found.input and rows else 0
+    return found if plan.broken or plan.missing.rows > grown else None
+
+
+def _casts(step: Step, earlier: ResultPlan | None) -> Iterator[Change]:
+    """A change for each column that calls read and that has another feature now, such as another sampling rate."""
+    for name, text in ((earlier and earlier.features) or {}).items():
+        for view in step.source.views[:1]:
+            if view.feature_texts.get(name, text) != text:
+                old, new = (equal.plain_feature(it) for it in (hf.load_feature(text), view.features[name]))
+                if old != new:
+                    detail = "\n".join(words.as_lines(repr(old), repr(new)))
+                    yield Change("column", f"the column {name}", detail, verb="was cast")
+
+
+def _unfinished_work(history: History, own: Record | None, *, is_edited: bool) -> str:
     if (own and not own.finished) or (history.step.options.reuse_previous and history.unfinished()):
         return "the last run stopped early"
-    if own and own.report.failures and own.rows == history.step.rows and not plan.broken:
+    if own and own.report.failures and own.rows == history.step.rows and not is_edited:
         return "trying the failed rows again"
     return ""
 

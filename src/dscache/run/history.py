@@ -10,8 +10,9 @@ from dscache import keys
 from dscache.run.naming import LAMBDA, Namer, recipe_of
 from dscache.run.sync import Sync
 from dscache.step import Step
-from dscache.store import history
+from dscache.store import finished, history
 from dscache.store.cache import Version
+from dscache.store.finished import LastRuns
 from dscache.store.format import Record, StepName, Traits
 
 MOST_RECORDS = 50
@@ -43,11 +44,27 @@ class History:
 
     @cached_property
     def local(self) -> list[Record]:
-        """The step's runs on this machine, newest first."""
+        """The step's runs on this machine, with those of the step that it stands in for, newest first."""
         found = history.records(self.version.cache, self.name, MOST_RECORDS)
         if not found and self.step.options.desc:
             found = history.records(self.version.cache, self.namer.name_without_desc, MOST_RECORDS)
-        return self._from_our_last(found)
+        found = self._from_our_last(found)
+        if self.previous and self.previous.step != self.name:
+            found = [*found, *history.records(self.version.cache, self.previous.step, MOST_RECORDS)]
+        return sorted({(it.step, it.key): it for it in found}.values(), key=lambda record: -record.time)
+
+    @cached_property
+    def own_runs(self) -> LastRuns | None:
+        return finished.load(self.version.cache, self.name)
+
+    @cached_property
+    def previous(self) -> LastRuns | None:
+        """The last finished runs of this step, or of the step that it stands in for if that has finished since."""
+        cache, own = self.version.cache, self.own_runs
+        later = [it for it in finished.of_same_label(cache, self.name) if not own or it.time > own.time]
+        later.sort(key=lambda it: (it.last.input == self.traits.input, it.time), reverse=True)
+        found = next((it for it in later if self.namer.stands_in_for(it, own)), own)
+        return found or (finished.load(cache, self.namer.name_without_desc) if self.step.options.desc else None)
 
     @cached_property
     def records(self) -> list[Record]:

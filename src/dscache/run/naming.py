@@ -22,6 +22,7 @@ from dscache.step import Step, column_names, fingerprints
 from dscache.step.recipe import function_name, plain_function
 from dscache.store import history
 from dscache.store.cache import Cache, Version
+from dscache.store.finished import LastRuns
 from dscache.store.format import Record, StepName, Traits
 
 LAMBDA = "<lambda>"
@@ -109,6 +110,23 @@ class Namer:
             return False
         return any(map(operator.eq, record.traits, self.traits))
 
+    def stands_in_for(self, other: LastRuns, own: LastRuns | None) -> bool:
+        """Whether this step is another of its label with the function swapped, as `clean_v2` for `clean_v1`."""
+        ours, theirs = (re.sub(r" \d+$", "", name.function) for name in (self.name, other.step))
+        options = self.step.options
+        if ours == theirs or options.desc or options.library or self.label == function_name(self.step.function):
+            return False
+        has_swapped = own is not None and (other.step.id in own.replaces or self.name.id in other.replaces)
+        may_have_new_rows = has_swapped or (own is None and not self.is_in_chain)
+        if other.last.input != self.traits.input and not (may_have_new_rows and other.columns == self.traits.columns):
+            return False
+        recipe = recipe_of(self.cache.version(other.last.key))
+        if other.step in self.upstream or recipe is None or _kind_of(recipe) != _kind_of(self.recipe):
+            return False
+        use = _squeezed(code_of(recipe)) if LAMBDA in theirs else theirs
+        lines = (line.partition("#")[0] for line in scope.calling_lines())
+        return not re.search(rf"\.(map|filter)\((\w+\.)*{re.escape(use)}[,)]", _squeezed("".join(lines)))
+
     def _still_stands(self, code: str) -> bool:
         """Whether another function's code is still in the cell or the file that has this step's."""
         around = _squeezed("".join(linecache.getlines(self._file)))
@@ -151,6 +169,10 @@ def last_label(step: Step) -> str | None:
     on_this_input = [record for record in alike if record.traits.input == step.source.identity]
     found = on_this_input if on_this_input or function == LAMBDA else alike
     return found[0].step.label if found else None
+
+
+def _kind_of(recipe: Recipe) -> set[str]:
+    return {it.name for it in recipe.ingredients if it.kind == "option"} & {"filter", "generator", "stream"}
 
 
 def _squeezed(code: str) -> str:

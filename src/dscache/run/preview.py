@@ -12,12 +12,13 @@ from datasets import DatasetDict
 
 from dscache import diffs
 from dscache.assemble import assemble, load
-from dscache.diffs import Preview, Side, versions
+from dscache.diffs import Preview, Side, probes, versions
 from dscache.diffs.samples import samples
 from dscache.display.report import PREVIEWED
 from dscache.errors import DscacheError
 from dscache.plan import Plan
 from dscache.progress import Run
+from dscache.run import file_texts
 from dscache.run.candidates import Extra
 from dscache.run.checks.recompute import produced
 from dscache.run.compute import Computation
@@ -48,7 +49,11 @@ def try_some_rows(context: Context, step: MapStep) -> Preview:
     plan, timed = _compute(context, computation, stored, lent)
     computed, failures = plan.rows - stored.rows, computation.failures()
     rows_left = max(whole.missing.rows - computed, 0)
-    side, rows = Side.of_plan(step, plan, context.version), arrays.ranges(calls[:, 0], calls[:, 1] - calls[:, 0])
+    rows = arrays.ranges(calls[:, 0], calls[:, 1] - calls[:, 0])
+    failed = np.setdiff1d(rows, arrays.ranges(plan.done["start"], plan.done["stop"] - plan.done["start"]))
+    side = replace(Side.of_plan(step, plan, context.version, has_failures=False), failed=failed, is_whole=False)
+    side = side.with_failed_digests(step)
+    file_texts.remember(plan.reads, context.capture.recipe)
     datasets = load(step, assemble(step, plan, context.version).layout)
     splits = [view.split for view in step.source.views]
     found = Preview(
@@ -127,7 +132,8 @@ def _to_show(plan: Plan, count: int) -> list[int]:
 
 
 def _against_the_last(context: Context, step: MapStep, side: Side) -> diffs.Diff | None:
-    """Compare the previewed rows with the step's last finished version."""
-    finished = (record for record in context.history.local if record.finished)
-    before = next(filter(None, (versions.side_of(context.version.cache, record) for record in finished)), None)
-    return diffs.compare(before, side, step.source, limit=20) if before else None
+    """Compare the previewed rows with the step's last finished run."""
+    previous = context.history.previous
+    if not (previous and (before := versions.side_of(context.version.cache, previous.step, previous.last))):
+        return None
+    return diffs.compare(before, side, step.source, probes.agreement(previous.probes, step.source), limit=20)

@@ -9,15 +9,17 @@ from itertools import chain
 from datasets import Dataset
 
 from dscache.assemble import assemble, load, may_lack_features
+from dscache.diffs import sides
 from dscache.display.report import Report
 from dscache.fs.files import digest_json
-from dscache.observe.reads import IN_DOUBT
+from dscache.observe.reads import IN_DOUBT, Read
 from dscache.plan import Plan, remember_plan
 from dscache.plan.signatures import columns_by_content
-from dscache.run import effects, verdicts
+from dscache.run import effects, file_texts, verdicts
 from dscache.run.compute import Outcome
 from dscache.run.context import Context
 from dscache.store import locks, refreshes, results
+from dscache.store.finished import FinishedRun, LastRuns
 from dscache.store.results import Result
 
 
@@ -43,7 +45,15 @@ def stored_result(context: Context) -> Result | None:
     if version.state() or not results.has(version, name):
         return None
     context.lease(version)
-    result = results.recall(version, name, context.step.source.media_files.holds)
+    reads: list[Read] = []
+
+    def holds(read: Read) -> bool:
+        if len(reads) < results.MOST_LISTED_READS:
+            reads.append(read)
+        return context.step.source.media_files.holds(read)
+
+    result = results.recall(version, name, holds)
+    file_texts.remember(reads if result else ())
     return None if result and may_lack_features(result.layout, context.step.source.views) else result
 
 
@@ -52,7 +62,8 @@ def recall(context: Context) -> list[Dataset] | None:
     if not (context.mode.recalls and (result := stored_result(context))):
         return None
     _upload(context)
-    return _deliver(context, result, verdicts.hit_report(context.progress, result.rows, result.seconds))
+    report = verdicts.hit_report(context.progress, result.rows, result.seconds)
+    return _deliver(context, result, report, effects.note_run(context, _run_of(context, result)))
 
 
 def _upload(context: Context, plan: Plan | None = None) -> None:
@@ -94,15 +105,25 @@ def finish(context: Context, result: Result, outcome: Outcome) -> list[Dataset]:
     else:
         computed = result.rows - outcome.reused
         report = verdicts.work_report(context.progress, outcome.why, outcome.reused, computed, outcome.seconds_saved)
-    report = effects.with_effect(context, outcome.plan, replace(report, failures=outcome.failures))
-    return _deliver(context, result, report)
+    run, plan = _run_of(context, result), outcome.plan
+    sides.remember(context.step, plan, context.version, run, has_failures=bool(outcome.failures))
+    file_texts.remember(plan.reads)
+    runs = effects.note_run(context, run)
+    report = effects.with_effect(context, plan, replace(report, failures=outcome.failures), runs)
+    return _deliver(context, result, report, runs)
 
 
-def _deliver(context: Context, result: Result, report: Report) -> list[Dataset]:
+def _fingerprints(result: Result) -> list[str]:
+    return [split.fingerprint if split else "" for split in result.layout.splits]
+
+
+def _run_of(context: Context, result: Result) -> FinishedRun:
+    return FinishedRun.of(context.version.key, context.step.source.identity, _fingerprints(result))
+
+
+def _deliver(context: Context, result: Result, report: Report, runs: LastRuns) -> list[Dataset]:
     datasets, layout = load(context.step, result.layout, context.version), result.layout
     report = replace(report, seconds=context.progress.seconds, notes=(*report.notes, *layout.notes))
-    fingerprints = [split.fingerprint if split else "" for split in layout.splits]
-    verdicts.record(context, report, fingerprints)
-    effects.note_input(context)
-    verdicts.announce(context, report, datasets, sum(file.size for file in layout.files))
+    verdicts.record(context, report, _fingerprints(result))
+    verdicts.announce(context, report, datasets, sum(file.size for file in layout.files), runs._replace(probes=None))
     return datasets

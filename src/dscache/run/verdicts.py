@@ -10,8 +10,10 @@ from datasets import Dataset, DatasetDict
 
 from dscache.display.report import STOPPED, Change, Failure, Report
 from dscache.progress import Progress, Run
+from dscache.run import file_texts
 from dscache.run.context import Context
-from dscache.store import history
+from dscache.store import finished, history
+from dscache.store.finished import LastRuns
 from dscache.store.format import Record
 from dscache.tables import hf
 
@@ -62,13 +64,18 @@ def record(context: Context, report: Report, fingerprints: list[str] | None = No
         report=report,
         last_work=past.own.last_work if past.own and report.status == "hit" else report,
     )
+    if past.own and past.own.fingerprints and not fingerprints and past.own_runs:
+        finished.keep_from_records(context.version.cache, past.own_runs)
     history.save(context.version.cache, entry)
 
 
-def announce(context: Context, report: Report, datasets: Sequence[Dataset] = (), size: int = 0) -> None:
+def announce(
+    context: Context, report: Report, datasets: Sequence[Dataset] = (), size: int = 0, last_runs: LastRuns | None = None
+) -> None:
     """Show a verdict, and add the run to those of this process."""
     read = [view.dataset for view in context.step.source.views]
-    run = Run(report, context.capture.recipe, context.version.cache, context.history.name, size)
+    run = Run(report, context.capture.recipe, context.version.cache, context.history.name, size, last_runs)
+    file_texts.remember(context.attribution.shared() if report.rows_computed else (), context.capture.recipe)
     context.progress.finish(with_datasets(run, read, datasets))
 
 

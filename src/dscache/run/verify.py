@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import repeat
 
 from dscache.assemble import assemble, load
+from dscache.diffs.changes import contrast
 from dscache.display.report import plural
 from dscache.errors import CheckFailed
 from dscache.run.checks.recompute import first_difference_in
@@ -46,6 +47,7 @@ def _difference(cached: DatasetView, fresh: DatasetView, may_round: bool) -> str
     if found := first_difference_in(cached, fresh, cached.features, may_round=may_round):
         if found.column is None:
             return f"it has {cached.rows} rows, and the new run {fresh.rows}, so they part at row {found.row}"
-        return f"row {found.row}, column {found.column!r} was {found.shown[0]} and is now {found.shown[1]}"
+        old, new = contrast(found.first, found.second)
+        return f"row {found.row}, column {found.column!r} was {old} and is now {new}"
     changed = [name for name in cached.features if cached.features[name] != fresh.features[name]]
     return f"column {changed[0]!r} has another type from row 0 on" if changed else ""

@@ -31,7 +31,9 @@ def save(cache: Cache, record: Record) -> None:
 
 
 def _short(report: Report) -> Report:
-    return replace(report, failures=report.failures[:KEPT_FAILURES])
+    """A report as it is stored: with its first failures, and without the words of any file."""
+    changes = tuple(replace(it, detail="") if it.is_private else it for it in report.changes)
+    return replace(report, failures=report.failures[:KEPT_FAILURES], changes=changes)
 
 
 def forget(cache: Cache, record: Record) -> None:

@@ -16,15 +16,18 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
+
+import numpy as np
 
 from dscache.errors import StorageError
 from dscache.fs.contents import checksum
 from dscache.fs.files import TEMPORARY, is_writable, listed, modified, read_sealed
-from dscache.store import chunks, format, history, leases, locks, plans, refreshes
+from dscache.store import chunks, finished, format, history, leases, locks, plans, refreshes
 from dscache.store.cache import KEY, Cache, Version
 from dscache.store.chunks import Chunk
+from dscache.store.finished import FinishedRun
 from dscache.store.format import CHUNK_NAME
 from dscache.store.history import Record
 from dscache.store.run_order import RunOrder
@@ -34,6 +37,7 @@ FACT_FILES = ("recipe.json", "state.json", "refresh.json", "rows.json")
 STALE_SECONDS = 3600  # A temporary file whose writer cannot be asked counts as abandoned after this long.
 KEPT_LAYOUTS = 8  # For each version. A layout that is removed can be assembled again without any call.
 SMALL_COPY_BYTES = 64 << 10  # A layout with more bytes of its own stays only while it is a step's latest result.
+MOST_COUNTED = 1 << 20  # The rows of a larger version are told by its manifests alone.
 _STOCK = re.compile(r"cache-[\w.-]+\.arrow|tmp[a-z0-9_]{8}")
 
 
@@ -45,6 +49,7 @@ class Entry:
     records: list[Record]
     size: int
     used: float  # The time of its last use.
+    is_removed: bool = False  # Only files are left that a process was using when it was removed.
 
     @property
     def key(self) -> str:
@@ -52,7 +57,7 @@ class Entry:
 
     @property
     def label(self) -> str:
-        return self.records[0].step.label if self.records else "(unnamed)"
+        return self.records[0].step.label if self.records else "(removed)" if self.is_removed else "(unnamed)"
 
 
 class Inventory(ABC):
@@ -141,7 +146,8 @@ class LocalInventory(Inventory):
                 if files := _own_files(version):
                     own = records[version.key]
                     used = own[0].time if own else version.folder.stat().st_mtime
-                    found.append(Entry(version, own, sum(map(_size_of, files)), used))
+                    is_removed = not own and not any(path.suffix == ".json" for path in files)
+                    found.append(Entry(version, own, sum(map(_size_of, files)), used, is_removed))
         return sorted(found, key=lambda entry: -entry.used)
 
     @cached_property
@@ -193,7 +199,7 @@ class LocalInventory(Inventory):
         paths = (path for path in _own_files(version) if path.suffix == ".json" or not self.is_in_use(entry))
         _delete_in_order(version, [_name_in(version.folder, path) for path in paths])
         for record in entry.records:
-            history.forget(self.cache, record)
+            finished.forget(self.cache, record)
         for folder in (version.chunks, version.results, version.folder):
             with suppress(OSError):
                 folder.rmdir()
@@ -206,7 +212,7 @@ class LocalInventory(Inventory):
             if all(map(KEY.fullmatch, path.stem.split("-"))) and path.suffix in (".lock", ".json"):
                 locks.clear(path.with_suffix(".lock"))
         own_folders = [root / name for name in ("digests", "listings", "locks", "live")]
-        for folder in (root, *own_folders, *listed(root / "steps")):
+        for folder in (root, *own_folders, *listed(root / "steps"), *listed(root / finished.FOLDER)):
             for path in filter(_is_temporary, listed(folder)):
                 with suppress(OSError):
                     if time.time() - path.stat().st_mtime > STALE_SECONDS:
@@ -216,6 +222,33 @@ class LocalInventory(Inventory):
 def size_of_versions(cache: Cache) -> int:
     """The bytes of all versions in a cache. Quicker than listing its entries, since no history is read."""
     return sum(_size_of(path) for version in cache.versions() for path in _own_files(version))
+
+
+def stored_rows(version: Version) -> int:
+    """How many rows a version has calls for. A row counts once, however often it was computed."""
+    return _count_rows(version, tuple(chunks.stems(version)))
+
+
+@lru_cache(maxsize=1024)
+def _count_rows(version: Version, stems: tuple[str, ...]) -> int:
+    found = chunks.read_chunks(version)
+    if (outputs := sum(chunk.rows for chunk in found)) > MOST_COUNTED:
+        return outputs
+    calls = [np.empty((3, 0), np.int64)]
+    for chunk in found:
+        with suppress(OSError, *format.MALFORMED):
+            names = "low", "start", "outputs", "length"
+            low, start, outputs_of, lengths = (it.to_numpy().astype(np.int64) for it in chunk.columns_of_calls(*names))
+            is_of_generator = not any(chunk.legend["signatures"].values())
+            calls.append(np.stack([low, start, outputs_of if is_of_generator else lengths])[:, outputs_of >= 0])
+    low, start, rows = np.concatenate(calls, axis=1)
+    return int(rows[np.unique(low + start, return_index=True)[1]].sum())
+
+
+def last_changes(cache: Cache) -> list[tuple[Path, float]]:
+    """When versions and steps were last added or removed. It differs once any process has done either."""
+    folders = [cache.root / "recipes", *listed(cache.root / "recipes"), *listed(cache.root / "steps")]
+    return [(folder, modified(folder)) for folder in folders]
 
 
 def has_result(version: Version) -> bool:
@@ -282,7 +315,7 @@ def _name_in(folder: Path, path: Path) -> str:
 def _wanted_layouts(entry: Entry) -> Iterator[list[Path]]:
     """Yield the files of each layout that is worth keeping: a step's latest result, and a few recent small ones."""
     version, latest = entry.version, [record.fingerprints for record in entry.records if record.finished]
-    latest_plans = {plans.path_for_input(version, record.traits.input) for record in entry.records}
+    latest_plans = _plans_for_diffs(entry)
     paths = sorted((path for path in listed(version.results) if path.suffix == ".json"), key=modified, reverse=True)
     for age, path in enumerate(paths):
         if not (body := read_sealed(path)):
@@ -295,6 +328,20 @@ def _wanted_layouts(entry: Entry) -> Iterator[list[Path]]:
         is_wanted = is_latest or (age < KEPT_LAYOUTS and own_bytes < SMALL_COPY_BYTES)
         if is_wanted and all(is_intact(version.folder / name, size, checksum) for name, size, checksum in files):
             yield [path, *(version.folder / name for name, _, _ in files)]
+
+
+def _plans_for_diffs(entry: Entry) -> set[Path]:
+    """The paths of a version's plans for the last two finished runs of each step, and for its own latest."""
+    version = entry.version
+    runs = [FinishedRun.of(it.key, it.traits.input, it.fingerprints) for it in entry.records]
+    for record in entry.records:
+        for found in filter(
+            None, [finished.load(version.cache, record.step), *finished.of_same_label(version.cache, record.step)]
+        ):
+            runs += [run for run in (found.last, found.before) if run and run.key == version.key]
+    return {
+        path for run in runs for path in (finished.plan_path(version, run), plans.path_for_input(version, run.input))
+    }
 
 
 def _delete_in_order(version: Version, names: Iterable[str]) -> None:

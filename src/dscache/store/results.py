@@ -45,7 +45,9 @@ class Result:
     seconds: float
 
 
-def write_columns(version: Version | None, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> File:
+def write_columns(
+    version: Version | None, schema: pa.Schema, batches: Iterable[pa.RecordBatch], *, compress: bool = False
+) -> File:
     """Store columns that no chunk holds as they are. Without a version, they last as long as this process."""
     folder = version.results if version else scratch_folder()
     try:
@@ -53,7 +55,7 @@ def write_columns(version: Version | None, schema: pa.Schema, batches: Iterable[
     except OSError:  # A read-only cache still serves its calls.
         opened = StreamFile(folder := scratch_folder())
     with writing(version.cache.root if version else folder), opened as file:
-        file.append(schema, batches)
+        file.append(schema, batches, compress=compress)
         file.publish(path := folder / f"{file.checksum}.arrow", sync=file.size > UNSYNCED_BYTES)
     return File(path, file.size, file.checksum)
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 
 from dscache import keys
-from dscache.display.report import FORECAST, Change, Report, duration, plural
-from dscache.observe.reads import read_change
+from dscache.display.report import FORECAST, Report, duration, plural
+from dscache.run import file_texts
 from dscache.run.borrow.accept import WORTH_A_LINE_SECONDS, token_of
 from dscache.run.context import Context
 from dscache.run.verdicts import Why, work_report
@@ -20,10 +20,11 @@ def explain(context: Context, stored: StoredCalls | None, rows: int) -> Why:
     """Why a pass lacks a call, after `rows` rows that it had."""
     history, key = context.history, context.version.key
     last, own = next(iter(history.records), None), history.own
-    changes: list[Change] = list(dict.fromkeys(map(read_change, stored.broken if stored else ())))
+    function = context.step.function
+    changes = list(dict.fromkeys(file_texts.change_of(read, function) for read in (stored.broken if stored else ())))
     token = None
     if last and last.key != key and not (stored and stored.chunks) and (before := history.recipe_of(last)):
-        changes = keys.compare(before, context.capture.recipe) + changes
+        changes = file_texts.with_dependencies(keys.compare(before, context.capture.recipe), before, function) + changes
         token = (
             _offer_to_accept(context, last.key)
             if any(it.text for it in before.ingredients if it.name == "stream")

@@ -16,7 +16,7 @@ from dscache.display.markup import Html, join, quiet, tag
 from dscache.display.report import Failure, ago, duration, plural
 from dscache.keys import Ingredient, Recipe
 from dscache.notebook import verdict
-from dscache.notebook.panel.elements import MOST, Pager, button, controls, div, fold, more, row, show, span
+from dscache.notebook.panel.elements import MOST, Pager, button, controls, div, fold, lambda_code, more, row, show, span
 from dscache.progress import Run
 from dscache.store import history
 from dscache.store.format import Record
@@ -26,6 +26,7 @@ LARGEST_STILL = 200_000  # Characters of rows. Sounds and images can take megaby
 SLOW_TO_HASH = 0.005  # Seconds.
 DEEPEST_INDENT = 8
 EXAMPLES = 4
+LAMBDA_LINES = 6
 UNASKED_ROWS = 200_000  # Comparing more than this could hold up the next cell, so it waits for a click.
 UNASKED_BYTES = 200_000_000
 
@@ -52,11 +53,16 @@ class Detail:
         self._run, self._pager.page = run, 0
         records = history.records(run.cache, run.step) if run.cache and run.step else []
         own = next((record for record in records if run.recipe and record.key == run.recipe.key), None)
-        self._story.value = str(join(_title(name, run), _reasons(run, previous, own), markup.notes(run.report.notes)))
+        story = [_title(name, run), _lambda(run), _reasons(run, previous, own), markup.notes(run.report.notes)]
+        self._story.value = str(join(story))
         self.rows.select(name, run)
         self._draw_failures()
         self._rest.value = str(join(_key(run.recipe), _other_versions([r for r in records if r is not own])))
         show(self.widget, True)
+
+    def clear(self) -> None:
+        self._run, self._story.value, self._failures.value = None, "", ""
+        show(self.widget, False)
 
     def _draw_failures(self) -> None:
         failures = self._run.report.failures if self._run else ()
@@ -66,6 +72,12 @@ class Detail:
 
 def _title(name: str, run: Run) -> Html:
     return div("title", tag("b", name), " ", verdict.status(run.report), " ", markup.unbroken(run.report.summary))
+
+
+def _lambda(run: Run) -> Html:
+    """The code of a step's function if that is a lambda, which has no name to know it by."""
+    code = lambda_code(run.recipe)
+    return markup.code(code, most=LAMBDA_LINES) if code else Html()
 
 
 def _reasons(run: Run, previous: Run | None, own: Record | None) -> Html:
@@ -128,13 +140,14 @@ def _tree(recipe: Recipe) -> list[Html]:
 
 def _part(part: Ingredient, depth: int) -> Html:
     name = tag("span", part.name, class_="dsc-code", style=f"padding-left:{min(depth, DEEPEST_INDENT)}em")
-    about = part.where if part.kind in ("function", "class") else part.text.partition("\n")[0][:120]
+    has_name = part.kind in ("function", "class") and not part.text.startswith("lambda")
+    about = part.where if has_name else part.text.partition("\n")[0][:120]
     cost = f"hashed in {duration(part.seconds)}" if part.seconds >= SLOW_TO_HASH else ""
     return row(name, " · ".join(filter(None, [part.kind, about])), cost)
 
 
 class RowsView:
-    """Shows a run's first rows, and those changed since the version before. For a large step it waits for a click."""
+    """Shows a run's first rows, and those changed since the run before. For a large step it waits for a click."""
 
     def __init__(self) -> None:
         self._waiting: Run | None = None
@@ -148,7 +161,7 @@ class RowsView:
 
     def select(self, name: str, run: Run) -> None:
         self._name = name
-        self._waiting = run if run.step and not run.report.stopped else None
+        self._waiting = run if run.last_runs else None
         self._content.value = ""
         show(self._ask, self._waiting is not None and not is_small(run))
 
@@ -173,15 +186,15 @@ def is_small(run: Run) -> bool:
 def _folds(name: str, run: Run) -> Html:
     from dscache import diffs  # It imports `datasets`, which an empty panel should not wait for.
 
-    if run.cache is None or run.step is None or run.recipe is None:
+    if run.cache is None or run.last_runs is None:
         return Html()
     folds = []
-    if diff := diffs.of_step(run.cache, run.step, run.recipe.key, EXAMPLES):
+    if diff := diffs.of_runs(run.cache, run.last_runs, EXAMPLES):
         is_news = run.report.status != "hit" and bool(run.report.changes or diff.rows_changed)
         changes = [Html(diff._repr_html_())]
         if diff.rows_not_shown:
-            changes.append(markup.quiet(tag("code", f"%dscache diff {name}"), " shows more of the latest edit."))
-        folds.append(fold("Rows changed since the version before", changes, is_open=is_news))
-    if first := diffs.first_rows(run.cache, run.step, run.recipe.key):
+            changes.append(markup.quiet(tag("code", f"%dscache diff {name}"), " shows more of its last two runs."))
+        folds.append(fold("Rows changed since the run before", changes, is_open=is_news))
+    if first := diffs.first_rows(run.cache, run.last_runs.step, run.last_runs.last):
         folds.append(fold("Its first rows", first))
     return join(folds)

@@ -26,6 +26,8 @@ MOST_STEPS = 24
 SHORTEST_SHARED = 6  # Characters. Cutting fewer than these from a name gains nothing.
 NARROWEST_BOX, CHARACTER_WIDTH, BOX_PADDING = 140, 7, 16  # Pixels.
 FLAT_BOX_EXTRA = 270  # Pixels, for the name and the status beside the rows.
+SIDE_MARGIN = 0.04  # Of a cell, beside a box when arrows point down.
+RAILS = 6  # Beside a single column, for the arrows that pass other boxes.
 MEASURES = ("height", "widest", "x-gap", "y-gap", "part")
 WARNINGS = {"edited": "code edited", "follows": "affected", "behind": "input changed"}
 Parents = Mapping[str, Sequence[str]]  # For each box, those that its arrows come from.
@@ -66,8 +68,10 @@ class Diagram:
     def _clicked(self, number: int) -> None:
         self._select(self._steps[number])
 
-    def draw(self, pipeline: Pipeline, outdated: Collection[str], selected: Run | None) -> None:
-        self.boxes = self._boxes(pipeline, outdated)
+    def draw(
+        self, pipeline: Pipeline, outdated: Collection[str], removed: Collection[str], selected: Run | None
+    ) -> None:
+        self.boxes = self._boxes(pipeline, outdated, removed)
         steps = [(box.name, box.run) for box in self.boxes.values() if box.run]
         self._steps = [run for _, run in steps]
         self.html = _picture(self.boxes, self.css_class, step_id(selected) if selected else None)
@@ -76,13 +80,13 @@ class Diagram:
             show(widget, number < len(steps))
         for widget, (name, _) in zip(self._buttons, steps):
             widget.description, widget.tooltip = f"Select {one_line(name)}", one_line(name)
-        left_out = len(pipeline.nodes) - len(steps)
-        self._rest.value = str(quiet(f"Runs has {plural(left_out, 'earlier step')} too.")) if left_out else ""
+        left_out = len(pipeline.nodes) - len(removed) - len(steps)
+        self._rest.value = str(quiet(f"Runs has {plural(left_out, 'earlier step')} too.")) if left_out > 0 else ""
         show(self.widget, bool(steps))
 
-    def _boxes(self, pipeline: Pipeline, outdated: Collection[str]) -> dict[str, Box]:
+    def _boxes(self, pipeline: Pipeline, outdated: Collection[str], removed: Collection[str]) -> dict[str, Box]:
         """The boxes to draw: the steps that ran last, and then the inputs that no step made."""
-        names, shown = pipeline.names(), _latest_steps(pipeline)
+        names, shown = pipeline.names(), _latest_steps(pipeline, removed)
         warnings = dict.fromkeys(pipeline.behind(), "behind") | dict.fromkeys(pipeline.after(outdated), "follows")
         warnings |= dict.fromkeys(outdated, "edited")
         steps, inputs = {}, {}
@@ -102,10 +106,11 @@ class Diagram:
         return self._variables[fingerprints]
 
 
-def _latest_steps(pipeline: Pipeline) -> set[str]:
-    if len(pipeline.nodes) <= MOST_STEPS:
-        return set(pipeline.nodes)
-    return set(list(dict.fromkeys(map(step_id, reversed(pipeline.runs))))[:MOST_STEPS])
+def _latest_steps(pipeline: Pipeline, removed: Collection[str]) -> set[str]:
+    steps = (
+        pipeline.nodes if len(pipeline.nodes) <= MOST_STEPS else dict.fromkeys(map(step_id, reversed(pipeline.runs)))
+    )
+    return set([step for step in steps if step not in removed][:MOST_STEPS])
 
 
 def _datasets() -> Iterator[tuple[str, tuple[str, ...]]]:
@@ -123,11 +128,12 @@ def _datasets() -> Iterator[tuple[str, tuple[str, ...]]]:
 
 
 def _picture(boxes: Mapping[str, Box], css_class: str, selected: str | None) -> Html:
-    """Render the boxes and arrows. There are arrows for both directions, and a style sheet shows those that fit."""
+    """Render the boxes and arrows. There are arrows for each layout, and a style sheet shows those that fit."""
     if not boxes:
         return Html()
     parents, warned = {key: box.parents for key, box in boxes.items()}, [key for key in boxes if boxes[key].warning]
     places = {direction: place(parents, direction) for direction in (ACROSS, DOWN)}
+    places[STACKED] = _stacked(parents, places[DOWN])
     lines = [arrows(parents, places[direction], direction, warned) for direction in places]
     names = [box.name for box in boxes.values()]
     drawn = {key: _box(box, slot, key == selected, names) for slot, (key, box) in enumerate(boxes.items())}
@@ -135,13 +141,16 @@ def _picture(boxes: Mapping[str, Box], css_class: str, selected: str | None) -> 
 
 
 def _style(graph: str, boxes: Mapping[str, Box], places: Mapping[Direction, Mapping[str, GridCell]]) -> Html:
-    """The style sheet that runs the diagram across the panel if it fits, and otherwise down."""
+    """The style sheet that runs the diagram across the panel if it fits, else down, and else in one column."""
     width = max(NARROWEST_BOX, *(CHARACTER_WIDTH * len(box.rows) + BOX_PADDING for box in boxes.values()))
-    across, down = (_grid(graph, list(boxes), places[direction], direction) for direction in (ACROSS, DOWN))
+    across, down, stacked = (_grid(graph, list(boxes), places[it], it) for it in (ACROSS, DOWN, STACKED))
+    width_down = extent(places[DOWN], DOWN)[0] * width / (1 - 2 * SIDE_MARGIN)
     width_across = extent(places[ACROSS], ACROSS)[0] * width / (1 - 2 * ACROSS.margin)
     width_flat = extent(places[DOWN], DOWN)[0] * (width + FLAT_BOX_EXTRA)
     rules = [
-        f"{graph} {{ --box-width: {width}px }} {down} {_look(graph, 'down')}",
+        f"{graph} {{ --box-width: {width}px }} {stacked} {_look(graph, 'stacked')}",
+        f"@container (min-width: {width + FLAT_BOX_EXTRA + 2 * width // 3}px) {{ {_look(graph, 'stacked-flat')} }}",
+        f"@container (min-width: {width_down:.0f}px) {{ {down} {_look(graph, 'down')} }}",
         f"@container (min-width: {width_flat}px) {{ {_look(graph, 'flat')} }}",
         f"@container (min-width: {width_across:.0f}px) {{ {across} {_look(graph, 'across')} }}",
     ]
@@ -214,6 +223,7 @@ class Direction:
 
 ACROSS = Direction("across", 0.08, "M0 0L-6-4V4z")
 DOWN = Direction("down", 0.14, "M0 0L-4-6H4z")
+STACKED = Direction("stacked", DOWN.margin, DOWN.arrow_head)  # Down too, for a graph with more lanes than fit.
 
 
 def place(parents: Parents, direction: Direction) -> dict[str, GridCell]:
@@ -225,6 +235,21 @@ def place(parents: Parents, direction: Direction) -> dict[str, GridCell]:
         own = _place_connected({box: parents[box] for box in parents if box in boxes})
         places |= {box: GridCell(spot.depth + depth, spot.lane + lane) for box, spot in own.items()}
     return places
+
+
+def _stacked(parents: Parents, spread: Mapping[str, GridCell]) -> dict[str, GridCell]:
+    """Put all boxes into one column, lane after lane, and each below those that it reads from."""
+    order: dict[str, None] = {}
+
+    def add(box: str) -> None:
+        for parent in parents[box]:
+            if parent not in order:
+                add(parent)
+        order[box] = None
+
+    for box in spread:
+        add(box)
+    return {box: GridCell(depth, 0) for depth, box in enumerate(order)}
 
 
 def _connected(parents: Parents) -> list[set[str]]:
@@ -293,5 +318,7 @@ def _path(start: GridCell, end: GridCell, direction: Direction) -> str:
         bends = bend(end.depth, first, last)
     else:
         between = first - 0.5 if last < first else first + 0.5
+        if direction is STACKED:  # Each box's arrows have a rail of their own.
+            between -= 0.015 * (1 + start.depth % RAILS)
         bends = bend(start.depth + 1, first, between) + bend(end.depth, between, last)
     return f"M{at(start.depth + 1 - direction.margin, first)}{bends}L{at(end.depth + direction.margin, last)}"

@@ -9,6 +9,7 @@ import ipywidgets as widgets
 
 from dscache.display.markup import Html, quiet, tag
 from dscache.display.report import plural
+from dscache.keys import Recipe
 
 MOST = 200  # Of any list that has no pages: parts of a key, changes, modules, steps.
 Item = TypeVar("Item")
@@ -36,6 +37,12 @@ def row(first: str, middle: str, last: str = "") -> Html:
 
 def more(count: int, most: int, noun: str) -> Html:
     return quiet(f"and {plural(count - most, f'more {noun}')}") if count > most else Html()
+
+
+def lambda_code(recipe: Recipe | None) -> str:
+    """The source of a step's function if that is a lambda."""
+    code = next((part.text for part in recipe.ingredients if part.kind == "function"), "") if recipe else ""
+    return code if code.startswith("lambda") else ""
 
 
 def button(text: str, action: Callable[[], object], **options: Any) -> Any:

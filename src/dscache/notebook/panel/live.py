@@ -38,11 +38,12 @@ class Panel:
         self.is_live = True
         self._pipeline = Pipeline()
         self._uses: list[ModuleUse] = []
-        self._selected: Run | None = None  # None follows the newest.
+        self._selected: Run | str | None = None  # A run, the id of a step for its latest, or None for the newest.
+        self._removed: set[str] = set()
         self._lock = threading.RLock()
         self._timer: threading.Timer | None = None
         self._totals, self._running = widgets.HTML(), widgets.HTML()
-        self._graph, self._runs = Diagram(self._select), runs.RunList(self._select, self._redraw)
+        self._graph, self._runs = Diagram(self._select_step), runs.RunList(self._select, self._redraw)
         self._detail, self._modules, self._storage = Detail(), Modules(progress.notify), Storage()
         self._views = {"Pipeline": self._graph.widget, "Runs": self._runs.widget}
         self._tabs = {name: button(name, partial(self._open, name)) for name in self._views}
@@ -106,18 +107,22 @@ class Panel:
     def _draw(self) -> None:
         pipeline = self._pipeline.catch_up()
         finished, names = pipeline.runs, pipeline.names()
-        selected = self._selected or (finished[-1] if finished else None)
+        if not _is_computing():
+            self._removed = pipeline.removed()
+        selected = self._selected_run()
         if _is_idle():
             self._uses = hook.module_uses(pipeline)
         totals = runs.totals(finished, self._storage.size)
         self._totals.value = str(totals)
         running = join(map(runs.running, list(progress.running)))
         self._running.value = str(running if running or finished else runs.NO_STEP_YET)
-        self._graph.draw(pipeline, {step for use in self._uses for step in use.outdated}, selected)
+        self._graph.draw(pipeline, {step for use in self._uses for step in use.outdated}, self._removed, selected)
         self._runs.draw(finished, names, selected)
         self._modules.draw(self._uses, pipeline)
         if selected:
             self._detail.draw(names[step_id(selected)], selected, pipeline.previous.get(selected))
+        else:
+            self._detail.clear()
         if _is_idle():
             self._detail.rows.read_if_quick()
             self.widget.set_still(still.draw(totals, self._graph, self._detail.html))
@@ -129,6 +134,17 @@ class Panel:
     def _select(self, run: Run) -> None:
         self._selected = None if run is self._pipeline.runs[-1] else run
         self._redraw()
+
+    def _select_step(self, run: Run) -> None:
+        self._selected = None if run is self._pipeline.runs[-1] else step_id(run)
+        self._redraw()
+
+    def _selected_run(self) -> Run | None:
+        if isinstance(self._selected, Run):
+            return self._selected
+        if self._selected and self._selected not in self._removed:
+            return self._pipeline.nodes[self._selected].run
+        return next((run for run in reversed(self._pipeline.runs) if step_id(run) not in self._removed), None)
 
     def _open(self, chosen: str) -> None:
         for name, view in self._views.items():

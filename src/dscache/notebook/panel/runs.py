@@ -30,11 +30,13 @@ NO_STEP_YET = quiet(
 
 
 def totals(runs: Sequence[Run], disk: int) -> Html:
-    counts, saved = Counter(run.report.status for run in runs), sum(run.report.seconds_saved for run in runs)
+    counts = Counter("stopped" if run.report.stopped else run.report.status for run in runs)
+    saved = sum(run.report.seconds_saved for run in runs)
     figures = {
         "Hits": f"{counts['hit']:,}",
         "Partial hits": f"{counts['partial']:,}",
         "Misses": f"{counts['miss']:,}",
+        **({"Stopped": f"{counts['stopped']:,}"} if counts["stopped"] else {}),
         "Time saved": duration(saved) if saved else "0 s",
         "Disk used": size(disk),
     }
@@ -87,7 +89,9 @@ class RunList:
         for row, run in zip(self._rows, self._listed):
             text, cover = row.children
             text.value = str(_finished(names[step_id(run)], run))
-            cover.description = f"Show {one_line(names[step_id(run)])}, {run.report.status}"
+            cover.description = (
+                f"Show {one_line(names[step_id(run)])}, {'stopped' if run.report.stopped else run.report.status}"
+            )
             set_class(row, "dsc-selected", run is selected)
         for number, row in enumerate(self._rows):
             show(row, number < len(self._listed))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,17 +13,32 @@ import ipywidgets as widgets
 from dscache import progress
 from dscache.commands import removal
 from dscache.commands.answers import Answer
-from dscache.commands.queries import StepVersion, by_step
+from dscache.commands.queries import StepVersion, about_removed, by_step
 from dscache.display import markup
 from dscache.display.markup import Html, join, quiet, tag
 from dscache.display.report import ago, plural, size
 from dscache.errors import DscacheError
-from dscache.notebook.panel.elements import MOST, button, controls, div, fold, heading, more, row, show, span
+from dscache.keys import Recipe
+from dscache.notebook.panel.elements import (
+    MOST,
+    button,
+    controls,
+    div,
+    fold,
+    heading,
+    lambda_code,
+    more,
+    row,
+    show,
+    span,
+)
 from dscache.store.cache import Cache
 from dscache.store.format import StepName
-from dscache.store.inventory import Entry, LocalInventory
+from dscache.store.inventory import Entry, LocalInventory, last_changes
 
 MOST_VERSIONS = 20  # Of each step.
+MOST_FOLDERS = 4
+LONGEST_LAMBDA = 80  # Characters.
 CLEAN_UPS: dict[str, dict[str, Any]] = {
     "Leftover files only": {},
     "All but each step's latest version": {"keep": 1},
@@ -55,8 +70,7 @@ class PendingRemoval:
 class Storage:
     def __init__(self) -> None:
         self.size = 0
-        self._cache = Cache.open()
-        self._keys: list[str] = []
+        self._changes: dict[Cache, object] = {}
         self._contents: set[tuple[str, StepName]] = set()
         self._removals: dict[str, Removal] = {}
         self._offer: PendingRemoval | None = None
@@ -70,41 +84,35 @@ class Storage:
         self._say("")
 
     def is_outdated(self) -> bool:
-        """Whether another process has added or removed a version since the last scan."""
-        return self._keys != [version.key for version in self._cache.versions()]
+        """Whether another process has added or removed a version or a step since the last scan."""
+        return any(last_changes(cache) != changes for cache, changes in self._changes.items())
 
     def scan(self) -> None:
-        self._cache = next((run.cache for run in reversed(progress.runs) if run.cache), None) or Cache.open()
-        self._keys = [version.key for version in self._cache.versions()]
-        entries = LocalInventory(self._cache).entries
-        steps, titles = by_step(entries), removal.titles(entries)
-        self.size = sum(entry.size for entry in entries)
-        self._list.value = str(_listing(steps, titles, entries))
-        self._set_choices(steps, titles)
-        contents = {(use.entry.version.key, step) for step, uses in steps.items() for use in uses}
+        """List the default cache, and under their paths the other folders that this kernel's steps have used."""
+        default = Cache.open()
+        caches = list(dict.fromkeys([default, *(run.cache for run in reversed(progress.runs) if run.cache)]))
+        self._changes = {cache: last_changes(cache) for cache in caches[:MOST_FOLDERS]}
+        listings, contents, self._removals, self.size = [], set(), {}, 0
+        for cache in self._changes:
+            entries, place = LocalInventory(cache).entries, "" if cache == default else f" in {cache.root}"
+            steps, titles = by_step(entries), removal.titles(entries)
+            self.size += sum(entry.size for entry in entries)
+            listings.append(_listing(steps, titles, entries, place))
+            self._removals |= {text + place: it for text, it in _removals(cache, steps, titles) if entries}
+            contents |= {(use.entry.version.key, step) for step, uses in steps.items() for use in uses}
+        self._list.value = str(join(listings))
+        if self._removals and list(self._removals) != list(self._choice.options):
+            chosen, self._choice.options = self._choice.value, list(self._removals)
+            self._choice.value = chosen if chosen in self._removals else self._choice.options[0]
         if contents != self._contents:
             self._contents = contents
             self._say("")
-        show(self._ask, bool(entries))
+        show(self._ask, bool(self._removals))
 
     def drop_old_message(self) -> None:
         """Clear the last message, unless it is a preview that still waits for confirmation."""
         if self._offer is None:
             self._say("")
-
-    def _set_choices(self, steps: Mapping[StepName, Sequence[StepVersion]], titles: Mapping[StepName, str]) -> None:
-        cache = self._cache
-        self._removals = {text: partial(removal.clean_up, cache, **limits) for text, limits in CLEAN_UPS.items()}
-        for step, uses in list(steps.items())[:MOST]:
-            title = titles.get(step, step.label)
-            if step in titles:
-                self._removals[f"Step {title}"] = partial(removal.remove_steps, cache, {step})
-            for use in uses[:MOST_VERSIONS]:
-                remove = partial(removal.remove_versions, cache, {use.entry.version.key})
-                self._removals[f"Version {use.short_key} of {title}"] = remove
-        if list(self._removals) != list(self._choice.options):
-            chosen, self._choice.options = self._choice.value, list(self._removals)
-            self._choice.value = chosen if chosen in self._removals else self._choice.options[0]
 
     def _say(self, text: str, offer: PendingRemoval | None = None) -> None:
         self._offer = None if offer is None or offer.is_empty else offer
@@ -112,7 +120,8 @@ class Storage:
         show(self._confirm, self._offer is not None)
 
     def _preview(self) -> None:
-        remove = self._removals[self._choice.value]
+        if (remove := self._removals.get(self._choice.value)) is None:  # A click just as the cache was emptied.
+            return
         try:
             offer = PendingRemoval(remove, remove(dry_run=True))
         except DscacheError as error:
@@ -132,6 +141,19 @@ class Storage:
         self._say(outcome, new_offer)
 
 
+def _removals(
+    cache: Cache, steps: Mapping[StepName, Sequence[StepVersion]], titles: Mapping[StepName, str]
+) -> Iterator[tuple[str, Removal]]:
+    """Yield each choice of what to remove from a cache, with its text."""
+    yield from ((text, partial(removal.clean_up, cache, **limits)) for text, limits in CLEAN_UPS.items())
+    for step, uses in list(steps.items())[:MOST]:
+        title = titles.get(step, step.label)
+        if step in titles:
+            yield f"Step {title}", partial(removal.remove_steps, cache, {step})
+        for use in uses[:MOST_VERSIONS]:
+            yield f"Version {use.short_key} of {title}", partial(removal.remove_versions, cache, {use.entry.key})
+
+
 def _carry_out(offer: PendingRemoval) -> tuple[str, PendingRemoval | None]:
     """Remove what a preview named. If more would be removed by now, return a new offer instead."""
     now = PendingRemoval(offer.remove, offer.remove(dry_run=True))
@@ -141,14 +163,18 @@ def _carry_out(offer: PendingRemoval) -> tuple[str, PendingRemoval | None]:
 
 
 def _listing(
-    steps: Mapping[StepName, Sequence[StepVersion]], titles: Mapping[StepName, str], entries: Sequence[Entry]
+    steps: Mapping[StepName, Sequence[StepVersion]],
+    titles: Mapping[StepName, str],
+    entries: Sequence[Entry],
+    place: str,
 ) -> Html:
-    if not steps:
-        return join(heading("Storage"), quiet("The cache is empty."))
+    if not entries:
+        return join(heading(f"Storage{place}"), quiet("The cache is empty."))
     largest_first = sorted(steps, key=lambda step: -_own_size(steps[step]))
     folds = (_step(titles.get(step, step.label), steps[step], titles) for step in largest_first[:MOST])
-    total = f"{plural(len(entries), 'version')}, {size(sum(entry.size for entry in entries))}"
-    return join(heading("Storage", total), div("list", folds, more(len(steps), MOST, "step")))
+    total = f"{plural(sum(not it.is_removed for it in entries), 'version')}, {size(sum(it.size for it in entries))}"
+    rest = [more(len(steps), MOST, "step"), quiet(markup.sentence(about_removed(entries)))]
+    return join(heading(f"Storage{place}", total), div("list", folds, rest))
 
 
 def _owner(use: StepVersion) -> StepName:
@@ -162,10 +188,17 @@ def _own_size(uses: Sequence[StepVersion]) -> int:
 
 def _step(title: str, uses: Sequence[StepVersion], titles: Mapping[StepName, str]) -> Html:
     latest, own = uses[0], _own_size(uses)
-    name = tag("span", span("name", title), " ", span("function", latest.step.function))
+    name = tag("span", span("name", title), " ", span("function", _function(latest)))
     about = _facts(latest, plural(len(uses), "version"))
     versions = (_version(use, titles) for use in uses[:MOST_VERSIONS])
     return fold(row(name, about, size(own) if own else "shared"), versions, more(len(uses), MOST_VERSIONS, "version"))
+
+
+def _function(use: StepVersion) -> str:
+    """The name of a step's function, or the code of a lambda."""
+    stored = use.entry.version.recipe() if "<lambda>" in use.step.function else None
+    code = " ".join(lambda_code(Recipe.from_json(stored)).split()) if stored else ""
+    return code[:LONGEST_LAMBDA] + ("…" if len(code) > LONGEST_LAMBDA else "") or use.step.function
 
 
 def _version(use: StepVersion, titles: Mapping[StepName, str]) -> Html:
