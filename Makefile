@@ -9,8 +9,9 @@ BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 demo: $(VENV)/.has-demo
 	@$(BIN)/python notebooks/run.py notebooks/01-quickstart.ipynb
 
-lab: $(VENV)/.has-lab
-	$(BIN)/python -m jupyterlab notebooks $(ARGS)
+# With the environment first on PATH, so that `pip` in a notebook or in its terminal is this one's.
+lab: $(VENV)/.has-lab $(VENV)/.has-torch
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m jupyterlab notebooks $(ARGS)
 
 test: $(VENV)/.has-dev
 	$(BIN)/ruff check .
@@ -37,7 +38,7 @@ stress: $(VENV)/.has-dev
 	$(BIN)/python tests/stress.py $(or $(ARGS),200)
 	$(BIN)/python tests/stress_remote.py $(or $(REMOTE_ROUNDS),$(if $(ARGS),1,10))
 
-notebooks: $(VENV)/.has-lab $(VENV)/.has-demo
+notebooks: $(VENV)/.has-lab $(VENV)/.has-torch $(VENV)/.has-demo
 	$(BIN)/python notebooks/run.py --save $(or $(ARGS),notebooks/*.ipynb)
 
 $(VENV)/.has-%: pyproject.toml

@@ -130,7 +130,7 @@ def test_the_demo_sets_itself_up_tells_one_story_and_leaves_the_checkout_clean(c
 
 def make(target, arguments):
     """A target in this environment, with nothing installed."""
-    installed = (f"--assume-old={sys.prefix}/.has-{extra}" for extra in ("demo", "dev", "lab"))
+    installed = (f"--assume-old={sys.prefix}/.has-{extra}" for extra in ("demo", "dev", "lab", "torch"))
     return ["make", *installed, f"VENV={sys.prefix}", target, f"ARGS={arguments}"]
 
 

@@ -23,6 +23,7 @@ FILTER |= {"batch_size", "load_from_cache_file", "writer_batch_size", "fn_kwargs
 FILTER |= {"keep_in_memory"}
 MAP = FILTER | NO_MEANING | {"with_split", "drop_last_batch", "remove_columns", "features"}
 MAP |= {"try_original_type", "on_mixed_types"}
+_TO_FRAME = {"DataFrame": "", "Series": ".to_frame()", "LazyFrame": ".collect()"}
 
 
 @dataclass(frozen=True)
@@ -134,6 +135,17 @@ def as_features(features: Any) -> Any:
     except (TypeError, ValueError, AttributeError, IndexError) as error:
         raise BadType(f"features must be a datasets.Features, with a feature for each column: {error}") from None
     return features
+
+
+def builder_for(data: object) -> str | None:
+    """The call that makes a `Dataset` of a DataFrame or an Arrow table. None for other data."""
+    for kind in type(data).__mro__:
+        library = kind.__module__.partition(".")[0]
+        if library in ("pandas", "polars") and kind.__name__ in _TO_FRAME:
+            return f"Dataset.from_{library}(data{_TO_FRAME[kind.__name__]})"
+        if (library, kind.__name__) == ("pyarrow", "Table"):
+            return "Dataset(table)"
+    return None
 
 
 def _checked(options: Options) -> Options:

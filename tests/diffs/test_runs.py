@@ -97,7 +97,7 @@ def test_accepted_rows_are_not_passed_off_as_compared():
     for _ in ("accepted", "undone"):
         found = dscache.diff("scale")
         assert (found.rows_compared, found.rows_accepted) == (0, 20)
-        assert "--accept carried 20 rows over" in str(found) and "none of" not in str(found) + str(last())
+        assert "no test of the edit: 20 rows" in str(found) and "none of" not in str(found) + str(last())
         scaled(numbers(20), 2)
 
 

@@ -1,4 +1,4 @@
-"""The first two tutorials hold what their text promises about a second Run All and about a restart."""
+"""The tutorials are saved in a state fit to read, and the first two hold what they promise about running again."""
 
 import json
 import re
@@ -23,6 +23,14 @@ def run_all(kernel, cells):
 
 def statuses(story):
     return re.findall(r"^\w+ +(hit|miss|partial) ", "\n".join(story), re.MULTILINE)
+
+
+@pytest.mark.parametrize("path", sorted(NOTEBOOKS.glob("*.ipynb")), ids=lambda path: path.stem)
+def test_a_saved_tutorial_holds_no_widget_but_the_panel(path):
+    outputs = [output for cell in json.loads(path.read_bytes())["cells"] for output in cell.get("outputs", ())]
+    bundles = (output.get("data", {}) for output in outputs)
+    widgets = ["".join(bundle["text/plain"]) for bundle in bundles if any("widget" in kind for kind in bundle)]
+    assert outputs and all(text.startswith("The dscache panel") for text in widgets)
 
 
 @pytest.mark.slow

@@ -21,7 +21,6 @@ from dscache.tables.view import DatasetView
 
 Data = TypeVar("Data", Dataset, DatasetDict, IterableDataset, IterableDatasetDict)
 AnyMap = TypeVar("AnyMap", bound=MapStep)
-_BUILDERS = {"pandas": "from_pandas", "polars": "from_polars"}  # By the library of a DataFrame.
 
 
 def cached_map(dataset: Data, function: Callable[..., Any] | None = None, **options: Any) -> Data:
@@ -164,21 +163,9 @@ def _views(dataset: Any, caller: str) -> list[DatasetView]:
         if not isinstance(split, Dataset):
             raise BadType(
                 f"{caller} takes a Dataset, a DatasetDict or a stream as its first argument, not "
-                f"{type(split).__name__}. Build one with {_builder_for(split)}."
+                f"{type(split).__name__}. Build one with {opts.builder_for(split) or 'Dataset.from_list or from_dict'}."
             )
     return [DatasetView(split, None if name is None else str(name)) for name, split in splits]
-
-
-def _builder_for(data: object) -> str:
-    """The way to make a `Dataset` of some other data."""
-    for kind in type(data).__mro__:
-        library = kind.__module__.partition(".")[0]
-        if library in _BUILDERS:
-            convert = {"Series": ".to_frame()", "LazyFrame": ".collect()"}.get(kind.__name__, "")
-            return f"Dataset.{_BUILDERS[library]}(data{convert})"
-        if (library, kind.__name__) == ("pyarrow", "Table"):
-            return "Dataset(table)"
-    return "Dataset.from_list or from_dict"
 
 
 def _check_columns(view: DatasetView, options: opts.Options) -> None:

@@ -22,7 +22,8 @@ from dscache.diffs.windows import Groups, RowLocations, side_by_side
 from dscache.display.report import plural
 from dscache.errors import BadValue, suggest
 from dscache.step.sources.dataset import DatasetSource
-from dscache.store.format import KEPT, load_acceptance
+from dscache.store.chunks import Chunk
+from dscache.store.format import ACCEPTED, AS_ROWS, DIGESTED_FROM, KEPT
 from dscache.tables import arrays
 from dscache.tables.compare import unequal_rows
 
@@ -116,7 +117,7 @@ class _Comparison:
         self._read = list(dict.fromkeys(after.columns_read + before.columns_read))
         self._after, self._source, self._limit, self._deadline = after, source, limit, deadline
         self._names = _known(columns, self._old.columns | self._new.columns)
-        self._is_copy = _accepted_chunks(before, after)
+        self._is_copy = _copied_chunks(before, after)
         self._counts: Counter[str] = Counter()
         self._moves: defaultdict[str, Moves] = defaultdict(Moves)
         self._firsts: defaultdict[str, list[Groups]] = defaultdict(list)  # Each column's first changed groups.
@@ -160,7 +161,7 @@ class _Comparison:
         return tuple(example for *_, example in sorted(found))
 
     def _copied(self, groups: Groups) -> np.ndarray:
-        """Mask the groups that one version has taken over under `--accept`, and so has not computed."""
+        """Mask the groups that one version has taken over, as under `--accept`, and so has not computed."""
         mask = np.zeros(len(groups.lengths), bool)
         for is_copy, rows, counts in zip(self._is_copy, (groups.before, groups.after), groups.counts):
             if is_copy.any():
@@ -255,8 +256,12 @@ def _known(asked: Collection[str] | None, known: set[str]) -> set[str]:
     return known if asked is None else set(asked)
 
 
-def _accepted_chunks(before: Side, after: Side) -> tuple[np.ndarray, np.ndarray]:
-    """Mask the chunks of each side that say nothing about the edit between them, since `--accept` has copied them."""
-    is_edit, facts = before.version != after.version, [[it.facts for it in side.chunks] for side in (before, after)]
-    old = [bool(found and found.earlier == after.version.key) for found in map(load_acceptance, facts[0])]
-    return np.array(old, bool), np.array([is_edit and load_acceptance(it) is not None for it in facts[1]], bool)
+def _copied_chunks(before: Side, after: Side) -> list[np.ndarray]:
+    """Mask the chunks of each side that say nothing about the edit, since they were carried over and not computed."""
+    theirs, is_edit = {chunk.checksum for chunk in after.chunks}, before.version != after.version
+    old = [_is_copy(chunk) and chunk.facts.get(DIGESTED_FROM, chunk.checksum) in theirs for chunk in before.chunks]
+    return [np.array(flags, bool) & is_edit for flags in (old, list(map(_is_copy, after.chunks)))]
+
+
+def _is_copy(chunk: Chunk) -> bool:
+    return ACCEPTED in chunk.facts or AS_ROWS in chunk.facts

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from itertools import islice
+from operator import eq
 
 import numpy as np
 import pyarrow as pa
@@ -20,7 +21,7 @@ from dscache.tables.view import DatasetView
 PROBES = 64  # In each split.
 MOST_COLUMNS = 4
 MOST_BYTES = 1 << 20  # Of the probes of one column.
-DISTINCT_SHARE = 0.75
+DISTINCT = 0.75  # The share of a column's probes that must differ from each other.
 MAPPING = ""  # In place of a column: where rows lie behind a shuffle. It can only show that they have moved.
 
 
@@ -30,7 +31,9 @@ def take(source: DatasetSource) -> Probes:
     fields = source.views[0].dataset.data.schema if source.views else ()
     names = (field.name for field in fields if pa.types.is_integer(field.type) or arrays.is_text(field.type))
     found = _digests(source, [*islice(names, MOST_COLUMNS), MAPPING], sizes)
-    return Probes(sizes, {name: it for name, it in found.items() if len(set(it)) > max(DISTINCT_SHARE * len(it), 1)})
+    return Probes(
+        sizes, {name: " ".join(it) for name, it in found.items() if len(set(it)) > max(DISTINCT * len(it), 1)}
+    )
 
 
 def agreement(earlier: Probes | None, source: DatasetSource) -> dict[str, float]:
@@ -39,7 +42,7 @@ def agreement(earlier: Probes | None, source: DatasetSource) -> dict[str, float]
     if earlier is None or len(sizes) != len(earlier.splits) or sizes[:-1] != earlier.splits[:-1]:
         return {}
     found = _digests(source, earlier.digests, earlier.splits)
-    same = {name: list(map(str.__eq__, now, earlier.digests[name])) for name, now in found.items() if len(now) > 1}
+    same = {name: list(map(eq, now, earlier.digests[name].split())) for name, now in found.items() if len(now) > 1}
     return {name: sum(flags) / len(flags) for name, flags in same.items() if name != MAPPING or not all(flags)}
 
 

@@ -40,7 +40,7 @@ class Diff:
     name: str = ""
     moves: dict[str, dict[tuple[Any, Any], int]] = field(default_factory=dict)  # For each column of few labels.
     rows_failing: int = 0  # They fail now, and did not before.
-    rows_accepted: int = 0  # Carried over by `--accept`, and so not compared.
+    rows_accepted: int = 0  # Carried over by `--accept` or `--per-row`, and so not compared.
     rows_added: int = 0  # Only the later input has them.
     rows_removed: int = 0
     cause: str = "The edit"
@@ -69,7 +69,9 @@ class Diff:
         said = [
             f"{plural(count, 'row')} {'is' if count == 1 else 'are'} {word}" for word, count in counts.items() if count
         ]
-        accepted = f"--accept carried {plural(self.rows_accepted, 'row')} over, which says nothing about the new code"
+        accepted = (
+            f"Carried over by --accept or --per-row, and so no test of the edit: {plural(self.rows_accepted, 'row')}"
+        )
         return list(filter(None, [" and ".join(said), accepted if self.rows_accepted else ""]))
 
     @property

@@ -7,10 +7,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dscache.fs.files import digest_json, listed, read_sealed, write_sealed
+from dscache.fs.files import digest_json, names_in, read_sealed, write_sealed
 from dscache.observe.reads import Read
 from dscache.store import history, plans
 from dscache.store.cache import Cache, Version
@@ -36,7 +37,7 @@ class Probes(NamedTuple):
     """Short digests of a few evenly spread input rows, in the columns whose values tell rows apart."""
 
     splits: list[int]  # The count of rows in each.
-    digests: dict[str, list[str]]
+    digests: dict[str, str]  # Those of each column, joined.
 
 
 class LastRuns(NamedTuple):
@@ -67,11 +68,12 @@ class ResultPlan(NamedTuple):
 
 
 def _folder(cache: Cache, step: StepName) -> Path:
-    return cache.root.joinpath(FOLDER, digest_json([step.project, step.label]))
+    return _path(cache, step).parent
 
 
+@lru_cache(maxsize=256)  # Every hit asks.
 def _path(cache: Cache, step: StepName) -> Path:
-    return _folder(cache, step) / f"{step.id}.json"
+    return cache.root.joinpath(FOLDER, digest_json([step.project, step.label]), f"{step.id}.json")
 
 
 def save(cache: Cache, runs: LastRuns) -> None:
@@ -93,13 +95,14 @@ def load(cache: Cache, step: StepName) -> LastRuns | None:
 
 def keep_from_records(cache: Cache, runs: LastRuns) -> None:
     """Store runs that only the step's records tell of, before a new run writes over one of those."""
-    if not _path(cache, runs.step).exists():
+    if runs.probes is None and not _path(cache, runs.step).exists():
         save(cache, runs)
 
 
 def of_same_label(cache: Cache, step: StepName) -> list[LastRuns]:
     """The runs of this project's other steps that have a step's label."""
-    paths = (path for path in listed(_folder(cache, step)) if path.suffix == ".json" and path.stem != step.id)
+    folder = _folder(cache, step)
+    paths = (folder / name for name in names_in(folder) if name.endswith(".json") and not name.startswith(step.id))
     return [runs for runs in map(_read, paths) if runs and runs.step.is_here]
 
 

@@ -189,7 +189,7 @@ def _own_size(uses: Sequence[StepVersion]) -> int:
 def _step(title: str, uses: Sequence[StepVersion], titles: Mapping[StepName, str]) -> Html:
     latest, own = uses[0], _own_size(uses)
     name = tag("span", span("name", title), " ", span("function", _function(latest)))
-    about = _facts(latest, plural(len(uses), "version"))
+    about = _facts(latest, plural(len(uses), "version"), max(use.rows for use in uses))  # The latest may be a trial.
     versions = (_version(use, titles) for use in uses[:MOST_VERSIONS])
     return fold(row(name, about, size(own) if own else "shared"), versions, more(len(uses), MOST_VERSIONS, "version"))
 
@@ -204,12 +204,14 @@ def _function(use: StepVersion) -> str:
 def _version(use: StepVersion, titles: Mapping[StepName, str]) -> Html:
     used = f"used {ago(time.time() - use.time)}"
     if _owner(use) == use.step:
-        return row(span("code", use.short_key), _facts(use, used), size(use.entry.size))
-    return row(span("code", use.short_key), _facts(use, f"{used} · counted under {titles[_owner(use)]}"), "shared")
+        return row(span("code", use.short_key), _facts(use, used, use.rows), size(use.entry.size))
+    return row(
+        span("code", use.short_key), _facts(use, f"{used} · counted under {titles[_owner(use)]}", use.rows), "shared"
+    )
 
 
-def _facts(use: StepVersion, rest: str) -> Html:
+def _facts(use: StepVersion, rest: str, rows: int) -> Html:
     if use.record is None:
         return join(f"no step lists it · {rest}")
     unfinished = Html() if use.finished else join(" ", markup.badge("unfinished", "miss"))
-    return join(span("share", plural(use.rows, "row")), f" · {rest}", unfinished)
+    return join(span("share", plural(rows, "row")), f" · {rest}", unfinished)
