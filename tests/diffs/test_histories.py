@@ -88,6 +88,7 @@ class Project:
         self.setting, self.rows = dict(setting), dict(rows)
 
     def accept(self):
+        self.setting = {**self.setting, "bad": 0}  # Or the token would be that of a version with more rows.
         self.run()
         self.setting = {**self.setting, "harmless": self.fresh()}
         data, function, options = self.arguments()

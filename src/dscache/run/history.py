@@ -49,22 +49,27 @@ class History:
         if not found and self.step.options.desc:
             found = history.records(self.version.cache, self.namer.name_without_desc, MOST_RECORDS)
         found = self._from_our_last(found)
-        if self.previous and self.previous.step != self.name:
-            found = [*found, *history.records(self.version.cache, self.previous.step, MOST_RECORDS)]
-        return sorted({(it.step, it.key): it for it in found}.values(), key=lambda record: -record.time)
+        if self._swapped:
+            found = [*found, *history.records(self.version.cache, self._swapped.step, MOST_RECORDS)]
+        return sorted(found, key=lambda record: -record.time)
 
     @cached_property
     def own_runs(self) -> LastRuns | None:
         return finished.load(self.version.cache, self.name)
 
     @cached_property
-    def previous(self) -> LastRuns | None:
-        """The last finished runs of this step, or of the step that it stands in for if that has finished since."""
-        cache, own = self.version.cache, self.own_runs
-        later = [it for it in finished.of_same_label(cache, self.name) if not own or it.time > own.time]
+    def _swapped(self) -> LastRuns | None:
+        """The runs of the step whose function was swapped for this one's, if it has finished since this one did."""
+        own = self.own_runs
+        later = [it for it in finished.of_same_label(self.version.cache, self.name) if not own or it.time > own.time]
         later.sort(key=lambda it: (it.last.input == self.traits.input, it.time), reverse=True)
-        found = next((it for it in later if self.namer.stands_in_for(it, own)), own)
-        return found or (finished.load(cache, self.namer.name_without_desc) if self.step.options.desc else None)
+        return next((it for it in later if self.namer.stands_in_for(it, own)), None)
+
+    @cached_property
+    def previous(self) -> LastRuns | None:
+        """The runs of which the last came before this one: this step's own, or those of a step that it continues."""
+        found = self._swapped or self.own_runs
+        return found or (finished.load(self.version.cache, self.local[0].step) if self.local else None)
 
     @cached_property
     def records(self) -> list[Record]:

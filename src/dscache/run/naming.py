@@ -166,8 +166,10 @@ def last_label(step: Step) -> str | None:
     records = history.records(Cache.open(step.options.cache_dir), most=RECORDS_SEARCHED)
     stem = re.compile(rf"{re.escape(str(step.options.desc or function))}( \d+)?")
     alike = [record for record in records if stem.fullmatch(record.step.function) and record.step.is_here]
-    on_this_input = [record for record in alike if record.traits.input == step.source.identity]
-    found = on_this_input if on_this_input or function == LAMBDA else alike
+    labels = {record.step.label for record in alike if record.traits.input == step.source.identity}
+    if labels and function != LAMBDA:
+        labels.add(function)  # A call with no name= would run under this one.
+    found = [record for record in alike if record.step.label in labels] if labels or function == LAMBDA else alike
     return found[0].step.label if found else None
 
 
