@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import textwrap
 from dataclasses import asdict, dataclass
@@ -72,7 +73,9 @@ class Failure:
     path: str | None = None  # The file that the row names, if any.
 
     def __str__(self) -> str:
-        file = f" ({one_line(self.path)})" if self.path and self.path not in self.error else ""
+        path = self.path or ""
+        is_named = os.path.basename(path) in self.error
+        file = "" if is_named else f" ({one_line(path.removeprefix(os.getcwd() + os.sep))})"
         return printable(f"row {self.row}{f' of {self.split}' if self.split else ''}{file}: {self.error}")
 
 
