@@ -131,7 +131,7 @@ class Project:
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(3), *(pytest.param(seed, marks=[pytest.mark.slow, pytest.mark.once]) for seed in range(3, 30))]
+    "seed", [*range(2), *(pytest.param(seed, marks=[pytest.mark.slow, pytest.mark.once]) for seed in range(2, 30))]
 )
 def test_each_diff_equals_the_one_worked_out_from_the_last_two_results(seed, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from datasets import Dataset, DatasetDict
-from support import last, numbers, run
+from support import last, numbers
 
 import dscache
 from dscache import cached_filter, cached_map, cli
@@ -132,5 +132,5 @@ def test_a_removed_result_is_not_replaced_by_an_older_one(capsys):
 
 def test_a_cache_of_the_release_is_compared(tmp_path):
     project = shutil.copytree(Path(__file__).parents[1] / "formats" / "1" / "records", tmp_path / "records")
-    code = "import dscache; found = dscache.diff('shout'); print(found.rows_accepted + found.rows_compared)"
-    assert int(run(project, code, env={"DSCACHE_DIR": project / "cache"})[0]) == 6
+    found = dscache.diff("shout", cache_dir=project / "cache")
+    assert (found.rows_accepted, found.rows_changed) == (6, 0)

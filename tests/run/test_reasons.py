@@ -12,6 +12,7 @@ from support import called, calls, last, numbers, picture, switched
 import dscache
 from dscache import cached_map, progress
 
+STREAM = pytest.param("stream", marks=[pytest.mark.slow, pytest.mark.loads_torch])
 SECRET = "hf_" + "aB3" * 12
 
 
@@ -39,7 +40,7 @@ def stored(folder):
     return b"".join(path.read_bytes() for path in folder.rglob("*") if path.is_file())
 
 
-@pytest.mark.parametrize("way", ["read", "preview first", "depends_on", "stream"])
+@pytest.mark.parametrize("way", ["read", "preview first", "depends_on", STREAM])
 def test_an_edited_text_file_shows_its_words_and_they_are_stored_nowhere(way, tmp_path, monkeypatch, cache):
     monkeypatch.chdir(tmp_path)
     dscache.set_remote(tmp_path / "remote")
