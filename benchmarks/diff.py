@@ -46,10 +46,10 @@ def main(scale=1.0):
         seconds, report = timed(step, data, edited), dscache.history()[-1]
         print(f"{'The run after an edit':<34}{seconds:6.2f} s  {report.effect}")
         measure("Diff, on the same input", first_run)
-        step(grown, edited)
-        measure("Diff, after an append", first_run)
+        step(grown, light)
+        measure("Diff, with an append", first_run)
         step(shuffled := grown.shuffle(seed=0), edited)
-        measure("Diff, after a shuffle", first_run)
+        measure("Diff, with a shuffle", first_run)
         del shuffled  # Until here, as a notebook's variable would.
 
 

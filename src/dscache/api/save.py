@@ -168,6 +168,8 @@ def _splits(source: Any) -> dict[str, Any]:
 
 
 def _check_rows(rows: Any, source: Any) -> None:
+    if builder := opts.builder_for(rows):
+        raise BadType(f"save_to_disk takes a dataset or rows, not a {type(rows).__name__}. Build one with {builder}.")
     if not isinstance(rows, Iterable | Dataset) or isinstance(rows, str | bytes | Mapping):
         fix = "Call the generator function first." if callable(rows) else "For columns, use Dataset.from_dict."
         raise BadType(f"save_to_disk takes a dataset or an iterable of rows, not {type(source).__name__}. {fix}")

@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
+from dscache import scope
 from dscache.display.report import plural
 from dscache.observe.reads import Read, holds
 from dscache.run import download
@@ -89,7 +90,7 @@ class StoredCalls:
                 theirs = [it for it in self._chunks_of(today.cache.version(key)) if it.checksum not in have]
                 self._unchecked.update((it.stem, Acceptance(key, token, time.time_ns(), change)) for it in theirs)
                 found += theirs
-        if unknown:
+        if unknown and scope.is_for_one_step(context.step.options.accept):
             context.note(f"--accept {' '.join(sorted(unknown))} does nothing here: it stands for another change.")
         return found
 

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 
-from dscache import keys
+from dscache import keys, scope
 from dscache.display.report import duration, plural
 from dscache.errors import CheckFailed, DscacheError
 from dscache.fs.files import digest_json
@@ -71,7 +71,8 @@ def donors(context: Context) -> Iterator[Donor]:
         known += context.sync.keys()
     chosen = [key for key in dict.fromkeys(known) if token_of(key, today.key) in tokens]
     found = [earlier for key in chosen if (earlier := _earlier(context, key, chunks_to_borrow))]
-    if not found and tokens.isdisjoint(acceptance.token for acceptance in refreshes.acceptances(today)):
+    is_unused = not found and tokens.isdisjoint(acceptance.token for acceptance in refreshes.acceptances(today))
+    if is_unused and scope.is_for_one_step(context.step.options.accept):
         context.note(
             f"--accept {' '.join(sorted(tokens))} does nothing here: it stands for another change, or the version "
             "before that change has been removed.",

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import reprlib
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -11,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from dscache.assemble import assemble, load
-from dscache.display.secrets import redact
+from dscache.diffs.changes import contrast
 from dscache.errors import place_of
 from dscache.execute.execution import Execution
 from dscache.execute.job import Job, Receipt
@@ -124,7 +123,7 @@ class Difference:
 
     @property
     def shown(self) -> tuple[str, str]:
-        return redact(reprlib.repr(self.first)), redact(reprlib.repr(self.second))
+        return contrast(self.first, self.second)
 
     def describe(self, first_case: str, second_case: str) -> str:
         what = "the count of output rows" if self.column is None else f"the column {self.column!r}"
