@@ -32,6 +32,7 @@ _VERSIONS_KEPT = 20  # Of each file, for functions that outlive a reload.
 _searching = threading.RLock()
 _texts: dict[str, list[str]] = {}
 _sources: dict[int, tuple[CodeType, SourceCode]] = {}
+_trees: dict[tuple[str, str], Definition] = {}  # By the digests of a source. They stay in this process.
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,12 @@ def source_of(code: CodeType) -> SourceCode:
             found = next((source for text in _candidates(code.co_filename) if (source := find_in(text, code))), found)
         remember_source(code, found)
     return _sources[id(code)][1]
+
+
+def tree_of(code: CodeType) -> Definition | None:
+    """The syntax tree that a code object was compiled from. Unlike the source's `text`, it has its credentials."""
+    found = source_of(code)
+    return _trees.get((found.documented, found.written))
 
 
 def remember_source(code: CodeType, source: SourceCode) -> None:
@@ -213,13 +220,11 @@ def _source(text: str, node: Definition) -> SourceCode:
         shown = ast.get_source_segment(text, node) or ""
     else:
         shown = textwrap.dedent("\n".join(text.split("\n")[node.lineno - 1 : node.end_lineno]))
-    # Decorators and defaults have run already: they count through the live objects that they made.
-    parameters = {name: value for name, value in ast.iter_fields(node.args) if "defaults" not in name}
-    shape = [type(node).__name__, syntax.form([*map(list, parameters.items())], False)]
-    body = [node.body] if isinstance(node.body, ast.expr) else syntax.without_docstring(node.body)
-    bare, documented = (digest_json([shape, syntax.form(body, docs)]) for docs in (False, True))
+    body = syntax.body_of(node)
+    bare, documented = (digest_json(syntax.form_of_function(node, docs)) for docs in (False, True))
     uses = syntax.passed(body), syntax.effects(body), syntax.flows(node, body), syntax.annotating(body)
     safe = redact_source(shown, node, lambda name: _parameters(text).get(name, []))
+    _trees[documented, digest_json(shown)] = node
     return SourceCode(bare, documented, digest_json(shown), safe, node.lineno, *uses)
 
 

@@ -8,6 +8,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 _NOISE = {"ctx", "kind", "type_comment"}
+Instead = dict[ast.AST, Any]
+_NOTHING: dict[Any, Any] = {}
 
 
 def without_docstring(body: list[ast.stmt]) -> list[ast.stmt]:
@@ -16,18 +18,36 @@ def without_docstring(body: list[ast.stmt]) -> list[ast.stmt]:
     return [node for node in body if not isinstance(node.value if isinstance(node, ast.Expr) else node, idle)]
 
 
-def form(node: Any, docs: bool) -> Any:
-    """A syntax tree as nested lists. Empty fields are left out, since newer Pythons add some."""
+def body_of(function: Any) -> list[Any]:
+    return [function.body] if isinstance(function.body, ast.expr) else without_docstring(function.body)
+
+
+def form_of_function(function: Any, docs: bool, instead: Instead = _NOTHING) -> Any:
+    """The form of a function's parameters and body.
+
+    Its decorators and defaults have run already: they count through the live objects that they made.
+    """
+    parameters = [[name, value] for name, value in ast.iter_fields(function.args) if "defaults" not in name]
+    return [[type(function).__name__, form(parameters, False, instead)], form(body_of(function), docs, instead)]
+
+
+def form(node: Any, docs: bool, instead: Instead = _NOTHING) -> Any:
+    """A syntax tree as nested lists. Empty fields are left out, since newer Pythons add some.
+
+    `instead` gives some nodes another form, or with a dict, other values for some of their fields.
+    """
     if isinstance(node, list):
-        return [form(item, docs) for item in node]
+        return [form(item, docs, instead) for item in node]
     if isinstance(node, ast.Constant):
         return ascii(node.value)
     if isinstance(node, ast.JoinedStr):
-        return ["JoinedStr", _pieces(node, docs)]
+        return ["JoinedStr", _pieces(node, docs, instead)]
     if not isinstance(node, ast.AST):
         return node
+    if not isinstance(changed := instead.get(node, _NOTHING), dict):
+        return changed
     docs = docs or isinstance(node, ast.ClassDef) or bool(getattr(node, "decorator_list", None))
-    fields = {name: value for name, value in ast.iter_fields(node) if name not in _NOISE}
+    fields = {name: value for name, value in ast.iter_fields(node) if name not in _NOISE} | changed
     if not docs:
         fields.update(annotation=None, returns=None)
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
@@ -35,14 +55,15 @@ def form(node: Any, docs: bool) -> Any:
     kind = type(node).__name__
     if isinstance(node, ast.AnnAssign) and not docs:
         kind, fields = "Assign", {"targets": [node.target], "value": node.value}
-    return [kind, *([name, form(value, docs)] for name, value in sorted(fields.items()) if value not in (None, []))]
+    kept = ((name, value) for name, value in sorted(fields.items()) if value not in (None, []))
+    return [kind, *([name, form(value, docs, instead)] for name, value in kept)]
 
 
-def _pieces(node: ast.JoinedStr, docs: bool) -> list[Any]:
+def _pieces(node: ast.JoinedStr, docs: bool, instead: Instead) -> list[Any]:
     """The form of an f-string, character by character, since Pythons split its literal text differently."""
     pieces: list[Any] = []
     for value in node.values:
-        pieces += str(value.value) if isinstance(value, ast.Constant) else [form(value, docs)]
+        pieces += str(value.value) if isinstance(value, ast.Constant) else [form(value, docs, instead)]
     return pieces
 
 

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from dscache.keys.hash.objects import Streamed
-from dscache.keys.state import loaded_once, set_up
+from dscache.keys.hash.slots import Assignments
+from dscache.keys.state import loaded_once, pacing, set_up
 from dscache.keys.walk.graph import Assumed, KeyOptions
 from dscache.keys.walk.walker import STEP, Walk
 
@@ -35,7 +36,8 @@ class KeyBuilder:
             yield (walk := self._walk(assumed, streamed))
             named_late = walk.found.unmentioned & walk.found.named
             outdated = assumed.outdated | loaded_once.mark_outdated(walk)
-            assigned = set_up.assignments(walk) | assumed.set_up
+            paced = {} if self.options.counts_limiters else pacing.assignments(walk)
+            assigned = _joined(set_up.assignments(walk), paced) | assumed.set_up
             if not named_late and outdated == assumed.outdated and assigned.keys() == assumed.set_up.keys():
                 return
             assumed = Assumed(assumed.named | named_late, outdated, assigned)
@@ -56,3 +58,8 @@ class KeyBuilder:
                 walk.start(kind, name, label, value)
         walk.finish()
         return walk
+
+
+def _joined(one: Assignments, other: Assignments) -> Assignments:
+    both = {key: (owner, {**assigned, **other[key][1]}) for key, (owner, assigned) in one.items() if key in other}
+    return one | other | both

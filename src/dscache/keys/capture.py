@@ -9,9 +9,9 @@ import pkgutil
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import PurePath
 from types import FunctionType, MethodType
 from typing import Any
@@ -23,17 +23,20 @@ from dscache.code.lineage import Lineage
 from dscache.display.report import Change
 from dscache.errors import BadValue
 from dscache.fs.files import digest_json
+from dscache.keys import canonical
 from dscache.keys.builder import KeyBuilder, Root
 from dscache.keys.hash import aliases
 from dscache.keys.hash.custom import HashFuncs, check_hashers
+from dscache.keys.hash.slots import LEFT_OUT
 from dscache.keys.implicit import clock, library_reads, process_inputs, seeds, stale_reloads
 from dscache.keys.ingredients import recipe_of
 from dscache.keys.recipe import Recipe
-from dscache.keys.state import loaded_once, rules
-from dscache.keys.state.advice import advice
+from dscache.keys.state import loaded_once, rules, tables
+from dscache.keys.state.advice import StateKind, advice, kind_of
 from dscache.keys.state.getters import Getters
 from dscache.keys.state.watcher import Watcher
 from dscache.keys.walk.graph import KeyOptions
+from dscache.keys.walk.ignoring import Ignored
 from dscache.keys.walk.loaded import forget_unloaded
 from dscache.keys.walk.walker import STEP, Walk, qualified
 from dscache.observe import plugins, reads
@@ -74,9 +77,11 @@ class Capture:
     that would.
     """
 
-    def __init__(self, build: Callable[[], _Built], ignore: Sequence[str], followed: Sequence[str]) -> None:
-        self._build_again, self._ignore, self._followed = build, tuple(ignore), followed
-        self._built = built = build()
+    def __init__(self, builder: KeyBuilder, libraries: Sequence[str], followed: Sequence[str]) -> None:
+        self._builder, self._libraries, self._followed = builder, libraries, followed
+        self.ignore = tuple(builder.options.ignore)
+        self.keywords: Sequence[str] = ()  # The keyword arguments that each call gets from its input.
+        self._built = built = _build(builder, libraries)
         self._walk = walk = built.walk
         self._watcher = Watcher(walk, built.getters)
         self._key_once_set_up = b""
@@ -109,9 +114,38 @@ class Capture:
             read for loaded in self._walk.found.loaded.values() if not loaded.is_outdated for read in loaded.reads
         )
         with _hashing():
-            packages = library_reads.of_packages(self._walk, self.recipe.modules, self._ignore)
-            settings = library_reads.of_settings(self._walk, self._ignore)
+            packages = library_reads.of_packages(self._walk, self.recipe.modules, self.ignore)
+            settings = library_reads.of_settings(self._walk, self.ignore)
             return tuple(dict.fromkeys([*inherited, *self._built.getters.reads(), *packages, *settings]))
+
+    def canonical_digests(self) -> list[str]:
+        """The step's canonical digest, and if the date counts, the one that it would have under `ignore=["clock"]`.
+
+        They describe the captured values as they are now, so ask before the function is called.
+        """
+        with _hashing():
+            found = None if self._followed else canonical.digest_of(self._walk, self.keywords)
+        undated = found or digest_json(["as it is", self._undated.key])
+        return [digest_json([undated, date]), undated] if (date := clock.date_of(self.recipe)) else [undated]
+
+    def variant(self, **options: Any) -> Capture:
+        """Describe the same step as it is now, with other `KeyOptions`. Raises `UnhashableError`."""
+        builder = replace(self._builder, options=replace(self._builder.options, **options))
+        try:
+            with _hashing(), following(self._followed):
+                other = Capture(builder, self._libraries, self._followed)
+        finally:
+            self.activate()
+        other.keywords = self.keywords
+        return other
+
+    def ignores(self, names: Iterable[str]) -> bool:
+        """Whether `ignore=` leaves out all the state with these names."""
+        ignored = Ignored(self.ignore)
+        return all(ignored.covers(name) for name in names)
+
+    def kinds_of_state(self, names: Iterable[str]) -> set[StateKind]:
+        return {kind_of(name, self._walk) for name in names}
 
     def matches(self, recipe: Recipe) -> bool:
         """Whether a recipe from another process has this key. The date may differ, as a step can run past midnight."""
@@ -119,7 +153,12 @@ class Capture:
 
     @property
     def has_caches(self) -> bool:
-        return bool(self._walk.found.noted["cache"])
+        """Whether the function may keep what it has read: in a `functools` cache, or in a table of loaded values."""
+        return bool(self._walk.found.noted["cache"]) or tables.may_be_in(self._walk)
+
+    @property
+    def has_limiters(self) -> bool:
+        return any(assigned is LEFT_OUT for _, assigned in self._walk.assumed.set_up.values())
 
     def state_in_files(self, *, returned_nothing: bool) -> list[str]:
         """The state that no hash shows, given whether all of the function's calls returned None."""
@@ -141,7 +180,7 @@ class Capture:
             if names:
                 aliases.ALIASES.pop(self._key_once_set_up, None)
             elif len(self._watcher.set_up) > known:  # The step's key is to stay what it was before that.
-                self._key_once_set_up = self._build_again().walk.key().encode()
+                self._key_once_set_up = _build(self._builder, self._libraries).walk.key().encode()
                 aliases.replace({self._key_once_set_up: aliases.Alias(self._undated.key.encode())})
         return names
 
@@ -206,7 +245,7 @@ def describe(
         names = ["getattr"] if has_dependencies else []
         implied = libraries if new_fingerprint is None else ()
         builder = KeyBuilder(roots, KeyOptions(ignore, hash_funcs, origin.project_root()), names)
-        capture = Capture(functools.partial(_build, builder, implied), ignore, followed)
+        capture = Capture(builder, implied, followed)
     if new_fingerprint is not None:
         capture.unmatched = {}
     return capture

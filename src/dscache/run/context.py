@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import product
 
@@ -11,6 +11,7 @@ from dscache.errors import DscacheError
 from dscache.execute.caller import new_attribution
 from dscache.keys import Capture
 from dscache.observe.attribution import ReadAttribution
+from dscache.observe.recorder import is_ignored
 from dscache.progress import Progress
 from dscache.run.candidates import Offer, usable_chunks
 from dscache.run.history import History
@@ -22,6 +23,7 @@ from dscache.step.recipe import function_name
 from dscache.store import leases, names
 from dscache.store.cache import Cache, Version
 from dscache.store.chunks import Chunk
+from dscache.store.format import Likeness, dump_likeness
 from dscache.store.remote import connection
 
 _ARGUMENTS = ("with_split", "with_indices", "with_rank")
@@ -36,6 +38,7 @@ class Context:
     history: History
     progress: Progress
     sync: Sync
+    canonical: list[str] = field(default_factory=list)  # Filled by `note_canonical`.
 
     @cached_property
     def attribution(self) -> ReadAttribution:
@@ -54,7 +57,13 @@ class Context:
 
     def create_version(self) -> None:
         self.lease(self.version)
-        self.version.create(self.capture.recipe.to_json())
+        likeness = Likeness(self.canonical, self.capture.ignore)
+        self.version.create(self.capture.recipe.to_json() | dump_likeness(likeness))
+        self.version.mark_canonical(self.canonical)
+
+    def note_canonical(self) -> None:
+        """Work out the step's canonical digests, which a hit does not need. This must come before any call."""
+        self.canonical[:] = self.canonical or self.capture.canonical_digests()
 
     def chunks_of(self, version: Version, offer: Offer | None = None) -> list[Chunk]:
         """The chunks of a version that may serve this run. Notes tell of those that may not."""
@@ -65,7 +74,9 @@ class Context:
         self.note(usable.damage if is_own else "")
         for refusal in usable.refusals:
             self.note(refusal, urgent=True)
-        return usable.chunks
+        if not (ignore := self.step.options.ignore):
+            return usable.chunks
+        return [replace(it, reads=[read for read in it.reads if not is_ignored(read, ignore)]) for it in usable.chunks]
 
     def state(self) -> list[str]:
         """The names of what the function is known to change, here or on another machine."""

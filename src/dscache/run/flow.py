@@ -20,6 +20,7 @@ from dscache.options import DRY_RUN
 from dscache.plan import Plan
 from dscache.progress import Run
 from dscache.run import modes
+from dscache.run.borrow import equivalent
 from dscache.run.borrow.accept import undone_on_error
 from dscache.run.compute import Computation, Outcome
 from dscache.run.context import Context, describe, new_progress
@@ -66,8 +67,9 @@ def explain_step(step: Step) -> Report:
 def serve(context: Context) -> list[Dataset]:
     """Reuse what can be reused, compute the rest, and deliver the result."""
     if datasets := recall(context):
+        equivalent.mark_if_unmarked(context)
         return datasets
-    with step_lock(context), undone_on_error(context):
+    with step_lock(context), undone_on_error(context), equivalent.keeping_rows_for_ignore(context):
         if datasets := recall(context):  # Another process may have finished it while this one waited.
             return datasets
         computation = Computation(context)

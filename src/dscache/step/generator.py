@@ -63,7 +63,9 @@ class GeneratorStep:
 
     def describe(self) -> keys.Capture:
         settings = {"generator": True, "gen_kwargs": self.source.shared, "features": feature_texts(self.options)}
-        return describe(self.function, settings, self.options)
+        capture = describe(self.function, settings, self.options)
+        capture.keywords = [name for name in self.source.kwargs if name not in self.source.shared]
+        return capture
 
     def failure(self, position: int, error: str, path: str | None = None) -> Failure:
         return Failure(position, f"{error} (the whole of part {position})", path=path)

@@ -377,6 +377,21 @@ def dump_marker() -> Json:
     return {"format": FORMAT}
 
 
+class Likeness(NamedTuple):
+    """What `recipe.json` has beside the recipe, by which another step knows whether the version's rows serve it."""
+
+    canonical: Sequence[str] = ()  # Its canonical digests.
+    ignore: Sequence[str] | None = None  # None in a version from before these were stored.
+
+
+def dump_likeness(likeness: Likeness) -> Json:
+    return likeness._asdict()
+
+
+def load_likeness(body: Json) -> Likeness:
+    return Likeness(body.get("canonical", ()), tuple(body["ignore"]) if "ignore" in body else None)
+
+
 def dump_state(names: list[str]) -> Json:
     return {"names": names}
 

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 
 from dscache.display.report import plural
+from dscache.errors import StorageError
 from dscache.observe.reads import Read, holds
 from dscache.run import download
+from dscache.run.borrow import equivalent
 from dscache.run.borrow.accept import describe_change, given_tokens, token_of
 from dscache.run.candidates import Offer
 from dscache.run.context import Context
@@ -41,10 +44,12 @@ class StoredCalls:
         self._homes: dict[str, Version] = {}  # The version of each chunk, by its stem.
         self._unchecked: dict[str, Acceptance] = {}  # By stem: accepted chunks that are still to be checked.
         self._to_check = CHECKED_CALLS
+        lent = self._of_equivalents()
         found = self._chunks_of(context.version)
         if context.mode.replaces:
             found = [chunk for chunk in found if chunk.run.is_refresh and chunk.run.started >= step.created]
         elif context.mode.borrows:
+            found += [chunk for chunk in lent if all(chunk.checksum != it.checksum for it in found)]
             found += self._accepted(found) + self._of_crashed_runs()
         self.chunks = found
         self._index: CallIndex | None = None
@@ -60,6 +65,28 @@ class StoredCalls:
         found = with_finished.chunks_of(version, self._offers.get(version.key))
         self._homes.update((chunk.stem, version) for chunk in found)
         return [chunk for chunk in found if self._step.keeps_draws or DRAWS not in chunk.facts]
+
+    def _of_equivalents(self) -> list[Chunk]:
+        """The chunks of equivalent versions, for a version that is new. Those on this machine are copied into it."""
+        context = self._context
+        if context.version.marks():
+            return []
+        context.note_canonical()
+        found: dict[str, Chunk] = {}
+        for version, reason in equivalent.versions(context):
+            if new := {it.checksum: it for it in self._chunks_of(version) if it.checksum not in found}:
+                context.note(f"{reason}, so the calls of the earlier version serve.")
+                found |= new
+        if found and context.mode.writes and all(chunk.has_outputs for chunk in found.values()):
+            with suppress(OSError, StorageError):  # Every worker of a DataLoader gives the copies the same names.
+                context.lease(context.version)
+                runs = list(dict.fromkeys(chunk.run for chunk in found.values()))
+                for chunk in found.values():
+                    chunks.copy_chunk(chunk, context.version, RunId(runs.index(chunk.run) + 1))
+                context.create_version()
+        elif found:
+            context.canonical.clear()  # Unmarked, the version borrows again in the next pass.
+        return list(found.values())
 
     def _of_crashed_runs(self) -> list[Chunk]:
         context = self._context

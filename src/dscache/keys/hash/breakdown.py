@@ -19,6 +19,7 @@ from dscache.keys.hash import plain_data
 from dscache.keys.hash.plain_data import ATOMS
 
 _NAMED_ENTRIES = 64  # A dict up to this size has a label for each entry. Part of stored keys.
+_SHORT_LIST = 8  # Listing so few items takes less memory than a generator that waits.
 _PICKLE_HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__", "__getnewargs__", "__getnewargs_ex__", "__getattr__")
 
 
@@ -65,7 +66,8 @@ def container(value: Any, root: bytes | None) -> Breakdown:
     if isinstance(value, set | frozenset):
         return _set(head, value, root)
     if not isinstance(value, dict):
-        return Breakdown(head, _slices(value, root, indexed=True), Kind.PLAIN)
+        items = _slices(value, root, indexed=True)
+        return Breakdown(head, list(items) if 0 < len(value) <= _SHORT_LIST else items, Kind.PLAIN)
     if len(value) <= _NAMED_ENTRIES and all(type(key) is str for key in value):
         return Breakdown(head, [(f"[{key!a}]", item) for key, item in value.items()], Kind.PLAIN)
     halves = (

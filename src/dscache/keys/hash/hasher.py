@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from xxhash import xxh3_128, xxh3_128_digest
 
 from dscache.code import origin
-from dscache.keys.hash import aliases, breakdown, custom, objects
+from dscache.keys.hash import aliases, breakdown, custom, objects, size
 from dscache.keys.hash.breakdown import Breakdown, Kind
 from dscache.keys.hash.objects import HashContext
 from dscache.keys.hash.plain_data import ATOMS, atom
@@ -20,8 +20,15 @@ from dscache.keys.hash.slots import Absent, Slot
 from dscache.observe import wrappers
 
 _KEPT_DEPTH, _KEPT_WIDTH = 48, 512  # How much of a value's structure is kept, to say later where it changed.
+_KEPT_OBJECTS = 50_000  # Of one value. Later ones are remembered by their digests alone, unless they lie near its top.
+_TOP_LEVELS = 3
+_BUFFERED_BYTES = 1 << 9  # A frame gets a hasher of its own only past this, as one takes 600 bytes.
 _LONG_TEXT = 256  # A longer string is hashed once, however often it is met.
 _OPEN = sys.maxsize
+_DEPTHS = 1 << 32  # To keep an order and a depth in one number.
+_KINDS = list(Kind)
+_KIND_BYTES = {kind: bytes([place]) for place, kind in enumerate(_KINDS)}
+_IN_BULK = "in bulk"  # The head of a node whose own is forgotten.
 
 
 class Node(NamedTuple):
@@ -32,6 +39,7 @@ class Node(NamedTuple):
     head: str | bytes = ""
     children: dict[str, Node] | None = None
     value: Any = None  # The value itself, if a step could load something into it.
+    in_cycle: bool = False  # Whether it refers back to an owner. Its digest then means something only inside that.
 
     def slot(self, label: str) -> Slot | None:
         """The place of the child with this label, if a step could load a value into it."""
@@ -57,15 +65,31 @@ class _Frame:
 
     label: str
     value: Any
-    broken: Breakdown
+    head: str | bytes
+    kind: Kind
     order: int
     lenient: bool
     pending: Iterator[tuple[str, Any]]
-    hasher: Any
+    text: bytes  # What is still to be hashed.
     children: dict[str, Node] | None
-    digests: list[bytes]
+    digests: list[bytes] | None  # Those of the children, if their order does not count.
     is_too_wide: bool  # It or one of its owners has too many children for their nodes to be kept.
     reaches: int = _OPEN  # The earliest object of an unfinished cycle that this one refers to.
+    hasher: Any = None
+
+    def add(self, label: str, digest: bytes) -> None:
+        self.text += b"%b\0%b\0" % (label.encode(), digest)
+        if len(self.text) > _BUFFERED_BYTES:
+            self.hasher = self.hasher or xxh3_128()
+            self.hasher.update(self.text)
+            self.text = b""
+
+    def digest(self) -> bytes:
+        text = self.text + b"\0".join(sorted(self.digests)) if self.digests else self.text
+        if self.hasher is None:
+            return xxh3_128_digest(text)
+        self.hasher.update(text)
+        return self.hasher.digest()  # type: ignore[no-any-return]
 
 
 class Hasher:
@@ -75,24 +99,35 @@ class Hasher:
         self._context, self._names = context, context.names
         self._atoms = ATOMS.difference(context.hash_funcs, [type(None)])
         self._done: dict[int, tuple[Any, Node]] = {}  # Holding each object keeps its id from being used again.
+        self._bulk: dict[int, bytes] = {}  # The same for most objects of a large value: a digest, and then the kind.
+        self._in_bulk: list[Any] = []
         self._texts: dict[int, tuple[Any, bytes]] = {}
-        self._cyclic: dict[int, tuple[Any, int, int]] = {}
+        self._cyclic: dict[int, int] = {}  # The objects of unfinished cycles, each with its frame's order and depth.
+        self._in_cycles: list[Any] = []
         self._stack: list[_Frame] = []
         self._splitters: dict[type, objects.Splitter] = {}
-        self._count = 0
+        self._count = self._first = 0
+        self.unlisted: set[type] = set()  # The classes of objects that `hashed` may leave out.
 
     def known(self, value: Any) -> Node | None:
         """The node of an object that has been hashed already, or None."""
-        return self._done.get(id(value), (None, None))[1]
+        if done := self._done.get(id(value)):
+            return done[1]
+        packed = self._bulk.get(id(value))
+        return Node(packed[:-1], _KINDS[packed[-1]], _IN_BULK) if packed else None
 
     def hashed(self) -> list[Any]:
         """Every object that has been hashed."""
-        return [value for value, _ in self._done.values()]
+        return [value for value, _ in self._done.values()] + self._in_bulk
+
+    def classes(self) -> list[type]:
+        """The class of every object that has been hashed."""
+        return list(self._splitters)
 
     def release(self) -> None:
         """Forget the hashed objects, except those that a step could load a value into."""
         self._done = {key: done for key, done in self._done.items() if done[1].value is not None}
-        self._cyclic, self._texts = {}, {}
+        self._cyclic, self._texts, self._bulk, self._in_bulk, self._in_cycles = {}, {}, {}, [], []
 
     def is_custom(self, value: Any) -> bool:
         """Whether the user has given a hasher for this value's class."""
@@ -101,7 +136,7 @@ class Hasher:
     def node(self, name: str, value: Any, lenient: bool = False) -> Node:
         """Hash a value. With `lenient`, a part that cannot be hashed counts by its type and raises no `Opaque`."""
         stack = self._stack = []
-        self._cyclic = {}
+        self._cyclic, self._in_cycles, self._first = {}, [], self._count
         node = self._enter(name, value, lenient)
         while stack:
             frame = stack[-1]
@@ -116,12 +151,12 @@ class Hasher:
         """Hash a frame's children, up to one that needs a frame of its own. Returns whether all are done."""
         context = self._context
         is_filtered = context.is_ignoring or id(frame.value) in context.filled_owners
-        is_streaming = frame.children is None and not frame.broken.unordered
+        is_streaming = frame.children is None and frame.digests is None
         for label, value in frame.pending:
             if label and is_filtered:
                 value = self._filtered(frame, label, value)
             if is_streaming and type(value) in self._atoms:  # The bulk of a large value, so it gets no node.
-                frame.hasher.update(b"%b\0%b\0" % (label.encode(), self._atom(value)))
+                frame.add(label, self._atom(value))
             elif value is not Absent:
                 if (node := self._enter(label, value, frame.lenient)) is None:
                     return False
@@ -158,31 +193,48 @@ class Hasher:
             return Node(self._atom(value), Kind.PLAIN)
         # The walk must hear of each place where code is used, so only a class as an instance's type is remembered.
         is_code = type(value) is FunctionType or (bool(label) and issubclass(type(value), type))
-        if not is_code and (done := self._done.get(id(value))):
-            return done[1]
+        if not is_code and (done := self.known(value)):
+            return done
         if cyclic := self._cyclic.get(id(value)):
-            return self._back(*cyclic[1:])
+            return self._back(*divmod(cyclic, _DEPTHS))
         broken = self._break_down(label, value, lenient)
-        hasher = xxh3_128(ascii(broken.head).encode())
         if broken.children:
-            self._push(label, value, broken, hasher, lenient or broken.lenient)
+            self._push(label, value, broken, lenient or broken.lenient)
             return None
-        node = Node(hasher.digest(), broken.kind, value=value if type(value) is dict else None)
+        node = Node(
+            xxh3_128_digest(ascii(broken.head).encode()), broken.kind, value=value if type(value) is dict else None
+        )
         if type(value) is not Breakdown and not is_code:
-            self._done[id(value)] = value, node
+            self._remember(value, node, self._count)
         return node
 
-    def _push(self, label: str, value: Any, broken: Breakdown, hasher: Any, lenient: bool) -> None:
+    def _remember(self, value: Any, node: Node, order: int) -> None:
+        if order - self._first <= _KEPT_OBJECTS or node.children is not None:
+            self._done[id(value)] = value, node
+        else:
+            self._bulk[id(value)] = node.digest + _KIND_BYTES[node.kind]
+            self._in_bulk.append(value)
+            self.unlisted.add(type(value))
+
+    def _push(self, label: str, value: Any, broken: Breakdown, lenient: bool) -> None:
         stack = self._stack
         self._count += 1
-        self._cyclic[id(value)] = value, self._count, len(stack)
+        if (number := self._count - self._first) == size.COUNTED_FROM and not stack[0].lenient:
+            self._refuse_if_too_large(stack[0])
+        self._cyclic[id(value)] = self._count * _DEPTHS + len(stack)
         is_too_wide = bool(stack) and stack[-1].is_too_wide
-        is_kept = len(stack) < _KEPT_DEPTH and not broken.unordered and not is_too_wide
-        children: dict[str, Node] | None = {} if is_kept else None
-        pending, digests = iter(broken.children), list(broken.digests)
+        is_kept = len(stack) < (_KEPT_DEPTH if number <= _KEPT_OBJECTS else _TOP_LEVELS)
+        is_kept = is_kept and not broken.unordered and not is_too_wide
+        head, children = broken.head, dict[str, Node]() if is_kept else None
+        digests, text = list(broken.digests) if broken.unordered else None, ascii(head).encode()
+        pending = iter(broken.children)
         stack.append(
-            _Frame(label, value, broken, self._count, lenient, pending, hasher, children, digests, is_too_wide)
+            _Frame(label, value, head, broken.kind, self._count, lenient, pending, text, children, digests, is_too_wide)
         )
+
+    def _refuse_if_too_large(self, root: _Frame) -> None:
+        if size.is_too_large(root.value):
+            raise Opaque(root.label, root.value, f"it leads to over {size.MOST_OBJECTS:,} objects, too many to key")
 
     def _back(self, order: int, depth: int) -> Node:
         """The node for a reference to an object of the same cycle.
@@ -191,16 +243,15 @@ class Hasher:
         """
         last, is_owner = self._stack[-1], depth < len(self._stack) and self._stack[depth].order == order
         last.reaches = min(last.reaches, order)
-        return Node(
-            b"up %d" % (len(self._stack) - depth) if is_owner else b"back %d" % (last.order - order), Kind.PLAIN
-        )
+        digest = b"up %d" % (len(self._stack) - depth) if is_owner else b"back %d" % (last.order - order)
+        return Node(digest, Kind.PLAIN, in_cycle=True)
 
     def _add(self, frame: _Frame, label: str, node: Node) -> None:
-        if frame.broken.unordered:
+        if frame.digests is not None:
             frame.digests.append(node.digest)
             frame.is_too_wide = frame.is_too_wide or len(frame.digests) > _KEPT_WIDTH
         else:
-            frame.hasher.update(b"%b\0%b\0" % (label.encode(), node.digest))
+            frame.add(label, node.digest)
         if frame.children is not None:
             frame.children[label or str(len(frame.children))] = node
             if len(frame.children) > _KEPT_WIDTH:
@@ -209,16 +260,16 @@ class Hasher:
     def _leave(self) -> Node:
         """Finish the frame on top of the stack, and return its node."""
         frame = self._stack.pop()
-        if frame.digests:
-            frame.hasher.update(b"\0".join(sorted(frame.digests)))
-        digest, kind = aliases.resolve(frame.hasher.digest(), self._names), frame.broken.kind
+        digest, kind = aliases.resolve(frame.digest(), self._names), frame.kind
         owner = frame.value if kind is Kind.USER or type(frame.value) is dict else None
-        node = Node(digest, kind, frame.broken.head, frame.children, owner)
-        if frame.reaches < frame.order:  # Its digest means something only inside that cycle.
+        node = Node(digest, kind, frame.head, frame.children, owner, frame.reaches < frame.order)
+        if node.in_cycle:
             self._stack[-1].reaches = min(self._stack[-1].reaches, frame.reaches)
+            self._in_cycles.append(frame.value)
+            self.unlisted.add(type(frame.value))
             return node
         del self._cyclic[id(frame.value)]
-        self._done[id(frame.value)] = frame.value, node
+        self._remember(frame.value, node, frame.order)
         return node
 
     def _break_down(self, label: str, value: Any, lenient: bool) -> Breakdown:
@@ -239,6 +290,6 @@ class Hasher:
         return self._splitters[cls]
 
     def _code(self, value: Any) -> Breakdown:
-        held = any(frame.broken.kind is Kind.LIBRARY for frame in self._stack[-_KEPT_DEPTH:])
+        held = any(frame.kind is Kind.LIBRARY for frame in self._stack[-_KEPT_DEPTH:])
         found = self._context.code(value, held)
         return Breakdown(found) if isinstance(found, str) else found

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Sequence
 from enum import Enum
 from functools import partial
@@ -13,7 +14,7 @@ from dscache.code.bytecode import references
 from dscache.keys.hash import adapters, breakdown, custom, normalize
 from dscache.keys.hash.breakdown import Breakdown, Kind
 from dscache.keys.hash.custom import HashFuncs
-from dscache.keys.hash.slots import Absent, Assignments, Slot, as_assigned
+from dscache.keys.hash.slots import LEFT_OUT, Absent, Assignments, Slot, as_assigned
 
 Splitter = Callable[[Any], Breakdown]
 Streamed = dict[int, tuple[Any, Breakdown]]  # Large data by its id, so that a second walk need not read it again.
@@ -67,7 +68,8 @@ def _once_set_up(context: HashContext, splitter: Splitter, value: Any) -> Breakd
     """Take an object apart as it will be once the step's function has set it up."""
     if id(value) not in context.set_up:
         return splitter(value)
-    return splitter(as_assigned(*context.set_up[id(value)]))
+    assigned = context.set_up[id(value)][1]
+    return adapters.INERT if assigned is LEFT_OUT else splitter(as_assigned(value, assigned))
 
 
 def _container(context: HashContext, root: bytes | None, value: Any) -> Breakdown:
@@ -160,7 +162,7 @@ def _instance(
 
 
 def _labelled(state: dict[str, Any]) -> list[tuple[str, Any]]:
-    return [(f".{name}", value) for name, value in state.items()]
+    return [(sys.intern(f".{name}"), value) for name, value in state.items()]
 
 
 def _assigned(value: Any) -> dict[str, Any]:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import inspect
 import threading
 from collections import OrderedDict
 from contextlib import suppress
 from types import CellType, SimpleNamespace
 from typing import Any, NamedTuple
 
-from dscache.keys.hash.breakdown import attributes
+from dscache.code import origin
+from dscache.keys.hash.breakdown import attributes, cached_properties
 
 Identity = tuple[int, Any]  # The id of an object, and a key or attribute of it.
 
@@ -58,6 +60,15 @@ class Slot(NamedTuple):
 
 # By id: an object, and the attributes that the function sets on it before each use.
 Assignments = dict[int, tuple[Any, dict[str, Any]]]
+LEFT_OUT: dict[str, Any] = {}  # In place of those attributes: the object does not count at all.
+
+
+def has_no_setter(owner: Any, name: str) -> bool:
+    """Whether assigning to an attribute runs none of the user's code, and so is safe to try on a copy."""
+    own = [vars(base) for base in type(owner).__mro__ if origin.is_user_class(base)]
+    if any("__setattr__" in members for members in own) or (own and cached_properties(type(owner))):
+        return False
+    return not isinstance(inspect.getattr_static(type(owner), name, None), property)
 
 
 def as_assigned(value: Any, assigned: dict[str, Any]) -> Any:

@@ -1,6 +1,6 @@
 """The rule that a value which is loaded once, as under `if model is None`, is not state.
 
-The slot must be empty before, and the value must not be made from a row. The key then counts the slot as empty, for as
+The slot may be an entry in one of the `tables`. It must be empty before, and the value must not be made from a row. The key then counts the slot as empty, for as
 long as the code, settings and files that the value came from are unchanged. A flag such as `is_ready` is treated the
 same way.
 """
@@ -21,6 +21,7 @@ from dscache.keys.hash.breakdown import Kind
 from dscache.keys.hash.hasher import EMPTY, Node
 from dscache.keys.hash.plain_data import atom
 from dscache.keys.hash.slots import Absent, Identity, Slot
+from dscache.keys.state import tables
 from dscache.keys.state.differences import ChangedPart
 from dscache.keys.walk import members
 from dscache.keys.walk.graph import Element
@@ -68,14 +69,17 @@ def mark_outdated(walk: Walk) -> frozenset[Identity]:
     return frozenset(identity for identity, loaded in walk.found.loaded.items() if loaded.is_outdated)
 
 
-def _guarded_entries(old: Node, new: Node, walk: Walk) -> list[str]:
-    """The keys that a dict has gained, if code spells out each of them behind a test for its absence."""
+def _guarded_entries(old: Node, new: Node, walk: Walk) -> list[Any]:
+    """The keys that a dict has gained, if code stores each of them behind a test for its absence."""
     if type(old.value) is not dict or old.value is not new.value:
         return []
     gained = (label for label in new.children or () if label not in (old.children or ()))
     keys = [slot.key for slot in map(old.slot, gained) if slot]
-    sources = walk.sources().values() if keys else ()
-    return keys if all(any((f".{key}", True) in source.effects for source in sources) for key in keys) else []
+    sources = walk.sources().values()
+    if keys and all(any((f".{key}", True) in source.effects for source in sources) for key in keys):
+        return keys
+    count = int(str(new.head).rpartition(":")[2] or 0) - int(str(old.head).rpartition(":")[2] or 0)
+    return list(new.value)[-count:] if count > 0 and tables.is_table_of_loaded(new.value, walk) else []
 
 
 def name_of(slot: Slot, walk: Walk) -> str:

@@ -17,8 +17,8 @@ from typing import Any
 
 from dscache.code import origin, trees
 from dscache.display.secrets import HIDDEN
-from dscache.keys.hash import adapters, breakdown
-from dscache.keys.hash.slots import Absent, Assignments, Slot, as_assigned
+from dscache.keys.hash import adapters
+from dscache.keys.hash.slots import Absent, Assignments, Slot, as_assigned, has_no_setter
 from dscache.keys.state import loaded_once
 from dscache.keys.walk import members
 from dscache.keys.walk.graph import Element
@@ -149,18 +149,10 @@ def _outcome(setup: _Statement, scope: dict[str, Any]) -> Assignments | None:
         is_lazy = origin.is_user_class(type(owner)) and setup.test is not None and (now is None or now is Absent)
         if now is value or is_lazy:
             return {}
-        if _has_no_setter(owner, setup.name):
+        if has_no_setter(owner, setup.name):
             as_assigned(owner, {setup.name: value})  # Raises if it cannot be copied.
             return {id(owner): (owner, {setup.name: value})}
     return None
-
-
-def _has_no_setter(owner: Any, name: str) -> bool:
-    """Whether assigning to an attribute runs none of the user's code, and so is safe to try on a copy."""
-    own = [vars(base) for base in type(owner).__mro__ if origin.is_user_class(base)]
-    if any("__setattr__" in members for members in own) or (own and breakdown.cached_properties(type(owner))):
-        return False
-    return not isinstance(inspect.getattr_static(type(owner), name, None), property)
 
 
 def _in_eval_mode(model: Any) -> Assignments:

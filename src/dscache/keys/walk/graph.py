@@ -66,6 +66,7 @@ class KeyOptions:
     hash_funcs: HashFuncs | None = None
     root: str | None = None
     step_name: str = ""
+    counts_limiters: bool = False  # As in format 1, to find the rows that were stored under such a key.
 
 
 @dataclass(frozen=True)
@@ -89,6 +90,7 @@ class Found:
     step: Any = None  # The step's function.
     keywords: dict[str, Any] = field(default_factory=dict)  # What it is given beside the row.
     names: set[str] = field(default_factory=set)  # Every global and attribute name in the reached code.
+    held_names: set[str] = field(default_factory=set)  # Those among them of built-ins and methods that values hold.
     named: set[str] = field(default_factory=set)  # The same without constructors, which only hand settings on.
     unmentioned: set[str] = field(default_factory=set)  # Attributes that were left out, as no code had named them yet.
     stored: set[str] = field(default_factory=set)  # The names that the code assigns to.
@@ -264,6 +266,7 @@ class Graph:
             self._library(origin.module_of(value))
         elif what == "name":
             self.found.names.add(value)
+            self.found.held_names.add(value)
         else:
             self.found.noted[what].append(value)
 

@@ -30,6 +30,9 @@ class Ignored:
     def __bool__(self) -> bool:
         return bool(self._names)
 
+    def has_ending(self, ending: str) -> bool:
+        return any(name.endswith(ending) for name in self._names)
+
     def matches(self, *paths: str) -> bool:
         """Whether any of these paths is ignored."""
         if not self._names:
@@ -39,6 +42,12 @@ class Ignored:
         found = {name for name in self._names if any(path.endswith(f".{name}") for path in dotted)}
         self._matched |= found
         return bool(found)
+
+    def covers(self, path: str) -> bool:
+        """Whether a path, or the value that it lies in, is ignored. An object may go by any name, such as `self`."""
+        words = _dotted(path).split(".")
+        inside = (".".join(words[:end]) for end in range(1, len(words) + 1))
+        return self.matches(*inside) or (len(words) > 1 and words[-1] in self._ends)
 
     def matches_child(self, owner: Any, label: str, path: Callable[[], str], root: str) -> bool:
         """Whether an attribute or entry of `owner` is ignored.

@@ -228,3 +228,9 @@ def value_at(slot: Slot, steps: tuple[Access, ...]) -> Any:
             return Absent
         value = inner.get()
     return value
+
+
+def defaults_of(function: FunctionType) -> dict[str, Any]:
+    code = function.__code__
+    named = dict(zip(code.co_varnames[: code.co_argcount][::-1], (function.__defaults__ or ())[::-1]))
+    return named | (function.__kwdefaults__ or {})

@@ -61,6 +61,11 @@ class Walk(Graph):
         """The source of each of the user's functions that was reached."""
         return {it: source_of(it.subject.__code__) for it in self.found.code_elements if it.kind == "function"}
 
+    @property
+    def hides_keywords(self) -> bool:
+        """Whether the step may get keyword arguments that the walk has not seen."""
+        return self.ignored.has_ending("_kwargs")
+
     def start(self, kind: str, name: str, label: str, value: Any) -> None:
         """Add a root. If the step is a method or a callable object, only what that method uses is followed."""
         if label == STEP and self.root:
@@ -192,7 +197,9 @@ class Walk(Graph):
         self.found.stored |= found.stored
         self.found.strings |= found.strings
         self._handling.passed_names |= found.names if source.passed is None else source.passed
-        if defaults := [(f".{name}", it) for name, it in self._as_read(function, _defaults(function)).items()]:
+        if defaults := [
+            (f".{name}", it) for name, it in self._as_read(function, members.defaults_of(function)).items()
+        ]:
             self._add_value("function", element.name, element.label + " defaults", "", Breakdown("defaults", defaults))
         for name in sorted(vars(function).keys() - {*WRAPPER_ASSIGNMENTS}):
             self._part_of(element, f".{name}", Slot(function, name))
@@ -423,9 +430,3 @@ def _module_of(value: Any) -> str | None:
     if isinstance(value, ModuleType):
         return value.__name__
     return value.__globals__.get("__name__") if type(value) is FunctionType else value.__module__
-
-
-def _defaults(function: FunctionType) -> dict[str, Any]:
-    code = function.__code__
-    named = dict(zip(code.co_varnames[: code.co_argcount][::-1], (function.__defaults__ or ())[::-1]))
-    return named | (function.__kwdefaults__ or {})

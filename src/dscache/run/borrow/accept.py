@@ -18,6 +18,7 @@ from dscache.fs.files import digest_json
 from dscache.plan import Plan, match
 from dscache.run.borrow import batches
 from dscache.run.borrow.donor import Donor
+from dscache.run.borrow.equivalent import can_lend
 from dscache.run.borrow.new_columns import newly_named_reads, with_new_columns
 from dscache.run.checks.overlap import known_difference
 from dscache.run.checks.refusal import refusal
@@ -149,7 +150,7 @@ def _recent(context: Context, sought: Spans) -> Iterator[tuple[Earlier, Plan]]:
 def _earlier(context: Context, key: str, get: Callable[[Context, str, Adapt], list[Chunk]]) -> Earlier | None:
     """The version with a key, if it is the same kind of step as today's and has chunks."""
     version, step, today = context.sync.known(key), context.step, context.capture.recipe
-    if version.state() or not (recipe := recipe_of(version)):
+    if not can_lend(context, version) or not (recipe := recipe_of(version)):
         return None
     before, now = ({part.name for part in it.ingredients if part.kind == "option"} for it in (recipe, today))
     is_another_kind = any((kind in before) != (kind in now) for kind in ("filter", "generator", "stream"))

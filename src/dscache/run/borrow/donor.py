@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from dscache.display.report import plural
+from dscache.fs.files import is_writable
 from dscache.plan import Plan, match
 from dscache.run.candidates import PLAN_AGAIN, Extra, is_uneven
 from dscache.run.context import Context
@@ -26,6 +27,7 @@ class Donor:
     chunks: list[Chunk]
     note: Callable[[int], str]  # For the verdict, given the count of rows that were taken.
     check: Check | None = None
+    calls: bool = True  # Whether the check calls the function.
 
 
 def take_rows(context: Context, donor: Donor, plan: Plan) -> Extra | None:
@@ -36,7 +38,10 @@ def take_rows(context: Context, donor: Donor, plan: Plan) -> Extra | None:
         return None if found.is_empty else Extra(lent=tuple(found.chunks))
     if found.is_empty:
         return None
-    if not context.mode.calls:
+    if not donor.calls and not (context.mode.writes and is_writable(context.version.cache.root)):
+        context.note(donor.note(found.rows))
+        return Extra(lent=tuple(found.chunks))
+    if donor.calls and not context.mode.calls:
         rows = plural(found.rows, "row")
         context.note(f"{rows} would come from an earlier version, once a few have been computed to check that.")
         return Extra(promised=tuple(found.chunks))

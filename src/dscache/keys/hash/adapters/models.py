@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import io
 import json
 import os
@@ -67,6 +68,27 @@ def _hooks(_: Any, state: dict[str, Any]) -> dict[str, Any]:
         if table.keys() <= hooks.keys()
     }
     return replaced | dict.fromkeys(state.keys() & {"_output_capturing_hooks_installed"}, Absent)
+
+
+@adapts("accelerate.AlignDevicesHook")
+def _moving_hook(hook: Any) -> Breakdown:
+    """Hash a hook that moves weights between devices as it is after a call, and without addresses in memory."""
+    after: dict[str, Any] = {"tied_params_map": {}} if getattr(hook, "tied_params_map", None) else {}
+    after |= {"input_device": sys.modules["torch"].device("cpu")} if hook.io_same_device else {}
+    return without(hook, **after, **({"tied_pointers_to_remove": set()} if hook.offload else {}))
+
+
+@normalizes("bitsandbytes.Linear8bitLt")
+def _quantized_layer(layer: Any, state: dict[str, Any]) -> dict[str, Any]:
+    """Count a layer with 8-bit weights as it is after a call, which moves their scales, but without scratch data."""
+    used, own = copy.copy(state["state"]), getattr(layer.weight, "SCB", None)
+    scales = used.SCB if own is None else own
+    for name in ("CB", "SCB", "CxB", "idx", "subB"):
+        vars(used).pop(name, None)
+    if scales is not None and not used.has_fp16_weights:
+        used.CB, used.SCB = layer.weight, scales
+    used.is_training = state["training"]
+    return {"state": made_of("instance", type(used), **dict(sorted(vars(used).items())))._replace(kind=Kind.LIBRARY)}
 
 
 def _collects_outputs(hook: Any) -> bool:

@@ -1,0 +1,183 @@
+"""Recognises a table of loaded values, as in `if path not in loaded: loaded[path] = load(path)`.
+
+Each entry is then a value that is loaded once. It must be made from its key and from captured values alone, no key may
+come from a row, and no result may show whether an entry was there already.
+"""
+
+from __future__ import annotations
+
+import ast
+from contextlib import suppress
+from typing import Any
+
+from dscache.code import trees
+from dscache.code.scopes import Local
+from dscache.keys.walk import members
+from dscache.keys.walk.program import Program, Site, Unknown
+from dscache.keys.walk.walker import Walk
+
+_DEEPEST = 12
+
+
+def is_table_of_loaded(table: dict[Any, Any], walk: Walk) -> bool:
+    """Whether the code does nothing with a dict but load its entries once and look them up."""
+    with suppress(Unknown):
+        program = Program(walk)
+        uses = _uses(table, program)
+        stores = [it.up() for it in uses if isinstance(getattr(it.parent, "ctx", None), ast.Store)]
+        guards = [_guard_of(store, uses, program) for store in stores]
+        others = (it for it in uses if not any(it.node in ast.walk(test) for guard in guards for test in guard))
+        return bool(stores) and all(_is_entry(it) and _is_loaded_by_now(it, stores) for it in others)
+    return False
+
+
+def may_be_in(walk: Walk) -> bool:
+    """Whether some code stores an entry under a key that is no constant, in a dict that is not its own."""
+    definitions = filter(None, (trees.definition(it.subject) for it in walk.sources()))
+    stores = (it for tree in definitions for it in ast.walk(tree) if isinstance(getattr(it, "ctx", None), ast.Store))
+    held = {str(it.slot.key) for it in walk.found.elements.values() if it.slot and type(it.subject) is dict}
+    return any(
+        isinstance(it, ast.Subscript)
+        and not isinstance(it.slice, ast.Constant)
+        and (isinstance(it.value, ast.Attribute) or trees.last_name(it.value) in held)
+        for it in stores
+    )
+
+
+def _uses(table: dict[Any, Any], program: Program) -> list[Site]:
+    """The nodes that may name a dict. Raises if it also lies in a place that has no name."""
+    walk = program.walk
+    names = {str(it.slot.key) for it in walk.found.elements.values() if it.slot and it.slot.get() is table}
+    for holder in walk.hasher.hashed():
+        inside = holder if type(holder) is dict else getattr(holder, "__dict__", {})
+        names.update(str(name) for name, it in inside.items() if it is table)
+    defaults = (members.defaults_of(it.value) for it in program.functions.values())
+    names.update(name for its in defaults for name, it in its.items() if it is table)
+    if walk.found.names & {"vars", "__dict__", "globals", "locals"} or names & walk.found.strings:
+        raise Unknown
+    named = [it for it in program.sites(ast.Name | ast.Attribute) if trees.last_name(it.node) in names]
+    return [it for it in named if not members.is_constructor(it.function.value)]
+
+
+def _is_entry(use: Site) -> bool:
+    return (
+        isinstance(use.parent, ast.Subscript) and use.parent.value is use.node and type(use.parent.ctx) is not ast.Del
+    )
+
+
+def _is_loaded_by_now(use: Site, stores: list[Site]) -> bool:
+    """Whether a look-up cannot tell that an entry is missing: it has no `try` around it, unless that loads the entry."""
+    tries = [it for it in use.around() if isinstance(it, ast.Try)]
+    return not tries or any(it.function is use.function and _same(it.node, use.parent) for it in stores)
+
+
+def _same(one: ast.Subscript, other: ast.Subscript) -> bool:
+    return ast.unparse(one) == ast.unparse(other)
+
+
+def _guard_of(store: Site, uses: list[Site], program: Program) -> list[ast.AST]:
+    """The nodes that test whether a store's entry is missing. Raises unless the store loads a value once."""
+    if not isinstance(store.node, ast.Subscript) or not isinstance(store.parent, ast.Assign):
+        raise Unknown
+    entry, function = ast.unparse(store.node), store.function
+    table, key = ast.unparse(store.node.value), ast.unparse(store.node.slice)
+    key = f"({key})" if isinstance(store.node.slice, ast.Tuple) and not key.startswith("(") else key
+    held = [it.id for it in store.parent.targets if isinstance(it, ast.Name)]
+    held += [store.parent.value.id] if isinstance(store.parent.value, ast.Name) else []
+    tests, block = _guarded_block(store, table, key, entry, held)
+    inside = {node for statement in block for node in ast.walk(statement)}
+    known = _locals_in(store.at(store.node.slice), inside=set())
+    if not _is_fixed(store.at(store.node.slice), program, 0):
+        raise Unknown
+    for node in inside:
+        site = store.at(node)
+        is_result = isinstance(node, ast.Return) and ast.unparse(node.value or ast.Pass()) in (entry, *held)
+        if isinstance(node, ast.Return | ast.Yield | ast.Break | ast.Continue) and not is_result:
+            raise Unknown
+        if any(it.node is node for it in uses) and not (_is_entry(site) and _same(site.parent, store.node)):
+            raise Unknown
+        if isinstance(node, ast.Name) and (local := site.local):
+            nodes = function.scopes.nodes[local]
+            if any(it in inside for it in function.scopes.bindings(local)):  # What the block works out stays in it.
+                others = [it for it in function.scopes.bindings(local) if it not in inside]
+                is_entry = local.name in held and all(function.parent_of[it] in tests for it in others)
+                if not is_entry and not inside.issuperset(nodes):
+                    raise Unknown
+            elif local not in known and not _is_constant(site, known, program, 0):
+                raise Unknown
+    return tests
+
+
+def _guarded_block(store: Site, table: str, key: str, entry: str, held: list[str]) -> tuple[list[Any], list[ast.stmt]]:
+    """The test for a missing entry, and the statements that run only then."""
+    missing = [f"{key} not in {table}", f"{table}.get({key}) is None"]
+    for node in (store.parent, *store.up().around()):
+        parent = store.function.parent_of.get(node)
+        body = next((it for _, it in ast.iter_fields(parent or ast.Pass()) if isinstance(it, list) and node in it), [])
+        before = body[: body.index(node)] if body else []
+        if isinstance(node, ast.If) and not node.orelse:
+            if ast.unparse(node.test) in missing:
+                return [node.test], node.body
+            for name in held:
+                if ast.unparse(node.test) == f"{name} is None" and before:
+                    if ast.unparse(before[-1]) == f"{name} = {table}.get({key})":
+                        return [before[-1]], node.body
+        if isinstance(node, ast.Try) and len(node.body) == len(node.handlers) == 1 and not node.orelse:
+            forms = [f"return {entry}", *(f"{name} = {entry}" for name in held)]
+            if ast.unparse(node.body[0]) in forms and trees.last_name(node.handlers[0].type) == "KeyError":
+                return node.body, node.handlers[0].body
+        for place, early in enumerate(before if parent is store.function.tree else ()):
+            if ast.unparse(early).split() == f"if {key} in {table}: return {entry}".split():
+                return [early], body[place + 1 :]
+    raise Unknown
+
+
+def _locals_in(key: Site, inside: set[Local]) -> set[Local]:
+    """The local variables whose values a key has in full: itself, or the items of a tuple."""
+    if isinstance(key.node, ast.Tuple):
+        return {local for item in key.node.elts for local in _locals_in(key.at(item), inside)}
+    if (local := key.local) is None or local in inside:
+        return set()
+    first, *others = key.function.scopes.bindings(local)
+    assignment = key.function.parent_of[first]
+    if others:
+        raise Unknown
+    is_copy = isinstance(assignment, ast.Assign)
+    return {local, *(_locals_in(key.at(assignment.value), {*inside, local}) if is_copy else ())}
+
+
+def _is_constant(name: Site, known: set[Local], program: Program, depth: int) -> bool:
+    """Whether a local variable has one value for each key: it always has the same, or is made from the key."""
+    assert name.local
+    with suppress(Unknown):
+        first, *others = program.values(name)
+        return all(it is first or (type(it) is type(first) is str and it == first) for it in others)
+    first, *others = name.function.scopes.bindings(name.local)
+    if name.local.name in ("self", "cls") and not others:  # The table is its own, or has been met under no other owner.
+        return any(trees.root(it) == name.local.name for it in ast.walk(name.function.tree) if _is_stored_entry(it))
+    assignment = name.function.parent_of[first]
+    if others or not isinstance(assignment, ast.Assign) or depth > _DEEPEST:
+        return False
+    parts = (name.at(it) for it in ast.walk(assignment.value))
+    return all(it.local in known or _is_constant(it, known, program, depth + 1) for it in parts if it.local)
+
+
+def _is_stored_entry(node: ast.AST) -> bool:
+    return isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store)
+
+
+def _is_fixed(site: Site, program: Program, depth: int) -> bool:
+    """Whether an expression is made only of constants and captured values, and so of no row."""
+    if depth > _DEEPEST:
+        raise Unknown
+    for part in map(site.at, ast.walk(site.node)):
+        if trees.last_name(part.node) in program.assigned and not part.local:
+            return False
+        if isinstance(part.node, ast.Name) and (local := part.local) and local.name not in ("self", "cls"):
+            for binding in map(part.at, part.function.scopes.bindings(local)):
+                loop = next((it for it in binding.around() if not isinstance(it, ast.Tuple)), None)
+                is_loop = isinstance(loop, ast.For | ast.comprehension)
+                given = [part.at(loop.iter)] if is_loop else program.origins(binding)
+                if not all(_is_fixed(it, program, depth + 1) for it in given if type(it) is Site):
+                    return False
+    return True
