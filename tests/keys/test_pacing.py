@@ -41,7 +41,8 @@ LIMITERS = {
         """,
     "limits": """
         import limits, time
-        limiter, rule = limits.strategies.MovingWindowRateLimiter(limits.storage.MemoryStorage()), limits.parse("99/second")
+        limiter = limits.strategies.MovingWindowRateLimiter(limits.storage.MemoryStorage())
+        rule = limits.parse("99/second")
         def fn(row):
             while not limiter.hit(rule):
                 time.sleep(0.01)

@@ -318,3 +318,42 @@ def test_tuples_hashed_in_bulk_get_the_digests_that_they_get_one_by_one(value):
     with mock.patch("dscache.keys.hash.plain_data.tuple_digests", return_value=None):
         singly = fingerprint(value)
     assert fingerprint(value) == singly
+
+
+class Knot:
+    def __init__(self, number):
+        self.number, self.links = number, []
+
+
+def ring(count):
+    links = [Knot(number) for number in range(count)]
+    for link in links:
+        link.links = [links[(link.number + 1) % count], links[link.number * 7 % count]]
+    return links
+
+
+def test_linked_objects_take_little_memory_to_hash():
+    links = ring(3000)
+    tracemalloc.start()
+    try:
+        fingerprint(links)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak / len(links) < 2000
+
+
+def test_objects_that_are_remembered_in_bulk_have_the_same_digests(monkeypatch):
+    shared = [Knot(number) for number in range(20)]
+    value = [[[[shared, shared[3]]]], ring(20), shared]
+    digest = fingerprint(value)
+    monkeypatch.setattr("dscache.keys.hash.hasher._KEPT_OBJECTS", 2)
+    assert fingerprint(value) == digest
+
+
+def test_too_many_objects_are_refused_but_plain_data_is_not(monkeypatch):
+    monkeypatch.setattr("dscache.keys.hash.size.COUNTED_FROM", 10)
+    monkeypatch.setattr("dscache.keys.hash.size.MOST_OBJECTS", 50)
+    fingerprint([ring(40), [[number] for number in range(100)]])
+    with pytest.raises(UnhashableError, match=r"over 50 objects(.|\n)*depends_on"):
+        fingerprint(ring(60))

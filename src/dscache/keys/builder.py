@@ -40,7 +40,7 @@ class KeyBuilder:
             assigned = _joined(set_up.assignments(walk), paced) | assumed.set_up
             if not named_late and outdated == assumed.outdated and assigned.keys() == assumed.set_up.keys():
                 return
-            assumed = Assumed(assumed.named | named_late, outdated, assigned)
+            assumed = Assumed(assumed.named | named_late, outdated, assigned, assumed.has_limiters or bool(paced))
 
     def plain_walk(self) -> Walk:
         """The last walk, with only the code and values that the roots reach."""

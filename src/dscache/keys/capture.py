@@ -27,7 +27,6 @@ from dscache.keys import canonical
 from dscache.keys.builder import KeyBuilder, Root
 from dscache.keys.hash import aliases
 from dscache.keys.hash.custom import HashFuncs, check_hashers
-from dscache.keys.hash.slots import LEFT_OUT
 from dscache.keys.implicit import clock, library_reads, process_inputs, seeds, stale_reloads
 from dscache.keys.ingredients import recipe_of
 from dscache.keys.recipe import Recipe
@@ -37,7 +36,7 @@ from dscache.keys.state.getters import Getters
 from dscache.keys.state.watcher import Watcher
 from dscache.keys.walk.graph import KeyOptions
 from dscache.keys.walk.ignoring import Ignored
-from dscache.keys.walk.loaded import forget_unloaded
+from dscache.keys.walk.loaded import forget_unloaded, keeping_records
 from dscache.keys.walk.walker import STEP, Walk, qualified
 from dscache.observe import plugins, reads
 from dscache.observe.reads import Read
@@ -132,7 +131,7 @@ class Capture:
         """Describe the same step as it is now, with other `KeyOptions`. Raises `UnhashableError`."""
         builder = replace(self._builder, options=replace(self._builder.options, **options))
         try:
-            with _hashing(), following(self._followed):
+            with _hashing(), following(self._followed), keeping_records():
                 other = Capture(builder, self._libraries, self._followed)
         finally:
             self.activate()
@@ -158,7 +157,7 @@ class Capture:
 
     @property
     def has_limiters(self) -> bool:
-        return any(assigned is LEFT_OUT for _, assigned in self._walk.assumed.set_up.values())
+        return self._walk.assumed.has_limiters
 
     def state_in_files(self, *, returned_nothing: bool) -> list[str]:
         """The state that no hash shows, given whether all of the function's calls returned None."""

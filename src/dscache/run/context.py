@@ -20,7 +20,7 @@ from dscache.run.naming import LAMBDA
 from dscache.run.sync import Sync
 from dscache.step import Step, fingerprints
 from dscache.step.recipe import function_name
-from dscache.store import leases, names
+from dscache.store import leases, marks, names
 from dscache.store.cache import Cache, Version
 from dscache.store.chunks import Chunk
 from dscache.store.format import Likeness, dump_likeness
@@ -59,7 +59,7 @@ class Context:
         self.lease(self.version)
         likeness = Likeness(self.canonical, self.capture.ignore)
         self.version.create(self.capture.recipe.to_json() | dump_likeness(likeness))
-        self.version.mark_canonical(self.canonical)
+        marks.add(self.version, self.canonical)
 
     def note_canonical(self) -> None:
         """Work out the step's canonical digests, which a hit does not need. This must come before any call."""

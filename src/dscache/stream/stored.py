@@ -19,7 +19,7 @@ from dscache.run.borrow.accept import describe_change, given_tokens, token_of
 from dscache.run.candidates import Offer
 from dscache.run.context import Context
 from dscache.run.naming import recipe_of
-from dscache.store import chunks, refreshes
+from dscache.store import chunks, marks, refreshes
 from dscache.store.cache import Version
 from dscache.store.chunks import Chunk
 from dscache.store.format import ACCEPTED, DRAWS, Acceptance, RunId, dump_acceptance, load_reads
@@ -69,7 +69,7 @@ class StoredCalls:
     def _of_equivalents(self) -> list[Chunk]:
         """The chunks of equivalent versions, for a version that is new. Those on this machine are copied into it."""
         context = self._context
-        if context.version.marks():
+        if marks.of(context.version):
             return []
         context.note_canonical()
         found: dict[str, Chunk] = {}
@@ -77,7 +77,8 @@ class StoredCalls:
             if new := {it.checksum: it for it in self._chunks_of(version) if it.checksum not in found}:
                 context.note(f"{reason}, so the calls of the earlier version serve.")
                 found |= new
-        if found and context.mode.writes and all(chunk.has_outputs for chunk in found.values()):
+        is_new = context.version.recipe() is None
+        if found and is_new and context.mode.writes and all(chunk.has_outputs for chunk in found.values()):
             with suppress(OSError, StorageError):  # Every worker of a DataLoader gives the copies the same names.
                 context.lease(context.version)
                 runs = list(dict.fromkeys(chunk.run for chunk in found.values()))

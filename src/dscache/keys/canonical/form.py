@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -16,13 +15,14 @@ from dscache.keys.canonical import names, visibility
 from dscache.keys.canonical.parts import Description, Parts, parts_of
 from dscache.keys.hash.slots import Absent, Identity, Slot
 from dscache.keys.walk import members
-from dscache.keys.walk.graph import Element, is_importable
+from dscache.keys.walk.graph import Element
 from dscache.keys.walk.loaded import is_immutable
 from dscache.keys.walk.program import Function, Program, Site, Unknown
 from dscache.keys.walk.walker import IGNORED, STEP, Walk
 from dscache.observe.wrappers import original
 
 _RULES = 1  # Raise it when a rule is made stricter, so that no digest from before matches.
+_FUNCTIONS = ("function", "builtin_function_or_method", "ufunc", "_ArrayFunctionDispatcher")  # Names of types.
 Links = dict[str, str]
 
 
@@ -150,7 +150,7 @@ class _Form:
         return described
 
     def _variables(self, function: Function, links: Links) -> list[Description]:
-        """Describe the variables outside a function that it uses, in order. The `links` that this covers are removed."""
+        """Describe the variables outside a function that it uses, in order. Removes the `links` that this covers."""
         places = {node: self._program.outer(function, node) for node in function.scopes.outer}
         described: dict[Identity, Description] = {}
         for name in dict.fromkeys(node.id for node in places):
@@ -190,25 +190,29 @@ class _Form:
             raise Unknown
         if dotted := _library_name(original(value)):
             return ["library", dotted]
-        if element is None and isinstance(sites[0].node, ast.Attribute) and not _is_in_users_module(slot):
-            return ["library", slot.owner["__name__"], slot.key]
-        return [None if is_immutable(value) else _Shared(id(value)), self._parts.of_slot(slot, sites)]
+        shared = None if is_immutable(value) else _Shared(id(value))
+        if not _is_in_library(slot):
+            return [shared, self._parts.of_slot(slot, sites)]
+        # The library may use all of what lies in its module.
+        return [shared, self._parts.whole(element)] if element else ["library", slot.owner["__name__"], slot.key]
 
 
 def _id(element: Element) -> str:
     return element.id
 
 
-def _is_in_users_module(slot: Slot) -> bool:
-    module = sys.modules.get(slot.owner.get("__name__"))
-    return module is None or vars(module) is not slot.owner or origin.is_user_module(module)
+def _is_in_library(slot: Slot) -> bool:
+    module = sys.modules.get(str(slot.owner.get("__name__"))) if type(slot.owner) is dict else None
+    return module is not None and vars(module) is slot.owner and not origin.is_user_module(module)
 
 
 def _library_name(value: Any) -> str:
     """The name under which a library's module, function or class can be imported. Empty for any other value."""
     if issubclass(type(value), ModuleType):
         return "" if origin.is_user_module(value) else str(value.__name__)
-    is_code = issubclass(type(value), type) or type(value).__name__ in ("function", "builtin_function_or_method")
-    if is_code and is_importable(value) and not members.is_users(value) and not members.patches(value):
-        return f"{value.__module__}.{value.__qualname__}"
-    return ""
+    if not issubclass(type(value), type) and type(value).__name__ not in _FUNCTIONS:
+        return ""
+    home = Slot(origin.variables_of(str(getattr(value, "__module__", ""))), value.__name__)
+    is_changed = members.is_users(value) or members.patches(value) or "registry" in getattr(value, "__dict__", ())
+    is_there = original(home.get()) is value and _is_in_library(home)
+    return f"{value.__module__}.{value.__name__}" if is_there and not is_changed else ""

@@ -23,12 +23,13 @@ _REFLECTION = _words(
     _getframe _getframemodulename _current_frames settrace setprofile f_back f_code f_locals f_globals tb_frame gi_frame
     gi_code cr_frame cr_code ag_frame ag_code get_coro get_stack addHandler findCaller funcName
     redirect_stdout redirect_stderr format_exc format_exception format_stack format_tb extract_stack extract_tb
-    print_stack print_exception print_tb walk_stack walk_tb TracebackException StackSummary"""
+    print_stack print_exception print_tb walk_stack walk_tb TracebackException StackSummary
+    __defaults__ __kwdefaults__ fingerprint Hasher"""
 )
-# These libraries look at their caller's frame or source.
+# These libraries look at their caller's frame, or at code.
 _REFLECTING = _words(
-    """cProfile devtools dis duckdb executing formulaic gc icecream inspect linecache numexpr pandasql patsy pdb profile
-    sorcery statsmodels varname"""
+    """cloudpickle cProfile devtools dill dis duckdb executing formulaic gc icecream inspect linecache marshal numexpr
+    pandasql patsy pdb profile sorcery statsmodels varname"""
 )
 _EVALUATES = _words("eval evaluate query sql SQLContext")  # They look up the names in a text among the caller's.
 _GIVES_ERRORS = _words("exc_info __context__ __cause__ __exit__ __aexit__ excepthook outcome last_attempt")

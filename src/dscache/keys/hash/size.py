@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -16,8 +17,8 @@ _BATCH = 10_000
 
 
 def is_too_large(value: Any) -> bool:
-    """Whether a value leads to too many objects of the user's classes. Plain data is hashed in bulk, and has no limit."""
-    is_users = cache(origin.is_user_class)
+    """Whether a value leads to too many objects of the user's classes. Plain data has no limit."""
+    is_users: Callable[[type], bool] = cache(origin.is_user_class)
     pending, seen, count = [value], {id(value)}, 0
     while pending and count <= MOST_OBJECTS:
         batch, pending[-_BATCH:] = pending[-_BATCH:], []

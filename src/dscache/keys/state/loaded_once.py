@@ -1,8 +1,8 @@
 """The rule that a value which is loaded once, as under `if model is None`, is not state.
 
-The slot may be an entry in one of the `tables`. It must be empty before, and the value must not be made from a row. The key then counts the slot as empty, for as
+The slot must be empty before, and the value must not be made from a row. The key then counts the slot as empty, for as
 long as the code, settings and files that the value came from are unchanged. A flag such as `is_ready` is treated the
-same way.
+same way, and so is each entry in one of the `tables`.
 """
 
 from __future__ import annotations

@@ -19,23 +19,24 @@ from typing import Any
 from dscache.code import origin, source, trees
 from dscache.code.scopes import Local
 from dscache.keys.hash.breakdown import attributes
-from dscache.keys.hash.slots import LEFT_OUT, Absent, Assignments, Identity, Slot, has_no_setter
+from dscache.keys.hash.slots import LEFT_OUT, Assignments, Identity, Slot, has_no_setter
 from dscache.keys.walk import members
 from dscache.keys.walk.program import Function, Program, Site, Unknown, is_logging, is_record
 from dscache.keys.walk.walker import Walk
 
 _CLOCKS = {"time", "time_ns", "monotonic", "monotonic_ns", "perf_counter", "now", "utcnow"}
-_ONLY_COMPUTE = _CLOCKS | {"abs", "ceil", "float", "floor", "int", "len", "max", "min", "round", "sum", "list", "deque"}
-_ONLY_COMPUTE |= {"get", "get_event_loop", "get_running_loop", "timedelta", "total_seconds"}
+_ONLY_COMPUTE = _CLOCKS | {"abs", "ceil", "float", "floor", "int", "len", "max", "min", "round", "sum", "list"}
+_ONLY_COMPUTE |= {"deque", "get", "get_event_loop", "get_running_loop", "timedelta", "total_seconds"}
 _CHANGE_A_LIST = {"append", "appendleft", "clear", "pop", "popleft"}
 _WAITS = {"sleep", "call_at", "call_later"}
 _LIMITER = re.compile(r"Limiter|RateLimit|Throttl|(Token|Leaky)Bucket")
-Variable = Identity | str | tuple[Function, Local]  # The place of a global, the name of an attribute, or a local.
+Variable = Identity | str | tuple[Function, Local]  # A global's place, an attribute's name, or a local.
 
 
 def assignments(walk: Walk) -> Assignments:
-    """What limiters count as: None for each variable and attribute of the user's, and nothing for a library's object."""
-    has_own = "sleep" in walk.found.names and not walk.found.names.isdisjoint(_CLOCKS)
+    """What limiters count as: None for the user's variables and attributes, and nothing for a library's object."""
+    called = (name[:-2] for it in walk.sources().values() for name, _ in it.effects if name.endswith("()"))
+    has_own = "sleep" in walk.found.names and not _CLOCKS.isdisjoint(called)
     classes = set(filter(_is_limiter, walk.hasher.classes()))
     found: Assignments = {}
     with suppress(Unknown):
@@ -60,9 +61,9 @@ def _own_slots(program: Program) -> Iterator[Slot]:
     while unfit := {it for it in pacing if not all(_only_paces(use, pacing) for use in _uses(it, program))}:
         pacing -= unfit
     shared = [it for it in pacing if not isinstance(it[0], Function)]
-    slots = [slot for it in shared for slot in _slots_of(it, program)]
-    if any(_is_changed(use) for it in shared for use in _uses(it, program)):
-        yield from slots if all(_is_its_own(it, program) for it in slots) else ()
+    changed = [it for it in shared if any(map(_is_changed, _uses(it, program)))]
+    if changed and all(_is_its_own(slot, program) for it in changed for slot in _slots_of(it, program)):
+        yield from (slot for it in shared for slot in _slots_of(it, program) if _is_its_own(slot, program))
 
 
 def _calls_a_timed_helper(sleep: Site, program: Program) -> bool:
@@ -160,6 +161,7 @@ def _paces(statement: Site, pacing: set[Variable], *, is_inside: bool = False) -
 
 def _exits_harmlessly(branch: Site, pacing: set[Variable]) -> bool:
     """Whether each `return`, `break` and `continue` in a branch skips only statements that pace."""
+    around: ast.AST | None
     exits = {type(it) for it in ast.walk(branch.node)} & {ast.Return, ast.Break, ast.Continue}
     if ast.Return in exits:
         around = next(it for it in branch.around() if isinstance(it, trees.Definition))
@@ -178,7 +180,7 @@ def _calls_own_method(statement: Site) -> bool:
     call = statement.node.value if isinstance(statement.node, ast.Expr) else None
     if not (isinstance(call, ast.Call) and isinstance(call.func, ast.Attribute)) or call.args or call.keywords:
         return False
-    first = next(
+    first: Any = next(
         it for it in statement.around() if isinstance(it, ast.While | ast.With | ast.AsyncWith | trees.Definition)
     )
     return [trees.last_name(call.func.value)] == statement.function.positional[:1] and first.body[0] is statement.node
@@ -211,24 +213,24 @@ def _slots_of(variable: Variable, program: Program) -> list[Slot]:
 
 def _is_its_own(slot: Slot, program: Program) -> bool:
     """Whether a slot holds only numbers and times, and no code can get at them but by the slot's name."""
-    value, found = slot.get(), program.walk.found
-    items = list(value.values() if isinstance(value, dict) else value) if isinstance(value, list | deque | dict) else []
-    is_plain = all(
-        type(it) in (int, float, list, deque, type(None)) or type(it).__module__ == "datetime" for it in items
+    owner, walk = slot.owner, program.walk
+    if not _is_numeric(slot.get()):
+        return False
+    if not is_record(owner):
+        return True
+    has_repr = hasattr(owner, "__match_args__") or members.is_driven_by_library(type(owner))
+    may_be_shown = has_repr and walk.hasher.known(owner) and not _is_only_a_gate(owner, program)
+    is_spelled = any(text == slot.key or f".{slot.key}" in text for text in walk.found.strings)
+    may_be_chosen = walk.found.names & members.CHOOSES_NAMES - {"eval"} and (
+        is_spelled or "getattr" in walk.found.names
     )
-    is_plain = is_plain and (type(value) in members.DATA or type(value).__module__ in ("collections", "datetime"))
-    if type(slot.owner) is dict or not is_record(slot.owner):
-        return is_plain and value is not Absent
-    cls = type(slot.owner)
-    is_shown = hasattr(cls, "__match_args__") and not _is_only_a_gate(slot.owner, program)  # As by `repr`.
-    is_spelled = (
-        any(slot.key == it or f".{slot.key}" in it for it in found.strings) and found.names & members.CHOOSES_NAMES
-    )
-    return (
-        is_plain
-        and has_no_setter(slot.owner, slot.key)
-        and not (is_shown or is_spelled or members.is_driven_by_library(cls))
-    )
+    return has_no_setter(owner, slot.key) and not may_be_shown and not may_be_chosen
+
+
+def _is_numeric(value: Any, depth: int = 2) -> bool:
+    if depth and isinstance(value, list | deque | dict):
+        return all(_is_numeric(it, depth - 1) for it in (value.values() if isinstance(value, dict) else value))
+    return value is None or type(value) in (bool, int, float) or type(value).__module__ == "datetime"
 
 
 # The limiters of libraries.
@@ -285,7 +287,7 @@ def _names_for(value: Any, walk: Walk, depth: int) -> set[str]:
             names.add("")
         elif type(holder) is dict and (keys := {str(key) for key, it in holder.items() if it is value}):
             names |= keys | (_names_for(holder, walk, depth - 1) if depth else {""})
-        elif is_record(holder):
+        elif not isinstance(holder, type):
             names.update(name for name, it in attributes(holder).items() if it is value)
     return names
 

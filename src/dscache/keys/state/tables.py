@@ -7,13 +7,14 @@ come from a row, and no result may show whether an entry was there already.
 from __future__ import annotations
 
 import ast
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
 from dscache.code import trees
 from dscache.code.scopes import Local
 from dscache.keys.walk import members
-from dscache.keys.walk.program import Program, Site, Unknown
+from dscache.keys.walk.program import Function, Program, Site, Unknown
 from dscache.keys.walk.walker import Walk
 
 _DEEPEST = 12
@@ -32,16 +33,12 @@ def is_table_of_loaded(table: dict[Any, Any], walk: Walk) -> bool:
 
 
 def may_be_in(walk: Walk) -> bool:
-    """Whether some code stores an entry under a key that is no constant, in a dict that is not its own."""
-    definitions = filter(None, (trees.definition(it.subject) for it in walk.sources()))
-    stores = (it for tree in definitions for it in ast.walk(tree) if isinstance(getattr(it, "ctx", None), ast.Store))
+    """Whether some function stores an entry of a captured dict under a key that is no constant."""
     held = {str(it.slot.key) for it in walk.found.elements.values() if it.slot and type(it.subject) is dict}
-    return any(
-        isinstance(it, ast.Subscript)
-        and not isinstance(it.slice, ast.Constant)
-        and (isinstance(it.value, ast.Attribute) or trees.last_name(it.value) in held)
-        for it in stores
-    )
+    running = (it.subject for it in walk.sources() if not members.is_constructor(it.subject))
+    nodes: Iterable[Any] = (it for tree in map(trees.definition, running) if tree for it in ast.walk(tree))
+    stores = (it.value for it in nodes if _is_stored_entry(it) and not isinstance(it.slice, ast.Constant))
+    return any(trees.last_name(it) in held or trees.root(it) in ("self", "cls") for it in stores)
 
 
 def _uses(table: dict[Any, Any], program: Program) -> list[Site]:
@@ -66,7 +63,7 @@ def _is_entry(use: Site) -> bool:
 
 
 def _is_loaded_by_now(use: Site, stores: list[Site]) -> bool:
-    """Whether a look-up cannot tell that an entry is missing: it has no `try` around it, unless that loads the entry."""
+    """Whether a look-up cannot tell that an entry is missing: it is in no `try`, unless that loads the entry."""
     tries = [it for it in use.around() if isinstance(it, ast.Try)]
     return not tries or any(it.function is use.function and _same(it.node, use.parent) for it in stores)
 
@@ -118,10 +115,9 @@ def _guarded_block(store: Site, table: str, key: str, entry: str, held: list[str
         if isinstance(node, ast.If) and not node.orelse:
             if ast.unparse(node.test) in missing:
                 return [node.test], node.body
-            for name in held:
-                if ast.unparse(node.test) == f"{name} is None" and before:
-                    if ast.unparse(before[-1]) == f"{name} = {table}.get({key})":
-                        return [before[-1]], node.body
+            lines = [ast.unparse(it) for it in (*before[-1:], node.test)]
+            if any(lines == [f"{name} = {table}.get({key})", f"{name} is None"] for name in held):
+                return [before[-1]], node.body
         if isinstance(node, ast.Try) and len(node.body) == len(node.handlers) == 1 and not node.orelse:
             forms = [f"return {entry}", *(f"{name} = {entry}" for name in held)]
             if ast.unparse(node.body[0]) in forms and trees.last_name(node.handlers[0].type) == "KeyError":
@@ -139,7 +135,7 @@ def _locals_in(key: Site, inside: set[Local]) -> set[Local]:
     if (local := key.local) is None or local in inside:
         return set()
     first, *others = key.function.scopes.bindings(local)
-    assignment = key.function.parent_of[first]
+    assignment: Any = key.function.parent_of[first]
     if others:
         raise Unknown
     is_copy = isinstance(assignment, ast.Assign)
@@ -153,13 +149,21 @@ def _is_constant(name: Site, known: set[Local], program: Program, depth: int) ->
         first, *others = program.values(name)
         return all(it is first or (type(it) is type(first) is str and it == first) for it in others)
     first, *others = name.function.scopes.bindings(name.local)
-    if name.local.name in ("self", "cls") and not others:  # The table is its own, or has been met under no other owner.
-        return any(trees.root(it) == name.local.name for it in ast.walk(name.function.tree) if _is_stored_entry(it))
+    if name.local.name in ("self", "cls") and not others:
+        return name.local.name == "cls" or _has_own_table(name.function, program)
     assignment = name.function.parent_of[first]
     if others or not isinstance(assignment, ast.Assign) or depth > _DEEPEST:
         return False
     parts = (name.at(it) for it in ast.walk(assignment.value))
     return all(it.local in known or _is_constant(it, known, program, depth + 1) for it in parts if it.local)
+
+
+def _has_own_table(method: Function, program: Program) -> bool:
+    """Whether a method stores entries only in dicts of its own object, and not of its class."""
+    tables: list[Any] = [it for it in ast.walk(method.tree) if _is_stored_entry(it)]
+    classes = [it.subject for it in program.walk.found.code_elements if it.kind == "class"]
+    is_shared = any(hasattr(cls, trees.last_name(it.value)) for cls in classes for it in tables)
+    return all(trees.root(it) == "self" for it in tables) and not is_shared
 
 
 def _is_stored_entry(node: ast.AST) -> bool:
@@ -175,7 +179,7 @@ def _is_fixed(site: Site, program: Program, depth: int) -> bool:
             return False
         if isinstance(part.node, ast.Name) and (local := part.local) and local.name not in ("self", "cls"):
             for binding in map(part.at, part.function.scopes.bindings(local)):
-                loop = next((it for it in binding.around() if not isinstance(it, ast.Tuple)), None)
+                loop: Any = next((it for it in binding.around() if not isinstance(it, ast.Tuple)), None)
                 is_loop = isinstance(loop, ast.For | ast.comprehension)
                 given = [part.at(loop.iter)] if is_loop else program.origins(binding)
                 if not all(_is_fixed(it, program, depth + 1) for it in given if type(it) is Site):

@@ -76,6 +76,7 @@ class Assumed:
     named: frozenset[str] = frozenset()  # Attributes that code names, though it is reached after their object.
     outdated: frozenset[Identity] = frozenset()  # Slots whose loaded value no longer counts as empty.
     set_up: Assignments = field(default_factory=dict)  # Attributes that the function sets before each use.
+    has_limiters: bool = False  # Whether some of those only stand for rate limiters, which do not count.
 
 
 @dataclass

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import ast
 import gc
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import PurePath
@@ -140,6 +141,19 @@ def forget_unloaded() -> None:
     for identity, held in list(IN_GETTERS.items()):
         if not held.place.entries():
             IN_GETTERS.pop(identity, None)
+
+
+@contextmanager
+def keeping_records() -> Iterator[None]:
+    """A block whose walks leave these records as they are, since they are of no step that will run."""
+    getters, outdated = dict(IN_GETTERS), [(loaded, loaded.is_outdated) for loaded in IN_SLOTS.values()]
+    try:
+        yield
+    finally:
+        IN_GETTERS.clear()
+        IN_GETTERS.update(getters)
+        for loaded, is_outdated in outdated:
+            loaded.is_outdated = is_outdated
 
 
 def arguments_in(spelled: str) -> Arguments:

@@ -45,8 +45,8 @@ class Function:
     scopes: Scopes
 
     @property
-    def value(self) -> FunctionType:
-        return self.element.subject  # type: ignore[no-any-return]
+    def value(self) -> Any:
+        return self.element.subject
 
     @cached_property
     def parent_of(self) -> dict[ast.AST, ast.AST]:
@@ -259,15 +259,24 @@ class Program:
 
     def _instances(self, method: Function) -> list[Any]:
         """The objects that a method can be called on, if the code makes no more of them."""
-        name = method.value.__name__
-        known = {id(it): it for it in (*self.walk.hasher.hashed(), *self.walk.receivers) if is_record(it)}
+        walk, name = self.walk, method.value.__name__
+        known = {id(it): it for it in (*walk.hasher.hashed(), *walk.receivers) if is_record(it)}
+        classes = [it for it in walk.found.code_elements if it.kind == "class"]
+        classes = [it for it in classes if inspect.getattr_static(it.subject, name, None) is method.value]
+        may_copy = walk.found.libraries.keys() & {"copy", "pickle"} or walk.found.names & {"type", "__class__"}
         owners = [it for it in known.values() if member_of(it, name) is method.value]
-        classes = [it.subject for it in self.walk.found.elements.values() if it.kind == "value"]
-        classes += self.walk.hasher.unlisted
-        has_more = any(isinstance(it, type) and getattr(it, name, None) is method.value for it in classes)
-        return (
-            [] if has_more or self.walk.found.names & {"copy", "deepcopy", "replace", "type", "__class__"} else owners
-        )
+        if may_copy or walk.ignored or any(map(self._may_have_more, classes)):
+            return []
+        return [] if any(members.is_driven_by_library(type(it)) for it in owners) else owners
+
+    def _may_have_more(self, element: Element) -> bool:
+        """Whether a class may have objects that the walk has not listed."""
+        cls, walk = element.subject, self.walk
+        values = (it.subject for it in walk.found.elements.values() if element in it.uses and it.at != ".__bases__")
+        is_handed_on = any(not is_record(it) or any(part is cls for part in attributes(it).values()) for it in values)
+        makes_its_own = any(type(it) is classmethod for base in cls.__mro__[:-1] for it in vars(base).values())
+        is_replaced = hasattr(cls, "__match_args__") and not walk.found.names.isdisjoint(["replace", "_replace"])
+        return is_handed_on or makes_its_own or is_replaced or cls in walk.hasher.unlisted
 
     def _argument(self, call: Site, function: Function, name: str) -> Any:
         node, positional = call.node, function.positional[type(self.value(call.at(call.node.func))) is MethodType :]

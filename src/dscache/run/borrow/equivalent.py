@@ -21,7 +21,7 @@ from dscache.run.borrow.donor import Donor
 from dscache.run.context import Context
 from dscache.run.download import chunks_to_borrow
 from dscache.run.naming import recipe_of
-from dscache.store import refreshes
+from dscache.store import marks, refreshes
 from dscache.store.cache import Version
 from dscache.store.chunks import Chunk
 from dscache.store.format import load_likeness
@@ -52,7 +52,7 @@ def versions(context: Context) -> Iterator[tuple[Version, str]]:
     today, digest = context.version, context.canonical[0]
     if context.mode.replaces or refreshes.order_of(today).last_refresh:
         return
-    marked = [it.key for it in today.cache.versions_like(digest)]
+    marked = marks.keys_with(today.cache, digest)
     is_new = not today.exists()
     variant = cache(partial(_variant, context))
     for key in dict.fromkeys([*context.history.other_keys[:MOST_VERSIONS], *marked]):
@@ -62,13 +62,15 @@ def versions(context: Context) -> Iterator[tuple[Version, str]]:
         canonical, ignored = load_likeness(stored)
         if not set(ignored or ()) <= set(context.capture.ignore):  # Its calls have not recorded those reads.
             continue
+        has_safe_state = not known.state() or len(marks.of(known)) > len(canonical)
         if key in marked or digest in canonical:
-            yield today.cache.version(key), _reason(context, known, ignored)
-        elif is_new and not known.state() and (other := variant(ignored)):
-            if key == other[0] or other[1] in canonical:
-                yield today.cache.version(key), _ONLY_IGNORE
-        if is_new and ignored is None and context.capture.has_limiters and not known.state():
-            if key == context.capture.variant(counts_limiters=True).recipe.key:
+            yield today.cache.version(key), _reason(context, known)
+        elif is_new and has_safe_state and not {key, *canonical}.isdisjoint(variant(ignored)):
+            yield today.cache.version(key), _ONLY_IGNORE
+    if is_new and context.capture.has_limiters:
+        with suppress(UnhashableError):
+            key = context.capture.variant(counts_limiters=True).recipe.key
+            if (known := context.sync.known(key)).recipe() and not known.state():
                 yield today.cache.version(key), "A rate limiter no longer counts"
 
 
@@ -78,7 +80,7 @@ def can_lend(context: Context, version: Version) -> bool:
     return not names or (context.capture.ignores(names) and context.step.options.row_index is None)
 
 
-def _variant(context: Context, ignored: Sequence[str] | None) -> tuple[str, str] | None:
+def _variant(context: Context, ignored: Sequence[str] | None) -> tuple[str, ...]:
     """The key and canonical digest that today's step has with only some of its `ignore=` names, if those are fewer."""
     capture = context.capture
     fewer = capture.ignore[len(context.step.options.ignore) :] if ignored is None else ignored
@@ -86,10 +88,10 @@ def _variant(context: Context, ignored: Sequence[str] | None) -> tuple[str, str]
         with suppress(UnhashableError):
             other = capture.variant(ignore=fewer)
             return other.recipe.key, other.canonical_digests()[0]
-    return None
+    return ()
 
 
-def _reason(context: Context, version: Version, ignored: Sequence[str] | None) -> str:
+def _reason(context: Context, version: Version) -> str:
     """Say how an equivalent version differs from today's."""
     before, today = recipe_of(version), context.capture.recipe
     if before is None or version.state() or date_of(before) != date_of(today):
@@ -102,8 +104,8 @@ def _reason(context: Context, version: Version, ignored: Sequence[str] | None) -
 
 def mark_if_unmarked(context: Context) -> None:
     """After a hit, mark a version that came from a remote or from an older dscache, so that a rename finds it."""
-    if not context.version.marks() and is_writable(context.version.folder):
-        context.version.mark_canonical(context.capture.canonical_digests())
+    if not marks.of(context.version) and is_writable(context.version.folder):
+        marks.add(context.version, context.capture.canonical_digests())
 
 
 @contextmanager
@@ -124,4 +126,4 @@ def _mark_for_ignore(context: Context) -> None:
     # A memo may have served a file to a row that never opened it.
     safe = {"counter"} if context.attribution.has_named else {"counter", "memo"}
     if names and capture.kinds_of_state(names) <= safe:
-        version.mark_canonical(capture.variant(ignore=[*capture.ignore, *names]).canonical_digests())
+        marks.add(version, capture.variant(ignore=[*capture.ignore, *names]).canonical_digests())
