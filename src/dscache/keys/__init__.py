@@ -6,6 +6,7 @@
 | `walk/` | Follows the function to the code and values that it reaches |
 | `state/` | Decides whether a change that the running function makes to those values is state |
 | `implicit/` | Adds what counts though no code names it, such as seeds and today's date |
+| `canonical/` | Makes a second digest, which harmless edits such as renames leave as it is |
 | `builder.py` | Repeats the walk until the key is complete |
 | `ingredients.py`, `recipe.py` | Describe the key for people, and say how two keys differ |
 """

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -28,7 +29,7 @@ Links = dict[str, str]
 
 def digest_of(walk: Walk, keywords: Sequence[str]) -> str | None:
     """The canonical digest of a walk, or None if every name may count. Each call gets `keywords` from its input."""
-    with suppress(Unknown, RecursionError):
+    with suppress(Exception):  # Whatever cannot be described only costs a miss, and must not fail the step.
         program = Program(walk, exact=True)
         if not (walk.hides_keywords or visibility.sees_all_names(program)):
             return digest_json([_RULES, _Form(program, keywords).written()])
@@ -81,7 +82,8 @@ class _Form:
         is_exposed = function.element in self._parts.exposed
         named = trees.parameters(function.tree) if is_exposed else self._parts.keywords[function]
         own = names.numbered(self._program, function, named, sees_errors=self._sees_errors)
-        return syntax.form_of_function(function.tree, False, own | self._instead[function])
+        docs = names.shows_own_name(self._program, function, sees_errors=False)  # Of the functions that it hands on.
+        return syntax.form_of_function(function.tree, docs, own | self._instead[function])
 
     # Where the description starts.
 
@@ -122,7 +124,7 @@ class _Form:
         if element not in self._functions:
             return [element.label, self._members(element)]
         function, links = self._functions[element], dict(element.links)
-        variables = self._variables(function, links)
+        variables = [self._variables(function, links), self._class_members(function)]
         targets = {target for link in element.links.values() for target in link.split(", ")}
         others = {it for it in element.uses if it.id not in targets}.difference(parts_of(element))
         name = element.label if names.shows_own_name(self._program, function, sees_errors=self._sees_errors) else ""
@@ -171,6 +173,15 @@ class _Form:
         order = list(dict.fromkeys(slot.identity for _, slot in places.values()))
         self._instead[function] = {site.node: ["outer", order.index(slot.identity)] for site, slot in places.values()}
         return [described[identity] for identity in order]
+
+    def _class_members(self, function: Function) -> list[Description]:
+        """Describe the methods and constants of classes that a function is known to take from objects, in order."""
+        described, instead = list[Description](), self._instead[function]
+        for site in (Site(function, it) for it in function.parent_of if isinstance(it, ast.Attribute)):
+            if site.node not in instead and (member := self._parts.member_at(site)):
+                instead[site.node] = {"attr": str(len(described))}
+                described.append(self._variable(member.slot, [site]) if member.slot else member)
+        return described
 
     def _through(self, places: list[tuple[Site, Slot]]) -> dict[Identity, Description]:
         """Describe each variable that is reached through one name, as several are through that of a module."""

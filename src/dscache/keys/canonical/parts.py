@@ -52,8 +52,9 @@ class Parts:
         self._program, self._walk, self._sees_errors = program, program.walk, sees_errors
         elements = self._walk.found.elements.values()
         self.by_slot = {it.slot.identity: it for it in elements if it.slot and it.node}
+        self._members = {it.slot.key for it in self.by_slot.values() if it.slot and isinstance(it.slot.owner, type)}
         self._by_digest = {xxh3_128_digest(ascii(it.label).encode()): it for it in self._walk.found.code_elements}
-        self._code: dict[int, frozenset[Element]] = {}
+        self._code: dict[int, frozenset[Element | None]] = {}
         self._depth = 0
         self.exposed: set[Element] = set()  # Functions that are handed on, so that any of their names may be seen.
         self.keywords: defaultdict[Function, set[str]] = defaultdict(set)  # Parameters that calls may fill by name.
@@ -94,17 +95,23 @@ class Parts:
 
     def _code_in(self, node: Node) -> frozenset[Element]:
         """The user's functions and classes that may be inside a value."""
+        found = self._leaves(node)
+        return frozenset(filter(None, found)) | (self._unplaced_code if None in found else frozenset())
+
+    def _leaves(self, node: Node) -> frozenset[Element | None]:
+        """The code among the nodes below one. None stands for nodes that were not kept."""
         if node.children is None:
-            return self._held_code if node.head else frozenset(filter(None, [self._by_digest.get(node.digest)]))
+            return frozenset([None] if node.head else filter(None, [self._by_digest.get(node.digest)]))
         if id(node) not in self._code:
-            self._code[id(node)] = frozenset().union(*map(self._code_in, node.children.values()))
+            self._code[id(node)] = frozenset().union(*map(self._leaves, node.children.values()))
         return self._code[id(node)]
 
     @functools.cached_property
-    def _held_code(self) -> frozenset[Element]:
-        """The code in all containers and objects, any of which may be a part of a value whose nodes were not kept."""
-        values = (it for it in self._walk.found.elements.values() if it.node and it.node.head)
-        return frozenset(used for it in values for used in it.uses)
+    def _unplaced_code(self) -> frozenset[Element]:
+        """The code in all the values that are too large to have a node for each part."""
+        large = [it for it in self._walk.found.elements.values() if it.node and None in self._leaves(it.node)]
+        reused = (code for it in large for node in it.reused for code in self._leaves(node) if code)
+        return frozenset([*reused, *(code for it in large for code in it.uses)])
 
     def _narrowed(self, value: Any, node: Node | None, uses: list[Site]) -> Description:
         if type(value) in (dict, list, tuple):
@@ -260,7 +267,7 @@ class Parts:
         if not is_record(owner) or self._walk.hasher.is_custom(owner) or (node and node.children is None):
             raise Unknown
         read: dict[str, list[Site]] = defaultdict(list)
-        methods: dict[str, Element] = {}
+        methods: list[tuple[str, Element]] = []
         pending, known = list(uses), set(uses)
 
         def enter(name: str, member: Any, calls: list[Site], names: Iterable[str] = ()) -> None:
@@ -268,7 +275,7 @@ class Parts:
             if function is None or not function.positional or "super" in member.__code__.co_names:
                 raise Unknown
             self._note_calls(function, calls, names, first=1)
-            methods[name] = function.element
+            methods.append((name, function.element))
             inside = self._program.ends(function.reads_of_parameter(function.positional[0]))
             pending.extend(it for it in inside if it not in known)
             known.update(inside)
@@ -279,13 +286,30 @@ class Parts:
             if use.is_called:
                 enter("__call__", member_of(owner, "__call__"), [use.up()])
             elif type(member := member_of(owner, name := _attribute_read(use))) is FunctionType:
-                enter(name, member, self._calls(self._program.ends([use.up()])))
+                enter("" if self.member_at(use.up()) else name, member, self._calls(self._program.ends([use.up()])))
             elif type(member) is property and not hasattr(type(owner), "__getattr__"):
                 enter(f"{name} as a property", member.fget, [])
-            else:
+            elif not self.member_at(use.up()):
                 read[name].append(use.up())
         fields = ([name, self._attribute(owner, node, name, read[name])] for name in sorted(read))
-        return ["object", *fields, *([name, methods[name]] for name in sorted(methods))]
+        return ["object", *fields, *dict.fromkeys(methods)]
+
+    def member_at(self, attribute: Site) -> Element | None:
+        """The method or the constant of a class that an attribute always is. That stands for it, and not its name."""
+        name = attribute.node.attr
+        if name in self._program.assigned or name not in self._members:
+            return None
+        try:
+            owners = self._program.values(attribute.at(attribute.node.value))
+        except Unknown:
+            return None
+        if not all(is_record(it) and member_of(it, name) is not Absent for it in owners):
+            return None
+        homes = {next(base for base in type(it).__mro__ if name in vars(base)) for it in owners}
+        if len(homes) != 1 or (element := self.by_slot.get((id(homes.pop()), name))) is None:
+            return None
+        function = self._program.functions.get(id(element.subject))
+        return function.element if function and attribute.is_called else element if _is_constant(element) else None
 
     def _attribute(self, owner: Any, node: Node | None, name: str, sites: list[Site]) -> Description:
         if (member := member_of(owner, name)) is not Absent:
@@ -318,6 +342,8 @@ class Parts:
         inside = [self._program.functions.get(id(it)) for it in methods]
         if any(has_stars(it.parent) for it in uses) or not all(it and it.positional for it in inside):
             raise Unknown
+        if any(len(it.positional) > 1 for it in inside if it and it.value.__name__ == "__post_init__"):
+            raise Unknown  # It is handed some of the fields.
         objects = [it.up() for it in uses]
         objects += [read for it in inside if it for read in it.reads_of_parameter(it.positional[0])]
         read = set(map(_attribute_read, self._program.ends(objects)))
@@ -333,7 +359,9 @@ class Parts:
             return None
         if part.at[1:] not in _FIELD_TABLES or type(part.subject) is not dict or not part.node:
             return [part.at, self.whole(part)]
-        kept = (name for name in part.subject if name not in unread or _is_made_anew(part.subject[name]))
+        if any(map(_is_made_anew, part.subject.values())) or any(it.kind == "function" for it in part.uses):
+            raise Unknown  # A validator or a factory may look at the other fields.
+        kept = (name for name in part.subject if name not in unread)
         return [part.at, *([it, self._whole_part((part.node.children or {}).get(f"[{it!a}]"))] for it in kept)]
 
 
@@ -357,6 +385,10 @@ def takes_callback(program: Program, use: Site) -> bool:
 def parts_of(code: Element) -> list[Element]:
     """The elements for the attributes of a function or the members of a class."""
     return sorted({it for it in code.uses if it.label == code.label and it.at}, key=lambda it: it.at)
+
+
+def _is_constant(member: Element) -> bool:
+    return type(member.subject) in members.DATA | {re.Pattern}
 
 
 def _is_method(member: Element) -> bool:

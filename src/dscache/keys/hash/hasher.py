@@ -107,6 +107,7 @@ class Hasher:
         self._stack: list[_Frame] = []
         self._splitters: dict[type, objects.Splitter] = {}
         self._count = self._first = 0
+        self.reused: dict[int, Node] = {}  # The nodes that the last value took over. Their code was not met again.
         self.unlisted: set[type] = set()  # The classes of objects that `hashed` may leave out.
 
     def known(self, value: Any) -> Node | None:
@@ -136,7 +137,7 @@ class Hasher:
     def node(self, name: str, value: Any, lenient: bool = False) -> Node:
         """Hash a value. With `lenient`, a part that cannot be hashed counts by its type and raises no `Opaque`."""
         stack = self._stack = []
-        self._cyclic, self._in_cycles, self._first = {}, [], self._count
+        self._cyclic, self._in_cycles, self.reused, self._first = {}, [], {}, self._count
         node = self._enter(name, value, lenient)
         while stack:
             frame = stack[-1]
@@ -194,6 +195,8 @@ class Hasher:
         # The walk must hear of each place where code is used, so only a class as an instance's type is remembered.
         is_code = type(value) is FunctionType or (bool(label) and issubclass(type(value), type))
         if not is_code and (done := self.known(value)):
+            if done.head is not _IN_BULK:
+                self.reused[id(done)] = done
             return done
         if cyclic := self._cyclic.get(id(value)):
             return self._back(*divmod(cyclic, _DEPTHS))

@@ -39,7 +39,7 @@ def assignments(walk: Walk) -> Assignments:
     has_own = "sleep" in walk.found.names and not _CLOCKS.isdisjoint(called)
     classes = set(filter(_is_limiter, walk.hasher.classes()))
     found: Assignments = {}
-    with suppress(Unknown):
+    with suppress(Unknown, RecursionError):
         program = Program(walk) if has_own or classes else None
         if program is None or walk.found.names & {"vars", "__dict__", "locals", "globals", "asdict", "astuple"}:
             return {}

@@ -22,7 +22,7 @@ _DEEPEST = 12
 
 def is_table_of_loaded(table: dict[Any, Any], walk: Walk) -> bool:
     """Whether the code does nothing with a dict but load its entries once and look them up."""
-    with suppress(Unknown):
+    with suppress(Unknown, RecursionError):
         program = Program(walk)
         uses = _uses(table, program)
         stores = [it.up() for it in uses if isinstance(getattr(it.parent, "ctx", None), ast.Store)]

@@ -50,6 +50,7 @@ class Element:
     subject: Any = None  # The function, class or value.
     slot: Slot | None = None
     node: Node | None = None
+    reused: Sequence[Node] = ()  # Its parts that had been hashed before, and whose code may not be in `uses`.
     seconds: float = 0.0
     held: str = ""  # For a cached getter, a digest of the objects that it holds and that count.
 
@@ -157,7 +158,7 @@ class Graph:
                 element.node = self.hasher.node(name + at, element.subject, lenient)
             except Opaque as opaque:
                 raise _unhashable(element, *opaque.args) from None
-            element.digest = element.node.digest.hex()
+            element.digest, element.reused = element.node.digest.hex(), list(self.hasher.reused.values())
 
         return self._add(kind, name, label, at, fill_in)
 

@@ -150,6 +150,7 @@ class Program:
             if tree is None or (scopes := scopes_of(tree)) is None:
                 raise Unknown
             self.functions[id(element.subject)] = Function(element, tree, scopes)
+        self._owners: dict[Function, list[Any]] = {}
         self._callers: dict[Function, list[Site] | None] = {}
 
     def sites(self, kind: Any) -> list[Site]:
@@ -252,8 +253,11 @@ class Program:
         if binding.node not in arguments_of(function.tree):
             raise Unknown
         name = binding.node.arg
-        if [name] == function.positional[:1] and (owners := self._instances(function)):
-            return owners
+        if [name] == function.positional[:1]:
+            if function not in self._owners:
+                self._owners[function] = self._instances(function)
+            if self._owners[function]:
+                return self._owners[function]
         found = [self._argument(call, function, name) for call in self.callers(function)]
         return found + ([self._argument_of_step(function, name)] if self._is_step(function) else [])
 
@@ -265,7 +269,7 @@ class Program:
         classes = [it for it in classes if inspect.getattr_static(it.subject, name, None) is method.value]
         may_copy = walk.found.libraries.keys() & {"copy", "pickle"} or walk.found.names & {"type", "__class__"}
         owners = [it for it in known.values() if member_of(it, name) is method.value]
-        if may_copy or walk.ignored or any(map(self._may_have_more, classes)):
+        if may_copy or "super" in walk.found.named or walk.ignored or any(map(self._may_have_more, classes)):
             return []
         return [] if any(members.is_driven_by_library(type(it)) for it in owners) else owners
 
