@@ -1,7 +1,5 @@
 """A version that differs only in ways that cannot matter lends its rows: in every mode, and to every kind of step."""
 
-import json
-
 import pytest
 from datasets import DatasetDict
 from support import calls, last, numbers
@@ -226,13 +224,3 @@ def test_ignoring_the_clock_or_a_seed_keeps_the_rows(code):
     for ignore in (["clock"], ["random"], ["clock", "random.seed"]):
         assert cached_map(DATA, code.load(text).fn, ignore=ignore)["m"][:] == first
         assert last().status == "hit"
-
-
-def test_ignoring_a_file_keeps_the_rows_that_read_it(code):
-    fn = code.load(
-        "import json\ndef fn(row):\n with open('run.json') as file:\n  return {'m': len(json.load(file))}"
-    ).fn
-    for number, ignore in enumerate([[], ["run.json"]]):
-        code.write("run.json", json.dumps([number]))
-        cached_map(DATA, fn, ignore=ignore)
-    assert last().status == "hit"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import product
 
@@ -11,7 +11,6 @@ from dscache.errors import DscacheError
 from dscache.execute.caller import new_attribution
 from dscache.keys import Capture
 from dscache.observe.attribution import ReadAttribution
-from dscache.observe.recorder import is_ignored
 from dscache.progress import Progress
 from dscache.run.candidates import Offer, usable_chunks
 from dscache.run.history import History
@@ -74,9 +73,7 @@ class Context:
         self.note(usable.damage if is_own else "")
         for refusal in usable.refusals:
             self.note(refusal, urgent=True)
-        if not (ignore := self.step.options.ignore):
-            return usable.chunks
-        return [replace(it, reads=[read for read in it.reads if not is_ignored(read, ignore)]) for it in usable.chunks]
+        return usable.chunks
 
     def state(self) -> list[str]:
         """The names of what the function is known to change, here or on another machine."""
