@@ -224,3 +224,12 @@ def test_ignoring_the_clock_or_a_seed_keeps_the_rows(code):
     for ignore in (["clock"], ["random"], ["clock", "random.seed"]):
         assert cached_map(DATA, code.load(text).fn, ignore=ignore)["m"][:] == first
         assert last().status == "hit"
+
+
+def test_ignoring_a_file_keeps_the_rows_that_read_it_for_as_long_as_it_is_ignored(code):
+    fn = code.load("def fn(row):\n with open('run.txt') as file:\n  return {'m': file.read()}").fn
+    found = []
+    for text, ignore in [("a", []), ("bb", ["run.txt"]), ("bb", [])]:
+        code.write("run.txt", text)
+        found.append(cached_map(DATA, fn, ignore=ignore)["m"][0])
+    assert found == ["a", "a", "bb"]

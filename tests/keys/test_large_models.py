@@ -61,3 +61,20 @@ def test_an_accelerator_counts_only_by_what_is_read_from_it():
 
     assert [status(folder, "device") for folder in "ab"] == ["miss", "hit"]
     assert [status(folder, "folder") for folder in "ab"] == ["miss", "miss"]
+
+
+def test_a_model_card_beside_a_tokenizer_that_the_step_loads_changes_nothing(code):
+    tokenizers, transformers = map(pytest.importorskip, ("tokenizers", "transformers"))
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({"row": 0}, unk_token="row"))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=backend).save_pretrained("model")
+    text = """
+    from transformers import PreTrainedTokenizerFast
+    def fn(row):
+        return {"ids": PreTrainedTokenizerFast.from_pretrained("model").encode(row["text"])}
+    """
+    statuses = []
+    for name in ("notes.txt", "README.md", "tekken.json.old"):
+        code.write(f"model/{name}", "")
+        cached_map(DATA, code.load(text).fn)
+        statuses.append(last().status)
+    assert statuses == ["miss", "hit", "miss"]

@@ -23,6 +23,8 @@ from dscache.observe.events import Handler, before, report
 from dscache.observe.recorder import Recorder
 from dscache.observe.wrappers import Function
 
+# Any name but those of a model card and of a trainer's own files, among which no loader looks for weights or words.
+_MAY_BE_OF_A_MODEL = r"(?!(.*\.md|trainer_state\.json|training_args\.bin|(optimizer|scheduler)\.pt|rng_state\.pth)$)"
 _LISTERS = {"scandir", "_scandir", "_iterdir", "_listdir"}
 _NOT_QUESTIONS = {"makedirs", "mkdir", "touch", "realpath", "resolve"}  # They call `stat` on their way.
 _NEVER_GUESSED = (".py", ".lock", "lock.mdb")  # Compilers look at source, which is in the key. Locks hold no data.
@@ -102,6 +104,9 @@ def _pattern(callers: Callers) -> str:
     frame = next((frame for frame in callers.frames if frame.f_code.co_name not in _LISTERS), None)
     if frame and package_of(frame) == "pkgutil":
         return r"[^.]*$|.*\.(pyc?|pyd|so)$"  # The names that a module can have.
+    is_loading = any(it.f_code.co_name == "from_pretrained" for it in callers.frames)
+    if frame and is_loading and package_of(frame) == "transformers":
+        return _MAY_BE_OF_A_MODEL
     if frame is None or package_of(frame) not in ("glob", "pathlib"):
         return ""
     if frame.f_code.co_name == "_glob1":

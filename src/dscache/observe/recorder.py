@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from copy import copy
 from fnmatch import fnmatchcase
 
@@ -162,6 +162,13 @@ def _lies_in(places: set[str], path: str) -> bool:
     while path not in places and path != os.path.dirname(path):
         path = os.path.dirname(path)
     return path in places
+
+
+def is_ignored(read: Read, ignore: Sequence[str]) -> bool:
+    """Whether a recorder with these `ignore=` names would have left a read out."""
+    if path := reads.path_of(read):
+        return any(_means(name, os.path.abspath(path)) for name in ignore)
+    return read.name in ignore or read.name.partition("[")[0] in ignore
 
 
 def _means(name: str, path: str) -> bool:

@@ -73,7 +73,7 @@ def keep(context: Context, outcome: Outcome) -> Result:
     result = assemble(context.step, plan, version)
     if any(read.digest == IN_DOUBT for read in plan.reads):
         context.note("A file changed while the function was reading it, so the calls in doubt are not kept.")
-    elif not version.state() and not context.step.options.reuse_previous:
+    elif not (version.state() or context.step.options.reuse_previous or context.excused):
         remember_plan(context.step, plan, version)
         if not outcome.failures:
             _remember(context, result, plan)
