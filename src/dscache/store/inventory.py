@@ -24,7 +24,7 @@ import numpy as np
 from dscache.errors import StorageError
 from dscache.fs.contents import checksum
 from dscache.fs.files import TEMPORARY, is_writable, listed, modified, read_sealed
-from dscache.store import chunks, finished, format, history, leases, locks, plans, refreshes
+from dscache.store import chunks, finished, format, history, leases, locks, marks, plans, refreshes
 from dscache.store.cache import KEY, Cache, Version
 from dscache.store.chunks import Chunk
 from dscache.store.finished import FinishedRun
@@ -198,6 +198,8 @@ class LocalInventory(Inventory):
         version = entry.version
         paths = (path for path in _own_files(version) if path.suffix == ".json" or not self.is_in_use(entry))
         _delete_in_order(version, [_name_in(version.folder, path) for path in paths])
+        for mark in marks.of(version):
+            _delete(mark)
         for record in entry.records:
             finished.forget(self.cache, record)
         for folder in (version.chunks, version.results, version.folder):
