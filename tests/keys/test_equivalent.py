@@ -233,3 +233,23 @@ def test_ignoring_a_file_keeps_the_rows_that_read_it_for_as_long_as_it_is_ignore
         code.write("run.txt", text)
         found.append(cached_map(DATA, fn, ignore=ignore)["m"][0])
     assert found == ["a", "a", "bb"]
+
+
+@pytest.mark.parametrize("name", ["run.txt", "*.txt", "RUN_NAME"])
+@pytest.mark.parametrize("options", [{}, {"batched": True, "per_row": True}])
+def test_what_was_read_while_it_was_ignored_counts_again_without_the_ignore(code, monkeypatch, name, options):
+    text = """
+    import os
+    def fn(row):
+        with open("run.txt") as file:
+            text = file.read() + os.environ["RUN_NAME"]
+        return {"m": [text] * len(row["n"]) if isinstance(row["n"], list) else text}
+    """
+    fn, found = code.load(text).fn, []
+    for file, variable, ignore in [("a", "1", [name]), ("bb", "2", [name]), ("bb", "2", []), ("bb", "2", [])]:
+        code.write("run.txt", "a" if name == "RUN_NAME" else file)
+        monkeypatch.setenv("RUN_NAME", variable if name == "RUN_NAME" else "1")
+        found.append((cached_map(DATA, fn, ignore=ignore, **options)["m"][0], last().status, last().changes))
+    new = "a2" if name == "RUN_NAME" else "bb1"
+    assert [it[:2] for it in found] == [("a1", "miss"), ("a1", "hit"), (new, "miss"), (new, "hit")]
+    assert [change.headline for change in found[2][2]] == [f"{name} counts again"]

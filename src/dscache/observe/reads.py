@@ -28,6 +28,7 @@ ALL_VARIABLES = "*"
 ARGUMENTS = "sys.argv"
 # Kinds of reads that are about a call's own writing. The first is only noted while calls run, and never stored.
 WRITTEN, CREATED, REWRITTEN = "written", "created", "rewritten"
+IGNORED = "ignored"  # The kind and the digest of a read that an `ignore=` name has left out. It has that name.
 _SMALL_BYTES = 16 << 10
 _READ_ONLY = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 _open, _stat = os.open, os.stat  # Without the wrappers of a running step, which take time.
@@ -293,6 +294,7 @@ _OF_NAMES: dict[str, Callable[[str], str]] = {
 _NAMED = {
     "env": _NamedKind(_variable, _explain_variable),
     "default": _NamedKind(_variable, _explain_variable),  # The function sets this variable, so it may also be unset.
+    IGNORED: _NamedKind(lambda _: IGNORED, lambda read: Change("file", shown(read.name), "", verb="counts again")),
     "variables": _NamedKind(_variables, _explain_variable),
     "cwd": _NamedKind(lambda _: read_working_folder(os.getcwd()).digest, lambda read: Change("file", read.name, "")),
     "arguments": _NamedKind(_arguments, lambda read: Change("env", read.name, "")),

@@ -10,7 +10,7 @@ from fnmatch import fnmatchcase
 from dscache.code import origin
 from dscache.fs.contents import Status
 from dscache.observe import reads
-from dscache.observe.reads import IN_DOUBT, MISSING, WRITTEN, Read, Writing
+from dscache.observe.reads import IGNORED, IN_DOUBT, MISSING, WRITTEN, Read, Writing
 
 _SYSTEM = ("/proc/", "/sys/", "/dev/", "/etc/ssl/", "/usr/share/zoneinfo/")
 _LOOK_BACK = 64  # A file is written soon after it was looked for. Going further back would make long calls quadratic.
@@ -38,7 +38,7 @@ class Recorder:
     def read(self, kind: str, target: str, status: Status | None = None) -> Read | None:
         """Record what a path or name gives now. Returns the read, or None if it does not count."""
         if reads.is_path(kind):
-            if not self._counts(target):
+            if not self._counts(target, is_read=True):
                 return None
             if _lies_in(self._scratch, target):
                 if kind == "file":
@@ -48,7 +48,8 @@ class Recorder:
                 self._knows_folder = False
                 self.reads.append(reads.read_working_folder(self._folder))
             target = self._findable(target)
-        elif target in self.ignore or target.partition("[")[0] in self.ignore:
+        elif name := _name_for(target, self.ignore):
+            self.reads.append(_ignored(name))
             return None
         self.reads.append(read := reads.probe(kind, target, status))
         return read
@@ -70,7 +71,7 @@ class Recorder:
 
     def doubt(self, path: str) -> None:
         """Record a read that cannot be checked later, so that the call is never reused."""
-        if self._counts(path):
+        if self._counts(path, is_read=True):
             self.reads.append(Read("file", reads.name_of(path), IN_DOUBT))
 
     def made(self, path: str) -> None:
@@ -148,11 +149,16 @@ class Recorder:
         """A path that finds the same file later. It is made absolute if the call has changed the working folder."""
         return path if os.path.isabs(path) or os.getcwd() == self._folder else os.path.abspath(path)
 
-    def _counts(self, path: str) -> bool:
+    def _counts(self, path: str, *, is_read: bool = False) -> bool:
+        """Whether a path can matter to a call. Reading one that is ignored is noted, in case that ends."""
         path = os.path.abspath(path)
         if (path.startswith(_SYSTEM) and not path.startswith("/dev/shm/")) or origin.is_installed(path):
             return False
-        return not self.ignore or not any(_means(name, path) for name in self.ignore)
+        if not self.ignore or (name := _name_for_path(path, self.ignore)) is None:
+            return True
+        if is_read:
+            self.reads.append(_ignored(name))
+        return False
 
 
 def _lies_in(places: set[str], path: str) -> bool:
@@ -165,11 +171,33 @@ def _lies_in(places: set[str], path: str) -> bool:
     return path in places
 
 
-def is_ignored(read: Read, ignore: Sequence[str]) -> bool:
-    """Whether a recorder with these `ignore=` names would have left a read out."""
-    if path := reads.path_of(read):
-        return any(_means(name, os.path.abspath(path)) for name in ignore)
-    return read.name in ignore or read.name.partition("[")[0] in ignore
+def under_ignore(stored: Iterable[Read], ignore: Sequence[str], *, excuses: bool) -> list[Read]:
+    """The reads of stored calls, as they count for a step with these `ignore=` names.
+
+    What was ignored then and is not now cannot be checked, so it fails. With `excuses`, a read is dropped that fails
+    and is ignored only now.
+    """
+    still = set(map(_ignored, ignore))
+    kept = (it for it in stored if not (excuses and _is_ignored(it, ignore) and not reads.holds(it)))
+    return [it._replace(digest="") if it.kind == IGNORED and it not in still else it for it in kept]
+
+
+def _ignored(name: str) -> Read:
+    return Read(IGNORED, reads.name_of(name) if os.path.isabs(name) else name, IGNORED)
+
+
+def _is_ignored(read: Read, ignore: Sequence[str]) -> bool:
+    path = reads.path_of(read)
+    return bool(_name_for_path(os.path.abspath(path), ignore) if path else _name_for(read.name, ignore))
+
+
+def _name_for(target: str, ignore: Sequence[str]) -> str | None:
+    """The `ignore=` name that leaves out a variable, an argument or the like."""
+    return next((name for name in (target, target.partition("[")[0]) if name in ignore), None)
+
+
+def _name_for_path(path: str, ignore: Sequence[str]) -> str | None:
+    return next((name for name in ignore if _means(name, path)), None)
 
 
 def _means(name: str, path: str) -> bool:

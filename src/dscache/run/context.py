@@ -11,8 +11,7 @@ from dscache.errors import DscacheError
 from dscache.execute.caller import new_attribution
 from dscache.keys import Capture
 from dscache.observe.attribution import ReadAttribution
-from dscache.observe.reads import Read, holds
-from dscache.observe.recorder import is_ignored
+from dscache.observe.recorder import under_ignore
 from dscache.progress import Progress
 from dscache.run.candidates import Offer, usable_chunks
 from dscache.run.history import History
@@ -40,7 +39,6 @@ class Context:
     progress: Progress
     sync: Sync
     canonical: list[str] = field(default_factory=list)  # Filled by `note_canonical`.
-    excused: set[Read] = field(default_factory=set)  # A result that needs these serves only while they are ignored.
 
     @cached_property
     def attribution(self) -> ReadAttribution:
@@ -76,12 +74,12 @@ class Context:
         self.note(usable.damage if is_own else "")
         for refusal in usable.refusals:
             self.note(refusal, urgent=True)
-        return list(map(self._excusing, usable.chunks)) if is_own and self.step.options.ignore else usable.chunks
+        return [self._under_ignore(chunk, excuses=is_own) for chunk in usable.chunks]
 
-    def _excusing(self, chunk: Chunk) -> Chunk:
-        """A chunk without the reads that no longer hold but are ignored, as they were not when its calls were made."""
-        self.excused.update(it for it in chunk.reads if is_ignored(it, self.step.options.ignore) and not holds(it))
-        return replace(chunk, reads=[it for it in chunk.reads if it not in self.excused])
+    def _under_ignore(self, chunk: Chunk, *, excuses: bool) -> Chunk:
+        ignore = self.step.options.ignore
+        reads = under_ignore(chunk.reads, ignore, excuses=excuses and bool(ignore))
+        return chunk if reads == chunk.reads else replace(chunk, reads=reads)
 
     def state(self) -> list[str]:
         """The names of what the function is known to change, here or on another machine."""

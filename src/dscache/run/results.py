@@ -34,8 +34,9 @@ def step_lock(context: Context) -> AbstractContextManager[object]:
 
 
 def _result_name(context: Context) -> str:
-    step = context.step
-    return digest_json([step.source.identity, step.arrangement, refreshes.order_of(context.version).last_refresh])
+    """Name the result for this input. `ignore=` counts, since it decides which reads the result must check."""
+    step, refreshed = context.step, refreshes.order_of(context.version).last_refresh
+    return digest_json([step.source.identity, step.arrangement, refreshed, *sorted(step.options.ignore)])
 
 
 def stored_result(context: Context) -> Result | None:
@@ -85,7 +86,7 @@ def keep(context: Context, outcome: Outcome) -> Result:
     result = assemble(context.step, plan, version)
     if any(map(may_be_in_doubt, plan.chunks)) and any(read.digest == IN_DOUBT for read in plan.reads):
         context.note("A file changed while the function was reading it, so the calls in doubt are not kept.")
-    elif not (version.state() or context.step.options.reuse_previous or context.excused):
+    elif not (version.state() or context.step.options.reuse_previous):
         remember_plan(context.step, plan, version)
         if not outcome.failures:
             _remember(context, result, plan)
