@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from support import called, calls, last, picture, wait_for
 
 from dscache import cached_filter, cached_map
-from dscache.execute import read_ahead
+from dscache.execute import audio_ahead, read_ahead
 from dscache.tables import media
 
 SIDE = 200
@@ -205,8 +205,8 @@ def whole_or_part(audio, n):
 @pytest.mark.parametrize("read", [whole, whole_or_part, lambda audio, _: [audio.metadata.duration_seconds]])
 def test_audio_gives_the_very_samples_that_stock_does(tmp_path, monkeypatch, read):
     pytest.importorskip("torchcodec.decoders")
-    soundfile, ahead, decode = pytest.importorskip("soundfile"), [], read_ahead.samples.with_all_decoded
-    monkeypatch.setattr(read_ahead.samples, "with_all_decoded", lambda *given: ahead.append(1) or decode(*given))
+    soundfile, ahead, decode = pytest.importorskip("soundfile"), [], audio_ahead.with_all_decoded
+    monkeypatch.setattr(audio_ahead, "with_all_decoded", lambda *given: ahead.append(1) or decode(*given))
     paths = [str(tmp_path / f"{n}.flac") for n in range(9)]
     for n, path in enumerate(paths):
         soundfile.write(path, np.random.default_rng(n).uniform(-0.5, 0.5, 3 * 22_050), 22_050)

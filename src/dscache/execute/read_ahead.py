@@ -22,7 +22,7 @@ from typing import Any
 import numpy as np
 from datasets import Audio, Image
 
-from dscache.execute import samples
+from dscache.execute import audio_ahead
 from dscache.muting import unobserved
 from dscache.observe import wrappers
 from dscache.observe.reads import Read, holds
@@ -189,8 +189,8 @@ class ColumnReader:
                 row.bytes += 0 if row.is_asked_for else _image_bytes(stored)
                 value = decode() if row.is_asked_for or self._ahead.is_within_bound() else None
             else:  # A function may use the clips of its batch one by one, so even those count.
-                row.bytes += max(samples.estimate_bytes(decoder := decode(), leaf), _OPEN_FILE_BYTES)
-                value = samples.with_all_decoded(decoder, decode) if self._ahead.is_within_bound() else None
+                row.bytes += max(audio_ahead.estimate_bytes(decoder := decode(), leaf), _OPEN_FILE_BYTES)
+                value = audio_ahead.with_all_decoded(decoder, decode) if self._ahead.is_within_bound() else None
             if value is None or settings != _pillow_settings():
                 row.bytes = 0
                 return []
@@ -210,7 +210,7 @@ class ColumnReader:
             if isinstance(leaf, Image):
                 self._count(_PIXEL_BYTES * value.width * value.height)
             else:
-                samples.watch(value, self._count)
+                audio_ahead.watch(value, self._count)
             return value
 
         return decode_example

@@ -20,10 +20,10 @@ import numpy as np
 
 from dscache.execute.job import Job
 from dscache.execute.workers import processes
+from dscache.execute.workers.local_worker import LocalWorker
 from dscache.execute.workers.process_worker import END, GRACE_SECONDS, LARGE_JOB_BYTES, Begin
 from dscache.execute.workers.processes import Launch, Process
 from dscache.execute.workers.schedule import Pool, WorkerDied
-from dscache.execute.workers.stand_in import StandIn
 from dscache.execute.workers.task import Reply, TaskRunner, pack_job
 from dscache.keys import Capture
 from dscache.muting import unobserved
@@ -130,7 +130,7 @@ class ProcessPool(Pool):
         self._job, self._capture = job, capture
         self.width = min(job.step.options.num_proc, calls)
         self._workers: list[Worker] = []
-        self._stand_in: StandIn | None = None
+        self._local_worker: LocalWorker | None = None
 
     def __enter__(self) -> ProcessPool:
         options = self._job.step.options
@@ -157,17 +157,17 @@ class ProcessPool(Pool):
         # A rank picks a device, one worker is asked for to keep calls out of this process, and a model takes its time.
         has_model = len(payload) > LARGE_JOB_BYTES or self._capture.may_load_once
         if options.num_proc > 1 and not (options.with_rank or has_model):
-            self._stand_in = StandIn(payload, self._capture)
+            self._local_worker = LocalWorker(payload, self._capture)
         for rank in ranks:
             self._workers.append(worker := _idle_worker(launch) or Worker(launch=launch))
-            worker.begin(Begin(rank, payload), HEAD_START_SECONDS if self._stand_in else 0)
+            worker.begin(Begin(rank, payload), HEAD_START_SECONDS if self._local_worker else 0)
 
     def __exit__(self, kind: object, *_: object) -> None:
         deadline, workers = time.monotonic() + GRACE_SECONDS, self._workers
         for worker in workers:
             worker.leave_step()
-        if self._stand_in:
-            self._stand_in.leave()
+        if self._local_worker:
+            self._local_worker.leave()
         if kind is None and all(worker.launch for worker in workers):
             _idle.extend(workers)
             for worker in workers:
@@ -188,11 +188,15 @@ class ProcessPool(Pool):
     def work_meanwhile(self, tick: Callable[[], None]) -> None:
         """Make the task of a worker that is not ready for it yet."""
         for worker in self._workers:
-            if self._stand_in and not (worker.ready.is_set() or worker.tasks.empty()) and self._stand_in.is_able():
+            if (
+                self._local_worker
+                and not (worker.ready.is_set() or worker.tasks.empty())
+                and self._local_worker.is_able()
+            ):
                 with suppress(queue.Empty):
                     task = worker.tasks.get_nowait()
                     assert task
-                    task[1].set_result(self._stand_in.perform(task[0], tick))
+                    task[1].set_result(self._local_worker.perform(task[0], tick))
                     return
 
     def poll(self) -> None:

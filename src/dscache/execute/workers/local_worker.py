@@ -15,7 +15,7 @@ from dscache.keys import Capture
 from dscache.keys.implicit import process_settings
 
 
-class StandIn:
+class LocalWorker:
     """Calls a copy of the function, as a worker does, so the objects that the function captured stay untouched."""
 
     def __init__(self, job: bytes, capture: Capture) -> None:
