@@ -127,6 +127,22 @@ def test_saves_that_start_at_once_leave_one_whole_dataset(place, format, held):
     assert len(place.names()) == 4 + (5 if format == "arrow" else 2), place.names()
 
 
+def test_a_lock_on_a_mount_is_never_gone_while_it_is_held(mount, monkeypatch):
+    def rows():
+        wait_for(lambda: removed)  # That takes a heartbeat.
+        assert not any(path.endswith(".lock") for path in removed)
+        yield {"n": 0}
+
+    def rm_file(files, path):
+        removed.extend([] if path.endswith("-tmp") else [path])
+        real_rm_file(files, path)
+
+    removed, driver = [], fsspec.get_filesystem_class("file")
+    real_rm_file = driver.rm_file
+    monkeypatch.setattr(driver, "rm_file", rm_file)
+    assert save(mount, rows())[:] == {"n": [0]}
+
+
 def test_a_save_that_lost_its_lock_while_suspended_changes_nothing(lagging, held, monkeypatch):
     def rows():
         yield {"n": 0}

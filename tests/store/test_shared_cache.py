@@ -118,6 +118,16 @@ def test_only_a_group_writable_cache_overrides_the_umask(cache, tmp_path, umask,
     assert stat.S_IMODE(cache.stat().st_mode) == mode
 
 
+@pytest.mark.parametrize(("mode", "expected"), [(0o770, 0o660), (0o755, 0o600)], ids=oct)
+def test_a_folder_that_is_the_remote_follows_the_same_rule(tmp_path, umask, mode, expected):
+    umask(0o077)
+    (remote := tmp_path / "remote").mkdir()
+    remote.chmod(mode)
+    dscache.set_remote(remote)
+    cached_map(numbers(4), lambda row: {"m": row["n"] * 2})
+    assert {status.st_mode & 0o666 for status in entries(remote).values()} == {expected}
+
+
 def test_downloads_follow_a_shared_cache_and_nothing_outside_it_does(cache, tmp_path, umask):
     umask(0o077)
     cache.chmod(0o770)

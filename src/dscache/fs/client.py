@@ -22,9 +22,9 @@ from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
 from dscache.errors import StorageError
-from dscache.fs import hub, limits, waiting
+from dscache.fs import hub, limits, permissions, waiting
 from dscache.fs.address import Address, Driver
-from dscache.fs.files import TEMPORARY, writing
+from dscache.fs.files import TEMPORARY, make_folder, writing
 from dscache.fs.pool import Pool
 
 Item = TypeVar("Item")
@@ -40,7 +40,7 @@ PATIENCE = 15  # A patient client waits this many times as long.
 IDLE_SECONDS = 60.0  # A connection that was unused for this long is closed, before a router would drop it unnoticed.
 _BLOCK_BYTES = 4 << 20
 _RENAMING = ("file", "sftp", "ssh")  # The protocols that show a file while it is written, and can rename it.
-_TRIES = 8  # Of a change that fails when someone else makes it at the same moment.
+_TRIES = 32  # Of a change that fails when someone else makes it at the same moment.
 
 
 class RemoteError(StorageError):
@@ -290,6 +290,18 @@ class Client:
     def write_bytes(self, name: str, data: bytes) -> None:
         self._put(name, lambda files, path: files.pipe_file(path, data))
 
+    def create(self, name: str, data: bytes) -> bool:
+        """Write an object that should be missing. Returns False if it is there, which only a disk or a mount tells."""
+        if self.address.protocol != "file":
+            self.write_bytes(name, data)
+            return True
+        files, path = self._to_change(name)
+        self._make_folder(files, posixpath.dirname(path))
+        with suppress(FileExistsError), open(path, "xb") as file:
+            file.write(data)
+            return True
+        return False
+
     def upload(self, source: Path, name: str) -> None:
         self._put(name, lambda files, path: files.put_file(str(source), path))
 
@@ -310,6 +322,8 @@ class Client:
         """
         files, path = self._to_change(name)
         self._make_folder(files, posixpath.dirname(path))
+        if self.address.protocol == "file" and (shared := permissions.shared_root(path)):
+            put = partial(_put_for_group, put, shared)
         if self.address.protocol not in _RENAMING:
             with self._quietly():
                 put(files, path)
@@ -340,6 +354,8 @@ class Client:
                 files.makedirs(path, exist_ok=True)  # This makes a missing bucket, as `datasets` does.
                 self._has_bucket = True
             return
+        if self.address.protocol == "file":
+            return make_folder(Path(path))
         for tries_left in reversed(range(_TRIES)):
             try:
                 if not files.isdir(path):
@@ -364,6 +380,11 @@ class Client:
         for files, path in map(self._at, names if self.address.has_folders else ()):
             with suppress(OSError):
                 files.rmdir(path)
+
+
+def _put_for_group(put: Callable[[Any, str], None], shared: os.stat_result, files: Any, path: str) -> None:
+    put(files, path)
+    permissions.follow(Path(path), shared)
 
 
 def _put_in_place(files: Any, path: str, put: Callable[[Any, str], None]) -> None:

@@ -15,7 +15,7 @@ _roots: set[str] = set()
 
 
 def add_root(folder: Path) -> None:
-    """Make known that a folder is a cache."""
+    """Make known that a folder is a cache, or serves as the remote."""
     if os.name == "posix":  # Windows has access lists, which new files inherit.
         _roots.add(os.fspath(folder))
 

@@ -1,12 +1,14 @@
 """Lets saves to one URL take turns, on any store that can write, read and remove an object by its name.
 
-The lock is an object that its holder writes again every few seconds. One that stays the same for `EXPIRY_SECONDS` is
-a dead save's. Few stores can write an object only if it is missing, and listings may lag, so it is taken as in
-Lamport's fast mutual exclusion:
+The lock is an object with its holder's token. Few stores can write an object only if it is missing, and listings may
+lag, so it is taken as in Lamport's fast mutual exclusion:
 
 1. Write your token to a second object, the *turn*. See that the lock is still free, and write your claim to it.
 2. If the turn is still yours, nobody else can have passed this way, and the lock is yours at once.
-3. Otherwise wait until any holder would have written again. The lock is yours if your claim is still in it.
+3. Otherwise wait until any holder would have put its own claim back. The lock is yours if your claim is still in it.
+
+The holder writes a heartbeat every few seconds, and without one for `EXPIRY_SECONDS` it counts as dead. That goes to
+the turn, since some mounts must remove a file to write it again, and a lock that is gone for a moment would look free.
 """
 
 from __future__ import annotations
@@ -19,12 +21,16 @@ import time
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import count
 from pathlib import Path
+from typing import TypeVar
 
 from dscache.fs import waiting
 from dscache.fs.client import Client, RemoteError
-from dscache.fs.files import digest_json, parse_json
+from dscache.fs.files import digest_json, parse_json, patiently
 from dscache.store import locks
+
+Result = TypeVar("Result")
 
 EXPIRY_SECONDS = 30.0
 FIRST_BEAT_SECONDS, BEAT_SECONDS = 0.25, 5.0  # A holder writes again after as long as it has held, within these limits.
@@ -39,15 +45,15 @@ class UrlLock:
         self._sign_of_life: io.FileIO | None = None
         self._ended, self._is_claimed, self._is_lost = threading.Event(), False, False
         self._heartbeat: threading.Thread | None = None
-        self._renewed = 0.0
+        self._renewed, self._has_read = 0.0, False
 
     def acquire(self, on_wait: Callable[[str], None]) -> None:
         """Wait for the lock and take it. Call `release` afterwards, even if this raises."""
         with suppress(OSError):
             self._sign_of_life = locks.take(_sign_of_life(self._token))
-        vanished = 0  # If a claim is gone twice, the store shows new objects late, and no lock can work there.
-        while vanished < 2 and (found := self._try(on_wait)) != self._claim(0):
-            vanished = vanished + 1 if found is None else 0
+        for tries in count(1):  # If nothing can be read back, the store shows new objects late, and no lock can work.
+            if self._try(on_wait) or (tries == 2 and not self._has_read):
+                break
         self._renewed = time.monotonic()
         self._heartbeat = waiting.start(self._keep_renewing)
 
@@ -64,25 +70,29 @@ class UrlLock:
                 self._heartbeat.join(BEAT_SECONDS)
             if self._is_claimed and _holder(self._read(self._lock)) in (self._token, None):
                 try:
-                    self._client.ask(lambda: self._client.remove(self._turn, self._lock))
+                    self._ask(self._client.remove, self._turn, self._lock)
                 except RemoteError:
                     self._write(self._lock, _FREE)
             self._is_claimed = False
         if not self._is_claimed:
             locks.clear(_sign_of_life(self._token))
 
-    def _try(self, on_wait: Callable[[str], None]) -> bytes | None:
-        """Make one attempt, and return what the lock then holds."""
+    def _try(self, on_wait: Callable[[str], None]) -> bool:
+        """Make one attempt, and return whether it took the lock."""
         free, started = self._wait_until_free(on_wait), time.monotonic()
         self._write(self._turn, self._claim(0))
-        if (found := self._read(self._lock)) != free:
-            return found or b""
+        if self._read(self._lock) != free:
+            return False
         self._is_claimed = True
-        self._write(self._lock, self._claim(0))
+        if free is not None:
+            self._write(self._lock, self._claim(0))
+        elif not self._ask(self._client.create, self._lock, self._claim(0)):
+            self._is_claimed = False
+            return False
         if self._read(self._turn) == self._claim(0):
-            return self._claim(0)
+            return True
         time.sleep(3 * FIRST_BEAT_SECONDS + 2 * (time.monotonic() - started))
-        return self._read(self._lock)
+        return self._read(self._lock) == self._claim(0)
 
     def _wait_until_free(self, on_wait: Callable[[str], None]) -> bytes | None:
         """Wait until there is no lock or only a dead save's, and return what it holds."""
@@ -90,8 +100,8 @@ class UrlLock:
         changed = started
         while (found := self._read(self._lock)) not in (None, _FREE, self._claim(0)):
             now, other = time.monotonic(), _sign_of_life(_holder(found))
-            if found != seen:
-                seen, changed = found, now
+            if (state := (found, self._read(self._turn))) != seen:
+                seen, changed = state, now
             if now - changed > EXPIRY_SECONDS or (other.exists() and locks.is_held(other) is False):
                 locks.clear(other)
                 break
@@ -107,22 +117,29 @@ class UrlLock:
                 self._renew()
 
     def _renew(self) -> None:
-        found = self._read(self._lock)
-        if _holder(found) != self._token:
+        if is_overwritten := _holder(self._read(self._lock)) != self._token:
+            turn = parse_json(self._read(self._turn) or b"") or {}
             is_overdue = time.monotonic() - self._renewed > EXPIRY_SECONDS
-            self._is_lost |= is_overdue or bool((parse_json(found or b"") or {}).get("beat"))
+            self._is_lost |= is_overdue or bool(turn.get("beat") and turn.get("token") != self._token)
         if not self._is_lost and not self._ended.is_set():
-            self._write(self._lock, self._claim(time.time_ns()))
+            if is_overwritten:
+                self._write(self._lock, self._claim(0))
+            self._write(self._turn, self._claim(time.time_ns()))
             self._renewed = time.monotonic()
 
     def _claim(self, beat: int) -> bytes:
         return json.dumps({"token": self._token, "beat": beat}).encode()
 
     def _read(self, name: str) -> bytes | None:
-        return self._client.ask(lambda: self._client.read_if_there(name))
+        found = self._ask(self._client.read_if_there, name)
+        self._has_read |= found is not None
+        return found
 
     def _write(self, name: str, content: bytes) -> None:
-        self._client.ask(lambda: self._client.write_bytes(name, content))
+        self._ask(self._client.write_bytes, name, content)
+
+    def _ask(self, request: Callable[..., Result], *arguments: object) -> Result:
+        return self._client.ask(lambda: patiently(request, *arguments))
 
 
 def _holder(claim: bytes | None) -> object:

@@ -10,6 +10,7 @@ from typing import Any
 from weakref import WeakSet
 
 from dscache.errors import BadValue, StorageError
+from dscache.fs import permissions
 from dscache.fs.address import Address
 from dscache.fs.client import Client, RemoteError
 from dscache.fs.files import parse_json, seal, unseal
@@ -72,6 +73,7 @@ class Remote(Client):
         """Read the marker file, and refuse a remote of a newer format, or a read-only one that is not there."""
         if self.address.protocol == "file":
             self._refuse_missing_root()
+            permissions.add_root(Path(self.path_of("")))
         found = (parse_json(self.read(MARKER) or b"") or {}).get("format")
         if isinstance(found, int) and found > REMOTE_FORMAT:
             raise RemoteError(self, f"it has format {found}, which takes a newer dscache")
