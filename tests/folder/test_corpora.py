@@ -139,6 +139,18 @@ def test_a_row_with_no_file_is_kept_unless_it_lies_in_no_split(folder):
     assert from_folder(root).num_rows == {"train": 1, "test": 1} and "line 2" in last().notes[0]
 
 
+def test_a_row_of_a_csv_file_may_have_no_file(folder):
+    photos = from_folder(folder("a.png", {"metadata.csv": "file_name,text\na.png,one\n,two\n"}))
+    assert table(photos, "file_name", "text") == [(None, "two"), ("a.png", "one")] and "line 3" in last().notes[0]
+
+
+def test_a_row_is_in_the_split_of_its_table_wherever_its_file_lies(folder):
+    tables = {f"{split}/metadata.csv": f"file_name,snr\n../all/{split[1]}.png,NaN\n" for split in ("train", "test")}
+    photos = from_folder(folder("all/r.png", "all/e.png", tables))
+    assert {name: paths(split, "image") for name, split in photos.items()} == {"train": ["r.png"], "test": ["e.png"]}
+    assert photos["train"].features["snr"] == Value("float64")
+
+
 def test_loads_with_other_metadata_are_other_steps(folder):
     root = folder("a.png", "b.png", "c.png", {"a.csv": "file_name\na.png", "b.csv": "file_name\nb.png"})
     givens = ["a.csv", root / "b.csv", None, *(pd.DataFrame({"file_name": [name]}) for name in ("a.png", "b.png"))]

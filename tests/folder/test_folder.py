@@ -127,10 +127,31 @@ def test_splits_and_labels_may_lie_deeper(folder, files, expected):
     }
 
 
-def test_splits_beside_another_folder_are_not_mixed_without_a_word(folder):
-    root = folder("v1/train/a.png", "v1/test/b.png", "v1/unlabeled/c.png")
-    assert len(from_folder(root)) == 3 and "splits=True" in last().notes[0]
+@pytest.mark.parametrize("top", ["", "v1/"])
+def test_a_folder_beside_the_splits_is_left_out_unless_asked_for(folder, top):
+    root = folder(f"{top}train/a.png", f"{top}test/b.png", f"{top}unlabeled/c.png")
+    assert from_folder(root).num_rows == {"train": 1, "test": 1} and "splits=True" in last().notes[1]
     assert list(from_folder(root, splits=True)) == ["train", "test", "unlabeled"]
+    assert len(from_folder(root, splits=False)) == 3
+
+
+@pytest.mark.parametrize(
+    ("files", "fix"),
+    [
+        ("train/a test_tube/b cat/c dog/d owl/e", "splits=True"),
+        ("train/a more/test/b other/c", "pattern="),
+        ("cat/train_1 dog/test_2", "pattern="),
+        ("train_1 test_2", "splits=True"),
+    ],
+)
+def test_splits_are_never_mixed_without_a_word(folder, files, fix):
+    loaded = from_folder(folder(*(f"{name}.png" for name in files.split())))
+    assert len(loaded) == len(files.split()) and fix in last().notes[0]
+
+
+def test_words_in_the_names_of_files_give_splits_when_asked(folder):
+    root = folder("all/1_val.png", "all/train_1.png", "all/train_2.png")
+    assert from_folder(root, splits=True).num_rows == {"train": 2, "validation": 1}
 
 
 def test_any_folders_can_be_splits(folder):

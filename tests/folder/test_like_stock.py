@@ -40,7 +40,7 @@ def folders(draw, kind):
     keys = sorted(
         draw(st.sets(st.sampled_from(known), min_size=1).filter(lambda keys: keys != {"text"})), key=known.index
     )
-    files = {}
+    files = {f"{wrapper}unlabeled/a{ENDINGS[kind][0]}": None} if len(splits) > 1 and draw(st.booleans()) else {}
     for split in splits:
         names = draw(st.lists(name, min_size=1, max_size=4, unique_by=str.lower))
         files.update(dict.fromkeys(wrapper + split + name for name in names))
@@ -63,7 +63,7 @@ def rows(path, keys, form):
     sparse = {**full, "turns": st.lists(turn, max_size=2)}
     if TAKES_NULLS and "file_name" in keys:
         sparse["mask_file_name"] = st.none() | path
-    if TAKES_NULLS and form != "csv" and "text" in keys:
+    if TAKES_NULLS and "text" in keys:
         sparse["file_name"] = st.none() | path
     first, later = (st.fixed_dictionaries({key: values[key] for key in keys}) for values in (full, sparse))
     if "text" not in keys:

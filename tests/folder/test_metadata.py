@@ -102,7 +102,6 @@ def test_the_metadata_settles_which_kind_is_meant(root):
         (CLEAN + "C:\\b.jpg\n", "line 4: .* leads out of the folder"),
         (CLEAN + "b.jpg,1,a cat, asleep,2\n", "line 4 has 5 cells.*quotes"),
         (CLEAN + 'b.jpg,1,"open\n', "line 4 cannot be read"),
-        (CLEAN + ",1,no file,2\n", "line 4 has no path"),
         ("\n", "is empty"),
         (CLEAN.replace("note", "id"), "two columns named 'id'"),
         (CLEAN.replace("file_name", "path"), "no column file_name.*file_column="),

@@ -42,9 +42,7 @@ def _by_split(rows: Rows) -> dict[str | None, list[int]]:
         splits = [rows.metadata.source_of[row].split for row in rows.kept]
     elif rows.splits:
         groups = {split: [] for split in rows.splits.values()}
-        folders = [rows.choice.paths[row].rpartition("/")[0] for row in rows.kept]
-        named = {folder: rows.splits[subfolders.enclosing(folder, rows.splits) or ""] for folder in set(folders)}
-        splits = [named[folder] for folder in folders]
+        splits = [rows.split_of[row] for row in rows.kept]
     else:
         return {None: rows.kept}
     for row, split in zip(rows.kept, splits):

@@ -36,7 +36,8 @@ def choose_listed(options: FolderOptions, files: list[str], metadata: Metadata, 
     """Choose among the rows of the metadata. A row whose file is missing is chosen too, so that it gets reported."""
     main = listed.main or [None] * metadata.table.num_rows
     firsts = [name or listed.further.get(row, [""])[0] for row, name in enumerate(main)]
-    rows = [row for row, first in enumerate(firsts) if first or _is_row_without_files(row, metadata, listed)]
+    names_files = listed.main is not None or bool(listed.further)  # Then a row with none is kept, as in `datasets`.
+    rows = [row for row, first in enumerate(firsts) if first or (names_files and not metadata.is_blank[row])]
     if not rows and listed.main is not None:
         raise BadValue(f"{metadata.sources[0].sheet.origin} lists no files. Add rows to it, or pass metadata=False.")
     if options.patterns:
@@ -52,15 +53,6 @@ def choose_listed(options: FolderOptions, files: list[str], metadata: Metadata, 
     ]
     paths = [first or f"{metadata.source_of[row].folders[0]}/" for row, first in enumerate(firsts)]
     return Choice(kind, listed, paths, sorted(rows, key=paths.__getitem__))
-
-
-def _is_row_without_files(row: int, metadata: Metadata, listed: Listed) -> bool:
-    """Whether a row that names no file is kept, as in `datasets`. In a CSV file it may be a total, so that raises."""
-    if metadata.is_blank[row] or (listed.main is None and not listed.further):
-        return False
-    if metadata.source_of[row].sheet.delimiter:
-        raise BadValue(f"{metadata.where(row)} has no path. Fill it in, or remove the entry.")
-    return True
 
 
 def _may_match(name: str, endings: Iterable[str], options: FolderOptions, names: Names) -> bool:

@@ -34,7 +34,8 @@ def typed_column(name: str, column: pa.ChunkedArray, account: Account, *, semico
     if texts and all(text.lower() in _BOOLEANS for text in texts):
         return pc.equal(pc.utf8_lower(bare), "true")
     finite = [text for text in texts if not _NOT_FINITE.fullmatch(text)]
-    if 2 * sum(map(_looks_numeric, finite)) <= len(finite):
+    is_all_nan = texts == ["NaN"]  # Alone, `Nan` may be a name and `nan` a language.
+    if 2 * sum(map(_looks_numeric, finite)) <= len(finite) and not is_all_nan:
         return column
     if all(_INTEGER.fullmatch(text) and abs(int(text)) <= _LARGEST_INT64 for text in texts):
         odd, numbers = _telephone_number(texts), pa.array(map(int, texts), pa.int64())

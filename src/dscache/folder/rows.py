@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 
 from dscache.display.report import Failure
 from dscache.errors import BadValue
@@ -63,6 +63,7 @@ class Rows:
     account: Account
     kept: list[int]
     splits: dict[str, str] = field(default_factory=dict)  # The name of each split, by its folder.
+    split_of: dict[int, str] = field(default_factory=dict)  # By row.
     beside: dict[Sidecar, dict[int, str]] = field(default_factory=dict)  # The files of each sidecar, by row.
     beside_kinds: dict[Sidecar, str | None] = field(default_factory=dict)  # None for text.
     texts: dict[str, str] = field(default_factory=dict)  # What those that are text hold.
@@ -111,14 +112,25 @@ class Rows:
         """Take splits from the folders, unless the metadata gives them, and drop the rows that lie in none."""
         if not self.kept or (self.metadata and self.metadata.sources[0].split is not None):
             return
-        folders = [self.choice.paths[row].rpartition("/")[0] for row in self.kept]
-        self.splits = subfolders.find_splits(set(folders), self.options.splits, self.options.root, self.account)
-        if outside := {one for one in set(folders) if self.splits and not subfolders.enclosing(one, self.splits)}:
-            dropped = [row for row, folder in zip(self.kept, folders) if folder in outside]
-            self.kept = [row for row, folder in zip(self.kept, folders) if folder not in outside]
+        places = [self._place(row) for row in self.kept]
+        self.splits = subfolders.find_splits(places, self.options.splits, self.options.root, self.account)
+        if not self.splits:
+            return
+        folder_of = cache(lambda folder: subfolders.enclosing(folder, self.splits))
+        for row, place in zip(self.kept, places):
+            if found := place if place in self.splits else folder_of(place.rpartition("/")[0]):
+                self.split_of[row] = self.splits[found]
+        if dropped := [row for row in self.kept if row not in self.split_of]:
+            self.kept = list(self.split_of)
             self.account.leave_out(NO_SPLIT, set(self.files(dropped)).difference(self.files()))
             if self.metadata and (bare := [self.metadata.where(row) for row in dropped if not self.files_of(row)]):
                 self.account.remarks.append(f"Rows with no file belong to no split, and are left out: {some(bare)}")
+
+    def _place(self, row: int) -> str:
+        """The path that decides a row's split. A row of `train/metadata.csv` is in `train` wherever its file lies."""
+        path = self.choice.paths[row]
+        folder = self.metadata.source_of[row].folders[0] if self.metadata else ""
+        return path if not folder or path.startswith(f"{folder}/") else f"{folder}/"
 
     def find_sidecars(self) -> None:
         """Add each row's sidecars to its files, and read those that are text."""

@@ -23,23 +23,56 @@ def split_named_by(folder: str) -> str | None:
     return next((split for split, known in SPLIT_WORDS.items() if words & known), None)
 
 
-def find_splits(folders: set[str], wanted: bool | None, root: str, account: Account) -> dict[str, str]:
+def find_splits(paths: list[str], wanted: bool | None, root: str, account: Account) -> dict[str, str]:
     """Map each folder that is a split to the split's name, in the order of the splits. Empty if there are none.
 
-    `folders` are those that the files lie in.
+    Under `splits=True`, files that all lie in one folder are mapped instead, by the words in their names.
     """
-    tree = _tree(folders)
-    found = [] if wanted is False else _split_folders(folders, tree)
-    if wanted and not (found and len(tree[""]) == 1):
+    if wanted is False:
+        return {}
+    tree = _tree(folders := {path.rpartition("/")[0] for path in paths})
+    found = _split_folders(folders, tree)
+    beside = [other for parent in set(map(posixpath.dirname, found)) for other in tree[parent] if other not in found]
+    if wanted and (beside or not found or len(tree[""]) > 1):
         wrapper = posixpath.commonpath(list(folders))
         found = tree[wrapper if _count_splits(tree[wrapper]) else ""]
-        if not found:
+    elif beside:
+        account.remarks.append(f"To load {some(beside)} too, pass splits=True, or splits=False for one dataset.")
+    if wanted and len(folders) == 1 and (by_name := _splits_of_files(paths)):
+        return _in_order(by_name)
+    if not found:
+        if wanted:
             raise BadValue(f"splits=True makes a split of each folder in {root}, which has none with such files.")
-    if wanted is None and not found and (mixed := next((one for one in tree.values() if _count_splits(one) > 1), None)):
-        account.remarks.append(f"No splits, as not all of {some(mixed)} are named so. Pass splits=True to have them.")
+        _note_mixed_splits(paths, tree, account)
     splits = {folder: split_named_by(folder) or posixpath.basename(folder) for folder in found}
     if len({(posixpath.dirname(folder), split) for folder, split in splits.items()}) < len(splits):
         return {folder: posixpath.basename(folder) for folder in found}  # Such as `dev` and `val`, which stay apart.
+    return _in_order(splits)
+
+
+def _splits_of_files(paths: list[str]) -> dict[str, str]:
+    """The split that each file's name stands for. Empty unless each does, and they are not all of one split."""
+    splits = {}
+    for path in paths:
+        if not (split := split_named_by(path)):
+            return {}
+        splits[path] = split
+    return splits if len(set(splits.values())) > 1 else {}
+
+
+def _note_mixed_splits(paths: list[str], tree: _Tree, account: Account) -> None:
+    """Add a note if files that `datasets` would put in different splits become one dataset."""
+    if _count_splits(named := _outermost_named(tree)) > 1:
+        fix = "pass splits=True" if all("/" not in folder for folder in named) else "load each with pattern="
+    elif by_name := _splits_of_files(paths):
+        named = list({split: path for path, split in by_name.items()}.values())
+        fix = "pass splits=True" if len(set(map(posixpath.dirname, paths))) == 1 else "load each with pattern="
+    else:
+        return
+    account.remarks.append(f"All is one dataset, though {some(named)} are named as splits. To keep them apart, {fix}.")
+
+
+def _in_order(splits: dict[str, str]) -> dict[str, str]:
     order = {split: place for place, split in enumerate(SPLIT_WORDS)}
     return dict(sorted(splits.items(), key=lambda pair: order.get(pair[1], len(order))))
 
@@ -66,7 +99,7 @@ def _count_splits(folders: Collection[str]) -> int:
 
 
 def _split_folders(folders: set[str], tree: _Tree) -> list[str]:
-    """The folders, at any depth, that are named as splits and have only such folders beside them.
+    """The folders, at any depth, that are named as splits.
 
     A `test` folder somewhere among the files is no split: there must be two side by side, or all files must lie in one.
     """
@@ -76,11 +109,21 @@ def _split_folders(folders: set[str], tree: _Tree) -> list[str]:
     return sorted(found) if is_layout else []
 
 
+def _outermost_named(tree: _Tree) -> list[str]:
+    named = set(filter(split_named_by, tree))
+    return [folder for folder in named if not enclosing(posixpath.dirname(folder), named)]
+
+
 def _groups(tree: _Tree, parent: str) -> Iterator[list[str]]:
+    """Folders side by side that are named as splits.
+
+    Others such as `unlabeled` may lie beside two splits. If they are the majority, all are classes, like `test_tube`.
+    """
     inner = tree[parent]
+    named = list(filter(split_named_by, inner))
     is_wrapper = len(inner) == 1 and _count_splits(tree[inner[0]]) > 1  # Such as `train_and_test`.
-    if inner and all(map(split_named_by, inner)) and not is_wrapper:
-        yield inner
+    if named and not is_wrapper and (named == inner or (_count_splits(named) > 1 and 2 * len(named) >= len(inner))):
+        yield named
         return
     for folder in inner:
         if is_wrapper or not split_named_by(folder):
