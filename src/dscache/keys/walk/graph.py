@@ -50,6 +50,7 @@ class Element:
     subject: Any = None  # The function, class or value.
     slot: Slot | None = None
     node: Node | None = None
+    reused: Sequence[Node] = ()  # Its parts that had been hashed before, and whose code may not be in `uses`.
     seconds: float = 0.0
     held: str = ""  # For a cached getter, a digest of the objects that it holds and that count.
 
@@ -66,6 +67,7 @@ class KeyOptions:
     hash_funcs: HashFuncs | None = None
     root: str | None = None
     step_name: str = ""
+    counts_limiters: bool = False  # As in format 1, to find the rows that were stored under such a key.
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,7 @@ class Assumed:
     named: frozenset[str] = frozenset()  # Attributes that code names, though it is reached after their object.
     outdated: frozenset[Identity] = frozenset()  # Slots whose loaded value no longer counts as empty.
     set_up: Assignments = field(default_factory=dict)  # Attributes that the function sets before each use.
+    has_limiters: bool = False  # Whether some of those only stand for rate limiters, which do not count.
 
 
 @dataclass
@@ -89,6 +92,7 @@ class Found:
     step: Any = None  # The step's function.
     keywords: dict[str, Any] = field(default_factory=dict)  # What it is given beside the row.
     names: set[str] = field(default_factory=set)  # Every global and attribute name in the reached code.
+    held_names: set[str] = field(default_factory=set)  # Those among them of built-ins and methods that values hold.
     named: set[str] = field(default_factory=set)  # The same without constructors, which only hand settings on.
     unmentioned: set[str] = field(default_factory=set)  # Attributes that were left out, as no code had named them yet.
     stored: set[str] = field(default_factory=set)  # The names that the code assigns to.
@@ -154,7 +158,7 @@ class Graph:
                 element.node = self.hasher.node(name + at, element.subject, lenient)
             except Opaque as opaque:
                 raise _unhashable(element, *opaque.args) from None
-            element.digest = element.node.digest.hex()
+            element.digest, element.reused = element.node.digest.hex(), list(self.hasher.reused.values())
 
         return self._add(kind, name, label, at, fill_in)
 
@@ -264,6 +268,7 @@ class Graph:
             self._library(origin.module_of(value))
         elif what == "name":
             self.found.names.add(value)
+            self.found.held_names.add(value)
         else:
             self.found.noted[what].append(value)
 

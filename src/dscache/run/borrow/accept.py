@@ -11,13 +11,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 
-from dscache import keys
+from dscache import keys, scope
 from dscache.display.report import duration, plural
 from dscache.errors import CheckFailed, DscacheError
 from dscache.fs.files import digest_json
 from dscache.plan import Plan, match
 from dscache.run.borrow import batches
 from dscache.run.borrow.donor import Donor
+from dscache.run.borrow.equivalent import can_lend
 from dscache.run.borrow.new_columns import newly_named_reads, with_new_columns
 from dscache.run.checks.overlap import known_difference
 from dscache.run.checks.refusal import refusal
@@ -71,7 +72,8 @@ def donors(context: Context) -> Iterator[Donor]:
         known += context.sync.keys()
     chosen = [key for key in dict.fromkeys(known) if token_of(key, today.key) in tokens]
     found = [earlier for key in chosen if (earlier := _earlier(context, key, chunks_to_borrow))]
-    if not found and tokens.isdisjoint(acceptance.token for acceptance in refreshes.acceptances(today)):
+    is_unused = not found and tokens.isdisjoint(acceptance.token for acceptance in refreshes.acceptances(today))
+    if is_unused and scope.is_for_one_step(context.step.options.accept):
         context.note(
             f"--accept {' '.join(sorted(tokens))} does nothing here: it stands for another change, or the version "
             "before that change has been removed.",
@@ -149,7 +151,7 @@ def _recent(context: Context, sought: Spans) -> Iterator[tuple[Earlier, Plan]]:
 def _earlier(context: Context, key: str, get: Callable[[Context, str, Adapt], list[Chunk]]) -> Earlier | None:
     """The version with a key, if it is the same kind of step as today's and has chunks."""
     version, step, today = context.sync.known(key), context.step, context.capture.recipe
-    if version.state() or not (recipe := recipe_of(version)):
+    if not can_lend(context, version) or not (recipe := recipe_of(version)):
         return None
     before, now = ({part.name for part in it.ingredients if part.kind == "option"} for it in (recipe, today))
     is_another_kind = any((kind in before) != (kind in now) for kind in ("filter", "generator", "stream"))
