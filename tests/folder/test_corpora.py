@@ -144,6 +144,19 @@ def test_a_row_of_a_csv_file_may_have_no_file(folder):
     assert table(photos, "file_name", "text") == [(None, "two"), ("a.png", "one")] and "line 3" in last().notes[0]
 
 
+def test_the_metadata_may_have_a_column_with_the_name_of_the_media(folder):
+    speech = from_folder(folder("a.wav", {"metadata.csv": "audio,file_name\nraw/a.sph,a.wav\n"}))
+    assert (speech.features["audio"], table(speech, "audio_1")) == (Audio(), [("raw/a.sph",)])
+
+
+def test_further_files_need_no_known_extension(folder):
+    text = "file_name,mask_file_name,noise_file_name,text_file_name\na.wav,b.dat,c,d.txt\n"
+    root = folder("a.wav", "b.png", "c", "d.txt", {"metadata.csv": text})
+    (root / "b.png").rename(root / "b.dat")
+    features = from_folder(root).features
+    assert [features.get(name) for name in ("mask", "noise", "text")] == [Image(), Audio(), None]
+
+
 def test_a_row_is_in_the_split_of_its_table_wherever_its_file_lies(folder):
     tables = {f"{split}/metadata.csv": f"file_name,snr\n../all/{split[1]}.png,NaN\n" for split in ("train", "test")}
     photos = from_folder(folder("all/r.png", "all/e.png", tables))

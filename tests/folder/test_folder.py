@@ -112,6 +112,7 @@ def test_splits_never_become_labels(folder, splits):
         ("train_and_test/train/cat/a train_and_test/test/dog/b", {"train": ["cat"], "test": ["dog"]}),
         ("cat/Train/a cat/val/b dog/train/c", {"train": ["cat", "dog"], "validation": ["cat"]}),
         ("v1/train/images/cat/a v1/test/images/dog/b", {"train": ["cat"], "test": ["dog"]}),
+        ("train/a more/test/b", {"train": None, "test": None}),
         ("data/train/a data/test/b", {"train": None, "test": None}),
         ("corpus/dev-clean/a corpus/dev-other/b", {"dev-clean": None, "dev-other": None}),
         ("images/cat/a images/dog/b", {None: ["cat", "dog"]}),

@@ -71,6 +71,11 @@ def _columns(rows: Rows, order: list[int]) -> Columns:
     if labels := subfolders.find_labels([choice.paths[row] for row in order], wanted, rows.splits, rows.account):
         columns.append((LABEL, label_column(labels), "pass labels=False"))
     for name, (array, feature) in choice.listed.columns.items():
+        if name == choice.kind and main is not None and not options.column:
+            rows.account.remarks.append(
+                f"The metadata's column {name!r} is named '{name}_1', as the media has its name."
+            )
+            name += "_1"
         columns.append((name, Encoded(arrays.take(array, np.array(order)), feature), "rename that of the metadata"))
     for sidecar, files in rows.beside.items():
         names = [files.get(row) for row in order]

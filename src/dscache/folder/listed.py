@@ -7,7 +7,9 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
+from importlib import import_module
 
 import numpy as np
 import pyarrow as pa
@@ -16,9 +18,10 @@ from datasets import Features, LargeList, List
 from dscache.errors import BadValue
 from dscache.folder.account import Account
 from dscache.folder.columns import Columns, media_column
-from dscache.folder.kinds import FEATURES, by_kind, contenders, describe, kind_of
+from dscache.folder.kinds import FEATURES, by_kind, contenders, describe, extension, kind_of
 from dscache.folder.metadata import Metadata, Source
 from dscache.folder.names import Names
+from dscache.folder.scan import paths_of
 from dscache.folder.sheets import FILE_KEY, FILE_NAME, has_file_key
 from dscache.tables import arrays, hf, media
 from dscache.tables.encode import Encoded
@@ -110,7 +113,7 @@ class _Finder:
         if not any(typed):
             return {}
         paths = self.paths(typed, rows) if self._names_a_file(typed, rows) else []
-        kinds = contenders(by_kind(filter(None, paths), self.column), None)
+        kinds = contenders(by_kind(filter(None, paths), self.column), None) or self._unknown_kind(paths)
         if len(kinds) > 1:
             raise BadValue(f"{key!r} lists {describe(kinds)}, and a column holds one kind. Give each its own column.")
         if not kinds:
@@ -130,6 +133,17 @@ class _Finder:
         if match["many"]:
             made = Encoded(arrays.nest(made.array, offsets, arrays.null_mask(array)), List(made.feature))
         return {name: made}
+
+    def _unknown_kind(self, paths: list[str | None]) -> dict[str, list[str]]:
+        """Files with no known extension, under their kind: images if Pillow says so, or with none the main files'."""
+        if not (found := [path for path in paths if path and self.names.is_found(path)]):
+            return {}
+        with suppress(ImportError, OSError):
+            if os.path.isfile(first := paths_of(self.names.root, found)[0]):
+                import_module("PIL.Image").open(first).close()
+                return {"image": found}
+        kind = self._main_column()
+        return {kind: found} if kind in ("audio", "video") and not any(map(extension, found)) else {}
 
     def _names_a_file(self, typed: list[str | None], rows: np.ndarray) -> bool:
         """Whether some values point to files. Those of a column such as `original_file_name` only record the past."""

@@ -32,7 +32,8 @@ def find_splits(paths: list[str], wanted: bool | None, root: str, account: Accou
         return {}
     tree = _tree(folders := {path.rpartition("/")[0] for path in paths})
     found = _split_folders(folders, tree)
-    beside = [other for parent in set(map(posixpath.dirname, found)) for other in tree[parent] if other not in found]
+    beside = [other for parent in set(map(posixpath.dirname, found)) for other in tree[parent]]
+    beside = [other for other in beside if not any(enclosing(folder, [other]) for folder in found)]
     if wanted and (beside or not found or len(tree[""]) > 1):
         wrapper = posixpath.commonpath(list(folders))
         found = tree[wrapper if _count_splits(tree[wrapper]) else ""]
@@ -106,7 +107,10 @@ def _split_folders(folders: set[str], tree: _Tree) -> list[str]:
     groups = list(_groups(tree, ""))
     found = {folder for group in groups for folder in group}
     is_layout = any(len(group) > 1 for group in groups) or all(enclosing(folder, found) for folder in folders)
-    return sorted(found) if is_layout else []
+    if is_layout:
+        return sorted(found)
+    named = _outermost_named(tree)  # At different depths, such as `train` and `more/test`.
+    return sorted(named) if _count_splits(named) > 1 and all(enclosing(folder, named) for folder in folders) else []
 
 
 def _outermost_named(tree: _Tree) -> list[str]:

@@ -355,7 +355,8 @@ class Client:
                 self._has_bucket = True
             return
         if self.address.protocol == "file":
-            return make_folder(Path(path))
+            make_folder(Path(path))
+            return
         for tries_left in reversed(range(_TRIES)):
             try:
                 if not files.isdir(path):
