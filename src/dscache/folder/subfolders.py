@@ -32,8 +32,8 @@ def find_splits(paths: list[str], wanted: bool | None, root: str, account: Accou
         return {}
     tree = _tree(folders := {path.rpartition("/")[0] for path in paths})
     found = _split_folders(folders, tree)
-    beside = [other for parent in set(map(posixpath.dirname, found)) for other in tree[parent]]
-    beside = [other for other in beside if not any(enclosing(folder, [other]) for folder in found)]
+    siblings = {other for parent in set(map(posixpath.dirname, found)) for other in tree[parent]}
+    beside = list(siblings.difference(_tree(set(found))))
     if wanted and (beside or not found or len(tree[""]) > 1):
         wrapper = posixpath.commonpath(list(folders))
         found = tree[wrapper if _count_splits(tree[wrapper]) else ""]
