@@ -35,7 +35,10 @@ class History:
             self.before = _without_others(last, set(names), options.root)
 
     def store(self, listing: Listing) -> None:
-        for subject in self._subjects if listing is not self._own else []:
+        if listing is self._own:
+            return
+        is_same = self._own and self._own.digests == listing.digests  # Only the stamp is new, so it is no new load.
+        for subject in self._subjects[:1] if is_same else self._subjects:
             folders.write_listing(self._cache, subject, listing)
 
 
