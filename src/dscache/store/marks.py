@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from dscache.fs import permissions
 from dscache.fs.files import modified, names_in
 from dscache.store.cache import Cache, Version
 from dscache.store.format import KEY
@@ -24,7 +25,9 @@ def of(version: Version) -> list[Path]:
 def add(version: Version, digests: Iterable[str]) -> None:
     with suppress(OSError):
         for digest in digests:
-            (version.folder / f"{digest}{_SUFFIX}").touch()
+            (path := version.folder / f"{digest}{_SUFFIX}").touch()
+            if root := permissions.shared_root(version.folder):
+                permissions.follow(path, root)
 
 
 def keys_with(cache: Cache, digest: str) -> list[str]:
