@@ -42,9 +42,7 @@ def _by_split(rows: Rows) -> dict[str | None, list[int]]:
         splits = [rows.metadata.source_of[row].split for row in rows.kept]
     elif rows.splits:
         groups = {split: [] for split in rows.splits.values()}
-        folders = [rows.choice.paths[row].rpartition("/")[0] for row in rows.kept]
-        named = {folder: rows.splits[subfolders.enclosing(folder, rows.splits) or ""] for folder in set(folders)}
-        splits = [named[folder] for folder in folders]
+        splits = [rows.split_of[row] for row in rows.kept]
     else:
         return {None: rows.kept}
     for row, split in zip(rows.kept, splits):
@@ -73,6 +71,11 @@ def _columns(rows: Rows, order: list[int]) -> Columns:
     if labels := subfolders.find_labels([choice.paths[row] for row in order], wanted, rows.splits, rows.account):
         columns.append((LABEL, label_column(labels), "pass labels=False"))
     for name, (array, feature) in choice.listed.columns.items():
+        if name == choice.kind and main is not None and not options.column:
+            rows.account.remarks.append(
+                f"The metadata's column {name!r} is named '{name}_1', as the media has its name."
+            )
+            name += "_1"
         columns.append((name, Encoded(arrays.take(array, np.array(order)), feature), "rename that of the metadata"))
     for sidecar, files in rows.beside.items():
         names = [files.get(row) for row in order]
