@@ -19,7 +19,7 @@ test: $(VENV)/.has-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache --no-logo
 	@$(BIN)/python -m compileall -q src tests/*.py
-	$(BIN)/pytest -n 3 -m "not slow" --in-memory $(ARGS)
+	$(BIN)/pytest -n 3 -m "not slow and not thorough" --in-memory $(ARGS)
 
 # Every topic, or one with TOPIC=save. ARGS alone names benchmarks in bench.py.
 TOPIC ?= $(if $(ARGS),bench,$(filter-out against common,$(basename $(notdir $(sort $(wildcard benchmarks/*.py))))))

@@ -80,6 +80,7 @@ def test_values_that_differ_look_different(before, after):
         (lambda numbers: numbers, "[-0-]{+7+}"),
     ],
 )
+@pytest.mark.thorough
 def test_one_long_value_is_shown_without_becoming_python_numbers(make, shown):
     def build(row, last):
         return {"out": make(np.append(np.zeros(1_999_999, np.int32), np.int32(last)))}

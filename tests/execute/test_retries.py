@@ -93,6 +93,7 @@ def test_all_calls_wait_for_the_pause_and_no_row_is_dropped(server, way, monkeyp
 
 @pytest.mark.forks
 @pytest.mark.parametrize("has_executor", [False, True])
+@pytest.mark.thorough
 def test_a_worker_that_was_not_turned_away_itself_waits_too(server, has_executor):
     times = []
 
@@ -226,6 +227,7 @@ def outcome(server, client, *answer):
 @pytest.mark.parametrize(
     "client", [by_httpx, by_requests, by_aiohttp, by_openai, by_anthropic, by_the_hub, by_botocore, wrapped]
 )
+@pytest.mark.thorough
 def test_the_errors_of_common_clients_are_understood(server, client):
     assert outcome(server, client, 429, {"Retry-After": 60}) == (True, 60)
     assert outcome(server, client, 503, {"Retry-After": formatdate(time.time() + 90, usegmt=True)}) == (True, 90)
@@ -233,6 +235,7 @@ def test_the_errors_of_common_clients_are_understood(server, client):
 
 
 @pytest.mark.parametrize("client", [by_httpx, by_requests, by_openai])
+@pytest.mark.thorough
 def test_a_quota_that_is_used_up_is_final(server, client):
     assert outcome(server, client, 429, {}, {"error": {"code": "insufficient_quota"}}) == (False, 0)
 

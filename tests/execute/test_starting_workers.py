@@ -114,6 +114,7 @@ def test_state_that_shows_while_workers_start_is_counted_once(spawning, monkeypa
 
 
 @pytest.mark.once
+@pytest.mark.thorough
 def test_workers_take_over_a_long_step(spawning, tmp_path):
     parent, flag = os.getpid(), str(tmp_path / "a worker has made a call")
 

@@ -119,6 +119,7 @@ def test_an_error_that_cannot_be_pickled_keeps_its_type_and_traceback(method):
 
 @pytest.mark.forks
 @pytest.mark.once
+@pytest.mark.thorough
 def test_a_map_at_import_time_runs_the_loaded_code_and_does_not_hang(method, tmp_path):
     (tmp_path / "helper.py").write_text("def clean(text):\n    return text.upper()\n")
     (tmp_path / "prepare.py").write_text(
@@ -148,6 +149,7 @@ JOB = """
 @pytest.mark.forks
 @posix
 @pytest.mark.parametrize(("first", "second"), [(2, 3), (0, 2)])
+@pytest.mark.thorough
 def test_a_killed_job_leaves_no_worker_blocks_nobody_and_resumes_under_another_num_proc(first, second, tmp_path):
     process = start(tmp_path, JOB, 400, first)
     wait_for(lambda: calls_so_far() > 200)
@@ -249,6 +251,7 @@ def test_a_read_only_cache_serves_hits(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["threads", "processes"])
+@pytest.mark.thorough
 def test_any_executor_runs_the_calls_and_stays_usable(kind):
     def work(row, rank):
         called()
@@ -290,6 +293,7 @@ class NewProcesses(Executor):
 
 @forks
 @pytest.mark.parametrize("with_rank", [False, True])
+@pytest.mark.thorough
 def test_a_step_ends_on_an_executor_that_gives_each_task_a_new_process(with_rank):
     executor = NewProcesses()
     result = cached_map(numbers(5), lambda row, rank=0: {"x": [row["n"], rank]}, with_rank=with_rank, executor=executor)
@@ -370,6 +374,7 @@ STOPPED = """
     ("kind", "target"),
     [("num_proc", "parent"), ("num_proc", "worker"), ("threads", "parent"), ("pool", "parent"), ("pool", "worker")],
 )
+@pytest.mark.thorough
 def test_after_sigterm_workers_have_committed_what_they_finished(kind, target, tmp_path):
     process = start(tmp_path, STOPPED, kind)
     wait_for(lambda: calls_so_far() == 7)
@@ -483,6 +488,7 @@ CLUSTER = """
 
 
 @posix
+@pytest.mark.thorough
 def test_a_dask_cluster_runs_the_hashed_code_and_survives_a_killed_worker(tmp_path):
     assert run(tmp_path, CLUSTER)[0] == "10 True\n"
 

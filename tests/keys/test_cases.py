@@ -68,6 +68,7 @@ class TestPlain:
 
 @pytest.mark.long
 @pytest.mark.xdist_group("key cases with libraries")
+@pytest.mark.thorough
 class TestWithLibraries:
     @pytest.mark.parametrize("case", WITH_LIBRARIES, ids=lambda case: case.name)
     def test_an_edit_misses_exactly_when_it_matters(self, case, tmp_path, parents):

@@ -238,6 +238,7 @@ print(*(report.status for report in dscache.history()))
 
 @pytest.mark.once
 @pytest.mark.skipif(not shutil.which("faketime"), reason="needs faketime")
+@pytest.mark.thorough
 def test_on_another_day_only_the_steps_that_work_from_the_date_compute(tmp_path):
     pytest.importorskip("jinja2")
     (tmp_path / "job.py").write_text(JOB)

@@ -93,6 +93,7 @@ def large(files):
 @pytest.mark.forks
 @pytest.mark.parametrize("source", [None, FOLDER, URL], ids=["by name", "folder", "git"])
 @pytest.mark.parametrize("options", [{}, {"num_proc": 1}], ids=["here", "spawned"])
+@pytest.mark.thorough
 def test_a_package_that_is_installed_again_misses_if_it_differs(site, source, options):
     results = []
     for files in (LOWER, LOWER, UPPER):
@@ -104,6 +105,7 @@ def test_a_package_that_is_installed_again_misses_if_it_differs(site, source, op
 
 @pytest.mark.parametrize("size", [dict, large], ids=["small", "large"])
 @pytest.mark.parametrize("path", ["acme/lazy.py", "acme/mark.txt", "helper.py", "deeper/__init__.py"])
+@pytest.mark.thorough
 def test_a_fix_by_hand_misses_wherever_it_is(site, size, path):
     clean = """def clean(text):
         import helper, importlib.resources
@@ -202,6 +204,7 @@ LOOK_UPS = {
 
 
 @pytest.mark.parametrize("way", LOOK_UPS)
+@pytest.mark.thorough
 def test_a_plug_in_counts_when_it_comes_changes_or_goes(site, way):
     imports = "import importlib.util, pkgutil\nfrom importlib import import_module\n"
     imports += "from importlib.metadata import entry_points"
@@ -232,6 +235,7 @@ def test_a_version_that_the_function_asks_for_counts(site):
 @pytest.mark.forks
 @pytest.mark.parametrize("options", [{}, {"num_proc": 1}], ids=["here", "spawned"])
 @pytest.mark.parametrize("setting", ["acme.config.END = %r", "from acme.config import ENDS\nENDS.append(%r)"])
+@pytest.mark.thorough
 def test_a_setting_inside_a_library_counts(site, setting, options):
     clean = "from . import config\ndef clean(text): return text + config.END + ''.join(config.ENDS)"
     site.install({"acme/__init__.py": clean, "acme/config.py": "END, ENDS = '', []"})

@@ -145,6 +145,7 @@ def test_a_script_module_counts_by_its_weights():
     assert fingerprint(module) != before
 
 
+@pytest.mark.thorough
 def test_batch_norm_in_training_is_state():
     torch = pytest.importorskip("torch")
     norm = torch.nn.BatchNorm1d(1)

@@ -177,6 +177,7 @@ def test_a_torch_step_runs_after_tf32_is_enabled(monkeypatch):
 
 
 @pytest.mark.loads_torch
+@pytest.mark.thorough
 def test_a_long_seed_of_torch_counts(tmp_path):
     pytest.importorskip("torch")
     script = """

@@ -38,6 +38,7 @@ def step(folder, draw, before="", after="", fresh=False):
 
 
 @pytest.mark.parametrize(("way", "when"), [*((way, "after") for way in SEEDINGS), ("text", "before")])
+@pytest.mark.thorough
 def test_another_seed_misses_and_the_same_script_hits(tmp_path, way, when):
     seeding, draw = SEEDINGS[way]
     fresh = when == "before" or way in ("state", "unwritten")  # A forked test process has called `seed()` already.

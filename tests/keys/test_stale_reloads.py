@@ -45,6 +45,7 @@ class Plan:
         ("Plan = prep.Plan", "lambda row: dict(out=str(Plan().sizes))", ("[]", "[]", "()")),
     ],
 )
+@pytest.mark.thorough
 def test_a_stale_object_is_warned_of_and_never_passes_for_the_new_code(kernel, tmp_path, taken, step, values):
     before, left, after = values
     (path := tmp_path / "prep.py").write_text(PREP.format(1, "list"))

@@ -78,6 +78,7 @@ def test_an_edit_in_another_file_misses_with_its_diff_and_its_undo_hits_after_a_
 @pytest.mark.parametrize(
     ("mode", "first"), [("2", "autoreload"), ("2", "dscache"), ("2 --full", "autoreload"), ("2 --full", "dscache")]
 )
+@pytest.mark.thorough
 def test_autoreload_gives_the_right_diff_whichever_is_loaded_first(kernel, mode, first):
     pytest.importorskip("IPython.extensions.autoreload", reason="that of IPython 7 needs Python 3.11 or older")
     if "--full" in mode and IPython.version_info < (9,):

@@ -149,6 +149,7 @@ def test_an_interrupt_while_committing_waits_for_the_commit(monkeypatch):
 
 
 @pytest.mark.parametrize("view", ["whole", "shuffled", "filtered", "repeated"])
+@pytest.mark.thorough
 def test_a_small_column_on_100_mb_writes_under_one_percent(view, tmp_path, cache):
     blobs = [np.random.default_rng(n).bytes(50_000) for n in range(2000)]
     data = on_disk(Dataset(pa.table({"n": range(2000), "blob": blobs}), fingerprint="blobs"), tmp_path)

@@ -54,6 +54,7 @@ def test_narrower_rows_are_appended_once():
 
 @pytest.mark.parametrize("file", ["dataset_dict.json", "train/state.json", "train/*.arrow"])
 @pytest.mark.parametrize("damage", ["cut", "removed"])
+@pytest.mark.thorough
 def test_appending_to_a_damaged_folder_is_an_error_and_loses_nothing(file, damage):
     save_to_disk(DatasetDict(train=numbers(3)), "out")
     file = next(Path("out").glob(file)).relative_to("out").as_posix()

@@ -121,6 +121,7 @@ def test_a_save_to_a_url_resumes(url, monkeypatch):
 
 
 @pytest.mark.parametrize("kind", ["one", "two"])
+@pytest.mark.thorough
 def test_a_stop_at_any_request_leaves_no_mix_of_old_and_new(kind, url, monkeypatch):
     def dataset(first):
         data = numbers(2, first).rename_column("n", f"n{first}")

@@ -263,6 +263,7 @@ LARGE = """
     ],
     ids=["images past 2 GiB", "lists of images", "uneven audio"],
 )
+@pytest.mark.thorough
 def test_small_files_and_large_ones_save_in_bounded_memory(kind, large, largest_row, tmp_path):
     extra = int(run(tmp_path, LARGE, kind, 1000, large)[0])
     shutil.rmtree(tmp_path / "out")

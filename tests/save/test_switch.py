@@ -29,6 +29,7 @@ from dscache.save import local_target, switch
         ("two", "two", True),
     ],
 )
+@pytest.mark.thorough
 def test_a_stop_at_any_change_of_a_name_leaves_the_old_or_the_new_dataset(old, new, exchange, monkeypatch):
     def dataset(kind, first):
         data = numbers(4, first).rename_column("n", f"n{first}")

@@ -6,6 +6,7 @@ import pytest
 
 
 @pytest.mark.once
+@pytest.mark.thorough
 def test_signals_races_and_damage_leave_nothing_wrong_lost_or_hung():
     done = subprocess.run(
         [sys.executable, Path(__file__).parents[1] / "stress.py", "10"], capture_output=True, text=True

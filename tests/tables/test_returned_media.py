@@ -79,6 +79,7 @@ def test_audio_keeps_its_feature(clips, feature, format, options):
 
 @pytest.mark.forks
 @pytest.mark.once
+@pytest.mark.thorough
 def test_workers_keep_it_too(clips):
     result = cached_map(clips.cast_column("audio", Audio(sampling_rate=4_000)), rename, num_proc=2)
     assert result[2]["speech"]["sampling_rate"] == 4_000 and saved_bytes(result) == contents()
