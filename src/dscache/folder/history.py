@@ -18,7 +18,7 @@ from dscache.store.folders import Listing
 _IN_MEMORY = "a table"
 
 
-class History:
+class LoadHistory:
     """The listings of one step. `before` is the last one, and `names` are the files that it now loads."""
 
     def __init__(self, cache: Cache, options: FolderOptions, names: list[str]) -> None:

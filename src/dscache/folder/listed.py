@@ -19,7 +19,7 @@ from dscache.errors import BadValue
 from dscache.folder.account import Account
 from dscache.folder.columns import Columns, media_column
 from dscache.folder.kinds import FEATURES, by_kind, contenders, describe, extension, kind_of
-from dscache.folder.metadata import Metadata, Source
+from dscache.folder.metadata import Metadata, MetadataSource
 from dscache.folder.names import Names
 from dscache.folder.scan import paths_of
 from dscache.folder.sheets import FILE_KEY, FILE_NAME, has_file_key
@@ -157,7 +157,7 @@ class _Finder:
         self.account.remarks.append(f"The column {key!r} stays text, because {why}.")
         return {}
 
-    def _by_source(self, rows: np.ndarray) -> Iterator[tuple[Source, slice]]:
+    def _by_source(self, rows: np.ndarray) -> Iterator[tuple[MetadataSource, slice]]:
         edges = rows.searchsorted(self.metadata.starts).tolist()
         return zip(self.metadata.sources, map(slice, edges, edges[1:]))
 

@@ -8,7 +8,7 @@ from dscache.display.report import LOADED, Failure, Report, Status
 from dscache.errors import BadValue
 from dscache.folder.account import Account
 from dscache.folder.build import build
-from dscache.folder.history import History
+from dscache.folder.history import LoadHistory
 from dscache.folder.options import FolderOptions
 from dscache.folder.rows import choose_rows
 from dscache.folder.scan import Changes, Scanner, changes
@@ -22,7 +22,7 @@ def load(
     """Load a folder, and count how its files differ from the last load with the same arguments."""
     account = Account(options.skip)
     rows = choose_rows(options, account)
-    history = History(cache, options, rows.files())
+    history = LoadHistory(cache, options, rows.files())
     scanner = Scanner(options.root, rows.feature_of if options.check_media else None, rows.listed_in, account, progress)
     progress.total = len(history.names)
     listing = rows.keep_readable(scanner.listing(history.names, history.before))

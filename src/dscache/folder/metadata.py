@@ -27,7 +27,7 @@ TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".parquet")  # A `metadat
 
 
 @dataclass(frozen=True)
-class Source:
+class MetadataSource:
     """One table of metadata, and where it came from."""
 
     sheet: Sheet
@@ -41,7 +41,7 @@ class Metadata:
     """All metadata of a folder. `table` has the rows of each source, one source after another."""
 
     table: pa.Table
-    sources: list[Source]
+    sources: list[MetadataSource]
 
     @cached_property
     def starts(self) -> np.ndarray:
@@ -49,7 +49,7 @@ class Metadata:
         return arrays.running([source.sheet.table.num_rows for source in self.sources])
 
     @cached_property
-    def source_of(self) -> list[Source]:
+    def source_of(self) -> list[MetadataSource]:
         return [source for source in self.sources for _ in range(source.sheet.table.num_rows)]
 
     @cached_property
@@ -70,7 +70,7 @@ def read(root: str, names: list[str], given: Any, file_column: FileColumn, accou
     """
     if given is None or given is False:
         sources = [
-            Source(sheets.read_file(Path(root, name), name, file_column), (posixpath.dirname(name),), name)
+            MetadataSource(sheets.read_file(Path(root, name), name, file_column), (posixpath.dirname(name),), name)
             for name in (_find(names, account) if given is None else [])
         ]
     else:
@@ -91,7 +91,7 @@ def locate(root: str, given: str | os.PathLike[str]) -> Path:
     return Path(os.path.abspath(path if path.exists() or not (root / path).exists() else root / path))
 
 
-def _given_source(root: str, given: Any, split: str | None, file_column: FileColumn) -> Source:
+def _given_source(root: str, given: Any, split: str | None, file_column: FileColumn) -> MetadataSource:
     own_file = None
     if isinstance(given, str | os.PathLike):
         path = locate(root, given)
@@ -100,7 +100,7 @@ def _given_source(root: str, given: Any, split: str | None, file_column: FileCol
     else:
         sheet = sheets.from_table(given, f"the table for {split!r}" if split else "the metadata table", file_column)
     folders = dict.fromkeys(["", posixpath.dirname(own_file or ""), split or ""])
-    return Source(sheet, tuple(folders), own_file, split)
+    return MetadataSource(sheet, tuple(folders), own_file, split)
 
 
 def _find(names: list[str], account: Account) -> list[str]:

@@ -25,7 +25,7 @@ from dscache.errors import StorageError
 from dscache.fs import hub, limits, permissions, waiting
 from dscache.fs.address import Address, Driver
 from dscache.fs.files import TEMPORARY, make_folder, writing
-from dscache.fs.pool import Pool
+from dscache.fs.pool import ConnectionPool
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -68,7 +68,7 @@ class Client:
         self._renames = True  # Until a rename is refused.
         self._has_bucket = False
         self._listings, self._thread = 0, threading.local()
-        self._pool = Pool(partial(address.open, few_retries=not patient), THREADS, IDLE_SECONDS)
+        self._pool = ConnectionPool(partial(address.open, few_retries=not patient), THREADS, IDLE_SECONDS)
         weakref.finalize(self, self._pool.close)
 
     def __str__(self) -> str:

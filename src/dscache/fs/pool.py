@@ -44,7 +44,7 @@ class Connection:
             self._socket_owner.close()
 
 
-class Pool:
+class ConnectionPool:
     """Lends each driver to one thread at a time, except that all threads share an asynchronous one.
 
     It keeps up to `size` idle drivers, each for `idle_seconds`.

@@ -20,7 +20,7 @@ from dscache.progress import Progress, Run, runs
 from dscache.save.batches import measure
 from dscache.save.embed import evident_problems
 from dscache.save.format import ROOT, SavedSplit, feature_texts
-from dscache.save.layout import ArrowLayout, Layout
+from dscache.save.layout import ArrowLayout, SaveLayout
 from dscache.save.parquet_layout import ParquetLayout
 from dscache.save.problems import SkippedRows
 from dscache.save.source_rows import SplitSource
@@ -49,7 +49,7 @@ class Save:
     ) -> None:
         self._sources, self._target, self._options, self._progress = sources, target, options, progress
         self._cache, self._skipped = cache, SkippedRows(options.skip, options.max_failures, progress)
-        layouts: list[Layout] = [ArrowLayout(target), ParquetLayout(target)]
+        layouts: list[SaveLayout] = [ArrowLayout(target), ParquetLayout(target)]
         self._layout, self._other = sorted(layouts, key=lambda layout: layout.format != options.format)
         self._is_dry_run = options.mode == DRY_RUN
 

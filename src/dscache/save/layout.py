@@ -17,7 +17,7 @@ from dscache.save.target import Target
 
 
 @dataclass(frozen=True)
-class Layout(ABC):
+class SaveLayout(ABC):
     target: Target
     format: ClassVar[str]
 
@@ -53,7 +53,7 @@ class Layout(ABC):
         """Remove the dataset in this format, if there is one, once that in the other format has been published."""
 
 
-class ArrowLayout(Layout):
+class ArrowLayout(SaveLayout):
     format = ARROW
 
     def prepare(self, sources: list[SplitSource], *, append: bool) -> list[str]:

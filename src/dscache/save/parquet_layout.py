@@ -20,7 +20,7 @@ from dscache.fs.files import TEMPORARY
 from dscache.save import existing, switch
 from dscache.save.card import Card, features_entry
 from dscache.save.format import MALFORMED, PARQUET, ROOT, SAVE_FORMAT, Features, Json, SavedSplit, Shard, ShardNames
-from dscache.save.layout import Layout
+from dscache.save.layout import SaveLayout
 from dscache.save.source_rows import SplitSource
 
 CARD, RECORD, DATA = "README.md", ".dscache-shards.json", "data"
@@ -29,7 +29,7 @@ _OUR_SHARD = re.compile(rf"{_SPLIT_NAME.pattern}-\d{{5,}}-[0-9a-f]{{16}}\.parque
 Splits = dict[str, SavedSplit]
 
 
-class ParquetLayout(Layout):
+class ParquetLayout(SaveLayout):
     format = PARQUET
 
     def prepare(self, sources: list[SplitSource], *, append: bool) -> list[str]:

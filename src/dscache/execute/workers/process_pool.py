@@ -187,16 +187,13 @@ class ProcessPool(Pool):
 
     def work_meanwhile(self, tick: Callable[[], None]) -> None:
         """Make the task of a worker that is not ready for it yet."""
+        local = self._local_worker
         for worker in self._workers:
-            if (
-                self._local_worker
-                and not (worker.ready.is_set() or worker.tasks.empty())
-                and self._local_worker.is_able()
-            ):
+            if local and not (worker.ready.is_set() or worker.tasks.empty()) and local.is_able():
                 with suppress(queue.Empty):
                     task = worker.tasks.get_nowait()
                     assert task
-                    task[1].set_result(self._local_worker.perform(task[0], tick))
+                    task[1].set_result(local.perform(task[0], tick))
                     return
 
     def poll(self) -> None:
