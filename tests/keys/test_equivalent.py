@@ -138,6 +138,25 @@ def test_a_default_that_a_column_replaces_chooses_no_entry(code):
     assert found == [2, 3]
 
 
+def test_an_outdated_cached_property_lends_nothing(code):
+    text = """
+    import functools
+    class Settings:
+        width = 2
+        @functools.cached_property
+        def limit(self):
+            return self.width * 2
+    settings = Settings()
+    settings.limit
+    def fn(row):
+        return {"m": settings.limit}
+    """
+    changed = code.load(text)
+    changed.Settings.width = 3
+    cached_map(DATA, changed.fn)
+    assert cached_map(DATA, code.load(text).fn)["m"][0] == 4
+
+
 def test_a_function_with_state_lends_nothing_after_a_rename(code):
     text = "seen = []\ndef fn({0}):\n seen.append({0}['n'])\n return {{'m': len(seen)}}"
     cached_map(DATA, code.load(text.format("a")).fn)

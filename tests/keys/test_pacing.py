@@ -117,6 +117,23 @@ def test_a_limiter_whose_answer_is_returned_counts(code):
     assert [cached_map(DATA, code.load(text.format(rate)).fn)["m"][0] for rate in (2, 3)] == [2, 3]
 
 
+def test_a_limiter_whose_refusal_may_be_caught_counts(code):
+    pytest.importorskip("ratelimit")
+    text = """
+    import ratelimit, time
+    @ratelimit.limits(calls={}, period=600)
+    def ask():
+        return True
+    def fn(row):
+        try:
+            return {{"m": ask()}}
+        except Exception:
+            time.sleep(0.001)
+            return {{"m": False}}
+    """
+    assert [sum(cached_map(DATA, code.load(text.format(rate)).fn)["m"]) for rate in (2, 3)] == [2, 3]
+
+
 PACER = """
 import time
 class Pacer:
@@ -197,6 +214,29 @@ LOOKALIKES = {
                 loaded[KEY] = []
             loaded[KEY].append(1)
             return {"m": len(loaded[KEY])}
+        """,
+    "entry that only the first call changes": """
+        groups, KEY = {}, "a"
+        def group(name):
+            if name not in groups:
+                groups[name] = set()
+            return groups[name]
+        def fn(row):
+            seen = group(KEY)
+            is_new = row["n"] // 9 not in seen
+            seen.add(row["n"] // 9)
+            return {"m": is_new}
+        """,
+    "limiter that shows itself": """
+        import dataclasses, time
+        @dataclasses.dataclass
+        class Client:
+            last: float = 0.0
+            def __call__(self, row):
+                time.sleep(max(0, self.last + 0.001 - time.time()))
+                self.last = time.time()
+                return {"m": f"{self}"}
+        fn = Client()
         """,
     "entry that counts": """
         loaded, KEY = {}, "a"

@@ -22,7 +22,7 @@ from dscache.keys.walk.program import Function, Program, Site, Unknown
 from dscache.keys.walk.walker import IGNORED, STEP, Walk
 from dscache.observe.wrappers import original
 
-_RULES = 1  # Raise it when a rule is made stricter, so that no digest from before matches.
+_RULES = 2  # Raise it when a rule is made stricter, so that no digest from before matches.
 _FUNCTIONS = ("function", "builtin_function_or_method", "ufunc", "_ArrayFunctionDispatcher")  # Names of types.
 Links = dict[str, str]
 
@@ -52,6 +52,7 @@ class _Form:
         self._instead: dict[Function, syntax.Instead] = {}  # What stands for each use of a variable that is not local.
         self._numbers: dict[Element | _Shared, int] = {}
         self._met: list[Element] = []
+        self._met_twice = {id(node) for it in self._found.elements.values() for node in it.reused}  # Ids of nodes.
 
     def written(self) -> Any:
         """The whole description as plain data. Code comes last, when it is known which of its names count."""
@@ -201,7 +202,9 @@ class _Form:
             raise Unknown
         if dotted := _library_name(original(value)):
             return ["library", dotted]
-        shared = None if is_immutable(value) else _Shared(id(value))
+        # A digest does not tell which of two equal objects lies inside another value, so the name of such a one counts.
+        name = slot.key if element and id(element.node) in self._met_twice else ""
+        shared = None if is_immutable(value) else [_Shared(id(value)), name]
         if not _is_in_library(slot):
             return [shared, self._parts.of_slot(slot, sites)]
         # The library may use all of what lies in its module.

@@ -17,6 +17,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from enum import Enum
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -203,14 +204,15 @@ class Parts:
                 keys = self._program.values(key) if key else [Absent]
             except Unknown:
                 keys = [Absent]
-            if all(type(it) is (str if type(table) is dict else int) for it in keys):
+            if all(_is_key(it) if type(table) is dict else type(it) is int for it in keys):
                 for it in keys:
                     asked[it] += results
             else:
                 each = [*(each or ()), *results]
         if each is not None or any(type(it) is int and it < 0 for it in asked):
             return self._all_entries(table, node, [*(each or ())], asked)
-        return [type(table).__name__, *([key, self._entry(table, node, key, asked[key])] for key in sorted(asked))]
+        entries = ([_spelled(key), self._entry(table, node, key, asked[key])] for key in sorted(asked, key=_spelled))
+        return [type(table).__name__, *entries]
 
     def _all_entries(self, table: Any, node: Node | None, each: list[Site], asked: dict[Any, list[Site]]) -> Any:
         """Describe every entry by itself, which is worth it only if the user's code is among them."""
@@ -332,7 +334,7 @@ class Parts:
         return self.of_slot(Slot(home, name), sites)
 
     def _class(self, cls: type, uses: list[Site]) -> Description:
-        """Describe a class with declared fields without those that nothing reads, if code only makes objects of it."""
+        """Describe a dataclass or the like of which code only makes objects, without its unread optional fields."""
         element = next((it for it in self._walk.found.code_elements if it.subject is cls), None)
         fields = {name for table in (*_FIELD_TABLES, "_fields") for name in vars(cls).get(table, ())}
         if element is None or not fields or not all(it.is_called and not it.parent.args for it in uses):
@@ -350,8 +352,12 @@ class Parts:
         own = {name for base in cls.__mro__ if origin.is_user_class(base) for name in members.class_members(base)}
         if not read <= fields | own or self._walk.found.names & {"super", "__class__"}:
             raise Unknown
-        read |= {keyword.arg for it in uses for keyword in it.parent.keywords}
-        return [element.label, *filter(None, (self._declared(it, fields - read) for it in parts_of(element)))]
+        given = {keyword.arg for it in uses for keyword in it.parent.keywords}
+        if not given <= fields:  # Such as an alias, which may fill any field.
+            raise Unknown
+        required = [it.name for it in inspect.signature(cls).parameters.values() if it.default is it.empty]
+        declared = (self._declared(it, fields.difference(read, given, required)) for it in parts_of(element))
+        return [element.label, required, *filter(None, declared)]
 
     def _declared(self, part: Element, unread: set[str]) -> Description:
         """Describe a member of a class without what it says about the `unread` fields. None if that is all of it."""
@@ -385,6 +391,14 @@ def takes_callback(program: Program, use: Site) -> bool:
 def parts_of(code: Element) -> list[Element]:
     """The elements for the attributes of a function or the members of a class."""
     return sorted({it for it in code.uses if it.label == code.label and it.at}, key=lambda it: it.at)
+
+
+def _is_key(value: Any) -> bool:
+    return type(value) in (str, int, bool) or isinstance(value, Enum)
+
+
+def _spelled(key: Any) -> str:
+    return f"{type(key).__name__}.{key.name}" if isinstance(key, Enum) else ascii(key)
 
 
 def _is_constant(member: Element) -> bool:

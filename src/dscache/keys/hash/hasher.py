@@ -65,6 +65,7 @@ class _Frame:
 
     label: str
     value: Any
+    address: int  # Its `id`, which is slow to ask for again under an audit hook.
     head: str | bytes
     kind: Kind
     order: int
@@ -96,7 +97,7 @@ class Hasher:
     """Hashes values. Equal values get equal digests, however they share their parts."""
 
     def __init__(self, context: HashContext) -> None:
-        self._context, self._names = context, context.names
+        self._context, self._names, self._is_ignoring = context, context.names, context.is_ignoring
         self._atoms = ATOMS.difference(context.hash_funcs, [type(None)])
         self._done: dict[int, tuple[Any, Node]] = {}  # Holding each object keeps its id from being used again.
         self._bulk: dict[int, bytes] = {}  # The same for most objects of a large value: a digest, and then the kind.
@@ -112,9 +113,12 @@ class Hasher:
 
     def known(self, value: Any) -> Node | None:
         """The node of an object that has been hashed already, or None."""
-        if done := self._done.get(id(value)):
+        return self._known_at(id(value))
+
+    def _known_at(self, address: int) -> Node | None:
+        if done := self._done.get(address):
             return done[1]
-        packed = self._bulk.get(id(value))
+        packed = self._bulk.get(address)
         return Node(packed[:-1], _KINDS[packed[-1]], _IN_BULK) if packed else None
 
     def hashed(self) -> list[Any]:
@@ -150,8 +154,7 @@ class Hasher:
 
     def _advance(self, frame: _Frame) -> bool:
         """Hash a frame's children, up to one that needs a frame of its own. Returns whether all are done."""
-        context = self._context
-        is_filtered = context.is_ignoring or id(frame.value) in context.filled_owners
+        is_filtered = self._is_ignoring or frame.address in self._context.filled_owners
         is_streaming = frame.children is None and frame.digests is None
         for label, value in frame.pending:
             if label and is_filtered:
@@ -168,7 +171,7 @@ class Hasher:
         """What a child counts as: `Absent` if it is ignored, and its empty value if a step has loaded it."""
         if self._context.skips(frame.value, label, lambda: self._path(label)):
             return Absent
-        if id(frame.value) in self._context.filled_owners and (slot := _slot(frame.value, label)):
+        if frame.address in self._context.filled_owners and (slot := _slot(frame.value, label)):
             return self._context.seen_as(slot, value)
         return value
 
@@ -194,45 +197,46 @@ class Hasher:
             return Node(self._atom(value), Kind.PLAIN)
         # The walk must hear of each place where code is used, so only a class as an instance's type is remembered.
         is_code = type(value) is FunctionType or (bool(label) and issubclass(type(value), type))
-        if not is_code and (done := self.known(value)):
+        address = id(value)
+        if not is_code and (done := self._known_at(address)):
             if done.head is not _IN_BULK:
                 self.reused[id(done)] = done
             return done
-        if cyclic := self._cyclic.get(id(value)):
+        if cyclic := self._cyclic.get(address):
             return self._back(*divmod(cyclic, _DEPTHS))
         broken = self._break_down(label, value, lenient)
         if broken.children:
-            self._push(label, value, broken, lenient or broken.lenient)
+            self._push(label, value, address, broken, lenient or broken.lenient)
             return None
         node = Node(
             xxh3_128_digest(ascii(broken.head).encode()), broken.kind, value=value if type(value) is dict else None
         )
         if type(value) is not Breakdown and not is_code:
-            self._remember(value, node, self._count)
+            self._remember(value, address, node, self._count)
         return node
 
-    def _remember(self, value: Any, node: Node, order: int) -> None:
+    def _remember(self, value: Any, address: int, node: Node, order: int) -> None:
         if order - self._first <= _KEPT_OBJECTS or node.children is not None:
-            self._done[id(value)] = value, node
+            self._done[address] = value, node
         else:
-            self._bulk[id(value)] = node.digest + _KIND_BYTES[node.kind]
+            self._bulk[address] = node.digest + _KIND_BYTES[node.kind]
             self._in_bulk.append(value)
             self.unlisted.add(type(value))
 
-    def _push(self, label: str, value: Any, broken: Breakdown, lenient: bool) -> None:
+    def _push(self, label: str, value: Any, address: int, broken: Breakdown, lenient: bool) -> None:
         stack = self._stack
         self._count += 1
         if (number := self._count - self._first) == size.COUNTED_FROM and not stack[0].lenient:
             self._refuse_if_too_large(stack[0])
-        self._cyclic[id(value)] = self._count * _DEPTHS + len(stack)
+        self._cyclic[address] = self._count * _DEPTHS + len(stack)
         is_too_wide = bool(stack) and stack[-1].is_too_wide
         is_kept = len(stack) < (_KEPT_DEPTH if number <= _KEPT_OBJECTS else _TOP_LEVELS)
         is_kept = is_kept and not broken.unordered and not is_too_wide
         head, children = broken.head, dict[str, Node]() if is_kept else None
         digests, text = list(broken.digests) if broken.unordered else None, ascii(head).encode()
-        pending = iter(broken.children)
+        pending, kind, order = iter(broken.children), broken.kind, self._count
         stack.append(
-            _Frame(label, value, head, broken.kind, self._count, lenient, pending, text, children, digests, is_too_wide)
+            _Frame(label, value, address, head, kind, order, lenient, pending, text, children, digests, is_too_wide)
         )
 
     def _refuse_if_too_large(self, root: _Frame) -> None:
@@ -271,8 +275,8 @@ class Hasher:
             self._in_cycles.append(frame.value)
             self.unlisted.add(type(frame.value))
             return node
-        del self._cyclic[id(frame.value)]
-        self._remember(frame.value, node, frame.order)
+        del self._cyclic[frame.address]
+        self._remember(frame.value, frame.address, node, frame.order)
         return node
 
     def _break_down(self, label: str, value: Any, lenient: bool) -> Breakdown:

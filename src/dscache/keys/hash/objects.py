@@ -73,7 +73,7 @@ def _once_set_up(context: HashContext, splitter: Splitter, value: Any) -> Breakd
 
 
 def _container(context: HashContext, root: bytes | None, value: Any) -> Breakdown:
-    if id(value) in context.filled_owners:
+    if context.filled_owners and id(value) in context.filled_owners:
         value = {key: item for key, item in value.items() if context.seen_as(Slot(value, key), item) is not Absent}
     return breakdown.container(value, root)
 

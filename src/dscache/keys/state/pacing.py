@@ -100,17 +100,16 @@ def _variable(site: Site) -> Variable | None:
 
 
 def _uses(variable: Variable, program: Program) -> list[Site]:
-    """The nodes that name a variable, outside constructors."""
-    named = (it for it in program.sites(ast.Name | ast.Attribute) if not members.is_constructor(it.function.value))
+    """The nodes that name a variable. An object that is only being made is not the captured one."""
+    named = (it for it in program.sites(ast.Name | ast.Attribute) if not it.is_of_new_object)
     name = variable if isinstance(variable, str) else getattr(variable[1], "name", variable[1])
     found = [it for it in named if trees.last_name(it.node) == name]
     is_global = not isinstance(variable, str) and not isinstance(variable[0], Function)
-    return [it for it in found if _variable(it) == variable or (is_global and _is_in_module(it))]
+    return [it for it in found if _variable(it) == variable or (is_global and _may_be_in_module(it))]
 
 
-def _is_in_module(site: Site) -> bool:
-    owner = getattr(site.node, "value", None)
-    return isinstance(owner, ast.Name) and isinstance(site.function.slot(owner.id).get(), ModuleType)
+def _may_be_in_module(site: Site) -> bool:
+    return isinstance(site.node, ast.Attribute) and not site.is_of_self
 
 
 def _statement(site: Site) -> Site:
@@ -216,15 +215,30 @@ def _is_its_own(slot: Slot, program: Program) -> bool:
     owner, walk = slot.owner, program.walk
     if not _is_numeric(slot.get()):
         return False
-    if not is_record(owner):
-        return True
+    if not is_record(owner):  # `_uses` does not see an import in a function, or a look-up by name.
+        ids = {it.id for it in walk.found.elements.values() if it.slot and it.slot.identity == slot.identity}
+        links = (link for it in walk.found.elements.values() for link in it.links.items())
+        is_spelled = "getattr" in walk.found.names and slot.key in walk.found.strings
+        return not is_spelled and not any(name.startswith(("import ", "any ")) and to in ids for name, to in links)
+    if any(slot.key in it.node.kwd_attrs for it in program.sites(ast.MatchClass)):
+        return False
     has_repr = hasattr(owner, "__match_args__") or members.is_driven_by_library(type(owner))
-    may_be_shown = has_repr and walk.hasher.known(owner) and not _is_only_a_gate(owner, program)
-    is_spelled = any(text == slot.key or f".{slot.key}" in text for text in walk.found.strings)
+    is_whole = has_repr and walk.hasher.known(owner)
+    may_be_shown = is_whole and (_hands_itself_on(owner, program) or not _is_only_a_gate(owner, program))
+    texts = [*walk.found.strings, *(it.subject for it in walk.found.elements.values() if type(it.subject) is str)]
+    is_spelled = any(text == slot.key or f".{slot.key}" in text for text in texts)
     may_be_chosen = walk.found.names & members.CHOOSES_NAMES - {"eval"} and (
         is_spelled or "getattr" in walk.found.names
     )
     return has_no_setter(owner, slot.key) and not may_be_shown and not may_be_chosen
+
+
+def _hands_itself_on(owner: Any, program: Program) -> bool:
+    """Whether an object's methods do more with `self` than use its attributes, or return it to a `with`."""
+    classes = {it.__name__ for it in type(owner).__mro__}
+    methods = (it for it in program.functions.values() if classes & set(it.value.__qualname__.split(".")[-2:-1]))
+    reads = (read for it in methods for name in it.positional[:1] for read in it.reads_of_parameter(name))
+    return any(not isinstance(it.parent, ast.Attribute) and "enter__" not in it.function.value.__name__ for it in reads)
 
 
 def _is_numeric(value: Any, depth: int = 2) -> bool:
@@ -250,17 +264,20 @@ def _names_in_methods(cls: type) -> set[str]:
 def _waits(limiter: Any, program: Program) -> bool:
     """Whether a call that is over the limit waits. One that is refused with an error might change a result."""
     library = origin.library_of(type(limiter).__module__)
-    kinds = (it.at(kind) for it in program.sites(ast.ExceptHandler) for kind in ast.walk(it.node.type or ast.Pass()))
-    caught = (
-        getattr(program.value(it), "__module__", "") for it in kinds if isinstance(it.node, ast.Name | ast.Attribute)
-    )
-    if any(origin.library_of(it) == library for it in caught if it):
+    handlers = program.sites(ast.ExceptHandler)
+    kinds = (it.at(kind) for it in handlers for kind in ast.walk(it.node.type or ast.Pass()))
+    caught = [program.value(it) for it in kinds if isinstance(it.node, ast.Name | ast.Attribute)]
+    if any(origin.library_of(it.__module__) == library for it in caught if isinstance(it, type)):
         return False
     around = (it for it in program.walk.hasher.hashed() if type(it) is FunctionType)
     names = {
         name for it in around if it.__globals__.get("__name__", "").startswith(library) for name in it.__code__.co_names
     }
-    return not _WAITS.isdisjoint({*names, *_names_in_methods(type(limiter)), *program.walk.found.names})
+    catches_all = any(it is Exception or it is BaseException for it in caught) or not all(
+        it.node.type for it in handlers
+    )
+    own = () if catches_all else program.walk.found.names  # The user's `sleep` may have nothing to do with the limiter.
+    return not _WAITS.isdisjoint({*names, *_names_in_methods(type(limiter)), *own})
 
 
 def _is_only_a_gate(limiter: Any, program: Program) -> bool:

@@ -1,7 +1,7 @@
 """Recognises a table of loaded values, as in `if path not in loaded: loaded[path] = load(path)`.
 
 Each entry is then a value that is loaded once. It must be made from its key and from captured values alone, no key may
-come from a row, and no result may show whether an entry was there already.
+come from a row, no call may add to an entry, and no result may show whether an entry was there already.
 """
 
 from __future__ import annotations
@@ -18,6 +18,8 @@ from dscache.keys.walk.program import Function, Program, Site, Unknown
 from dscache.keys.walk.walker import Walk
 
 _DEEPEST = 12
+_CHANGES = {"add", "append", "appendleft", "extend", "insert", "pop", "popleft", "remove", "setdefault", "update"}
+_GENERATORS = ("Random", "RandomState", "Generator")  # Names of classes.
 
 
 def is_table_of_loaded(table: dict[Any, Any], walk: Walk) -> bool:
@@ -27,18 +29,42 @@ def is_table_of_loaded(table: dict[Any, Any], walk: Walk) -> bool:
         uses = _uses(table, program)
         stores = [it.up() for it in uses if isinstance(getattr(it.parent, "ctx", None), ast.Store)]
         guards = [_guard_of(store, uses, program) for store in stores]
-        others = (it for it in uses if not any(it.node in ast.walk(test) for guard in guards for test in guard))
-        return bool(stores) and all(_is_entry(it) and _is_loaded_by_now(it, stores) for it in others)
+        others = [it for it in uses if not any(it.node in ast.walk(test) for tests, _ in guards for test in tests)]
+        if not stores or not all(_is_entry(it) and _is_loaded_by_now(it, stores) for it in others):
+            return False
+        # A change in the first call would pass for a part of the loading, so the code must show none.
+        entries = [it.up() if _is_entry(it) else it.up().up() for it in uses if not isinstance(it.parent, ast.Compare)]
+        entries += [
+            read for store in stores for it in _holders(store) if it.local for read in it.function.reads(it.local)
+        ]
+        changes = filter(_is_changed, program.ends(entries))
+        is_kept = all(any(it.node in loading for _, loading in guards) for it in changes)
+        return is_kept and not any(map(_changes_with_use, table.values()))
     return False
+
+
+def _is_changed(entry: Site) -> bool:
+    """Whether a use adds to a value or takes from it, as `entry.add(word)` and `entry[word] = 1` do."""
+    whole: Any = trees.with_accesses(entry.node, entry.function.parent_of)
+    is_stored_in = isinstance(whole, ast.Subscript) and whole is not entry.node and not isinstance(whole.ctx, ast.Load)
+    return is_stored_in or (whole is entry.parent and trees.last_name(whole) in _CHANGES)
+
+
+def _changes_with_use(value: Any) -> bool:
+    return hasattr(type(value), "__next__") or type(value).__name__ in _GENERATORS
 
 
 def may_be_in(walk: Walk) -> bool:
     """Whether some function stores an entry of a captured dict under a key that is no constant."""
     held = {str(it.slot.key) for it in walk.found.elements.values() if it.slot and type(it.subject) is dict}
-    running = (it.subject for it in walk.sources() if not members.is_constructor(it.subject))
-    nodes: Iterable[Any] = (it for tree in map(trees.definition, running) if tree for it in ast.walk(tree))
-    stores = (it.value for it in nodes if _is_stored_entry(it) and not isinstance(it.slice, ast.Constant))
-    return any(trees.last_name(it) in held or trees.root(it) in ("self", "cls") for it in stores)
+    for function in (it.subject for it in walk.sources()):
+        nodes: Iterable[Any] = ast.walk(trees.definition(function) or ast.Pass())
+        stores = (it.value for it in nodes if _is_stored_entry(it) and not isinstance(it.slice, ast.Constant))
+        names = held | {name for name, it in members.defaults_of(function).items() if type(it) is dict}
+        owners = () if members.is_constructor(function) else ("self", "cls")
+        if any(trees.last_name(it) in names or trees.root(it) in owners for it in stores):
+            return True
+    return False
 
 
 def _uses(table: dict[Any, Any], program: Program) -> list[Site]:
@@ -53,7 +79,7 @@ def _uses(table: dict[Any, Any], program: Program) -> list[Site]:
     if walk.found.names & {"vars", "__dict__", "globals", "locals"} or names & walk.found.strings:
         raise Unknown
     named = [it for it in program.sites(ast.Name | ast.Attribute) if trees.last_name(it.node) in names]
-    return [it for it in named if not members.is_constructor(it.function.value)]
+    return [it for it in named if not it.is_of_new_object]
 
 
 def _is_entry(use: Site) -> bool:
@@ -72,15 +98,14 @@ def _same(one: ast.Subscript, other: ast.Subscript) -> bool:
     return ast.unparse(one) == ast.unparse(other)
 
 
-def _guard_of(store: Site, uses: list[Site], program: Program) -> list[ast.AST]:
-    """The nodes that test whether a store's entry is missing. Raises unless the store loads a value once."""
+def _guard_of(store: Site, uses: list[Site], program: Program) -> tuple[list[ast.AST], set[ast.AST]]:
+    """The nodes that test whether a store's entry is missing, and those that load it. Raises unless that is once."""
     if not isinstance(store.node, ast.Subscript) or not isinstance(store.parent, ast.Assign):
         raise Unknown
     entry, function = ast.unparse(store.node), store.function
     table, key = ast.unparse(store.node.value), ast.unparse(store.node.slice)
     key = f"({key})" if isinstance(store.node.slice, ast.Tuple) and not key.startswith("(") else key
-    held = [it.id for it in store.parent.targets if isinstance(it, ast.Name)]
-    held += [store.parent.value.id] if isinstance(store.parent.value, ast.Name) else []
+    held = [it.node.id for it in _holders(store)]
     tests, block = _guarded_block(store, table, key, entry, held)
     inside = {node for statement in block for node in ast.walk(statement)}
     known = _locals_in(store.at(store.node.slice), inside=set())
@@ -102,7 +127,12 @@ def _guard_of(store: Site, uses: list[Site], program: Program) -> list[ast.AST]:
                     raise Unknown
             elif local not in known and not _is_constant(site, known, program, 0):
                 raise Unknown
-    return tests
+    return tests, inside
+
+
+def _holders(store: Site) -> list[Site]:
+    """The variables that have what a store puts into the table, as in `loaded[path] = model`."""
+    return [store.at(it) for it in (*store.parent.targets, store.parent.value) if isinstance(it, ast.Name)]
 
 
 def _guarded_block(store: Site, table: str, key: str, entry: str, held: list[str]) -> tuple[list[Any], list[ast.stmt]]:

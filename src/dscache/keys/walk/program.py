@@ -12,7 +12,7 @@ import logging
 import re
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from types import FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 from dscache.code import origin, source, trees
 from dscache.code.bytecode import Access
 from dscache.code.scopes import Local, Scopes, arguments_of, scopes_of
-from dscache.keys.hash.breakdown import attributes
+from dscache.keys.hash.breakdown import attributes, cached_properties
 from dscache.keys.hash.plain_data import ATOMS
 from dscache.keys.hash.slots import Absent, Slot
 from dscache.keys.walk import members
@@ -94,6 +94,17 @@ class Site(NamedTuple):
     def is_called(self) -> bool:
         return isinstance(self.parent, ast.Call) and self.parent.func is self.node
 
+    @property
+    def is_of_self(self) -> bool:
+        """Whether this is an attribute of the function's first parameter, as `self.size` is."""
+        owner = getattr(self.node, "value", None)
+        return isinstance(owner, ast.Name) and [owner.id] == self.function.positional[:1]
+
+    @property
+    def is_of_new_object(self) -> bool:
+        """Whether this is an attribute of the object that a constructor is making."""
+        return members.is_constructor(self.function.value) and self.is_of_self
+
     def at(self, node: ast.AST) -> Site:
         return Site(self.function, node)
 
@@ -123,10 +134,16 @@ def undecorated(value: Any) -> Any:
 
 
 def member_of(value: Any, name: str) -> Any:
-    """What a value's class has under a name, unless the value's own attribute hides that. Otherwise `Absent`."""
+    """What a value's class has under a name, unless the value's own attribute hides that. Otherwise `Absent`.
+
+    The value of a cached property hides nothing, as a step may clear it.
+    """
     member = next((vars(base)[name] for base in type(value).__mro__ if name in vars(base)), Absent)
     is_field = type(member) is MemberDescriptorType or type(member).__name__ == "_tuplegetter"
-    return Absent if is_field or (name in attributes(value) and not inspect.isdatadescriptor(member)) else member
+    if member is Absent or is_field:
+        return Absent
+    is_hidden = name in attributes(value) and not inspect.isdatadescriptor(member)
+    return Absent if is_hidden and name not in cached_properties(type(value)) else member
 
 
 def is_record(value: Any) -> bool:
@@ -166,15 +183,9 @@ class Program:
         """The globals and attributes that code assigns to, other than those that a constructor gives its object."""
         found = set()
         for site in self.sites(ast.Name | ast.Attribute):
-            if not isinstance(site.node.ctx, ast.Load) and not site.local:
-                is_new = members.is_constructor(site.function.value) and self._is_of_self(site)
-                found |= set() if is_new else {trees.last_name(site.node)}
+            if not isinstance(site.node.ctx, ast.Load) and not site.local and not site.is_of_new_object:
+                found.add(trees.last_name(site.node))
         return found
-
-    @staticmethod
-    def _is_of_self(site: Site) -> bool:
-        owner = getattr(site.node, "value", None)
-        return isinstance(owner, ast.Name) and [owner.id] == site.function.positional[:1]
 
     def outer(self, function: Function, name: ast.Name) -> tuple[Site, Slot]:
         """Extend a name that is not local to the whole of `module.inner.name`. Returns that and its place."""
@@ -228,6 +239,11 @@ class Program:
         member = member_of(owner, name)
         if type(member) is FunctionType and is_record(owner):
             return MethodType(member, owner)
+        cls = owner if type(owner) is type else type(owner)
+        member = inspect.getattr_static(owner, name, None) if cls is owner else member
+        is_of_class = type(member) in (staticmethod, classmethod) and type(member.__func__) is FunctionType
+        if is_of_class and (cls is owner or is_record(owner)):
+            return member.__get__(None, cls)
         may_be_set = self.walk.found.names & _SETS_BY_NAME or (
             name in self.walk.found.strings and self.walk.found.libraries.keys() - members.TAME
         )
@@ -279,7 +295,8 @@ class Program:
         values = (it.subject for it in walk.found.elements.values() if element in it.uses and it.at != ".__bases__")
         is_handed_on = any(not is_record(it) or any(part is cls for part in attributes(it).values()) for it in values)
         makes_its_own = any(type(it) is classmethod for base in cls.__mro__[:-1] for it in vars(base).values())
-        is_replaced = hasattr(cls, "__match_args__") and not walk.found.names.isdisjoint(["replace", "_replace"])
+        is_imported = any(it.subject is replace for it in walk.found.elements.values())  # Perhaps under another name.
+        is_replaced = hasattr(cls, "__match_args__") and bool(is_imported or walk.found.names & {"replace", "_replace"})
         return is_handed_on or makes_its_own or is_replaced or cls in walk.hasher.unlisted
 
     def _argument(self, call: Site, function: Function, name: str) -> Any:
@@ -317,14 +334,17 @@ class Program:
         found, step = self.walk.found, self.walk.found.step
         holders = [it for it in found.elements.values() if function.element in it.uses]
         holders = [it for it in holders if not (it.label == STEP and self._is_step(function) and not _has_args(it))]
-        slots = [it.slot for it in holders if it.slot and undecorated(it.subject) is function.value]
-        if len(slots) < len(holders) or getattr(step, "__func__", None) is function.value:
+        slots = [it.slot for it in holders if it.slot and undecorated(_unbound(it.subject)) is function.value]
+        is_bound = any(type(it.subject) is MethodType for it in holders)
+        if len(slots) < len(holders) or is_bound or getattr(step, "__func__", None) is function.value:
             return None
         if classes := [it.owner for it in slots if isinstance(it.owner, type)]:
             name = function.value.__name__
             sites = [it for it in self.sites(ast.Attribute) if it.node.attr == name]
-            is_known = all(getattr(self.value(it), "__func__", None) is function.value for it in sites)
-            is_hidden = members.is_dunder(name) or any(map(members.is_driven_by_library, classes))
+            sites = [it for it in sites if type(self.value(it.at(it.node.value))) is not dict]  # As in `TABLE.get`.
+            is_known = all(_unbound(self.value(it)) is function.value for it in sites)
+            has_alias = len(classes) < len(slots) or any(it.key != name for it in slots)  # As after `__call__ = run`.
+            is_hidden = has_alias or members.is_dunder(name) or any(map(members.is_driven_by_library, classes))
             if is_hidden or not sites or not is_known or found.names & members.CHOOSES_NAMES - {"format"}:
                 return None
         else:
@@ -333,7 +353,8 @@ class Program:
             named = [(site, slot) for site, slot in self._outer_sites if slot.identity in places]
             sites = [site for site, _ in named]
             is_by_name = all(name.startswith(("global ", "closure ")) for name, _ in links)
-            if not is_by_name or places != {slot.identity for _, slot in named}:
+            is_spelled = "getattr" in found.names and any(it.key in found.strings for it in slots)
+            if not is_by_name or is_spelled or places != {slot.identity for _, slot in named}:
                 return None
         return [it.up() for it in sites] if all(it.is_called for it in sites) else None
 
@@ -403,7 +424,7 @@ class Program:
             return target.function.reads(local)
         if isinstance(target.node, ast.Tuple) and not any(isinstance(it, ast.Starred) for it in target.node.elts):
             return [target]
-        if isinstance(target.node, ast.Attribute) and self._is_of_self(target) and self._is_only_named(target):
+        if isinstance(target.node, ast.Attribute) and target.is_of_self and self._is_only_named(target):
             return [it for it in self.sites(ast.Attribute) if it.node.attr == target.node.attr and _is_read(it)]
         raise Unknown
 
@@ -422,6 +443,11 @@ class Program:
 
 
 _SETATTR: Any = object.__setattr__
+
+
+def _unbound(value: Any) -> Any:
+    """The function of a bound, static or class method. Any other value as it is."""
+    return value.__func__ if type(value) in (MethodType, staticmethod, classmethod) else value
 
 
 def _has_args(step: Element) -> bool:
