@@ -145,6 +145,17 @@ def test_warnings_and_settings_of_pillow_apply_where_the_function_reads(tmp_path
     assert set(range(12)) - set(cached_filter(data, is_sound)["n"]) == {6, 9}
 
 
+def test_a_row_that_the_function_kept_can_be_read_after_the_step(tmp_path):
+    kept = []
+
+    def work(row):
+        kept.append(row)
+        return {"width": row["image"].width}
+
+    cached_map(photos(tmp_path), work, ignore=["kept"])
+    assert [row["image"].width for row in kept] == [SIDE] * 12
+
+
 def test_nested_embedded_and_missing_images_in_splits_are_as_with_stock():
     def encoded(n):
         PIL.Image.new("RGB", (SIDE, SIDE), (n % 3, 0, 0)).save(file := io.BytesIO(), "PNG")

@@ -76,12 +76,15 @@ class ReadAhead:
         self.threads = min(max(cores, 1), MOST_THREADS)
         self._pool = ThreadPoolExecutor(self.threads, "dscache-decoder")
         self._columns: dict[str, ColumnReader] = {}
+        self.is_open = True  # A function may keep a row, and read it after the step.
 
     def __enter__(self) -> ReadAhead:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._columns.clear()
+        self.is_open = False
+        while self._columns:
+            self._columns.popitem()[1].rows.clear()
         self._pool.shutdown(wait=False, cancel_futures=True)
 
     def column(self, view: DatasetView, name: str) -> ColumnReader:
@@ -131,7 +134,7 @@ class ColumnReader:
             if self._row_bytes is None:
                 self._row_bytes = sum(_image_bytes(stored) for _, stored in self._stored(block, first))
             self._drop(lambda place: place < first)
-            if self._row_bytes >= LEAST_ROW_BYTES:
+            if self._row_bytes >= LEAST_ROW_BYTES and self._ahead.is_open:
                 self._start(block, first, stop)
             for place in range(first, stop) if self.rows else ():
                 self._take(place)
