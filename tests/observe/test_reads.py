@@ -109,7 +109,8 @@ def test_a_file_fetched_when_missing_counts_by_what_was_fetched(code):
 @pytest.mark.parametrize("name", ["a.txt", "data/a.txt", "data", "*.txt"])
 def test_ignored_files_and_variables_are_left_out(code, name):
     path = code.write("data/a.txt", "")
-    assert seen(lambda: (path.read_text(), os.getenv("BIRD")), ignore=[name, "BIRD"]) == []
+    found = seen(lambda: (path.read_text(), os.getenv("BIRD")), ignore=[name, "BIRD"])
+    assert found == [("ignored", name), ("ignored", "BIRD")]  # Only the names that left them out are noted.
 
 
 def test_installed_files_devices_and_imports_are_not_reads(code):

@@ -120,7 +120,7 @@ def test_no_chunk_is_committed_before_the_state_behind_it_is_known(monkeypatch, 
     def mark(row):
         if row["n"] > 2:
             seen.add(row["n"])
-        return {"known": len(os.listdir(next(cache.glob("recipes/*")))) > 2}  # Beside its recipe and its chunks.
+        return {"known": "state.json" in os.listdir(next(cache.glob("recipes/*")))}
 
     assert cached_map(numbers(6), mark, ignore=[str(cache), "cache"])["known"][:] == [False] * 4 + [True] * 2
 
