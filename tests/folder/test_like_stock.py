@@ -94,8 +94,9 @@ def content(dataset, columns):
 def compare(kind, files):
     """Labels count where they are classes. `datasets` also makes them of the splits' names, or leaves a split's out."""
     with tempfile.TemporaryDirectory() as home:
-        write(root := Path(home).resolve() / "files", files)
-        stock = load_dataset(f"{kind}folder", data_dir=str(root), cache_dir=f"{home}/stock", keep_in_memory=True)
+        with pd.option_context("future.infer_string", False):  # `datasets` 4.0 refuses the strings of pandas 3.
+            write(root := Path(home).resolve() / "files", files)
+            stock = load_dataset(f"{kind}folder", data_dir=str(root), cache_dir=f"{home}/stock", keep_in_memory=True)
         ours = from_folder(root)
     ours = ours if isinstance(ours, DatasetDict) else {"train": ours}
     assert list(ours) == list(stock)
