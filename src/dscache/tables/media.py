@@ -60,9 +60,7 @@ def joined(one: hf.Feature, other: hf.Feature) -> hf.Feature | None:
 
 def holds(feature: hf.Feature, test: Callable[[hf.Feature], bool] = is_media) -> bool:
     """Whether any leaf of a nested feature passes a test. By default, whether it holds media."""
-    if isinstance(feature, dict):
-        return any(holds(child, test) for child in feature.values())
-    return holds(feature.feature, test) if isinstance(feature, List | LargeList) else test(feature)
+    return any(map(test, leaves(feature)))
 
 
 def leaves(feature: hf.Feature) -> Iterator[hf.Feature]:
